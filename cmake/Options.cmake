@@ -1,0 +1,49 @@
+# Compiler settings for every target.
+
+if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+add_compile_definitions(_GNU_SOURCE HX_VERSION="${PROJECT_VERSION}")
+include_directories(${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+
+# Multiply-adds are fused only where the code says so: results must not depend on the compiler.
+set(c_flags -ffp-contract=off -fno-math-errno
+    -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2)
+if(HX_WERROR)
+    list(APPEND c_flags -Werror)
+endif()
+if(HX_SANITIZE)
+    list(APPEND c_flags -g -fsanitize=${HX_SANITIZE} -fno-sanitize-recover=all)
+    add_link_options(-fsanitize=${HX_SANITIZE})
+endif()
+if(HX_FUZZ)
+    list(APPEND c_flags -fsanitize=fuzzer-no-link)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>")
+
+find_package(Threads REQUIRED)
+
+# Adds the C files of some folders to a target.
+function(hx_add_folders target)
+    foreach(folder IN LISTS ARGN)
+        file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c)
+        target_sources(${target} PRIVATE ${sources})
+    endforeach()
+endfunction()
+
+# Links a small library, from its static archive if there is one, so that the program can be
+# copied to another machine.
+function(hx_link_small target name package)
+    find_library(HX_LIBRARY_${name} NAMES lib${name}.a ${name})
+    if(NOT HX_LIBRARY_${name})
+        message(FATAL_ERROR "lib${name} is missing: install ${package}, or run `make setup`")
+    endif()
+    target_link_libraries(${target} PUBLIC ${HX_LIBRARY_${name}})
+endfunction()

@@ -1,0 +1,453 @@
+/* The hexpert kernel library: quantized mixture-of-experts matmul, flash attention, RoPE and
+ * sampling, on CPUs and NVIDIA GPUs.
+ *
+ * Rules that hold for every operation:
+ * - Its argument struct starts with its own size and grows only at the end. Zero-initialize it:
+ *   a zero or NULL field switches its feature off or picks the stated default.
+ * - Pointers address memory of the queue's device, unless a field says "host". Strides are in
+ *   bytes. Pointers and strides are multiples of the element size (of 2 for block formats).
+ * - It never allocates or synchronizes, so it can be captured in a CUDA graph. On the CPU it has
+ *   finished when it returns; on CUDA it has been enqueued.
+ * - An empty batch succeeds. The same arguments give the same bits on the same tier, and on the
+ *   CPU for any number of threads. */
+#ifndef HEXPERT_KERNELS_H
+#define HEXPERT_KERNELS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define HX_API __attribute__((visibility("default")))
+
+/* ---- Status --------------------------------------------------------------------------------- */
+
+typedef enum hx_status {
+    HX_OK = 0,
+    HX_ERROR_ARGUMENT = 1,    /* the call is wrong */
+    HX_ERROR_UNSUPPORTED = 2, /* the request is valid, but this build or machine can't serve it */
+    HX_ERROR_MEMORY = 3,      /* host or device memory ran out */
+    HX_ERROR_WORKSPACE = 4,   /* the queue's workspace is too small; nothing was run */
+    HX_ERROR_DEVICE = 5,      /* the GPU or its driver failed */
+    HX_ERROR_IO = 6,          /* a file could not be read or written */
+    HX_ERROR_DATA = 7,        /* a file or text is damaged or inconsistent */
+    HX_ERROR_FULL = 8,        /* a sequence or the cache has no room for more tokens */
+} hx_status;
+
+/* Describes the calling thread's latest failure. The text lasts until its next one. */
+HX_API const char *hx_last_error(void);
+
+/* The library's version, as "major.minor.patch". */
+HX_API const char *hx_version(void);
+
+/* ---- Element types -------------------------------------------------------------------------- */
+
+/* The numbers and block layouts are those of GGUF. */
+typedef enum hx_type {
+    HX_F32 = 0,
+    HX_F16 = 1,
+    HX_Q4_0 = 2,
+    HX_Q4_1 = 3,
+    HX_Q5_0 = 6,
+    HX_Q5_1 = 7,
+    HX_Q8_0 = 8,
+    HX_Q2_K = 10,
+    HX_Q3_K = 11,
+    HX_Q4_K = 12,
+    HX_Q5_K = 13,
+    HX_Q6_K = 14,
+    HX_BF16 = 30,
+} hx_type;
+
+/* "Q4_K" and so on, or NULL for a number that is no supported type. */
+HX_API const char *hx_type_name(hx_type type);
+
+/* The bytes that `count` values take, or -1 if the type is unknown or its blocks don't divide
+ * `count`. */
+HX_API int64_t hx_type_bytes(hx_type type, int64_t count);
+
+/* ---- Queues --------------------------------------------------------------------------------- */
+
+/* A device, a tier of kernels and a workspace. One thread uses a queue at a time. */
+typedef struct hx_queue hx_queue;
+
+typedef enum hx_device {
+    HX_DEVICE_AUTO = 0, /* CUDA if the build and the machine have it, else the CPU */
+    HX_DEVICE_CPU = 1,
+    HX_DEVICE_CUDA = 2,
+} hx_device;
+
+typedef struct hx_queue_args {
+    size_t size;
+    hx_device device;
+    int32_t gpu_index;
+    int32_t threads;  /* CPU; 0 takes what the affinity mask and the cgroup quota allow */
+    const char *tier; /* host; a name from hx_tier_name, or NULL for the fastest */
+} hx_queue_args;
+
+HX_API hx_status hx_queue_create(const hx_queue_args *args, hx_queue **queue);
+HX_API void hx_queue_destroy(hx_queue *queue);
+
+/* Lists the tiers that can run here on the CPU or the first GPU, slowest first; NULL ends the
+ * list. The CPU's first is "reference": plain float64 on one thread. */
+HX_API const char *hx_tier_name(hx_device device, int32_t index);
+
+typedef struct hx_queue_info {
+    size_t size;
+    hx_device device;
+    int32_t threads;
+    const char *name; /* of the processor; lasts as long as the queue */
+    const char *tier;
+    uint64_t total_memory;
+    uint64_t free_memory;
+} hx_queue_info;
+
+/* Fills `info`, whose `size` the caller has set. */
+HX_API hx_status hx_queue_describe(const hx_queue *queue, hx_queue_info *info);
+
+/* Sends later operations to the caller's cudaStream_t instead of the queue's own. Operations of
+ * one queue share scratch memory, so they must not overlap in time. */
+HX_API hx_status hx_queue_set_stream(hx_queue *queue, void *stream);
+
+/* Lends the queue scratch memory, aligned to 256 bytes. Its contents never matter. */
+HX_API hx_status hx_queue_set_workspace(hx_queue *queue, void *workspace, size_t bytes);
+
+/* Until this is called again with NULL, operations only check their arguments and raise the host
+ * variable `*bytes` to the workspace that they need. */
+HX_API void hx_queue_measure(hx_queue *queue, size_t *bytes);
+
+/* Waits for all that was enqueued, and reports a failure in any of it. */
+HX_API hx_status hx_queue_wait(hx_queue *queue);
+
+/* Device memory, aligned to 256 bytes, for callers who have no allocator of their own. */
+HX_API hx_status hx_alloc(hx_queue *queue, size_t bytes, void **memory);
+HX_API void hx_free(hx_queue *queue, void *memory);
+
+/* Enqueues a copy; either side may be host memory. Wait before reading a host target. */
+HX_API hx_status hx_copy(hx_queue *queue, void *target, const void *source, size_t bytes);
+
+/* ---- Views ---------------------------------------------------------------------------------- */
+
+/* Rows of F32, F16 or BF16 values. */
+typedef struct hx_matrix {
+    void *data;
+    hx_type type;
+    int64_t row_stride; /* 0 means packed rows */
+} hx_matrix;
+
+/* A [batch, tokens, heads, size] array whose last dimension is contiguous. A stride of 0 repeats
+ * the data along its dimension. In a paged cache, the batch dimension counts pages. */
+typedef struct hx_tensor {
+    void *data;
+    hx_type type;
+    int64_t batch_stride;
+    int64_t token_stride;
+    int64_t head_stride;
+} hx_tensor;
+
+/* An [experts, rows, columns] array in any type, with packed rows, as a GGUF file stores it. On
+ * CUDA, `data` and a non-zero `expert_stride` are multiples of 16. */
+typedef struct hx_weights {
+    const void *data;
+    hx_type type;
+    int64_t rows;
+    int64_t expert_stride; /* 0 means packed experts */
+    const float *bias;     /* [experts, rows], optional */
+} hx_weights;
+
+/* RMS normalization: x * weight / sqrt(mean(x^2) + epsilon). Off where `weight` is NULL. */
+typedef struct hx_norm {
+    const float *weight;
+    float epsilon;
+} hx_norm;
+
+/* ---- Matmul and routing --------------------------------------------------------------------- */
+
+typedef enum hx_activation {
+    HX_ACTIVATION_NONE = 0,
+    HX_ACTIVATION_SILU = 1,
+    HX_ACTIVATION_GELU = 2, /* the tanh form */
+} hx_activation;
+
+#define HX_MATMUL_MAX_PARTS 3
+
+/* Each token has `top_k` slots, and each slot names an expert. A slot's result is that expert's
+ * weights times the input row, plus its bias. A slot whose id is outside [0, experts) is unused:
+ * its result is exactly 0 and its input row is ignored. */
+typedef struct hx_matmul_args {
+    size_t size;
+
+    /* The parts end at the first with no rows, and may differ in type. Without an activation,
+     * their results stand side by side, as for Q, K and V. With one, there are two parts of equal
+     * rows, and the result is activation(first) * second, as for gate and up. */
+    hx_weights weights[HX_MATMUL_MAX_PARTS];
+    hx_activation activation;
+    int64_t columns;
+    int64_t experts; /* 0 means 1 */
+
+    int64_t tokens;
+    hx_matrix input;     /* [tokens, columns] */
+    bool input_per_slot; /* the input is [tokens * top_k, columns] instead */
+    hx_norm input_norm;  /* applied to each input row first; the input stays as it is */
+
+    const int32_t *expert_ids; /* [tokens, top_k]; NULL for a dense matmul, with one slot */
+    int64_t top_k;
+    const float
+        *slot_weights; /* [tokens, top_k]; if given, a token's slots are weighted and summed */
+
+    hx_matrix output;   /* a row per slot, or per token with `slot_weights`; apart from the input */
+    float output_scale; /* multiplies the result; 0 means 1 */
+    bool accumulate;    /* adds the result to the output instead of replacing it */
+} hx_matmul_args;
+
+HX_API hx_status hx_matmul(hx_queue *queue, const hx_matmul_args *args);
+
+typedef enum hx_scoring {
+    HX_SCORING_SOFTMAX = 0,
+    HX_SCORING_SIGMOID = 1,
+} hx_scoring;
+
+/* Picks each token's `top_k` experts, the largest logit first and the lower id first among equals,
+ * and weights them by their scores. A NaN logit counts as -infinity, whose score is 0. */
+typedef struct hx_route_args {
+    size_t size;
+    const float *logits; /* [tokens, experts] */
+    int64_t tokens;
+    int64_t experts;
+    int64_t top_k;
+    hx_scoring scoring;
+    bool renormalize;    /* makes a token's weights sum to 1, unless they are all 0 */
+    float weight_scale;  /* multiplies the weights last; 0 means 1 */
+    int32_t *expert_ids; /* out: [tokens, top_k] */
+    float *slot_weights; /* out: [tokens, top_k] */
+} hx_route_args;
+
+HX_API hx_status hx_route(hx_queue *queue, const hx_route_args *args);
+
+/* ---- Attention ------------------------------------------------------------------------------ */
+
+/* Softmax attention over a batch of sequences. A sequence's queries stand at its last positions:
+ * with n keys and m queries, query i is at position n - m + i. A score is
+ *     soft_cap(scale * q.k) - alibi_slope * |query position - key position| + mask.
+ * A query that sees no key gives output 0 and log-sum-exp -infinity (or its sink). */
+typedef struct hx_attention_args {
+    size_t size;
+    hx_tensor q;      /* F32, F16 or BF16 */
+    hx_tensor k;      /* F16, BF16, Q8_0 or Q4_0 */
+    hx_tensor v;      /* likewise; may be a view of k, as in MLA */
+    hx_tensor output; /* F32, F16 or BF16; indexed like q */
+    int64_t heads;
+    int64_t kv_heads;   /* divides `heads`; head h reads KV head h / (heads / kv_heads) */
+    int64_t key_size;   /* a multiple of 8, up to 576 */
+    int64_t value_size; /* a multiple of 8, up to 512 */
+
+    int64_t sequences;
+    int64_t max_queries; /* no sequence has more */
+    int64_t max_keys;    /* likewise */
+
+    /* [sequences + 1], rising from 0. If given, q, the output and the mask hold all sequences
+     * end to end, `total_queries` in all, and their batch strides are ignored. If NULL, every
+     * sequence has `max_queries`. */
+    const int32_t *query_starts;
+    int64_t total_queries;
+    const int32_t *key_counts; /* [sequences]; NULL gives every sequence `max_keys` */
+
+    /* [sequences, pages_per_sequence]. Key j of a sequence is token j % page_size of the page that
+     * entry j / page_size names. Entries that no query can see are never followed. If NULL,
+     * sequence s is batch entry s of k and v. */
+    const int32_t *page_table;
+    int64_t pages_per_sequence;
+    int64_t page_size; /* a power of two */
+
+    bool causal;
+    int64_t window; /* if set, a query sees only its last `window` positions; needs `causal` */
+    hx_tensor mask; /* optional F16 [sequences, queries, heads, keys], added to the scores */
+    float scale;    /* 0 means 1 / sqrt(key_size) */
+    float soft_cap; /* if set, x becomes soft_cap * tanh(x / soft_cap) */
+    const float *alibi_slopes; /* [heads], optional */
+    const float *sinks;        /* [heads], optional: one more score, whose value is 0 */
+
+    float *log_sum_exp; /* optional out: [all queries, heads], natural logarithms */
+} hx_attention_args;
+
+HX_API hx_status hx_attention(hx_queue *queue, const hx_attention_args *args);
+
+/* One of `count` threads that run an operation together. */
+typedef struct hx_team {
+    int32_t index;
+    int32_t count;
+    void (*barrier)(void *context); /* returns once all have called it; orders their memory */
+    void *context;
+} hx_team;
+
+/* hx_attention on the caller's threads, which all call this with the same CPU queue and arguments.
+ * Measure the workspace on one thread, with the same `count`. */
+HX_API hx_status hx_attention_on_team(hx_queue *queue, const hx_attention_args *args,
+                                      const hx_team *team);
+
+/* Combines the results of attention over disjoint sets of keys. A part whose log-sum-exp is
+ * -infinity is empty, whatever its values hold. */
+typedef struct hx_attention_merge_args {
+    size_t size;
+    int64_t parts;
+    int64_t rows; /* queries times heads */
+    int64_t value_size;
+    hx_matrix part_outputs;        /* [parts * rows, value_size], part after part */
+    const float *part_log_sum_exp; /* [parts, rows] */
+    hx_matrix output;              /* [rows, value_size] */
+    float *log_sum_exp;            /* optional out: [rows] */
+} hx_attention_merge_args;
+
+HX_API hx_status hx_attention_merge(hx_queue *queue, const hx_attention_merge_args *args);
+
+/* ---- Rotary position embedding -------------------------------------------------------------- */
+
+typedef enum hx_rope_pairing {
+    HX_ROPE_INTERLEAVED = 0, /* pair i is (2i, 2i + 1) */
+    HX_ROPE_NEOX = 1,        /* pair i is (i, i + rotary_dim / 2) */
+} hx_rope_pairing;
+
+typedef enum hx_rope_scaling {
+    HX_ROPE_UNSCALED = 0,
+    HX_ROPE_LINEAR = 1,
+    HX_ROPE_YARN = 2,
+    HX_ROPE_LLAMA3 = 3,
+} hx_rope_scaling;
+
+/* Rotates Q and K in place. Before scaling, pair i turns by position * base^(-2i / rotary_dim).
+ * The same pass can normalize each head first, and write K and V to a paged cache afterwards. */
+typedef struct hx_rope_args {
+    size_t size;
+    hx_tensor q; /* F32, F16 or BF16 */
+    hx_tensor k; /* likewise */
+    int64_t batch;
+    int64_t tokens;
+    int64_t q_heads; /* either count may be 0 */
+    int64_t k_heads;
+    int64_t head_size;  /* even, up to 1024 */
+    int64_t rotary_dim; /* how many leading values turn: even, up to 512; 0 means all */
+    hx_rope_pairing pairing;
+
+    const int32_t *positions; /* [batch, tokens]; if NULL, token t is at start_position + t */
+    int64_t start_position;
+
+    double base; /* 0 means 10000 */
+    hx_rope_scaling scaling;
+    double factor;            /* how many times longer the context is made */
+    int64_t original_context; /* YaRN and Llama 3 */
+    /* Pairs that turn more than `fast_turns` times over the original context keep their speed,
+     * and those under `slow_turns` are slowed by the whole factor. They are YaRN's beta_fast and
+     * beta_slow (0 means 32 and 1), or Llama 3's high and low frequency factors (4 and 1). */
+    double fast_turns;
+    double slow_turns;
+    const float *frequency_divisors; /* host, [rotary_dim / 2], optional: GGUF's rope_freqs */
+    float magnitude; /* multiplies what turns; 0 means 1, or 1 + 0.1 ln(factor) for YaRN */
+
+    hx_norm q_norm; /* over each whole head */
+    hx_norm k_norm;
+
+    /* [batch, tokens], optional. Slot s is token s % page_size of page s / page_size; a negative
+     * slot stores nothing. The caches are F16, BF16, Q8_0 or Q4_0. */
+    const int32_t *cache_slots;
+    int64_t page_size; /* a power of two */
+    hx_tensor k_cache;
+    hx_tensor v;        /* F32, F16 or BF16, with `k_heads` heads */
+    int64_t value_size; /* up to 1024; 0 stores K alone */
+    hx_tensor v_cache;
+} hx_rope_args;
+
+HX_API hx_status hx_rope(hx_queue *queue, const hx_rope_args *args);
+
+/* ---- Sampling ------------------------------------------------------------------------------- */
+
+/* Where a row's random numbers come from. They are a function of (seed, offset, row). With
+ * `row_seeds` they are a function of (row_seeds[row], row_offsets[row]) alone, so a request draws
+ * the same wherever it stands in the batch. Change the offset for each call. */
+typedef struct hx_random {
+    uint64_t seed;
+    uint64_t offset;
+    const uint64_t *row_seeds;   /* [rows], optional */
+    const uint64_t *row_offsets; /* [rows], optional: replaces `offset` */
+} hx_random;
+
+/* Tokens rank by probability, the lower id first among equals. A row keeps the best ones up to and
+ * including the one that takes the running sum past its p, and draws one in proportion. So p <= 0
+ * gives the best token, and p >= 1 draws from the whole row. A row that is all zero, or holds a
+ * negative or non-finite value, gives -1. */
+typedef struct hx_sample_top_p_args {
+    size_t size;
+    const float *probabilities; /* [rows, vocabulary] */
+    int64_t row_stride;         /* 0 means packed rows */
+    int64_t rows;
+    int64_t vocabulary;
+    const float *top_p; /* [rows] */
+    hx_random random;
+    int32_t *tokens; /* out: [rows] */
+} hx_sample_top_p_args;
+
+HX_API hx_status hx_sample_top_p(hx_queue *queue, const hx_sample_top_p_args *args);
+
+/* Applies penalties, temperature, top-k, top-p (on what top-k leaves, renormalized) and min-p, in
+ * that order, and draws. Each setting is an optional [rows] array. A row that is all -infinity, or
+ * holds NaN or +infinity, gives -1. The logits stay as they are. */
+typedef struct hx_sample_logits_args {
+    size_t size;
+    const float *logits; /* [rows, vocabulary] */
+    int64_t row_stride;  /* 0 means packed rows */
+    int64_t rows;
+    int64_t vocabulary;
+    const float *temperature; /* <= 0 gives the best token */
+    const int32_t *top_k;     /* <= 0 keeps all */
+    const float *top_p;
+    const float *min_p; /* drops tokens under min_p times the best one's probability */
+
+    /* Penalties fall on the tokens in a row's history; ids outside the vocabulary are ignored. */
+    const int32_t *history; /* [rows, history_length], optional; pad with -1 */
+    int64_t history_length;
+    const float
+        *repetition_penalty; /* divides a positive logit, multiplies a negative; <= 0 is off */
+    const float *presence_penalty;  /* then subtracted once */
+    const float *frequency_penalty; /* and once for each occurrence */
+
+    hx_random random;
+    int32_t *tokens; /* out: [rows] */
+} hx_sample_logits_args;
+
+HX_API hx_status hx_sample_logits(hx_queue *queue, const hx_sample_logits_args *args);
+
+/* ---- Small operations ----------------------------------------------------------------------- */
+
+/* Decodes chosen rows of a table: an embedding look-up, or without ids a plain dequantization. */
+typedef struct hx_gather_args {
+    size_t size;
+    hx_weights table; /* one expert, no bias */
+    int64_t columns;
+    const int32_t *row_ids; /* [count]; an id outside the table gives zeros; NULL means 0, 1, ... */
+    int64_t count;
+    hx_matrix output; /* [count, columns] */
+    float scale;      /* 0 means 1 */
+} hx_gather_args;
+
+HX_API hx_status hx_gather(hx_queue *queue, const hx_gather_args *args);
+
+/* Adds `addend`, if given, to `input` in place, and writes the normalized rows to `output`. */
+typedef struct hx_add_norm_args {
+    size_t size;
+    int64_t rows;
+    int64_t columns;
+    hx_matrix input;
+    hx_matrix addend;
+    hx_norm norm;
+    hx_matrix output; /* may be the input or the addend */
+} hx_add_norm_args;
+
+HX_API hx_status hx_add_norm(hx_queue *queue, const hx_add_norm_args *args);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

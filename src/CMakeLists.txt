@@ -1,0 +1,13 @@
+add_library(hexpert_kernels STATIC)
+hx_add_folders(hexpert_kernels base format kernel kernel/ref)
+target_link_libraries(hexpert_kernels PUBLIC Threads::Threads m)
+include(kernel/cpu/cpu.cmake)
+if(HX_CUDA)
+    include(kernel/cuda/cuda.cmake)
+endif()
+
+add_library(hexpert_engine STATIC)
+hx_add_folders(hexpert_engine gguf text model engine)
+target_link_libraries(hexpert_engine PUBLIC hexpert_kernels)
+hx_link_small(hexpert_engine pcre2-8 libpcre2-dev)
+hx_link_small(hexpert_engine utf8proc libutf8proc-dev)

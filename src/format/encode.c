@@ -1,0 +1,68 @@
+/* Round-to-nearest encoders, for activations and the KV cache. */
+#include <math.h>
+
+#include "format/float16.h"
+#include "format/format.h"
+
+/* The value of largest magnitude, with its sign; the first among equals. */
+static float extreme_of_block(const float *values) {
+    float extreme = 0;
+    for (int i = 0; i < 32; i++) {
+        extreme = fabsf(values[i]) > fabsf(extreme) ? values[i] : extreme;
+    }
+    return extreme;
+}
+
+/* Also turns NaN into a number, which a cast to an integer must not see. */
+static float clamp(float value, float low, float high) {
+    return value > low ? (value < high ? value : high) : low;
+}
+
+static void encode_q8_0(const float *values, hx_block_q8_0 *block) {
+    const float scale = fabsf(extreme_of_block(values)) / 127;
+    const float inverse = scale != 0 ? 1 / scale : 0;
+    block->scale = hx_float_to_f16(scale);
+    for (int i = 0; i < 32; i++) {
+        block->codes[i] = (int8_t)roundf(clamp(values[i] * inverse, -127, 127));
+    }
+}
+
+/* Codes reach -8 but only +7, so the extreme value takes the longer side. */
+static void encode_q4_0(const float *values, hx_block_q4_0 *block) {
+    const float scale = extreme_of_block(values) / -8;
+    const float inverse = scale != 0 ? 1 / scale : 0;
+    block->scale = hx_float_to_f16(scale);
+    for (int i = 0; i < 16; i++) {
+        const int low = (int)clamp(values[i] * inverse + 8.5F, 0, 15);
+        const int high = (int)clamp(values[i + 16] * inverse + 8.5F, 0, 15);
+        block->nibbles[i] = (uint8_t)(low | high << 4);
+    }
+}
+
+void hx_encode(hx_type type, const float *values, void *blocks, int64_t count) {
+    uint16_t *halves = blocks;
+    switch (type) {
+    case HX_F16:
+        for (int64_t i = 0; i < count; i++) {
+            halves[i] = hx_float_to_f16(values[i]);
+        }
+        break;
+    case HX_BF16:
+        for (int64_t i = 0; i < count; i++) {
+            halves[i] = hx_float_to_bf16(values[i]);
+        }
+        break;
+    case HX_Q8_0:
+        for (int64_t i = 0; i < count / 32; i++) {
+            encode_q8_0(values + 32 * i, (hx_block_q8_0 *)blocks + i);
+        }
+        break;
+    case HX_Q4_0:
+        for (int64_t i = 0; i < count / 32; i++) {
+            encode_q4_0(values + 32 * i, (hx_block_q4_0 *)blocks + i);
+        }
+        break;
+    default:
+        memmove(blocks, values, (size_t)count * sizeof *values);
+    }
+}

@@ -1,0 +1,42 @@
+/* What is known of each element type, and its scalar decoder. */
+#ifndef HX_FORMAT_FORMAT_H
+#define HX_FORMAT_FORMAT_H
+
+#include "base/common.h"
+#include "format/blocks.h"
+#include "hexpert/kernels.h"
+
+HX_BEGIN_C
+
+enum { HX_MAX_BLOCK_VALUES = 256 };
+
+typedef struct hx_format {
+    hx_type type;
+    const char *name;
+    int32_t block_values;
+    int32_t block_bytes;
+} hx_format;
+
+extern const hx_format hx_formats[];
+extern const size_t hx_format_count;
+
+/* NULL for a number that is no supported type. */
+const hx_format *hx_format_of(hx_type type);
+
+static inline bool hx_type_is_float(hx_type type) {
+    return type == HX_F32 || type == HX_F16 || type == HX_BF16;
+}
+
+static inline bool hx_type_is_cacheable(hx_type type) {
+    return type == HX_F16 || type == HX_BF16 || type == HX_Q8_0 || type == HX_Q4_0;
+}
+
+/* Decodes `count` values, a whole number of blocks. */
+void hx_decode(hx_type type, const void *blocks, float *values, int64_t count);
+
+/* Encodes `count` values by plain rounding, in a float or cacheable type. */
+void hx_encode(hx_type type, const float *values, void *blocks, int64_t count);
+
+HX_END_C
+
+#endif

@@ -1,0 +1,87 @@
+/* What a back end provides, and the queue that holds one. */
+#ifndef HX_KERNEL_BACKEND_H
+#define HX_KERNEL_BACKEND_H
+
+#include "base/arena.h"
+#include "base/status.h"
+
+HX_BEGIN_C
+
+/* A recorded run of operations, which a device can replay with one launch. */
+typedef struct hx_graph hx_graph;
+
+/* How a device holds memory and orders work. */
+typedef struct hx_device_functions {
+    hx_status (*alloc)(hx_queue *queue, size_t bytes, void **memory);
+    void (*free)(hx_queue *queue, void *memory);
+    /* Host memory that the device copies to and from without blocking, also inside a graph. */
+    hx_status (*alloc_staging)(hx_queue *queue, size_t bytes, void **memory);
+    void (*free_staging)(hx_queue *queue, void *memory);
+    hx_status (*copy)(hx_queue *queue, void *target, const void *source, size_t bytes);
+    hx_status (*wait)(hx_queue *queue);
+    hx_status (*memory)(const hx_queue *queue, uint64_t *total, uint64_t *available);
+
+    /* These are NULL on a device without streams and graphs. */
+    void (*set_stream)(hx_queue *queue, void *stream);
+    hx_status (*begin_graph)(hx_queue *queue);
+    hx_status (*end_graph)(hx_queue *queue, hx_graph **graph); /* also after a failed operation */
+    hx_status (*launch_graph)(hx_queue *queue, hx_graph *graph);
+    void (*free_graph)(hx_graph *graph);
+} hx_device_functions;
+
+/* An operation gets arguments that are checked, not empty, and have every "0 means ..." default
+ * filled in. Those in the first group lay out their scratch memory and call hx_queue_claim before
+ * they touch anything, since they are also called to measure it. */
+typedef struct hx_backend {
+    const hx_device_functions *device;
+    void (*close)(hx_queue *queue);
+
+    hx_status (*matmul)(hx_queue *queue, const hx_matmul_args *args);
+    hx_status (*attention)(hx_queue *queue, const hx_attention_args *args);
+    /* NULL on a GPU. Several threads are in it at once, so it leaves the queue unchanged. */
+    hx_status (*attention_on_team)(hx_queue *queue, const hx_attention_args *args,
+                                   const hx_team *team);
+    hx_status (*sample_top_p)(hx_queue *queue, const hx_sample_top_p_args *args);
+    hx_status (*sample_logits)(hx_queue *queue, const hx_sample_logits_args *args);
+
+    hx_status (*route)(hx_queue *queue, const hx_route_args *args);
+    hx_status (*attention_merge)(hx_queue *queue, const hx_attention_merge_args *args);
+    hx_status (*rope)(hx_queue *queue, const hx_rope_args *args);
+    hx_status (*gather)(hx_queue *queue, const hx_gather_args *args);
+    hx_status (*add_norm)(hx_queue *queue, const hx_add_norm_args *args);
+
+    /* Reads aligned memory once, as fast as the device can: the yardstick of bandwidth. */
+    hx_status (*read_through)(hx_queue *queue, const void *memory, size_t bytes);
+} hx_backend;
+
+struct hx_queue {
+    const hx_backend *backend;
+    void *state; /* the back end's own */
+    hx_device device;
+    int32_t threads;
+    const char *tier;
+    char name[256];
+
+    hx_arena workspace; /* nothing is ever taken from this one: an operation carves up a copy */
+    size_t *measured;   /* set while operations only measure */
+};
+
+/* Succeeds if an operation may now run in what it took from its copy of the workspace. While the
+ * queue measures, it records the size and fails, which the caller of the back end forgives. */
+hx_status hx_queue_claim(const hx_queue *queue, const hx_arena *taken);
+
+/* Each fills in a zeroed queue, from `backend` to `name`, or fails and leaves nothing to close. */
+hx_status hx_reference_open(hx_queue *queue);
+hx_status hx_cpu_open(hx_queue *queue, const hx_queue_args *args);
+hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args);
+
+/* The tiers that can run here, slowest first, then NULL. */
+const char *hx_cpu_tier_name(int32_t index);
+const char *hx_cuda_tier_name(int32_t index);
+
+/* Ordinary memory and no ordering, for the back ends that run on the host. */
+extern const hx_device_functions hx_host_device;
+
+HX_END_C
+
+#endif

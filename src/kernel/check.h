@@ -1,0 +1,34 @@
+/* Argument checks that several operations share. Each names the field at fault. */
+#ifndef HX_KERNEL_CHECK_H
+#define HX_KERNEL_CHECK_H
+
+#include "kernel/backend.h"
+
+/* The most of anything that kernels index with 32 bits: tokens, slots, rows, keys. */
+#define HX_MAX_COUNT ((int64_t)1 << 30)
+
+/* The longest row of weights or activations, and the most experts or heads. */
+#define HX_MAX_LENGTH ((int64_t)1 << 24)
+
+/* Starts an operation: checks the queue and reads the caller's arguments into `own`. */
+hx_status hx_begin_call(const hx_queue *queue, void *own, size_t own_size, const void *given,
+                        const char *name);
+
+/* Ends an operation that claims workspace, where stopping to measure is no failure. */
+hx_status hx_end_call(const hx_queue *queue, hx_status status);
+
+hx_status hx_check_range(int64_t value, int64_t low, int64_t high, const char *name);
+hx_status hx_check_page_size(int64_t page_size);
+hx_status hx_check_norm(const hx_norm *norm, const char *name);
+hx_status hx_check_float_tensor(const hx_tensor *tensor, const char *name);
+hx_status hx_check_cache_tensor(const hx_tensor *tensor, int64_t head_size, const char *name);
+
+/* These two also replace a stride of 0 by the packed one. */
+hx_status hx_check_matrix(hx_matrix *matrix, int64_t columns, const char *name);
+hx_status hx_check_weights(const hx_queue *queue, hx_weights *weights, int64_t columns,
+                           const char *name);
+
+/* Checks that a scale is finite, and replaces 0 by `fallback`. */
+hx_status hx_check_scale(float *scale, float fallback, const char *name);
+
+#endif

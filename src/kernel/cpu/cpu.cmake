@@ -1,0 +1,1 @@
+hx_add_folders(hexpert_kernels kernel/cpu)

@@ -1,0 +1,67 @@
+/* The entry points of matmul and routing. */
+#include "kernel/check.h"
+#include "kernel/shapes.h"
+
+static hx_status check_slots(int64_t tokens, int64_t top_k) {
+    HX_TRY(hx_check_range(tokens, 0, HX_MAX_COUNT, "tokens"));
+    HX_TRY(hx_check_range(top_k, 1, HX_MAX_LENGTH, "top_k"));
+    return hx_check_range(tokens * top_k, 0, HX_MAX_COUNT, "tokens * top_k");
+}
+
+static hx_status check_parts(const hx_queue *queue, hx_matmul_args *args) {
+    static const char *const NAMES[HX_MATMUL_MAX_PARTS] = {"weights[0]", "weights[1]",
+                                                           "weights[2]"};
+    const int parts = hx_matmul_parts(args);
+    HX_REQUIRE(parts > 0, "weights[0].rows is 0; a matmul needs weights");
+    for (int part = 0; part < parts; part++) {
+        HX_TRY(hx_check_weights(queue, &args->weights[part], args->columns, NAMES[part]));
+    }
+    HX_TRY(hx_check_range(args->activation, HX_ACTIVATION_NONE, HX_ACTIVATION_GELU, "activation"));
+    HX_REQUIRE(args->activation == HX_ACTIVATION_NONE ||
+                   (parts == 2 && args->weights[0].rows == args->weights[1].rows),
+               "an activation needs two weights with equal rows: gate, then up");
+    return HX_OK;
+}
+
+static hx_status check_matmul(const hx_queue *queue, hx_matmul_args *args) {
+    HX_TRY(hx_check_range(args->columns, 1, HX_MAX_LENGTH, "columns"));
+    HX_TRY(hx_check_range(args->experts, 1, HX_MAX_LENGTH, "experts"));
+    HX_REQUIRE(args->expert_ids || (args->experts == 1 && args->top_k == 1 && !args->slot_weights),
+               "expert_ids is NULL, which rules out several experts, top_k and slot_weights");
+    HX_TRY(check_parts(queue, args));
+    HX_TRY(hx_check_norm(&args->input_norm, "input_norm"));
+    HX_TRY(hx_check_scale(&args->output_scale, 1, "output_scale"));
+    HX_TRY(hx_check_matrix(&args->input, args->columns, "input"));
+    HX_TRY(hx_check_matrix(&args->output, hx_matmul_width(args), "output"));
+    HX_REQUIRE(args->input.data != args->output.data, "the output must be apart from the input");
+    return HX_OK;
+}
+
+hx_status hx_matmul(hx_queue *queue, const hx_matmul_args *args) {
+    hx_matmul_args own;
+    HX_TRY(hx_begin_call(queue, &own, sizeof own, args, "hx_matmul_args"));
+    if (own.tokens == 0) {
+        return HX_OK;
+    }
+    own.experts = own.experts == 0 ? 1 : own.experts;
+    own.top_k = own.top_k == 0 && !own.expert_ids ? 1 : own.top_k;
+    HX_TRY(check_slots(own.tokens, own.top_k));
+    HX_TRY(check_matmul(queue, &own));
+    return hx_end_call(queue, queue->backend->matmul(queue, &own));
+}
+
+hx_status hx_route(hx_queue *queue, const hx_route_args *args) {
+    hx_route_args own;
+    HX_TRY(hx_begin_call(queue, &own, sizeof own, args, "hx_route_args"));
+    if (own.tokens == 0) {
+        return HX_OK;
+    }
+    HX_TRY(hx_check_range(own.experts, 1, HX_MAX_LENGTH, "experts"));
+    HX_TRY(hx_check_range(own.top_k, 1, own.experts, "top_k"));
+    HX_TRY(check_slots(own.tokens, own.top_k));
+    HX_TRY(hx_check_range(own.scoring, HX_SCORING_SOFTMAX, HX_SCORING_SIGMOID, "scoring"));
+    HX_TRY(hx_check_scale(&own.weight_scale, 1, "weight_scale"));
+    HX_REQUIRE(own.logits && own.expert_ids && own.slot_weights,
+               "routing needs logits, expert_ids and slot_weights");
+    return queue->measured ? HX_OK : queue->backend->route(queue, &own);
+}

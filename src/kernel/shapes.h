@@ -1,0 +1,46 @@
+/* Sizes and addresses that follow from checked arguments, for every back end. */
+#ifndef HX_KERNEL_SHAPES_H
+#define HX_KERNEL_SHAPES_H
+
+#include "base/common.h"
+#include "hexpert/kernels.h"
+
+enum {
+    HX_MAX_KEY_SIZE = 576,
+    HX_MAX_VALUE_SIZE = 512,
+    HX_MAX_ROPE_HEAD_SIZE = 1024,
+    HX_MAX_ROTARY_DIM = 512,
+    HX_MAX_THREADS = 1024,
+};
+
+HX_SHARED char *hx_matrix_row(const hx_matrix *matrix, int64_t row) {
+    return (char *)matrix->data + row * matrix->row_stride;
+}
+
+HX_SHARED char *hx_tensor_head(const hx_tensor *tensor, int64_t batch, int64_t token,
+                               int64_t head) {
+    return (char *)tensor->data + batch * tensor->batch_stride + token * tensor->token_stride +
+           head * tensor->head_stride;
+}
+
+HX_SHARED int hx_matmul_parts(const hx_matmul_args *args) {
+    int parts = 0;
+    while (parts < HX_MATMUL_MAX_PARTS && args->weights[parts].rows != 0) {
+        parts++;
+    }
+    return parts;
+}
+
+/* The length of an output row. */
+HX_SHARED int64_t hx_matmul_width(const hx_matmul_args *args) {
+    if (args->activation != HX_ACTIVATION_NONE) {
+        return args->weights[0].rows;
+    }
+    int64_t width = 0;
+    for (int part = 0; part < hx_matmul_parts(args); part++) {
+        width += args->weights[part].rows;
+    }
+    return width;
+}
+
+#endif

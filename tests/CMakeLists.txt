@@ -1,0 +1,14 @@
+find_library(HX_LIBRARY_cmocka cmocka REQUIRED)
+
+# Each unit/test_*.c is a cmocka program; the other files there are helpers that they share.
+file(GLOB unit_tests CONFIGURE_DEPENDS unit/test_*.c)
+file(GLOB unit_helpers CONFIGURE_DEPENDS unit/*.c)
+list(FILTER unit_helpers EXCLUDE REGEX "/test_[^/]*$")
+add_library(test_helpers STATIC ${unit_helpers})
+target_link_libraries(test_helpers PUBLIC hexpert_tools ${HX_LIBRARY_cmocka})
+foreach(source IN LISTS unit_tests)
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE test_helpers)
+    add_test(NAME ${name} COMMAND ${name})
+endforeach()
