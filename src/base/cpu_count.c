@@ -1,0 +1,86 @@
+/* How many threads this process can keep busy. */
+#include <limits.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/pool.h"
+
+/* Reads the two numbers that a small file starts with. What is missing or is no number gives 0. */
+static void read_numbers(const char *folder, const char *name, int64_t numbers[2]) {
+    char path[PATH_MAX];
+    char line[64] = "";
+    const bool fits = snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path;
+    FILE *file = fits ? fopen(path, "re") : NULL;
+    if (file) {
+        if (!fgets(line, sizeof line, file)) {
+            line[0] = '\0';
+        }
+        fclose(file);
+    }
+    char *rest = NULL;
+    numbers[0] = strtoll(line, &rest, 10);
+    numbers[1] = strtoll(rest, NULL, 10);
+}
+
+static int64_t quota_of(const char *folder) {
+    int64_t quota[2];
+    read_numbers(folder, "cpu.max", quota);
+    if (quota[0] <= 0) {
+        int64_t period[2];
+        read_numbers(folder, "cpu.cfs_quota_us", quota);
+        read_numbers(folder, "cpu.cfs_period_us", period);
+        quota[1] = period[0];
+    }
+    return quota[0] > 0 && quota[1] > 0 ? (quota[0] - 1) / quota[1] + 1 : 0;
+}
+
+static int64_t tighter(int64_t limit, int64_t other) {
+    return limit > 0 && other > 0 ? hx_min(limit, other) : hx_max(limit, other);
+}
+
+/* Every group up to the mount point counts. In a container the mount point is often the process's
+ * own group, and the folders that `group` names are missing. */
+static int64_t quota_along(const char *root, const char *controllers, const char *group) {
+    char folder[PATH_MAX];
+    const size_t mount_length = strlen(root) + 1 + strlen(controllers);
+    if (snprintf(folder, sizeof folder, "%s/%s%s", root, controllers, group) >= PATH_MAX) {
+        return 0;
+    }
+    int64_t limit = quota_of(folder);
+    for (char *slash; (slash = strrchr(folder + mount_length, '/'));) {
+        *slash = '\0';
+        limit = tighter(limit, quota_of(folder));
+    }
+    return limit;
+}
+
+int32_t hx_cgroup_cpus(const char *membership, const char *root) {
+    FILE *file = fopen(membership, "re");
+    if (!file) {
+        return 0;
+    }
+    int64_t limit = 0;
+    char line[PATH_MAX];
+    while (fgets(line, sizeof line, file)) { /* "number:controllers:group"; v2 names none */
+        char *rest = line;
+        strsep(&rest, ":");
+        const char *controllers = strsep(&rest, ":");
+        const char *group = strsep(&rest, "\n");
+        if (group) {
+            limit = tighter(limit, quota_along(root, controllers, group));
+        }
+    }
+    fclose(file);
+    return (int32_t)hx_min(limit, INT32_MAX);
+}
+
+int32_t hx_default_threads(void) {
+    cpu_set_t allowed;
+    const int64_t cpus = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                             ? CPU_COUNT(&allowed)
+                             : hx_min(sysconf(_SC_NPROCESSORS_ONLN), CPU_SETSIZE);
+    return (int32_t)tighter(hx_max(cpus, 1), hx_cgroup_cpus("/proc/self/cgroup", "/sys/fs/cgroup"));
+}

@@ -1,0 +1,39 @@
+/* A pool of threads. They spin briefly between jobs, then sleep. */
+#ifndef HX_BASE_POOL_H
+#define HX_BASE_POOL_H
+
+#include "base/status.h"
+
+HX_BEGIN_C
+
+/* One thread gives a pool its jobs at a time, and a job starts no other on the same pool. */
+typedef struct hx_pool hx_pool;
+
+/* How many threads the affinity mask and the cgroup quota let this process keep busy. */
+int32_t hx_default_threads(void);
+
+/* The CPUs' worth of time, rounded up, that cgroup v1 or v2 allows; 0 if there is no limit.
+ * `membership` is a file like /proc/self/cgroup, and `root` a folder like /sys/fs/cgroup. */
+int32_t hx_cgroup_cpus(const char *membership, const char *root);
+
+/* `threads` includes the caller's own; 0 takes hx_default_threads(). */
+hx_status hx_pool_create(int32_t threads, hx_pool **pool);
+void hx_pool_destroy(hx_pool *pool);
+
+int32_t hx_pool_threads(const hx_pool *pool);
+
+/* Tasks that run at the same time get different values of `thread`, below hx_pool_threads(). */
+typedef void hx_task(void *context, int64_t index, int32_t thread);
+
+/* Runs tasks 0 to count - 1, handing them out in order to whichever thread is free. It waits for
+ * the tasks and not for the threads, so one that finds no free core holds nobody up. */
+void hx_pool_for(hx_pool *pool, int64_t count, hx_task *task, void *context);
+
+/* Calls `function` once for each member of a team as large as the pool. A barrier needs every
+ * thread to get a core, so prefer hx_pool_for where it will do. */
+void hx_pool_run(hx_pool *pool, void (*function)(void *context, const hx_team *team),
+                 void *context);
+
+HX_END_C
+
+#endif
