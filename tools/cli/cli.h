@@ -1,0 +1,67 @@
+/* What the commands of the `hexpert` program share: their options, errors and input files. */
+#ifndef HX_CLI_CLI_H
+#define HX_CLI_CLI_H
+
+#include "base/status.h"
+
+enum { HX_EXIT_USAGE = 2 };
+
+typedef struct hx_call hx_call;
+
+/* A command that fails has its hx_last_error() printed, and the program exits with 1. */
+typedef struct hx_command {
+    const char *name;
+    const char *summary;
+    const char *example; /* a whole command line */
+    hx_status (*run)(const hx_call *call);
+} hx_command;
+
+/* A command, and the words after its name. */
+struct hx_call {
+    const hx_command *command;
+    int count;
+    char **words;
+};
+
+/* The value of an option such as `--ids 1,2,3`. The caller frees `values`. */
+typedef struct hx_integers {
+    int64_t *values;
+    int64_t count;
+} hx_integers;
+
+/* One of the targets is set, and tells the option's kind. It keeps its value if the option is not
+ * given, so the help text should state the default. */
+typedef struct hx_option {
+    const char *name;  /* "--temp", or "MODEL" for a positional argument; NULL ends a table */
+    char letter;       /* 'n' for -n, optional */
+    const char *value; /* what the help calls the value, such as "N" */
+    const char *help;
+    bool required;
+
+    bool *flag;
+    const char **text;
+    int64_t *integer;
+    hx_integers *integers;
+    double *real;
+    int *choice; /* gets an index into `value`, which lists the choices: "auto|cpu|cuda" */
+
+    double min; /* of numbers */
+    double max;
+} hx_option;
+
+/* Fills the targets of a command's own options, and of `shared` ones unless that is NULL. It exits
+ * with 0 after printing the help, and with 2 for bad usage. */
+void hx_parse_options(const hx_call *call, const hx_option *own, const hx_option *shared);
+
+/* Reports bad usage that a table can't express, and exits with 2. */
+_Noreturn void hx_usage_error(const hx_call *call, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+/* Reads a file ("-" is stdin) as it is written, less any byte-order mark. The caller frees `text`,
+ * which also has a final NUL. */
+hx_status hx_read_text_file(const char *path, char **text, size_t *length);
+
+/* Sends what was printed to stdout on its way, and fails if it could not be written. */
+hx_status hx_flush_output(void);
+
+#endif
