@@ -1,0 +1,37 @@
+/* The reference tier as a back end. */
+#include <stdio.h>
+
+#include "kernel/ref/reference.h"
+
+static hx_status read_through(hx_queue *queue, const void *memory, size_t bytes) {
+    (void)queue;
+    const volatile uint64_t *words = memory;
+    for (size_t i = 0; i < bytes / sizeof *words; i++) {
+        (void)words[i];
+    }
+    return HX_OK;
+}
+
+static const hx_backend REFERENCE = {
+    .device = &hx_host_device,
+    .matmul = hx_ref_matmul,
+    .attention = hx_ref_attention,
+    .attention_on_team = hx_ref_attention_on_team,
+    .sample_top_p = hx_ref_sample_top_p,
+    .sample_logits = hx_ref_sample_logits,
+    .route = hx_ref_route,
+    .attention_merge = hx_ref_attention_merge,
+    .rope = hx_ref_rope,
+    .gather = hx_ref_gather,
+    .add_norm = hx_ref_add_norm,
+    .read_through = read_through,
+};
+
+hx_status hx_reference_open(hx_queue *queue) {
+    queue->backend = &REFERENCE;
+    queue->device = HX_DEVICE_CPU;
+    queue->threads = 1;
+    queue->tier = "reference";
+    snprintf(queue->name, sizeof queue->name, "CPU");
+    return HX_OK;
+}
