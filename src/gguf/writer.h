@@ -1,5 +1,5 @@
 /* Writes a GGUF file of version 3, in three phases: keys and tensor declarations, then the tensors'
- * data, then hx_gguf_writer_finish. Until that succeeds, the file has a temporary name.
+ * data, then hx_gguf_writer_finish. Until that succeeds, nothing changes at its path.
  *
  * The calls that return nothing remember a failure, and the next one with a status reports it. */
 #ifndef HX_GGUF_WRITER_H
@@ -41,6 +41,9 @@ hx_status hx_gguf_writer_begin_data(hx_gguf_writer *writer);
  * several threads at once; together they must cover every tensor once. */
 hx_status hx_gguf_write_data(hx_gguf_writer *writer, int64_t tensor, int64_t offset,
                              const void *data, int64_t bytes);
+
+/* Waits until the data is on the disk, so that a power cut can't leave a named file with holes. */
+hx_status hx_gguf_writer_sync(hx_gguf_writer *writer);
 
 /* Gives the file its name. A file with no tensors needs no hx_gguf_writer_begin_data. */
 hx_status hx_gguf_writer_finish(hx_gguf_writer *writer);
