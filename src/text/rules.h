@@ -1,0 +1,32 @@
+/* What a tokenizer is made of: tokenizer.c loads it, and encode.c follows it. */
+#ifndef HX_TEXT_RULES_H
+#define HX_TEXT_RULES_H
+
+#include "text/literals.h"
+#include "text/split.h"
+#include "text/tokenizer.h"
+
+/* Where SentencePiece puts a space before the text. A stretch is the text between two literals. */
+typedef enum hx_space_prefix {
+    HX_PREFIX_NEVER,
+    HX_PREFIX_EVERY_STRETCH,
+    HX_PREFIX_EVERY_STRETCH_WITHOUT_ONE,
+    HX_PREFIX_FIRST_STRETCH_WITHOUT_ONE,
+} hx_space_prefix;
+
+struct hx_tokenizer {
+    hx_vocabulary vocabulary;
+    hx_literals literals;
+
+    hx_splitter *splitter; /* of byte-level BPE */
+    bool nfc;
+    bool whole_words;
+    hx_space_prefix space_prefix;
+
+    bool adds_bos;
+    int32_t bos; /* these are -1 where there is none */
+    int32_t unknown;
+    int32_t ends[3];
+};
+
+#endif
