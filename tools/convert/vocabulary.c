@@ -1,0 +1,358 @@
+#include "convert/vocabulary.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "convert/vocabulary_parts.h"
+#include "text/alphabet.h"
+
+enum { MAX_FILE_BYTES = 128 << 20, PAD_CAPACITY = 20 };
+
+/* The arrays that go into the file, and the memory behind them. */
+typedef struct tables {
+    int32_t *kinds;
+    float *scores;
+    char *padding;
+    hx_gguf_text *merges;
+    char *merge_text;
+} tables;
+
+static hx_status out_of_memory(void) {
+    return HX_FAIL(HX_ERROR_MEMORY, "out of memory while converting the tokenizer");
+}
+
+/* ---- Files ---------------------------------------------------------------------------------- */
+
+static hx_status read_open_file(int file, const char *path, char **bytes, size_t *length) {
+    struct stat facts;
+    if (fstat(file, &facts) != 0 || !S_ISREG(facts.st_mode) || facts.st_size > MAX_FILE_BYTES) {
+        return HX_FAIL(HX_ERROR_DATA, "%s is not a plain file of at most %d bytes", path,
+                       MAX_FILE_BYTES);
+    }
+    *length = (size_t)facts.st_size;
+    if (!(*bytes = malloc(*length + 1))) {
+        return out_of_memory();
+    }
+    if (read(file, *bytes, *length) != facts.st_size) {
+        return HX_FAIL(HX_ERROR_IO, "cannot read all of %s", path);
+    }
+    if (*length >= 3 && memcmp(*bytes, "\xEF\xBB\xBF", 3) == 0) {
+        memmove(*bytes, *bytes + 3, *length -= 3);
+    }
+    return HX_OK;
+}
+
+/* Leaves `bytes` NULL if there is no such file. The caller frees it, also after a failure. */
+static hx_status read_file(const char *folder, const char *name, char **bytes, size_t *length) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file < 0) {
+        return errno == ENOENT ? HX_OK
+                               : HX_FAIL(HX_ERROR_IO, "cannot open %s: %s", path, strerror(errno));
+    }
+    const hx_status status = read_open_file(file, path, bytes, length);
+    close(file);
+    return status;
+}
+
+static hx_status read_json(const char *folder, const char *name, json_t **json) {
+    char *bytes = NULL;
+    size_t length = 0;
+    json_error_t error;
+    hx_status status = read_file(folder, name, &bytes, &length);
+    /* model_max_length is often an integer of 31 digits. */
+    if (status == HX_OK && bytes &&
+        !(*json = json_loadb(bytes, length, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error))) {
+        const char *pointer = "version https://git-lfs";
+        status = length > strlen(pointer) && memcmp(bytes, pointer, strlen(pointer)) == 0
+                     ? HX_FAIL(HX_ERROR_DATA, "%s/%s is a Git LFS pointer; run `git lfs pull`",
+                               folder, name)
+                     : HX_FAIL(HX_ERROR_DATA, "%s/%s is not JSON in UTF-8: %s, at line %d", folder,
+                               name, error.text, error.line);
+    }
+    free(bytes);
+    return status;
+}
+
+static hx_status read_source(hx_tokenizer_source *source) {
+    HX_TRY(read_json(source->folder, "tokenizer.json", &source->tokenizer));
+    if (!source->tokenizer) {
+        return HX_FAIL(HX_ERROR_DATA,
+                       "%s has no tokenizer.json; transformers writes one with "
+                       "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)",
+                       source->folder);
+    }
+    const json_t *model = source->model = json_object_get(source->tokenizer, "model");
+    /* The oldest files have no model.type. */
+    if ((json_object_get(model, "type") && !hx_json_says(model, "type", "BPE")) ||
+        !json_is_object(json_object_get(model, "vocab")) ||
+        !json_is_array(json_object_get(model, "merges")) ||
+        json_string_length(json_object_get(model, "continuing_subword_prefix")) > 0 ||
+        json_string_length(json_object_get(model, "end_of_word_suffix")) > 0) {
+        return HX_FAIL(HX_ERROR_UNSUPPORTED, "the model in tokenizer.json is not plain BPE with a "
+                                             "vocab and merges, which is all that hexpert has");
+    }
+    HX_TRY(read_json(source->folder, "tokenizer_config.json", &source->settings));
+    HX_TRY(read_json(source->folder, "special_tokens_map.json", &source->roles));
+    HX_TRY(read_json(source->folder, "config.json", &source->config));
+    return read_json(source->folder, "generation_config.json", &source->generation);
+}
+
+/* ---- Tokens --------------------------------------------------------------------------------- */
+
+static hx_status place_token(hx_tokenizer_source *source, hx_gguf_text spelling,
+                             const json_t *number, int64_t *id) {
+    *id = hx_json_id(number, HX_MAX_TOKENS);
+    if (*id < 0 || !spelling.data || spelling.length > HX_MAX_TOKEN_BYTES) {
+        return HX_FAIL(HX_ERROR_DATA,
+                       "tokenizer.json has a token '%.60s' that lacks an id below %d, or a text "
+                       "of at most %d bytes",
+                       spelling.data ? spelling.data : "", HX_MAX_TOKENS, HX_MAX_TOKEN_BYTES);
+    }
+    if (source->spellings[*id].data && !hx_same_text(source->spellings[*id], spelling)) {
+        return HX_FAIL(HX_ERROR_DATA, "tokenizer.json gives id %" PRId64 " to '%.60s' and '%.60s'",
+                       *id, source->spellings[*id].data, spelling.data);
+    }
+    source->spellings[*id] = spelling;
+    source->size = hx_max(source->size, *id + 1);
+    return HX_OK;
+}
+
+/* Checkpoints often leave "special" off markers such as <|fim_prefix|>, which text must not give.
+ */
+static bool looks_like_marker(hx_gguf_text text) {
+    const char *wide_bar = "<\xEF\xBD\x9C";
+    return text.length > 4 && text.data[text.length - 1] == '>' &&
+           (memcmp(text.data, "<|", 2) == 0 || memcmp(text.data, wide_bar, 4) == 0);
+}
+
+static hx_status place_added_token(hx_tokenizer_source *source, const json_t *token,
+                                   int32_t *kinds) {
+    const hx_gguf_text spelling = hx_json_text(json_object_get(token, "content"));
+    int64_t id = 0;
+    HX_TRY(place_token(source, spelling, json_object_get(token, "id"), &id));
+    if (kinds[id] == HX_TOKEN_BYTE) {
+        return HX_OK;
+    }
+    const bool control =
+        json_is_true(json_object_get(token, "special")) || looks_like_marker(spelling);
+    const json_t *unknown = json_object_get(source->model, "unk_token");
+    kinds[id] = control ? HX_TOKEN_CONTROL : HX_TOKEN_ADDED;
+    if (hx_same_text(spelling, hx_json_text(unknown)) &&
+        json_is_true(json_object_get(source->model, "byte_fallback"))) {
+        kinds[id] = HX_TOKEN_UNKNOWN;
+    }
+    return HX_OK;
+}
+
+static hx_status place_tokens(hx_tokenizer_source *source, int32_t *kinds) {
+    const bool byte_fallback = json_is_true(json_object_get(source->model, "byte_fallback"));
+    json_t *vocab = json_object_get(source->model, "vocab");
+    for (void *entry = json_object_iter(vocab); entry;
+         entry = json_object_iter_next(vocab, entry)) {
+        const char *key = json_object_iter_key(entry);
+        const hx_gguf_text spelling = {key, strlen(key)};
+        int64_t id = 0;
+        HX_TRY(place_token(source, spelling, json_object_iter_value(entry), &id));
+        const bool is_byte = byte_fallback && hx_fallback_byte(key, spelling.length) >= 0;
+        kinds[id] = is_byte ? HX_TOKEN_BYTE : HX_TOKEN_NORMAL;
+    }
+    const json_t *added = json_object_get(source->tokenizer, "added_tokens");
+    for (size_t i = 0; i < json_array_size(added); i++) {
+        HX_TRY(place_added_token(source, json_array_get(added, i), kinds));
+    }
+    return HX_OK;
+}
+
+static hx_status pad_tokens(hx_tokenizer_source *source, tables *t, int64_t model_size) {
+    if (source->size == 0 || (model_size > 0 && source->size > model_size)) {
+        return HX_FAIL(HX_ERROR_DATA,
+                       "tokenizer.json has %" PRId64 " tokens and the model has %" PRId64
+                       "; they are not from one checkpoint",
+                       source->size, model_size);
+    }
+    source->size = hx_max(source->size, model_size);
+    if (!(t->padding = malloc((size_t)source->size * PAD_CAPACITY))) {
+        return out_of_memory();
+    }
+    for (int32_t id = 0; id < source->size; id++) {
+        if (!source->spellings[id].data) {
+            char *name = t->padding + (size_t)id * PAD_CAPACITY;
+            const int length = snprintf(name, PAD_CAPACITY, "[PAD%d]", id);
+            source->spellings[id] = (hx_gguf_text){name, (size_t)length};
+            t->kinds[id] = HX_TOKEN_UNUSED;
+        }
+    }
+    return HX_OK;
+}
+
+/* ---- Merges --------------------------------------------------------------------------------- */
+
+typedef struct merge {
+    hx_gguf_text left;
+    hx_gguf_text right;
+    int64_t token;
+} merge;
+
+static int64_t find_token(const hx_tokenizer_source *source, hx_gguf_text left,
+                          hx_gguf_text right) {
+    char joined[HX_MAX_TOKEN_BYTES + 1];
+    if (!left.data || !right.data || left.length + right.length > HX_MAX_TOKEN_BYTES) {
+        return -1;
+    }
+    memcpy(joined, left.data, left.length);
+    memcpy(joined + left.length, right.data, right.length);
+    joined[left.length + right.length] = '\0';
+    const json_t *vocab = json_object_get(source->model, "vocab");
+    return hx_json_id(json_object_get(vocab, joined), source->size);
+}
+
+/* A merge is ["left", "right"], or "left right" in older files. */
+static hx_status read_merge(const hx_tokenizer_source *source, size_t rank, merge *m) {
+    const json_t *entry = json_array_get(json_object_get(source->model, "merges"), rank);
+    const hx_gguf_text text = hx_json_text(entry);
+    const char *space = text.data ? memchr(text.data, ' ', text.length) : NULL;
+    if (space) {
+        m->left = (hx_gguf_text){text.data, (size_t)(space - text.data)};
+        m->right = (hx_gguf_text){space + 1, text.length - m->left.length - 1};
+    } else {
+        m->left = hx_json_text(json_array_get(entry, 0));
+        m->right = hx_json_text(json_array_get(entry, 1));
+    }
+    const hx_gguf_text nothing = {"", 0};
+    m->token = find_token(source, m->left, m->right);
+    if (m->token < 0 || find_token(source, m->left, nothing) < 0 ||
+        find_token(source, m->right, nothing) < 0) {
+        return HX_FAIL(
+            HX_ERROR_DATA,
+            "model.merges[%zu] of tokenizer.json is not two tokens that join into a third", rank);
+    }
+    return HX_OK;
+}
+
+static hx_status put_merges(const hx_tokenizer_source *source, size_t count, tables *t,
+                            hx_gguf_writer *writer) {
+    merge m;
+    size_t total = 0;
+    for (size_t rank = 0; rank < count; rank++) {
+        HX_TRY(read_merge(source, rank, &m));
+        total += m.left.length + 1 + m.right.length;
+    }
+    t->merges = malloc((count + 1) * sizeof *t->merges);
+    char *out = t->merge_text = malloc(total + 1);
+    if (!t->merges || !out) {
+        return out_of_memory();
+    }
+    for (size_t rank = 0; rank < count; rank++) {
+        HX_TRY(read_merge(source, rank, &m));
+        t->merges[rank] = (hx_gguf_text){out, m.left.length + 1 + m.right.length};
+        out = mempcpy(out, m.left.data, m.left.length);
+        *out++ = ' ';
+        out = mempcpy(out, m.right.data, m.right.length);
+    }
+    hx_gguf_put_texts(writer, "tokenizer.ggml.merges", t->merges, (int64_t)count);
+    return HX_OK;
+}
+
+/* SentencePiece ranks tokens, not pairs: a token scores by the first merge that makes it. */
+static hx_status put_scores(const hx_tokenizer_source *source, size_t count, tables *t,
+                            hx_gguf_writer *writer) {
+    if (!(t->scores = malloc((size_t)source->size * sizeof *t->scores))) {
+        return out_of_memory();
+    }
+    for (int64_t id = 0; id < source->size; id++) {
+        t->scores[id] = -(float)count;
+    }
+    for (size_t rank = count; rank-- > 0;) {
+        merge m;
+        HX_TRY(read_merge(source, rank, &m));
+        t->scores[m.token] = -(float)rank;
+    }
+    hx_gguf_put_f32s(writer, "tokenizer.ggml.scores", t->scores, source->size);
+    return HX_OK;
+}
+
+/* ---- Chat templates ------------------------------------------------------------------------- */
+
+/* One template, or a list of {"name": ..., "template": ...}. */
+static void put_listed_templates(const json_t *templates, hx_gguf_writer *writer) {
+    if (json_is_string(templates)) {
+        hx_gguf_put_text(writer, "tokenizer.chat_template", hx_json_text(templates));
+    }
+    const char *const names[] = {"default", "tool_use"};
+    const char *const keys[] = {"tokenizer.chat_template", "tokenizer.chat_template.tool_use"};
+    for (size_t n = 0; n < HX_COUNT_OF(names); n++) {
+        for (size_t i = 0; i < json_array_size(templates); i++) {
+            const json_t *entry = json_array_get(templates, i);
+            const json_t *text = json_object_get(entry, "template");
+            if (hx_json_says(entry, "name", names[n]) && json_is_string(text)) {
+                hx_gguf_put_text(writer, keys[n], hx_json_text(text));
+                break;
+            }
+        }
+    }
+}
+
+static hx_status put_chat_template(const hx_tokenizer_source *source, hx_gguf_writer *writer) {
+    char *text = NULL;
+    size_t length = 0;
+    const hx_status status = read_file(source->folder, "chat_template.jinja", &text, &length);
+    if (status == HX_OK && text) {
+        hx_gguf_put_text(writer, "tokenizer.chat_template", (hx_gguf_text){text, length});
+    } else {
+        put_listed_templates(json_object_get(source->settings, "chat_template"), writer);
+    }
+    free(text);
+    return status;
+}
+
+static hx_status convert(hx_tokenizer_source *source, tables *t, int64_t model_size,
+                         hx_gguf_writer *writer) {
+    HX_TRY(read_source(source));
+    const size_t merges = json_array_size(json_object_get(source->model, "merges"));
+    if (model_size > HX_MAX_TOKENS || merges > HX_MAX_MERGES) {
+        return HX_FAIL(HX_ERROR_UNSUPPORTED,
+                       "vocab_size is %" PRId64 " with %zu merges; the limits are %d and %d",
+                       model_size, merges, HX_MAX_TOKENS, HX_MAX_MERGES);
+    }
+    source->spellings = calloc(HX_MAX_TOKENS, sizeof *source->spellings);
+    t->kinds = calloc(HX_MAX_TOKENS, sizeof *t->kinds);
+    if (!source->spellings || !t->kinds) {
+        return out_of_memory();
+    }
+    HX_TRY(place_tokens(source, t->kinds));
+    HX_TRY(pad_tokens(source, t, model_size));
+
+    bool byte_level = false;
+    HX_TRY(hx_put_tokenizer_steps(source, writer, &byte_level));
+    hx_gguf_put_texts(writer, "tokenizer.ggml.tokens", source->spellings, source->size);
+    hx_gguf_put_i32s(writer, "tokenizer.ggml.token_type", t->kinds, source->size);
+    HX_TRY((byte_level ? put_merges : put_scores)(source, merges, t, writer));
+    HX_TRY(hx_put_token_roles(source, writer));
+    return put_chat_template(source, writer);
+}
+
+hx_status hx_convert_vocabulary(const char *folder, int64_t model_size, hx_gguf_writer *writer) {
+    hx_tokenizer_source source = {.folder = folder};
+    tables t = {0};
+    const hx_status status = convert(&source, &t, model_size, writer);
+    free(t.kinds);
+    free(t.scores);
+    free(t.padding);
+    free(t.merges);
+    free(t.merge_text);
+    free(source.spellings);
+    json_decref(source.tokenizer);
+    json_decref(source.settings);
+    json_decref(source.roles);
+    json_decref(source.config);
+    json_decref(source.generation);
+    return status;
+}
