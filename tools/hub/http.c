@@ -1,0 +1,214 @@
+#include "hub/http.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <strings.h>
+#include <time.h>
+
+#include "hub/cache.h"
+#include "hub/libraries.h"
+
+enum {
+    MAX_REDIRECTS = 10,
+    MAX_FAILURES = 4,
+    FIRST_PAUSE_NS = 200 * 1000 * 1000,
+    CONNECT_SECONDS = 20,
+    STALL_SECONDS = 60,
+    MAX_IGNORED_BYTES = 1 << 20,
+    BUFFER_BYTES = 1 << 19,
+    TOKEN_CAPACITY = 4096,
+};
+
+typedef struct transfer {
+    CURL *curl;
+    hx_request *request;
+    hx_status received;
+    size_t ignored_bytes;
+    char token[TOKEN_CAPACITY];
+    char reason[CURL_ERROR_SIZE];
+} transfer;
+
+/* ---- Addresses ------------------------------------------------------------------------------ */
+
+static const char *endpoint(void) {
+    const char *chosen = hx_environment("HF_ENDPOINT");
+    return chosen ? chosen : "https://huggingface.co";
+}
+
+static bool is_secure(const char *url) {
+    return strncasecmp(url, "https://", strlen("https://")) == 0;
+}
+
+static bool is_web_address(const char *url) {
+    return is_secure(url) || strncasecmp(url, "http://", strlen("http://")) == 0;
+}
+
+/* The length of "scheme://host:port". */
+static size_t origin_length(const char *url) {
+    const char *host = strstr(url, "://") + strlen("://");
+    return (size_t)(host - url) + strcspn(host, "/?#");
+}
+
+static bool is_at_endpoint(const char *url) {
+    const size_t length = origin_length(url);
+    return length == origin_length(endpoint()) && strncasecmp(url, endpoint(), length) == 0;
+}
+
+hx_status hx_request_address(hx_request *request, const char *path, const char *query) {
+    const char *base = endpoint();
+    HX_REQUIRE(is_web_address(base), "HF_ENDPOINT must start with https:// or http://");
+    size_t length = strlen(base);
+    while (base[length - 1] == '/') {
+        length--;
+    }
+    HX_REQUIRE(length + 3 * strlen(path) + strlen(query) < sizeof request->url,
+               "the address of %s is too long", path);
+    char *out = mempcpy(request->url, base, length);
+    for (; *path; path++) {
+        const unsigned char c = (unsigned char)*path;
+        out += snprintf(out, 4, isalnum(c) || strchr("/-._~", c) ? "%c" : "%%%02X", c);
+    }
+    memcpy(out, query, strlen(query) + 1);
+    return HX_OK;
+}
+
+/* ---- One exchange --------------------------------------------------------------------------- */
+
+static bool is_success(long code) {
+    return code == 200 || code == HX_HTTP_PARTIAL;
+}
+
+static size_t on_body(char *bytes, size_t size, size_t count, void *context) {
+    transfer *t = context;
+    hx_curl.get(t->curl, CURLINFO_RESPONSE_CODE, &t->request->code);
+    if (is_success(t->request->code)) {
+        t->received = t->request->receive(t->request, bytes, size * count);
+    } else {
+        t->ignored_bytes += size * count;
+    }
+    return t->received == HX_OK && t->ignored_bytes <= MAX_IGNORED_BYTES ? size * count : 0;
+}
+
+/* Looks for `Link: <address>; rel="next"`. */
+static size_t on_header(char *line, size_t size, size_t count, void *context) {
+    const char *relation = ">; rel=\"next\"";
+    const size_t length = size * count;
+    const bool is_link = length > strlen("link:") && strncasecmp(line, "link:", 5) == 0;
+    const char *end = is_link ? memmem(line, length, relation, strlen(relation)) : NULL;
+    const char *start = end ? memrchr(line, '<', (size_t)(end - line)) : NULL;
+    if (start) {
+        snprintf(((transfer *)context)->request->next_page, HX_URL_CAPACITY, "%.*s",
+                 (int)(end - start - 1), start + 1);
+    }
+    return length;
+}
+
+static hx_status read_token(char *token) {
+    const char *given = hx_environment("HF_TOKEN");
+    given = given ? given + strspn(given, " \t\r\n") : "";
+    size_t length = 0;
+    while (isgraph((unsigned char)given[length])) {
+        length++;
+    }
+    HX_REQUIRE(length < TOKEN_CAPACITY && !given[length + strspn(given + length, " \t\r\n")],
+               "HF_TOKEN is not one word of printable ASCII; copy the token again");
+    memcpy(token, given, length);
+    token[length] = '\0';
+    return HX_OK;
+}
+
+static void configure(transfer *t) {
+    char range[32];
+    snprintf(range, sizeof range, "%lld-", (long long)t->request->offset);
+    const char *authorities = hx_environment("CURL_CA_BUNDLE");
+    authorities = authorities ? authorities : hx_environment("SSL_CERT_FILE");
+    if (authorities) {
+        hx_curl.set(t->curl, CURLOPT_CAINFO, authorities);
+    }
+    hx_curl.set(t->curl, CURLOPT_RANGE, t->request->offset > 0 ? range : NULL);
+    hx_curl.set(t->curl, CURLOPT_USERAGENT, "hexpert/" HX_VERSION);
+    hx_curl.set(t->curl, CURLOPT_NOSIGNAL, 1L);
+    hx_curl.set(t->curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_SECONDS);
+    hx_curl.set(t->curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+    hx_curl.set(t->curl, CURLOPT_LOW_SPEED_TIME, (long)STALL_SECONDS);
+    hx_curl.set(t->curl, CURLOPT_BUFFERSIZE, (long)BUFFER_BYTES);
+    hx_curl.set(t->curl, CURLOPT_ERRORBUFFER, t->reason);
+    hx_curl.set(t->curl, CURLOPT_WRITEFUNCTION, on_body);
+    hx_curl.set(t->curl, CURLOPT_WRITEDATA, t);
+    hx_curl.set(t->curl, CURLOPT_HEADERFUNCTION, on_header);
+    hx_curl.set(t->curl, CURLOPT_HEADERDATA, t);
+}
+
+static hx_status exchange(transfer *t, const char *url) {
+    if (!is_web_address(url) || (is_secure(endpoint()) && !is_secure(url))) {
+        return HX_FAIL(HX_ERROR_IO, "the server points to %.100s, which is not as secure as it is",
+                       url);
+    }
+    const bool authorized = t->token[0] && is_at_endpoint(url);
+    hx_curl.set(t->curl, CURLOPT_URL, url);
+    hx_curl.set(t->curl, CURLOPT_HTTPAUTH, authorized ? CURLAUTH_BEARER : CURLAUTH_BASIC);
+    hx_curl.set(t->curl, CURLOPT_XOAUTH2_BEARER, authorized ? t->token : NULL);
+    const CURLcode result = hx_curl.perform(t->curl);
+    hx_curl.get(t->curl, CURLINFO_RESPONSE_CODE, &t->request->code);
+    HX_TRY(t->received);
+    if (result != CURLE_OK) {
+        t->request->may_retry = result != CURLE_PEER_FAILED_VERIFICATION &&
+                                result != CURLE_SSL_CACERT_BADFILE && result != CURLE_URL_MALFORMAT;
+        return HX_FAIL(HX_ERROR_IO, "%s; check the network, and HF_ENDPOINT if it is set",
+                       t->reason[0] ? t->reason : hx_curl.describe(result));
+    }
+    return HX_OK;
+}
+
+static hx_status judge_reply(const transfer *t) {
+    const long code = t->request->code;
+    if (is_success(code)) {
+        return HX_OK;
+    }
+    t->request->may_retry = code == 408 || code == 429 || code >= 500;
+    const char *advice = t->request->may_retry ? "try again later" : "check the name";
+    if (code == 401 || code == 403) {
+        advice = t->token[0] ? "check the name, and that HF_TOKEN gives access to the model"
+                             : "check the name, or set HF_TOKEN if the model is gated or private";
+    }
+    return HX_FAIL(HX_ERROR_IO, "the server answered HTTP %ld; %s", code, advice);
+}
+
+/* libcurl could follow redirects itself, but older versions then pass credentials to other ports.
+ */
+static hx_status follow(transfer *t) {
+    char url[HX_URL_CAPACITY];
+    const char *next = t->request->url;
+    for (int hops = 0; next; hops++) {
+        if (hops > MAX_REDIRECTS || snprintf(url, sizeof url, "%s", next) >= (int)sizeof url) {
+            return HX_FAIL(HX_ERROR_IO, "the server redirects without end; check HF_ENDPOINT");
+        }
+        HX_TRY(exchange(t, url));
+        hx_curl.get(t->curl, CURLINFO_REDIRECT_URL, &next);
+    }
+    return judge_reply(t);
+}
+
+hx_status hx_http_get(hx_request *request) {
+    request->code = 0;
+    request->may_retry = false;
+    request->next_page[0] = '\0';
+    transfer t = {.request = request};
+    HX_TRY(read_token(t.token));
+    if (!(t.curl = hx_curl.init())) {
+        return HX_FAIL(HX_ERROR_MEMORY, "libcurl could not start");
+    }
+    configure(&t);
+    const hx_status status = follow(&t);
+    hx_curl.cleanup(t.curl);
+    return status;
+}
+
+bool hx_wait_to_retry(const hx_request *request, int failures) {
+    if (!request->may_retry || failures >= MAX_FAILURES) {
+        return false;
+    }
+    const int64_t pause = failures > 0 ? (int64_t)FIRST_PAUSE_NS << 2 * (failures - 1) : 0;
+    nanosleep(&(struct timespec){pause / 1000000000, pause % 1000000000}, NULL);
+    return true;
+}
