@@ -1,0 +1,301 @@
+/* One warp's online softmax on the tensor cores. Scores are kept in base 2. */
+#ifndef HX_KERNEL_CUDA_ATTENTION_WARP_CUH
+#define HX_KERNEL_CUDA_ATTENTION_WARP_CUH
+
+#include "kernel/cuda/attention_tiles.cuh"
+
+namespace hx {
+
+template <typename Shape, bool BFLOAT>
+class WarpAttention {
+    static constexpr int ROW_TILES = Shape::WARP_ROWS / 16;
+    static constexpr int LANE_ROWS = 2 * ROW_TILES;
+    static constexpr int KEY_TILES = Shape::WARP_KEYS / 8;
+    static constexpr int VALUE_TILES = Shape::WARP_VALUES / 8;
+    static constexpr int LANE_KEYS = 2 * KEY_TILES;
+    static constexpr int LANE_VALUES = 2 * VALUE_TILES;
+
+    const Attention &job;
+    const AttentionBlock &block;
+    float scores[ROW_TILES][KEY_TILES][4];
+    float outputs[ROW_TILES][VALUE_TILES][4] = {};
+    float tops[LANE_ROWS];
+    float sums[LANE_ROWS] = {}; /* this lane's share; four lanes hold a row */
+
+    static HX_DEVICE int key_warp() {
+        return Shape::KEY_WARPS == 1 ? 0 : warp_id() / Shape::VALUE_WARPS;
+    }
+    static HX_DEVICE int first_row() {
+        return warp_id() % Shape::ROW_WARPS * Shape::WARP_ROWS;
+    }
+    static HX_DEVICE int first_key() {
+        return key_warp() * Shape::WARP_KEYS;
+    }
+    static HX_DEVICE int first_value() {
+        return warp_id() % Shape::VALUE_WARPS * Shape::WARP_VALUES;
+    }
+
+    /* A lane's i-th key, or value, among its warp's. */
+    static HX_DEVICE int column_of(int i) {
+        return i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
+    }
+    HX_DEVICE QueryRow row_of(int r) const {
+        return QueryRow(job, block, first_row() + 8 * r + lane_id() / 4);
+    }
+    HX_DEVICE float &score(int r, int i) {
+        return scores[r / 2][i / 2][r % 2 * 2 + i % 2];
+    }
+    HX_DEVICE float &output(int r, int i) {
+        return outputs[r / 2][i / 2][r % 2 * 2 + i % 2];
+    }
+
+    /* Replaces every score s by change_for(row)(s, key). */
+    template <typename ChangeFor>
+    HX_DEVICE void change_scores(int tile_key, ChangeFor change_for) {
+#pragma unroll
+        for (int r = 0; r < LANE_ROWS; r++) {
+            const auto change = change_for(row_of(r));
+#pragma unroll
+            for (int i = 0; i < LANE_KEYS; i++) {
+                score(r, i) = change(score(r, i), tile_key + first_key() + column_of(i));
+            }
+        }
+    }
+
+    HX_DEVICE void apply_soft_cap(int tile_key) {
+        const float cap = job.args.soft_cap * LOG2_E;
+        const float steepness = 2 / job.args.soft_cap;
+        change_scores(tile_key, [=](const QueryRow &) {
+            return [=](float s, int) {
+                return cap - __fdividef(2 * cap, fast_exp2(s * steepness) + 1);
+            };
+        });
+    }
+
+    HX_DEVICE void apply_alibi(int tile_key) {
+        change_scores(tile_key, [this](const QueryRow &row) {
+            const float slope = job.args.alibi_slopes[row.head] * LOG2_E;
+            const int position = block.first_position + row.query;
+            return [=](float s, int key) { return s - slope * (float)abs(position - key); };
+        });
+    }
+
+    HX_DEVICE void apply_mask(int tile_key) {
+        change_scores(tile_key, [this](const QueryRow &row) {
+            const char *mask = row.in(job.args.mask, block);
+            const int last = block.end_key - 1;
+            return [=](float s, int key) {
+                const float added = load_value(mask, HX_F16, min(key, last));
+                return added == -INFINITY ? added : s + added * LOG2_E;
+            };
+        });
+    }
+
+    HX_DEVICE void hide_unseen_keys(int tile_key) {
+        change_scores(tile_key, [this](const QueryRow &row) {
+            const int first = block.first_seen(job, row.query);
+            const int end = block.end_seen(job, row.query);
+            return [=](float s, int key) { return key >= first && key < end ? s : -INFINITY; };
+        });
+    }
+
+    /* Raises a row's top score, and gives what to subtract from its scores. */
+    HX_DEVICE float raise_top(int r, float candidate) {
+        const float top = fmaxf(tops[r], candidate);
+        const float base = softmax_base(top);
+        const float shrink = fast_exp2(tops[r] - base);
+        tops[r] = top;
+        sums[r] *= shrink;
+#pragma unroll
+        for (int i = 0; i < LANE_VALUES; i++) {
+            output(r, i) *= shrink;
+        }
+        return base;
+    }
+
+    HX_DEVICE void write_row(int r) {
+        const hx_attention_args &args = job.args;
+        const QueryRow row = row_of(r);
+        if (args.sinks && block.split == 0) {
+            const float sink = args.sinks[row.head] * LOG2_E;
+            const float weight = fast_exp2(sink - raise_top(r, sink));
+            sums[r] += lane_id() % 4 == 0 ? weight : 0;
+        }
+        const float sum = sum_lanes(sums[r], 4);
+        const float inverse = sum == 0 ? 0 : 1 / sum;
+        const bool partial = job.splits > 1;
+        const int64_t index =
+            (block.split * args.total_queries + block.first_query + row.query) * args.heads +
+            row.head;
+        void *target = partial ? (void *)(job.part_outputs + index * args.value_size)
+                               : row.in(args.output, block);
+        const hx_type type = partial ? HX_F32 : args.output.type;
+        const int end = row.real ? (int)args.value_size : 0;
+
+        /* Neighbouring lanes trade pairs, so that each has four values in a row. */
+        const bool odd = lane_id() % 2;
+#pragma unroll
+        for (int i = 0; i < LANE_VALUES; i += 4) {
+            const auto trade = [&](int j) {
+                return __shfl_xor_sync(ALL_LANES, odd ? output(r, i + j) : output(r, i + 2 + j), 1);
+            };
+            const float x = trade(0), y = trade(1);
+            const Quad values = odd ? Quad{x, y, output(r, i + 2), output(r, i + 3)}
+                                    : Quad{output(r, i), output(r, i + 1), x, y};
+            store_quad(target, type, first_value() + 4 * i + 8 * odd + 2 * (lane_id() & 2), end,
+                       values * inverse);
+        }
+        float *log_sum_exp = partial ? job.part_log_sum_exp : args.log_sum_exp;
+        if (log_sum_exp && row.real && lane_id() % 4 == 0 && first_value() == 0) {
+            log_sum_exp[index] = tops[r] * LN_2 + logf(sum);
+        }
+    }
+
+  public:
+    HX_DEVICE WarpAttention(const Attention &job, const AttentionBlock &block)
+        : job(job), block(block) {
+#pragma unroll
+        for (int r = 0; r < LANE_ROWS; r++) {
+            tops[r] = -INFINITY;
+        }
+    }
+
+    HX_DEVICE void multiply_keys(const char *queries, const char *keys) {
+        queries += (first_row() + lane_id() % 16) * Shape::STRIDE + lane_id() / 16 * 16;
+        keys += (first_key() + lane_id() / 16 * 8 + lane_id() % 8) * Shape::STRIDE +
+                lane_id() / 8 % 2 * 16;
+#pragma unroll
+        for (int i = 0; i < LANE_ROWS * LANE_KEYS; i++) {
+            score(i / LANE_KEYS, i % LANE_KEYS) = 0;
+        }
+#pragma unroll
+        for (int offset = 0; offset < 2 * Shape::KEY_SIZE; offset += 32) {
+            uint32_t q[ROW_TILES][4];
+#pragma unroll
+            for (int m = 0; m < ROW_TILES; m++) {
+                load_matrices(q[m], queries + 16 * m * Shape::STRIDE + offset);
+            }
+#pragma unroll
+            for (int n = 0; n < KEY_TILES; n += 2) {
+                uint32_t k[4];
+                load_matrices(k, keys + 8 * n * Shape::STRIDE + offset);
+#pragma unroll
+                for (int m = 0; m < ROW_TILES; m++) {
+                    multiply_add<BFLOAT>(scores[m][n], q[m], k[0], k[1]);
+                    multiply_add<BFLOAT>(scores[m][n + 1], q[m], k[2], k[3]);
+                }
+            }
+        }
+    }
+
+    /* Turns the products with the tile that starts at `tile_key` into weights. */
+    HX_DEVICE void weigh(int tile_key) {
+        const float scale = job.args.scale * LOG2_E;
+        change_scores(tile_key,
+                      [=](const QueryRow &) { return [=](float s, int) { return s * scale; }; });
+        if (job.args.soft_cap != 0) {
+            apply_soft_cap(tile_key);
+        }
+        if (job.args.alibi_slopes) {
+            apply_alibi(tile_key);
+        }
+        if (job.args.mask.data) {
+            apply_mask(tile_key);
+        }
+        if (tile_key < block.open_from || tile_key + Shape::KEYS > block.open_to) {
+            hide_unseen_keys(tile_key);
+        }
+#pragma unroll
+        for (int r = 0; r < LANE_ROWS; r++) {
+            float top = score(r, 0);
+#pragma unroll
+            for (int i = 1; i < LANE_KEYS; i++) {
+                top = fmaxf(top, score(r, i));
+            }
+            const float base = raise_top(r, max_lanes(top, 4));
+#pragma unroll
+            for (int i = 0; i < LANE_KEYS; i++) {
+                score(r, i) = fast_exp2(score(r, i) - base);
+                sums[r] += score(r, i);
+            }
+        }
+    }
+
+    /* Two tiles of scores have just the layout of one A operand. */
+    HX_DEVICE void multiply_values(const char *values) {
+        values += (first_key() + lane_id() % 16) * Shape::STRIDE + 2 * first_value() +
+                  lane_id() / 16 * 16;
+#pragma unroll
+        for (int k = 0; k < KEY_TILES; k += 2) {
+            uint32_t weights[ROW_TILES][4];
+#pragma unroll
+            for (int i = 0; i < 4 * ROW_TILES; i++) {
+                const float *pair = &scores[i / 4][k + i / 2 % 2][i % 2 * 2];
+                weights[i / 4][i % 4] = pack_pair<BFLOAT>(pair[0], pair[1]);
+            }
+#pragma unroll
+            for (int n = 0; n < VALUE_TILES; n += 2) {
+                uint32_t v[4];
+                load_matrices_transposed(v, values + 8 * k * Shape::STRIDE + 16 * n);
+#pragma unroll
+                for (int m = 0; m < ROW_TILES; m++) {
+                    multiply_add<BFLOAT>(outputs[m][n], weights[m], v[0], v[1]);
+                    multiply_add<BFLOAT>(outputs[m][n + 1], weights[m], v[2], v[3]);
+                }
+            }
+        }
+    }
+
+    /* Warps that divided the keys hand their state to the first, through shared memory. */
+    HX_DEVICE void join_key_warps(char *shared) {
+        constexpr int QUADS = VALUE_TILES + 1;
+        constexpr int RECEIVERS = Shape::VALUE_WARPS;
+        static_assert(ROW_TILES == 1 &&
+                      (4 - RECEIVERS) * QUADS * WARP * sizeof(Quad) <= Shape::SHARED_BYTES);
+        const auto state_of = [=](int warp) {
+            return reinterpret_cast<Quad *>(shared) + (warp - RECEIVERS) * QUADS * WARP + lane_id();
+        };
+        __syncthreads();
+        if (key_warp() > 0) {
+            Quad *state = state_of(warp_id());
+            state[VALUE_TILES * WARP] = {tops[0], tops[1], sums[0], sums[1]};
+#pragma unroll
+            for (int n = 0; n < VALUE_TILES; n++) {
+                state[n * WARP] = {outputs[0][n][0], outputs[0][n][1], outputs[0][n][2],
+                                   outputs[0][n][3]};
+            }
+        }
+        __syncthreads();
+#pragma unroll 1
+        for (int warp = warp_id() + RECEIVERS; key_warp() == 0 && warp < 4; warp += RECEIVERS) {
+            const Quad *state = state_of(warp);
+            const Quad theirs = state[VALUE_TILES * WARP];
+            float factors[2];
+#pragma unroll
+            for (int r = 0; r < 2; r++) {
+                factors[r] = fast_exp2(theirs.at[r] - raise_top(r, theirs.at[r]));
+                sums[r] += factors[r] * theirs.at[2 + r];
+            }
+#pragma unroll
+            for (int i = 0; i < 4 * VALUE_TILES; i++) {
+                outputs[0][i / 4][i % 4] += factors[i / 2 % 2] * state[i / 4 * WARP].at[i % 4];
+            }
+        }
+    }
+
+    HX_DEVICE void write() {
+        if (key_warp() > 0) {
+            return;
+        }
+#pragma unroll
+        for (int r = 0; r < LANE_ROWS; r++) {
+            if (block.first_row + first_row() + 8 * r < block.rows) {
+                write_row(r);
+            }
+        }
+    }
+};
+
+} // namespace hx
+
+#endif

@@ -1,0 +1,139 @@
+/* A GPU as a device: memory, the stream, launches and graphs. */
+#include "kernel/cuda/launch.cuh"
+
+namespace hx {
+namespace {
+
+hx_status memory(const hx_queue *queue, uint64_t *total, uint64_t *available) {
+    const DeviceScope scope(gpu_of(queue).index);
+    return check(cudaMemGetInfo(available, total), "asking for the free memory");
+}
+
+hx_status alloc(hx_queue *queue, size_t bytes, void **address) {
+    const DeviceScope scope(gpu_of(queue).index);
+    const cudaError_t error = cudaMalloc(address, bytes);
+    if (error != cudaErrorMemoryAllocation) {
+        return check(error, "allocating memory");
+    }
+    cudaGetLastError();
+    uint64_t total = 0;
+    uint64_t available = 0;
+    HX_TRY(memory(queue, &total, &available));
+    return HX_FAIL(HX_ERROR_MEMORY, "%zu MiB of GPU memory were needed and %zu MiB are free",
+                   (size_t)hx_ceil_div(bytes, 1 << 20), (size_t)(available >> 20));
+}
+
+void release(hx_queue *queue, void *address) {
+    const DeviceScope scope(gpu_of(queue).index);
+    cudaFree(address);
+}
+
+hx_status alloc_staging(hx_queue *queue, size_t bytes, void **address) {
+    const DeviceScope scope(gpu_of(queue).index);
+    return check(cudaMallocHost(address, bytes), "pinning host memory");
+}
+
+void release_staging(hx_queue *queue, void *address) {
+    const DeviceScope scope(gpu_of(queue).index);
+    cudaFreeHost(address);
+}
+
+hx_status copy(hx_queue *queue, void *target, const void *source, size_t bytes) {
+    const Gpu &gpu = gpu_of(queue);
+    const DeviceScope scope(gpu.index);
+    return check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, gpu.stream), "copying");
+}
+
+hx_status wait(hx_queue *queue) {
+    const DeviceScope scope(gpu_of(queue).index);
+    return check(cudaStreamSynchronize(gpu_of(queue).stream), "running kernels");
+}
+
+void set_stream(hx_queue *queue, void *stream) {
+    gpu_of(queue).stream = static_cast<cudaStream_t>(stream);
+}
+
+hx_status begin_graph(hx_queue *queue) {
+    const DeviceScope scope(gpu_of(queue).index);
+    return check(cudaStreamBeginCapture(gpu_of(queue).stream, cudaStreamCaptureModeThreadLocal),
+                 "starting a graph");
+}
+
+hx_status end_graph(hx_queue *queue, hx_graph **graph) {
+    const DeviceScope scope(gpu_of(queue).index);
+    *graph = nullptr;
+    cudaGraph_t recorded = nullptr;
+    HX_TRY(check(cudaStreamEndCapture(gpu_of(queue).stream, &recorded), "recording a graph"));
+    cudaGraphExec_t runnable = nullptr;
+    const cudaError_t error = cudaGraphInstantiate(&runnable, recorded);
+    cudaGraphDestroy(recorded);
+    *graph = reinterpret_cast<hx_graph *>(runnable);
+    return check(error, "building a graph");
+}
+
+hx_status launch_graph(hx_queue *queue, hx_graph *graph) {
+    const DeviceScope scope(gpu_of(queue).index);
+    return check(cudaGraphLaunch(reinterpret_cast<cudaGraphExec_t>(graph), gpu_of(queue).stream),
+                 "launching a graph");
+}
+
+void free_graph(hx_graph *graph) {
+    if (graph) {
+        cudaGraphExecDestroy(reinterpret_cast<cudaGraphExec_t>(graph));
+    }
+}
+
+/* Two kernels share a multiprocessor only if they agree on how it divides its cache, so all ask
+ * for the most shared memory. The limit is the same for every launch, lest threads race on it. */
+hx_status allow_shared_memory(const void *kernel, size_t bytes) {
+    if (bytes > 40 * 1024) {
+        HX_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                          PORTABLE_SHARED_BYTES),
+                     "reserving shared memory"));
+    }
+    return check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                      cudaSharedmemCarveoutMaxShared),
+                 "loading a kernel");
+}
+
+} // namespace
+
+const hx_device_functions device_functions = {
+    .alloc = alloc,
+    .free = release,
+    .alloc_staging = alloc_staging,
+    .free_staging = release_staging,
+    .copy = copy,
+    .wait = wait,
+    .memory = memory,
+    .set_stream = set_stream,
+    .begin_graph = begin_graph,
+    .end_graph = end_graph,
+    .launch_graph = launch_graph,
+    .free_graph = free_graph,
+};
+
+hx_status launch_untyped(const hx_queue *queue, const void *kernel, const Grid &grid,
+                         const void *argument) {
+    HX_REQUIRE(grid.blocks <= INT32_MAX,
+               "the operation is too large for one launch; split the batch");
+    const Gpu &gpu = gpu_of(queue);
+    const DeviceScope scope(gpu.index);
+    HX_TRY(allow_shared_memory(kernel, grid.shared_bytes));
+
+    cudaLaunchAttribute early_start = {};
+    early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early_start.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {
+        .gridDim = dim3((unsigned)grid.blocks),
+        .blockDim = dim3((unsigned)grid.threads),
+        .dynamicSmemBytes = grid.shared_bytes,
+        .stream = gpu.stream,
+        .attrs = &early_start,
+        .numAttrs = gpu.hopper ? 1U : 0U,
+    };
+    void *arguments[] = {const_cast<void *>(argument)};
+    return check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
+
+} // namespace hx

@@ -1,0 +1,85 @@
+/* The host side that all CUDA operations share: the queue's state, errors and launching. */
+#ifndef HX_KERNEL_CUDA_LAUNCH_CUH
+#define HX_KERNEL_CUDA_LAUNCH_CUH
+
+#include <cuda_runtime.h>
+
+#include "kernel/backend.h"
+#include "kernel/shapes.h"
+
+namespace hx {
+
+/* The most shared memory that a block can have on every supported card. */
+constexpr int PORTABLE_SHARED_BYTES = 99 * 1024;
+
+struct Gpu {
+    int index;
+    int multiprocessors;
+    bool hopper; /* the Hopper tier is in use */
+    cudaStream_t stream;
+    cudaStream_t own_stream;
+};
+
+inline Gpu &gpu_of(const hx_queue *queue) {
+    return *static_cast<Gpu *>(queue->state);
+}
+
+inline hx_status check(cudaError_t error, const char *doing) {
+    if (error == cudaSuccess) {
+        return HX_OK;
+    }
+    cudaGetLastError(); /* or the caller's next CUDA call would report it again */
+    return HX_FAIL(HX_ERROR_DEVICE, "CUDA failed while %s: %s", doing, cudaGetErrorString(error));
+}
+
+/* Makes a GPU current for a scope, then gives the caller back theirs. */
+class DeviceScope {
+  public:
+    explicit DeviceScope(int index) {
+        switched = cudaGetDevice(&previous) == cudaSuccess && previous != index &&
+                   cudaSetDevice(index) == cudaSuccess;
+    }
+    ~DeviceScope() {
+        if (switched) {
+            cudaSetDevice(previous);
+        }
+    }
+
+  private:
+    int previous = 0;
+    bool switched;
+};
+
+struct Grid {
+    int64_t blocks;
+    int threads;
+    size_t shared_bytes;
+};
+
+hx_status launch_untyped(const hx_queue *queue, const void *kernel, const Grid &grid,
+                         const void *argument);
+
+/* Enqueues a kernel. On the Hopper tier it may start before the one ahead has ended, so every
+ * kernel calls await_inputs() before it reads or writes memory. */
+template <typename Argument>
+hx_status launch(const hx_queue *queue, void (*kernel)(Argument), const Grid &grid,
+                 const Argument &argument) {
+    return launch_untyped(queue, reinterpret_cast<const void *>(kernel), grid, &argument);
+}
+
+extern const hx_device_functions device_functions;
+
+hx_status matmul(hx_queue *queue, const hx_matmul_args *args);
+hx_status route(hx_queue *queue, const hx_route_args *args);
+hx_status attention(hx_queue *queue, const hx_attention_args *args);
+hx_status attention_merge(hx_queue *queue, const hx_attention_merge_args *args);
+hx_status rope(hx_queue *queue, const hx_rope_args *args);
+hx_status sample_top_p(hx_queue *queue, const hx_sample_top_p_args *args);
+hx_status sample_logits(hx_queue *queue, const hx_sample_logits_args *args);
+hx_status gather(hx_queue *queue, const hx_gather_args *args);
+hx_status add_norm(hx_queue *queue, const hx_add_norm_args *args);
+hx_status read_through(hx_queue *queue, const void *memory, size_t bytes);
+
+} // namespace hx
+
+#endif

@@ -1,0 +1,43 @@
+/* What the matmul kernels share. A "slot" here is a (token, slot) pair, numbered through the batch.
+ */
+#ifndef HX_KERNEL_CUDA_MATMUL_CUH
+#define HX_KERNEL_CUDA_MATMUL_CUH
+
+#include "format/format.h"
+#include "kernel/cuda/launch.cuh"
+#include "kernel/cuda/values.cuh"
+
+namespace hx {
+
+/* Few slots for each expert: one kernel, bound by memory. Gives false, and launches nothing, if
+ * the shape doesn't fit it. */
+bool try_matvec(hx_queue *queue, const hx_matmul_args &args, hx_status *status);
+
+/* Many: groups the slots by expert, and multiplies tiles. */
+hx_status matmul_by_tiles(hx_queue *queue, const hx_matmul_args &args);
+
+/* A slot's expert, or `experts` if it is unused. */
+HX_DEVICE int expert_of(const hx_matmul_args &args, int slot) {
+    return args.expert_ids ? (int)min((unsigned)args.expert_ids[slot], (unsigned)args.experts) : 0;
+}
+
+/* Where a part's results start when the parts stand side by side. */
+HX_DEVICE int first_column_of(const hx_matmul_args &args, int part) {
+    return (part > 0 ? (int)args.weights[0].rows : 0) + (part > 1 ? (int)args.weights[1].rows : 0);
+}
+
+HX_DEVICE const char *expert_weights(const hx_weights &weights, int expert) {
+    return static_cast<const char *>(weights.data) + expert * weights.expert_stride;
+}
+
+/* Both activations are gate * sigmoid(something). */
+HX_DEVICE float activate(hx_activation activation, float gate, float up) {
+    const float drive = activation == HX_ACTIVATION_SILU
+                            ? gate
+                            : 1.5957691216F * (gate + 0.044715F * gate * gate * gate);
+    return __fdividef(gate, 1 + fast_exp2(-LOG2_E * drive)) * up;
+}
+
+} // namespace hx
+
+#endif

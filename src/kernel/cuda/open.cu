@@ -1,0 +1,120 @@
+/* Finding a GPU, choosing its tier and opening a queue on it. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernel/cuda/launch.cuh"
+
+namespace hx {
+namespace {
+
+const char *const TIERS[] = {"portable", "hopper"};
+constexpr int HOPPER_TIER = 1;
+
+__global__ void probe_kernel() {}
+
+void close_queue(hx_queue *queue) {
+    const DeviceScope scope(gpu_of(queue).index);
+    cudaStreamDestroy(gpu_of(queue).own_stream);
+    free(queue->state);
+}
+
+const hx_backend BACKEND = {
+    .device = &device_functions,
+    .close = close_queue,
+    .matmul = matmul,
+    .attention = attention,
+    .attention_on_team = nullptr,
+    .sample_top_p = sample_top_p,
+    .sample_logits = sample_logits,
+    .route = route,
+    .attention_merge = attention_merge,
+    .rope = rope,
+    .gather = gather,
+    .add_norm = add_norm,
+    .read_through = read_through,
+};
+
+hx_status find_gpu(int index, cudaDeviceProp *properties) {
+    int count = 0;
+    const cudaError_t error = cudaGetDeviceCount(&count);
+    if (error != cudaSuccess) {
+        cudaGetLastError();
+        return HX_FAIL(HX_ERROR_UNSUPPORTED,
+                       "no usable NVIDIA GPU (%s); install or update the driver, or use the CPU",
+                       cudaGetErrorString(error));
+    }
+    HX_REQUIRE(index >= 0 && index < count, "there is no GPU %d; this machine has %d", index,
+               count);
+    return check(cudaGetDeviceProperties(properties, index), "describing the GPU");
+}
+
+/* How many of TIERS the card can run, which also depends on the code that the build holds for it.
+ */
+hx_status count_tiers(int index, cudaDeviceProp *properties, int *count) {
+    HX_TRY(find_gpu(index, properties));
+    if (properties->major < 8) {
+        return HX_FAIL(HX_ERROR_UNSUPPORTED,
+                       "%s has compute capability %d.%d and hexpert needs 8.0; use the CPU",
+                       properties->name, properties->major, properties->minor);
+    }
+    const DeviceScope scope(index);
+    cudaFuncAttributes code;
+    const cudaError_t error = cudaFuncGetAttributes(&code, probe_kernel);
+    if (error != cudaSuccess) {
+        cudaGetLastError();
+        return HX_FAIL(
+            HX_ERROR_UNSUPPORTED,
+            "this build can't run on %s (%s); check that CMAKE_CUDA_ARCHITECTURES has %d%d",
+            properties->name, cudaGetErrorString(error), properties->major, properties->minor);
+    }
+    *count = properties->major == 9 && code.ptxVersion == 90 ? HOPPER_TIER + 1 : 1;
+    return HX_OK;
+}
+
+hx_status choose_tier(const char *name, int count, int *tier) {
+    for (*tier = count - 1; *tier >= 0; --*tier) {
+        if (!name || strcmp(name, TIERS[*tier]) == 0) {
+            return HX_OK;
+        }
+    }
+    return HX_FAIL(HX_ERROR_UNSUPPORTED, "this GPU has no tier \"%s\"; it has portable%s", name,
+                   count > HOPPER_TIER ? " and hopper" : "");
+}
+
+} // namespace
+} // namespace hx
+
+const char *hx_cuda_tier_name(int32_t index) {
+    cudaDeviceProp properties;
+    int count = 0;
+    return hx::count_tiers(0, &properties, &count) == HX_OK && index < count ? hx::TIERS[index]
+                                                                             : nullptr;
+}
+
+hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args) {
+    using namespace hx;
+    cudaDeviceProp properties;
+    int tiers = 0;
+    int tier = 0;
+    HX_TRY(count_tiers(args->gpu_index, &properties, &tiers));
+    HX_TRY(choose_tier(args->tier, tiers, &tier));
+
+    const DeviceScope scope(args->gpu_index);
+    cudaStream_t stream = nullptr;
+    HX_TRY(check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream"));
+    Gpu *gpu = static_cast<Gpu *>(malloc(sizeof(Gpu)));
+    if (!gpu) {
+        cudaStreamDestroy(stream);
+        return HX_FAIL(HX_ERROR_MEMORY, "no memory for a queue");
+    }
+    *gpu = {args->gpu_index, properties.multiProcessorCount, tier == HOPPER_TIER, stream, stream};
+
+    queue->backend = &BACKEND;
+    queue->state = gpu;
+    queue->device = HX_DEVICE_CUDA;
+    queue->threads = 1;
+    queue->tier = TIERS[tier];
+    snprintf(queue->name, sizeof queue->name, "%s", properties.name);
+    return HX_OK;
+}

@@ -1,0 +1,154 @@
+/* Thin wrappers of the instructions that CUDA C++ has no words for, and reductions. */
+#ifndef HX_KERNEL_CUDA_PTX_CUH
+#define HX_KERNEL_CUDA_PTX_CUH
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <stdint.h>
+
+#define HX_DEVICE __device__ __forceinline__
+
+namespace hx {
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffffU;
+constexpr float LOG2_E = 1.44269504088896341F;
+constexpr float LN_2 = 0.69314718055994531F;
+
+HX_DEVICE int lane_id() {
+    return threadIdx.x % WARP;
+}
+
+HX_DEVICE int warp_id() {
+    return threadIdx.x / WARP;
+}
+
+/* ---- Overlapping launches ------------------------------------------------------------------- */
+
+/* Lets the next kernel start, then waits until those ahead have ended. Before this, a kernel may
+ * only compute on its arguments and prefetch. Every block calls it, even one with no work, since
+ * the next kernel's wait covers the earlier ones only through ours. */
+HX_DEVICE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/* Has a warp fetch a range into L2, which is coherent, so this is safe before await_inputs(). */
+HX_DEVICE void prefetch_by_warp(const void *start, int bytes) {
+    for (int offset = lane_id() * 64; offset < bytes; offset += WARP * 64) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char *>(start) + offset));
+    }
+}
+
+/* ---- Asynchronous copies to shared memory --------------------------------------------------- */
+
+HX_DEVICE uint32_t shared_address(const void *pointer) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/* Fills 16 aligned bytes: the first `bytes` from the source, the rest with zeros. */
+HX_DEVICE void copy_async(void *target, const void *source, int bytes = 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+                 "l"(source), "r"(bytes)
+                 : "memory");
+}
+
+/* Waits for this thread's copies. Others see them after a barrier. */
+HX_DEVICE void await_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+/* ---- Tensor cores --------------------------------------------------------------------------- */
+
+/* Loads four 8x8 matrices of 16-bit values; lane i names row i % 8 of matrix i / 8. */
+HX_DEVICE void load_matrices(uint32_t (&to)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+HX_DEVICE void load_matrices_transposed(uint32_t (&to)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+#define HX_MMA(type)                                                                               \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                           \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+/* c[16x8] += a[16x16] * b[16x8], in F16 or BF16. Lane 4g + q holds columns 2q and 2q + 1 of c's
+ * rows g (c[0], c[1]) and g + 8 (c[2], c[3]). */
+template <bool BFLOAT>
+HX_DEVICE void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    if constexpr (BFLOAT) {
+        HX_MMA("bf16");
+    } else {
+        HX_MMA("f16");
+    }
+}
+
+#undef HX_MMA
+
+/* ---- Arithmetic ----------------------------------------------------------------------------- */
+
+template <typename To, typename From>
+HX_DEVICE To bit_cast(const From &from) {
+    static_assert(sizeof(To) == sizeof(From));
+    return reinterpret_cast<const To &>(from);
+}
+
+template <bool BFLOAT>
+HX_DEVICE uint32_t pack_pair(float low, float high) {
+    return BFLOAT ? bit_cast<uint32_t>(__floats2bfloat162_rn(low, high))
+                  : bit_cast<uint32_t>(__floats2half2_rn(low, high));
+}
+
+template <bool BFLOAT>
+HX_DEVICE float2 unpack_pair(uint32_t pair) {
+    return BFLOAT ? make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U))
+                  : __half22float2(bit_cast<__half2>(pair));
+}
+
+/* sum + the dot product of four unsigned and four signed bytes. */
+HX_DEVICE int dot_bytes(uint32_t unsigned_bytes, uint32_t signed_bytes, int sum) {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_bytes), "r"(signed_bytes));
+    return sum;
+}
+
+HX_DEVICE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+/* ---- Reductions: every thread of the run gets the same bits --------------------------------- */
+
+template <typename T, typename Combine>
+HX_DEVICE T reduce_lanes(T value, int lanes, Combine combine) {
+#pragma unroll
+    for (int distance = WARP / 2; distance > 0; distance /= 2) {
+        if (distance < lanes) {
+            value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+        }
+    }
+    return value;
+}
+
+template <typename T>
+HX_DEVICE T sum_lanes(T value, int lanes = WARP) {
+    return reduce_lanes(value, lanes, [](T a, T b) { return a + b; });
+}
+
+HX_DEVICE float max_lanes(float value, int lanes = WARP) {
+    return reduce_lanes(value, lanes, [](float a, float b) { return fmaxf(a, b); });
+}
+
+} // namespace hx
+
+#endif

@@ -1,0 +1,178 @@
+/* Matmul for many slots: the description that its kernels share, and how a tile is written out. */
+#ifndef HX_KERNEL_CUDA_TILES_CUH
+#define HX_KERNEL_CUDA_TILES_CUH
+
+#include "kernel/cuda/matmul.cuh"
+
+namespace hx {
+
+constexpr int TILE_ROWS = 128; /* of weights, in two halves */
+constexpr int HALF_ROWS = TILE_ROWS / 2;
+constexpr int TILE_DEPTH = 128; /* columns that one step multiplies */
+constexpr int NARROW_TILE = 64; /* slots */
+constexpr int WIDE_TILE = 128;
+
+/* Some slots of one expert: `count` entries of the grouped order, from `first`. */
+struct alignas(16) SlotTile {
+    int expert;
+    int first;
+    int count;
+};
+
+struct Tiled {
+    hx_matmul_args args;
+    int slots;
+    int tile_slots;
+    int most_tiles;
+
+    /* The grouping; NULL for a dense matmul. Tiles past the last have no slots. */
+    int *order;
+    SlotTile *tiles;
+    int *counters; /* for more experts than shared memory holds */
+
+    /* The input as F16 for the tensor cores, each row scaled to fit, with the factor that undoes
+     * the scaling and completes the norm. Rows are padded to whole steps. */
+    __half *halves;
+    float *factors;
+    int padded_columns;
+
+    /* If set, tiles write plain products here, [splits, slots, all parts' rows], and a last kernel
+     * makes outputs of them. That serves sums over slots, sums over splits of the columns, and a
+     * gate and up of different types. */
+    float *products;
+    int product_width;
+    int splits;
+
+    /* One launch handles the parts of one type. */
+    bool fused_gate; /* the halves of a tile are the same rows of gate and up */
+    int row_bytes;
+    int row_tiles;
+    int end_tile[HX_MATMUL_MAX_PARTS];
+
+    /* The input row of a slot, by a multiplication: inner loops can't afford to divide. */
+    uint32_t slot_multiplier;
+    int slot_shift;
+    HX_DEVICE int input_row(int slot) const {
+        return (int)((uint64_t)(uint32_t)slot * slot_multiplier >> slot_shift);
+    }
+};
+
+hx_status group_slots(hx_queue *queue, const Tiled &job);
+hx_status multiply_by_warps(hx_queue *queue, const Tiled &job, hx_type type);
+hx_status multiply_by_warpgroups(hx_queue *queue, const Tiled &job, hx_type type);
+hx_status multiply_in_float(hx_queue *queue, const Tiled &job);
+
+/* The most experts whose counters fit in shared memory. */
+constexpr int SHARED_COUNTERS = 4096;
+
+/* What one block multiplies. */
+struct Tile {
+    SlotTile slots;
+    int split;
+    int part;
+    int first_row;
+
+    /* Row tiles vary fastest, so that the blocks that run together share their input in L2. */
+    HX_DEVICE Tile(const Tiled &job, int number) {
+        const int row_tile = number % job.row_tiles;
+        const int rest = number / job.row_tiles;
+        split = rest % job.splits;
+        const int index = rest / job.splits;
+        const int first = index * job.tile_slots;
+        slots = job.tiles ? job.tiles[index]
+                          : SlotTile{0, first, min(job.tile_slots, job.slots - first)};
+        part = (row_tile >= job.end_tile[0]) + (row_tile >= job.end_tile[1]);
+        first_row = (row_tile - (part ? job.end_tile[part - 1] : 0)) *
+                    (job.fused_gate ? HALF_ROWS : TILE_ROWS);
+    }
+
+    /* Unused slots have tiles too, which multiply nothing and write zeros. */
+    HX_DEVICE bool used(const Tiled &job) const {
+        return slots.expert < job.args.experts;
+    }
+
+    HX_DEVICE int slot(const Tiled &job, int index) const {
+        return job.order ? job.order[slots.first + index] : slots.first + index;
+    }
+
+    /* Row `row` of a half. Rows past the matrix repeat its last, and are never written. */
+    HX_DEVICE const char *weight_row(const Tiled &job, int half, int row) const {
+        const hx_weights &weights = job.args.weights[job.fused_gate ? half : part];
+        const int index = first_row + row + (job.fused_gate ? 0 : half * HALF_ROWS);
+        return expert_weights(weights, slots.expert) +
+               (int64_t)min(index, (int)weights.rows - 1) * job.row_bytes;
+    }
+};
+
+/* A tile's sums pass through shared memory, [slots, SUMS_STRIDE], to be written in whole lines. */
+constexpr int SUMS_STRIDE = TILE_ROWS + 4;
+
+/* What a block knows of each of its slots. */
+struct SlotInfo {
+    int slot;
+    float factor;
+};
+
+HX_DEVICE Quad bias_quad(const hx_matmul_args &args, int part, int expert, int row) {
+    const hx_weights &weights = args.weights[part];
+    return weights.bias && expert < args.experts
+               ? load_quad(weights.bias + expert * weights.rows, HX_F32, row, (int)weights.rows)
+               : Quad{};
+}
+
+HX_DEVICE Quad activate(hx_activation activation, const Quad &gate, const Quad &up) {
+    const auto one = [&](int i) { return activate(activation, gate.at[i], up.at[i]); };
+    return {one(0), one(1), one(2), one(3)};
+}
+
+/* Writes four of a part's results to an output row. */
+HX_DEVICE void write_output(const hx_matmul_args &args, int output_row, int part, int row,
+                            const Quad &result) {
+    const hx_type type = args.output.type;
+    char *output = hx_matrix_row(&args.output, output_row) +
+                   first_column_of(args, part) * (type == HX_F32 ? 4 : 2);
+    const int end = (int)args.weights[part].rows;
+    const Quad scaled = result * args.output_scale;
+    store_quad(output, type, row, end,
+               args.accumulate ? scaled + load_quad(output, type, row, end) : scaled);
+}
+
+HX_DEVICE float *products_of(const Tiled &job, int split, int slot, int part) {
+    return job.products + ((int64_t)split * job.slots + slot) * job.product_width +
+           first_column_of(job.args, part);
+}
+
+/* Writes out the sums of `count` slots. Every thread keeps to the same four rows. */
+HX_DEVICE void write_tile(const Tiled &job, const Tile &tile, const float *sums,
+                          const SlotInfo *info, int count) {
+    const hx_matmul_args &args = job.args;
+    const int quad_bits = job.fused_gate ? 4 : 5;
+    const int offset = 4 * (threadIdx.x & ((1 << quad_bits) - 1));
+    const int row = tile.first_row + offset;
+    const int rows = (int)args.weights[tile.part].rows;
+    if (row >= rows) {
+        return;
+    }
+    const Quad bias = bias_quad(args, tile.part, tile.slots.expert, row);
+    const Quad up_bias = job.fused_gate ? bias_quad(args, 1, tile.slots.expert, row) : Quad{};
+#pragma unroll 2
+    for (int i = threadIdx.x >> quad_bits; i < count; i += blockDim.x >> quad_bits) {
+        const SlotInfo own = info[i];
+        const Quad *quads = reinterpret_cast<const Quad *>(sums + i * SUMS_STRIDE + offset);
+        Quad result = quads[0] * own.factor;
+        if (job.products) {
+            store_quad(products_of(job, tile.split, own.slot, tile.part), HX_F32, row, rows,
+                       result);
+            continue;
+        }
+        result = result + bias;
+        if (job.fused_gate) {
+            result = activate(args.activation, result, quads[HALF_ROWS / 4] * own.factor + up_bias);
+        }
+        write_output(args, own.slot, tile.part, row, result);
+    }
+}
+
+} // namespace hx
+
+#endif

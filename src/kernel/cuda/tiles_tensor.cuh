@@ -1,0 +1,281 @@
+/* Tiles on the tensor cores, for every quantized format, F16 and BF16.
+ *
+ * Weights are the A operand. Their blocks go to shared memory as the file stores them, and each
+ * lane unpacks its own groups to F16 in registers. Slots are on the narrow side, so a tile with
+ * few of them skips most of the arithmetic. A warp has 16 rows in each half of the tile.
+ *
+ * A tier supplies `Cores`, which multiplies one step. */
+#ifndef HX_KERNEL_CUDA_TILES_TENSOR_CUH
+#define HX_KERNEL_CUDA_TILES_TENSOR_CUH
+
+#include "kernel/cuda/tiles.cuh"
+#include "kernel/cuda/unpack.cuh"
+
+namespace hx {
+namespace {
+
+constexpr int THREADS = 4 * WARP;
+constexpr int LANE_ROWS = 4; /* g and g + 8, in each half */
+constexpr int FRAGMENTS = TILE_DEPTH / 16;
+
+/* A lane's 32 weights of one row, which it gives out as pairs of F16. */
+template <typename F, bool QUANTIZED = (F::BLOCK_VALUES > 1)>
+struct LaneWeights {
+    using Unpacked = decltype(F::group(nullptr, 0));
+    uint32_t codes[8];
+    __half2 scale[2];
+    __half2 offset[2];
+
+    HX_DEVICE void load(const char *blocks, int index) {
+        const Unpacked group = F::group(blocks, index);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            codes[i] = group.codes[i];
+        }
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            scale[half] = __float2half2_rn(group.scale[half]);
+            offset[half] = __float2half2_rn(Unpacked::HAS_MIN ? -group.min[half] : 0);
+        }
+    }
+
+    /* A byte under the exponent 0x64 reads as the F16 value 1024 + byte. */
+    HX_DEVICE uint32_t pair(int index) const {
+        const uint32_t biased = __byte_perm(codes[index / 2], 0x64, index % 2 ? 0x4342 : 0x4140);
+        const uint32_t zero = (0x6400U + Unpacked::ZERO) * 0x00010001U;
+        const __half2 centred = __hsub2(bit_cast<__half2>(biased), bit_cast<__half2>(zero));
+        return bit_cast<uint32_t>(__hfma2(centred, scale[index / 8], offset[index / 8]));
+    }
+};
+
+template <typename F>
+struct LaneWeights<F, false> {
+    Words<16> pairs;
+
+    HX_DEVICE void load(const char *values, int index) {
+        pairs = load_words<16>(pairs, values + index * sizeof pairs);
+    }
+
+    HX_DEVICE uint32_t pair(int index) const {
+        if constexpr (F::TYPE == HX_BF16) {
+            const float2 values = unpack_pair<true>(pairs.at[index]);
+            return pack_pair<false>(values.x, values.y);
+        }
+        return pairs.at[index];
+    }
+};
+
+/* The piece of a row that is in shared memory at a time: one step's worth, or one whole block. */
+template <typename F>
+struct Slab {
+    static constexpr int VALUES = F::BLOCK_VALUES > TILE_DEPTH ? F::BLOCK_VALUES : TILE_DEPTH;
+    static constexpr int STEPS = VALUES / TILE_DEPTH;
+    static constexpr int BYTES = VALUES / F::BLOCK_VALUES * sizeof(typename F::Block);
+    static constexpr bool ALIGNED = F::BLOCK_VALUES == 1 || sizeof(typename F::Block) % 16 == 0;
+    static constexpr int CHUNKS = (BYTES + (ALIGNED ? 0 : 14) + 15) / 16;
+    static constexpr int STRIDE = (CHUNKS | 1) * 16; /* odd, to spread rows over the banks */
+
+    static HX_DEVICE int skew(const char *source) {
+        return ALIGNED ? 0 : (int)(reinterpret_cast<uintptr_t>(source) & 15);
+    }
+};
+
+/* The four rows that a lane unpacks. The four lanes that share them also copy them, so weights
+ * need no barrier beyond the warp, and registers serve as their second buffer. */
+template <typename F>
+class WeightRows {
+    using S = Slab<F>;
+    const char *sources[LANE_ROWS];
+    char *staged;
+    int row_bytes;
+
+    HX_DEVICE char *staged_row(int row) const {
+        return staged + row * 8 * S::STRIDE;
+    }
+
+  public:
+    HX_DEVICE WeightRows(const Tiled &job, const Tile &tile, char *shared)
+        : staged(shared + (warp_id() * 32 + lane_id() / 4) * S::STRIDE), row_bytes(job.row_bytes) {
+#pragma unroll
+        for (int row = 0; row < LANE_ROWS; row++) {
+            sources[row] =
+                tile.weight_row(job, row / 2, warp_id() * 16 + row % 2 * 8 + lane_id() / 4);
+        }
+    }
+
+    /* Past the end of a row come zeros, which every format reads as weights of 0. */
+    HX_DEVICE void start_copy(int step) const {
+        const int start = step / S::STEPS * S::BYTES;
+        const int bytes =
+            F::BLOCK_VALUES == S::VALUES ? S::BYTES : min(S::BYTES, row_bytes - start);
+#pragma unroll
+        for (int row = 0; row < LANE_ROWS; row++) {
+            const int skew = S::skew(sources[row] + start);
+            const char *source = sources[row] + start - skew;
+#pragma unroll
+            for (int first = 0; first < S::CHUNKS; first += 4) {
+                const int offset = 16 * (first + lane_id() % 4);
+                const int wanted = max(min(skew + bytes - offset, 16), 0);
+                if (offset < 16 * S::CHUNKS) {
+                    copy_async(staged_row(row) + offset, source + (wanted ? offset : 0), wanted);
+                }
+            }
+        }
+    }
+
+    HX_DEVICE void unpack(int step, LaneWeights<F> (&weights)[LANE_ROWS]) const {
+#pragma unroll
+        for (int row = 0; row < LANE_ROWS; row++) {
+            const int skew = S::skew(sources[row] + step / S::STEPS * S::BYTES);
+            weights[row].load(staged_row(row) + skew, step % S::STEPS * 4 + lane_id() % 4);
+        }
+    }
+};
+
+/* One step of the input: two panels of [SLOTS, 64] F16, whose 16-byte chunks are swizzled by row.
+ */
+template <int SLOTS>
+struct InputStep {
+    static constexpr int PANEL_BYTES = SLOTS * 128;
+    static constexpr int BYTES = 2 * PANEL_BYTES;
+
+    static HX_DEVICE int offset(int slot, int chunk) {
+        return (chunk >> 3) * PANEL_BYTES + slot * 128 + ((chunk ^ slot) & 7) * 16;
+    }
+
+    static HX_DEVICE void start_copy(char *target, const Tiled &job, const SlotInfo *info,
+                                     int count, int step) {
+        const int chunk = threadIdx.x % 16;
+        const __half *source = job.halves + step * TILE_DEPTH + chunk * 8;
+        target += offset(threadIdx.x / 16, chunk);
+#pragma unroll 4
+        for (int slot = threadIdx.x / 16; slot < count;
+             slot += THREADS / 16, target += THREADS / 16 * 128) {
+            copy_async(target,
+                       source + (int64_t)job.input_row(info[slot].slot) * job.padded_columns);
+        }
+    }
+};
+
+template <int SLOTS>
+using Sums = float[2][SLOTS / 8][4];
+
+/* The A operands of one half for columns 16 * fragment onward. */
+template <typename F>
+HX_DEVICE void make_fragment(uint32_t (&a)[4], const LaneWeights<F> (&weights)[LANE_ROWS], int half,
+                             int fragment) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        a[i] = weights[2 * half + i % 2].pair(2 * fragment + i / 2);
+    }
+}
+
+template <typename Cores, typename F, int SLOTS>
+HX_DEVICE void multiply(Sums<SLOTS> &sums, const Tiled &job, const Tile &tile, const SlotInfo *info,
+                        char *shared) {
+    using Input = InputStep<SLOTS>;
+    constexpr int SLAB_STEPS = Slab<F>::STEPS;
+    const int slabs = job.padded_columns / Slab<F>::VALUES;
+    const int first_step = slabs * tile.split / job.splits * SLAB_STEPS;
+    const int end_step = slabs * (tile.split + 1) / job.splits * SLAB_STEPS;
+    const int count = tile.slots.count;
+    const auto input_of = [shared](int step) { return shared + (step & 1) * Input::BYTES; };
+
+    const WeightRows<F> rows(job, tile, shared + 2 * Input::BYTES);
+    rows.start_copy(first_step);
+    __syncthreads(); /* for `info` */
+    Input::start_copy(input_of(first_step), job, info, count, first_step);
+    for (int step = first_step; step < end_step; step++) {
+        await_copies();
+        Cores::publish_input();
+        __syncthreads();
+        const int next = step + 1;
+        if (next < end_step) {
+            Input::start_copy(input_of(next), job, info, count, next);
+        }
+        LaneWeights<F> weights[LANE_ROWS];
+        rows.unpack(step, weights);
+        __syncwarp();
+        if (next < end_step && next % SLAB_STEPS == 0) {
+            rows.start_copy(next);
+        }
+        Cores::template multiply_step<F, SLOTS>(sums, weights, input_of(step), count);
+    }
+}
+
+template <int SLOTS>
+HX_DEVICE void tabulate(float *table, const Sums<SLOTS> &sums) {
+    float *own = table + lane_id() % 4 * 2 * SUMS_STRIDE + warp_id() * 16 + lane_id() / 4;
+#pragma unroll
+    for (int n = 0; n < SLOTS / 8; n++) {
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const int half = i / 4, lower_row = i / 2 % 2, odd_slot = i % 2;
+            own[(8 * n + odd_slot) * SUMS_STRIDE + half * HALF_ROWS + 8 * lower_row] =
+                sums[half][n][i % 4];
+        }
+    }
+}
+
+template <typename F, int SLOTS>
+constexpr int OPERAND_BYTES = 2 * InputStep<SLOTS>::BYTES + TILE_ROWS *Slab<F>::STRIDE;
+
+template <typename Cores, typename F, int SLOTS>
+__global__ void __launch_bounds__(THREADS, SLOTS == WIDE_TILE ? 2 : 3)
+    tensor_tile_kernel(const __grid_constant__ Tiled job) {
+    extern __shared__ __align__(1024) char shared[];
+    static_assert(OPERAND_BYTES<F, SLOTS> >= SLOTS * SUMS_STRIDE * sizeof(float));
+    SlotInfo *info = reinterpret_cast<SlotInfo *>(shared + OPERAND_BYTES<F, SLOTS>);
+    await_inputs();
+    const Tile tile(job, blockIdx.x);
+    if (tile.slots.count == 0) {
+        return;
+    }
+    if (threadIdx.x < tile.slots.count) {
+        const int slot = tile.slot(job, threadIdx.x);
+        info[threadIdx.x] = {slot, tile.used(job) ? job.factors[job.input_row(slot)] : 0};
+    }
+
+    Sums<SLOTS> sums = {};
+    if (tile.used(job)) {
+        multiply<Cores, F, SLOTS>(sums, job, tile, info, shared);
+    }
+    __syncthreads();
+    float *table = reinterpret_cast<float *>(shared);
+    tabulate<SLOTS>(table, sums);
+    __syncthreads();
+    write_tile(job, tile, table, info, tile.slots.count);
+}
+
+template <typename Cores, typename F, int SLOTS>
+hx_status launch_tiles(hx_queue *queue, const Tiled &job) {
+    constexpr size_t SHARED_BYTES = OPERAND_BYTES<F, SLOTS> + SLOTS * sizeof(SlotInfo);
+    static_assert(SHARED_BYTES <= PORTABLE_SHARED_BYTES);
+    const int64_t blocks = (int64_t)job.most_tiles * job.splits * job.row_tiles;
+    return launch(queue, tensor_tile_kernel<Cores, F, SLOTS>, {blocks, THREADS, SHARED_BYTES}, job);
+}
+
+template <typename Cores, typename F>
+hx_status launch_format(hx_queue *queue, const Tiled &job) {
+    if constexpr (F::TYPE == HX_F32) {
+        return multiply_in_float(queue, job);
+    } else {
+        return job.tile_slots == WIDE_TILE ? launch_tiles<Cores, F, WIDE_TILE>(queue, job)
+                                           : launch_tiles<Cores, F, NARROW_TILE>(queue, job);
+    }
+}
+
+template <typename Cores>
+hx_status launch_type(hx_queue *queue, const Tiled &job, hx_type type) {
+#define HX_LAUNCH_CASE(NAME, name, values)                                                         \
+    case HX_##NAME:                                                                                \
+        return launch_format<Cores, HX_FORMAT_TYPE(NAME, name, values)>(queue, job);
+    switch (type) { HX_FORMATS(HX_LAUNCH_CASE) }
+#undef HX_LAUNCH_CASE
+    return HX_FAIL(HX_ERROR_ARGUMENT, "type %d is not supported", type);
+}
+
+} // namespace
+} // namespace hx
+
+#endif
