@@ -14,6 +14,7 @@
     /* commands that run a model */ \
     /* commands on text */ \
     /* commands that write a model */ \
+    X(convert) \
     X(synth) \
     /* end of the list */
 // clang-format on

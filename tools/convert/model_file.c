@@ -91,7 +91,9 @@ static hx_status write_tensors(job *work, const hx_convert_options *options) {
 static hx_status write_header(job *work) {
     const hx_model_source *source = work->source;
     hx_blueprint_put_keys(source->model, work->writer);
-    hx_gguf_put_string(work->writer, "general.name", source->name);
+    if (source->name) {
+        hx_gguf_put_string(work->writer, "general.name", source->name);
+    }
     hx_gguf_put_u32(work->writer, "general.file_type", source->mix->file_type);
     hx_gguf_put_u32(work->writer, "general.quantization_version", QUANTIZATION_VERSION);
     HX_TRY(source->put_vocabulary(source->context, work->writer));

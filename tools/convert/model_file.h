@@ -16,7 +16,7 @@ typedef struct hx_piece {
 } hx_piece;
 
 typedef struct hx_model_source {
-    const char *name;
+    const char *name; /* optional */
     const hx_blueprint *model;
     const hx_mix *mix;
     bool is_precious; /* worth the wait until it is safely on the disk */

@@ -1,0 +1,150 @@
+#include "convert/convert.h"
+
+#include <float.h>
+#include <math.h>
+#include <sys/stat.h>
+
+#include "convert/config.h"
+#include "convert/model_file.h"
+#include "convert/origins.h"
+#include "convert/quantize.h"
+#include "convert/vocabulary.h"
+#include "format/format.h"
+
+#define CONFIG_FILE "config.json"
+
+enum { MAX_CONFIG_BYTES = 1 << 20, LARGEST_HALF = 65504 };
+
+typedef struct conversion {
+    const char *folder;
+    hx_blueprint model;
+    hx_checkpoint checkpoint;
+} conversion;
+
+/* ---- Tensors -------------------------------------------------------------------------------- */
+
+/* Llama 3 slows the pairs that turn only a few times over the original context by the full factor,
+ * leaves the fast ones alone, and blends the speeds between. */
+static void fill_rope_divisors(const hx_blueprint *model, float *divisors) {
+    const hx_blueprint_rope *rope = &model->rope;
+    for (int64_t pair = 0; pair < model->head_size / 2; pair++) {
+        const double speed = pow(rope->base, -2 * (double)pair / (double)model->head_size);
+        const double turns = (double)rope->original_context * speed / (2 * M_PI);
+        const double blend = (turns - rope->low_frequency_factor) /
+                             (rope->high_frequency_factor - rope->low_frequency_factor);
+        const double kept = fmin(fmax(blend, 0), 1);
+        divisors[pair] = (float)(1 / (kept + (1 - kept) / rope->factor));
+    }
+}
+
+/* Reads `count` values, from value `first` on, through the buffer `raw`. */
+static hx_status read_values(const hx_stored_tensor *stored, int64_t first, int64_t count,
+                             void *raw, float *values) {
+    const int64_t offset = stored->offset + hx_type_bytes(stored->type, first);
+    if (hx_input_read(stored->file, offset, hx_type_bytes(stored->type, count), raw) != HX_OK) {
+        return HX_FAIL(HX_ERROR_IO, "tensor %s: %s", stored->name, hx_last_error());
+    }
+    hx_decode(stored->type, raw, values, count);
+    return HX_OK;
+}
+
+/* transformers turns value i of a head with value i + size / 2; GGUF's llama turns neighbours. */
+static int64_t row_before_interleaving(int64_t row, int64_t head_size) {
+    const int64_t place = row % head_size;
+    return row - place + place / 2 + place % 2 * (head_size / 2);
+}
+
+static hx_status read_piece(const hx_blueprint *model, hx_origin origin, const hx_piece *piece) {
+    const hx_role role = piece->tensor->role;
+    const int64_t length = piece->tensor->shape[0];
+    const bool is_bias = role == HX_ROLE_Q_BIAS || role == HX_ROLE_K_BIAS;
+    if (!model->interleaves_pairs || !(role == HX_ROLE_Q || role == HX_ROLE_K || is_bias)) {
+        return read_values(origin.stored, (origin.first_row + piece->first_row) * length,
+                           piece->rows * length, piece->blocks, piece->scratch);
+    }
+    const int64_t rows = is_bias ? length : piece->rows; /* a bias is a column */
+    const int64_t width = is_bias ? 1 : length;
+    for (int64_t i = 0; i < rows; i++) {
+        const int64_t row = row_before_interleaving(piece->first_row + i, model->head_size);
+        HX_TRY(read_values(origin.stored, row * width, width, piece->blocks,
+                           piece->scratch + i * width));
+    }
+    return HX_OK;
+}
+
+static hx_status check_range(const char *name, hx_type type, const float *values, int64_t count) {
+    const float limit = type == HX_F32 || type == HX_BF16 ? FLT_MAX : LARGEST_HALF;
+    for (int64_t i = 0; i < count; i++) {
+        if (!(fabsf(values[i]) <= limit)) {
+            return HX_FAIL(HX_ERROR_DATA, "tensor %s holds %g, %s", name, values[i],
+                           isfinite(values[i]) ? "which is too large for this mix; use bf16 or f32"
+                                               : "so the checkpoint is damaged");
+        }
+    }
+    return HX_OK;
+}
+
+static hx_status fill_piece(const void *context, const hx_piece *piece) {
+    const conversion *work = context;
+    const hx_planned_tensor *tensor = piece->tensor;
+    if (tensor->role == HX_ROLE_ROPE_DIVISORS) {
+        fill_rope_divisors(&work->model, piece->blocks);
+        return HX_OK;
+    }
+    const int64_t count = piece->rows * tensor->shape[0];
+    hx_origin origin;
+    HX_TRY(hx_find_origin(&work->checkpoint, tensor, piece->expert, &origin));
+    HX_TRY(read_piece(&work->model, origin, piece));
+    HX_TRY(check_range(origin.stored->name, tensor->type, piece->scratch, count));
+    hx_quantize(tensor->type, piece->scratch, piece->blocks, count);
+    return HX_OK;
+}
+
+/* ---- The model ------------------------------------------------------------------------------ */
+
+static hx_status put_vocabulary(const void *context, hx_gguf_writer *writer) {
+    const conversion *work = context;
+    return hx_convert_vocabulary(work->folder, work->model.vocabulary, writer);
+}
+
+static hx_status read_config(const char *folder, hx_blueprint *model) {
+    struct stat about;
+    if (stat(folder, &about) != 0 || !S_ISDIR(about.st_mode)) {
+        return HX_FAIL(HX_ERROR_IO, "%s is not a folder; name the one that holds " CONFIG_FILE,
+                       folder);
+    }
+    json_t *config = NULL;
+    hx_status status = hx_json_load(folder, CONFIG_FILE, MAX_CONFIG_BYTES, &config);
+    status = status == HX_OK ? hx_config_read(config, model) : status;
+    json_decref(config);
+    return hx_blame_file(folder, CONFIG_FILE, status);
+}
+
+static hx_status convert(conversion *work, const char *out_path,
+                         const hx_convert_options *options) {
+    HX_TRY(read_config(work->folder, &work->model));
+    HX_TRY(hx_checkpoint_open(work->folder, &work->checkpoint));
+    work->model.is_tied &= !hx_checkpoint_find(&work->checkpoint, HX_STORED_OUTPUT);
+    const hx_status status = hx_check_origins(&work->checkpoint, &work->model);
+    if (status != HX_OK) {
+        return HX_FAIL(status, "%s: %s", work->folder, hx_last_error());
+    }
+    const hx_type own_type = hx_checkpoint_find(&work->checkpoint, HX_STORED_EMBEDDING)->type;
+    hx_model_source source = {
+        .model = &work->model,
+        .is_precious = true,
+        .context = work,
+        .put_vocabulary = put_vocabulary,
+        .fill = fill_piece,
+    };
+    HX_TRY(hx_mix_find(options->mix ? options->mix : hx_type_name(own_type), HX_CONVERT_MIXES,
+                       &source.mix));
+    return hx_write_model_file(&source, out_path, options);
+}
+
+hx_status hx_convert(const char *folder, const char *out_path, const hx_convert_options *options) {
+    conversion work = {.folder = folder};
+    const hx_status status = convert(&work, out_path, options);
+    hx_checkpoint_close(&work.checkpoint);
+    return status;
+}

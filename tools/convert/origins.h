@@ -1,0 +1,23 @@
+/* Where in a checkpoint each tensor of a blueprint comes from. */
+#ifndef HX_CONVERT_ORIGINS_H
+#define HX_CONVERT_ORIGINS_H
+
+#include "convert/blueprint.h"
+#include "convert/safetensors.h"
+
+#define HX_STORED_EMBEDDING "model.embed_tokens.weight"
+#define HX_STORED_OUTPUT "lm_head.weight"
+
+typedef struct hx_origin {
+    const hx_stored_tensor *stored;
+    int64_t first_row; /* counted over all of its dimensions but the last */
+} hx_origin;
+
+/* Finds one expert's matrix, or a whole plain tensor as expert 0, and checks its shape and type. */
+hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_planned_tensor *tensor,
+                         int64_t expert, hx_origin *origin);
+
+/* Checks that the checkpoint has all that the model needs, and no weights that would be lost. */
+hx_status hx_check_origins(const hx_checkpoint *checkpoint, const hx_blueprint *model);
+
+#endif
