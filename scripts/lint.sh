@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Checks every source file, and goes on past a failure. Usage: lint.sh BUILD
+set -euo pipefail
+
+build=$(realpath "$1")
+cd "$(dirname "$0")/.."
+python=$(scripts/python-env.sh)
+
+# Runs a command on the files whose paths match a pattern.
+on_files() {
+    local pattern=$1
+    shift
+    find . \( -path './build' -o -path './build-*' -o -path './.*' -o -path ./shared \) -prune -o \
+        -type f -print | grep -E "$pattern" | sort | xargs -d '\n' "$@"
+}
+
+status=0
+check() {
+    echo "lint: $1"
+    shift
+    "$@" || status=1
+}
+
+# clang-tidy counts the warnings that it hides in system headers; that line is dropped.
+tidy() {
+    on_files '\.c$' -P "$(nproc)" -n 4 clang-tidy --quiet -p "$build" 2>&1 |
+        sed -E '/^[0-9]+ warnings? generated\.$/d'
+}
+
+check clang-format on_files '\.(c|h|cu|cuh)$' clang-format --dry-run --Werror
+check clang-tidy tidy
+check ruff "$python" -m ruff check --quiet .
+check 'ruff format' "$python" -m ruff format --quiet --diff .
+check mypy on_files '^\./(bench|python|scripts|tools)/.*\.py$' "$python" -m mypy
+check shellcheck shellcheck scripts/*.sh .ci/run
+exit $status
