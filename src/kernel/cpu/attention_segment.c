@@ -1,0 +1,162 @@
+/* Attention over one segment of keys: two small matrix products with a softmax between them. */
+#include <string.h>
+
+#include "kernel/cpu/attention.h"
+
+typedef struct segment {
+    const hx_bundle *bundle;
+    const hx_attention_scratch *scratch;
+    hx_key_range keys;
+    int64_t base;  /* the key of a row's first score: the start of the first tile */
+    int64_t width; /* scores in a row: whole tiles */
+    /* From `base` on. Keys outside the range may have no memory, so their neighbours stand in. */
+    const char *k_rows[HX_SEGMENT_KEYS];
+    const char *v_rows[HX_SEGMENT_KEYS];
+} segment;
+
+static int64_t position_of(const hx_bundle *bundle, int64_t row) {
+    return bundle->keys - bundle->queries + hx_query_of(bundle, row);
+}
+
+static hx_key_range keys_of_row(const hx_bundle *bundle, int64_t row) {
+    const hx_attention_args *args = bundle->args;
+    const int64_t end = args->causal ? hx_max(position_of(bundle, row) + 1, 0) : bundle->keys;
+    return (hx_key_range){args->window ? hx_max(end - args->window, 0) : 0, end};
+}
+
+hx_key_range hx_visible_keys(const hx_bundle *bundle) {
+    return (hx_key_range){keys_of_row(bundle, 0).first, keys_of_row(bundle, bundle->rows - 1).end};
+}
+
+static void locate_keys(segment *work) {
+    const hx_bundle *bundle = work->bundle;
+    const hx_attention_args *args = bundle->args;
+    const int page_bits = args->page_table ? __builtin_ctzll((uint64_t)args->page_size) : 0;
+    for (int64_t i = 0; i < work->width; i++) {
+        int64_t token = hx_min(hx_max(work->base + i, work->keys.first), work->keys.end - 1);
+        int64_t batch = bundle->sequence;
+        if (args->page_table) {
+            batch = args->page_table[batch * args->pages_per_sequence + (token >> page_bits)];
+            token &= args->page_size - 1;
+        }
+        work->k_rows[i] = hx_tensor_head(&args->k, batch, token, bundle->kv_head);
+        work->v_rows[i] = hx_tensor_head(&args->v, batch, token, bundle->kv_head);
+    }
+}
+
+static void score_keys(const segment *work) {
+    const hx_bundle *bundle = work->bundle;
+    const int64_t size = bundle->args->key_size;
+    for (int64_t start = 0; start < work->width; start += HX_KEY_TILE) {
+        bundle->table->decode_columns(bundle->args->k.type, work->k_rows + start, size,
+                                      work->scratch->tile);
+        bundle->table->multiply(&(hx_product){
+            .a = work->scratch->q,
+            .a_stride = size,
+            .b = work->scratch->tile,
+            .b_stride = HX_KEY_TILE,
+            .c = work->scratch->scores + start,
+            .c_stride = HX_SCORE_STRIDE,
+            .rows = bundle->rows,
+            .columns = HX_KEY_TILE,
+            .depth = size,
+        });
+    }
+}
+
+/* Applies the soft cap, ALiBi and the mask to a row's scores for `count` keys from `first`. */
+static void adjust_scores(const hx_bundle *bundle, int64_t row, int64_t first, int32_t count,
+                          float *scores) {
+    const hx_attention_args *args = bundle->args;
+    if (args->soft_cap != 0) {
+        bundle->table->soft_cap(scores, args->soft_cap, count);
+    }
+    if (args->alibi_slopes) {
+        const float slope = args->alibi_slopes[hx_head_of(bundle, row)];
+        const int32_t behind = (int32_t)(position_of(bundle, row) - first);
+        for (int32_t i = 0; i < count; i++) {
+            scores[i] -= slope * fabsf((float)(behind - i));
+        }
+    }
+    if (args->mask.data) {
+        const hx_half *halves = (const hx_half *)hx_row_in(&args->mask, bundle, row) + first;
+        float mask[HX_SEGMENT_KEYS];
+        bundle->table->decode(HX_F16, halves, mask, count);
+        for (int32_t i = 0; i < count; i++) {
+            scores[i] = (mask[i] == -INFINITY ? 0 : scores[i]) + mask[i];
+        }
+    }
+}
+
+/* Turns a row's scores into weights. */
+static void weigh_row(const segment *work, int64_t row, hx_average *result) {
+    const hx_bundle *bundle = work->bundle;
+    float *scores = work->scratch->scores + row * HX_SCORE_STRIDE;
+    const hx_key_range own = keys_of_row(bundle, row);
+    const int64_t first = hx_max(own.first, work->keys.first) - work->base;
+    const int64_t end = hx_min(own.end, work->keys.end) - work->base;
+    result->largest = -INFINITY;
+    if (first < end) {
+        adjust_scores(bundle, row, work->base + first, (int32_t)(end - first), scores + first);
+        for (int64_t i = 0; i < first; i++) {
+            scores[i] = -INFINITY;
+        }
+        for (int64_t i = end; i < work->width; i++) {
+            scores[i] = -INFINITY;
+        }
+        result->largest = bundle->table->range(scores, work->width).high;
+    }
+    if (result->largest == -INFINITY) {
+        memset(scores, 0, (size_t)work->width * sizeof *scores);
+    } else {
+        result->total =
+            bundle->table->exponentiate(scores, scores, result->largest, 1, work->width);
+    }
+}
+
+static void sum_values(const segment *work, hx_averages results) {
+    const hx_bundle *bundle = work->bundle;
+    const int64_t size = bundle->args->value_size;
+    const int64_t padded = hx_round_up(size, HX_KEY_TILE);
+    float *tile = work->scratch->tile;
+    if (padded != size) {
+        memset(tile, 0, (size_t)(HX_KEY_TILE * padded) * sizeof *tile);
+    }
+    const int64_t first = work->keys.first - work->base;
+    const int64_t end = work->keys.end - work->base;
+    for (int64_t start = first; start < end; start += HX_KEY_TILE) {
+        const int64_t count = hx_min(end - start, HX_KEY_TILE);
+        for (int64_t i = 0; i < count; i++) {
+            bundle->table->decode(bundle->args->v.type, work->v_rows[start + i], tile + i * padded,
+                                  size);
+        }
+        bundle->table->multiply(&(hx_product){
+            .a = work->scratch->scores + start,
+            .a_stride = HX_SCORE_STRIDE,
+            .b = tile,
+            .b_stride = padded,
+            .c = hx_average_at(results, 0)->sums,
+            .c_stride = results.stride / (int64_t)sizeof(float),
+            .rows = bundle->rows,
+            .columns = padded,
+            .depth = count,
+            .accumulate = start > first,
+        });
+    }
+}
+
+void hx_attend_segment(const hx_bundle *bundle, hx_key_range keys,
+                       const hx_attention_scratch *scratch, hx_averages results) {
+    segment work;
+    work.bundle = bundle;
+    work.scratch = scratch;
+    work.keys = keys;
+    work.base = keys.first / HX_KEY_TILE * HX_KEY_TILE;
+    work.width = hx_round_up(keys.end - work.base, HX_KEY_TILE);
+    locate_keys(&work);
+    score_keys(&work);
+    for (int64_t row = 0; row < bundle->rows; row++) {
+        weigh_row(&work, row, hx_average_at(results, row));
+    }
+    sum_values(&work, results);
+}

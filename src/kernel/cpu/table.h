@@ -1,0 +1,101 @@
+/* The inner loops of the CPU back end: all that depends on the instruction set. */
+#ifndef HX_KERNEL_CPU_TABLE_H
+#define HX_KERNEL_CPU_TABLE_H
+
+#include "format/format.h"
+
+enum {
+    HX_CACHE_LINE = 64,
+    HX_TYPE_LIMIT = HX_BF16 + 1,
+    HX_GROUP = 32, /* the values that are unpacked together */
+    HX_BLOCK_GROUPS = HX_MAX_BLOCK_VALUES / HX_GROUP,
+    HX_TILE_ROWS = 64, /* the most rows of weights in a tile */
+    HX_KEY_TILE = 32,  /* the keys that attention converts together */
+};
+
+/* 256 activations in 8 bits, with one scale for each block of the weights that they will meet. The
+ * sums let a kernel treat codes as unsigned, and add minimums and offsets afterwards. */
+typedef struct hx_input_block {
+    int8_t codes[HX_MAX_BLOCK_VALUES];
+    union {
+        struct {
+            int16_t half_sums[2][HX_BLOCK_GROUPS]; /* of each group's first and second 16 codes */
+            int16_t sums[HX_BLOCK_GROUPS];
+            float scale;
+        } whole;
+        struct {
+            float scales[HX_BLOCK_GROUPS];
+            float sums[HX_BLOCK_GROUPS]; /* of the codes, times the scale */
+        } grouped;
+    };
+} hx_input_block;
+
+/* A few rows of one expert times some tokens. The bits of each result depend on its row and its
+ * token alone. */
+typedef struct hx_tile {
+    const char *weights;
+    const char *upcoming; /* the weights that this thread reads next, to prefetch */
+    int64_t row_bytes;
+    int64_t rows;
+    int64_t columns;
+    int64_t tokens;
+    const void *const *inputs;      /* [tokens]: floats for float weights, else hx_input_block */
+    float (*results)[HX_TILE_ROWS]; /* [tokens], aligned; what follows `rows` may be overwritten */
+} hx_tile;
+
+/* c = a b, or c += a b, in row-major floats. Each result is summed in order of depth. */
+typedef struct hx_product {
+    const float *a;
+    const float *b;
+    float *c;
+    int64_t a_stride; /* in floats */
+    int64_t b_stride;
+    int64_t c_stride;
+    int64_t rows;
+    int64_t columns; /* a multiple of HX_KEY_TILE */
+    int64_t depth;
+    bool accumulate;
+} hx_product;
+
+typedef struct hx_range {
+    float low;
+    float high; /* NaN if any value is */
+} hx_range;
+
+typedef struct hx_cpu_table {
+    void (*matmul[HX_TYPE_LIMIT])(const hx_tile *tile);
+    /* `span` values share a scale: 32 or 256. */
+    void (*quantize)(const float *values, int64_t count, int64_t span, hx_input_block *blocks);
+
+    /* As hx_decode and hx_encode. */
+    void (*decode)(hx_type type, const void *blocks, float *values, int64_t count);
+    void (*encode)(hx_type type, const float *values, void *blocks, int64_t count);
+    /* Decodes HX_KEY_TILE rows of a cache into the columns of [size, HX_KEY_TILE]. */
+    void (*decode_columns)(hx_type type, const char *const *rows, int64_t size, float *columns);
+    void (*multiply)(const hx_product *product);
+
+    /* out = x * factor * weights; `weights` may be NULL, and `out` may be x. */
+    void (*scale)(float *out, const float *x, float factor, const float *weights, int64_t count);
+    /* y = a * y + b * x */
+    void (*mix)(float *y, float a, const float *x, float b, int64_t count);
+    /* gate = activation(gate) * up */
+    void (*activate)(hx_activation activation, float *gate, const float *up, int64_t count);
+    void (*soft_cap)(float *x, float cap, int64_t count);
+    /* out = exp((x - largest) * factor), and gives their sum, which whole tiles of -infinity before
+     * x and any number after it would leave the same. */
+    float (*exponentiate)(float *out, const float *x, float largest, float factor, int64_t count);
+    void (*rotate)(hx_rope_pairing pairing, float *x, const float *cosines, const float *sines,
+                   int64_t pairs);
+
+    hx_range (*range)(const float *x, int64_t count);
+    float (*sum_squares)(const float *x, int64_t count);
+    float (*sum_at_least)(const float *x, float threshold, int64_t count);
+    int64_t (*count_at_least)(const float *x, float threshold, int64_t count);
+    void (*read_through)(const char *memory, int64_t bytes);
+} hx_cpu_table;
+
+/* The portable tier fills a table, and each better one overwrites what it improves. */
+void hx_portable_fill(hx_cpu_table *table);
+void hx_avx2_fill(hx_cpu_table *table);
+
+#endif

@@ -1,0 +1,87 @@
+/* Passes that boil an array of floats down to a number, in an order that its length fixes. */
+#include <math.h>
+
+#include "kernel/cpu/vector/vector.h"
+
+/* Independent running results, so that no step waits for the one before. */
+enum { CHAINS = 4, STRIDE = CHAINS * LANES };
+
+static hx_range range(const float *x, int64_t count) {
+    floats low = splat(INFINITY);
+    floats high = splat(-INFINITY);
+    ints numbers = ~(ints){0};
+    for (int64_t i = 0; i < count; i += LANES) {
+        const floats values = load_up_to(x + i, count - i, x[i]);
+        low = smaller(values, low);
+        high = larger(values, high);
+        numbers &= values <= INFINITY;
+    }
+    hx_range found = {INFINITY, -INFINITY};
+    bool all_numbers = true;
+    for (int lane = 0; lane < LANES; lane++) {
+        found.low = low[lane] < found.low ? low[lane] : found.low;
+        found.high = high[lane] > found.high ? high[lane] : found.high;
+        all_numbers &= numbers[lane] != 0;
+    }
+    found.high = all_numbers ? found.high : NAN;
+    return found;
+}
+
+/* Sums term(x, parameter). The term of `filler` is 0. */
+INLINE float sum_terms(floats (*term)(floats, float), float parameter, float filler, const float *x,
+                       int64_t count) {
+    floats sums[CHAINS] = {0};
+    int64_t i = 0;
+    for (; i + STRIDE <= count; i += STRIDE) {
+        UNROLLED for (int chain = 0; chain < CHAINS; chain++) {
+            sums[chain] += term(load(x + i + chain * LANES), parameter);
+        }
+    }
+    for (; i < count; i += LANES) {
+        sums[0] += term(load_up_to(x + i, count - i, filler), parameter);
+    }
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+INLINE floats square(floats x, float unused) {
+    (void)unused;
+    return x * x;
+}
+
+INLINE floats itself_if_at_least(floats x, float threshold) {
+    return (floats)((x >= threshold) & (ints)x);
+}
+
+INLINE floats one_if_at_least(floats x, float threshold) {
+    return (floats)((x >= threshold) & (ints)splat(1));
+}
+
+static float sum_squares(const float *x, int64_t count) {
+    return sum_terms(square, 0, 0, x, count);
+}
+
+static float sum_at_least(const float *x, float threshold, int64_t count) {
+    return sum_terms(itself_if_at_least, threshold, 0, x, count);
+}
+
+/* A float counts exactly to 2^24, the length of the longest row. */
+static int64_t count_at_least(const float *x, float threshold, int64_t count) {
+    return (int64_t)sum_terms(one_if_at_least, threshold, NAN, x, count);
+}
+
+/* Touching a line brings all of it in. */
+static void read_through(const char *memory, int64_t bytes) {
+    enum { LEAD = 8192 };
+    for (int64_t at = 0; at < bytes; at += HX_CACHE_LINE) {
+        __builtin_prefetch(memory + at + LEAD);
+        (void)*(const volatile char *)(memory + at);
+    }
+}
+
+void TIER(fill_reductions)(hx_cpu_table *table) {
+    table->range = range;
+    table->sum_squares = sum_squares;
+    table->sum_at_least = sum_at_least;
+    table->count_at_least = count_at_least;
+    table->read_through = read_through;
+}

@@ -1,0 +1,20 @@
+/* The vector types that a tier's simd.h builds on. It defines LANES first. */
+#ifndef HX_KERNEL_CPU_VECTOR_TYPES_H
+#define HX_KERNEL_CPU_VECTOR_TYPES_H
+
+#include "format/float16.h"
+#include "kernel/cpu/table.h"
+
+/* For functions that act as templates: constant arguments fold, and arrays become registers. */
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+
+/* These have the same size on every tier, which the formats set. */
+typedef uint8_t bytes16 __attribute__((vector_size(16)));
+typedef uint8_t bytes32 __attribute__((vector_size(32)));
+typedef int16_t shorts16 __attribute__((vector_size(32)));
+
+#endif
