@@ -13,6 +13,7 @@
 #define COMMANDS(X) \
     /* commands that run a model */ \
     /* commands on text */ \
+    X(tokenize) \
     /* commands that write a model */ \
     X(convert) \
     X(synth) \
