@@ -1,74 +1,8 @@
-/* Flash attention: one kernel for prefill and decode, in shapes that suit each. */
-#include "kernel/cuda/attention_warp.cuh"
+/* Plans flash attention: the shape of the kernel, and how many ways to split the keys. */
+#include "kernel/cuda/attention_kernel.cuh"
 
 namespace hx {
 namespace {
-
-/* While one of the two buffers is multiplied, the other is being filled: V during the keys'
- * product and the next K during the values'. If V is part of K, the buffers alternate instead. */
-template <typename Shape, bool BFLOAT>
-HX_DEVICE void visit_keys(WarpAttention<Shape, BFLOAT> &warp, const Attention &job,
-                          const AttentionBlock &block, char *shared) {
-    const hx_attention_args &args = job.args;
-    char *queries = shared;
-    char *keys = queries + Shape::ROWS * Shape::STRIDE;
-    char *spare = keys + Shape::KEYS * Shape::STRIDE;
-    const auto load_keys = [&](char *tile, int first) {
-        if (first < block.end_key) {
-            load_cache_tile<Shape, Shape::KEY_SIZE, BFLOAT>(tile, args.k, (int)args.key_size,
-                                                            job.plain_k, job, block, first);
-        }
-    };
-
-    load_keys(keys, block.first_key);
-    load_queries<Shape, BFLOAT>(queries, job, block);
-    for (int first = block.first_key; first < block.end_key; first += Shape::KEYS) {
-        await_copies();
-        __syncthreads();
-        if (job.v_is_k) {
-            load_keys(spare, first + Shape::KEYS);
-        } else {
-            load_cache_tile<Shape, Shape::VALUE_SIZE, BFLOAT>(spare, args.v, (int)args.value_size,
-                                                              job.plain_v, job, block, first);
-        }
-        warp.multiply_keys(queries, keys);
-        if (job.v_is_k) {
-            char *const filling = spare;
-            spare = keys;
-            keys = filling;
-        } else {
-            await_copies();
-            __syncthreads();
-            load_keys(keys, first + Shape::KEYS);
-        }
-        warp.weigh(first);
-        warp.multiply_values(spare);
-    }
-}
-
-template <typename Shape, bool BFLOAT>
-__global__ void __launch_bounds__(ATTENTION_THREADS)
-    attention_kernel(const __grid_constant__ Attention job) {
-    extern __shared__ __align__(16) char shared[];
-    AttentionBlock block(job, Shape::ROWS);
-    await_inputs();
-    block.read_lengths(job);
-    if (block.first_row >= block.rows) {
-        return;
-    }
-    block.choose_keys(job, Shape::ROWS, Shape::KEYS);
-
-    WarpAttention<Shape, BFLOAT> warp(job, block);
-    if (block.first_key < block.end_key) {
-        visit_keys(warp, job, block, shared);
-        if constexpr (Shape::KEY_WARPS > 1) {
-            warp.join_key_warps(shared);
-        }
-    }
-    warp.write();
-}
-
-/* ---- Planning ------------------------------------------------------------------------------- */
 
 bool is_plain(const hx_tensor &cache, bool bfloat) {
     const uintptr_t placement = reinterpret_cast<uintptr_t>(cache.data) | cache.batch_stride |
@@ -109,6 +43,17 @@ Merge merge_of(const Attention &job) {
 }
 
 template <typename Shape>
+hx_status attend(hx_queue *queue, const Grid &grid, const Attention &job, bool bfloat) {
+    if constexpr (Shape::ROW_WARPS == 4 && Shape::VALUE_SIZE <= 128) {
+        if (gpu_of(queue).hopper && !bfloat) {
+            return attend_by_warpgroups<Shape>(queue, grid, job);
+        }
+    }
+    return launch(queue, bfloat ? attention_kernel<Shape, true> : attention_kernel<Shape, false>,
+                  grid, job);
+}
+
+template <typename Shape>
 hx_status run_shape(hx_queue *queue, const hx_attention_args &args) {
     /* F16 can't hold every BF16 value, so a BF16 cache is multiplied as BF16. */
     const bool bfloat = args.k.type == HX_BF16 || args.v.type == HX_BF16;
@@ -122,8 +67,8 @@ hx_status run_shape(hx_queue *queue, const hx_attention_args &args) {
     job.plain_v = is_plain(args.v, bfloat);
 
     const int64_t blocks = args.sequences * args.kv_heads * job.row_tiles;
-    const int resident = Shape::SHARED_BYTES <= 48 * 1024 && Shape::ROWS == 16 ? 3 : 2;
-    job.splits = choose_splits(args, blocks, Shape::KEYS, resident * gpu_of(queue).multiprocessors);
+
+    job.splits = choose_splits(args, blocks, Shape::KEYS, 2 * gpu_of(queue).multiprocessors);
     hx_arena arena = queue->workspace;
     if (job.splits > 1) {
         const int64_t part_rows = job.splits * args.total_queries * args.heads;
@@ -132,8 +77,8 @@ hx_status run_shape(hx_queue *queue, const hx_attention_args &args) {
     }
     HX_TRY(hx_queue_claim(queue, &arena));
 
-    HX_TRY(launch(queue, bfloat ? attention_kernel<Shape, true> : attention_kernel<Shape, false>,
-                  {blocks * job.splits, ATTENTION_THREADS, Shape::SHARED_BYTES}, job));
+    const Grid grid = {blocks * job.splits, ATTENTION_THREADS, Shape::SHARED_BYTES};
+    HX_TRY(attend<Shape>(queue, grid, job, bfloat));
     return job.splits > 1 ? merge_parts(queue, merge_of(job)) : HX_OK;
 }
 

@@ -7,6 +7,7 @@
 
 #include "kernel/cuda/attention.cuh"
 #include "kernel/cuda/unpack.cuh"
+#include "kernel/cuda/wgmma.cuh"
 
 namespace hx {
 
@@ -40,9 +41,10 @@ struct AttentionShape {
     static constexpr int WARP_KEYS = KEYS / KEY_WARPS;
     static constexpr int WARP_VALUES = VALUE_SIZE / VALUE_WARPS;
 
-    static constexpr int STRIDE =
-        2 * KEY_SIZE + 16; /* bytes; the padding spreads rows over banks */
-    static constexpr int SHARED_BYTES = (ROWS + 2 * KEYS) * STRIDE;
+    static constexpr int QUERY_BYTES = 2 * ROWS * KEY_SIZE;
+    static constexpr int TILE_BYTES = 2 * KEYS * KEY_SIZE;
+    static constexpr int BUFFERS = QUERY_BYTES + 3 * TILE_BYTES <= PORTABLE_SHARED_BYTES ? 3 : 2;
+    static constexpr int SHARED_BYTES = QUERY_BYTES + BUFFERS * TILE_BYTES;
     static_assert(SHARED_BYTES <= PORTABLE_SHARED_BYTES);
 };
 
@@ -125,28 +127,33 @@ struct QueryRow {
 };
 
 constexpr int ROW_LOADERS = 8; /* threads that copy one row */
+constexpr int ROWS_AT_ONCE = ATTENTION_THREADS / ROW_LOADERS;
 
 template <typename Shape, bool BFLOAT>
 HX_DEVICE void load_queries(char *tile, const Attention &job, const AttentionBlock &block) {
     const hx_attention_args &args = job.args;
-    for (int row = threadIdx.x / ROW_LOADERS; row < Shape::ROWS;
-         row += ATTENTION_THREADS / ROW_LOADERS) {
+    constexpr int QUADS = Shape::KEY_SIZE / 4 / ROW_LOADERS;
+    const int own = threadIdx.x % ROW_LOADERS;
+#pragma unroll 2
+    for (int first = 0; first < Shape::ROWS; first += ROWS_AT_ONCE) {
+        const int row = first + threadIdx.x / ROW_LOADERS;
         const char *query = QueryRow(job, block, row).in(args.q, block);
-        uint2 *target = reinterpret_cast<uint2 *>(tile + row * Shape::STRIDE);
-        const int own = threadIdx.x % ROW_LOADERS;
-        if (args.q.type == HX_F32 && args.key_size == Shape::KEY_SIZE &&
-            holds_aligned_quads(query, HX_F32)) {
-            /* Without branches between them, the loads are in flight together. */
+        const auto store = [&](int quad, const Quad &values) {
+            reinterpret_cast<uint2 *>(tile + swizzled<Shape::ROWS>(row, quad >> 1))[quad & 1] =
+                pack_quad<BFLOAT>(values);
+        };
+        if (args.key_size == Shape::KEY_SIZE && holds_aligned_quads(query, args.q.type)) {
+            Quad quads[QUADS];
+            load_aligned_quads(quads, query, args.q.type, 4 * own, 4 * ROW_LOADERS);
 #pragma unroll
-            for (int i = 0; i < Shape::KEY_SIZE / 4; i += ROW_LOADERS) {
-                target[own + i] =
-                    pack_quad<BFLOAT>(load_aligned_quad(query, HX_F32, 4 * (own + i)));
+            for (int i = 0; i < QUADS; i++) {
+                store(own + i * ROW_LOADERS, quads[i]);
             }
-            continue;
-        }
-        for (int quad = own; quad < Shape::KEY_SIZE / 4; quad += ROW_LOADERS) {
-            target[quad] =
-                pack_quad<BFLOAT>(load_quad(query, args.q.type, 4 * quad, (int)args.key_size));
+        } else {
+#pragma unroll 1
+            for (int quad = own; quad < Shape::KEY_SIZE / 4; quad += ROW_LOADERS) {
+                store(quad, load_quad(query, args.q.type, 4 * quad, (int)args.key_size));
+            }
         }
     }
 }
@@ -162,76 +169,135 @@ HX_DEVICE const char *cached_head(const hx_tensor &cache, const Attention &job,
     return hx_tensor_head(&cache, page, key & ((int)args.page_size - 1), block.kv_head);
 }
 
-template <bool BFLOAT, typename Block>
-HX_DEVICE void convert_block(uint4 *target, const Block &block) {
-    const auto group = unpack(block, 0);
-    const auto pair = [&](int i) {
-        return pack_pair<BFLOAT>(group.value(2 * i), group.value(2 * i + 1));
-    };
+/* Converts 32 values of a cached head to the tensor cores' type, and hands them to
+ * store(chunk, eight values). A NULL head gives zeros. */
+template <bool BFLOAT, typename Store>
+HX_DEVICE void convert_group(const char *head, hx_type type, int index, int size, Store store) {
+    const auto convert_block = [&](const auto &group) {
+        const auto pair = [&](int i) {
+            return pack_pair<BFLOAT>(group.value(2 * i), group.value(2 * i + 1));
+        };
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        target[i] = {pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3)};
-    }
-}
-
-/* Converts 32 values of a cached head to the tensor cores' type. A NULL head gives zeros. */
-template <bool BFLOAT>
-HX_DEVICE void convert_group(char *target, const char *head, hx_type type, int group, int size) {
-    const bool inside = head && group * GROUP < size;
+        for (int i = 0; i < 4; i++) {
+            store(4 * index + i,
+                  uint4{pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3)});
+        }
+    };
+    const bool inside = head && index * GROUP < size;
     if (inside && type == HX_Q8_0) {
-        convert_block<BFLOAT>(reinterpret_cast<uint4 *>(target),
-                              reinterpret_cast<const hx_block_q8_0 *>(head)[group]);
+        convert_block(unpack(reinterpret_cast<const hx_block_q8_0 *>(head)[index], 0));
     } else if (inside && type == HX_Q4_0) {
-        convert_block<BFLOAT>(reinterpret_cast<uint4 *>(target),
-                              reinterpret_cast<const hx_block_q4_0 *>(head)[group]);
+        convert_block(unpack(reinterpret_cast<const hx_block_q4_0 *>(head)[index], 0));
     } else {
+        const auto four = [&](int first) {
+            return inside ? pack_quad<BFLOAT>(load_quad(head, type, first, size)) : uint2{};
+        };
 #pragma unroll 1
-        for (int i = 0; i < GROUP / 4; i++) {
-            const Quad values =
-                inside ? load_quad(head, type, group * GROUP + 4 * i, size) : Quad{};
-            reinterpret_cast<uint2 *>(target)[i] = pack_quad<BFLOAT>(values);
+        for (int chunk = 4 * index; chunk < 4 * index + 4; chunk++) {
+            const uint2 low = four(8 * chunk), high = four(8 * chunk + 4);
+            store(chunk, uint4{low.x, low.y, high.x, high.y});
         }
     }
 }
 
-/* Starts filling a tile of K or V, SIZE wide, from `first_key` on. Whatever lies past the keys or
- * past the head becomes zeros, without being read. */
-template <typename Shape, int SIZE, bool BFLOAT>
-HX_DEVICE void load_cache_tile(char *tile, const hx_tensor &cache, int size, bool plain,
-                               const Attention &job, const AttentionBlock &block, int first_key) {
-    if (!plain) {
-        constexpr int GROUPS = SIZE / GROUP;
+/* The block's tiles of K and V, in the order that they are used, passing through a ring of buffers.
+ * Whatever lies past the keys or past a head becomes zeros, without being read. */
+template <typename Shape, bool BFLOAT>
+class CacheRing {
+    const Attention &job;
+    const AttentionBlock &block;
+    char *buffers;
+    int next_key;
+    bool values_next = false;
+    int newest = Shape::BUFFERS - 1; /* the buffer that was filled last */
+
+    HX_DEVICE void convert_tile(char *tile, const hx_tensor &cache, int size) const {
+        constexpr int GROUPS = Shape::KEY_SIZE / GROUP;
 #pragma unroll 1
         for (int i = threadIdx.x; i < Shape::KEYS * GROUPS; i += ATTENTION_THREADS) {
-            const int key = first_key + i / GROUPS;
-            const char *head = key < block.end_key ? cached_head(cache, job, block, key) : nullptr;
-            convert_group<BFLOAT>(tile + i / GROUPS * Shape::STRIDE + i % GROUPS * 2 * GROUP, head,
-                                  cache.type, i % GROUPS, size);
+            const int row = i / GROUPS;
+            const char *head = next_key + row < block.end_key
+                                   ? cached_head(cache, job, block, next_key + row)
+                                   : nullptr;
+            convert_group<BFLOAT>(head, cache.type, i % GROUPS, size, [&](int chunk, uint4 values) {
+                *reinterpret_cast<uint4 *>(tile + swizzled<Shape::KEYS>(row, chunk)) = values;
+            });
         }
-        return;
     }
-    constexpr int ROWS_AT_ONCE = ATTENTION_THREADS / ROW_LOADERS;
-    const int own_row = threadIdx.x / ROW_LOADERS;
-    const char *heads[Shape::KEYS / ROWS_AT_ONCE];
+
+    HX_DEVICE void copy_tile(char *tile, const hx_tensor &cache, int size) const {
+        constexpr int OWN_ROWS = Shape::KEYS / ROWS_AT_ONCE;
+        const int row = threadIdx.x / ROW_LOADERS;
+        const int chunk = threadIdx.x % ROW_LOADERS;
+        const int last_key = block.end_key - 1;
+        const char *heads[OWN_ROWS];
+        if (job.args.page_table &&
+            (next_key ^ (next_key + Shape::KEYS - 1)) >> job.page_bits != 0) {
 #pragma unroll
-    for (int i = 0; i < Shape::KEYS / ROWS_AT_ONCE; i++) {
-        heads[i] = cached_head(cache, job, block,
-                               min(first_key + own_row + i * ROWS_AT_ONCE, block.end_key - 1));
-    }
+            for (int i = 0; i < OWN_ROWS; i++) {
+                heads[i] = cached_head(cache, job, block,
+                                       min(next_key + row + i * ROWS_AT_ONCE, last_key));
+            }
+        } else {
+            const char *first = cached_head(cache, job, block, next_key);
 #pragma unroll
-    for (int i = 0; i < Shape::KEYS / ROWS_AT_ONCE; i++) {
-        const int row = own_row + i * ROWS_AT_ONCE;
-        const int bytes = first_key + row < block.end_key ? 2 * size : 0;
+            for (int i = 0; i < OWN_ROWS; i++) {
+                heads[i] =
+                    first + min(row + i * ROWS_AT_ONCE, last_key - next_key) * cache.token_stride;
+            }
+        }
+        tile += swizzled<Shape::KEYS>(row, chunk);
 #pragma unroll
-        for (int first = 0; first < 2 * SIZE; first += 16 * ROW_LOADERS) {
-            const int offset = first + 16 * (threadIdx.x % ROW_LOADERS);
-            if (offset < 2 * SIZE) {
-                copy_async(tile + row * Shape::STRIDE + offset,
-                           heads[i] + (offset < bytes ? offset : 0), offset < bytes ? 16 : 0);
+        for (int i = 0; i < OWN_ROWS; i++) {
+#pragma unroll
+            for (int first = 0; first < Shape::KEY_SIZE / 8; first += ROW_LOADERS) {
+                const bool inside =
+                    next_key + row + i * ROWS_AT_ONCE <= last_key && 8 * (first + chunk) < size;
+                copy_async(tile + swizzled<Shape::KEYS>(i * ROWS_AT_ONCE, first),
+                           heads[i] + (inside ? 16 * (first + chunk) : 0), inside ? 16 : 0);
             }
         }
     }
-}
+
+  public:
+    HX_DEVICE CacheRing(const Attention &job, const AttentionBlock &block, char *buffers)
+        : job(job), block(block), buffers(buffers), next_key(block.first_key) {
+#pragma unroll 1
+        for (int i = 1; i < Shape::BUFFERS; i++) {
+            refill();
+        }
+    }
+
+    /* Waits for the next tile, and for the block to be done with the one before. */
+    template <bool FOR_WARPGROUP>
+    HX_DEVICE const char *take() const {
+        await_older_copies<Shape::BUFFERS - 2>();
+        if constexpr (FOR_WARPGROUP) {
+            wgmma::publish_shared();
+        }
+        __syncthreads();
+        return buffers + (newest + 2) % Shape::BUFFERS * Shape::TILE_BYTES;
+    }
+
+    /* Starts filling the buffer that the last take() freed. */
+    HX_DEVICE void refill() {
+        const hx_attention_args &args = job.args;
+        newest = newest + 1 == Shape::BUFFERS ? 0 : newest + 1;
+        if (next_key < block.end_key) {
+            char *tile = buffers + newest * Shape::TILE_BYTES;
+            const hx_tensor &cache = values_next ? args.v : args.k;
+            const int size = (int)(values_next ? args.value_size : args.key_size);
+            if (values_next ? job.plain_v : job.plain_k) {
+                copy_tile(tile, cache, size);
+            } else {
+                convert_tile(tile, cache, size);
+            }
+        }
+        commit_copies();
+        values_next = !values_next && !job.v_is_k;
+        next_key += values_next ? 0 : Shape::KEYS;
+    }
+};
 
 } // namespace hx
 

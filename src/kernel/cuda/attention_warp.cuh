@@ -25,8 +25,9 @@ class WarpAttention {
     static HX_DEVICE int key_warp() {
         return Shape::KEY_WARPS == 1 ? 0 : warp_id() / Shape::VALUE_WARPS;
     }
-    static HX_DEVICE int first_row() {
-        return warp_id() % Shape::ROW_WARPS * Shape::WARP_ROWS;
+    /* The warps take turns at 16 rows, as those of a warpgroup do. */
+    static HX_DEVICE int first_row(int tile) {
+        return (tile * Shape::ROW_WARPS + warp_id() % Shape::ROW_WARPS) * 16;
     }
     static HX_DEVICE int first_key() {
         return key_warp() * Shape::WARP_KEYS;
@@ -40,7 +41,7 @@ class WarpAttention {
         return i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
     }
     HX_DEVICE QueryRow row_of(int r) const {
-        return QueryRow(job, block, first_row() + 8 * r + lane_id() / 4);
+        return QueryRow(job, block, first_row(r / 2) + r % 2 * 8 + lane_id() / 4);
     }
     HX_DEVICE float &score(int r, int i) {
         return scores[r / 2][i / 2][r % 2 * 2 + i % 2];
@@ -113,6 +114,15 @@ class WarpAttention {
         return base;
     }
 
+    /* Two tiles of scores, from `first` on, have just the layout of one A operand. */
+    HX_DEVICE void pack_weights(uint32_t (&weights)[ROW_TILES][4], int first) const {
+#pragma unroll
+        for (int i = 0; i < 4 * ROW_TILES; i++) {
+            const float *pair = &scores[i / 4][first + i / 2 % 2][i % 2 * 2];
+            weights[i / 4][i % 4] = pack_pair<BFLOAT>(pair[0], pair[1]);
+        }
+    }
+
     HX_DEVICE void write_row(int r) {
         const hx_attention_args &args = job.args;
         const QueryRow row = row_of(r);
@@ -161,24 +171,24 @@ class WarpAttention {
     }
 
     HX_DEVICE void multiply_keys(const char *queries, const char *keys) {
-        queries += (first_row() + lane_id() % 16) * Shape::STRIDE + lane_id() / 16 * 16;
-        keys += (first_key() + lane_id() / 16 * 8 + lane_id() % 8) * Shape::STRIDE +
-                lane_id() / 8 % 2 * 16;
+        const int key = first_key() + lane_id() / 16 * 8 + lane_id() % 8;
 #pragma unroll
         for (int i = 0; i < LANE_ROWS * LANE_KEYS; i++) {
             score(i / LANE_KEYS, i % LANE_KEYS) = 0;
         }
 #pragma unroll
-        for (int offset = 0; offset < 2 * Shape::KEY_SIZE; offset += 32) {
+        for (int chunk = 0; chunk < Shape::KEY_SIZE / 8; chunk += 2) {
             uint32_t q[ROW_TILES][4];
 #pragma unroll
             for (int m = 0; m < ROW_TILES; m++) {
-                load_matrices(q[m], queries + 16 * m * Shape::STRIDE + offset);
+                load_matrices(q[m], queries + swizzled<Shape::ROWS>(first_row(m) + lane_id() % 16,
+                                                                    chunk | lane_id() / 16));
             }
 #pragma unroll
             for (int n = 0; n < KEY_TILES; n += 2) {
                 uint32_t k[4];
-                load_matrices(k, keys + 8 * n * Shape::STRIDE + offset);
+                load_matrices(k, keys + swizzled<Shape::KEYS>(key, chunk | lane_id() / 8 % 2) +
+                                     8 * n * 128);
 #pragma unroll
                 for (int m = 0; m < ROW_TILES; m++) {
                     multiply_add<BFLOAT>(scores[m][n], q[m], k[0], k[1]);
@@ -186,6 +196,28 @@ class WarpAttention {
                 }
             }
         }
+    }
+
+    /* As multiply_keys, by the warpgroup, while `meanwhile` runs. */
+    template <typename Meanwhile>
+    HX_DEVICE void multiply_keys_together(const char *queries, const char *keys,
+                                          Meanwhile meanwhile) {
+        const uint64_t a = wgmma::describe(queries), b = wgmma::describe(keys);
+        wgmma::begin();
+#pragma unroll
+        for (int m = 0; m < ROW_TILES; m++) {
+            wgmma::multiply_shared<false>(scores[m], a + swizzled<Shape::ROWS>(64 * m, 0) / 16, b);
+#pragma unroll
+            for (int chunk = 2; chunk < Shape::KEY_SIZE / 8; chunk += 2) {
+                wgmma::multiply_shared<true>(scores[m],
+                                             a + swizzled<Shape::ROWS>(64 * m, chunk) / 16,
+                                             b + swizzled<Shape::KEYS>(0, chunk) / 16);
+            }
+        }
+        wgmma::commit();
+        meanwhile();
+        wgmma::await<0>();
+        wgmma::pin(scores);
     }
 
     /* Turns the products with the tile that starts at `tile_key` into weights. */
@@ -221,22 +253,18 @@ class WarpAttention {
         }
     }
 
-    /* Two tiles of scores have just the layout of one A operand. */
     HX_DEVICE void multiply_values(const char *values) {
-        values += (first_key() + lane_id() % 16) * Shape::STRIDE + 2 * first_value() +
-                  lane_id() / 16 * 16;
+        const int key = first_key() + lane_id() % 16;
+        values += swizzled<Shape::KEYS>(0, first_value() / 8);
 #pragma unroll
         for (int k = 0; k < KEY_TILES; k += 2) {
             uint32_t weights[ROW_TILES][4];
-#pragma unroll
-            for (int i = 0; i < 4 * ROW_TILES; i++) {
-                const float *pair = &scores[i / 4][k + i / 2 % 2][i % 2 * 2];
-                weights[i / 4][i % 4] = pack_pair<BFLOAT>(pair[0], pair[1]);
-            }
+            pack_weights(weights, k);
 #pragma unroll
             for (int n = 0; n < VALUE_TILES; n += 2) {
                 uint32_t v[4];
-                load_matrices_transposed(v, values + 8 * k * Shape::STRIDE + 16 * n);
+                load_matrices_transposed(
+                    v, values + swizzled<Shape::KEYS>(key, n | lane_id() / 16) + 8 * k * 128);
 #pragma unroll
                 for (int m = 0; m < ROW_TILES; m++) {
                     multiply_add<BFLOAT>(outputs[m][n], weights[m], v[0], v[1]);
@@ -244,6 +272,28 @@ class WarpAttention {
                 }
             }
         }
+    }
+
+    template <typename Meanwhile>
+    HX_DEVICE void multiply_values_together(const char *values, Meanwhile meanwhile) {
+        const uint64_t b = wgmma::describe(values, Shape::KEYS * 128);
+        uint32_t weights[KEY_TILES / 2][ROW_TILES][4];
+#pragma unroll
+        for (int k = 0; k < KEY_TILES; k += 2) {
+            pack_weights(weights[k / 2], k);
+        }
+        wgmma::pin(outputs);
+        wgmma::begin();
+#pragma unroll
+        for (int i = 0; i < KEY_TILES / 2 * ROW_TILES; i++) {
+            const int k = i / ROW_TILES, m = i % ROW_TILES;
+            wgmma::multiply<Shape::VALUE_SIZE, true>(outputs[m], weights[k][m],
+                                                     b + swizzled<Shape::KEYS>(16 * k, 0) / 16);
+        }
+        wgmma::commit();
+        meanwhile();
+        wgmma::await<0>();
+        wgmma::pin(outputs);
     }
 
     /* Warps that divided the keys hand their state to the first, through shared memory. */
@@ -289,7 +339,7 @@ class WarpAttention {
         }
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; r++) {
-            if (block.first_row + first_row() + 8 * r < block.rows) {
+            if (block.first_row + first_row(r / 2) + r % 2 * 8 < block.rows) {
                 write_row(r);
             }
         }

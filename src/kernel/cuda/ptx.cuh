@@ -60,7 +60,26 @@ HX_DEVICE void await_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+/* Closes a batch of this thread's copies. */
+HX_DEVICE void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits for all but the latest PENDING batches. */
+template <int PENDING>
+HX_DEVICE void await_older_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 /* ---- Tensor cores --------------------------------------------------------------------------- */
+
+/* Where the 16-byte chunk of a row lies in an operand tile of ROWS rows. A tile is cut into panels
+ * 128 bytes wide, and chunks are XORed with their row, which keeps every access free of bank
+ * conflicts and is the layout that Hopper's tensor cores read. */
+template <int ROWS>
+HX_DEVICE int swizzled(int row, int chunk) {
+    return (chunk >> 3) * ROWS * 128 + row * 128 + ((chunk ^ row) & 7) * 16;
+}
 
 /* Loads four 8x8 matrices of 16-bit values; lane i names row i % 8 of matrix i / 8. */
 HX_DEVICE void load_matrices(uint32_t (&to)[4], const void *row) {

@@ -17,14 +17,13 @@ struct WarpgroupCores {
                                          const char *input) {
         const uint64_t b = wgmma::describe(input);
         uint32_t a[2][2][4];
-        wgmma::pin(sums[0]);
-        wgmma::pin(sums[1]);
+        wgmma::pin(sums);
 #pragma unroll
         for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
             auto &own = a[fragment % 2];
             make_fragment(own[0], weights, 0, fragment);
             make_fragment(own[1], weights, 1, fragment);
-            const int offset = InputStep<SLOTS>::offset(0, 2 * fragment) / 16;
+            const int offset = swizzled<SLOTS>(0, 2 * fragment) / 16;
             wgmma::begin();
             wgmma::multiply<WIDTH>(sums[0], own[0], b + offset);
             wgmma::multiply<WIDTH>(sums[1], own[1], b + offset);
@@ -32,8 +31,7 @@ struct WarpgroupCores {
             wgmma::await<1>();
         }
         wgmma::await<0>();
-        wgmma::pin(sums[0]);
-        wgmma::pin(sums[1]);
+        wgmma::pin(sums);
     }
 
     template <typename F, int SLOTS>

@@ -19,8 +19,7 @@ struct WarpCores {
             for (int i = 0; i < 4; i++) {
                 make_fragment(a[i / 2][i % 2], weights, i % 2, fragment + i / 2);
             }
-            const char *own =
-                input + InputStep<SLOTS>::offset(lane_id() % 8, 2 * fragment + lane_id() / 8);
+            const char *own = input + swizzled<SLOTS>(lane_id() % 8, 2 * fragment + lane_id() / 8);
 #pragma unroll
             for (int first = 0; first < SLOTS / 8; first += BATCH) {
                 if (first > 0 && 8 * first >= count) {

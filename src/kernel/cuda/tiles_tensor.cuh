@@ -132,22 +132,16 @@ class WeightRows {
     }
 };
 
-/* One step of the input: two panels of [SLOTS, 64] F16, whose 16-byte chunks are swizzled by row.
- */
+/* One step of the input: a swizzled tile of [SLOTS, TILE_DEPTH] F16. */
 template <int SLOTS>
 struct InputStep {
-    static constexpr int PANEL_BYTES = SLOTS * 128;
-    static constexpr int BYTES = 2 * PANEL_BYTES;
-
-    static HX_DEVICE int offset(int slot, int chunk) {
-        return (chunk >> 3) * PANEL_BYTES + slot * 128 + ((chunk ^ slot) & 7) * 16;
-    }
+    static constexpr int BYTES = SLOTS * TILE_DEPTH * 2;
 
     static HX_DEVICE void start_copy(char *target, const Tiled &job, const SlotInfo *info,
                                      int count, int step) {
         const int chunk = threadIdx.x % 16;
         const __half *source = job.halves + step * TILE_DEPTH + chunk * 8;
-        target += offset(threadIdx.x / 16, chunk);
+        target += swizzled<SLOTS>(threadIdx.x / 16, chunk);
 #pragma unroll 4
         for (int slot = threadIdx.x / 16; slot < count;
              slot += THREADS / 16, target += THREADS / 16 * 128) {

@@ -53,6 +53,19 @@ HX_DEVICE Quad load_aligned_quad(const void *row, hx_type type, int first) {
     return type == HX_F16 ? unpack_quad<false>(pairs) : unpack_quad<true>(pairs);
 }
 
+/* Several, `step` values apart. With no branch between them, the loads are in flight together. */
+template <int COUNT>
+HX_DEVICE void load_aligned_quads(Quad (&quads)[COUNT], const void *row, hx_type type, int first,
+                                  int step) {
+    const auto load_all = [&](hx_type known_type) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            quads[i] = load_aligned_quad(row, known_type, first + i * step);
+        }
+    };
+    type == HX_F32 ? load_all(HX_F32) : type == HX_F16 ? load_all(HX_F16) : load_all(HX_BF16);
+}
+
 /* Values `first` (a multiple of 4) onward, of a row of any alignment. Those at `end` or past it
  * read as 0. */
 HX_DEVICE Quad load_quad(const void *row, hx_type type, int first, int end) {

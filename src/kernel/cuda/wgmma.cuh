@@ -8,8 +8,8 @@
 
 namespace hx::wgmma {
 
-/* Describes rows of 128 bytes whose 16-byte chunks are XORed with the row number modulo 8. Each
- * eight rows are aligned to 1024 bytes. Adding n to the result moves its start by 16n bytes. */
+/* Describes a swizzled() tile that is aligned to 1024 bytes. Adding n to the result moves its start
+ * by 16n bytes. Only a transposed operand crosses panels. */
 HX_DEVICE uint64_t describe(const void *start, int panel_bytes = 16) {
     constexpr uint64_t SWIZZLE_128 = 1ULL << 62;
     constexpr uint64_t EIGHT_ROWS = (1024ULL / 16) << 32;
@@ -38,11 +38,15 @@ HX_DEVICE void await() {
 }
 
 /* Stops the compiler from moving a use of the sums across a begin() or an await(). */
-template <int TILES>
-HX_DEVICE void pin(float (&sums)[TILES][4]) {
+HX_DEVICE void pin(float &sum) {
+    asm volatile("" : "+f"(sum)::"memory");
+}
+
+template <typename T, int COUNT>
+HX_DEVICE void pin(T (&sums)[COUNT]) {
 #pragma unroll
-    for (int i = 0; i < 4 * TILES; i++) {
-        asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+    for (int i = 0; i < COUNT; i++) {
+        pin(sums[i]);
     }
 }
 
@@ -61,19 +65,27 @@ HX_DEVICE void pin(float (&sums)[TILES][4]) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.f16.f16 {" HX_NAMES_##width   \
                  "}, " operands ";"                                                                \
                  : HX_SUMS_##width                                                                 \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)ADD),              \
-                   "n"((int)TRANSPOSED))
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)TRANSPOSED))
 
-/* c[64 x WIDTH] = a[64 x 16] * b, in F16, plus the earlier c if ADD. b is stored as [WIDTH, 16], or
+/* c[64 x WIDTH] += a[64 x 16] * b, in F16. b is stored as [WIDTH, 16], or
  * as [16, WIDTH] if TRANSPOSED. */
-template <int WIDTH, bool ADD = true, bool TRANSPOSED = false, int TILES>
+template <int WIDTH, bool TRANSPOSED = false, int TILES>
 HX_DEVICE void multiply(float (&c)[TILES][4], const uint32_t (&a)[4], uint64_t b) {
     static_assert((WIDTH == 64 || WIDTH == 128) && WIDTH <= 8 * TILES);
     if constexpr (WIDTH == 64) {
-        HX_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38");
+        HX_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37");
     } else {
-        HX_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70");
+        HX_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69");
     }
+}
+
+/* The same, 64 wide, with a in shared memory too. Without ADD it replaces c. */
+template <bool ADD>
+HX_DEVICE void multiply_shared(float (&c)[8][4], uint64_t a, uint64_t b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" HX_NAMES_64
+                 "}, %32, %33, %34, 1, 1, 0, 0;"
+                 : HX_SUMS_64
+                 : "l"(a), "l"(b), "n"((int)ADD));
 }
 
 #undef HX_WGMMA
