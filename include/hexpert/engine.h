@@ -1,0 +1,143 @@
+/* The hexpert engine: runs a GGUF language model over many sequences at once, on a queue of the
+ * kernel library. Statuses, errors and size-prefixed structs work as in kernels.h. Every pointer
+ * here addresses host memory. */
+#ifndef HEXPERT_ENGINE_H
+#define HEXPERT_ENGINE_H
+
+#include "hexpert/kernels.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Models --------------------------------------------------------------------------------- */
+
+/* A checked, mapped file. It never changes, so threads and engines may share one. */
+typedef struct hx_model hx_model;
+
+/* Takes a GGUF file, or any shard of a split one. It reads no weights. */
+HX_API hx_status hx_model_open(const char *path, hx_model **model);
+HX_API void hx_model_close(hx_model *model);
+
+typedef struct hx_model_info {
+    size_t size;
+    const char *architecture;
+    int64_t layers;
+    int64_t width;
+    int64_t heads;
+    int64_t kv_heads;
+    int64_t head_size;
+    int64_t hidden_width; /* of the feed-forward block, or of one expert */
+    int64_t experts;      /* 0 in a dense model */
+    int64_t experts_used;
+    int64_t vocabulary;
+    int64_t context; /* the length that it was trained for */
+    int64_t parameters;
+    int64_t dense_bytes;  /* of the weights that every token reads in full */
+    int64_t expert_bytes; /* of all experts */
+    int32_t bos_token;    /* -1 if there is none */
+    bool adds_bos;        /* whether the model wants its texts to start with that token */
+} hx_model_info;
+
+/* Fills `info`, whose `size` the caller has set. */
+HX_API hx_status hx_model_describe(const hx_model *model, hx_model_info *info);
+
+typedef struct hx_tokenize_args {
+    size_t size;
+    const char *text; /* any bytes */
+    size_t length;
+    bool no_bos;        /* leaves out the beginning-of-sequence token that the model may want */
+    bool parse_control; /* reads <|im_end|> and the like as control tokens, and not as text */
+} hx_tokenize_args;
+
+/* The caller passes `*tokens` to free(). */
+HX_API hx_status hx_tokenize(const hx_model *model, const hx_tokenize_args *args, int32_t **tokens,
+                             int64_t *count);
+
+/* The bytes that a token adds to a text: not terminated, and maybe part of a UTF-8 character.
+ * Control tokens and unknown ids add none. */
+HX_API const char *hx_token_text(const hx_model *model, int32_t token, size_t *length);
+
+/* Whether the token ends a text or a turn. */
+HX_API bool hx_token_is_end(const hx_model *model, int32_t token);
+
+/* ---- Engines -------------------------------------------------------------------------------- */
+
+/* A model placed on a device, and the cached keys and values of its sequences. One thread uses an
+ * engine at a time. */
+typedef struct hx_engine hx_engine;
+
+typedef struct hx_engine_args {
+    size_t size;
+    const hx_model *model; /* must outlive the engine */
+    hx_queue *queue;       /* likewise; every step replaces its workspace */
+    int64_t sequences;     /* they are numbered from 0, and start empty; 0 means 1 */
+    int64_t context;       /* tokens in a sequence; 0 means the model's, up to 32,768 if it fits */
+    int64_t cache_tokens;  /* shared by the sequences, in pages of 64; 0 has room for all in full */
+    hx_type cache_type;    /* F16, BF16, Q8_0 or Q4_0; 0 means F16 */
+    int64_t batch;         /* tokens in a step; 0 means 512 on the CPU and 4,096 on CUDA */
+    bool no_graphs;        /* launches every kernel on its own, even in small steps */
+} hx_engine_args;
+
+HX_API hx_status hx_engine_create(const hx_engine_args *args, hx_engine **engine);
+HX_API void hx_engine_destroy(hx_engine *engine);
+
+/* The arguments with their defaults settled, and the memory that follows from them. */
+typedef struct hx_engine_info {
+    size_t size;
+    int64_t sequences;
+    int64_t context;
+    int64_t cache_tokens;
+    hx_type cache_type;
+    int64_t batch;
+    int64_t weight_bytes;
+    int64_t cache_bytes;  /* on the CPU, only the part in use takes up RAM */
+    int64_t buffer_bytes; /* activations; the kernels' workspace is added as steps need it */
+} hx_engine_info;
+
+/* Both fill `info`, whose `size` the caller has set. Planning allocates and loads nothing. */
+HX_API hx_status hx_engine_plan(const hx_engine_args *args, hx_engine_info *info);
+HX_API hx_status hx_engine_describe(const hx_engine *engine, hx_engine_info *info);
+
+/* ---- Sequences and steps -------------------------------------------------------------------- */
+
+/* How many tokens a sequence holds, or -1 if there is no such sequence. */
+HX_API int64_t hx_sequence_length(const hx_engine *engine, int64_t sequence);
+
+/* Keeps a sequence's first `length` tokens, and returns the others' pages to the cache. */
+HX_API hx_status hx_sequence_truncate(hx_engine *engine, int64_t sequence, int64_t length);
+
+/* Tokens to append to one sequence, and what is wanted back. */
+typedef struct hx_feed {
+    size_t size;
+    int64_t sequence;
+    const int32_t *tokens;
+    int64_t count;
+
+    /* If given, gets a token drawn to follow the last, or -1 if the logits are not numbers. The
+     * random draw depends on the seed and the position alone. */
+    int32_t *sampled;
+    float temperature; /* 0 gives the best token */
+    int32_t top_k;     /* each of these three keeps all tokens when 0 */
+    float top_p;
+    float min_p;
+    uint64_t seed;
+
+    /* The logits that follow each of the last `logit_rows` tokens go to `receive_logits` in order.
+     * A row, [vocabulary], lasts until it returns. It must not use the engine, and any status but
+     * HX_OK fails the step. */
+    int64_t logit_rows;
+    hx_status (*receive_logits)(void *receiver, const float *logits);
+    void *receiver;
+} hx_feed;
+
+/* Runs the model once over feeds for different sequences, with up to `batch` tokens between them,
+ * and waits for the results. After a failure, such as HX_ERROR_FULL, every sequence is as it was.
+ */
+HX_API hx_status hx_engine_step(hx_engine *engine, const hx_feed *feeds, int64_t count);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,110 @@
+#include "engine/launcher.h"
+
+#include <string.h>
+
+enum { WORKSPACE_STEP = 1 << 20 };
+
+static void forget(const hx_launcher *launcher, hx_known_work *known) {
+    if (known->graph) {
+        launcher->queue->backend->device->free_graph(known->graph);
+    }
+    *known = (hx_known_work){0};
+}
+
+/* Graphs hold addresses in the workspace, so they go with it. */
+void hx_launcher_free(hx_launcher *launcher) {
+    for (int i = 0; i < HX_REMEMBERED_SHAPES; i++) {
+        forget(launcher, &launcher->known[i]);
+    }
+    hx_queue_set_workspace(launcher->queue, NULL, 0);
+    hx_free(launcher->queue, launcher->workspace);
+    launcher->workspace = NULL;
+    launcher->workspace_bytes = 0;
+}
+
+/* Smaller work may need more, by taking another kernel, so no one shape gives a bound. */
+static hx_status fit_workspace(hx_launcher *launcher, const hx_work *work) {
+    size_t needed = 0;
+    hx_queue_measure(launcher->queue, &needed);
+    const hx_status status = work->enqueue(work->context);
+    hx_queue_measure(launcher->queue, NULL);
+    if (status != HX_OK || needed <= launcher->workspace_bytes) {
+        return status;
+    }
+    hx_launcher_free(launcher);
+    needed = (size_t)hx_round_up((int64_t)needed, WORKSPACE_STEP);
+    const hx_status allocated = hx_alloc(launcher->queue, needed, &launcher->workspace);
+    if (allocated == HX_ERROR_MEMORY) {
+        hx_queue_info device = {.size = sizeof device};
+        HX_TRY(hx_queue_describe(launcher->queue, &device));
+        return HX_FAIL(HX_ERROR_MEMORY,
+                       "a step needs %zu MiB of workspace and %s has %zu MiB free; use a smaller "
+                       "--batch or --ctx",
+                       needed >> 20, device.name, (size_t)(device.free_memory >> 20));
+    }
+    launcher->workspace_bytes = allocated == HX_OK ? needed : 0;
+    return allocated;
+}
+
+static hx_known_work *find(hx_launcher *launcher, const hx_work_shape *shape) {
+    for (int i = 0; i < HX_REMEMBERED_SHAPES; i++) {
+        hx_known_work *known = &launcher->known[i];
+        if (known->last_use && memcmp(&known->shape, shape, sizeof *shape) == 0) {
+            return known;
+        }
+    }
+    return NULL;
+}
+
+static void remember(hx_launcher *launcher, const hx_work_shape *shape) {
+    hx_known_work *oldest = &launcher->known[0];
+    for (int i = 1; i < HX_REMEMBERED_SHAPES; i++) {
+        oldest = launcher->known[i].last_use < oldest->last_use ? &launcher->known[i] : oldest;
+    }
+    forget(launcher, oldest);
+    *oldest = (hx_known_work){.shape = *shape, .last_use = ++launcher->clock};
+}
+
+static hx_status capture(hx_queue *queue, const hx_work *work, hx_graph **graph) {
+    const hx_device_functions *device = queue->backend->device;
+    hx_graph *captured = NULL;
+    HX_TRY(device->begin_graph(queue));
+    const hx_status enqueued = work->enqueue(work->context);
+    const hx_status ended = device->end_graph(queue, &captured);
+    if (ended != HX_OK) {
+        return ended;
+    }
+    if (enqueued != HX_OK) {
+        device->free_graph(captured);
+        return enqueued;
+    }
+    *graph = captured;
+    return HX_OK;
+}
+
+/* A shape is captured when it comes for the second time: most prompts' shapes come only once. */
+static hx_status start(hx_launcher *launcher, const hx_work *work) {
+    hx_queue *queue = launcher->queue;
+    hx_known_work *known = find(launcher, &work->shape);
+    if (known) {
+        known->last_use = ++launcher->clock;
+    } else {
+        HX_TRY(fit_workspace(launcher, work));
+        remember(launcher, &work->shape);
+    }
+    HX_TRY(hx_queue_set_workspace(queue, launcher->workspace, launcher->workspace_bytes));
+    if (!known || !work->wants_graph) {
+        return work->enqueue(work->context);
+    }
+    if (!known->graph) {
+        HX_TRY(capture(queue, work, &known->graph));
+    }
+    return queue->backend->device->launch_graph(queue, known->graph);
+}
+
+hx_status hx_launch(hx_launcher *launcher, const hx_work *work) {
+    const hx_status started = start(launcher, work);
+    /* Also after a failure: what did get enqueued may still be reading the staging memory. */
+    const hx_status finished = hx_queue_wait(launcher->queue);
+    return finished != HX_OK ? finished : started;
+}

@@ -1,0 +1,313 @@
+/* One step: checks the feeds, describes them to the device, runs the model and hands back results.
+ */
+#include <inttypes.h>
+
+#include "engine/state.h"
+
+enum {
+    MAX_GRAPH_TOKENS = 256, /* above this, launching costs little beside the work */
+    LEAST_GRAPH_KEYS = 256,
+};
+
+typedef struct step {
+    hx_engine *engine;
+    hx_work_shape shape;
+} step;
+
+/* ---- Sequences ------------------------------------------------------------------------------ */
+
+static hx_status check_sequence(const hx_engine *engine, int64_t sequence) {
+    HX_REQUIRE(engine, "the engine is NULL");
+    HX_REQUIRE(sequence >= 0 && sequence < engine->plan.sequences,
+               "there is no sequence %" PRId64 "; the engine has %" PRId64, sequence,
+               engine->plan.sequences);
+    return HX_OK;
+}
+
+int64_t hx_sequence_length(const hx_engine *engine, int64_t sequence) {
+    return check_sequence(engine, sequence) == HX_OK ? engine->pages.lengths[sequence] : -1;
+}
+
+hx_status hx_sequence_truncate(hx_engine *engine, int64_t sequence, int64_t length) {
+    HX_TRY(check_sequence(engine, sequence));
+    HX_REQUIRE(length >= 0 && length <= engine->pages.lengths[sequence],
+               "sequence %" PRId64 " has %" PRId64 " tokens, and can't be cut to %" PRId64,
+               sequence, engine->pages.lengths[sequence], length);
+    hx_pages_resize(&engine->pages, sequence, length);
+    return HX_OK;
+}
+
+/* ---- Checking ------------------------------------------------------------------------------- */
+
+static hx_status check_feed(const hx_engine *engine, const hx_feed *feed) {
+    const int64_t vocabulary = engine->model->info.vocabulary;
+    HX_TRY(check_sequence(engine, feed->sequence));
+    HX_REQUIRE(!engine->is_fed[feed->sequence], "sequence %" PRId64 " is fed twice in one step",
+               feed->sequence);
+    HX_REQUIRE(feed->tokens && feed->count > 0, "a feed needs at least one token");
+    if (feed->count > engine->plan.context - engine->pages.lengths[feed->sequence]) {
+        return HX_FAIL(HX_ERROR_FULL,
+                       "%" PRId64 " tokens after %" PRId64 " don't fit the context of %" PRId64
+                       "; use a larger --ctx",
+                       feed->count, engine->pages.lengths[feed->sequence], engine->plan.context);
+    }
+    for (int64_t i = 0; i < feed->count; i++) {
+        HX_REQUIRE(feed->tokens[i] >= 0 && feed->tokens[i] < vocabulary,
+                   "token id %d is outside the vocabulary, which runs from 0 to %" PRId64,
+                   feed->tokens[i], vocabulary - 1);
+    }
+    HX_REQUIRE(feed->logit_rows >= 0 && feed->logit_rows <= feed->count,
+               "logit_rows is %" PRId64 "; it must be from 0 to the count of tokens",
+               feed->logit_rows);
+    HX_REQUIRE(feed->logit_rows == 0 || feed->receive_logits, "logit_rows needs receive_logits");
+    HX_REQUIRE(feed->temperature >= 0 && feed->temperature <= 1e6F && feed->top_k >= 0,
+               "temperature must be from 0 to 1e6, and top_k not negative");
+    HX_REQUIRE(feed->top_p >= 0 && feed->top_p <= 1 && feed->min_p >= 0 && feed->min_p <= 1,
+               "top_p and min_p must be from 0 to 1");
+    return HX_OK;
+}
+
+/* The caller's array has the stride of the caller's version of the struct. */
+static hx_status read_feeds(hx_engine *engine, const hx_feed *feeds, int64_t count) {
+    HX_REQUIRE(count > 0 && count <= engine->plan.sequences,
+               "a step got %" PRId64 " feeds; the engine has %" PRId64 " sequences", count,
+               engine->plan.sequences);
+    memset(engine->is_fed, 0, (size_t)engine->plan.sequences * sizeof *engine->is_fed);
+    const char *given = (const char *)feeds;
+    for (int64_t i = 0; i < count; i++) {
+        hx_feed *feed = &engine->feeds[i];
+        HX_TRY(hx_read_args(feed, sizeof *feed, given, "hx_feed"));
+        HX_TRY(check_feed(engine, feed));
+        engine->is_fed[feed->sequence] = true;
+        given += feed->size;
+    }
+    return HX_OK;
+}
+
+static hx_status check_room(const hx_engine *engine, const hx_batch_shape *shape) {
+    HX_REQUIRE(shape->tokens <= engine->plan.batch,
+               "a step got %" PRId64 " tokens, and the engine's batch is %" PRId64, shape->tokens,
+               engine->plan.batch);
+    int64_t needed = 0;
+    for (const hx_feed *feed = engine->feeds; feed < engine->feeds + shape->sequences; feed++) {
+        const int64_t length = engine->pages.lengths[feed->sequence];
+        needed += hx_pages_for(length + feed->count) - hx_pages_for(length);
+    }
+    if (needed > engine->pages.free_count) {
+        return HX_FAIL(HX_ERROR_FULL,
+                       "the step needs %" PRId64 " more pages of the cache, and %" PRId64
+                       " are free; truncate a sequence",
+                       needed, engine->pages.free_count);
+    }
+    return HX_OK;
+}
+
+/* ---- Shape ---------------------------------------------------------------------------------- */
+
+static int64_t outputs_of(const hx_feed *feed) {
+    return hx_max(feed->logit_rows, feed->sampled != NULL);
+}
+
+static bool suits_graph(const hx_engine *engine, const hx_batch_shape *shape) {
+    return engine->queue->backend->device->begin_graph && shape->tokens <= MAX_GRAPH_TOKENS;
+}
+
+/* A loose bound lets many steps share a shape. It ignores `no_graphs`, so that switching graphs
+ * off changes no result. */
+static int64_t bound_on_keys(const hx_engine *engine, const hx_batch_shape *shape) {
+    int64_t bound = shape->max_keys;
+    if (suits_graph(engine, shape)) {
+        for (bound = LEAST_GRAPH_KEYS; bound < shape->max_keys; bound *= 2) {
+        }
+    }
+    return hx_round_up(hx_min(bound, engine->plan.context), HX_PAGE_TOKENS);
+}
+
+static hx_work_shape shape_of_feeds(const hx_engine *engine, int64_t count) {
+    hx_work_shape shape = {.batch.sequences = count};
+    hx_batch_shape *batch = &shape.batch;
+    for (const hx_feed *feed = engine->feeds; feed < engine->feeds + count; feed++) {
+        const int64_t keys = engine->pages.lengths[feed->sequence] + feed->count;
+        batch->tokens += feed->count;
+        batch->max_queries = hx_max(batch->max_queries, feed->count);
+        batch->max_keys = hx_max(batch->max_keys, keys);
+        batch->outputs += outputs_of(feed);
+        shape.samples |= feed->sampled != NULL;
+        shape.returns_logits |= feed->logit_rows > 0;
+    }
+    batch->max_keys = bound_on_keys(engine, batch);
+    return shape;
+}
+
+/* ---- Input ---------------------------------------------------------------------------------- */
+
+hx_step_input hx_lay_out_input(const hx_batch_shape *shape, hx_arena *arena) {
+    const int64_t table_entries = shape->sequences * hx_pages_for(shape->max_keys);
+    hx_step_input input;
+    input.batch.tokens = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
+    input.batch.positions = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
+    input.batch.cache_slots = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
+    input.batch.query_starts = HX_ARENA_ARRAY(arena, int32_t, shape->sequences + 1);
+    input.batch.key_counts = HX_ARENA_ARRAY(arena, int32_t, shape->sequences);
+    input.batch.page_table = HX_ARENA_ARRAY(arena, int32_t, table_entries);
+    input.batch.output_rows = HX_ARENA_ARRAY(arena, int32_t, shape->outputs);
+    input.temperature = HX_ARENA_ARRAY(arena, float, shape->outputs);
+    input.top_k = HX_ARENA_ARRAY(arena, int32_t, shape->outputs);
+    input.top_p = HX_ARENA_ARRAY(arena, float, shape->outputs);
+    input.min_p = HX_ARENA_ARRAY(arena, float, shape->outputs);
+    input.seeds = HX_ARENA_ARRAY(arena, uint64_t, shape->outputs);
+    input.offsets = HX_ARENA_ARRAY(arena, uint64_t, shape->outputs);
+    return input;
+}
+
+/* The sequence has already grown by the feed's tokens. */
+static void write_tokens(const step *s, const hx_batch *batch, int64_t index) {
+    const hx_feed *feed = &s->engine->feeds[index];
+    const int32_t *pages = hx_pages_of(&s->engine->pages, feed->sequence);
+    const int64_t length = s->engine->pages.lengths[feed->sequence];
+    const int64_t start = batch->query_starts[index];
+    for (int64_t i = 0; i < feed->count; i++) {
+        const int32_t position = (int32_t)(length - feed->count + i);
+        batch->tokens[start + i] = feed->tokens[i];
+        batch->positions[start + i] = position;
+        batch->cache_slots[start + i] =
+            pages[position / HX_PAGE_TOKENS] * HX_PAGE_TOKENS + position % HX_PAGE_TOKENS;
+    }
+    batch->query_starts[index + 1] = (int32_t)(start + feed->count);
+    batch->key_counts[index] = (int32_t)length;
+    memcpy(batch->page_table + index * hx_pages_for(s->shape.batch.max_keys), pages,
+           (size_t)hx_pages_for(length) * sizeof *pages);
+}
+
+static void write_outputs(const step *s, const hx_step_input *input, int64_t index, int64_t first) {
+    const hx_feed *feed = &s->engine->feeds[index];
+    const int64_t end = first + outputs_of(feed);
+    for (int64_t i = first; i < end; i++) {
+        const bool sampled = feed->sampled && i == end - 1;
+        s->engine->outputs[i] = (hx_output){feed, sampled, feed->logit_rows > 0};
+        input->batch.output_rows[i] = input->batch.query_starts[index + 1] - (int32_t)(end - i);
+        input->temperature[i] = sampled ? feed->temperature : 0;
+        input->top_k[i] = feed->top_k;
+        input->top_p[i] = feed->top_p == 0 ? 1 : feed->top_p;
+        input->min_p[i] = feed->min_p;
+        input->seeds[i] = feed->seed;
+        input->offsets[i] = (uint64_t)input->batch.key_counts[index];
+    }
+}
+
+static void write_input(const step *s) {
+    hx_arena arena = s->engine->host.input;
+    const hx_step_input input = hx_lay_out_input(&s->shape.batch, &arena);
+    memset(arena.base, 0, arena.used);
+    int64_t outputs = 0;
+    for (int64_t i = 0; i < s->shape.batch.sequences; i++) {
+        write_tokens(s, &input.batch, i);
+        write_outputs(s, &input, i, outputs);
+        outputs += outputs_of(&s->engine->feeds[i]);
+    }
+}
+
+/* ---- Running -------------------------------------------------------------------------------- */
+
+static int64_t outputs_in_launch(const step *s) {
+    return hx_min(s->shape.batch.outputs - s->shape.first_output, s->engine->logit_rows);
+}
+
+static hx_status enqueue_sampling(const step *s, const hx_step_input *input) {
+    const hx_engine *engine = s->engine;
+    const int64_t first = s->shape.first_output;
+    const hx_sample_logits_args args = {
+        .size = sizeof args,
+        .logits = engine->device.logits,
+        .rows = outputs_in_launch(s),
+        .vocabulary = engine->model->info.vocabulary,
+        .temperature = input->temperature + first,
+        .top_k = input->top_k + first,
+        .top_p = input->top_p + first,
+        .min_p = input->min_p + first,
+        .random = {.row_seeds = input->seeds + first, .row_offsets = input->offsets + first},
+        .tokens = engine->device.sampled,
+    };
+    HX_TRY(hx_sample_logits(engine->queue, &args));
+    return hx_copy(engine->queue, engine->host.sampled, engine->device.sampled,
+                   (size_t)args.rows * sizeof(int32_t));
+}
+
+/* Depends on the step's shape alone, so that a graph of it serves any step of that shape. */
+static hx_status enqueue(void *context) {
+    const step *s = context;
+    const hx_engine *engine = s->engine;
+    hx_arena arena = engine->device.input;
+    const hx_step_input input = hx_lay_out_input(&s->shape.batch, &arena);
+    hx_pass pass = {
+        .model = engine->model,
+        .queue = engine->queue,
+        .addresses = engine->placement.addresses,
+        .caches = engine->placement.caches,
+        .activations = engine->activations,
+        .shape = s->shape.batch,
+        .batch = input.batch,
+    };
+    if (s->shape.first_output == 0) {
+        HX_TRY(hx_copy(engine->queue, arena.base, engine->host.input.base, arena.used));
+        HX_TRY(hx_model_forward(&pass));
+    }
+    const int64_t rows = outputs_in_launch(s);
+    HX_TRY(hx_model_logits(&pass, s->shape.first_output, rows, engine->device.logits));
+    if (s->shape.samples) {
+        HX_TRY(enqueue_sampling(s, &input));
+    }
+    const int64_t values = s->shape.returns_logits ? rows * engine->model->info.vocabulary : 0;
+    return hx_copy(engine->queue, engine->host.logits, engine->device.logits,
+                   (size_t)values * sizeof(float));
+}
+
+static hx_status deliver(const step *s) {
+    const hx_engine *engine = s->engine;
+    for (int64_t row = 0; row < outputs_in_launch(s); row++) {
+        const hx_output *output = &engine->outputs[s->shape.first_output + row];
+        if (output->returns_logits) {
+            const float *logits = engine->host.logits + row * engine->model->info.vocabulary;
+            HX_TRY(output->feed->receive_logits(output->feed->receiver, logits));
+        }
+        if (output->sampled) {
+            *output->feed->sampled = engine->host.sampled[row];
+        }
+    }
+    return HX_OK;
+}
+
+static hx_status run(step *s) {
+    hx_engine *engine = s->engine;
+    const bool wants_graph = !engine->no_graphs && suits_graph(engine, &s->shape.batch);
+    write_input(s);
+    do {
+        HX_TRY(hx_launch(&engine->launcher, &(hx_work){s->shape, wants_graph, enqueue, s}));
+        HX_TRY(deliver(s));
+        s->shape.first_output += engine->logit_rows;
+    } while (s->shape.first_output < s->shape.batch.outputs);
+    return HX_OK;
+}
+
+static void move_lengths(hx_engine *engine, int64_t count, int64_t direction) {
+    for (const hx_feed *feed = engine->feeds; feed < engine->feeds + count; feed++) {
+        const int64_t length = engine->pages.lengths[feed->sequence];
+        hx_pages_resize(&engine->pages, feed->sequence, length + direction * feed->count);
+    }
+}
+
+hx_status hx_engine_step(hx_engine *engine, const hx_feed *feeds, int64_t count) {
+    HX_REQUIRE(engine, "the engine is NULL");
+    if (count == 0) {
+        return HX_OK;
+    }
+    HX_TRY(read_feeds(engine, feeds, count));
+    step s = {engine, shape_of_feeds(engine, count)};
+    HX_TRY(check_room(engine, &s.shape.batch));
+    move_lengths(engine, count, 1);
+    const hx_status status = run(&s);
+    if (status != HX_OK) {
+        move_lengths(engine, count, -1);
+    }
+    return status;
+}

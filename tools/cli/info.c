@@ -1,0 +1,127 @@
+/* `hexpert info`: the devices, and what a model is and needs. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "cli/session.h"
+#include "format/format.h"
+#include "model/model.h"
+
+typedef struct size_text {
+    char text[32];
+} size_text;
+
+static size_text in_units(int64_t bytes) {
+    static const char *const UNITS[] = {"KiB", "MiB", "GiB"};
+    size_t unit = 0;
+    double value = (double)bytes / 1024;
+    for (; value >= 1024 && unit + 1 < HX_COUNT_OF(UNITS); unit++) {
+        value /= 1024;
+    }
+    size_text size;
+    snprintf(size.text, sizeof size.text, "%.1f %s", value, UNITS[unit]);
+    return size;
+}
+
+static void print_device(const hx_queue_info *device, bool in_use) {
+    const bool cpu = device->device == HX_DEVICE_CPU;
+    printf("%-14s%s%s\n", cpu ? "CPU" : "CUDA", device->name, in_use ? " (in use)" : "");
+    if (cpu) {
+        printf("  threads     %d\n", device->threads);
+    }
+    printf("  tier        %s (of", device->tier);
+    for (int32_t i = 0; hx_tier_name(device->device, i); i++) {
+        printf("%s %s", i ? "," : "", hx_tier_name(device->device, i));
+    }
+    printf(")\n  memory      %s free", in_units((int64_t)device->free_memory).text);
+    printf(" of %s\n", in_units((int64_t)device->total_memory).text);
+}
+
+static void print_other_device(const hx_session *session) {
+    const bool cpu = session->processor.device != HX_DEVICE_CPU;
+    const hx_queue_args args = {.size = sizeof args,
+                                .device = cpu ? HX_DEVICE_CPU : HX_DEVICE_CUDA};
+    hx_queue_info device = {.size = sizeof device};
+    hx_queue *queue = NULL;
+    if (hx_queue_create(&args, &queue) == HX_OK && hx_queue_describe(queue, &device) == HX_OK) {
+        print_device(&device, false);
+    } else {
+        printf("%-14snot available: %s\n", cpu ? "CPU" : "CUDA", hx_last_error());
+    }
+    hx_queue_destroy(queue);
+}
+
+static void print_shape(const hx_model_info *shape) {
+    printf("Model         %s\n", shape->architecture);
+    printf("  parameters  %.1f million\n", (double)shape->parameters / 1e6);
+    printf("  layers      %" PRId64 " of width %" PRId64 "\n", shape->layers, shape->width);
+    printf("  heads       %" PRId64 " query and %" PRId64 " key-value, of size %" PRId64 "\n",
+           shape->heads, shape->kv_heads, shape->head_size);
+    if (shape->experts > 0) {
+        printf("  experts     %" PRId64 " of %" PRId64 " per token, of width %" PRId64 "\n",
+               shape->experts_used, shape->experts, shape->hidden_width);
+    } else {
+        printf("  hidden      %" PRId64 "\n", shape->hidden_width);
+    }
+    printf("  vocabulary  %" PRId64 "\n", shape->vocabulary);
+    printf("  context     %" PRId64 "\n", shape->context);
+}
+
+static void print_formats(const hx_model *model) {
+    puts("Formats");
+    for (const hx_format *format = hx_formats; format < hx_formats + hx_format_count; format++) {
+        int64_t tensors = 0;
+        int64_t bytes = 0;
+        for (int64_t i = 0; i < model->piece_count; i++) {
+            tensors += model->pieces[i]->type == format->type;
+            bytes += model->pieces[i]->type == format->type ? model->pieces[i]->bytes : 0;
+        }
+        if (tensors > 0) {
+            printf("  %-12s%s in %" PRId64 " tensor%s\n", format->name, in_units(bytes).text,
+                   tensors, tensors == 1 ? "" : "s");
+        }
+    }
+}
+
+static void print_memory(const hx_engine_info *plan) {
+    printf("Memory        %s\n",
+           in_units(plan->weight_bytes + plan->cache_bytes + plan->buffer_bytes).text);
+    printf("  weights     %s\n", in_units(plan->weight_bytes).text);
+    printf("  cache       %s for %" PRId64 " tokens in %s\n", in_units(plan->cache_bytes).text,
+           plan->context, hx_type_name(plan->cache_type));
+    printf("  buffers     %s for steps of %" PRId64 " tokens\n", in_units(plan->buffer_bytes).text,
+           plan->batch);
+}
+
+static hx_status describe(hx_session *session) {
+    HX_TRY(hx_session_open(session));
+    hx_engine_info plan = {.size = sizeof plan};
+    if (session->model) {
+        const hx_engine_args args = hx_session_engine_args(session, 0);
+        HX_TRY(hx_engine_plan(&args, &plan));
+    }
+    printf("hexpert %s\n", hx_version());
+    print_device(&session->processor, true);
+    print_other_device(session);
+    if (session->model) {
+        print_shape(&session->shape);
+        print_formats(session->model);
+        print_memory(&plan);
+    }
+    return HX_OK;
+}
+
+static hx_status run(const hx_call *call) {
+    hx_session session = {0};
+    const hx_option options[] = {hx_model_option(&session, false), {0}};
+    hx_session_parse(&session, call, options);
+    const hx_status status = describe(&session);
+    hx_session_close(&session);
+    return status;
+}
+
+const hx_command hx_info_command = {
+    .name = "info",
+    .summary = "Show the devices, and a model's shape, formats and memory needs",
+    .example = "hexpert info model.gguf --ctx 8192 --kv q8_0",
+    .run = run,
+};

@@ -1,0 +1,161 @@
+#include "cli/session.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "hub/resolve.h"
+
+hx_option hx_model_option(hx_session *session, bool required) {
+    return (hx_option){
+        .name = "MODEL",
+        .help = "a GGUF file, a folder of safetensors, or owner/name[:quant] on Hugging Face",
+        .required = required,
+        .text = &session->model_name,
+    };
+}
+
+void hx_session_parse(hx_session *session, const hx_call *call, const hx_option *own) {
+    const hx_option common[] = {
+        {"--device", .value = "auto|cpu|cuda", .choice = &session->device,
+         .help = "where to run (default: CUDA if there is a GPU)"},
+        {"--threads", 't', "N", .integer = &session->threads, .min = 1, .max = 1024,
+         .help = "CPU threads (default: what the affinity mask and cgroup allow)"},
+        {"--ctx", .value = "N", .integer = &session->context, .min = 1, .max = 1 << 24,
+         .help = "tokens of context (default: what the command needs)"},
+        {"--kv", .value = "f16|q8_0|q4_0", .choice = &session->cache,
+         .help = "format of the cached keys and values (default f16)"},
+        {"--batch", .value = "N", .integer = &session->batch, .min = 1, .max = 1 << 16,
+         .help = "tokens per step (default: 512 on the CPU, 4096 on CUDA)"},
+        {"--cpu-tier", .value = "NAME", .text = &session->cpu_tier,
+         .help = "force a tier of CPU kernels; `hexpert info` lists them"},
+        {"--cuda-tier", .value = "NAME", .text = &session->cuda_tier,
+         .help = "force a tier of CUDA kernels"},
+        {"--no-graphs", .flag = &session->no_graphs,
+         .help = "launch CUDA kernels one by one, as profilers prefer"},
+        {0},
+    };
+    hx_parse_options(call, own, common);
+}
+
+/* Under `--device auto`, naming a tier for one device alone picks that device. */
+static hx_device chosen_device(const hx_session *session) {
+    static const hx_device DEVICES[] = {HX_DEVICE_AUTO, HX_DEVICE_CPU, HX_DEVICE_CUDA};
+    if (DEVICES[session->device] != HX_DEVICE_AUTO || (!session->cpu_tier && !session->cuda_tier)) {
+        return DEVICES[session->device];
+    }
+    if (session->cpu_tier && session->cuda_tier) {
+        return hx_tier_name(HX_DEVICE_CUDA, 0) ? HX_DEVICE_CUDA : HX_DEVICE_CPU;
+    }
+    return session->cuda_tier ? HX_DEVICE_CUDA : HX_DEVICE_CPU;
+}
+
+hx_status hx_session_open(hx_session *session) {
+    const hx_device device = chosen_device(session);
+    const hx_queue_args args = {
+        .size = sizeof args,
+        .device = device,
+        .threads = (int32_t)session->threads,
+        .tier = device == HX_DEVICE_CUDA ? session->cuda_tier : session->cpu_tier,
+    };
+    HX_TRY(hx_queue_create(&args, &session->queue));
+    session->processor.size = sizeof session->processor;
+    HX_TRY(hx_queue_describe(session->queue, &session->processor));
+    if (!session->model_name) {
+        return HX_OK;
+    }
+    char *path = NULL;
+    HX_TRY(hx_resolve_model(session->model_name, &path));
+    const hx_status status = hx_model_open(path, &session->model);
+    free(path);
+    HX_TRY(status);
+    session->shape.size = sizeof session->shape;
+    return hx_model_describe(session->model, &session->shape);
+}
+
+hx_engine_args hx_session_engine_args(const hx_session *session, int64_t context) {
+    static const hx_type CACHES[] = {HX_F16, HX_Q8_0, HX_Q4_0};
+    return (hx_engine_args){
+        .size = sizeof(hx_engine_args),
+        .model = session->model,
+        .queue = session->queue,
+        .context = session->context ? session->context : context,
+        .cache_type = CACHES[session->cache],
+        .batch = session->batch,
+        .no_graphs = session->no_graphs,
+    };
+}
+
+hx_status hx_session_start(hx_session *session, hx_engine_args args) {
+    HX_TRY(hx_engine_create(&args, &session->engine));
+    session->plan.size = sizeof session->plan;
+    HX_TRY(hx_engine_describe(session->engine, &session->plan));
+    if (session->plan.context > session->shape.context) {
+        fprintf(stderr,
+                "warning: the context of %" PRId64 " tokens is beyond the %" PRId64
+                " that the model was trained for\n",
+                session->plan.context, session->shape.context);
+    }
+    return HX_OK;
+}
+
+hx_status hx_session_feed(const hx_session *session, hx_feed feed) {
+    const int64_t total = hx_sequence_length(session->engine, feed.sequence) + feed.count;
+    if (total > session->plan.context) {
+        return HX_FAIL(HX_ERROR_FULL,
+                       "%" PRId64 " tokens don't fit the context of %" PRId64
+                       "; use a larger --ctx",
+                       total, session->plan.context);
+    }
+    feed.size = sizeof feed;
+    for (int64_t done = 0; done < feed.count; done += session->plan.batch) {
+        hx_feed part = feed;
+        part.tokens += done;
+        part.count = hx_min(feed.count - done, session->plan.batch);
+        const int64_t later = feed.count - done - part.count;
+        part.logit_rows = hx_min(hx_max(feed.logit_rows - later, 0), part.count);
+        part.sampled = later == 0 ? feed.sampled : NULL;
+        HX_TRY(hx_engine_step(session->engine, &part, 1));
+    }
+    return HX_OK;
+}
+
+void hx_session_close(hx_session *session) {
+    hx_engine_destroy(session->engine);
+    hx_model_close(session->model);
+    hx_queue_destroy(session->queue);
+}
+
+hx_status hx_session_tokenize(const hx_session *session, const char *text, const char *path,
+                              bool parse_control, int32_t **tokens, int64_t *count) {
+    char *contents = NULL;
+    size_t length = text ? strlen(text) : 0;
+    if (!text) {
+        HX_TRY(hx_read_text_file(path, &contents, &length));
+    }
+    const hx_tokenize_args args = {
+        .size = sizeof args,
+        .text = text ? text : contents,
+        .length = length,
+        .parse_control = parse_control,
+    };
+    const hx_status status = hx_tokenize(session->model, &args, tokens, count);
+    free(contents);
+    return status;
+}
+
+hx_status hx_check_sampled(int32_t token) {
+    if (token < 0) {
+        return HX_FAIL(HX_ERROR_DATA,
+                       "the model's logits are not numbers; its weights may be damaged");
+    }
+    return HX_OK;
+}
+
+double hx_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}

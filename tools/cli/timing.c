@@ -1,0 +1,167 @@
+#include "cli/timing.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernel/backend.h"
+#include "kernel/random.h"
+
+/* ---- Bandwidth ------------------------------------------------------------------------------ */
+
+static hx_status fastest_read(hx_queue *queue, const void *memory, size_t bytes, double *rate) {
+    enum { TRIALS = 6 };
+    const int passes = queue->device == HX_DEVICE_CPU ? 1 : 16; /* to outweigh a GPU's latency */
+    *rate = 0;
+    for (int trial = 0; trial < TRIALS; trial++) {
+        const double start = hx_seconds();
+        for (int pass = 0; pass < passes; pass++) {
+            HX_TRY(queue->backend->read_through(queue, memory, bytes));
+        }
+        HX_TRY(hx_queue_wait(queue));
+        *rate = fmax(*rate, (double)bytes * passes / (hx_seconds() - start));
+    }
+    return HX_OK;
+}
+
+hx_status hx_measure_bandwidth(const hx_session *session, double *bandwidth) {
+    const bool cpu = session->processor.device == HX_DEVICE_CPU;
+    const int64_t free_mib = (int64_t)(session->processor.free_memory >> 20);
+    const size_t bytes = (size_t)hx_max(hx_min(cpu ? 384 : 2048, free_mib / 2), 1) << 20;
+    void *memory = NULL;
+    HX_TRY(hx_alloc(session->queue, bytes, &memory));
+    if (cpu) {
+        memset(memory, 1, bytes); /* untouched pages are all one page of zeros, which is cached */
+    }
+    const hx_status status = fastest_read(session->queue, memory, bytes, bandwidth);
+    hx_free(session->queue, memory);
+    return status;
+}
+
+/* ---- Traffic -------------------------------------------------------------------------------- */
+
+/* What a step must read: the dense weights, the experts that its tokens are expected to name
+ * between them if routing is even, and the cache. */
+static double step_bytes(const hx_session *session, int64_t tokens, int64_t cached_tokens) {
+    const hx_model_info *shape = &session->shape;
+    const double chance = shape->experts ? (double)shape->experts_used / (double)shape->experts : 0;
+    const double expert_share = 1 - pow(1 - chance, (double)tokens);
+    const double cache_share = (double)cached_tokens / (double)session->plan.cache_tokens;
+    return (double)shape->dense_bytes + expert_share * (double)shape->expert_bytes +
+           cache_share * (double)session->plan.cache_bytes;
+}
+
+static double bytes_per_token(const hx_session *session, const hx_timing *timing) {
+    const int64_t stride = timing->decode ? 1 : session->plan.batch;
+    double bytes = 0;
+    for (int64_t done = 0; done < timing->tokens; done += stride) {
+        const int64_t count = hx_min(stride, timing->tokens - done);
+        bytes += step_bytes(session, count * timing->sequences,
+                            (timing->depth + done + count) * timing->sequences);
+    }
+    return bytes / (double)(timing->tokens * timing->sequences);
+}
+
+/* ---- Runs ----------------------------------------------------------------------------------- */
+
+typedef struct trial {
+    const hx_session *session;
+    const hx_timing *timing;
+    int32_t *tokens; /* room for the depth, the prompt, or one token of each sequence */
+    hx_feed *feeds;
+} trial;
+
+/* Varied, so that the router spreads them, yet the same in each run, so that the warm-up brings in
+ * every page that the timed runs touch. */
+static void fill_tokens(const trial *t, int64_t sequence, int64_t first, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        const uint64_t random = hx_random_mix(hx_random_mix(0, sequence), first + i);
+        t->tokens[i] = (int32_t)(random % (uint64_t)t->session->shape.vocabulary);
+    }
+}
+
+static hx_feed sampling_feed(int64_t sequence, int32_t *token) {
+    return (hx_feed){
+        .size = sizeof(hx_feed),
+        .sequence = sequence,
+        .tokens = token,
+        .count = 1,
+        .sampled = token,
+        .temperature = 1,
+        .top_p = 0.9F,
+        .seed = (uint64_t)sequence,
+    };
+}
+
+/* Keeps what an earlier case left in the cache, as far as it can. */
+static hx_status go_to_depth(const trial *t) {
+    hx_engine *engine = t->session->engine;
+    for (int64_t i = 0; i < t->session->plan.sequences; i++) {
+        const int64_t kept = hx_min(hx_sequence_length(engine, i), t->timing->depth);
+        HX_TRY(hx_sequence_truncate(engine, i, kept));
+    }
+    for (int64_t i = 0; i < t->timing->sequences; i++) {
+        const int64_t length = hx_sequence_length(engine, i);
+        const hx_feed feed = {
+            .sequence = i, .tokens = t->tokens, .count = t->timing->depth - length};
+        fill_tokens(t, i, length, feed.count);
+        HX_TRY(hx_session_feed(t->session, feed));
+    }
+    return HX_OK;
+}
+
+static hx_status prefill(const trial *t) {
+    hx_feed feed = sampling_feed(0, t->tokens);
+    feed.count = t->timing->tokens;
+    HX_TRY(hx_session_feed(t->session, feed));
+    return hx_check_sampled(*feed.sampled);
+}
+
+static hx_status decode(const trial *t) {
+    for (int64_t i = 0; i < t->timing->sequences; i++) {
+        t->feeds[i] = sampling_feed(i, &t->tokens[i]);
+    }
+    for (int64_t step = 0; step < t->timing->tokens; step++) {
+        HX_TRY(hx_engine_step(t->session->engine, t->feeds, t->timing->sequences));
+        for (int64_t i = 0; i < t->timing->sequences; i++) {
+            HX_TRY(hx_check_sampled(t->tokens[i]));
+        }
+    }
+    return HX_OK;
+}
+
+static hx_status time_runs(const trial *t, int64_t runs, hx_timing *timing) {
+    double sum = 0;
+    double squares = 0;
+    for (int64_t run = -1; run < runs; run++) {
+        HX_TRY(go_to_depth(t));
+        fill_tokens(t, 0, timing->depth, timing->decode ? timing->sequences : timing->tokens);
+        const double start = hx_seconds();
+        HX_TRY(timing->decode ? decode(t) : prefill(t));
+        const double rate = (double)(timing->tokens * timing->sequences) / (hx_seconds() - start);
+        if (run >= 0) {
+            sum += rate;
+            squares += rate * rate;
+        }
+    }
+    timing->rate = sum / (double)runs;
+    timing->deviation = sqrt(fmax(squares - sum * timing->rate, 0) / (double)hx_max(runs - 1, 1));
+    timing->bytes_per_token = bytes_per_token(t->session, timing);
+    return HX_OK;
+}
+
+hx_status hx_time_model(const hx_session *session, int64_t runs, hx_timing *timing) {
+    const trial t = {
+        .session = session,
+        .timing = timing,
+        .tokens =
+            calloc((size_t)(timing->depth + timing->tokens + timing->sequences), sizeof(int32_t)),
+        .feeds = calloc((size_t)timing->sequences, sizeof(hx_feed)),
+    };
+    const hx_status status = t.tokens && t.feeds
+                                 ? time_runs(&t, runs, timing)
+                                 : HX_FAIL(HX_ERROR_MEMORY, "no memory for the benchmark's tokens");
+    free(t.tokens);
+    free(t.feeds);
+    return status;
+}

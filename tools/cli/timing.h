@@ -1,0 +1,25 @@
+/* The measurements of `hexpert bench`. */
+#ifndef HX_CLI_TIMING_H
+#define HX_CLI_TIMING_H
+
+#include "cli/session.h"
+
+/* Prefill feeds `tokens` to one sequence. Decode samples `tokens` for each of `sequences`. */
+typedef struct hx_timing {
+    bool decode;
+    int64_t tokens;
+    int64_t depth; /* how many tokens each sequence holds beforehand */
+    int64_t sequences;
+
+    double rate;      /* tokens a second over all sequences: the mean of the runs */
+    double deviation; /* their standard deviation */
+    double bytes_per_token;
+} hx_timing;
+
+/* Fills in the second half of `timing`, from `runs` runs after one to warm up. */
+hx_status hx_time_model(const hx_session *session, int64_t runs, hx_timing *timing);
+
+/* How many bytes a second the device can read from its memory. */
+hx_status hx_measure_bandwidth(const hx_session *session, double *bandwidth);
+
+#endif
