@@ -86,24 +86,42 @@ static void rotate_and_store(hx_pass *pass, const hx_attention_block *block) {
 
 static void attend(hx_pass *pass, const hx_layer_cache *cache) {
     const hx_model_info *info = &pass->model->info;
-    HX_RUN(pass, hx_attention, .q = qkv_view(pass, 0), .k = cache->k, .v = cache->v,
-           .output = heads_view(pass, pass->activations.attended, info->heads, 0),
-           .heads = info->heads, .kv_heads = info->kv_heads, .key_size = info->head_size,
-           .value_size = info->head_size, .sequences = pass->shape.sequences,
-           .max_queries = pass->shape.max_queries, .max_keys = pass->shape.max_keys,
-           .query_starts = pass->batch.query_starts, .total_queries = pass->shape.tokens,
-           .key_counts = pass->batch.key_counts, .page_table = pass->batch.page_table,
-           .pages_per_sequence = pass->shape.max_keys / HX_PAGE_TOKENS, .page_size = HX_PAGE_TOKENS,
-           .causal = true, .scale = pass->model->scales.attention);
+    HX_RUN(pass, hx_attention,
+           {
+               .q = qkv_view(pass, 0),
+               .k = cache->k,
+               .v = cache->v,
+               .output = heads_view(pass, pass->activations.attended, info->heads, 0),
+               .heads = info->heads,
+               .kv_heads = info->kv_heads,
+               .key_size = info->head_size,
+               .value_size = info->head_size,
+               .sequences = pass->shape.sequences,
+               .max_queries = pass->shape.max_queries,
+               .max_keys = pass->shape.max_keys,
+               .query_starts = pass->batch.query_starts,
+               .total_queries = pass->shape.tokens,
+               .key_counts = pass->batch.key_counts,
+               .page_table = pass->batch.page_table,
+               .pages_per_sequence = pass->shape.max_keys / HX_PAGE_TOKENS,
+               .page_size = HX_PAGE_TOKENS,
+               .causal = true,
+               .scale = pass->model->scales.attention,
+           });
 }
 
 void hx_grouped_query_attention(hx_pass *pass, const hx_attention_block *block) {
     const hx_model *model = pass->model;
     HX_RUN(pass, hx_matmul,
-           .weights = {hx_linear_view(pass, block->q), hx_linear_view(pass, block->k),
-                       hx_linear_view(pass, block->v)},
-           .columns = model->info.width, .tokens = pass->rows, .input = hx_rows(pass->residual),
-           .input_norm = hx_norm_view(pass, block->norm), .output = hx_rows(pass->activations.qkv));
+           {
+               .weights = {hx_linear_view(pass, block->q), hx_linear_view(pass, block->k),
+                           hx_linear_view(pass, block->v)},
+               .columns = model->info.width,
+               .tokens = pass->rows,
+               .input = hx_rows(pass->residual),
+               .input_norm = hx_norm_view(pass, block->norm),
+               .output = hx_rows(pass->activations.qkv),
+           });
     rotate_and_store(pass, block);
 
     const bool last = block->layer == model->info.layers - 1;
@@ -116,8 +134,14 @@ void hx_grouped_query_attention(hx_pass *pass, const hx_attention_block *block) 
         hx_pick_outputs(pass, pass->activations.attended, block->output.weight->columns, attended);
         hx_keep_only_outputs(pass);
     }
-    HX_RUN(pass, hx_matmul, .weights = {hx_linear_view(pass, block->output)},
-           .columns = block->output.weight->columns, .tokens = pass->rows,
-           .input = hx_rows(attended), .output = hx_rows(pass->residual),
-           .output_scale = model->scales.residual, .accumulate = true);
+    HX_RUN(pass, hx_matmul,
+           {
+               .weights = {hx_linear_view(pass, block->output)},
+               .columns = block->output.weight->columns,
+               .tokens = pass->rows,
+               .input = hx_rows(attended),
+               .output = hx_rows(pass->residual),
+               .output_scale = model->scales.residual,
+               .accumulate = true,
+           });
 }

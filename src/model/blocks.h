@@ -39,11 +39,13 @@ void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block);
 
 /* ---- For writing blocks --------------------------------------------------------------------- */
 
-/* Issues a kernel operation, given the fields of its arguments, unless an earlier one failed. */
+/* Issues a kernel operation, given an initializer of its arguments, unless an earlier one failed.
+ */
 #define HX_RUN(pass, operation, ...)                                                               \
     do {                                                                                           \
         if ((pass)->status == HX_OK) {                                                             \
-            const operation##_args args_ = {.size = sizeof args_, __VA_ARGS__};                    \
+            operation##_args args_ = __VA_ARGS__;                                                  \
+            args_.size = sizeof args_;                                                             \
             (pass)->status = operation((pass)->queue, &args_);                                     \
         }                                                                                          \
     } while (0)

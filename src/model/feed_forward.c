@@ -51,17 +51,33 @@ static void swiglu(hx_pass *pass, const hx_feed_forward_block *block, const int3
     const int64_t experts = expert_ids ? info->experts : 1;
     const int64_t top_k = expert_ids ? info->experts_used : 1;
     HX_RUN(pass, hx_matmul,
-           .weights = {hx_linear_view(pass, block->gate), hx_linear_view(pass, block->up)},
-           .activation = HX_ACTIVATION_SILU, .columns = info->width, .experts = experts,
-           .tokens = pass->rows, .input = hx_rows(pass->residual),
-           .input_norm = hx_norm_view(pass, block->norm), .expert_ids = expert_ids, .top_k = top_k,
-           .output = hx_rows(pass->activations.hidden));
-    HX_RUN(pass, hx_matmul, .weights = {hx_linear_view(pass, block->down)},
-           .columns = block->down.weight->columns, .experts = experts, .tokens = pass->rows,
-           .input = hx_rows(pass->activations.hidden), .input_per_slot = expert_ids != NULL,
-           .expert_ids = expert_ids, .top_k = top_k, .slot_weights = slot_weights,
-           .output = hx_rows(pass->residual), .output_scale = pass->model->scales.residual,
-           .accumulate = true);
+           {
+               .weights = {hx_linear_view(pass, block->gate), hx_linear_view(pass, block->up)},
+               .activation = HX_ACTIVATION_SILU,
+               .columns = info->width,
+               .experts = experts,
+               .tokens = pass->rows,
+               .input = hx_rows(pass->residual),
+               .input_norm = hx_norm_view(pass, block->norm),
+               .expert_ids = expert_ids,
+               .top_k = top_k,
+               .output = hx_rows(pass->activations.hidden),
+           });
+    HX_RUN(pass, hx_matmul,
+           {
+               .weights = {hx_linear_view(pass, block->down)},
+               .columns = block->down.weight->columns,
+               .experts = experts,
+               .tokens = pass->rows,
+               .input = hx_rows(pass->activations.hidden),
+               .input_per_slot = expert_ids != NULL,
+               .expert_ids = expert_ids,
+               .top_k = top_k,
+               .slot_weights = slot_weights,
+               .output = hx_rows(pass->residual),
+               .output_scale = pass->model->scales.residual,
+               .accumulate = true,
+           });
 }
 
 void hx_gated_feed_forward(hx_pass *pass, const hx_feed_forward_block *block) {
@@ -71,13 +87,25 @@ void hx_gated_feed_forward(hx_pass *pass, const hx_feed_forward_block *block) {
 void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
     const hx_model *model = pass->model;
     const hx_activations *buffers = &pass->activations;
-    HX_RUN(pass, hx_matmul, .weights = {hx_linear_view(pass, block->router)},
-           .columns = model->info.width, .tokens = pass->rows, .input = hx_rows(pass->residual),
-           .input_norm = hx_norm_view(pass, block->norm),
-           .output = hx_rows(buffers->router_logits));
-    HX_RUN(pass, hx_route, .logits = buffers->router_logits, .tokens = pass->rows,
-           .experts = model->info.experts, .top_k = model->info.experts_used,
-           .scoring = HX_SCORING_SOFTMAX, .renormalize = model->renormalizes_experts,
-           .expert_ids = buffers->expert_ids, .slot_weights = buffers->slot_weights);
+    HX_RUN(pass, hx_matmul,
+           {
+               .weights = {hx_linear_view(pass, block->router)},
+               .columns = model->info.width,
+               .tokens = pass->rows,
+               .input = hx_rows(pass->residual),
+               .input_norm = hx_norm_view(pass, block->norm),
+               .output = hx_rows(buffers->router_logits),
+           });
+    HX_RUN(pass, hx_route,
+           {
+               .logits = buffers->router_logits,
+               .tokens = pass->rows,
+               .experts = model->info.experts,
+               .top_k = model->info.experts_used,
+               .scoring = HX_SCORING_SOFTMAX,
+               .renormalize = model->renormalizes_experts,
+               .expert_ids = buffers->expert_ids,
+               .slot_weights = buffers->slot_weights,
+           });
     swiglu(pass, block, buffers->expert_ids, buffers->slot_weights);
 }

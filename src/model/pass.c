@@ -23,9 +23,14 @@ static float *final_residual(const hx_pass *pass) {
 }
 
 void hx_pick_outputs(hx_pass *pass, const float *source, int64_t columns, float *target) {
-    HX_RUN(pass, hx_gather, .table = {.data = source, .type = HX_F32, .rows = pass->shape.tokens},
-           .columns = columns, .row_ids = pass->batch.output_rows, .count = pass->shape.outputs,
-           .output = hx_rows(target));
+    HX_RUN(pass, hx_gather,
+           {
+               .table = {.data = source, .type = HX_F32, .rows = pass->shape.tokens},
+               .columns = columns,
+               .row_ids = pass->batch.output_rows,
+               .count = pass->shape.outputs,
+               .output = hx_rows(target),
+           });
 }
 
 void hx_keep_only_outputs(hx_pass *pass) {
@@ -41,9 +46,15 @@ hx_status hx_model_forward(hx_pass *pass) {
     pass->residual = pass->activations.residual;
     pass->rows = pass->shape.tokens;
     pass->status = HX_OK;
-    HX_RUN(pass, hx_gather, .table = hx_linear_view(pass, (hx_linear){.weight = model->embedding}),
-           .columns = model->info.width, .row_ids = pass->batch.tokens, .count = pass->rows,
-           .output = hx_rows(pass->residual), .scale = model->scales.embedding);
+    HX_RUN(pass, hx_gather,
+           {
+               .table = hx_linear_view(pass, (hx_linear){.weight = model->embedding}),
+               .columns = model->info.width,
+               .row_ids = pass->batch.tokens,
+               .count = pass->rows,
+               .output = hx_rows(pass->residual),
+               .scale = model->scales.embedding,
+           });
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
         model->architecture->run_layer(pass, &model->layers[layer]);
     }
@@ -53,10 +64,15 @@ hx_status hx_model_forward(hx_pass *pass) {
 
 hx_status hx_model_logits(hx_pass *pass, int64_t first, int64_t count, float *logits) {
     const hx_model *model = pass->model;
-    HX_RUN(pass, hx_matmul, .weights = {hx_linear_view(pass, model->output)},
-           .columns = model->info.width, .tokens = count,
-           .input = hx_rows(final_residual(pass) + first * model->info.width),
-           .input_norm = hx_norm_view(pass, model->output_norm), .output = hx_rows(logits),
-           .output_scale = model->scales.logits);
+    HX_RUN(pass, hx_matmul,
+           {
+               .weights = {hx_linear_view(pass, model->output)},
+               .columns = model->info.width,
+               .tokens = count,
+               .input = hx_rows(final_residual(pass) + first * model->info.width),
+               .input_norm = hx_norm_view(pass, model->output_norm),
+               .output = hx_rows(logits),
+               .output_scale = model->scales.logits,
+           });
     return pass->status;
 }

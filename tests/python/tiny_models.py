@@ -1,0 +1,176 @@
+"""Tiny random transformers models, with every feature of their architecture switched on.
+
+`build(name, folder)` writes one as a Hugging Face folder. Rows are multiples of 256 long, so that
+every block format applies. Nothing here needs the network.
+"""
+
+import os
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+DEVICE = os.environ.get("HEXPERT_DEVICE", "cpu")
+VOCABULARY = 320
+CONTEXT = 512
+BOS, EOS = "<|begin|>", "<|endoftext|>"
+BOS_ID, EOS_ID = 0, 1
+
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+    "rms_norm_eps": 1e-2,  # large enough to show in the logits
+    "rope_theta": 5000.0,
+    "tie_word_embeddings": False,
+    "bos_token_id": BOS_ID,
+    "eos_token_id": EOS_ID,
+}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": CONTEXT // 4}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+EXPERTS = {"intermediate_size": 256, "num_local_experts": 4, "num_experts_per_tok": 2}
+
+# name: (the prefix of transformers' classes, settings)
+MODELS = {
+    "llama": ("Llama", {"rope_scaling": LLAMA3, "tie_word_embeddings": True}),
+    "llama-biases": (
+        "Llama",
+        {"rope_scaling": LINEAR, "attention_bias": True, "mlp_bias": True, "head_dim": 64},
+    ),
+    "mixtral": ("Mixtral", {**EXPERTS, "sliding_window": None}),
+    "qwen2": ("Qwen2", {"rope_scaling": YARN, "num_key_value_heads": 1}),
+    "qwen3": ("Qwen3", {"head_dim": 128, "num_attention_heads": 4, "tie_word_embeddings": True}),
+    "qwen3moe": (
+        "Qwen3Moe",
+        {
+            "rope_scaling": YARN,
+            "head_dim": 64,
+            "moe_intermediate_size": 256,
+            "num_experts": 8,
+            "num_experts_per_tok": 3,
+            "norm_topk_prob": True,
+        },
+    ),
+    "granitemoe": (
+        "GraniteMoe",
+        {
+            **EXPERTS,
+            "num_key_value_heads": 8,
+            "tie_word_embeddings": True,
+            "embedding_multiplier": 6.0,
+            "attention_multiplier": 0.125,
+            "residual_multiplier": 0.4,
+            "logits_scaling": 3.0,
+        },
+    ),
+}
+
+
+def make_tokenizer():
+    """Byte-level BPE with a few merges, which starts every text with BOS."""
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    pairs = [(a, b) for a in "Ġtae" for b in "abcdefghilmnorst"]
+    merges = pairs[: VOCABULARY - 258]
+    spellings = [BOS, EOS, *sorted(byte_level.alphabet()), *(a + b for a, b in merges)]
+    ids = {spelling: index for index, spelling in enumerate(spellings)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges))
+    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens([BOS, EOS])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single=f"{BOS} $A", special_tokens=[(BOS, BOS_ID)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token=BOS, eos_token=EOS
+    )
+
+
+def randomize(model, seed):
+    """Gives every part a say in the logits: the usual start has unit norms and zero biases."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if "norm" in name:
+            parameter.data = 1 + 0.2 * noise
+        elif name.endswith("bias"):
+            parameter.data = 0.3 * noise
+        else:
+            parameter.data = noise / 16
+
+
+def build(name, folder, **overrides):
+    """Writes the model to `folder` in F32, and returns it."""
+    prefix, settings = MODELS[name]
+    settings = {**COMMON, **settings, **overrides}
+    if "rope_scaling" in settings:
+        settings["rope_scaling"] = dict(settings["rope_scaling"])  # the config writes into it
+    config = getattr(transformers, f"{prefix}Config")(**settings)
+    model = getattr(transformers, f"{prefix}ForCausalLM")(config).eval()
+    randomize(model, seed=sum(name.encode()))
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return model
+
+
+def logits_of(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([list(ids)]), use_cache=False).logits[0].numpy()
+
+
+class RoutingMargins(torch.overrides.TorchFunctionMode):
+    """Finds, for each token, how close any router came to picking another expert."""
+
+    def __init__(self, tokens):
+        super().__init__()
+        self.least = np.full(tokens, np.inf)
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.topk, torch.Tensor.topk):
+            picked = result[0].shape[-1]
+            scores = args[0].reshape(len(self.least), -1).sort(descending=True)[0]
+            gaps = (scores[:, picked - 1] - scores[:, picked]) / scores.std(dim=1)
+            self.least = np.minimum(self.least, gaps.numpy())
+        return result
+
+
+def clear_cut_ids(model, count, seed=0):
+    """Random ids on which no router is near a tie, where rounding may rightly go either way."""
+    random = np.random.default_rng(seed)
+    ids = random.integers(2, VOCABULARY, count)
+    for _ in range(10 * count):
+        with RoutingMargins(count) as margins:
+            logits_of(model, ids)
+        close = np.flatnonzero(margins.least < 0.01)
+        if len(close) == 0:
+            return ids.tolist()
+        ids[close] = random.integers(2, VOCABULARY, len(close))
+    raise AssertionError("found no ids with clear-cut routing")
+
+
+def hexpert_logits(hexpert, model_path, ids, output, *options):
+    """Runs `hexpert logits` on the device that HEXPERT_DEVICE names."""
+    listed = ",".join(map(str, ids))
+    hexpert("logits", model_path, "--ids", listed, "-o", output, "--device", DEVICE, *options)
+    return np.load(output)
+
+
+def row_errors(actual, expected):
+    """Each position's error, relative to the spread of its logits."""
+    assert actual.shape == expected.shape
+    assert np.isfinite(actual).all()
+    assert np.isfinite(expected).all()
+    difference = actual.astype(np.float64) - expected
+    return np.sqrt((difference**2).mean(axis=-1)) / expected.std(axis=-1)
