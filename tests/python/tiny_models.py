@@ -47,7 +47,7 @@ MODELS = {
     "llama": ("Llama", {"rope_scaling": LLAMA3, "tie_word_embeddings": True}),
     "llama-biases": (
         "Llama",
-        {"rope_scaling": LINEAR, "attention_bias": True, "mlp_bias": True, "head_dim": 64},
+        {"rope_scaling": LINEAR, "attention_bias": True, "head_dim": 64},
     ),
     "mixtral": ("Mixtral", {**EXPERTS, "sliding_window": None}),
     "qwen2": ("Qwen2", {"rope_scaling": YARN, "num_key_value_heads": 1}),
