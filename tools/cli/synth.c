@@ -24,8 +24,9 @@ static hx_status run(const hx_call *call) {
     if (!hx_shape_find(shape)) {
         hx_usage_error(call, "there is no shape `%.40s`. %s will do.", shape, shapes);
     }
-    return hx_end_writing(&writing,
-                          hx_synthesize(shape, layers, writing.out_path, &writing.options));
+    const hx_status status = hx_synthesize(shape, layers, writing.out_path, &writing.options);
+    hx_progress_end(&writing.progress);
+    return status;
 }
 
 const hx_command hx_synth_command = {
