@@ -20,6 +20,9 @@ typedef struct hx_device_functions {
     hx_status (*copy)(hx_queue *queue, void *target, const void *source, size_t bytes);
     hx_status (*wait)(hx_queue *queue);
     hx_status (*memory)(const hx_queue *queue, uint64_t *total, uint64_t *available);
+    /* Has the next operation write the time at which it starts to device memory. Unlike an event,
+     * this doesn't come between two kernels, so a profile shows them as they really run. */
+    void (*clock_next)(hx_queue *queue, uint64_t *nanoseconds);
 
     /* These are NULL on a device without streams and graphs. */
     void (*set_stream)(hx_queue *queue, void *stream);

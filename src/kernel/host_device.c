@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "kernel/backend.h"
@@ -56,6 +57,13 @@ static hx_status host_memory(const hx_queue *queue, uint64_t *total, uint64_t *a
     return HX_OK;
 }
 
+static void host_clock_next(hx_queue *queue, uint64_t *nanoseconds) {
+    (void)queue;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    *nanoseconds = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
 const hx_device_functions hx_host_device = {
     .alloc = host_alloc,
     .free = host_free,
@@ -64,4 +72,5 @@ const hx_device_functions hx_host_device = {
     .copy = host_copy,
     .wait = host_wait,
     .memory = host_memory,
+    .clock_next = host_clock_next,
 };

@@ -38,10 +38,10 @@ HX_DEVICE void visit_keys(WarpAttention<Shape, BFLOAT> &warp, const Attention &j
 
 template <typename Shape, bool BFLOAT, bool WARPGROUP = false>
 __global__ void __launch_bounds__(ATTENTION_THREADS)
-    attention_kernel(const __grid_constant__ Attention job) {
+    attention_kernel(const __grid_constant__ Attention job, uint64_t *clock) {
     extern __shared__ __align__(1024) char shared[];
     AttentionBlock block(job, Shape::ROWS);
-    await_inputs();
+    await_inputs(clock);
     block.read_lengths(job);
     if (block.first_row >= block.rows) {
         return;

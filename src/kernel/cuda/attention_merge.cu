@@ -52,7 +52,8 @@ HX_DEVICE Partial merge_warp_share(const Merge &job, int row, int column) {
     return merged;
 }
 
-__global__ void __launch_bounds__(MAX_WARPS *WARP) merge_kernel(const __grid_constant__ Merge job) {
+__global__ void __launch_bounds__(MAX_WARPS *WARP)
+    merge_kernel(const __grid_constant__ Merge job, uint64_t *clock) {
     __shared__ Quad warp_values[MAX_WARPS][WARP];
     __shared__ float2 warp_weights[MAX_WARPS];
     const int row = blockIdx.x % job.rows;
@@ -60,7 +61,7 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP) merge_kernel(const __grid_con
     const int query = row / job.heads;
     char *output = hx_tensor_head(&job.output, query / job.queries_per_batch,
                                   query % job.queries_per_batch, row % job.heads);
-    await_inputs();
+    await_inputs(clock);
 
     Partial merged = merge_warp_share(job, row, column);
     warp_values[warp_id()][lane_id()] = merged.values;

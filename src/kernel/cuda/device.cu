@@ -49,6 +49,10 @@ hx_status wait(hx_queue *queue) {
     return check(cudaStreamSynchronize(gpu_of(queue).stream), "running kernels");
 }
 
+void clock_next(hx_queue *queue, uint64_t *nanoseconds) {
+    gpu_of(queue).clock = nanoseconds;
+}
+
 void set_stream(hx_queue *queue, void *stream) {
     gpu_of(queue).stream = static_cast<cudaStream_t>(stream);
 }
@@ -106,6 +110,7 @@ const hx_device_functions device_functions = {
     .copy = copy,
     .wait = wait,
     .memory = memory,
+    .clock_next = clock_next,
     .set_stream = set_stream,
     .begin_graph = begin_graph,
     .end_graph = end_graph,
@@ -117,7 +122,7 @@ hx_status launch_untyped(const hx_queue *queue, const void *kernel, const Grid &
                          const void *argument) {
     HX_REQUIRE(grid.blocks <= INT32_MAX,
                "the operation is too large for one launch; split the batch");
-    const Gpu &gpu = gpu_of(queue);
+    Gpu &gpu = gpu_of(queue);
     const DeviceScope scope(gpu.index);
     HX_TRY(allow_shared_memory(kernel, grid.shared_bytes));
 
@@ -132,7 +137,9 @@ hx_status launch_untyped(const hx_queue *queue, const void *kernel, const Grid &
         .attrs = &early_start,
         .numAttrs = gpu.hopper ? 1U : 0U,
     };
-    void *arguments[] = {const_cast<void *>(argument)};
+    uint64_t *clock = gpu.clock;
+    gpu.clock = nullptr;
+    void *arguments[] = {const_cast<void *>(argument), &clock};
     return check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
 

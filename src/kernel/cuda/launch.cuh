@@ -18,6 +18,7 @@ struct Gpu {
     bool hopper; /* the Hopper tier is in use */
     cudaStream_t stream;
     cudaStream_t own_stream;
+    uint64_t *clock; /* for the next kernel to fill */
 };
 
 inline Gpu &gpu_of(const hx_queue *queue) {
@@ -62,7 +63,7 @@ hx_status launch_untyped(const hx_queue *queue, const void *kernel, const Grid &
 /* Enqueues a kernel. On the Hopper tier it may start before the one ahead has ended, so every
  * kernel calls await_inputs() before it reads or writes memory. */
 template <typename Argument>
-hx_status launch(const hx_queue *queue, void (*kernel)(Argument), const Grid &grid,
+hx_status launch(const hx_queue *queue, void (*kernel)(Argument, uint64_t *), const Grid &grid,
                  const Argument &argument) {
     return launch_untyped(queue, reinterpret_cast<const void *>(kernel), grid, &argument);
 }

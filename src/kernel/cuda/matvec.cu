@@ -264,7 +264,7 @@ HX_DEVICE float combine_sources(const Matvec &job, const float *results,
 }
 
 __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
-    matvec_kernel(const __grid_constant__ Matvec job) {
+    matvec_kernel(const __grid_constant__ Matvec job, uint64_t *clock) {
     extern __shared__ __align__(16) char shared[];
     const hx_matmul_args &args = job.args;
     const Run run(job);
@@ -276,7 +276,7 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
     if (args.input_norm.weight && blockIdx.x == 0 && warp_id() == 0) {
         prefetch_by_warp(args.input_norm.weight, (int)args.columns * 4);
     }
-    await_inputs();
+    await_inputs(clock);
 
     const int slot = run.output_row * job.slots + strip.slot;
     const int expert = strip.rows > 0 ? expert_of(args, slot) : (int)args.experts;

@@ -65,7 +65,7 @@ hx_status count_tiers(int index, cudaDeviceProp *properties, int *count) {
         cudaGetLastError();
         return HX_FAIL(
             HX_ERROR_UNSUPPORTED,
-            "this build can't run on %s (%s); check that CMAKE_CUDA_ARCHITECTURES has %d%d",
+            "this build can't run on %s (%s); check that HX_CUDA_ARCHITECTURES has %d%d",
             properties->name, cudaGetErrorString(error), properties->major, properties->minor);
     }
     *count = properties->major == 9 && code.ptxVersion == 90 ? HOPPER_TIER + 1 : 1;

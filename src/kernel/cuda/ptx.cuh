@@ -27,12 +27,16 @@ HX_DEVICE int warp_id() {
 
 /* Lets the next kernel start, then waits until those ahead have ended. Before this, a kernel may
  * only compute on its arguments and prefetch. Every block calls it, even one with no work, since
- * the next kernel's wait covers the earlier ones only through ours. */
-HX_DEVICE void await_inputs() {
+ * the next kernel's wait covers the earlier ones only through ours. `clock`, if given, receives
+ * the time in nanoseconds at which the wait ended. */
+HX_DEVICE void await_inputs(uint64_t *clock) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+    if (clock && blockIdx.x == 0 && threadIdx.x == 0) {
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(*clock));
+    }
 }
 
 /* Has a warp fetch a range into L2, which is coherent, so this is safe before await_inputs(). */

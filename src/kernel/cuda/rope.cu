@@ -118,7 +118,8 @@ struct Head {
     }
 };
 
-__global__ void __launch_bounds__(THREADS) rope_kernel(const __grid_constant__ Rope job) {
+__global__ void __launch_bounds__(THREADS)
+    rope_kernel(const __grid_constant__ Rope job, uint64_t *clock) {
     __shared__ float2 turns[HX_MAX_ROTARY_DIM / 2];
     extern __shared__ __align__(16) float head_buffers[];
     const hx_rope_args &args = job.args;
@@ -128,7 +129,7 @@ __global__ void __launch_bounds__(THREADS) rope_kernel(const __grid_constant__ R
     float *buffer = head_buffers + warp_id() * job.head_floats;
     const bool has_angle = threadIdx.x < args.rotary_dim / 2;
     const uint64_t speed = has_angle ? job.speeds.turns[threadIdx.x] : 0;
-    await_inputs();
+    await_inputs(clock);
 
     const int64_t position = args.positions ? args.positions[row] : args.start_position + token;
     const int slot = args.cache_slots ? args.cache_slots[row] : -1;

@@ -15,9 +15,10 @@ struct Gather {
     bool quantized;
 };
 
-__global__ void __launch_bounds__(THREADS) gather_kernel(const __grid_constant__ Gather job) {
+__global__ void __launch_bounds__(THREADS)
+    gather_kernel(const __grid_constant__ Gather job, uint64_t *clock) {
     const hx_gather_args &args = job.args;
-    await_inputs();
+    await_inputs(clock);
     const int id = args.row_ids ? args.row_ids[blockIdx.x] : blockIdx.x;
     const bool present = id >= 0 && id < args.table.rows;
     const char *row = static_cast<const char *>(args.table.data) + id * job.row_bytes;
@@ -51,9 +52,9 @@ __global__ void __launch_bounds__(THREADS) gather_kernel(const __grid_constant__
 
 /* One warp for each row. A lane reads back only what it wrote itself. */
 __global__ void __launch_bounds__(THREADS)
-    add_norm_kernel(const __grid_constant__ hx_add_norm_args args) {
+    add_norm_kernel(const __grid_constant__ hx_add_norm_args args, uint64_t *clock) {
     const int64_t row = blockIdx.x * (THREADS / WARP) + warp_id();
-    await_inputs();
+    await_inputs(clock);
     if (row >= args.rows) {
         return;
     }
@@ -85,9 +86,10 @@ struct Span {
 constexpr int READ_BLOCK_BYTES = 32 * 1024;
 
 /* Asynchronous copies need no registers, and the compiler can't drop them as unused. */
-__global__ void __launch_bounds__(THREADS) read_kernel(const __grid_constant__ Span span) {
+__global__ void __launch_bounds__(THREADS)
+    read_kernel(const __grid_constant__ Span span, uint64_t *clock) {
     __shared__ __align__(16) char landing[READ_BLOCK_BYTES];
-    await_inputs();
+    await_inputs(clock);
     const size_t first = (size_t)blockIdx.x * READ_BLOCK_BYTES;
 #pragma unroll
     for (int offset = 16 * threadIdx.x; offset < READ_BLOCK_BYTES; offset += 16 * THREADS) {

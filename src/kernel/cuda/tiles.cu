@@ -22,12 +22,13 @@ HX_DEVICE float fitting_scale(float largest) {
  * A lane of the tile kernel unpacks 32 neighbouring weights, where the tensor cores expect it to
  * hold 4 scattered columns of every 16. The order of a sum is free, so the input is permuted to
  * suit: column 32q + 4s + e of a step goes to 16s + 8(e / 2) + 2q + e % 2. */
-__global__ void __launch_bounds__(THREADS) narrow_input_kernel(const __grid_constant__ Tiled job) {
+__global__ void __launch_bounds__(THREADS)
+    narrow_input_kernel(const __grid_constant__ Tiled job, uint64_t *clock) {
     __shared__ float2 warp_totals[THREADS / WARP];
     const hx_matmul_args &args = job.args;
     const int columns = (int)args.columns;
     const char *input = hx_matrix_row(&args.input, blockIdx.x);
-    await_inputs();
+    await_inputs(clock);
 
     float squares = 0;
     float largest = 0;
@@ -89,7 +90,8 @@ __host__ __device__ int blocks_per_output_row(const hx_matmul_args &args) {
 }
 
 /* Makes outputs from plain products, four for each thread, always adding in the same order. */
-__global__ void __launch_bounds__(THREADS) finish_kernel(const __grid_constant__ Tiled job) {
+__global__ void __launch_bounds__(THREADS)
+    finish_kernel(const __grid_constant__ Tiled job, uint64_t *clock) {
     const hx_matmul_args &args = job.args;
     const int blocks = blocks_per_output_row(args);
     const int output_row = blockIdx.x / blocks;
@@ -98,7 +100,7 @@ __global__ void __launch_bounds__(THREADS) finish_kernel(const __grid_constant__
     for (; part < HX_MATMUL_MAX_PARTS && quad >= output_quads(args, part); part++) {
         quad -= output_quads(args, part);
     }
-    await_inputs();
+    await_inputs(clock);
     if (part == HX_MATMUL_MAX_PARTS) {
         return;
     }

@@ -79,11 +79,12 @@ HX_DEVICE float multiply(const Tiled &job, const Tile &tile, int input_row, Stag
     return squares;
 }
 
-__global__ void __launch_bounds__(THREADS) float_tile_kernel(const __grid_constant__ Tiled job) {
+__global__ void __launch_bounds__(THREADS)
+    float_tile_kernel(const __grid_constant__ Tiled job, uint64_t *clock) {
     __shared__ __align__(16) Staged staged;
     __shared__ SlotInfo info[SLOTS];
     static_assert(sizeof staged >= SLOTS * SUMS_STRIDE * sizeof(float));
-    await_inputs();
+    await_inputs(clock);
     const int pieces = job.tile_slots / SLOTS;
     const Tile tile(job, blockIdx.x / pieces);
     const int first = blockIdx.x % pieces * SLOTS;

@@ -67,9 +67,10 @@ HX_DEVICE void sort_slots(const Tiled &job, int *counters) {
                   [&](int slot, int expert) { job.order[atomicAdd(&counters[expert], 1)] = slot; });
 }
 
-__global__ void __launch_bounds__(SCAN_THREADS) group_kernel(const __grid_constant__ Tiled job) {
+__global__ void __launch_bounds__(SCAN_THREADS)
+    group_kernel(const __grid_constant__ Tiled job, uint64_t *clock) {
     __shared__ int counters[SHARED_COUNTERS];
-    await_inputs();
+    await_inputs(clock);
     if (job.args.experts < SHARED_COUNTERS) {
         sort_slots(job, counters);
     } else {

@@ -216,11 +216,11 @@ constexpr int OPERAND_BYTES = 2 * InputStep<SLOTS>::BYTES + TILE_ROWS *Slab<F>::
 
 template <typename Cores, typename F, int SLOTS>
 __global__ void __launch_bounds__(THREADS, SLOTS == WIDE_TILE ? 2 : 3)
-    tensor_tile_kernel(const __grid_constant__ Tiled job) {
+    tensor_tile_kernel(const __grid_constant__ Tiled job, uint64_t *clock) {
     extern __shared__ __align__(1024) char shared[];
     static_assert(OPERAND_BYTES<F, SLOTS> >= SLOTS * SUMS_STRIDE * sizeof(float));
     SlotInfo *info = reinterpret_cast<SlotInfo *>(shared + OPERAND_BYTES<F, SLOTS>);
-    await_inputs();
+    await_inputs(clock);
     const Tile tile(job, blockIdx.x);
     if (tile.slots.count == 0) {
         return;
