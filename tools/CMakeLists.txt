@@ -5,6 +5,14 @@ target_include_directories(hexpert_tools PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(hexpert_tools PUBLIC hexpert_engine ${CMAKE_DL_LIBS})
 hx_link_small(hexpert_tools jansson libjansson-dev)
 
+# Downloads load these two libraries at run time, so the build needs only their headers.
+find_path(HX_CURL_HEADERS curl/curl.h)
+find_path(HX_CRYPTO_HEADERS openssl/evp.h)
+if(NOT HX_CURL_HEADERS OR NOT HX_CRYPTO_HEADERS)
+    message(FATAL_ERROR "Install libcurl4-openssl-dev and libssl-dev, or run `make setup`")
+endif()
+target_include_directories(hexpert_tools SYSTEM PUBLIC ${HX_CURL_HEADERS} ${HX_CRYPTO_HEADERS})
+
 add_executable(hexpert)
 hx_add_folders(hexpert cli)
 target_link_libraries(hexpert PRIVATE hexpert_tools)

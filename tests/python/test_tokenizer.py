@@ -186,7 +186,9 @@ def test_normalization_matches_python(hexpert, trained, tmp_path):
     tokenizer = family(trained, "qwen2")
     model = save(tokenizer, tmp_path)
     tokenizer.normalizer = None
-    assert tokenize(hexpert, model, text) == tokenizer.encode(unicodedata.normalize("NFC", text)).ids
+    assert (
+        tokenize(hexpert, model, text) == tokenizer.encode(unicodedata.normalize("NFC", text)).ids
+    )
 
 
 # Quadratic work on any of these would take minutes, far past the time limit.

@@ -32,7 +32,10 @@ def tokenizer_json(**changes):
 def converted_keys(hexpert, folder, files):
     for name, content in files.items():
         (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
-    assert tokenize(hexpert, folder, "abb", "--no-bos", env={"HEXPERT_CACHE": str(folder)}) == [2, 1]
+    assert tokenize(hexpert, folder, "abb", "--no-bos", env={"HEXPERT_CACHE": str(folder)}) == [
+        2,
+        1,
+    ]
     (path,) = folder.glob("v1/converted/*/*.gguf")
     return {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
 
@@ -86,10 +89,10 @@ def sequence(*steps):
     ("content", "message"),
     [
         (None, "has no tokenizer.json"),
-        ('{"model": ', "is not JSON"),
-        ("[" * 100_000, "is not JSON"),
+        ('{"model": ', "expected JSON"),
+        ("[" * 100_000, "expected JSON"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        ("[]", "not plain BPE"),
+        ("{}", "not plain BPE"),
         (tokenizer_json(model={"type": "Unigram"}), "not plain BPE"),
         (tokenizer_json(model={"vocab": {"a": -1}}), "lacks an id"),
         (tokenizer_json(model={"vocab": {"a": 1e18}}), "lacks an id"),

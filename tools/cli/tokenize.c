@@ -43,12 +43,12 @@ static hx_status run(const hx_call *call) {
     bool no_control = false;
     const hx_option options[] = {
         {"MODEL", .text = &model, .required = true,
-         .help = "a GGUF file, a Hugging Face folder, or owner/name[:quant]"},
-        {"--prompt", 'p', "TEXT", "the text", .text = &prompt},
-        {"--file", 'f', "FILE", "a file that holds the text; - is stdin", .text = &path},
-        {"--no-bos", .flag = &no_bos, .help = "leave out the beginning-of-sequence token"},
+         .help = "A GGUF file, a Hugging Face folder, or owner/name[:quant]"},
+        {"--prompt", 'p', "TEXT", "The text", .text = &prompt},
+        {"--file", 'f', "FILE", "A file that holds the text; - is stdin", .text = &path},
+        {"--no-bos", .flag = &no_bos, .help = "Leave out the beginning-of-sequence token"},
         {"--no-control", .flag = &no_control,
-         .help = "read the spelling of a control token, such as <|im_end|>, as plain text"},
+         .help = "Read the spelling of a control token, such as <|im_end|>, as plain text"},
         {0},
     };
     hx_parse_options(call, options, NULL);

@@ -1,18 +1,14 @@
 #include "convert/vocabulary.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "convert/vocabulary_parts.h"
 #include "text/alphabet.h"
 
-enum { MAX_FILE_BYTES = 128 << 20, PAD_CAPACITY = 20 };
+enum { MAX_JSON_BYTES = 128 << 20, MAX_TEMPLATE_BYTES = 1 << 20, PAD_CAPACITY = 20 };
 
 /* The arrays that go into the file, and the memory behind them. */
 typedef struct tables {
@@ -29,56 +25,12 @@ static hx_status out_of_memory(void) {
 
 /* ---- Files ---------------------------------------------------------------------------------- */
 
-static hx_status read_open_file(int file, const char *path, char **bytes, size_t *length) {
-    struct stat facts;
-    if (fstat(file, &facts) != 0 || !S_ISREG(facts.st_mode) || facts.st_size > MAX_FILE_BYTES) {
-        return HX_FAIL(HX_ERROR_DATA, "%s is not a plain file of at most %d bytes", path,
-                       MAX_FILE_BYTES);
-    }
-    *length = (size_t)facts.st_size;
-    if (!(*bytes = malloc(*length + 1))) {
-        return out_of_memory();
-    }
-    if (read(file, *bytes, *length) != facts.st_size) {
-        return HX_FAIL(HX_ERROR_IO, "cannot read all of %s", path);
-    }
-    if (*length >= 3 && memcmp(*bytes, "\xEF\xBB\xBF", 3) == 0) {
-        memmove(*bytes, *bytes + 3, *length -= 3);
-    }
-    return HX_OK;
-}
-
-/* Leaves `bytes` NULL if there is no such file. The caller frees it, also after a failure. */
-static hx_status read_file(const char *folder, const char *name, char **bytes, size_t *length) {
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", folder, name);
-    const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (file < 0) {
-        return errno == ENOENT ? HX_OK
-                               : HX_FAIL(HX_ERROR_IO, "cannot open %s: %s", path, strerror(errno));
-    }
-    const hx_status status = read_open_file(file, path, bytes, length);
-    close(file);
-    return status;
-}
-
+/* Leaves `json` NULL if there is no such file. */
 static hx_status read_json(const char *folder, const char *name, json_t **json) {
-    char *bytes = NULL;
-    size_t length = 0;
-    json_error_t error;
-    hx_status status = read_file(folder, name, &bytes, &length);
-    /* model_max_length is often an integer of 31 digits. */
-    if (status == HX_OK && bytes &&
-        !(*json = json_loadb(bytes, length, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error))) {
-        const char *pointer = "version https://git-lfs";
-        status = length > strlen(pointer) && memcmp(bytes, pointer, strlen(pointer)) == 0
-                     ? HX_FAIL(HX_ERROR_DATA, "%s/%s is a Git LFS pointer; run `git lfs pull`",
-                               folder, name)
-                     : HX_FAIL(HX_ERROR_DATA, "%s/%s is not JSON in UTF-8: %s, at line %d", folder,
-                               name, error.text, error.line);
+    if (!hx_folder_has(folder, name)) {
+        return HX_OK;
     }
-    free(bytes);
-    return status;
+    return hx_blame_file(folder, name, hx_json_load(folder, name, MAX_JSON_BYTES, json));
 }
 
 static hx_status read_source(hx_tokenizer_source *source) {
@@ -300,17 +252,33 @@ static void put_listed_templates(const json_t *templates, hx_gguf_writer *writer
     }
 }
 
-static hx_status put_chat_template(const hx_tokenizer_source *source, hx_gguf_writer *writer) {
-    char *text = NULL;
-    size_t length = 0;
-    const hx_status status = read_file(source->folder, "chat_template.jinja", &text, &length);
-    if (status == HX_OK && text) {
-        hx_gguf_put_text(writer, "tokenizer.chat_template", (hx_gguf_text){text, length});
-    } else {
-        put_listed_templates(json_object_get(source->settings, "chat_template"), writer);
+static hx_status put_template_file(hx_input input, hx_gguf_writer *writer) {
+    if (input.size > MAX_TEMPLATE_BYTES) {
+        return HX_FAIL(HX_ERROR_DATA, "it is longer than %d bytes", MAX_TEMPLATE_BYTES);
+    }
+    char *text = calloc((size_t)input.size + 1, 1);
+    const hx_status status = text ? hx_input_read(input, 0, input.size, text) : out_of_memory();
+    if (status == HX_OK) {
+        const size_t mark = strncmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+        hx_gguf_put_string(writer, "tokenizer.chat_template", text + mark);
     }
     free(text);
     return status;
+}
+
+static hx_status put_chat_template(const hx_tokenizer_source *source, hx_gguf_writer *writer) {
+    const char *name = "chat_template.jinja";
+    if (!hx_folder_has(source->folder, name)) {
+        put_listed_templates(json_object_get(source->settings, "chat_template"), writer);
+        return HX_OK;
+    }
+    hx_input input;
+    hx_status status = hx_input_open(source->folder, name, &input);
+    if (status == HX_OK) {
+        status = put_template_file(input, writer);
+        close(input.descriptor);
+    }
+    return hx_blame_file(source->folder, name, status);
 }
 
 static hx_status convert(hx_tokenizer_source *source, tables *t, int64_t model_size,

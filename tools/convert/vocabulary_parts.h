@@ -2,9 +2,7 @@
 #ifndef HX_CONVERT_VOCABULARY_PARTS_H
 #define HX_CONVERT_VOCABULARY_PARTS_H
 
-#include <jansson.h>
-
-#include "base/status.h"
+#include "convert/folder.h"
 #include "gguf/writer.h"
 
 typedef struct hx_tokenizer_source {
@@ -36,9 +34,8 @@ static inline bool hx_same_text(hx_gguf_text a, hx_gguf_text b) {
 
 /* A whole number in [0, limit), or -1. */
 static inline int64_t hx_json_id(const json_t *number, int64_t limit) {
-    const double value = json_is_number(number) ? json_number_value(number) : -1;
-    return value >= 0 && value < (double)limit && value == (double)(int64_t)value ? (int64_t)value
-                                                                                  : -1;
+    int64_t id = 0;
+    return hx_json_whole(number, 0, limit - 1, &id) ? id : -1;
 }
 
 /* Recognizes the normalizer and pre-tokenizer, and writes the keys that name them. */

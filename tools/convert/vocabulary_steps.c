@@ -1,6 +1,5 @@
 /* GGUF names a tokenizer's steps where tokenizer.json spells them out. Steps that match no name are
  * refused, since the model would get the wrong tokens. */
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "convert/vocabulary_parts.h"

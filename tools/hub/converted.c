@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "convert/config.h"
 #include "convert/convert.h"
 #include "convert/mix.h"
 #include "convert/vocabulary.h"
@@ -17,7 +18,7 @@
 /* Raise it when conversion writes something else within one version of the program. */
 #define CONVERTER_VERSION HX_VERSION "/1"
 
-enum { STAMP_CAPACITY = 17 };
+enum { STAMP_CAPACITY = 17, MAX_CONFIG_BYTES = 1 << 20 };
 
 typedef struct conversion {
     const char *source;
@@ -136,4 +137,17 @@ hx_status hx_get_converted_model(const char *folder, const char *quant, hx_path 
 hx_status hx_get_converted_vocabulary(const char *folder, hx_path *gguf) {
     conversion c = {.source = folder, .label = "vocabulary", .run = convert_vocabulary};
     return get(&c, gguf);
+}
+
+hx_status hx_check_convertible(const char *folder) {
+    json_t *config = NULL;
+    hx_blueprint model;
+    hx_status status = hx_json_load(folder, "config.json", MAX_CONFIG_BYTES, &config);
+    status = status == HX_OK ? hx_config_read(config, &model) : status;
+    json_decref(config);
+    if (status != HX_OK) {
+        return HX_FAIL(status, "config.json: %s", hx_last_error());
+    }
+    hx_path vocabulary;
+    return hx_get_converted_vocabulary(folder, &vocabulary);
 }

@@ -9,4 +9,7 @@
 hx_status hx_get_converted_model(const char *folder, const char *quant, hx_path *gguf);
 hx_status hx_get_converted_vocabulary(const char *folder, hx_path *gguf);
 
+/* Tries all that needs no weights, so that they are not downloaded in vain. */
+hx_status hx_check_convertible(const char *folder);
+
 #endif

@@ -87,6 +87,7 @@ static hx_status receive(const hx_request *request, const char *bytes, size_t co
     }
     d->reply_started = true;
     if ((int64_t)count > d->file->size - d->done) {
+        d->request.may_retry = d->resumed;
         HX_TRY(start_again(d));
         return HX_FAIL(HX_ERROR_DATA, "the server sent more than the %" PRId64 " bytes it listed",
                        d->file->size);

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "hub/converted.h"
 #include "hub/download.h"
 #include "hub/libraries.h"
 
@@ -101,15 +102,27 @@ static hx_status download_file(const repository *r, const hx_remote_file *file) 
     return hx_download(address.text, file, partial.text, destination.text);
 }
 
+static hx_status download_some(const repository *r, bool weights) {
+    for (size_t i = 0; i < r->listing.count; i++) {
+        const hx_remote_file *file = &r->listing.files[i];
+        if (hx_ends_with(file->path, ".safetensors") == weights && is_missing(r, file)) {
+            HX_TRY(download_file(r, file));
+        }
+    }
+    return HX_OK;
+}
+
 static hx_status download_missing(const repository *r) {
     hx_path path;
     HX_TRY(listing_path(r, &path));
     HX_TRY(hx_listing_write(&r->listing, path.text));
-    for (size_t i = 0; i < r->listing.count; i++) {
-        const hx_remote_file *file = &r->listing.files[i];
-        HX_TRY(is_missing(r, file) ? download_file(r, file) : HX_OK);
+    HX_TRY(download_some(r, false));
+    if (r->gguf || r->want == HX_WANT_VOCABULARY) {
+        return HX_OK;
     }
-    return HX_OK;
+    HX_TRY(file_path(r, NULL, &path));
+    HX_TRY(hx_check_convertible(path.text));
+    return download_some(r, true);
 }
 
 static hx_status download(repository *r) {
@@ -131,7 +144,7 @@ hx_status hx_get_repository(const char *name, hx_want want, const char *quant, h
     if (status == HX_OK) {
         status = file_path(&r, r.gguf, local);
     } else {
-        hx_set_error("%s is not a local path, and downloading it failed: %s", name,
+        hx_set_error("%s is no local path, and cannot be had from Hugging Face: %s", name,
                      hx_last_error());
     }
     hx_listing_free(&r.listing);
