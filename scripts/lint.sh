@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Checks every source file, and goes on past a failure. Usage: lint.sh BUILD
+# shellcheck disable=SC2317 # the functions are called through `check`
 set -euo pipefail
 
 build=$(realpath "$1")
@@ -31,6 +32,6 @@ check clang-format on_files '\.(c|h|cu|cuh)$' clang-format --dry-run --Werror
 check clang-tidy tidy
 check ruff "$python" -m ruff check --quiet .
 check 'ruff format' "$python" -m ruff format --quiet --diff .
-check mypy on_files '^\./(bench|python|scripts|tools)/.*\.py$' "$python" -m mypy
+check mypy on_files '^\./(bench|python|scripts|tests/fuzz|tools)/.*\.py$' "$python" -m mypy
 check shellcheck shellcheck scripts/*.sh .ci/run
 exit $status
