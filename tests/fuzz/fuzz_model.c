@@ -1,0 +1,22 @@
+/* Opening a model by path: mapping, splits, and its keys held against its tensors. */
+#include <stdio.h>
+
+#include "fuzz.h"
+#include "hexpert/engine.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    const int descriptor = file_holding(data, size);
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
+    hx_model *model = NULL;
+    if (hx_model_open(path, &model) == HX_OK) {
+        hx_model_info info = {.size = sizeof info};
+        EXPECT(hx_model_describe(model, &info) == HX_OK);
+        EXPECT(info.layers > 0 && info.heads % info.kv_heads == 0);
+        EXPECT(info.experts_used <= info.experts);
+        EXPECT(info.dense_bytes + info.expert_bytes < (int64_t)size);
+        hx_model_close(model);
+    }
+    close(descriptor);
+    return 0;
+}

@@ -1,0 +1,92 @@
+"""`hexpert synth` writes files that behave like the models they stand in for."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import tiny_models
+from gguf_files import run_llama, tensors_of
+
+# Each real model's layers, its parameters, and those of them outside the layers.
+SHAPES = {
+    "qwen3-30b-a3b": (48, 30_532_122_624, 2048 * (2 * 151_936 + 1)),
+    "qwen3-8b": (36, 8_190_735_360, 4096 * (2 * 151_936 + 1)),
+    "qwen3-0.6b": (28, 596_049_920, 1024 * (151_936 + 1)),
+    "qwen2.5-7b": (28, 7_615_616_512, 3584 * (2 * 152_064 + 1)),
+    "mixtral-8x7b": (32, 46_702_792_704, 4096 * (2 * 32_000 + 1)),
+    "granite-3.1-1b-a400m": (24, 1_334_628_352, 1024 * (49_155 + 1)),
+    "smollm2-135m": (30, 134_515_008, 576 * (49_152 + 1)),
+}
+MIXES = "f32 f16 bf16 q8_0 q4_k_m q4_0 q4_1 q5_0 q5_1 q2_k q3_k q4_k q5_k q6_k"
+
+
+@pytest.fixture
+def synth(hexpert, tmp_path):
+    """Files are large, so each replaces the last, and none outlives its test."""
+    path = tmp_path / "shape.gguf"
+
+    def run(shape, *options):
+        hexpert("synth", shape, path, *options)
+        return path
+
+    yield run
+    path.unlink(missing_ok=True)
+
+
+@pytest.fixture
+def text(tmp_path):
+    letters = np.random.default_rng(0).choice(list("abcdefghijklmnopqrstuvwxyz    "), 4000)
+    path = tmp_path / "text"
+    path.write_text("".join(letters) + " Größe 12\n", "utf-8")
+    return path
+
+
+def test_the_help_lists_what_is_tested_here(hexpert):
+    words = re.split(r"[\s,|]+", hexpert("synth", "--help").stdout)
+    assert {*SHAPES, *MIXES.split()} <= set(words)
+    assert "qwen3-30b-a3b" in hexpert("synth", "qwen9", "out.gguf", status=2).stderr
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_llama_cpp_runs_a_layer_of_the_real_size(llama_cpp, synth, shape):
+    path = synth(shape, "--layers", 1, "--quant", "q2_k")
+    options = ["-m", path, "-p", 0, "-n", 1, "-r", 1, "-t", 1, "-o", "jsonl"]
+    report = json.loads(run_llama(llama_cpp, "bench", *options).splitlines()[0])
+    layers, parameters, outside = SHAPES[shape]
+    assert outside + layers * (report["model_n_params"] - outside) == parameters
+
+
+@pytest.mark.parametrize("mix", MIXES.split())
+def test_every_mix_gives_lively_logits(hexpert, synth, tmp_path, mix):
+    path = synth("granite-3.1-1b-a400m", "--layers", 1, "--quant", mix)
+    assert mix.upper().removesuffix("_M") in hexpert("info", path).stdout.split()
+    ids = [300, 4000, 49_000]
+    logits = tiny_models.hexpert_logits(hexpert, path, ids, tmp_path / "logits.npy")
+    assert np.allclose(logits.std(axis=1), 5, rtol=0.15)
+    assert (logits.argmax(axis=1) != ids).all()
+    assert np.abs(np.corrcoef(logits) - np.eye(3)).max() < 0.5
+
+
+def test_the_thread_count_changes_nothing(synth):
+    files = [synth("smollm2-135m", "--layers", 2, "-t", count).read_bytes() for count in (1, 3)]
+    assert files[0] == files[1]
+
+
+def test_llama_cpp_finds_the_same_tokens(hexpert, llama_cpp, synth, text):
+    path = synth("smollm2-135m", "--layers", 1)
+    theirs = run_llama(llama_cpp, "tokenize", "-m", path, "-f", text, "--ids", "--log-disable")
+    ours = json.loads(hexpert("tokenize", path, "-f", text).stdout)
+    assert ours == json.loads(theirs.splitlines()[0])
+    assert len(ours) < 2500
+
+
+def test_routing_is_balanced_in_every_layer(llama_cpp, synth, text, tmp_path):
+    path, counts_path = synth("granite-3.1-1b-a400m"), tmp_path / "counts.gguf"
+    options = ["-f", text, "-o", counts_path, "-c", 128, "-b", 128, "--chunks", 1, "-t", 1]
+    run_llama(llama_cpp, "imatrix", "-m", path, *options, "--no-ppl")
+    tensors = tensors_of(counts_path)
+    for layer in range(24):
+        loads = tensors[f"blk.{layer}.ffn_up_exps.weight.counts"].data.ravel()
+        assert loads.sum() == 128 * 8
+        assert loads.std() / loads.mean() < 0.3  # chance alone gives 0.15; a collapse, 1.7
