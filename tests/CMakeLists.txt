@@ -12,3 +12,12 @@ foreach(source IN LISTS unit_tests)
     target_link_libraries(${name} PRIVATE test_helpers)
     add_test(NAME ${name} COMMAND ${name})
 endforeach()
+
+# The harness needs only the kernel library, so that it can be copied to a machine with a GPU.
+add_executable(hexpert_harness)
+hx_add_folders(hexpert_harness harness)
+target_link_libraries(hexpert_harness PRIVATE hexpert_kernels)
+foreach(family small rope attention matmul)
+    add_test(NAME harness_${family}
+        COMMAND hexpert_harness --filter ${family}/ $<$<BOOL:${HX_SANITIZE}>:--quick>)
+endforeach()

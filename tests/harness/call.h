@@ -1,0 +1,55 @@
+/* Any operation with its arguments, as one value. */
+#ifndef HX_HARNESS_CALL_H
+#define HX_HARNESS_CALL_H
+
+#include "hexpert/kernels.h"
+
+typedef enum hx_operation {
+    HX_CALL_MATMUL,
+    HX_CALL_ROUTE,
+    HX_CALL_ATTENTION,
+    HX_CALL_ATTENTION_ON_TEAM, /* on as many new threads as the queue has */
+    HX_CALL_MERGE,
+    HX_CALL_ROPE,
+    HX_CALL_TOP_P,
+    HX_CALL_LOGITS,
+    HX_CALL_GATHER,
+    HX_CALL_ADD_NORM,
+    HX_CALL_READ_THROUGH,
+} hx_operation;
+
+/* The `size` of the arguments need not be set. */
+typedef struct hx_call {
+    hx_operation operation;
+    int64_t redraws; /* samples this many more times, with the next offsets, into the next tokens */
+    union {
+        hx_matmul_args matmul;
+        hx_route_args route;
+        hx_attention_args attention;
+        hx_attention_merge_args merge;
+        hx_rope_args rope;
+        hx_sample_top_p_args top_p;
+        hx_sample_logits_args logits;
+        hx_gather_args gather;
+        hx_add_norm_args add_norm;
+        struct {
+            const void *memory;
+            size_t bytes;
+        } read;
+    };
+} hx_call;
+
+hx_status hx_call_run(hx_queue *queue, const hx_call *call);
+
+/* Raises `*bytes` to the workspace that the call needs. */
+hx_status hx_call_measure(hx_queue *queue, const hx_call *call, size_t *bytes);
+
+/* Runs it on a CPU queue, in a workspace of its own. Ends the program if that fails. */
+void hx_call_run_on_host(hx_queue *queue, const hx_call *call);
+
+/* Records calls on a GPU queue. */
+struct hx_graph;
+hx_status hx_call_record(hx_queue *queue, const hx_call *calls, int64_t count,
+                         struct hx_graph **graph);
+
+#endif

@@ -1,0 +1,232 @@
+/* The cases of routing, merging, gathering and normalizing. */
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+#include "kernel/ref/reference.h"
+#include "trial.h"
+
+static const hx_layout LAYOUTS[] = {HX_PACKED, HX_PADDED, HX_SKEWED, HX_PACKED, HX_PACKED};
+
+/* Rows take turns: plain, full of ties, with NaN and -infinity, huge, and with nothing to pick. */
+static void fill_router_logits(hx_dice *dice, float *logits, int64_t token, int64_t experts) {
+    static const float SPECIAL[] = {NAN, -INFINITY, -0.0F, 0};
+    for (int64_t expert = 0; expert < experts; expert++) {
+        const float value = (float)(2 * hx_roll_normal(dice));
+        const float kinds[] = {
+            value,
+            roundf(value / 2),
+            hx_roll_below(dice, 4) > 0 ? HX_PICK(dice, SPECIAL) : value,
+            value + 200,
+            SPECIAL[expert % 2],
+            expert == experts / 2 ? value : -INFINITY,
+        };
+        logits[expert] = HX_CYCLE(kinds, token);
+    }
+}
+
+static void try_route(const hx_session *session, hx_route_args args) {
+    hx_trial trial;
+    if (!hx_trial_begin(&trial, session, args.tokens < 20,
+                        "small/route/%s/%" PRId64 "of%" PRId64 "/tokens=%" PRId64 "/scale=%g%s",
+                        args.scoring == HX_SCORING_SOFTMAX ? "softmax" : "sigmoid", args.top_k,
+                        args.experts, args.tokens, args.weight_scale,
+                        args.renormalize ? "/renormalize" : "")) {
+        return;
+    }
+    const int64_t slots = args.tokens * args.top_k;
+    float *logits = HX_TRIAL_ARRAY(&trial, "logits", HX_INPUT, float, (args.tokens * args.experts));
+    for (int64_t token = 0; token < args.tokens; token++) {
+        fill_router_logits(&trial.dice, logits + token * args.experts, token, args.experts);
+    }
+    args.logits = logits;
+    args.expert_ids = HX_TRIAL_ARRAY(&trial, "expert_ids", HX_OUTPUT, int32_t, slots);
+    args.slot_weights = HX_TRIAL_ARRAY(&trial, "slot_weights", HX_OUTPUT, float, slots);
+    trial.call = (hx_call){HX_CALL_ROUTE, .route = args};
+    hx_trial_solve(&trial);
+    for (int64_t slot = 0; slot < slots; slot += args.top_k) {
+        const float *weights = hx_trial_expected(&trial, args.slot_weights + slot);
+        hx_trial_expect(&trial, (hx_expectation){args.expert_ids + slot, .count = args.top_k,
+                                                 .integers = true});
+        hx_trial_expect_row(&trial, args.slot_weights + slot, HX_F32, args.top_k, 1e-5 * *weights);
+    }
+    hx_trial_finish(&trial);
+}
+
+static void check_route(const hx_session *session) {
+    static const int64_t SHAPES[][2] = {{1, 1},   {2, 8},   {8, 8},    {8, 32},  {6, 33},  {6, 64},
+                                        {8, 128}, {8, 257}, {10, 896}, {70, 70}, {3, 5000}};
+    static const int64_t TOKENS[] = {7, 1, 13, 300, 6};
+    for (size_t i = 0; i < 4 * HX_COUNT_OF(SHAPES); i++) {
+        try_route(session, (hx_route_args){.tokens = HX_CYCLE(TOKENS, i),
+                                           .top_k = SHAPES[i / 4][0],
+                                           .experts = SHAPES[i / 4][1],
+                                           .scoring = (hx_scoring)(i % 2),
+                                           .renormalize = i / 2 % 2,
+                                           .weight_scale = i % 3 ? 0 : 2.5F});
+    }
+    try_route(session, (hx_route_args){.tokens = 0, .top_k = 2, .experts = 4});
+    try_route(session, (hx_route_args){.tokens = 66000, .top_k = 2, .experts = 4});
+}
+
+/* An empty part holds NaN. Every fifth row has nothing else, and some are beyond exp's range. */
+static void make_parts(hx_trial *trial, hx_attention_merge_args *args) {
+    const int64_t count = args->parts * args->rows;
+    float *sums = hx_trial_floats(trial, "part_log_sum_exp", count, -3, 3);
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t row = i % args->rows;
+        if (row % 5 == 1 || (row > 0 && hx_roll_below(&trial->dice, 4) == 0)) {
+            sums[i] = -INFINITY;
+        } else {
+            sums[i] += row % 5 == 2 ? 200.0F : row % 5 == 3 ? -200.0F : 0;
+            hx_fill_normal(&trial->dice, args->part_outputs.type,
+                           hx_matrix_row(&args->part_outputs, i), args->value_size, 1);
+        }
+    }
+    args->part_log_sum_exp = sums;
+}
+
+static void try_merge(const hx_session *session, size_t index) {
+    static const int64_t PARTS[] = {1, 2, 2, 3, 33, 130, 8};
+    static const int64_t ROWS[] = {6, 1, 32, 70, 11};
+    static const int64_t SIZES[] = {1, 7, 64, 72, 128, 512, 80, 256};
+    hx_attention_merge_args args = {.parts = HX_CYCLE(PARTS, index),
+                                    .rows = HX_CYCLE(ROWS, index),
+                                    .value_size = HX_CYCLE(SIZES, index)};
+    const hx_type from = HX_CYCLE(hx_float_types, index);
+    const hx_type to = HX_CYCLE(hx_float_types, index / 3);
+    const hx_layout layout = HX_CYCLE(LAYOUTS, index / 2);
+    hx_trial trial;
+    if (!hx_trial_begin(&trial, session, true,
+                        "small/merge/%s-to-%s/parts=%" PRId64 "/%" PRId64 "x%" PRId64 "/%s",
+                        hx_type_name(from), hx_type_name(to), args.parts, args.rows,
+                        args.value_size, hx_layout_names[layout])) {
+        return;
+    }
+    args.part_outputs = hx_trial_matrix(&trial, "part_outputs", HX_INPUT, from,
+                                        args.parts * args.rows, args.value_size, layout);
+    make_parts(&trial, &args);
+    args.output =
+        hx_trial_matrix(&trial, "output", HX_OUTPUT, to, args.rows, args.value_size, layout);
+    if (index % 4 != 3) {
+        args.log_sum_exp = HX_TRIAL_ARRAY(&trial, "log_sum_exp", HX_OUTPUT, float, args.rows);
+        hx_trial_expect_row(&trial, args.log_sum_exp, HX_F32, args.rows, 1e-5);
+    }
+    trial.call = (hx_call){HX_CALL_MERGE, .merge = args};
+    hx_trial_solve(&trial);
+    for (int64_t row = 0; row < args.rows; row++) {
+        /* Near 200, a float32 log-sum-exp is itself good to only 1e-5. */
+        const double bounds[] = {1e-5, 0, 1e-4, 1e-4, 1e-5};
+        hx_trial_expect_row(&trial, hx_matrix_row(&args.output, row), to, args.value_size,
+                            HX_CYCLE(bounds, row));
+    }
+    hx_trial_finish(&trial);
+}
+
+static void try_gather(const hx_session *session, const hx_format *format, size_t index) {
+    static const int64_t BLOCKS[] = {1, 9, 3, 5};
+    static const int64_t COUNTS[] = {1, 9, 70, 11};
+    hx_gather_args args = {.table = {.type = format->type, .rows = 11},
+                           .columns = BLOCKS[index] * hx_max(format->block_values, 37),
+                           .count = COUNTS[index],
+                           .scale = index == 1 ? 12 : 0};
+    args.columns = hx_round_up(args.columns, format->block_values);
+    const hx_type to = HX_CYCLE(hx_float_types, index);
+    hx_trial trial;
+    if (!hx_trial_begin(&trial, session, true, "small/gather/%s-to-%s/%" PRId64 "x%" PRId64 "/%s",
+                        format->name, hx_type_name(to), args.count, args.columns,
+                        hx_layout_names[LAYOUTS[index]])) {
+        return;
+    }
+    const int64_t values = args.table.rows * args.columns;
+    void *table = hx_trial_buffer(&trial, "table", HX_INPUT, hx_type_bytes(format->type, values));
+    hx_fill_weights(&trial.dice, format->type, table, values, 1);
+    args.table.data = table;
+    if (args.count != args.table.rows) {
+        static const int32_t IDS[] = {10, -1, 0, 11, 3, 3, INT32_MAX, 7, INT32_MIN};
+        int32_t *ids = HX_TRIAL_ARRAY(&trial, "row_ids", HX_INPUT, int32_t, args.count);
+        for (int64_t i = 0; i < args.count; i++) {
+            ids[i] = HX_CYCLE(IDS, i);
+        }
+        args.row_ids = ids;
+    }
+    args.output =
+        hx_trial_matrix(&trial, "output", HX_OUTPUT, to, args.count, args.columns, LAYOUTS[index]);
+    trial.call = (hx_call){HX_CALL_GATHER, .gather = args};
+    hx_trial_solve(&trial);
+    for (int64_t row = 0; row < args.count; row++) {
+        /* A few float32 roundings of the largest weights, which may cancel against a minimum. */
+        hx_trial_expect_row(&trial, hx_matrix_row(&args.output, row), to, args.columns,
+                            1e-6 * fmax(args.scale, 1));
+    }
+    hx_trial_finish(&trial);
+}
+
+static void expect_normalized(hx_trial *trial, const hx_add_norm_args *args) {
+    for (int64_t row = 0; row < args->rows; row++) {
+        /* A tier may normalize the sum before it is rounded to the input's type. */
+        const double of_sum = args->addend.data ? 2 * hx_rounding_of(args->input.type) : 0;
+        const char *output = hx_matrix_row(&args->output, row);
+        double largest = 0;
+        for (int64_t i = 0; i < args->columns; i++) {
+            const double value = hx_ref_get(args->output.type, hx_trial_expected(trial, output), i);
+            largest = fmax(largest, fabs(value));
+        }
+        hx_trial_expect_row(trial, output, args->output.type, args->columns,
+                            (2e-6 + of_sum) * largest);
+        if (args->addend.data && args->output.data != args->input.data) {
+            hx_trial_expect_row(trial, hx_matrix_row(&args->input, row), args->input.type,
+                                args->columns, 0);
+        }
+    }
+}
+
+static void try_add_norm(const hx_session *session, size_t index) {
+    static const char *const MODES[] = {"add", "plain", "in-place", "add-in-place", "over-addend"};
+    static const int64_t COLUMNS[] = {1, 7, 100, 576, 2048, 4099, 14336};
+    static const int64_t ROWS[] = {1, 3, 33, 2};
+    hx_add_norm_args args = {.rows = HX_CYCLE(ROWS, index), .columns = HX_CYCLE(COLUMNS, index)};
+    const char *mode = HX_CYCLE(MODES, index);
+    const hx_layout layout = HX_CYCLE(LAYOUTS, index / 5);
+    const hx_type types[] = {HX_CYCLE(hx_float_types, index), HX_CYCLE(hx_float_types, index / 3),
+                             HX_CYCLE(hx_float_types, index / 9)};
+    hx_trial trial;
+    if (!hx_trial_begin(&trial, session, args.rows * args.columns < 50000,
+                        "small/add-norm/%s+%s-to-%s/%" PRId64 "x%" PRId64 "/%s/%s",
+                        hx_type_name(types[0]), hx_type_name(types[1]), hx_type_name(types[2]),
+                        args.rows, args.columns, hx_layout_names[layout], mode)) {
+        return;
+    }
+    args.input =
+        hx_trial_matrix(&trial, "input", HX_OUTPUT, types[0], args.rows, args.columns, layout);
+    hx_trial_fill_matrix(&trial, &args.input, args.rows, args.columns);
+    /* Its square overflows F16. */
+    hx_ref_set(types[0], hx_matrix_row(&args.input, args.rows - 1), 0, args.rows > 1 ? 5000 : 1);
+    if (strstr(mode, "add")) {
+        args.addend =
+            hx_trial_matrix(&trial, "addend", HX_OUTPUT, types[1], args.rows, args.columns, layout);
+        hx_trial_fill_matrix(&trial, &args.addend, args.rows, args.columns);
+    }
+    args.norm = (hx_norm){hx_trial_floats(&trial, "norm", args.columns, 0.5, 1.5), 0.05F};
+    args.output = strstr(mode, "in-place") ? args.input
+                  : strstr(mode, "over")   ? args.addend
+                                           : hx_trial_matrix(&trial, "output", HX_OUTPUT, types[2],
+                                                             args.rows, args.columns, layout);
+    trial.call = (hx_call){HX_CALL_ADD_NORM, .add_norm = args};
+    hx_trial_solve(&trial);
+    expect_normalized(&trial, &args);
+    hx_trial_finish(&trial);
+}
+
+void hx_check_small_operations(const hx_session *session) {
+    check_route(session);
+    for (size_t i = 0; i < 27; i++) {
+        try_merge(session, i);
+    }
+    for (size_t i = 0; i < 4 * hx_format_count; i++) {
+        try_gather(session, &hx_formats[i / 4], i % 4);
+    }
+    for (size_t i = 0; i < 54; i++) {
+        try_add_norm(session, i);
+    }
+}
