@@ -18,9 +18,9 @@ typedef enum hx_token_kind {
 /* The largest vocabularies in use have 262,144 tokens, 515,000 merges and tokens of 1,024 bytes. */
 enum { HX_MAX_TOKENS = 1 << 20, HX_MAX_MERGES = 1 << 21, HX_MAX_TOKEN_BYTES = 4096 };
 
-/* SentencePiece's spelling of a space: U+2581. */
+/* SentencePiece's spelling of a space. */
 #define HX_SPACE_MARK "\xE2\x96\x81"
-enum { HX_SPACE_MARK_BYTES = sizeof HX_SPACE_MARK - 1 };
+enum { HX_SPACE_MARK_CHARACTER = 0x2581, HX_SPACE_MARK_BYTES = sizeof HX_SPACE_MARK - 1 };
 
 /* Byte-level BPE spells a printable Latin-1 byte as itself, and the 68 others, in order, as the
  * characters from U+0100 on. Writes one or two bytes of UTF-8, and gives their number. */

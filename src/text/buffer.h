@@ -2,8 +2,6 @@
 #ifndef HX_TEXT_BUFFER_H
 #define HX_TEXT_BUFFER_H
 
-#include <stdlib.h>
-
 #include "base/status.h"
 
 typedef struct hx_text_buffer {
@@ -12,17 +10,6 @@ typedef struct hx_text_buffer {
 } hx_text_buffer;
 
 /* Makes room for `bytes`, keeping what the buffer holds. */
-static inline hx_status hx_text_reserve(hx_text_buffer *buffer, size_t bytes) {
-    if (buffer->data && bytes <= buffer->capacity) {
-        return HX_OK;
-    }
-    const size_t capacity = bytes + bytes / 2 + 256;
-    void *data = realloc(buffer->data, capacity);
-    if (!data) {
-        return HX_FAIL(HX_ERROR_MEMORY, "out of memory while tokenizing; pass less text at once");
-    }
-    *buffer = (hx_text_buffer){data, capacity};
-    return HX_OK;
-}
+hx_status hx_text_reserve(hx_text_buffer *buffer, size_t bytes);
 
 #endif

@@ -1,3 +1,5 @@
+#include <stdlib.h>
+
 #include "text/merge.h"
 #include "text/nfc.h"
 #include "text/rules.h"
@@ -143,10 +145,18 @@ static hx_status encode_sentencepiece(encoder *e, hx_gguf_text text, bool first)
 
     hx_symbol *symbols = e->symbols.data;
     int32_t count = 0;
+    bool in_word = false;
     for (size_t at = 0; at < length;) {
         int32_t character = 0;
         const size_t valid = hx_read_character(spelling + at, length - at, &character);
         const size_t step = valid ? valid : 1;
+        const bool is_space = valid && character == HX_SPACE_MARK_CHARACTER;
+        /* Word by word gives the same tokens, and keeps the heap of merges small. */
+        if (is_space && in_word && e->tokenizer->spaces_part_words) {
+            HX_TRY(merge_and_emit(e, spelling, count));
+            count = 0;
+        }
+        in_word = !is_space;
         symbols[count++] = (hx_symbol){
             .token = hx_vocabulary_find(e->vocabulary, spelling + at, step),
             .start = (int32_t)at,

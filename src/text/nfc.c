@@ -2,6 +2,7 @@
  * quadratic in the length of a pile of them. */
 #include "text/nfc.h"
 
+#include <stdlib.h>
 #include <utf8proc.h>
 
 #include "text/alphabet.h"

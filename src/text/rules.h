@@ -21,7 +21,8 @@ struct hx_tokenizer {
     hx_splitter *splitter; /* of byte-level BPE */
     bool nfc;
     bool whole_words;
-    hx_space_prefix space_prefix;
+    hx_space_prefix space_prefix; /* of SentencePiece */
+    bool spaces_part_words;       /* no token goes on from a word into a space */
 
     bool adds_bos;
     int32_t bos; /* these are -1 where there is none */

@@ -54,6 +54,18 @@ static hx_status read_space_prefix(hx_tokenizer *tokenizer, const hx_gguf *file)
     return HX_OK;
 }
 
+static bool spaces_part_words(const hx_vocabulary *vocabulary) {
+    for (int32_t id = 0; id < vocabulary->size; id++) {
+        const hx_gguf_text bytes = hx_string_at(&vocabulary->bytes, id);
+        for (size_t i = 1; i < bytes.length && hx_vocabulary_is_text(vocabulary, id); i++) {
+            if (bytes.data[i] == ' ' && bytes.data[i - 1] != ' ') {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
 /* `usual` is the id that SentencePiece vocabularies have for it, if the file does not say. */
 static hx_status read_token_id(const hx_tokenizer *tokenizer, const hx_gguf *file, const char *key,
                                int32_t usual, int32_t *token) {
@@ -92,6 +104,7 @@ static hx_status read_tokenizer(hx_tokenizer *tokenizer, const hx_gguf *file) {
         HX_TRY(read_pretokenizer(tokenizer, file));
     } else {
         tokenizer->adds_bos = true;
+        tokenizer->spaces_part_words = spaces_part_words(&tokenizer->vocabulary);
         HX_TRY(read_space_prefix(tokenizer, file));
     }
     HX_TRY(read_token_ids(tokenizer, file));

@@ -175,7 +175,7 @@ static int unspell_character(const hx_vocabulary *vocabulary, int32_t character)
     if (vocabulary->byte_level) {
         return hx_spelled_byte(character);
     }
-    return character == 0x2581 ? ' ' : -1;
+    return character == HX_SPACE_MARK_CHARACTER ? ' ' : -1;
 }
 
 /* Never writes more bytes than the spelling has. */

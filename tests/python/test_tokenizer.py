@@ -152,6 +152,11 @@ def test_sentencepiece_gguf(hexpert, pieces, pieces_gguf):
     assert tokenize(hexpert, pieces_gguf, "a", "--no-bos") == pieces.encode("a")
 
 
+def test_sentencepiece_token_across_words(hexpert, tmp_path):
+    model = write_gguf(tmp_path / "v.gguf", model="llama", tokens=["▁", "a", "▁a", "▁a▁a"])
+    assert tokenize(hexpert, model, "a a a", "--no-bos") == [3, 2]
+
+
 @pytest.mark.parametrize("scheme", ["normalizer", "first", "always", "never"])
 def test_sentencepiece_conversion(hexpert, pieces, tmp_path, scheme):
     tokenizer = pieces_as_bpe(pieces)

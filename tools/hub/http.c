@@ -141,8 +141,8 @@ static void configure(transfer *t) {
 
 static hx_status exchange(transfer *t, const char *url) {
     if (!is_web_address(url) || (is_secure(endpoint()) && !is_secure(url))) {
-        return HX_FAIL(HX_ERROR_IO, "the server points to %.100s, which is not as secure as it is",
-                       url);
+        return HX_FAIL(HX_ERROR_IO,
+                       "the server points to %.100s, which is not a secure web address", url);
     }
     const bool authorized = t->token[0] && is_at_endpoint(url);
     hx_curl.set(t->curl, CURLOPT_URL, url);
@@ -178,15 +178,19 @@ static hx_status judge_reply(const transfer *t) {
  */
 static hx_status follow(transfer *t) {
     char url[HX_URL_CAPACITY];
-    const char *next = t->request->url;
-    for (int hops = 0; next; hops++) {
-        if (hops > MAX_REDIRECTS || snprintf(url, sizeof url, "%s", next) >= (int)sizeof url) {
-            return HX_FAIL(HX_ERROR_IO, "the server redirects without end; check HF_ENDPOINT");
-        }
+    memcpy(url, t->request->url, sizeof url);
+    for (int hops = 0; hops <= MAX_REDIRECTS; hops++) {
+        const char *next = NULL;
         HX_TRY(exchange(t, url));
         hx_curl.get(t->curl, CURLINFO_REDIRECT_URL, &next);
+        if (!next) {
+            return judge_reply(t);
+        }
+        if (snprintf(url, sizeof url, "%s", next) >= (int)sizeof url) {
+            return HX_FAIL(HX_ERROR_IO, "the server redirects to an address that is too long");
+        }
     }
-    return judge_reply(t);
+    return HX_FAIL(HX_ERROR_IO, "the server redirects without end; check HF_ENDPOINT");
 }
 
 hx_status hx_http_get(hx_request *request) {
