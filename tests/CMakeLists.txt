@@ -17,7 +17,9 @@ endforeach()
 add_executable(hexpert_harness)
 hx_add_folders(hexpert_harness harness)
 target_link_libraries(hexpert_harness PRIVATE hexpert_kernels)
-foreach(family small rope attention matmul)
+# Rows of its case tables leave out the settings that are off.
+target_compile_options(hexpert_harness PRIVATE -Wno-missing-field-initializers)
+foreach(family closed-form small rope sample attention matmul)
     add_test(NAME harness_${family}
         COMMAND hexpert_harness --filter ${family}/ $<$<BOOL:${HX_SANITIZE}>:--quick>)
 endforeach()

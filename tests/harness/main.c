@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bench.h"
 #include "session.h"
 
 static const char USAGE[] =
@@ -15,14 +16,22 @@ static const char USAGE[] =
     "  --seed N           other data and other random shapes (default: 0)\n"
     "  --quick            a subset for sanitizers\n"
     "  --verbose          name each case as it starts\n"
+    "  --bench            time the fastest tier, or --tier, instead\n"
+    "  --threads N        CPU threads of --bench\n\n"
     "Example: hexpert_harness --device cpu --filter matmul/Q4_K\n";
 
 static const struct option OPTIONS[] = {
-    {"device", required_argument, NULL, 'd'},  {"tier", required_argument, NULL, 'T'},
-    {"filter", required_argument, NULL, 'f'},  {"seed", required_argument, NULL, 's'},
-    {"threads", required_argument, NULL, 't'}, {"resume", required_argument, NULL, 'r'},
-    {"quick", no_argument, NULL, 'q'},         {"verbose", no_argument, NULL, 'v'},
-    {"help", no_argument, NULL, 'h'},          {0},
+    {"device", required_argument, NULL, 'd'},
+    {"tier", required_argument, NULL, 'T'},
+    {"filter", required_argument, NULL, 'f'},
+    {"seed", required_argument, NULL, 's'},
+    {"threads", required_argument, NULL, 't'},
+    {"resume", required_argument, NULL, 'r'},
+    {"quick", no_argument, NULL, 'q'},
+    {"verbose", no_argument, NULL, 'v'},
+    {"bench", no_argument, NULL, 'b'},
+    {"help", no_argument, NULL, 'h'},
+    {0},
 };
 
 static bool read_number(const char *text, uint64_t *number) {
@@ -70,8 +79,10 @@ static void check_device(const hx_options *options, hx_device device) {
     hx_session session;
     hx_session_open(&session, options, device);
     if (session.tier_count > 0) {
+        hx_check_closed_forms(&session);
         hx_check_small_operations(&session);
         hx_check_rope(&session);
+        hx_check_sampling(&session);
         hx_check_attention(&session);
         hx_check_matmul(&session);
     }
@@ -88,6 +99,9 @@ int main(int argc, char **argv) {
     if (!valid || optind < argc) {
         fputs(USAGE, stderr);
         return 2;
+    }
+    if (options.bench) {
+        return hx_bench_run(&options);
     }
     hx_tally_begin(&options);
     check_device(&options, HX_DEVICE_CUDA);
