@@ -44,6 +44,19 @@ static void locate_keys(segment *work) {
     }
 }
 
+/* The tile that follows: the next keys, then the first values, then the next values. */
+static hx_upcoming tile_after(const segment *work, bool of_values, int64_t start) {
+    const hx_attention_args *args = work->bundle->args;
+    int64_t next = start + HX_KEY_TILE;
+    if (!of_values && next < work->width) {
+        return (hx_upcoming){work->k_rows + next, HX_KEY_TILE,
+                             hx_type_bytes(args->k.type, args->key_size)};
+    }
+    next = of_values ? hx_min(next, work->width) : 0;
+    return (hx_upcoming){work->v_rows + next, hx_min(work->width - next, HX_KEY_TILE),
+                         hx_type_bytes(args->v.type, args->value_size)};
+}
+
 static void score_keys(const segment *work) {
     const hx_bundle *bundle = work->bundle;
     const int64_t size = bundle->args->key_size;
@@ -60,6 +73,7 @@ static void score_keys(const segment *work) {
             .rows = bundle->rows,
             .columns = HX_KEY_TILE,
             .depth = size,
+            .upcoming = tile_after(work, false, start),
         });
     }
 }
@@ -141,6 +155,7 @@ static void sum_values(const segment *work, hx_averages results) {
             .columns = padded,
             .depth = count,
             .accumulate = start > first,
+            .upcoming = tile_after(work, true, start),
         });
     }
 }

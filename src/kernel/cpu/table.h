@@ -43,6 +43,13 @@ typedef struct hx_tile {
     float (*results)[HX_TILE_ROWS]; /* [tokens], aligned; what follows `rows` may be overwritten */
 } hx_tile;
 
+/* Scattered rows that the thread reads next, to prefetch. */
+typedef struct hx_upcoming {
+    const char *const *rows;
+    int64_t count;
+    int64_t row_bytes;
+} hx_upcoming;
+
 /* c = a b, or c += a b, in row-major floats. Each result is summed in order of depth. */
 typedef struct hx_product {
     const float *a;
@@ -55,6 +62,7 @@ typedef struct hx_product {
     int64_t columns; /* a multiple of HX_KEY_TILE */
     int64_t depth;
     bool accumulate;
+    hx_upcoming upcoming;
 } hx_product;
 
 typedef struct hx_range {

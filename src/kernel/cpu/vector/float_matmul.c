@@ -77,9 +77,35 @@ HX_FLOAT_FORMATS(DEFINE_MATMUL)
 
 /* ---- Attention: one lane owns one result ---------------------------------------------------- */
 
-enum { BLOCK_ROWS = 3, BLOCK_VECTORS = 4 };
+enum {
+    BLOCK_ROWS = 3,
+    BLOCK_VECTORS = 4,
+    RUN = 8, /* steps of depth between prefetches */
+};
 
-INLINE void multiply_block(const hx_product *product, int64_t row, int64_t column, int rows) {
+INLINE void prefetch_row(hx_upcoming *upcoming) {
+    if (upcoming->count > 0) {
+        const char *row = *upcoming->rows++;
+        for (int64_t at = 0; at < upcoming->row_bytes; at += HX_CACHE_LINE) {
+            __builtin_prefetch(row + at, 0, 2);
+        }
+        __builtin_prefetch(row + upcoming->row_bytes - 1, 0, 2);
+        upcoming->count--;
+    }
+}
+
+INLINE void multiply_step(const float *a, int64_t a_stride, const float *b, int rows,
+                          floats sums[BLOCK_ROWS][BLOCK_VECTORS]) {
+    UNROLLED for (int v = 0; v < BLOCK_VECTORS; v++) {
+        const floats shared = load(b + v * LANES);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            sums[r][v] = multiply_add(splat(a[r * a_stride]), shared, sums[r][v]);
+        }
+    }
+}
+
+INLINE void multiply_block(const hx_product *product, int64_t row, int64_t column, int rows,
+                           hx_upcoming *upcoming) {
     const float *a = product->a + row * product->a_stride;
     const float *b = product->b + column;
     float *c = product->c + row * product->c_stride + column;
@@ -90,13 +116,13 @@ INLINE void multiply_block(const hx_product *product, int64_t row, int64_t colum
             sums[r][v] = product->accumulate ? load(c + r * c_stride + v * LANES) : splat(0);
         }
     }
-    for (int64_t step = 0; step < product->depth; step++, b += product->b_stride) {
-        UNROLLED for (int v = 0; v < BLOCK_VECTORS; v++) {
-            const floats shared = load(b + v * LANES);
-            UNROLLED for (int r = 0; r < rows; r++) {
-                sums[r][v] =
-                    multiply_add(splat(a[r * product->a_stride + step]), shared, sums[r][v]);
-            }
+    int64_t step = 0;
+    while (step < product->depth) {
+        const int64_t end =
+            upcoming->count > 0 ? hx_min(step + RUN, product->depth) : product->depth;
+        prefetch_row(upcoming);
+        _Pragma("GCC unroll 2") for (; step < end; step++, b += product->b_stride) {
+            multiply_step(a + step, product->a_stride, b, rows, sums);
         }
     }
     UNROLLED for (int r = 0; r < rows; r++) {
@@ -107,16 +133,20 @@ INLINE void multiply_block(const hx_product *product, int64_t row, int64_t colum
 }
 
 static void multiply(const hx_product *product) {
+    hx_upcoming upcoming = product->upcoming;
     for (int64_t row = 0; row < product->rows; row += BLOCK_ROWS) {
         for (int64_t column = 0; column < product->columns; column += BLOCK_VECTORS * LANES) {
             if (product->rows - row >= BLOCK_ROWS) {
-                multiply_block(product, row, column, BLOCK_ROWS);
+                multiply_block(product, row, column, BLOCK_ROWS, &upcoming);
             } else if (product->rows - row == 2) {
-                multiply_block(product, row, column, 2);
+                multiply_block(product, row, column, 2, &upcoming);
             } else {
-                multiply_block(product, row, column, 1);
+                multiply_block(product, row, column, 1, &upcoming);
             }
         }
+    }
+    while (upcoming.count > 0) {
+        prefetch_row(&upcoming);
     }
 }
 
