@@ -1,7 +1,7 @@
 hx_add_folders(hexpert_kernels kernel/cpu)
 
-# A tier is its own folder plus a compilation of vector/ against that folder's simd.h. Nothing else
-# gets its instruction-set flags, so one binary runs everywhere.
+# A tier is vector/ compiled against the simd.h in the tier's folder, plus the C files there. Nothing
+# else gets its instruction-set flags, so one binary runs everywhere.
 function(hx_add_cpu_tier tier)
     add_library(hexpert_${tier} OBJECT)
     hx_add_folders(hexpert_${tier} kernel/cpu/vector kernel/cpu/${tier})
@@ -10,8 +10,7 @@ function(hx_add_cpu_tier tier)
     target_sources(hexpert_kernels PRIVATE $<TARGET_OBJECTS:hexpert_${tier}>)
 endfunction()
 
-# The warning is about passing wide vectors between object files, which nothing does.
-hx_add_cpu_tier(portable -Wno-psabi)
+hx_add_cpu_tier(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     hx_add_cpu_tier(avx2 -mavx2 -mfma -mf16c)
 endif()

@@ -214,7 +214,9 @@ static void multiply_part(const matmul *job, const step *now, const part *own, c
         const int32_t row = args->input_per_slot ? slots[i] : slots[i] / (int32_t)args->top_k;
         inputs[i] = own->inputs + row * own->input_stride;
     }
-    job->table->matmul[own->weights->type](&(hx_tile){
+    const hx_cpu_table *table = job->table;
+    (now->crowd->count == 1 ? table->matmul_one_token
+                            : table->matmul)[own->weights->type](&(hx_tile){
         .weights = weights_of(now, own),
         .upcoming = upcoming,
         .row_bytes = own->row_bytes,
@@ -226,7 +228,7 @@ static void multiply_part(const matmul *job, const step *now, const part *own, c
     });
     for (int32_t i = 0; own->weights->bias && i < now->crowd->count; i++) {
         const float *bias = own->weights->bias + now->crowd->expert * own->weights->rows + now->row;
-        job->table->mix(results[i], 1, bias, 1, now->rows);
+        table->mix(results[i], 1, bias, 1, now->rows);
     }
 }
 

@@ -19,8 +19,8 @@ typedef struct hx_input_block {
     int8_t codes[HX_MAX_BLOCK_VALUES];
     union {
         struct {
-            int16_t half_sums[2][HX_BLOCK_GROUPS]; /* of each group's first and second 16 codes */
-            int16_t sums[HX_BLOCK_GROUPS];
+            int16_t half_sums[2 * HX_BLOCK_GROUPS]; /* of every 16 codes */
+            int16_t sums[HX_BLOCK_GROUPS];          /* of every 32 */
             float scale;
         } whole;
         struct {
@@ -72,6 +72,7 @@ typedef struct hx_range {
 
 typedef struct hx_cpu_table {
     void (*matmul[HX_TYPE_LIMIT])(const hx_tile *tile);
+    void (*matmul_one_token[HX_TYPE_LIMIT])(const hx_tile *tile);
     /* `span` values share a scale: 32 or 256. */
     void (*quantize)(const float *values, int64_t count, int64_t span, hx_input_block *blocks);
 

@@ -9,6 +9,8 @@ enum { LANES = 8 };
 
 #include "kernel/cpu/vector/types.h"
 
+/* ---- Floats --------------------------------------------------------------------------------- */
+
 INLINE floats splat(float value) {
     return _mm256_set1_ps(value);
 }
@@ -65,6 +67,14 @@ INLINE floats load_bf16(const uint16_t *source) {
     return (floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_128(source)), 16);
 }
 
+INLINE floats widen_f16(words pairs, int which) {
+    const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    const __m256i parted = _mm256_shuffle_epi8((__m256i)pairs, _mm256_set_m128i(order, order));
+    const __m128i low = _mm256_castsi256_si128(parted);
+    const __m128i high = _mm256_extracti128_si256(parted, 1);
+    return _mm256_cvtph_ps(which ? _mm_unpackhi_epi64(low, high) : _mm_unpacklo_epi64(low, high));
+}
+
 INLINE floats load_f16(const uint16_t *source) {
     return _mm256_cvtph_ps(load_128(source));
 }
@@ -77,33 +87,49 @@ INLINE void store_f16(uint16_t *target, floats v) {
     _mm_storeu_si128((void *)target, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
-INLINE bytes32 split_nibbles(const uint8_t *source) {
-    const __m256i twice = _mm256_broadcastsi128_si256(load_128(source));
-    return (bytes32)_mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4)) & 15;
+/* ---- Integers ------------------------------------------------------------------------------- */
+
+/* The loads join rows r and r + 4, so no shuffle has to cross the middle of a register. */
+INLINE void load_across(const char *const rows[LANES], int64_t offset, words out[4]) {
+    __m256i joined[4];
+    UNROLLED for (int i = 0; i < 4; i++) {
+        joined[i] = _mm256_set_m128i(load_128(rows[i + 4] + offset), load_128(rows[i] + offset));
+    }
+    const __m256i low_a = _mm256_unpacklo_epi32(joined[0], joined[1]);
+    const __m256i low_b = _mm256_unpacklo_epi32(joined[2], joined[3]);
+    const __m256i high_a = _mm256_unpackhi_epi32(joined[0], joined[1]);
+    const __m256i high_b = _mm256_unpackhi_epi32(joined[2], joined[3]);
+    out[0] = (words)_mm256_unpacklo_epi64(low_a, low_b);
+    out[1] = (words)_mm256_unpackhi_epi64(low_a, low_b);
+    out[2] = (words)_mm256_unpacklo_epi64(high_a, high_b);
+    out[3] = (words)_mm256_unpackhi_epi64(high_a, high_b);
 }
 
-INLINE __m256i splat_four_bytes(const void *source) {
-    int32_t word;
-    memcpy(&word, source, sizeof word);
-    return _mm256_set1_epi32(word);
+INLINE shorts pick_bytes(words source, int first, int second, bool may_be_negative) {
+    const words starts = (words){0, 4, 8, 12, 0, 4, 8, 12} * 0x00010001;
+    const words places = starts + (uint32_t)(first | second << 16);
+    if (may_be_negative) {
+        return (shorts)_mm256_shuffle_epi8((__m256i)source, (__m256i)(places << 8)) >> 8;
+    }
+    return (shorts)_mm256_shuffle_epi8((__m256i)source, (__m256i)(places | 0x80008000U));
 }
 
-INLINE bytes32 spread_bits(const uint8_t *source) {
-    const int64_t each = 0x0101010101010101;
-    const __m256i owners = _mm256_setr_epi64x(0, each, 2 * each, 3 * each);
-    const __m256i bits = _mm256_set1_epi64x((int64_t)0x8040201008040201U);
-    const __m256i copies = _mm256_shuffle_epi8(splat_four_bytes(source), owners);
-    return (bytes32)_mm256_cmpeq_epi8(copies & bits, bits) & 16;
+INLINE shorts multiply_bytes(words codes, words inputs) {
+    return (shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
 }
 
-INLINE shorts16 widen_by_parity(bytes16 source) {
-    const __m256i twice = _mm256_broadcastsi128_si256((__m128i)source);
-    return (shorts16)_mm256_sllv_epi64(twice, _mm256_setr_epi64x(8, 8, 0, 0)) >> 8;
+INLINE shorts multiply_signed_bytes(words codes, words inputs) {
+    return multiply_bytes((words)_mm256_abs_epi8((__m256i)codes),
+                          (words)_mm256_sign_epi8((__m256i)inputs, (__m256i)codes));
 }
 
-INLINE shorts16 widen_twice(uint64_t source) {
-    return (shorts16)_mm256_unpacklo_epi8(_mm256_set1_epi64x((int64_t)source),
-                                          _mm256_setzero_si256());
+INLINE ints multiply_shorts(shorts a, shorts b) {
+    return (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+
+INLINE shorts pinned(shorts sum) {
+    __asm__ volatile("" : "+x"(sum));
+    return sum;
 }
 
 #endif

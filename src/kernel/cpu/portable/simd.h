@@ -8,7 +8,7 @@ enum { LANES = 4 };
 
 #include "kernel/cpu/vector/types.h"
 
-typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+/* ---- Floats --------------------------------------------------------------------------------- */
 
 INLINE floats splat(float value) {
     return (floats){value, value, value, value};
@@ -51,13 +51,18 @@ INLINE floats load_bf16(const uint16_t *source) {
     return (floats)((words){source[0], source[1], source[2], source[3]} << 16);
 }
 
-INLINE floats load_f16(const uint16_t *source) {
-    const words high = (words)load_bf16(source);
+/* Converts the float16 in the low (0) or high (1) half of each lane. */
+INLINE floats widen_f16(words pairs, int which) {
+    const words high = which ? pairs & 0xffff0000U : pairs << 16;
     const ints magnitude = (ints)((high & 0x7fffffffU) >> 3);
     const floats subnormal = __builtin_convertvector(magnitude, floats) * 0x1p-37F;
     const ints rebias = (112 << 23) + ((magnitude >= 31 << 23) & 112 << 23);
     const floats value = choose(magnitude < 1 << 23, subnormal, (floats)(magnitude + rebias));
     return (floats)((words)value | (high & 0x80000000U));
+}
+
+INLINE floats load_f16(const uint16_t *source) {
+    return widen_f16((words)load_bf16(source), 1);
 }
 
 INLINE float half_to_float(uint16_t half) {
@@ -70,40 +75,51 @@ INLINE void store_f16(uint16_t *target, floats v) {
     }
 }
 
-/* The low nibbles of 16 bytes, then their high nibbles. */
-INLINE bytes32 split_nibbles(const uint8_t *source) {
-    bytes16 halves[2];
-    memcpy(&halves[0], source, sizeof halves[0]);
-    halves[1] = halves[0] >> 4;
-    bytes32 codes;
-    memcpy(&codes, halves, sizeof codes);
-    return codes & 15;
-}
+/* ---- Integers ------------------------------------------------------------------------------- */
 
-/* 16 for each of 32 bits that is set, else 0. */
-INLINE bytes32 spread_bits(const uint8_t *source) {
-    typedef uint64_t longs __attribute__((vector_size(32)));
-    const uint64_t each = 0x0101010101010101U;
-    const longs copies = {source[0] * each, source[1] * each, source[2] * each, source[3] * each};
-    return (bytes32)((((copies & 0x8040201008040201U) + 0x7f * each) >> 3) & 16 * each);
-}
-
-/* Widens 16 signed bytes: the even ones, then the odd ones. */
-INLINE shorts16 widen_by_parity(bytes16 source) {
-    typedef int16_t shorts8 __attribute__((vector_size(16)));
-    const shorts8 halves[2] = {(((shorts8)source & 255) ^ 128) - 128, (shorts8)source >> 8};
-    shorts16 wide;
-    memcpy(&wide, halves, sizeof wide);
-    return wide;
-}
-
-/* Widens 8 unsigned bytes, twice over. */
-INLINE shorts16 widen_twice(uint64_t source) {
-    shorts16 wide = {0};
-    for (int i = 0; i < 16; i++) {
-        wide[i] = (int16_t)((source >> 8 * (i % 8)) & 255);
+/* Reads 16 bytes at `offset` in each row. Lane r of out[i] is word i of row r. */
+INLINE void load_across(const char *const rows[LANES], int64_t offset, words out[4]) {
+    floats square[LANES];
+    UNROLLED for (int lane = 0; lane < LANES; lane++) {
+        memcpy(&square[lane], rows[lane] + offset, sizeof square[lane]);
     }
-    return wide;
+    transpose(square);
+    UNROLLED for (int i = 0; i < 4; i++) {
+        out[i] = (words)square[i];
+    }
+}
+
+/* Widens two of each lane's four bytes. If they can't be negative, a tier may save a step. */
+INLINE shorts pick_bytes(words source, int first, int second, bool may_be_negative) {
+    (void)may_be_negative;
+    const words low = (source >> 8 * first & 255) << 8;
+    return (shorts)(low | source >> 8 * second << 24) >> 8;
+}
+
+INLINE shorts even_bytes(words source) {
+    return (shorts)(source << 8 & 0xff00ff00U) >> 8;
+}
+
+/* Sums of two neighbouring products of signed bytes. No input is -128. */
+INLINE shorts multiply_signed_bytes(words codes, words inputs) {
+    return even_bytes(codes) * even_bytes(inputs) + ((shorts)codes >> 8) * ((shorts)inputs >> 8);
+}
+
+/* The same for codes that are not negative. */
+INLINE shorts multiply_bytes(words codes, words inputs) {
+    return ((shorts)codes & 255) * even_bytes(inputs) +
+           ((shorts)codes >> 8) * ((shorts)inputs >> 8);
+}
+
+/* The sum of each lane's two products. */
+INLINE ints multiply_shorts(shorts a, shorts b) {
+    const ints low = ((ints)((words)a << 16) >> 16) * ((ints)((words)b << 16) >> 16);
+    return low + ((ints)a >> 16) * ((ints)b >> 16);
+}
+
+/* Keeps the compiler from regrouping a sum, where that would take more registers than there are. */
+INLINE shorts pinned(shorts sum) {
+    return sum;
 }
 
 #endif

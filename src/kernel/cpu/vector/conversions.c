@@ -112,8 +112,8 @@ static void quantize_whole(const float *values, hx_input_block *block) {
         const int8_t *codes = block->codes + group * HX_GROUP;
         const int first = sum_codes(codes, HX_GROUP / 2);
         const int second = sum_codes(codes + HX_GROUP / 2, HX_GROUP / 2);
-        block->whole.half_sums[0][group] = (int16_t)first;
-        block->whole.half_sums[1][group] = (int16_t)second;
+        block->whole.half_sums[2 * group] = (int16_t)first;
+        block->whole.half_sums[2 * group + 1] = (int16_t)second;
         block->whole.sums[group] = (int16_t)(first + second);
     }
 }

@@ -29,7 +29,8 @@ INLINE void dot_block(hx_type type, const hx_tile *tile, int64_t row, int64_t fi
     const int64_t whole = tile->columns / LANES * LANES;
     for (int64_t at = 0; at < whole; at += LANES) {
         if (tokens == 1) {
-            prefetch(ahead + at * DOT_ROWS * value_bytes, DOT_ROWS * LANES * value_bytes);
+            prefetch_share(ahead + at * DOT_ROWS * value_bytes, DOT_ROWS * LANES * value_bytes, 0,
+                           1);
         }
         UNROLLED for (int r = 0; r < DOT_ROWS; r++) {
             const floats weights = load_as(type, rows[r], (size_t)at);
@@ -151,7 +152,8 @@ static void multiply(const hx_product *product) {
 }
 
 void TIER(fill_float_matmul)(hx_cpu_table *table) {
-#define FILL_MATMUL(NAME, name, block_values) table->matmul[HX_##NAME] = matmul_##name;
+#define FILL_MATMUL(NAME, name, block_values)                                                      \
+    table->matmul[HX_##NAME] = table->matmul_one_token[HX_##NAME] = matmul_##name;
     HX_FLOAT_FORMATS(FILL_MATMUL)
     table->multiply = multiply;
 }

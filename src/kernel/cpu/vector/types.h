@@ -8,13 +8,12 @@
 /* For functions that act as templates: constant arguments fold, and arrays become registers. */
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
-
-/* These have the same size on every tier, which the formats set. */
-typedef uint8_t bytes16 __attribute__((vector_size(16)));
-typedef uint8_t bytes32 __attribute__((vector_size(32)));
-typedef int16_t shorts16 __attribute__((vector_size(32)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef int8_t chars __attribute__((vector_size(4 * LANES)));
 
 #endif

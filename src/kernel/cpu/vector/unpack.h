@@ -1,56 +1,126 @@
 /* All that the CPU kernels know of each quantized format. A value is
- *     scale * sub_scale * code + min_factor * min_scale * sub_min,
+ *     scale * sub_scale * code + min_scale * sub_min,
  * with unsigned codes: a format that centres its codes does so through the second term. In blocks
- * of 32, the sub-scale and the sub-minimum are 1. */
+ * of 32, the sub-scale and the sub-minimum are 1.
+ *
+ * Each lane of a vector unpacks its own row, four bytes at a time, so these functions serve every
+ * vector width. They read their block afresh on each call; the compiler merges the repeats. */
 #ifndef HX_KERNEL_CPU_VECTOR_UNPACK_H
 #define HX_KERNEL_CPU_VECTOR_UNPACK_H
 
 #include "kernel/cpu/vector/vector.h"
 
-/* Entry g is for the first half of group g, and entry 8 + g for its second half. */
+/* A block in each of LANES rows. */
+typedef struct blocks {
+    const char *const *rows;
+    int64_t offset;
+    /* Reads a whole vector from the first row alone, into the first quad. The codes of blocks of
+     * 256 are unpacked byte by byte, so that gives those of one row, in order. */
+    bool along_row;
+} blocks;
+
+/* 16 bytes for each lane. */
+typedef struct sixteen {
+    words quads[4];
+} sixteen;
+
+typedef struct block_scales {
+    floats scale;
+    floats min_scale;
+} block_scales;
+
 typedef struct sub_blocks {
-    shorts16 scales;
-    shorts16 mins;
+    sixteen scales; /* a byte each */
+    sixteen mins;
 } sub_blocks;
 
 /* Kernels take one as a constant, so its functions are inlined and its numbers fold. */
 typedef struct unpacker {
-    bytes32 (*codes)(const void *block, int group);
-    sub_blocks (*subs)(const void *block); /* NULL for blocks of 32 */
+    sixteen (*codes)(blocks from, int group, int half);
+    block_scales (*scales)(blocks from);
+    sub_blocks (*subs)(blocks from); /* NULL for blocks of 32 */
     int block_bytes;
     int code_bits;  /* 8 means signed codes, and no second term */
     int sub_values; /* how many values share a sub-scale */
-    int scale_at;   /* the offsets of two halves in the block */
-    int min_scale_at;
-    float min_factor;
+    bool signed_subs;
 } unpacker;
 
-INLINE hx_half half_at(const char *block, int offset) {
-    hx_half half;
-    memcpy(&half, block + offset, sizeof half);
-    return half;
+#define AT(name, member) ((int)offsetof(hx_block_##name, member))
+
+enum { EACH_BYTE = 0x01010101 };
+
+INLINE sixteen read_at(blocks from, int at) {
+    sixteen read = {0};
+    if (from.along_row) {
+        memcpy(read.quads, from.rows[0] + from.offset + at, sizeof(words));
+    } else {
+        load_across(from.rows, from.offset + at, read.quads);
+    }
+    return read;
 }
 
-/* Bits `first` to `first + width` of 32 bytes, moved to start at bit `to`. */
-INLINE bytes32 field(const uint8_t *plane, int first, int width, int to) {
-    typedef uint16_t pairs __attribute__((vector_size(32)));
-    pairs bits;
-    memcpy(&bits, plane, sizeof bits);
-    bits = first >= to ? bits >> (first - to) : bits << (to - first);
-    return (bytes32)bits & (uint8_t)(((1 << width) - 1) << to);
+/* Bits `first` to `first + width` of each byte, moved to start at bit `to`. */
+INLINE words bits_of(words source, int first, int width, int to) {
+    const words moved = first >= to ? source >> (first - to) : source << (to - first);
+    return moved & (((1U << width) - 1) << to) * EACH_BYTE;
 }
 
-/* ---- Blocks of 32 --------------------------------------------------------------------------- */
+INLINE sixteen field(blocks from, int at, int first, int width, int to) {
+    sixteen read = read_at(from, at);
+    UNROLLED for (int i = 0; i < 4; i++) {
+        read.quads[i] = bits_of(read.quads[i], first, width, to);
+    }
+    return read;
+}
+
+INLINE sixteen joined(sixteen low, sixteen high) {
+    UNROLLED for (int i = 0; i < 4; i++) {
+        low.quads[i] |= high.quads[i];
+    }
+    return low;
+}
+
+/* The scale, and `factor` times the float16 that follows it. */
+INLINE block_scales scale_and_min(words pair, float factor) {
+    return (block_scales){widen_f16(pair, 0), widen_f16(pair, 1) * factor};
+}
+
+/* For codes that stand for 0 at `centre`. */
+INLINE block_scales centred(floats scale, float centre) {
+    return (block_scales){scale, scale * -centre};
+}
+
+INLINE words first_word(blocks from) {
+    return read_at(from, 0).quads[0];
+}
+
+INLINE words last_word(blocks from, int block_bytes) {
+    return read_at(from, block_bytes - 16).quads[3];
+}
+
+/* ---- Blocks of 32, which start with their scales -------------------------------------------- */
+
+/* The product copies four bits to four places, of which the mask keeps one bit each. */
+INLINE sixteen fifth_bits(blocks from, int at, int half) {
+    const words bits = read_at(from, at % 4).quads[at / 4];
+    sixteen spread;
+    UNROLLED for (int i = 0; i < 4; i++) {
+        spread.quads[i] = (bits >> (16 * half + 4 * i) & 15) * 0x02040810 & 16 * EACH_BYTE;
+    }
+    return spread;
+}
 
 #define FOUR_BIT_CODES(name)                                                                       \
-    INLINE bytes32 codes_##name(const void *block, int group) {                                    \
-        return split_nibbles(((const hx_block_##name *)block)[group].nibbles);                     \
+    INLINE sixteen codes_##name(blocks from, int group, int half) {                                \
+        (void)group;                                                                               \
+        return field(from, AT(name, nibbles), 4 * half, 4, 0);                                     \
     }
 
 #define FIVE_BIT_CODES(name)                                                                       \
-    INLINE bytes32 codes_##name(const void *block, int group) {                                    \
-        const hx_block_##name *own = (const hx_block_##name *)block + group;                       \
-        return split_nibbles(own->nibbles) | spread_bits(own->fifth_bits);                         \
+    INLINE sixteen codes_##name(blocks from, int group, int half) {                                \
+        (void)group;                                                                               \
+        return joined(field(from, AT(name, nibbles), 4 * half, 4, 0),                              \
+                      fifth_bits(from, AT(name, fifth_bits), half));                               \
     }
 
 FOUR_BIT_CODES(q4_0)
@@ -58,126 +128,124 @@ FOUR_BIT_CODES(q4_1)
 FIVE_BIT_CODES(q5_0)
 FIVE_BIT_CODES(q5_1)
 
-INLINE bytes32 codes_q8_0(const void *block, int group) {
-    return field((const uint8_t *)((const hx_block_q8_0 *)block)[group].codes, 0, 8, 0);
+INLINE sixteen codes_q8_0(blocks from, int group, int half) {
+    (void)group;
+    return read_at(from, AT(q8_0, codes) + 16 * half);
+}
+
+INLINE block_scales centred_on_8(blocks from) {
+    return centred(widen_f16(first_word(from), 0), 8);
+}
+
+INLINE block_scales centred_on_16(blocks from) {
+    return centred(widen_f16(first_word(from), 0), 16);
+}
+
+INLINE block_scales scale_alone(blocks from) {
+    return (block_scales){.scale = widen_f16(first_word(from), 0)};
+}
+
+INLINE block_scales scale_and_offset(blocks from) {
+    return scale_and_min(first_word(from), 1);
 }
 
 /* ---- Blocks of 256 -------------------------------------------------------------------------- */
 
-INLINE bytes32 bit_pairs_of(const uint8_t *plane, int group, int to) {
-    return field(plane + group / 4 * 32, group % 4 * 2, 2, to);
+/* A plane holds `width` bits of each value: runs of 32 bytes, each filled from its lowest bits. */
+INLINE sixteen plane(blocks from, int at, int width, int to, int group, int half) {
+    const int groups_per_run = 8 / width;
+    return field(from, at + group / groups_per_run * 32 + 16 * half, group % groups_per_run * width,
+                 width, to);
 }
 
-INLINE bytes32 nibbles_of(const uint8_t *plane, int group) {
-    return field(plane + group / 2 * 32, group % 2 * 4, 4, 0);
+INLINE sixteen codes_q2_k(blocks from, int group, int half) {
+    return plane(from, AT(q2_k, bit_pairs), 2, 0, group, half);
 }
 
-INLINE bytes32 codes_q2_k(const void *block, int group) {
-    return bit_pairs_of(((const hx_block_q2_k *)block)->bit_pairs, group, 0);
+INLINE block_scales scales_q2_k(blocks from) {
+    return scale_and_min(last_word(from, sizeof(hx_block_q2_k)), -1);
 }
 
-INLINE bytes32 codes_q3_k(const void *block, int group) {
-    const hx_block_q3_k *own = block;
-    return bit_pairs_of(own->bit_pairs, group, 0) | field(own->third_bits, group, 1, 2);
+INLINE sub_blocks subs_q2_k(blocks from) {
+    return (sub_blocks){field(from, AT(q2_k, sub_scales), 0, 4, 0),
+                        field(from, AT(q2_k, sub_scales), 4, 4, 0)};
 }
 
-INLINE bytes32 codes_q4_k(const void *block, int group) {
-    return nibbles_of(((const hx_block_q4_k *)block)->nibbles, group);
+INLINE sixteen codes_q3_k(blocks from, int group, int half) {
+    return joined(plane(from, AT(q3_k, bit_pairs), 2, 0, group, half),
+                  plane(from, AT(q3_k, third_bits), 1, 2, group, half));
 }
 
-INLINE bytes32 codes_q5_k(const void *block, int group) {
-    const hx_block_q5_k *own = block;
-    return nibbles_of(own->nibbles, group) | field(own->fifth_bits, group, 1, 4);
+INLINE block_scales scales_q3_k(blocks from) {
+    return centred(widen_f16(last_word(from, sizeof(hx_block_q3_k)), 1), 4);
 }
 
-INLINE bytes32 codes_q6_k(const void *block, int group) {
-    const hx_block_q6_k *own = block;
-    return field(own->nibbles + group / 4 * 64 + group % 2 * 32, group / 2 % 2 * 4, 4, 0) |
-           bit_pairs_of(own->high_pairs, group, 4);
-}
-
-INLINE shorts16 load_sub_scales(const void *source) {
-    bytes16 packed;
-    memcpy(&packed, source, sizeof packed);
-    return widen_by_parity(packed);
-}
-
-INLINE sub_blocks subs_q2_k(const void *block) {
-    const shorts16 packed = load_sub_scales(((const hx_block_q2_k *)block)->sub_scales);
-    return (sub_blocks){packed & 15, (packed >> 4) & 15};
-}
-
-INLINE sub_blocks subs_q3_k(const void *block) {
-    typedef uint32_t quads __attribute__((vector_size(16)));
-    uint32_t packed[3];
-    memcpy(packed, ((const hx_block_q3_k *)block)->sub_scales, sizeof packed);
-    const quads low = (quads){packed[0], packed[1], packed[0], packed[1]} >> (quads){0, 0, 4, 4};
-    const quads high = packed[2] >> (quads){0, 2, 4, 6};
-    const quads joined = (low & 0x0f0f0f0f) | (high & 0x03030303) << 4;
-    const shorts16 scales = widen_by_parity((bytes16)joined) - 32;
+INLINE sub_blocks subs_q3_k(blocks from) {
+    const sixteen packed = read_at(from, AT(q3_k, sub_scales) - 4); /* to stay inside the block */
+    sixteen scales;
+    UNROLLED for (int i = 0; i < 4; i++) {
+        const words low = bits_of(packed.quads[1 + i % 2], i / 2 * 4, 4, 0);
+        scales.quads[i] = (words)((chars)(low | bits_of(packed.quads[3], 2 * i, 2, 4)) - 32);
+    }
     return (sub_blocks){scales, scales};
 }
 
-/* Four at a time, in the order that six_bit_scale in format/decode.c spells out. */
-INLINE shorts16 six_bit_scales(uint32_t own, uint32_t nibbles) {
-    const uint64_t last = (nibbles & 0x0f0f0f0fU) | ((own >> 2) & 0x30303030U);
-    return widen_twice((own & 0x3f3f3f3fU) | last << 32);
+INLINE sixteen codes_q4_k(blocks from, int group, int half) {
+    return plane(from, AT(q4_k, nibbles), 4, 0, group, half);
 }
 
-INLINE sub_blocks six_bit_subs(const uint8_t *source) {
-    uint32_t packed[3];
-    memcpy(packed, source, sizeof packed);
-    return (sub_blocks){six_bit_scales(packed[0], packed[2]),
-                        six_bit_scales(packed[1], packed[2] >> 4)};
+INLINE sixteen codes_q5_k(blocks from, int group, int half) {
+    return joined(plane(from, AT(q5_k, nibbles), 4, 0, group, half),
+                  plane(from, AT(q5_k, fifth_bits), 1, 4, group, half));
 }
 
-INLINE sub_blocks subs_q4_k(const void *block) {
-    return six_bit_subs(((const hx_block_q4_k *)block)->sub_scales);
+INLINE block_scales scale_less_min(blocks from) {
+    return scale_and_min(first_word(from), -1);
 }
 
-INLINE sub_blocks subs_q5_k(const void *block) {
-    return six_bit_subs(((const hx_block_q5_k *)block)->sub_scales);
+/* In the order that six_bit_scale in format/decode.c spells out. */
+INLINE sixteen six_bit_scales(blocks from, int which) {
+    const sixteen head = read_at(from, 0);
+    const words own = head.quads[1 + which];
+    return (sixteen){
+        {bits_of(own, 0, 6, 0), bits_of(head.quads[3], 4 * which, 4, 0) | bits_of(own, 6, 2, 4)}};
 }
 
-INLINE sub_blocks subs_q6_k(const void *block) {
-    const shorts16 scales = load_sub_scales(((const hx_block_q6_k *)block)->sub_scales);
+INLINE sub_blocks six_bit_subs(blocks from) {
+    return (sub_blocks){six_bit_scales(from, 0), six_bit_scales(from, 1)};
+}
+
+/* Its nibbles come in runs of 64 bytes. */
+INLINE sixteen codes_q6_k(blocks from, int group, int half) {
+    const int at = AT(q6_k, nibbles) + group / 4 * 64 + group % 2 * 32 + 16 * half;
+    return joined(field(from, at, group / 2 % 2 * 4, 4, 0),
+                  plane(from, AT(q6_k, high_pairs), 2, 4, group, half));
+}
+
+INLINE block_scales scales_q6_k(blocks from) {
+    return centred(widen_f16(last_word(from, sizeof(hx_block_q6_k)), 1), 32);
+}
+
+INLINE sub_blocks subs_q6_k(blocks from) {
+    const sixteen scales = read_at(from, AT(q6_k, sub_scales));
     return (sub_blocks){scales, scales};
 }
 
 /* ---- The formats ---------------------------------------------------------------------------- */
 
-#define UNPACKER(name, subs, code_bits, sub_values, min_scale, min_factor)                         \
-    static const unpacker UNPACK_##name = {                                                        \
-        codes_##name,                                                                              \
-        subs,                                                                                      \
-        sizeof(hx_block_##name),                                                                   \
-        code_bits,                                                                                 \
-        sub_values,                                                                                \
-        offsetof(hx_block_##name, scale),                                                          \
-        offsetof(hx_block_##name, min_scale),                                                      \
-        min_factor,                                                                                \
-    }
+#define UNPACKER(name, scales, subs, ...)                                                          \
+    static const unpacker UNPACK_##name = {codes_##name, scales, subs, sizeof(hx_block_##name),    \
+                                           __VA_ARGS__}
 
-UNPACKER(q4_0, NULL, 4, 32, scale, -8);
-UNPACKER(q4_1, NULL, 4, 32, offset, 1);
-UNPACKER(q5_0, NULL, 5, 32, scale, -16);
-UNPACKER(q5_1, NULL, 5, 32, offset, 1);
-UNPACKER(q8_0, NULL, 8, 32, scale, 0);
-UNPACKER(q2_k, subs_q2_k, 2, 16, min_scale, -1);
-UNPACKER(q3_k, subs_q3_k, 3, 16, scale, -4);
-UNPACKER(q4_k, subs_q4_k, 4, 32, min_scale, -1);
-UNPACKER(q5_k, subs_q5_k, 5, 32, min_scale, -1);
-UNPACKER(q6_k, subs_q6_k, 6, 16, scale, -32);
-
-/* The bytes of weights that meet one hx_input_block. */
-INLINE int64_t stretch_bytes(const unpacker *format) {
-    return format->subs ? format->block_bytes : format->block_bytes * HX_BLOCK_GROUPS;
-}
-
-/* How many groups of a row the input block with this index covers. */
-INLINE int groups_in(const unpacker *format, const hx_tile *tile, int64_t index) {
-    const int64_t left = tile->columns / HX_GROUP - index * HX_BLOCK_GROUPS;
-    return format->subs ? HX_BLOCK_GROUPS : (int)hx_min(left, HX_BLOCK_GROUPS);
-}
+UNPACKER(q4_0, centred_on_8, NULL, .code_bits = 4, .sub_values = 32);
+UNPACKER(q4_1, scale_and_offset, NULL, .code_bits = 4, .sub_values = 32);
+UNPACKER(q5_0, centred_on_16, NULL, .code_bits = 5, .sub_values = 32);
+UNPACKER(q5_1, scale_and_offset, NULL, .code_bits = 5, .sub_values = 32);
+UNPACKER(q8_0, scale_alone, NULL, .code_bits = 8, .sub_values = 32);
+UNPACKER(q2_k, scales_q2_k, subs_q2_k, .code_bits = 2, .sub_values = 16);
+UNPACKER(q3_k, scales_q3_k, subs_q3_k, .code_bits = 3, .sub_values = 16, .signed_subs = true);
+UNPACKER(q4_k, scale_less_min, six_bit_subs, .code_bits = 4, .sub_values = 32);
+UNPACKER(q5_k, scale_less_min, six_bit_subs, .code_bits = 5, .sub_values = 32);
+UNPACKER(q6_k, scales_q6_k, subs_q6_k, .code_bits = 6, .sub_values = 16, .signed_subs = true);
 
 #endif

@@ -8,12 +8,16 @@ void TIER(fill_conversions)(hx_cpu_table *table);
 void TIER(fill_elementwise)(hx_cpu_table *table);
 void TIER(fill_reductions)(hx_cpu_table *table);
 void TIER(fill_float_matmul)(hx_cpu_table *table);
+void TIER(fill_stream)(hx_cpu_table *table);
+void TIER(fill_panel)(hx_cpu_table *table);
 
 static inline void fill_from_vector_code(hx_cpu_table *table) {
     TIER(fill_conversions)(table);
     TIER(fill_elementwise)(table);
     TIER(fill_reductions)(table);
     TIER(fill_float_matmul)(table);
+    TIER(fill_stream)(table);
+    TIER(fill_panel)(table);
 }
 
 INLINE floats load(const float *source) {
@@ -68,9 +72,12 @@ INLINE floats load_as(hx_type type, const void *row, size_t at) {
     return type == HX_F16 ? load_f16(halves) : load_bf16(halves);
 }
 
-INLINE void prefetch(const char *start, int bytes) {
-    UNROLLED for (int at = 0; at < bytes; at += HX_CACHE_LINE) {
-        __builtin_prefetch(start + at);
+/* Prefetches one of several shares of some memory, to spread the requests over a loop. */
+INLINE void prefetch_share(const char *start, int size, int share, int shares) {
+    const int lines = (size + HX_CACHE_LINE - 1) / HX_CACHE_LINE;
+    const int end = lines * (share + 1) / shares;
+    UNROLLED for (int line = lines * share / shares; line < end; line++) {
+        __builtin_prefetch(start + line * HX_CACHE_LINE);
     }
 }
 
