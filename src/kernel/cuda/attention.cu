@@ -30,7 +30,7 @@ int choose_splits(const hx_attention_args &args, int64_t blocks, int tile_keys, 
 Merge merge_of(const Attention &job) {
     const hx_attention_args &args = job.args;
     return {
-        .parts = job.splits,
+        .parts = job.splits.value,
         .rows = (int)(args.total_queries * args.heads),
         .value_size = (int)args.value_size,
         .part_outputs = {job.part_outputs, HX_F32, args.value_size * (int64_t)sizeof(float)},
@@ -58,28 +58,30 @@ hx_status run_shape(hx_queue *queue, const hx_attention_args &args) {
     /* F16 can't hold every BF16 value, so a BF16 cache is multiplied as BF16. */
     const bool bfloat = args.k.type == HX_BF16 || args.v.type == HX_BF16;
     Attention job = {args};
-    job.group = (int)(args.heads / args.kv_heads);
+    job.group = Divisor::of(args.heads / args.kv_heads);
+ job.kv_heads = Divisor::of(args.kv_heads);
     job.row_tiles =
-        (int)hx_ceil_div(hx_min(args.max_queries, args.total_queries) * job.group, Shape::ROWS);
+        Divisor::of(hx_ceil_div(hx_min(args.max_queries, args.total_queries) * job.group.value, Shape::ROWS));
     job.page_bits = args.page_table && args.page_size ? __builtin_ctzll(args.page_size) : 0;
     job.v_is_k = is_view_of_keys(args);
     job.plain_k = is_plain(args.k, bfloat);
     job.plain_v = is_plain(args.v, bfloat);
 
-    const int64_t blocks = args.sequences * args.kv_heads * job.row_tiles;
+    const int64_t blocks = args.sequences * args.kv_heads * job.row_tiles.value;
 
-    job.splits = choose_splits(args, blocks, Shape::KEYS, 2 * gpu_of(queue).multiprocessors);
-    hx_arena arena = queue->workspace;
-    if (job.splits > 1) {
-        const int64_t part_rows = job.splits * args.total_queries * args.heads;
+    const int splits = choose_splits(args, blocks, Shape::KEYS, 2 * gpu_of(queue).multiprocessors);
+ job.splits = Divisor::of(splits);
+hx_arena arena = queue->workspace;
+    if (splits > 1) {
+        const int64_t part_rows = splits * args.total_queries * args.heads;
         job.part_outputs = HX_ARENA_ARRAY(&arena, float, part_rows *args.value_size);
         job.part_log_sum_exp = HX_ARENA_ARRAY(&arena, float, part_rows);
     }
     HX_TRY(hx_queue_claim(queue, &arena));
 
-    const Grid grid = {blocks * job.splits, ATTENTION_THREADS, Shape::SHARED_BYTES};
+    const Grid grid = {blocks * splits, ATTENTION_THREADS, Shape::SHARED_BYTES};
     HX_TRY(attend<Shape>(queue, grid, job, bfloat));
-    return job.splits > 1 ? merge_parts(queue, merge_of(job)) : HX_OK;
+    return splits > 1 ? merge_parts(queue, merge_of(job)) : HX_OK;
 }
 
 /* With few rows, the warps divide the keys; with many, PREFILL_ROWS at a time, the rows. */

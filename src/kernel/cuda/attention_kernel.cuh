@@ -51,11 +51,13 @@ __global__ void __launch_bounds__(ATTENTION_THREADS)
     WarpAttention<Shape, BFLOAT> warp(job, block);
     if (block.first_key < block.end_key) {
         visit_keys<Shape, BFLOAT, WARPGROUP>(warp, job, block, shared);
-        if constexpr (Shape::KEY_WARPS > 1) {
-            warp.join_key_warps(shared);
-        }
+        __syncthreads();
     }
-    warp.write();
+    static_assert(sizeof(AttentionTable<Shape>) <= Shape::SHARED_BYTES);
+    auto &table = *reinterpret_cast<AttentionTable<Shape> *>(shared);
+    warp.tabulate(table);
+    __syncthreads();
+    table.write(job, block);
 }
 
 /* Launches the kernel's Hopper form, for F16. */

@@ -15,10 +15,11 @@ constexpr int ATTENTION_THREADS = 4 * WARP;
 
 struct Attention {
     hx_attention_args args;
-    int group; /* heads for each KV head */
-    int row_tiles;
-    int splits;
-    int page_bits;
+    Divisor group; /* heads for each KV head */
+ Divisor kv_heads;
+ Divisor row_tiles;
+ Divisor splits;
+int page_bits;
     bool v_is_k;  /* V is the start of K, so one copy serves as both */
     bool plain_k; /* K can be copied as it is: aligned, and of the tensor cores' type */
     bool plain_v;
@@ -60,26 +61,20 @@ struct AttentionBlock {
 
     /* Later rows see more keys, so they start first. */
     HX_DEVICE AttentionBlock(const Attention &job, int tile_rows) {
-        unsigned rest = blockIdx.x;
-        const auto next = [&rest](unsigned count) {
-            const unsigned index = rest % count;
-            rest /= count;
-            return (int)index;
-        };
-        kv_head = next((unsigned)job.args.kv_heads);
-        split = next(job.splits);
-        first_row = (job.row_tiles - 1 - next(job.row_tiles)) * tile_rows;
-        sequence = (int)rest;
+        sequence = blockIdx.x;
+        kv_head = job.kv_heads.split_off(sequence);
+        split = job.splits.split_off(sequence);
+        first_row = (job.row_tiles.value - 1 - job.row_tiles.split_off(sequence)) * tile_rows;
     }
 
-    HX_DEVICE void read_lengths(const Attention &job) {
+HX_DEVICE void read_lengths(const Attention &job) {
         const hx_attention_args &args = job.args;
         const int32_t *starts = args.query_starts;
         key_count = args.key_counts ? args.key_counts[sequence] : (int)args.max_keys;
         first_query = starts ? starts[sequence] : sequence * (int)args.max_queries;
         const int queries = starts ? starts[sequence + 1] - first_query : (int)args.max_queries;
         key_count = max(min(key_count, (int)args.max_keys), 0);
-        rows = queries * job.group;
+        rows = queries * job.group.value;
         batch = starts ? 0 : sequence;
         first_token = starts ? first_query : 0;
         first_position = key_count - queries;
@@ -95,12 +90,12 @@ struct AttentionBlock {
 
     /* Shares the visible keys out among the splits, in whole tiles. */
     HX_DEVICE void choose_keys(const Attention &job, int tile_rows, int tile_keys) {
-        const int top_query = first_row / job.group;
-        const int bottom_query = (min(first_row + tile_rows, rows) - 1) / job.group;
+        const int top_query = job.group.divide(first_row);
+        const int bottom_query = job.group.divide(min(first_row + tile_rows, rows) - 1);
         const int start = first_seen(job, top_query);
         const int end = end_seen(job, bottom_query);
         const int tiles = (end - start + tile_keys - 1) / tile_keys;
-        const int share = (tiles + job.splits - 1) / job.splits * tile_keys;
+        const int share = job.splits.divide(tiles + job.splits.value - 1) * tile_keys;
         first_key = start + split * share;
         end_key = min(first_key + share, end);
         open_from = first_seen(job, bottom_query);
@@ -112,16 +107,13 @@ struct AttentionBlock {
 struct QueryRow {
     int query;
     int head;
-    bool real;
-
+    
     HX_DEVICE QueryRow(const Attention &job, const AttentionBlock &block, int row) {
-        real = block.first_row + row < block.rows;
-        const int index = min(block.first_row + row, block.rows - 1);
-        query = index / job.group;
-        head = block.kv_head * job.group + index - query * job.group;
+        query = min(block.first_row + row, block.rows - 1);
+        head = block.kv_head * job.group.value + job.group.split_off(query);
     }
 
-    HX_DEVICE char *in(const hx_tensor &tensor, const AttentionBlock &block) const {
+HX_DEVICE char *in(const hx_tensor &tensor, const AttentionBlock &block) const {
         return hx_tensor_head(&tensor, block.batch, block.first_token + query, head);
     }
 };

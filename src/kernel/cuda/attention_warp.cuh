@@ -2,7 +2,7 @@
 #ifndef HX_KERNEL_CUDA_ATTENTION_WARP_CUH
 #define HX_KERNEL_CUDA_ATTENTION_WARP_CUH
 
-#include "kernel/cuda/attention_tiles.cuh"
+#include "kernel/cuda/attention_output.cuh"
 
 namespace hx {
 
@@ -123,45 +123,7 @@ class WarpAttention {
         }
     }
 
-    HX_DEVICE void write_row(int r) {
-        const hx_attention_args &args = job.args;
-        const QueryRow row = row_of(r);
-        if (args.sinks && block.split == 0) {
-            const float sink = args.sinks[row.head] * LOG2_E;
-            const float weight = fast_exp2(sink - raise_top(r, sink));
-            sums[r] += lane_id() % 4 == 0 ? weight : 0;
-        }
-        const float sum = sum_lanes(sums[r], 4);
-        const float inverse = sum == 0 ? 0 : 1 / sum;
-        const bool partial = job.splits > 1;
-        const int64_t index =
-            (block.split * args.total_queries + block.first_query + row.query) * args.heads +
-            row.head;
-        void *target = partial ? (void *)(job.part_outputs + index * args.value_size)
-                               : row.in(args.output, block);
-        const hx_type type = partial ? HX_F32 : args.output.type;
-        const int end = row.real ? (int)args.value_size : 0;
-
-        /* Neighbouring lanes trade pairs, so that each has four values in a row. */
-        const bool odd = lane_id() % 2;
-#pragma unroll
-        for (int i = 0; i < LANE_VALUES; i += 4) {
-            const auto trade = [&](int j) {
-                return __shfl_xor_sync(ALL_LANES, odd ? output(r, i + j) : output(r, i + 2 + j), 1);
-            };
-            const float x = trade(0), y = trade(1);
-            const Quad values = odd ? Quad{x, y, output(r, i + 2), output(r, i + 3)}
-                                    : Quad{output(r, i), output(r, i + 1), x, y};
-            store_quad(target, type, first_value() + 4 * i + 8 * odd + 2 * (lane_id() & 2), end,
-                       values * inverse);
-        }
-        float *log_sum_exp = partial ? job.part_log_sum_exp : args.log_sum_exp;
-        if (log_sum_exp && row.real && lane_id() % 4 == 0 && first_value() == 0) {
-            log_sum_exp[index] = tops[r] * LN_2 + logf(sum);
-        }
-    }
-
-  public:
+    public:
     HX_DEVICE WarpAttention(const Attention &job, const AttentionBlock &block)
         : job(job), block(block) {
 #pragma unroll
@@ -296,51 +258,22 @@ class WarpAttention {
         wgmma::pin(outputs);
     }
 
-    /* Warps that divided the keys hand their state to the first, through shared memory. */
-    HX_DEVICE void join_key_warps(char *shared) {
-        constexpr int QUADS = VALUE_TILES + 1;
-        constexpr int RECEIVERS = Shape::VALUE_WARPS;
-        static_assert(ROW_TILES == 1 &&
-                      (4 - RECEIVERS) * QUADS * WARP * sizeof(Quad) <= Shape::SHARED_BYTES);
-        const auto state_of = [=](int warp) {
-            return reinterpret_cast<Quad *>(shared) + (warp - RECEIVERS) * QUADS * WARP + lane_id();
-        };
-        __syncthreads();
-        if (key_warp() > 0) {
-            Quad *state = state_of(warp_id());
-            state[VALUE_TILES * WARP] = {tops[0], tops[1], sums[0], sums[1]};
-#pragma unroll
-            for (int n = 0; n < VALUE_TILES; n++) {
-                state[n * WARP] = {outputs[0][n][0], outputs[0][n][1], outputs[0][n][2],
-                                   outputs[0][n][3]};
-            }
-        }
-        __syncthreads();
-#pragma unroll 1
-        for (int warp = warp_id() + RECEIVERS; key_warp() == 0 && warp < 4; warp += RECEIVERS) {
-            const Quad *state = state_of(warp);
-            const Quad theirs = state[VALUE_TILES * WARP];
-            float factors[2];
-#pragma unroll
-            for (int r = 0; r < 2; r++) {
-                factors[r] = fast_exp2(theirs.at[r] - raise_top(r, theirs.at[r]));
-                sums[r] += factors[r] * theirs.at[2 + r];
-            }
-#pragma unroll
-            for (int i = 0; i < 4 * VALUE_TILES; i++) {
-                outputs[0][i / 4][i % 4] += factors[i / 2 % 2] * state[i / 4 * WARP].at[i % 4];
-            }
-        }
-    }
-
-    HX_DEVICE void write() {
-        if (key_warp() > 0) {
-            return;
-        }
+    /* Leaves the state of the real rows in shared memory. */
+    HX_DEVICE void tabulate(AttentionTable<Shape> &table) {
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; r++) {
-            if (block.first_row + first_row(r / 2) + r % 2 * 8 < block.rows) {
-                write_row(r);
+            const int first = first_row(r / 2) + r % 2 * 8;
+            if (block.first_row + first >= block.rows) {
+                break;
+            }
+            const int row = first + lane_id() / 4;
+            const float sum = sum_lanes(sums[r], 4);
+            if (lane_id() % 4 == 0 && first_value() == 0) {
+                table.softmax[key_warp()][row] = {tops[r], sum};
+            }
+#pragma unroll
+            for (int i = 0; i < LANE_VALUES; i += 2) {
+                reinterpret_cast<float2 &>(table.values[key_warp()][row][first_value() + column_of(i)]) = {output(r, i), output(r, i + 1)};
             }
         }
     }

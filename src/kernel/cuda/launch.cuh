@@ -5,6 +5,7 @@
 #include <cuda_runtime.h>
 
 #include "kernel/backend.h"
+#include "kernel/cuda/divisor.cuh"
 #include "kernel/shapes.h"
 
 namespace hx {

@@ -41,9 +41,14 @@ HX_DEVICE void await_inputs(uint64_t *clock) {
 
 /* Has a warp fetch a range into L2, which is coherent, so this is safe before await_inputs(). */
 HX_DEVICE void prefetch_by_warp(const void *start, int bytes) {
-    for (int offset = lane_id() * 64; offset < bytes; offset += WARP * 64) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char *>(start) + offset));
+#if __CUDA_ARCH__ >= 900
+    if (lane_id() == 0 && bytes >= 16) {
+        const uintptr_t aligned = reinterpret_cast<uintptr_t>(start) & ~(uintptr_t)15;
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(aligned), "r"(bytes & ~15));
     }
+#else
+    (void)start, (void)bytes; /* without an early start, there is no time to gain */
+#endif
 }
 
 /* ---- Asynchronous copies to shared memory --------------------------------------------------- */

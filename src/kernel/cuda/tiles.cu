@@ -49,7 +49,9 @@ __global__ void __launch_bounds__(THREADS)
     squares = sum_lanes(totals.x, THREADS / WARP);
     const float scale = fitting_scale(max_lanes(totals.y, THREADS / WARP));
     if (threadIdx.x == 0) {
-        job.factors[blockIdx.x] = norm_factor(args.input_norm, squares, columns) / scale;
+        const float factor = norm_factor(args.input_norm, squares, columns);
+        job.float_factors[blockIdx.x] = factor;
+        job.factors[blockIdx.x] = factor / scale;
     }
 
     uint4 *halves =
@@ -138,26 +140,16 @@ int count_tensor_parts(const hx_matmul_args &args) {
 /* Splits the columns when there are too few tiles to fill the card. */
 int choose_splits(const Tiled &job, int multiprocessors) {
     const hx_matmul_args &args = job.args;
-    if (count_tensor_parts(args) < hx_matmul_parts(&args)) {
-        return 1;
-    }
-    const int64_t blocks = hx_ceil_div(job.product_width, TILE_ROWS) * job.most_tiles;
-    const int64_t wanted = 2 * multiprocessors / blocks;
+    const int64_t tiles = hx_ceil_div(job.product_width, TILE_ROWS) * job.most_tiles;
+    const int64_t wanted = count_tensor_parts(args) > 0 ? 2 * multiprocessors / tiles
+                                                        : 3 * multiprocessors * FLOAT_TILE / (tiles * job.tile_slots);
     return (int)hx_max(1, hx_min(hx_min(wanted, 16), args.columns / HX_MAX_BLOCK_VALUES));
-}
-
-/* Exact for slots under 2^30, since the multiplier is too large by less than one part in that. */
-void set_slot_divisor(Tiled &job, int64_t divisor) {
-    for (job.slot_shift = 30; (int64_t)1 << (job.slot_shift - 30) < divisor;) {
-        job.slot_shift++;
-    }
-    job.slot_multiplier = (uint32_t)hx_ceil_div((int64_t)1 << job.slot_shift, divisor);
 }
 
 Tiled plan(const hx_matmul_args &args, int multiprocessors, hx_arena *arena) {
     Tiled job = {args};
     job.slots = (int)(args.tokens * args.top_k);
-    set_slot_divisor(job, args.input_per_slot ? 1 : args.top_k);
+    job.slots_per_input = Divisor::of(args.input_per_slot ? 1 : args.top_k);
     job.tile_slots = job.slots > NARROW_TILE * args.experts ? WIDE_TILE : NARROW_TILE;
     job.most_tiles = (int)hx_ceil_div(job.slots, job.tile_slots);
     if (args.expert_ids) {
@@ -167,11 +159,10 @@ Tiled plan(const hx_matmul_args &args, int multiprocessors, hx_arena *arena) {
         job.counters =
             HX_ARENA_ARRAY(arena, int, args.experts < SHARED_COUNTERS ? 0 : args.experts + 1);
     }
-    if (count_tensor_parts(args) > 0) {
-        job.padded_columns = (int)hx_round_up(args.columns, TILE_DEPTH);
-        job.halves = HX_ARENA_ARRAY(arena, __half, (int64_t)input_rows(job) * job.padded_columns);
-        job.factors = HX_ARENA_ARRAY(arena, float, input_rows(job));
-    }
+    job.padded_columns = count_tensor_parts(args) > 0 ? (int)hx_round_up(args.columns, TILE_DEPTH) : 0;
+    job.halves = HX_ARENA_ARRAY(arena, __half, (int64_t)input_rows(job) * job.padded_columns);
+    job.factors = HX_ARENA_ARRAY(arena, float, input_rows(job));
+    job.float_factors = HX_ARENA_ARRAY(arena, float, input_rows(job));
     for (int part = 0; part < hx_matmul_parts(&args); part++) {
         job.product_width += (int)args.weights[part].rows;
     }
@@ -220,9 +211,7 @@ hx_status matmul_by_tiles(hx_queue *queue, const hx_matmul_args &args) {
     if (args.expert_ids) {
         HX_TRY(group_slots(queue, job));
     }
-    if (job.halves) {
-        HX_TRY(launch(queue, narrow_input_kernel, {input_rows(job), THREADS}, job));
-    }
+    HX_TRY(launch(queue, narrow_input_kernel, {input_rows(job), THREADS}, job));
     for (int part = 0; part < hx_matmul_parts(&args); part++) {
         HX_TRY(multiply_parts_like(queue, job, part));
     }

@@ -11,6 +11,7 @@ constexpr int HALF_ROWS = TILE_ROWS / 2;
 constexpr int TILE_DEPTH = 128; /* columns that one step multiplies */
 constexpr int NARROW_TILE = 64; /* slots */
 constexpr int WIDE_TILE = 128;
+constexpr int FLOAT_TILE = 32; /* the piece of either that one block of the float kernel takes */
 
 /* Some slots of one expert: `count` entries of the grouped order, from `first`. */
 struct alignas(16) SlotTile {
@@ -34,6 +35,7 @@ struct Tiled {
      * the scaling and completes the norm. Rows are padded to whole steps. */
     __half *halves;
     float *factors;
+    float *float_factors; /* the norm's alone, for tiles that read the input as it is */
     int padded_columns;
 
     /* If set, tiles write plain products here, [splits, slots, all parts' rows], and a last kernel
@@ -49,11 +51,9 @@ struct Tiled {
     int row_tiles;
     int end_tile[HX_MATMUL_MAX_PARTS];
 
-    /* The input row of a slot, by a multiplication: inner loops can't afford to divide. */
-    uint32_t slot_multiplier;
-    int slot_shift;
+    Divisor slots_per_input;
     HX_DEVICE int input_row(int slot) const {
-        return (int)((uint64_t)(uint32_t)slot * slot_multiplier >> slot_shift);
+        return slots_per_input.divide(slot);
     }
 };
 

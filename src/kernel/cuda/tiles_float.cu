@@ -6,7 +6,7 @@ namespace hx {
 namespace {
 
 constexpr int THREADS = 256;
-constexpr int SLOTS = 32; /* of a tile that one block takes */
+constexpr int SLOTS = FLOAT_TILE;
 constexpr int DEPTH = 32;
 constexpr int STRIDE = DEPTH + 4;
 constexpr int LOADERS = DEPTH / 4; /* threads that load one row */
@@ -17,25 +17,43 @@ struct Staged {
     float input[SLOTS][STRIDE];
 };
 
-/* A thread's share of one step, on its way to shared memory. */
-struct Fetched {
+/* The rows that a thread loads, and its share of one step of them on the way to shared memory. */
+struct Fetcher {
+    const char *weight_rows[EACH];
+    const char *input_row;
+    hx_type type;
+    bool plain; /* all is aligned F32, in whole steps */
     Quad weights[EACH];
     Quad input;
-};
 
-HX_DEVICE Fetched fetch(const Tiled &job, const Tile &tile, int input_row, int column) {
-    const hx_matmul_args &args = job.args;
-    Fetched fetched;
+    HX_DEVICE Fetcher(const Tiled &job, const Tile &tile, const char *input_row)
+        : input_row(input_row), type(job.args.weights[tile.part].type) {
 #pragma unroll
-    for (int i = 0; i < EACH; i++) {
-        const int row = threadIdx.x / LOADERS + i * SLOTS;
-        fetched.weights[i] = load_quad(tile.weight_row(job, row / HALF_ROWS, row % HALF_ROWS),
-                                       args.weights[tile.part].type, column, (int)args.columns);
+        for (int i = 0; i < EACH; i++) {
+            const int row = threadIdx.x / LOADERS + i * SLOTS;
+            weight_rows[i] = tile.weight_row(job, row / HALF_ROWS, row % HALF_ROWS);
+        }
+        plain = type == HX_F32 && job.args.input.type == HX_F32 && job.args.columns % DEPTH == 0 && holds_aligned_quads(input_row, HX_F32);
     }
-    fetched.input = load_quad(hx_matrix_row(&args.input, input_row), args.input.type, column,
-                              (int)args.columns);
-    return fetched;
-}
+
+    HX_DEVICE void fetch(const hx_matmul_args &args, int column) {
+        const int columns = (int)args.columns;
+        if (plain) {
+#pragma unroll
+            for (int i = 0; i < EACH; i++) {
+                weights[i] = load_aligned_quad(weight_rows[i], HX_F32, column);
+            }
+            input = load_aligned_quad(input_row, HX_F32, column);
+        } else {
+#pragma unroll
+            for (int i = 0; i < EACH; i++) {
+                weights[i] = load_quad(weight_rows[i], type, column, columns);
+            }
+            input = load_quad(input_row, args.input.type, column, columns);
+        }
+        input = apply_norm_weights(args.input_norm, input, column, columns);
+    }
+};
 
 /* A warp takes EACH slots, and its lanes every 32nd row. */
 HX_DEVICE void multiply_step(const Staged &staged, float (&sums)[EACH][EACH]) {
@@ -55,28 +73,27 @@ HX_DEVICE void multiply_step(const Staged &staged, float (&sums)[EACH][EACH]) {
     }
 }
 
-/* Gives the thread's share of the sum of squares of the input row that it loads. */
-HX_DEVICE float multiply(const Tiled &job, const Tile &tile, int input_row, Staged &staged,
-                         float (&sums)[EACH][EACH]) {
-    const int columns = (int)job.args.columns;
+HX_DEVICE void multiply(const Tiled &job, const Tile &tile, const char *input_row, Staged &staged, float (&sums)[EACH][EACH]) {
+    const int steps = ((int)job.args.columns + DEPTH - 1) / DEPTH;
+    const int end_step = steps * (tile.split + 1) / job.splits;
     const int row = threadIdx.x / LOADERS;
     const int offset = threadIdx.x % LOADERS * 4;
-    float squares = 0;
-    Fetched next = fetch(job, tile, input_row, offset);
-    for (int column = offset; column - offset < columns; column += DEPTH) {
-        squares = dot(next.input, next.input, squares);
-        reinterpret_cast<Quad &>(staged.input[row][offset]) =
-            apply_norm_weights(job.args.input_norm, next.input, column, columns);
+    Fetcher next(job, tile, input_row);
+    int step = steps * tile.split / job.splits;
+    next.fetch(job.args, step * DEPTH + offset);
+    while (step < end_step) {
+        reinterpret_cast<Quad &>(staged.input[row][offset]) = next.input;
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
             reinterpret_cast<Quad &>(staged.weights[row + i * SLOTS][offset]) = next.weights[i];
         }
         __syncthreads();
-        next = fetch(job, tile, input_row, column + DEPTH);
+        if (++step < end_step) {
+            next.fetch(job.args, step * DEPTH + offset);
+        }
         multiply_step(staged, sums);
         __syncthreads();
     }
-    return squares;
 }
 
 __global__ void __launch_bounds__(THREADS)
@@ -95,14 +112,12 @@ __global__ void __launch_bounds__(THREADS)
 
     const int slot = tile.slot(job, first + min((int)threadIdx.x / LOADERS, count - 1));
     const int input_row = job.input_row(slot);
-    float sums[EACH][EACH] = {};
-    float factor = 0;
-    if (tile.used(job)) {
-        const float squares = sum_lanes(multiply(job, tile, input_row, staged, sums), LOADERS);
-        factor = norm_factor(job.args.input_norm, squares, (int)job.args.columns);
-    }
     if (threadIdx.x % LOADERS == 0) {
-        info[threadIdx.x / LOADERS] = {slot, factor};
+        info[threadIdx.x / LOADERS] = {slot, tile.used(job) ? job.float_factors[input_row] : 0};
+    }
+    float sums[EACH][EACH] = {};
+    if (tile.used(job)) {
+        multiply(job, tile, hx_matrix_row(&job.args.input, input_row), staged, sums);
     }
     float *table = reinterpret_cast<float *>(&staged);
 #pragma unroll
@@ -117,7 +132,7 @@ __global__ void __launch_bounds__(THREADS)
 } // namespace
 
 hx_status multiply_in_float(hx_queue *queue, const Tiled &job) {
-    const int64_t blocks = (int64_t)job.most_tiles * job.row_tiles * (job.tile_slots / SLOTS);
+    const int64_t blocks = (int64_t)job.most_tiles * job.splits * job.row_tiles * (job.tile_slots / SLOTS);
     return launch(queue, float_tile_kernel, {blocks, THREADS}, job);
 }
 

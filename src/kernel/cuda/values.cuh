@@ -7,6 +7,12 @@
 
 namespace hx {
 
+/* Calls `visit` with the type as a constant, which takes the tests of it out of a loop. */
+template <typename Visit>
+HX_DEVICE void with_float_type(hx_type type, Visit visit) {
+    type == HX_F32 ? visit(HX_F32) : type == HX_F16 ? visit(HX_F16) : visit(HX_BF16);
+}
+
 HX_DEVICE float load_value(const void *row, hx_type type, int index) {
     if (type == HX_F32) {
         return static_cast<const float *>(row)[index];
@@ -57,13 +63,12 @@ HX_DEVICE Quad load_aligned_quad(const void *row, hx_type type, int first) {
 template <int COUNT>
 HX_DEVICE void load_aligned_quads(Quad (&quads)[COUNT], const void *row, hx_type type, int first,
                                   int step) {
-    const auto load_all = [&](hx_type known_type) {
+    with_float_type(type, [&](hx_type known_type) {
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
             quads[i] = load_aligned_quad(row, known_type, first + i * step);
         }
-    };
-    type == HX_F32 ? load_all(HX_F32) : type == HX_F16 ? load_all(HX_F16) : load_all(HX_BF16);
+    });
 }
 
 /* Values `first` (a multiple of 4) onward, of a row of any alignment. Those at `end` or past it
