@@ -23,3 +23,6 @@ foreach(family closed-form small rope sample attention matmul)
     add_test(NAME harness_${family}
         COMMAND hexpert_harness --filter ${family}/ $<$<BOOL:${HX_SANITIZE}>:--quick>)
 endforeach()
+
+add_executable(decode_blocks python/decode_blocks.c)
+target_link_libraries(decode_blocks PRIVATE hexpert_kernels)
