@@ -311,6 +311,12 @@ def test_the_index_must_name_files_of_the_folder(checkpoints, copy_of, refusal):
     assert "a file of this folder" in refusal(folder)
 
 
+def test_the_checkpoint_is_not_overwritten(hexpert, copy_of):
+    weights = copy_of("llama") / "model.safetensors"
+    assert "part of the checkpoint" in hexpert("convert", weights.parent, weights, status=1).stderr
+    assert UP in load_file(weights)
+
+
 def test_a_failed_write_is_reported(checkpoints, refusal):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))

@@ -252,8 +252,10 @@ hx_status hx_config_read(const json_t *config, hx_blueprint *model) {
                                              "model's original F32, F16 or BF16 weights");
     }
     const char *activation = text(from, "hidden_act", "silu");
-    refuse_if(from, strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0,
-              "a hidden_act other than silu");
+    if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0) {
+        return HX_FAIL(HX_ERROR_UNSUPPORTED, "hidden_act `%.40s` is not supported; silu is",
+                       activation);
+    }
 
     *model = (hx_blueprint){.architecture = kind->architecture,
                             .interleaves_pairs = kind->interleaves_pairs,
