@@ -28,7 +28,7 @@ all:
 	$(compile) --target hexpert
 
 demo: all
-	$(BUILD)/hexpert complete $(DEMO_MODEL) -p "The three primary colors are" -n 64 --temp 0
+	$(BUILD)/hexpert complete $(DEMO_MODEL) -p "Photosynthesis is the process by which" -n 64 --temp 0
 
 test-programs:
 	@scripts/packages.sh build test
