@@ -23,7 +23,7 @@ int choose_splits(const hx_attention_args &args, int64_t blocks, int tile_keys, 
     const int64_t keys =
         args.window ? hx_min(args.max_keys, args.window + args.max_queries) : args.max_keys;
     const int64_t tiles = hx_ceil_div(keys, tile_keys);
-    return tiles <= 2 ? 1
+    return tiles <= 1 ? 1
                       : (int)hx_max(1, hx_min(hx_min(wanted_blocks / blocks, tiles), MAX_SPLITS));
 }
 
@@ -59,9 +59,9 @@ hx_status run_shape(hx_queue *queue, const hx_attention_args &args) {
     const bool bfloat = args.k.type == HX_BF16 || args.v.type == HX_BF16;
     Attention job = {args};
     job.group = Divisor::of(args.heads / args.kv_heads);
- job.kv_heads = Divisor::of(args.kv_heads);
-    job.row_tiles =
-        Divisor::of(hx_ceil_div(hx_min(args.max_queries, args.total_queries) * job.group.value, Shape::ROWS));
+    job.kv_heads = Divisor::of(args.kv_heads);
+    job.row_tiles = Divisor::of(
+        hx_ceil_div(hx_min(args.max_queries, args.total_queries) * job.group.value, Shape::ROWS));
     job.page_bits = args.page_table && args.page_size ? __builtin_ctzll(args.page_size) : 0;
     job.v_is_k = is_view_of_keys(args);
     job.plain_k = is_plain(args.k, bfloat);
@@ -70,8 +70,8 @@ hx_status run_shape(hx_queue *queue, const hx_attention_args &args) {
     const int64_t blocks = args.sequences * args.kv_heads * job.row_tiles.value;
 
     const int splits = choose_splits(args, blocks, Shape::KEYS, 2 * gpu_of(queue).multiprocessors);
- job.splits = Divisor::of(splits);
-hx_arena arena = queue->workspace;
+    job.splits = Divisor::of(splits);
+    hx_arena arena = queue->workspace;
     if (splits > 1) {
         const int64_t part_rows = splits * args.total_queries * args.heads;
         job.part_outputs = HX_ARENA_ARRAY(&arena, float, part_rows *args.value_size);

@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP)
     const int query = row / job.heads;
     char *output = hx_tensor_head(&job.output, query / job.queries_per_batch,
                                   query % job.queries_per_batch, row % job.heads);
-    await_inputs(clock);
+    await_inputs(job, clock);
 
     Partial merged = merge_warp_share(job, row, column);
     warp_values[warp_id()][lane_id()] = merged.values;

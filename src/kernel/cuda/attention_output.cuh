@@ -45,14 +45,18 @@ struct AttentionTable {
         float *log_sum_exps = partial ? job.part_log_sum_exp : args.log_sum_exp;
         for (int row = threadIdx.x / WRITERS; row < rows; row += ATTENTION_THREADS / WRITERS) {
             const QueryRow place(job, block, row);
-            const float sink = args.sinks && block.split == 0 ? args.sinks[place.head] * LOG2_E : -INFINITY;
+            const float sink =
+                args.sinks && block.split == 0 ? args.sinks[place.head] * LOG2_E : -INFINITY;
             float factors[STATES];
             const float log_sum_exp = weigh_states(row, sink, factors);
-            const int64_t index = (block.split * args.total_queries + block.first_query + place.query) * args.heads + place.head;
+            const int64_t index =
+                (block.split * args.total_queries + block.first_query + place.query) * args.heads +
+                place.head;
             if (log_sum_exps && threadIdx.x % WRITERS == 0) {
                 log_sum_exps[index] = log_sum_exp;
             }
-            void *target = partial ? static_cast<void *>(job.part_outputs + index * size) : place.in(args.output, block);
+            void *target = partial ? static_cast<void *>(job.part_outputs + index * size)
+                                   : place.in(args.output, block);
             for (int first = 4 * (threadIdx.x % WRITERS); first < size; first += 4 * WRITERS) {
                 Quad sum = {};
 #pragma unroll

@@ -16,10 +16,10 @@ constexpr int ATTENTION_THREADS = 4 * WARP;
 struct Attention {
     hx_attention_args args;
     Divisor group; /* heads for each KV head */
- Divisor kv_heads;
- Divisor row_tiles;
- Divisor splits;
-int page_bits;
+    Divisor kv_heads;
+    Divisor row_tiles;
+    Divisor splits;
+    int page_bits;
     bool v_is_k;  /* V is the start of K, so one copy serves as both */
     bool plain_k; /* K can be copied as it is: aligned, and of the tensor cores' type */
     bool plain_v;
@@ -67,7 +67,7 @@ struct AttentionBlock {
         first_row = (job.row_tiles.value - 1 - job.row_tiles.split_off(sequence)) * tile_rows;
     }
 
-HX_DEVICE void read_lengths(const Attention &job) {
+    HX_DEVICE void read_lengths(const Attention &job) {
         const hx_attention_args &args = job.args;
         const int32_t *starts = args.query_starts;
         key_count = args.key_counts ? args.key_counts[sequence] : (int)args.max_keys;
@@ -107,13 +107,13 @@ HX_DEVICE void read_lengths(const Attention &job) {
 struct QueryRow {
     int query;
     int head;
-    
+
     HX_DEVICE QueryRow(const Attention &job, const AttentionBlock &block, int row) {
         query = min(block.first_row + row, block.rows - 1);
         head = block.kv_head * job.group.value + job.group.split_off(query);
     }
 
-HX_DEVICE char *in(const hx_tensor &tensor, const AttentionBlock &block) const {
+    HX_DEVICE char *in(const hx_tensor &tensor, const AttentionBlock &block) const {
         return hx_tensor_head(&tensor, block.batch, block.first_token + query, head);
     }
 };

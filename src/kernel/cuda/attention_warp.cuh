@@ -123,7 +123,7 @@ class WarpAttention {
         }
     }
 
-    public:
+  public:
     HX_DEVICE WarpAttention(const Attention &job, const AttentionBlock &block)
         : job(job), block(block) {
 #pragma unroll
@@ -273,7 +273,9 @@ class WarpAttention {
             }
 #pragma unroll
             for (int i = 0; i < LANE_VALUES; i += 2) {
-                reinterpret_cast<float2 &>(table.values[key_warp()][row][first_value() + column_of(i)]) = {output(r, i), output(r, i + 1)};
+                reinterpret_cast<float2 &>(
+                    table.values[key_warp()][row][first_value() + column_of(i)]) = {
+                    output(r, i), output(r, i + 1)};
             }
         }
     }

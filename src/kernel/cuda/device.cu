@@ -89,10 +89,10 @@ void free_graph(hx_graph *graph) {
 
 /* Two kernels share a multiprocessor only if they agree on how it divides its cache, so all ask
  * for the most shared memory. The limit is the same for every launch, lest threads race on it. */
-hx_status allow_shared_memory(const void *kernel, size_t bytes) {
+hx_status allow_shared_memory(const Gpu &gpu, const void *kernel, size_t bytes) {
     if (bytes > 40 * 1024) {
         HX_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                          PORTABLE_SHARED_BYTES),
+                                          gpu.most_shared_bytes),
                      "reserving shared memory"));
     }
     return check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
@@ -124,7 +124,7 @@ hx_status launch_untyped(const hx_queue *queue, const void *kernel, const Grid &
                "the operation is too large for one launch; split the batch");
     Gpu &gpu = gpu_of(queue);
     const DeviceScope scope(gpu.index);
-    HX_TRY(allow_shared_memory(kernel, grid.shared_bytes));
+    HX_TRY(allow_shared_memory(gpu, kernel, grid.shared_bytes));
 
     cudaLaunchAttribute early_start = {};
     early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -16,7 +16,8 @@ constexpr int PORTABLE_SHARED_BYTES = 99 * 1024;
 struct Gpu {
     int index;
     int multiprocessors;
-    bool hopper; /* the Hopper tier is in use */
+    int most_shared_bytes; /* of a block */
+    bool hopper;           /* the Hopper tier is in use */
     cudaStream_t stream;
     cudaStream_t own_stream;
     uint64_t *clock; /* for the next kernel to fill */

@@ -113,7 +113,8 @@ struct Eight {
     Quad low_weights, high_weights;
 
     static HX_DEVICE Quad load(const void *values, hx_type type, int first) {
-        return PLAIN ? load_aligned_quad(values, HX_F32, first) : load_quad(values, type, first, first + 4);
+        return PLAIN ? load_aligned_quad(values, HX_F32, first)
+                     : load_quad(values, type, first, first + 4);
     }
 
     HX_DEVICE void fetch(const Matvec &job, int first_input, int index) {
@@ -139,12 +140,14 @@ struct Eight {
             high = high * high_weights;
         }
         if (job.floats_at && wanted) {
-            Quad *quads = reinterpret_cast<Quad *>(shared + job.floats_at) + 2 * (row * job.eighths.value + eighth);
+            Quad *quads = reinterpret_cast<Quad *>(shared + job.floats_at) +
+                          2 * (row * job.eighths.value + eighth);
             quads[0] = low;
             quads[1] = high;
         }
         if (job.groups_at) {
-            quantize_eight(shared + job.groups_at + row * job.groups_bytes(), eighth, wanted, low, high);
+            quantize_eight(shared + job.groups_at + row * job.groups_bytes(), eighth, wanted, low,
+                           high);
         }
         return squares;
     }
@@ -175,12 +178,15 @@ HX_DEVICE float input_factor(const Matvec &job, const char *shared) {
         return 1;
     }
     const int warp = lane_id() % MAX_WARPS;
-    const float squares = warp * WARP < blockDim.x ? reinterpret_cast<const float *>(shared + job.squares_at)[warp] : 0;
+    const float squares = warp * WARP < blockDim.x
+                              ? reinterpret_cast<const float *>(shared + job.squares_at)[warp]
+                              : 0;
     return norm_factor(job.args.input_norm, sum_lanes(squares, MAX_WARPS), (int)job.args.columns);
 }
 
 /* The result of the row that this lane shares. */
-HX_DEVICE float multiply_strip(const Matvec &job, const Strip &strip, int expert, const char *staged, const char *shared) {
+HX_DEVICE float multiply_strip(const Matvec &job, const Strip &strip, int expert,
+                               const char *staged, const char *shared) {
     const hx_weights &weights = job.args.weights[strip.part];
     const int columns = (int)job.args.columns;
     const int lanes = 1 << job.lane_bits;
@@ -188,17 +194,20 @@ HX_DEVICE float multiply_strip(const Matvec &job, const Strip &strip, int expert
     const int row = min(lane_id() >> job.lane_bits, strip.rows - 1);
     const char *blocks = staged + row * job.row_bytes[strip.part];
     const int input_row = job.inputs == 1 ? 0 : strip.summand;
-    const float bias = weights.bias ? weights.bias[expert * weights.rows + strip.first_row + row] : 0;
+    const float bias =
+        weights.bias ? weights.bias[expert * weights.rows + strip.first_row + row] : 0;
     const float factor = input_factor(job, shared);
 
     await_copies();
     __syncwarp();
     float sum = 0;
     if (weights.type == HX_F32 || weights.type == HX_F16 || weights.type == HX_BF16) {
-        sum = dot_floats(blocks, weights.type, shared + job.floats_at + input_row * columns * 4, columns, lane, lanes);
+        sum = dot_floats(blocks, weights.type, shared + job.floats_at + input_row * columns * 4,
+                         columns, lane, lanes);
     }
     with_quantized_format(weights.type, [&](auto format) {
-        sum = dot_blocks<decltype(format)>(blocks, shared + job.groups_at + input_row * job.groups_bytes(), columns, lane, lanes);
+        sum = dot_blocks<decltype(format)>(
+            blocks, shared + job.groups_at + input_row * job.groups_bytes(), columns, lane, lanes);
     });
     return sum_lanes(sum, lanes) * factor + bias;
 }
@@ -210,7 +219,8 @@ HX_DEVICE float combine_sources(const Matvec &job, const float *results) {
     if (job.gated) {
 #pragma unroll 1
         for (int slot = 0; slot < job.slots; slot++) {
-            sum += activate(job.args.activation, results[2 * slot * step], results[(2 * slot + 1) * step]);
+            sum += activate(job.args.activation, results[2 * slot * step],
+                            results[(2 * slot + 1) * step]);
         }
     } else {
 #pragma unroll 4
@@ -222,14 +232,16 @@ HX_DEVICE float combine_sources(const Matvec &job, const float *results) {
 }
 
 template <bool PLAIN>
-__global__ void __launch_bounds__(MAX_WARPS *WARP, 2) matvec_kernel(const __grid_constant__ Matvec job, uint64_t *clock) {
+__global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
+    matvec_kernel(const __grid_constant__ Matvec job, uint64_t *clock) {
     extern __shared__ __align__(16) char shared[];
     const hx_matmul_args &args = job.args;
     const Run run(job);
     const Strip strip(job, run);
     const int first_input = job.slots_per_input.divide(run.output_row * job.slots);
     const int slot = run.output_row * job.slots + strip.summand;
-    const bool writes = threadIdx.x < min(job.run_length(), (int)args.weights[run.part].rows - run.first_row);
+    const bool writes =
+        threadIdx.x < min(job.run_length(), (int)args.weights[run.part].rows - run.first_row);
     const hx_type output_type = PLAIN ? HX_F32 : args.output.type;
     char *output = hx_matrix_row(&args.output, run.output_row);
     const int column = first_column_of(args, run.part) + run.first_row + threadIdx.x;
@@ -239,7 +251,7 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2) matvec_kernel(const __grid
     if (args.input_norm.weight && blockIdx.x == 0 && warp_id() == 0) {
         prefetch_by_warp(args.input_norm.weight, (int)args.columns * 4);
     }
-    await_inputs(clock);
+    await_inputs(job, clock);
 
     const int expert = strip.rows > 0 ? expert_of(args, slot) : (int)args.experts;
     Eight<PLAIN> eight;
@@ -247,7 +259,9 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2) matvec_kernel(const __grid
     const bool used = expert < (int)args.experts;
     const char *staged = shared;
     if (used) {
-        staged = copy_strip(shared + warp_id() * job.strip_bytes, strip.first_expert + expert * args.weights[strip.part].expert_stride, strip.bytes);
+        staged = copy_strip(shared + warp_id() * job.strip_bytes,
+                            strip.first_expert + expert * args.weights[strip.part].expert_stride,
+                            strip.bytes);
     }
     const bool weighted = args.slot_weights && used && strip.part == run.part + job.gated;
     const float slot_weight = weighted ? args.slot_weights[slot] : 1;
@@ -256,13 +270,15 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2) matvec_kernel(const __grid
     __syncthreads();
 
     float *results = reinterpret_cast<float *>(shared + job.results_at);
-    const float result = used ? multiply_strip(job, strip, expert, staged, shared) * slot_weight : 0;
+    const float result =
+        used ? multiply_strip(job, strip, expert, staged, shared) * slot_weight : 0;
     if (strip.rows > 0 && (lane_id() & ((1 << job.lane_bits) - 1)) == 0) {
         results[threadIdx.x >> job.lane_bits] = result;
     }
     __syncthreads();
     if (writes) {
-        store_value(output, output_type, column, earlier + combine_sources(job, results + threadIdx.x));
+        store_value(output, output_type, column,
+                    earlier + combine_sources(job, results + threadIdx.x));
     }
 }
 
@@ -272,7 +288,8 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2) matvec_kernel(const __grid
 void choose_lanes(Matvec &job) {
     constexpr int LANE_BYTES = 272;
     const int64_t widest = hx_max(job.row_bytes[0], hx_max(job.row_bytes[1], job.row_bytes[2]));
-    const int64_t lanes = hx_max(hx_ceil_div(job.args.columns, HX_MAX_BLOCK_VALUES), hx_ceil_div(widest, LANE_BYTES));
+    const int64_t lanes =
+        hx_max(hx_ceil_div(job.args.columns, HX_MAX_BLOCK_VALUES), hx_ceil_div(widest, LANE_BYTES));
     while (1 << job.lane_bits < hx_min(lanes, WARP)) {
         job.lane_bits++;
     }
@@ -282,7 +299,8 @@ void choose_lanes(Matvec &job) {
 /* The strips of each source in a block: so many that every multiprocessor gets the same number of
  * blocks. Where there are many rounds, smaller blocks overlap better. */
 int64_t choose_strips(const Matvec &job, int multiprocessors) {
-    const int64_t strips = job.output_rows.value * hx_ceil_div(hx_matmul_width(&job.args), job.strip_rows());
+    const int64_t strips =
+        job.output_rows.value * hx_ceil_div(hx_matmul_width(&job.args), job.strip_rows());
     const int64_t each = hx_ceil_div(strips, multiprocessors);
     const int64_t most = MAX_WARPS / job.sources();
     const int64_t rounds = hx_ceil_div(each, most);
@@ -322,7 +340,8 @@ int number_runs(Matvec &job) {
 }
 
 bool is_plain(const hx_matmul_args &args) {
-    const uintptr_t placement = reinterpret_cast<uintptr_t>(args.input.data) | args.input.row_stride |
+    const uintptr_t placement = reinterpret_cast<uintptr_t>(args.input.data) |
+                                args.input.row_stride |
                                 reinterpret_cast<uintptr_t>(args.input_norm.weight);
     return args.input.type == HX_F32 && args.output.type == HX_F32 && placement % 16 == 0;
 }
@@ -333,8 +352,8 @@ Grid plan(Matvec &job, int multiprocessors) {
     job.gated = args.activation != HX_ACTIVATION_NONE;
     job.slots = args.slot_weights ? (int)args.top_k : 1;
     job.inputs = args.input_per_slot ? job.slots : 1;
-    if (args.columns % GROUP != 0 || args.columns > PORTABLE_SHARED_BYTES || job.sources() > MAX_WARPS ||
-        (job.inputs > 1 && args.input_norm.weight)) {
+    if (args.columns % GROUP != 0 || args.columns > PORTABLE_SHARED_BYTES ||
+        job.sources() > MAX_WARPS || (job.inputs > 1 && args.input_norm.weight)) {
         return {};
     }
     job.output_rows = Divisor::of(args.tokens * args.top_k / job.slots);
@@ -348,7 +367,8 @@ Grid plan(Matvec &job, int multiprocessors) {
         job.strips = Divisor::of(strips);
         const int shared_bytes = lay_out_shared(job);
         if (shared_bytes <= PORTABLE_SHARED_BYTES) {
-            const int64_t input_warps = hx_min(hx_ceil_div(job.inputs * job.eighths.value, WARP), MAX_WARPS);
+            const int64_t input_warps =
+                hx_min(hx_ceil_div(job.inputs * job.eighths.value, WARP), MAX_WARPS);
             return {(int64_t)number_runs(job) * job.output_rows.value,
                     (int)hx_max(input_warps, job.sources() * strips) * WARP, (size_t)shared_bytes};
         }
@@ -360,13 +380,20 @@ Grid plan(Matvec &job, int multiprocessors) {
 
 bool try_matvec(hx_queue *queue, const hx_matmul_args &args, hx_status *status) {
     Matvec job = {args};
-    const Grid grid = plan(job, gpu_of(queue).multiprocessors);
+    const Gpu &gpu = gpu_of(queue);
+    Grid grid = plan(job, gpu.multiprocessors);
     if (grid.blocks == 0) {
         return false;
     }
+    if (gpu.hopper && grid.blocks <= gpu.multiprocessors) {
+        /* Blocks that start early would pile up on whichever multiprocessors are free first. Asking
+         * for over half of the shared memory gives each its own. */
+        grid.shared_bytes = hx_max(grid.shared_bytes, gpu.most_shared_bytes / 2 + 1024);
+    }
     *status = hx_queue_claim(queue, &queue->workspace);
     if (*status == HX_OK) {
-        *status = launch(queue, is_plain(args) ? matvec_kernel<true> : matvec_kernel<false>, grid, job);
+        *status =
+            launch(queue, is_plain(args) ? matvec_kernel<true> : matvec_kernel<false>, grid, job);
     }
     return true;
 }

@@ -18,19 +18,22 @@ struct InputGroup {
     } scales;
 };
 
-/* Where a group lies in its row. Sixteen spare bytes after every eight keep lanes on different banks,
- * whether they read neighbouring groups or neighbouring blocks of 256. */
+/* Where a group lies in its row. Sixteen spare bytes after every eight keep lanes on different
+ * banks, whether they read neighbouring groups or neighbouring blocks of 256. */
 __host__ __device__ inline int input_group_offset(int group) {
     return group * (int)sizeof(InputGroup) + (group >> 3) * 16;
 }
 
 HX_DEVICE uint32_t round_to_bytes(const Quad &quad) {
     const auto byte = [&](int i) { return __float_as_uint(quad.at[i] + 0x1.8p23F); };
-    return __byte_perm(__byte_perm(byte(0), byte(1), 0x40), __byte_perm(byte(2), byte(3), 0x40), 0x5410);
+    return __byte_perm(__byte_perm(byte(0), byte(1), 0x40), __byte_perm(byte(2), byte(3), 0x40),
+                       0x5410);
 }
 
-/* Quantizes a row's values from 8 * eighth on. Two lanes share a half; the whole warp calls this. */
-HX_DEVICE void quantize_eight(char *row, int eighth, bool wanted, const Quad &low, const Quad &high) {
+/* Quantizes a row's values from 8 * eighth on. Two lanes share a half; the whole warp calls this.
+ */
+HX_DEVICE void quantize_eight(char *row, int eighth, bool wanted, const Quad &low,
+                              const Quad &high) {
     constexpr uint32_t ONES = 0x01010101U;
     const float largest = max_lanes(fmaxf(largest_magnitude(low), largest_magnitude(high)), 2);
     const float inverse = largest > 0x1p-120F ? __fdividef(127, largest) : 0;
@@ -40,18 +43,21 @@ HX_DEVICE void quantize_eight(char *row, int eighth, bool wanted, const Quad &lo
     InputGroup &group = *reinterpret_cast<InputGroup *>(row + input_group_offset(eighth >> 2));
     if (wanted) {
         reinterpret_cast<uint2 *>(group.codes)[eighth & 3] = codes;
-        reinterpret_cast<float *>(&group.scales)[eighth & 3] = eighth & 1 ? scale * (float)sum : scale;
+        reinterpret_cast<float *>(&group.scales)[eighth & 3] =
+            eighth & 1 ? scale * (float)sum : scale;
     }
 }
 
 template <typename Weights>
 HX_DEVICE float dot_group(const Weights &weights, const InputGroup &input, float sum) {
-    const auto scales = bit_cast<InputGroup::Scales>(float4(reinterpret_cast<const float4 &>(input.scales)));
+    const auto scales =
+        bit_cast<InputGroup::Scales>(float4(reinterpret_cast<const float4 &>(input.scales)));
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const uint4 x = input.codes[half];
         const uint32_t *w = weights.codes + 4 * half;
-        const int products = dot_bytes(w[3], x.w, dot_bytes(w[2], x.z, dot_bytes(w[1], x.y, dot_bytes(w[0], x.x, 0))));
+        const int products = dot_bytes(
+            w[3], x.w, dot_bytes(w[2], x.z, dot_bytes(w[1], x.y, dot_bytes(w[0], x.x, 0))));
         float unscaled = (float)products * scales.half[half].scale;
         if constexpr (Weights::ZERO != 0) {
             unscaled -= Weights::ZERO * scales.half[half].sum;
@@ -67,13 +73,15 @@ HX_DEVICE float dot_group(const Weights &weights, const InputGroup &input, float
 /* The share of a dot product that falls to one of `lanes` lanes. A lane takes whole blocks, so that
  * every shift and offset in unpacking is a constant, and what groups share is unpacked once. */
 template <typename F>
-HX_DEVICE float dot_blocks(const char *weights, const char *input, int columns, int lane, int lanes) {
+HX_DEVICE float dot_blocks(const char *weights, const char *input, int columns, int lane,
+                           int lanes) {
     constexpr int GROUPS = F::BLOCK_VALUES / GROUP;
     float sum = 0;
 #pragma unroll(GROUPS == 1 ? 4 : 1)
     for (int index = lane; index * F::BLOCK_VALUES < columns; index += lanes) {
         const auto &block = reinterpret_cast<const typename F::Block *>(weights)[index];
-        const auto *groups = reinterpret_cast<const InputGroup *>(input + input_group_offset(index * GROUPS));
+        const auto *groups =
+            reinterpret_cast<const InputGroup *>(input + input_group_offset(index * GROUPS));
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
             sum = dot_group(unpack(block, group), groups[group], sum);
@@ -82,12 +90,14 @@ HX_DEVICE float dot_blocks(const char *weights, const char *input, int columns, 
     return sum;
 }
 
-HX_DEVICE float dot_floats(const char *weights, hx_type type, const char *input, int columns, int lane, int lanes) {
+HX_DEVICE float dot_floats(const char *weights, hx_type type, const char *input, int columns,
+                           int lane, int lanes) {
     float sum = 0;
     with_float_type(type, [&](hx_type known_type) {
 #pragma unroll 4
         for (int column = 4 * lane; column < columns; column += 4 * lanes) {
-            sum += dot(load_aligned_quad(weights, known_type, column), load_aligned_quad(input, HX_F32, column));
+            sum += dot(load_aligned_quad(weights, known_type, column),
+                       load_aligned_quad(input, HX_F32, column));
         }
     });
     return sum;

@@ -63,10 +63,10 @@ hx_status count_tiers(int index, cudaDeviceProp *properties, int *count) {
     const cudaError_t error = cudaFuncGetAttributes(&code, probe_kernel);
     if (error != cudaSuccess) {
         cudaGetLastError();
-        return HX_FAIL(
-            HX_ERROR_UNSUPPORTED,
-            "this build can't run on %s (%s); check that HX_CUDA_ARCHITECTURES has %d%d",
-            properties->name, cudaGetErrorString(error), properties->major, properties->minor);
+        return HX_FAIL(HX_ERROR_UNSUPPORTED,
+                       "this build can't run on %s (%s); check that HX_CUDA_ARCHITECTURES has %d%d",
+                       properties->name, cudaGetErrorString(error), properties->major,
+                       properties->minor);
     }
     *count = properties->major == 9 && code.ptxVersion == 90 ? HOPPER_TIER + 1 : 1;
     return HX_OK;
@@ -108,7 +108,12 @@ hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args) {
         cudaStreamDestroy(stream);
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for a queue");
     }
-    *gpu = {args->gpu_index, properties.multiProcessorCount, tier == HOPPER_TIER, stream, stream};
+    *gpu = {args->gpu_index,
+            properties.multiProcessorCount,
+            (int)properties.sharedMemPerBlockOptin,
+            tier == HOPPER_TIER,
+            stream,
+            stream};
 
     queue->backend = &BACKEND;
     queue->state = gpu;

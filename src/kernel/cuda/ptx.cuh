@@ -25,14 +25,26 @@ HX_DEVICE int warp_id() {
 
 /* ---- Overlapping launches ------------------------------------------------------------------- */
 
-/* Lets the next kernel start, then waits until those ahead have ended. Before this, a kernel may
- * only compute on its arguments and prefetch. Every block calls it, even one with no work, since
- * the next kernel's wait covers the earlier ones only through ours. `clock`, if given, receives
- * the time in nanoseconds at which the wait ended. */
-HX_DEVICE void await_inputs(uint64_t *clock) {
+/* Waits until the kernels ahead have ended, then lets the next one start. Before this, a kernel may
+ * only compute on its argument and prefetch. Every block calls it, even one with no work, since the
+ * next kernel's wait covers the earlier ones only through ours. `clock`, if given, receives the
+ * time in nanoseconds at which the wait ended. */
+template <typename Argument>
+HX_DEVICE void await_inputs(const Argument &argument, uint64_t *clock) {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
+    /* The first read of each line of the argument misses the constant cache; better now. */
+    uint32_t touched = 0;
+#pragma unroll
+    for (int word = 0; word < min((int)sizeof argument, 768) / 4; word += 16) {
+        touched |= reinterpret_cast<const uint32_t *>(&argument)[word];
+    }
+    if (touched == 0x9e3779b9U) {
+        __nanosleep(0);
+    }
     asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#else
+    (void)argument;
 #endif
     if (clock && blockIdx.x == 0 && threadIdx.x == 0) {
         asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(*clock));

@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(THREADS)
     float *buffer = head_buffers + warp_id() * job.head_floats;
     const bool has_angle = threadIdx.x < args.rotary_dim / 2;
     const uint64_t speed = has_angle ? job.speeds.turns[threadIdx.x] : 0;
-    await_inputs(clock);
+    await_inputs(job, clock);
 
     const int64_t position = args.positions ? args.positions[row] : args.start_position + token;
     const int slot = args.cache_slots ? args.cache_slots[row] : -1;

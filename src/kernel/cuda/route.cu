@@ -66,7 +66,7 @@ HX_DEVICE float softmax_total(const Candidates &candidates, float top) {
 __global__ void __launch_bounds__(WARPS *WARP)
     route_kernel(const __grid_constant__ hx_route_args args, uint64_t *clock) {
     const int64_t token = blockIdx.x * WARPS + warp_id();
-    await_inputs(clock);
+    await_inputs(args, clock);
     if (token >= args.tokens) {
         return;
     }

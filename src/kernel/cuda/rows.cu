@@ -18,7 +18,7 @@ struct Gather {
 __global__ void __launch_bounds__(THREADS)
     gather_kernel(const __grid_constant__ Gather job, uint64_t *clock) {
     const hx_gather_args &args = job.args;
-    await_inputs(clock);
+    await_inputs(job, clock);
     const int id = args.row_ids ? args.row_ids[blockIdx.x] : blockIdx.x;
     const bool present = id >= 0 && id < args.table.rows;
     const char *row = static_cast<const char *>(args.table.data) + id * job.row_bytes;
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(THREADS)
 __global__ void __launch_bounds__(THREADS)
     add_norm_kernel(const __grid_constant__ hx_add_norm_args args, uint64_t *clock) {
     const int64_t row = blockIdx.x * (THREADS / WARP) + warp_id();
-    await_inputs(clock);
+    await_inputs(args, clock);
     if (row >= args.rows) {
         return;
     }
@@ -89,7 +89,7 @@ constexpr int READ_BLOCK_BYTES = 32 * 1024;
 __global__ void __launch_bounds__(THREADS)
     read_kernel(const __grid_constant__ Span span, uint64_t *clock) {
     __shared__ __align__(16) char landing[READ_BLOCK_BYTES];
-    await_inputs(clock);
+    await_inputs(span, clock);
     const size_t first = (size_t)blockIdx.x * READ_BLOCK_BYTES;
 #pragma unroll
     for (int offset = 16 * threadIdx.x; offset < READ_BLOCK_BYTES; offset += 16 * THREADS) {

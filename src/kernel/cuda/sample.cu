@@ -181,7 +181,7 @@ HX_DEVICE const float *row_start(const float *values, int64_t row_stride) {
 
 __global__ void __launch_bounds__(THREADS)
     top_p_kernel(const __grid_constant__ hx_sample_top_p_args args, uint64_t *clock) {
-    await_inputs(clock);
+    await_inputs(args, clock);
     const Row<false> row = {row_start(args.probabilities, args.row_stride), (int)args.vocabulary};
     const float p = args.top_p[blockIdx.x];
     const Random random = {hx_random_row_key(&args.random, blockIdx.x), 0};
@@ -299,7 +299,7 @@ HX_DEVICE int draw_from_logits(const hx_sample_logits_args &args, const Row<true
 __global__ void __launch_bounds__(THREADS)
     logits_kernel(const __grid_constant__ Logits job, uint64_t *clock) {
     const hx_sample_logits_args &args = job.args;
-    await_inputs(clock);
+    await_inputs(job, clock);
     Row<true> row = {row_start(args.logits, args.row_stride), (int)args.vocabulary};
     const float temperature = setting(args.temperature, 1.0F);
     const bool greedy =

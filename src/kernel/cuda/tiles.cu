@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(THREADS)
     const hx_matmul_args &args = job.args;
     const int columns = (int)args.columns;
     const char *input = hx_matrix_row(&args.input, blockIdx.x);
-    await_inputs(clock);
+    await_inputs(job, clock);
 
     float squares = 0;
     float largest = 0;
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(THREADS)
     for (; part < HX_MATMUL_MAX_PARTS && quad >= output_quads(args, part); part++) {
         quad -= output_quads(args, part);
     }
-    await_inputs(clock);
+    await_inputs(job, clock);
     if (part == HX_MATMUL_MAX_PARTS) {
         return;
     }
@@ -141,8 +141,9 @@ int count_tensor_parts(const hx_matmul_args &args) {
 int choose_splits(const Tiled &job, int multiprocessors) {
     const hx_matmul_args &args = job.args;
     const int64_t tiles = hx_ceil_div(job.product_width, TILE_ROWS) * job.most_tiles;
-    const int64_t wanted = count_tensor_parts(args) > 0 ? 2 * multiprocessors / tiles
-                                                        : 3 * multiprocessors * FLOAT_TILE / (tiles * job.tile_slots);
+    const int64_t wanted = count_tensor_parts(args) > 0
+                               ? 2 * multiprocessors / tiles
+                               : 3 * multiprocessors * FLOAT_TILE / (tiles * job.tile_slots);
     return (int)hx_max(1, hx_min(hx_min(wanted, 16), args.columns / HX_MAX_BLOCK_VALUES));
 }
 
@@ -159,7 +160,8 @@ Tiled plan(const hx_matmul_args &args, int multiprocessors, hx_arena *arena) {
         job.counters =
             HX_ARENA_ARRAY(arena, int, args.experts < SHARED_COUNTERS ? 0 : args.experts + 1);
     }
-    job.padded_columns = count_tensor_parts(args) > 0 ? (int)hx_round_up(args.columns, TILE_DEPTH) : 0;
+    job.padded_columns =
+        count_tensor_parts(args) > 0 ? (int)hx_round_up(args.columns, TILE_DEPTH) : 0;
     job.halves = HX_ARENA_ARRAY(arena, __half, (int64_t)input_rows(job) * job.padded_columns);
     job.factors = HX_ARENA_ARRAY(arena, float, input_rows(job));
     job.float_factors = HX_ARENA_ARRAY(arena, float, input_rows(job));

@@ -33,7 +33,8 @@ struct Fetcher {
             const int row = threadIdx.x / LOADERS + i * SLOTS;
             weight_rows[i] = tile.weight_row(job, row / HALF_ROWS, row % HALF_ROWS);
         }
-        plain = type == HX_F32 && job.args.input.type == HX_F32 && job.args.columns % DEPTH == 0 && holds_aligned_quads(input_row, HX_F32);
+        plain = type == HX_F32 && job.args.input.type == HX_F32 && job.args.columns % DEPTH == 0 &&
+                holds_aligned_quads(input_row, HX_F32);
     }
 
     HX_DEVICE void fetch(const hx_matmul_args &args, int column) {
@@ -73,7 +74,8 @@ HX_DEVICE void multiply_step(const Staged &staged, float (&sums)[EACH][EACH]) {
     }
 }
 
-HX_DEVICE void multiply(const Tiled &job, const Tile &tile, const char *input_row, Staged &staged, float (&sums)[EACH][EACH]) {
+HX_DEVICE void multiply(const Tiled &job, const Tile &tile, const char *input_row, Staged &staged,
+                        float (&sums)[EACH][EACH]) {
     const int steps = ((int)job.args.columns + DEPTH - 1) / DEPTH;
     const int end_step = steps * (tile.split + 1) / job.splits;
     const int row = threadIdx.x / LOADERS;
@@ -101,7 +103,7 @@ __global__ void __launch_bounds__(THREADS)
     __shared__ __align__(16) Staged staged;
     __shared__ SlotInfo info[SLOTS];
     static_assert(sizeof staged >= SLOTS * SUMS_STRIDE * sizeof(float));
-    await_inputs(clock);
+    await_inputs(job, clock);
     const int pieces = job.tile_slots / SLOTS;
     const Tile tile(job, blockIdx.x / pieces);
     const int first = blockIdx.x % pieces * SLOTS;
@@ -132,7 +134,8 @@ __global__ void __launch_bounds__(THREADS)
 } // namespace
 
 hx_status multiply_in_float(hx_queue *queue, const Tiled &job) {
-    const int64_t blocks = (int64_t)job.most_tiles * job.splits * job.row_tiles * (job.tile_slots / SLOTS);
+    const int64_t blocks =
+        (int64_t)job.most_tiles * job.splits * job.row_tiles * (job.tile_slots / SLOTS);
     return launch(queue, float_tile_kernel, {blocks, THREADS}, job);
 }
 

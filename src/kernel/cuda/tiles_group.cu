@@ -70,7 +70,7 @@ HX_DEVICE void sort_slots(const Tiled &job, int *counters) {
 __global__ void __launch_bounds__(SCAN_THREADS)
     group_kernel(const __grid_constant__ Tiled job, uint64_t *clock) {
     __shared__ int counters[SHARED_COUNTERS];
-    await_inputs(clock);
+    await_inputs(job, clock);
     if (job.args.experts < SHARED_COUNTERS) {
         sort_slots(job, counters);
     } else {

@@ -220,7 +220,7 @@ __global__ void __launch_bounds__(THREADS, SLOTS == WIDE_TILE ? 2 : 3)
     extern __shared__ __align__(1024) char shared[];
     static_assert(OPERAND_BYTES<F, SLOTS> >= SLOTS * SUMS_STRIDE * sizeof(float));
     SlotInfo *info = reinterpret_cast<SlotInfo *>(shared + OPERAND_BYTES<F, SLOTS>);
-    await_inputs(clock);
+    await_inputs(job, clock);
     const Tile tile(job, blockIdx.x);
     if (tile.slots.count == 0) {
         return;
