@@ -79,6 +79,18 @@ static int64_t make_page_table(hx_trial *trial, const hx_attention_case *shape,
     return pages;
 }
 
+/* NULL if its page does not exist. */
+static char *cached_head(const hx_attention_args *args, const hx_tensor *cache, int64_t sequence,
+                         int64_t key, int64_t head) {
+    if (args->page_size == 0) {
+        return hx_tensor_head(cache, sequence, key, head);
+    }
+    const int32_t page =
+        args->page_table[sequence * args->pages_per_sequence + key / args->page_size];
+    return page < 0 || page == INT32_MAX ? NULL
+                                         : hx_tensor_head(cache, page, key % args->page_size, head);
+}
+
 static hx_tensor make_cache(hx_trial *trial, const hx_attention_case *shape, const char *name,
                             hx_type type, hx_shape extent) {
     const hx_attention_args *args = &trial->call.attention;
@@ -94,16 +106,10 @@ static hx_tensor make_cache(hx_trial *trial, const hx_attention_case *shape, con
         cache = hx_trial_tensor(trial, name, HX_INPUT, type, extent, shape->layout);
     }
     for (int64_t s = 0; s < args->sequences; s++) {
-        for (int64_t key = 0; key < keys_of(shape, s); key++) {
-            const int64_t batch =
-                args->page_table
-                    ? args->page_table[s * args->pages_per_sequence + key / args->page_size]
-                    : s;
-            for (int64_t head = 0; batch >= 0 && batch < extent.batch && head < extent.heads;
-                 head++) {
-                hx_fill_normal(&trial->dice, type,
-                               hx_tensor_head(&cache, batch, key % extent.tokens, head),
-                               extent.size, 1);
+        for (int64_t i = 0; i < keys_of(shape, s) * extent.heads; i++) {
+            char *head = cached_head(args, &cache, s, i / extent.heads, i % extent.heads);
+            if (head) {
+                hx_fill_normal(&trial->dice, type, head, extent.size, 1);
             }
         }
     }
