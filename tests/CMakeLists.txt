@@ -19,9 +19,11 @@ hx_add_folders(hexpert_harness harness)
 target_link_libraries(hexpert_harness PRIVATE hexpert_kernels)
 # Rows of its case tables leave out the settings that are off.
 target_compile_options(hexpert_harness PRIVATE -Wno-missing-field-initializers)
+if(HX_SANITIZE)
+    set(harness_flags --quick)
+endif()
 foreach(family closed-form small rope sample attention matmul)
-    add_test(NAME harness_${family}
-        COMMAND hexpert_harness --filter ${family}/ $<$<BOOL:${HX_SANITIZE}>:--quick>)
+    add_test(NAME harness_${family} COMMAND hexpert_harness --filter ${family}/ ${harness_flags})
 endforeach()
 
 add_executable(decode_blocks python/decode_blocks.c)
