@@ -18,7 +18,7 @@ bool suits_matvec(const hx_matmul_args &args) {
         const hx_weights &weights = args.weights[part];
         expert_bytes += weights.rows * hx_type_bytes(weights.type, args.columns);
     }
-    const int64_t most_repeats = args.weights[0].type == HX_F32 ? 32 : 4;
+    const int64_t most_repeats = args.weights[0].type == HX_F32 ? 8 : 4;
     return slots <= most_repeats * args.experts && expert_bytes <= CHEAP_BYTES / slots;
 }
 

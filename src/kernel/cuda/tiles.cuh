@@ -9,9 +9,10 @@ namespace hx {
 constexpr int TILE_ROWS = 128; /* of weights, in two halves */
 constexpr int HALF_ROWS = TILE_ROWS / 2;
 constexpr int TILE_DEPTH = 128; /* columns that one step multiplies */
-constexpr int NARROW_TILE = 64; /* slots */
+constexpr int THIN_TILE = 16;   /* slots */
+constexpr int NARROW_TILE = 64;
 constexpr int WIDE_TILE = 128;
-constexpr int FLOAT_TILE = 32; /* the piece of either that one block of the float kernel takes */
+constexpr int FLOAT_TILE = 32; /* the piece of a tile that one block of the float kernel takes */
 
 /* Some slots of one expert: `count` entries of the grouped order, from `first`. */
 struct alignas(16) SlotTile {
@@ -43,12 +44,14 @@ struct Tiled {
      * gate and up of different types. */
     float *products;
     int product_width;
-    int splits;
+    Divisor splits;
+
+    bool plain; /* whole, aligned quads of F32 are all that tiles and the last kernel write */
 
     /* One launch handles the parts of one type. */
     bool fused_gate; /* the halves of a tile are the same rows of gate and up */
     int row_bytes;
-    int row_tiles;
+    Divisor row_tiles;
     int end_tile[HX_MATMUL_MAX_PARTS];
 
     Divisor slots_per_input;
@@ -56,6 +59,10 @@ struct Tiled {
         return slots_per_input.divide(slot);
     }
 };
+
+__host__ __device__ inline int float_pieces(const Tiled &job) {
+    return (job.tile_slots + FLOAT_TILE - 1) / FLOAT_TILE;
+}
 
 hx_status group_slots(hx_queue *queue, const Tiled &job);
 hx_status multiply_by_warps(hx_queue *queue, const Tiled &job, hx_type type);
@@ -74,12 +81,11 @@ struct Tile {
 
     /* Row tiles vary fastest, so that the blocks that run together share their input in L2. */
     HX_DEVICE Tile(const Tiled &job, int number) {
-        const int row_tile = number % job.row_tiles;
-        const int rest = number / job.row_tiles;
-        split = rest % job.splits;
-        const int index = rest / job.splits;
-        const int first = index * job.tile_slots;
-        slots = job.tiles ? job.tiles[index]
+        const int row_tile = job.row_tiles.split_off(number);
+        split = job.splits.split_off(number);
+
+        const int first = number * job.tile_slots;
+        slots = job.tiles ? job.tiles[number]
                           : SlotTile{0, first, min(job.tile_slots, job.slots - first)};
         part = (row_tile >= job.end_tile[0]) + (row_tile >= job.end_tile[1]);
         first_row = (row_tile - (part ? job.end_tile[part - 1] : 0)) *
@@ -89,6 +95,11 @@ struct Tile {
     /* Unused slots have tiles too, which multiply nothing and write zeros. */
     HX_DEVICE bool used(const Tiled &job) const {
         return slots.expert < job.args.experts;
+    }
+
+    /* Where this tile's split starts (which = 0) or ends (1) among `count` pieces of a row. */
+    HX_DEVICE int split_bound(const Tiled &job, int count, int which) const {
+        return job.splits.divide(count * (split + which));
     }
 
     HX_DEVICE int slot(const Tiled &job, int index) const {
@@ -108,7 +119,7 @@ struct Tile {
 constexpr int SUMS_STRIDE = TILE_ROWS + 4;
 
 /* What a block knows of each of its slots. */
-struct SlotInfo {
+struct alignas(8) SlotInfo {
     int slot;
     float factor;
 };
@@ -142,34 +153,94 @@ HX_DEVICE float *products_of(const Tiled &job, int split, int slot, int part) {
            first_column_of(job.args, part);
 }
 
-/* Writes out the sums of `count` slots. Every thread keeps to the same four rows. */
+/* A thread's four rows of a tile: makes their results from the sums of a slot. */
+struct TileQuad {
+    int offset;
+    int row;
+    Quad bias = {};
+    Quad up_bias = {};
+
+    HX_DEVICE TileQuad(const Tiled &job, const Tile &tile, int quads)
+        : offset(4 * (threadIdx.x & (quads - 1))), row(tile.first_row + offset) {
+        if (!job.products) {
+            bias = bias_quad(job.args, tile.part, tile.slots.expert, row);
+        }
+        if (job.fused_gate) {
+            up_bias = bias_quad(job.args, 1, tile.slots.expert, row);
+        }
+    }
+
+    HX_DEVICE Quad result(const Tiled &job, bool gated, const float *sums, float factor) const {
+        const Quad first = load_aligned_quad(sums, HX_F32, offset) * factor + bias;
+        return gated ? activate(job.args.activation, first,
+                                load_aligned_quad(sums + HALF_ROWS, HX_F32, offset) * factor +
+                                    up_bias)
+                     : first;
+    }
+};
+
+/* write_tile() without a branch between a batch's loads, for a fifth of the instructions. */
+template <bool GATED, int THREADS>
+HX_DEVICE void write_plain_tile(const Tiled &job, const Tile &tile, const TileQuad &quad,
+                                const float *sums, const SlotInfo *info, int count) {
+    constexpr int QUADS = (GATED ? HALF_ROWS : TILE_ROWS) / 4;
+    constexpr int STEP = THREADS / QUADS;
+    constexpr int BATCH = THIN_TILE / STEP;
+    const hx_matmul_args &args = job.args;
+    float *start = quad.row + (job.products ? products_of(job, tile.split, 0, tile.part)
+                                            : static_cast<float *>(args.output.data) +
+                                                  first_column_of(args, tile.part));
+    const int64_t stride = job.products ? job.product_width : args.output.row_stride / 4;
+    const float scale = job.products ? 1 : args.output_scale;
+    const bool accumulate = args.accumulate && !job.products;
+#pragma unroll 1
+    for (int first = threadIdx.x / QUADS; first < count; first += BATCH * STEP) {
+        SlotInfo own[BATCH];
+        Quad earlier[BATCH] = {};
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            own[i] = info[first + i * STEP < count ? first + i * STEP : first];
+            if (accumulate) {
+                earlier[i] = load_aligned_quad(start + own[i].slot * stride, HX_F32, 0);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            const Quad result =
+                quad.result(job, GATED, sums + (first + i * STEP) * SUMS_STRIDE, own[i].factor);
+            if (first + i * STEP < count) {
+                *reinterpret_cast<float4 *>(start + own[i].slot * stride) =
+                    bit_cast<float4>(result * scale + earlier[i]);
+            }
+        }
+    }
+}
+
+/* Writes out the sums of `count` slots. */
+template <int THREADS>
 HX_DEVICE void write_tile(const Tiled &job, const Tile &tile, const float *sums,
                           const SlotInfo *info, int count) {
-    const hx_matmul_args &args = job.args;
     const int quad_bits = job.fused_gate ? 4 : 5;
-    const int offset = 4 * (threadIdx.x & ((1 << quad_bits) - 1));
-    const int row = tile.first_row + offset;
-    const int rows = (int)args.weights[tile.part].rows;
-    if (row >= rows) {
+    const TileQuad quad(job, tile, 1 << quad_bits);
+    const int rows = (int)job.args.weights[tile.part].rows;
+    if (quad.row >= rows) {
         return;
     }
-    const Quad bias = bias_quad(args, tile.part, tile.slots.expert, row);
-    const Quad up_bias = job.fused_gate ? bias_quad(args, 1, tile.slots.expert, row) : Quad{};
-#pragma unroll 2
-    for (int i = threadIdx.x >> quad_bits; i < count; i += blockDim.x >> quad_bits) {
-        const SlotInfo own = info[i];
-        const Quad *quads = reinterpret_cast<const Quad *>(sums + i * SUMS_STRIDE + offset);
-        Quad result = quads[0] * own.factor;
+    if (job.plain) {
+        return job.fused_gate
+                   ? write_plain_tile<true, THREADS>(job, tile, quad, sums, info, count)
+                   : write_plain_tile<false, THREADS>(job, tile, quad, sums, info, count);
+    }
+#pragma unroll 1
+    for (int i = threadIdx.x >> quad_bits; i < count; i += THREADS >> quad_bits) {
+        const Quad result =
+            quad.result(job, job.fused_gate, sums + i * SUMS_STRIDE, info[i].factor);
         if (job.products) {
-            store_quad(products_of(job, tile.split, own.slot, tile.part), HX_F32, row, rows,
-                       result);
-            continue;
+            store_quad(products_of(job, tile.split, info[i].slot, tile.part), HX_F32, quad.row,
+                       rows, result);
+        } else {
+            write_output(job.args, info[i].slot, tile.part, quad.row, result);
         }
-        result = result + bias;
-        if (job.fused_gate) {
-            result = activate(args.activation, result, quads[HALF_ROWS / 4] * own.factor + up_bias);
-        }
-        write_output(args, own.slot, tile.part, row, result);
     }
 }
 

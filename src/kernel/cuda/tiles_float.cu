@@ -77,11 +77,11 @@ HX_DEVICE void multiply_step(const Staged &staged, float (&sums)[EACH][EACH]) {
 HX_DEVICE void multiply(const Tiled &job, const Tile &tile, const char *input_row, Staged &staged,
                         float (&sums)[EACH][EACH]) {
     const int steps = ((int)job.args.columns + DEPTH - 1) / DEPTH;
-    const int end_step = steps * (tile.split + 1) / job.splits;
+    const int end_step = tile.split_bound(job, steps, 1);
     const int row = threadIdx.x / LOADERS;
     const int offset = threadIdx.x % LOADERS * 4;
     Fetcher next(job, tile, input_row);
-    int step = steps * tile.split / job.splits;
+    int step = tile.split_bound(job, steps, 0);
     next.fetch(job.args, step * DEPTH + offset);
     while (step < end_step) {
         reinterpret_cast<Quad &>(staged.input[row][offset]) = next.input;
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(THREADS)
     __shared__ SlotInfo info[SLOTS];
     static_assert(sizeof staged >= SLOTS * SUMS_STRIDE * sizeof(float));
     await_inputs(job, clock);
-    const int pieces = job.tile_slots / SLOTS;
+    const int pieces = float_pieces(job);
     const Tile tile(job, blockIdx.x / pieces);
     const int first = blockIdx.x % pieces * SLOTS;
     const int count = min(tile.slots.count - first, SLOTS);
@@ -128,14 +128,14 @@ __global__ void __launch_bounds__(THREADS)
             sums[i / EACH][i % EACH];
     }
     __syncthreads();
-    write_tile(job, tile, table, info, count);
+    write_tile<THREADS>(job, tile, table, info, count);
 }
 
 } // namespace
 
 hx_status multiply_in_float(hx_queue *queue, const Tiled &job) {
     const int64_t blocks =
-        (int64_t)job.most_tiles * job.splits * job.row_tiles * (job.tile_slots / SLOTS);
+        (int64_t)job.most_tiles * job.splits.value * job.row_tiles.value * float_pieces(job);
     return launch(queue, float_tile_kernel, {blocks, THREADS}, job);
 }
 

@@ -5,13 +5,15 @@ namespace hx {
 namespace {
 
 struct WarpCores {
+    static constexpr bool TAKES_THIN_TILES = true;
+
     static HX_DEVICE void publish_input() {}
 
     template <typename F, int SLOTS>
     static HX_DEVICE void multiply_step(Sums<SLOTS> &sums,
                                         const LaneWeights<F> (&weights)[LANE_ROWS],
                                         const char *input, int count) {
-        constexpr int BATCH = SLOTS / 8 / 4; /* a quarter of the slots is skipped at a time */
+        constexpr int BATCH = (SLOTS / 8 + 3) / 4; /* a quarter of the slots is skipped at a time */
 #pragma unroll
         for (int fragment = 0; fragment < FRAGMENTS; fragment += 2) {
             uint32_t a[2][2][4];

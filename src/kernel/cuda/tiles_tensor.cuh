@@ -106,20 +106,28 @@ class WeightRows {
     /* Past the end of a row come zeros, which every format reads as weights of 0. */
     HX_DEVICE void start_copy(int step) const {
         const int start = step / S::STEPS * S::BYTES;
-        const int bytes =
-            F::BLOCK_VALUES == S::VALUES ? S::BYTES : min(S::BYTES, row_bytes - start);
+        const int own = 16 * (lane_id() % 4);
+        /* Only a row's last slab can be short, or end where the weights do. */
+        const bool whole =
+            (S::ALIGNED && F::BLOCK_VALUES == S::VALUES) || start + 16 * S::CHUNKS <= row_bytes;
+        const auto copy_rows = [&](auto bytes_at) {
 #pragma unroll
-        for (int row = 0; row < LANE_ROWS; row++) {
-            const int skew = S::skew(sources[row] + start);
-            const char *source = sources[row] + start - skew;
+            for (int row = 0; row < LANE_ROWS; row++) {
+                const int skew = S::skew(sources[row] + start);
+                const char *source = sources[row] + (start - skew + own);
 #pragma unroll
-            for (int first = 0; first < S::CHUNKS; first += 4) {
-                const int offset = 16 * (first + lane_id() % 4);
-                const int wanted = max(min(skew + bytes - offset, 16), 0);
-                if (offset < 16 * S::CHUNKS) {
-                    copy_async(staged_row(row) + offset, source + (wanted ? offset : 0), wanted);
+                for (int offset = 0; offset < 16 * S::CHUNKS; offset += 64) {
+                    if (offset + 64 <= 16 * S::CHUNKS || offset + own < 16 * S::CHUNKS) {
+                        copy_async(staged_row(row) + own + offset, source + offset,
+                                   bytes_at(own + offset - skew));
+                    }
                 }
             }
+        };
+        if (whole) {
+            copy_rows([](int) { return 16; });
+        } else {
+            copy_rows([&](int place) { return max(min(row_bytes - start - place, 16), 0); });
         }
     }
 
@@ -132,21 +140,38 @@ class WeightRows {
     }
 };
 
-/* One step of the input: a swizzled tile of [SLOTS, TILE_DEPTH] F16. */
+/* The tile's slots. A step of their input is a swizzled tile of [SLOTS, TILE_DEPTH] F16, of which
+ * each thread copies one chunk of every eighth row. */
 template <int SLOTS>
-struct InputStep {
+struct TileInput {
     static constexpr int BYTES = SLOTS * TILE_DEPTH * 2;
+    static constexpr int BATCH = SLOTS == THIN_TILE ? 2 : 4;
 
-    static HX_DEVICE void start_copy(char *target, const Tiled &job, const SlotInfo *info,
-                                     int count, int step) {
-        const int chunk = threadIdx.x % 16;
-        const __half *source = job.halves + step * TILE_DEPTH + chunk * 8;
-        target += swizzled<SLOTS>(threadIdx.x / 16, chunk);
-#pragma unroll 4
-        for (int slot = threadIdx.x / 16; slot < count;
-             slot += THREADS / 16, target += THREADS / 16 * 128) {
-            copy_async(target,
-                       source + (int64_t)job.input_row(info[slot].slot) * job.padded_columns);
+    struct alignas(4 * BATCH) Rows {
+        int at[BATCH];
+    } rows[SLOTS / BATCH]; /* of the input, in the order that threads need them */
+
+    HX_DEVICE void set_row(int index, int input_row) {
+        rows[index / (8 * BATCH) * 8 + index % 8].at[index / 8 % BATCH] = input_row;
+    }
+
+    HX_DEVICE void start_copy(char *target, const Tiled &job, int count, int step) const {
+        const int own_row = threadIdx.x / 16, chunk = threadIdx.x % 16;
+        const __half *source = job.halves + (step * TILE_DEPTH + chunk * 8);
+        target += swizzled<SLOTS>(own_row, chunk);
+#pragma unroll
+        for (int first = 0; first < SLOTS; first += 8 * BATCH) {
+            if (first > 0 && first >= count) {
+                break;
+            }
+            const Rows own = rows[first / BATCH + own_row];
+#pragma unroll
+            for (int i = 0; i < BATCH; i++) {
+                if (SLOTS == WIDE_TILE || first + 8 * i + own_row < count) {
+                    copy_async(target + (first + 8 * i) * 128,
+                               source + (int64_t)own.at[i] * job.padded_columns);
+                }
+            }
         }
     }
 };
@@ -164,36 +189,37 @@ HX_DEVICE void make_fragment(uint32_t (&a)[4], const LaneWeights<F> (&weights)[L
     }
 }
 
-template <typename Cores, typename F, int SLOTS>
-HX_DEVICE void multiply(Sums<SLOTS> &sums, const Tiled &job, const Tile &tile, const SlotInfo *info,
-                        char *shared) {
-    using Input = InputStep<SLOTS>;
-    constexpr int SLAB_STEPS = Slab<F>::STEPS;
-    const int slabs = job.padded_columns / Slab<F>::VALUES;
-    const int first_step = slabs * tile.split / job.splits * SLAB_STEPS;
-    const int end_step = slabs * (tile.split + 1) / job.splits * SLAB_STEPS;
-    const int count = tile.slots.count;
-    const auto input_of = [shared](int step) { return shared + (step & 1) * Input::BYTES; };
+template <typename F>
+HX_DEVICE int step_bound(const Tiled &job, const Tile &tile, int which) {
+    return tile.split_bound(job, job.padded_columns / Slab<F>::VALUES, which) * Slab<F>::STEPS;
+}
 
-    const WeightRows<F> rows(job, tile, shared + 2 * Input::BYTES);
-    rows.start_copy(first_step);
-    __syncthreads(); /* for `info` */
-    Input::start_copy(input_of(first_step), job, info, count, first_step);
-    for (int step = first_step; step < end_step; step++) {
+template <typename Cores, typename F, int SLOTS>
+HX_DEVICE void multiply(Sums<SLOTS> &sums, const Tiled &job, const Tile &tile,
+                        const WeightRows<F> &rows, const TileInput<SLOTS> &input, char *shared) {
+    const int end_step = step_bound<F>(job, tile, 1);
+    const int count = tile.slots.count;
+    const auto buffer_of = [shared](int step) {
+        return shared + (step & 1) * TileInput<SLOTS>::BYTES;
+    };
+
+    int step = step_bound<F>(job, tile, 0);
+    input.start_copy(buffer_of(step), job, count, step);
+    for (; step < end_step; step++) {
         await_copies();
         Cores::publish_input();
         __syncthreads();
         const int next = step + 1;
-        if (next < end_step) {
-            Input::start_copy(input_of(next), job, info, count, next);
-        }
         LaneWeights<F> weights[LANE_ROWS];
         rows.unpack(step, weights);
         __syncwarp();
-        if (next < end_step && next % SLAB_STEPS == 0) {
-            rows.start_copy(next);
+        if (next < end_step) {
+            if (next % Slab<F>::STEPS == 0) {
+                rows.start_copy(next);
+            }
+            input.start_copy(buffer_of(next), job, count, next);
         }
-        Cores::template multiply_step<F, SLOTS>(sums, weights, input_of(step), count);
+        Cores::template multiply_step<F, SLOTS>(sums, weights, buffer_of(step), count);
     }
 }
 
@@ -212,40 +238,59 @@ HX_DEVICE void tabulate(float *table, const Sums<SLOTS> &sums) {
 }
 
 template <typename F, int SLOTS>
-constexpr int OPERAND_BYTES = 2 * InputStep<SLOTS>::BYTES + TILE_ROWS *Slab<F>::STRIDE;
+constexpr int OPERAND_BYTES = 2 * TileInput<SLOTS>::BYTES + TILE_ROWS *Slab<F>::STRIDE;
+
+/* Warps here wait on their own instructions, so as many as registers and shared memory allow. */
+template <typename F, int SLOTS>
+constexpr int resident_blocks() {
+    if (SLOTS != THIN_TILE) {
+        return SLOTS == WIDE_TILE ? 2 : 3;
+    }
+    return F::BLOCK_VALUES == 1 ? 4 : OPERAND_BYTES<F, SLOTS> <= 32 * 1024 ? 6 : 5;
+}
 
 template <typename Cores, typename F, int SLOTS>
-__global__ void __launch_bounds__(THREADS, SLOTS == WIDE_TILE ? 2 : 3)
+__global__ void __launch_bounds__(THREADS, resident_blocks<F, SLOTS>())
     tensor_tile_kernel(const __grid_constant__ Tiled job, uint64_t *clock) {
     extern __shared__ __align__(1024) char shared[];
-    static_assert(OPERAND_BYTES<F, SLOTS> >= SLOTS * SUMS_STRIDE * sizeof(float));
-    SlotInfo *info = reinterpret_cast<SlotInfo *>(shared + OPERAND_BYTES<F, SLOTS>);
+    static_assert(OPERAND_BYTES<F, SLOTS> >=
+                  SLOTS * (SUMS_STRIDE * sizeof(float) + sizeof(SlotInfo)));
+    auto &input = *reinterpret_cast<TileInput<SLOTS> *>(shared + OPERAND_BYTES<F, SLOTS>);
     await_inputs(job, clock);
     const Tile tile(job, blockIdx.x);
-    if (tile.slots.count == 0) {
+    const int count = tile.slots.count;
+    if (count == 0) {
         return;
     }
-    if (threadIdx.x < tile.slots.count) {
-        const int slot = tile.slot(job, threadIdx.x);
-        info[threadIdx.x] = {slot, tile.used(job) ? job.factors[job.input_row(slot)] : 0};
-    }
-
+    const int slot = tile.slot(job, min((int)threadIdx.x, count - 1));
+    float factor = 0;
     Sums<SLOTS> sums = {};
     if (tile.used(job)) {
-        multiply<Cores, F, SLOTS>(sums, job, tile, info, shared);
+        const WeightRows<F> rows(job, tile, shared + 2 * TileInput<SLOTS>::BYTES);
+        rows.start_copy(step_bound<F>(job, tile, 0));
+        factor = job.factors[job.input_row(slot)];
+        if (threadIdx.x < SLOTS) {
+            input.set_row(threadIdx.x, job.input_row(slot));
+        }
+        __syncthreads();
+        multiply<Cores, F, SLOTS>(sums, job, tile, rows, input, shared);
+        __syncthreads();
     }
-    __syncthreads();
     float *table = reinterpret_cast<float *>(shared);
+    SlotInfo *info = reinterpret_cast<SlotInfo *>(table + SLOTS * SUMS_STRIDE);
+    if (threadIdx.x < SLOTS) {
+        info[threadIdx.x] = {slot, factor};
+    }
     tabulate<SLOTS>(table, sums);
     __syncthreads();
-    write_tile(job, tile, table, info, tile.slots.count);
+    write_tile<THREADS>(job, tile, table, info, count);
 }
 
 template <typename Cores, typename F, int SLOTS>
 hx_status launch_tiles(hx_queue *queue, const Tiled &job) {
-    constexpr size_t SHARED_BYTES = OPERAND_BYTES<F, SLOTS> + SLOTS * sizeof(SlotInfo);
+    constexpr size_t SHARED_BYTES = OPERAND_BYTES<F, SLOTS> + sizeof(TileInput<SLOTS>);
     static_assert(SHARED_BYTES <= PORTABLE_SHARED_BYTES);
-    const int64_t blocks = (int64_t)job.most_tiles * job.splits * job.row_tiles;
+    const int64_t blocks = (int64_t)job.most_tiles * job.splits.value * job.row_tiles.value;
     return launch(queue, tensor_tile_kernel<Cores, F, SLOTS>, {blocks, THREADS, SHARED_BYTES}, job);
 }
 
@@ -254,6 +299,11 @@ hx_status launch_format(hx_queue *queue, const Tiled &job) {
     if constexpr (F::TYPE == HX_F32) {
         return multiply_in_float(queue, job);
     } else {
+        if constexpr (Cores::TAKES_THIN_TILES) {
+            if (job.tile_slots == THIN_TILE) {
+                return launch_tiles<Cores, F, THIN_TILE>(queue, job);
+            }
+        }
         return job.tile_slots == WIDE_TILE ? launch_tiles<Cores, F, WIDE_TILE>(queue, job)
                                            : launch_tiles<Cores, F, NARROW_TILE>(queue, job);
     }
