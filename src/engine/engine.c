@@ -20,6 +20,25 @@ enum {
 
 /* ---- Layout --------------------------------------------------------------------------------- */
 
+hx_step_input hx_lay_out_input(const hx_batch_shape *shape, hx_arena *arena) {
+    const int64_t table_entries = shape->sequences * hx_pages_for(shape->max_keys);
+    hx_step_input input;
+    input.batch.tokens = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
+    input.batch.positions = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
+    input.batch.cache_slots = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
+    input.batch.query_starts = HX_ARENA_ARRAY(arena, int32_t, shape->sequences + 1);
+    input.batch.key_counts = HX_ARENA_ARRAY(arena, int32_t, shape->sequences);
+    input.batch.page_table = HX_ARENA_ARRAY(arena, int32_t, table_entries);
+    input.batch.output_rows = HX_ARENA_ARRAY(arena, int32_t, shape->outputs);
+    input.temperature = HX_ARENA_ARRAY(arena, float, shape->outputs);
+    input.top_k = HX_ARENA_ARRAY(arena, int32_t, shape->outputs);
+    input.top_p = HX_ARENA_ARRAY(arena, float, shape->outputs);
+    input.min_p = HX_ARENA_ARRAY(arena, float, shape->outputs);
+    input.seeds = HX_ARENA_ARRAY(arena, uint64_t, shape->outputs);
+    input.offsets = HX_ARENA_ARRAY(arena, uint64_t, shape->outputs);
+    return input;
+}
+
 /* Enough for every sequence to sample in one launch. More outputs than this take turns, since a
  * whole batch of logits can run to gigabytes. */
 static int64_t logit_rows(const hx_engine_info *plan) {

@@ -141,25 +141,6 @@ static hx_work_shape shape_of_feeds(const hx_engine *engine, int64_t count) {
 
 /* ---- Input ---------------------------------------------------------------------------------- */
 
-hx_step_input hx_lay_out_input(const hx_batch_shape *shape, hx_arena *arena) {
-    const int64_t table_entries = shape->sequences * hx_pages_for(shape->max_keys);
-    hx_step_input input;
-    input.batch.tokens = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
-    input.batch.positions = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
-    input.batch.cache_slots = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
-    input.batch.query_starts = HX_ARENA_ARRAY(arena, int32_t, shape->sequences + 1);
-    input.batch.key_counts = HX_ARENA_ARRAY(arena, int32_t, shape->sequences);
-    input.batch.page_table = HX_ARENA_ARRAY(arena, int32_t, table_entries);
-    input.batch.output_rows = HX_ARENA_ARRAY(arena, int32_t, shape->outputs);
-    input.temperature = HX_ARENA_ARRAY(arena, float, shape->outputs);
-    input.top_k = HX_ARENA_ARRAY(arena, int32_t, shape->outputs);
-    input.top_p = HX_ARENA_ARRAY(arena, float, shape->outputs);
-    input.min_p = HX_ARENA_ARRAY(arena, float, shape->outputs);
-    input.seeds = HX_ARENA_ARRAY(arena, uint64_t, shape->outputs);
-    input.offsets = HX_ARENA_ARRAY(arena, uint64_t, shape->outputs);
-    return input;
-}
-
 /* The sequence has already grown by the feed's tokens. */
 static void write_tokens(const step *s, const hx_batch *batch, int64_t index) {
     const hx_feed *feed = &s->engine->feeds[index];

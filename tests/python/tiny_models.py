@@ -4,6 +4,7 @@
 every block format applies. Nothing here needs the network.
 """
 
+import functools
 import os
 
 import numpy as np
@@ -122,6 +123,19 @@ def build(name, folder, **overrides):
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return model
+
+
+def converter(hexpert, tmp_path_factory):
+    """A function from a model's name to its F32 GGUF file, which is made once."""
+
+    @functools.cache
+    def convert(name):
+        folder = tmp_path_factory.mktemp(name)
+        build(name, folder)
+        hexpert("convert", folder, folder / "f32.gguf", "--quant", "f32")
+        return folder / "f32.gguf"
+
+    return convert
 
 
 def logits_of(model, ids):

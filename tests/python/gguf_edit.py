@@ -1,0 +1,42 @@
+"""Rewrites a GGUF file with the gguf package, so that tests can change its keys and tensors."""
+
+import gguf
+import numpy as np
+
+KINDS = {
+    bool: gguf.GGUFValueType.BOOL,
+    int: gguf.GGUFValueType.INT64,
+    float: gguf.GGUFValueType.FLOAT32,
+    str: gguf.GGUFValueType.STRING,
+    list: gguf.GGUFValueType.ARRAY,
+}
+
+
+def float_tensors(path):
+    """Every tensor by name, dequantized."""
+    return {
+        tensor.name: np.array(gguf.dequantize(tensor.data, tensor.tensor_type), dtype=np.float32)
+        for tensor in gguf.GGUFReader(path).tensors
+    }
+
+
+def rewrite(source, target, keys=None, tensors=None):
+    """Copies `source` in F32, with some keys and tensors replaced, added, or if None left out."""
+    keys = keys or {}
+    fields = gguf.GGUFReader(source).fields
+    writer = gguf.GGUFWriter(target, "")
+    writer.kv_data[0].clear()
+    for name, field in fields.items():
+        if not name.startswith("GGUF.") and name not in keys:
+            writer.add_key_value(name, field.contents(), *field.types)
+    for name, value in keys.items():
+        if value is not None:
+            writer.add_key_value(name, value, KINDS[type(value)])
+    for name, values in {**float_tensors(source), **(tensors or {})}.items():
+        if values is not None:
+            writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target

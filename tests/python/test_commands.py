@@ -1,0 +1,190 @@
+"""The command line as a user meets it: help, exit statuses, streams and files."""
+
+import json
+import os
+import re
+import resource
+import subprocess
+
+import numpy as np
+import pytest
+import tiny_models
+from gguf_edit import rewrite
+
+COMMANDS = ["complete", "bench", "logits", "perplexity", "info", "tokenize", "convert", "synth"]
+
+
+@pytest.fixture(scope="module")
+def model(hexpert, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("modèle with spaces")
+    tiny_models.build("llama-biases", folder)
+    hexpert("convert", folder, folder / "tiny model.gguf", "--quant", "f32")
+    return folder / "tiny model.gguf"
+
+
+def prompt_length(result):
+    return int(re.search(r"prefill: (\d+) tokens", result.stderr)[1])
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example(hexpert, command):
+    assert f"\n  {command} " in hexpert("--help").stdout
+    assert f"Example:\n  hexpert {command} " in hexpert(command, "--help").stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("", "Usage"),
+        ("fly", "no command `fly`"),
+        ("complete", "MODEL is missing"),
+        ("complete m", "-p TEXT or -f FILE"),
+        ("complete m -p a -f b", "-p TEXT or -f FILE"),
+        ("complete m -p", "-p needs a value"),
+        ("complete m -p a b", "`b` is one argument too many"),
+        ("complete m -p a --colour", "no option `--colour`"),
+        ("complete m -p a -n -1", "--tokens takes an integer"),
+        ("complete m -p a -n 1,2", "--tokens takes an integer"),
+        ("complete m -p a --seed 99999999999999999999", "--seed takes an integer"),
+        ("complete m -p a --temp nan", "--temp takes a number"),
+        ("complete m -p a --top-p=1.5", "--top-p takes a number"),
+        ("complete m -p a --no-graphs=1", "takes no value"),
+        ("info --kv q3", "f16|q8_0|q4_0"),
+        ("info -t 0", "--threads"),
+        ("logits m --ids 1,,2 -o x", "comma-separated"),
+        ("logits m --ids 1, -o x", "comma-separated"),
+        ("logits m --ids 1", "--output is missing"),
+        ("bench m -p 0 -n 0", "nothing to time"),
+        ("bench m --parallel 8 --batch 4", "--batch"),
+    ],
+)
+def test_bad_usage_exits_with_2(hexpert, line, words):
+    result = hexpert(*line.split(), status=2)
+    assert words in result.stderr
+    assert result.stdout == ""
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("complete ./absent.gguf -p a", "absent.gguf"),
+        ("complete MODEL -f absent.txt", "absent.txt"),
+        ("complete MODEL -f .", "directory"),
+        ("complete MODEL -p 0123456789 --ctx 5", "11 tokens don't fit the context of 5"),
+        ("logits MODEL --ids 1,320 -o out.npy", "token id 320"),
+        ("logits MODEL --ids 1,-1 -o out.npy", "token id -1"),
+        ("logits MODEL --ids 1 -o absent/out.npy", "absent/out.npy"),
+        ("logits MODEL --ids 1,2,3,4,5,6,7,8 -o /dev/full", "No space"),
+        ("perplexity MODEL -f /dev/null", "at least 4 tokens"),
+        ("bench MODEL -p 100 --ctx 50", "--ctx of 128"),
+        ("info --cpu-tier z80", "z80"),
+    ],
+)
+def test_bad_input_exits_with_1_and_leaves_no_file(hexpert, model, tmp_path, line, words):
+    arguments = [model if word == "MODEL" else word for word in line.split()]
+    result = hexpert(*arguments, status=1, cwd=tmp_path)
+    assert words in result.stderr
+    assert result.stdout == ""
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_failed_write_keeps_the_old_logits(hexpert, model, tmp_path):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+
+    output = tmp_path / "out.npy"
+    output.write_text("old")
+    hexpert("logits", model, "--ids", "1,2,3", "-o", output, status=1, preexec_fn=limit_files)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_closed_pipe_is_an_error_and_not_a_signal(hexpert, model):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [hexpert.path, "complete", model, "-p", "a"]
+    result = subprocess.run(
+        command, stdout=writer, stderr=subprocess.PIPE, env=hexpert.environment(), check=False
+    )
+    os.close(writer)
+    assert result.returncode == 1
+    assert b"could not write to stdout" in result.stderr
+
+
+def test_a_prompt_file_is_taken_as_written_less_its_mark(hexpert, model, tmp_path):
+    text = "one\r\ntwo é"
+    path = tmp_path / "mon fichier é.txt"
+    path.write_bytes(b"\xef\xbb\xbf" + text.encode())
+    expected = hexpert("complete", model, "-p", text, "-n", 12)
+    assert prompt_length(expected) == len(tiny_models.make_tokenizer().encode(text))
+    for source, options in [(path, {}), ("-", {"input": text})]:
+        result = hexpert("complete", model, "-f", source, "-n", 12, **options)
+        assert (result.stdout, prompt_length(result)) == (expected.stdout, prompt_length(expected))
+
+
+def test_control_tokens_in_a_prompt_stay_text_unless_asked(hexpert, model):
+    arguments = ["complete", model, "-p", tiny_models.EOS, "-n", 0]
+    assert prompt_length(hexpert(*arguments)) > 8
+    assert prompt_length(hexpert(*arguments, "--special")) == 2
+    assert prompt_length(hexpert("complete", model, "-p", "", "-n", 0)) == 1
+
+
+def test_sampling_follows_the_seed_and_the_filters(hexpert, model):
+    def text(*options):
+        return hexpert("complete", model, "-p", "the", "-n", 16, *options).stdout
+
+    greedy = text("--temp", 0)
+    assert text("--seed", 1) == text("--seed", 1, "-t", 3)
+    assert len({greedy, text("--seed", 1), text("--seed", 2)}) == 3
+    for option in [("--top-k", 1), ("--top-p", 0), ("--top-p", 1e-8), ("--min-p", 1)]:
+        assert text("--seed", 1, *option) == greedy
+
+
+def scripted_model(source, target, script):
+    """A model that follows each token of `script` with the next, by passing layers by."""
+    embedding, output = np.zeros((2, tiny_models.VOCABULARY, 256), np.float32)
+    for index, (token, successor) in enumerate(zip(script, script[1:], strict=False)):
+        embedding[token, index] = 1000
+        output[successor, index] = 1
+    tensors = {"token_embd.weight": embedding, "output.weight": output}
+    return rewrite(source, target, tensors=tensors)
+
+
+def test_generation_ends_at_an_end_token_a_count_or_the_context(hexpert, model, tmp_path):
+    tokenizer = tiny_models.make_tokenizer()
+    script = [*tokenizer.encode("Ax日😀"), tiny_models.EOS_ID, tokenizer.encode("Z")[-1]]
+    path = scripted_model(model, tmp_path / "scripted.gguf", script)
+    arguments = ["complete", path, "-p", "A", "--temp", 0]
+    assert hexpert(*arguments, text=False).stdout.decode() == "x日😀\n"
+    assert hexpert(*arguments, "-n", 6, text=False).stdout.decode() == "x日\ufffd\n"
+    cut = hexpert(*arguments, "--ctx", 5)
+    assert cut.stdout == "x日\n"
+    assert "context is full" in cut.stderr
+    assert "decode: 3 tokens" in cut.stderr
+
+
+def test_broken_utf8_is_replaced_as_python_does_it(hexpert, model, tmp_path):
+    """Overlong forms, a surrogate, too high a code point, and cut-off and whole characters."""
+    data = bytes.fromhex("c080 e09f81 eda082 f08f8384 f4908586 f587 e28841 f1898ac3a9 ef8b8c f38d")
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    moved = [byte for byte in range(256) if byte not in printable]
+    spellings = [chr(byte if byte in printable else 256 + moved.index(byte)) for byte in data]
+    script = tiny_models.make_tokenizer().convert_tokens_to_ids(["Z", *spellings, tiny_models.EOS])
+    path = scripted_model(model, tmp_path / "scripted.gguf", script)
+    result = hexpert("complete", path, "-p", "Z", "--temp", 0, text=False)
+    assert result.stdout.decode() == data.decode(errors="replace") + "\n"
+
+
+def test_bench_can_skip_a_phase(hexpert, model):
+    report = json.loads(hexpert("bench", model, "-p", 0, "-n", 2, "-r", 1, "--json").stdout)
+    assert report["prefill_tok_s"] is None
+    assert report["decode_tok_s"] > 0
+    table = hexpert("bench", model, "-p", 5, "-n", 0, "-r", 1).stdout.splitlines()
+    assert [line.split()[:2] for line in table] == [["phase", "tokens"], ["prefill", "5"]]
+
+
+def test_info_gives_the_shape_and_the_memory(hexpert, model):
+    assert "tier        reference" in hexpert("info", "--cpu-tier", "reference").stdout
+    text = hexpert("info", model, "--ctx", 4096, "--kv", "q8_0").stdout
+    assert "2 of width 256" in text
+    assert "8 query and 2 key-value, of size 64" in text
+    assert f"{4096 * 2 * 2 * 2 * 68 / 2**20:.1f} MiB for 4096 tokens in Q8_0" in text
