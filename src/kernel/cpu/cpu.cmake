@@ -7,6 +7,11 @@ function(hx_add_cpu_tier tier)
     hx_add_folders(hexpert_${tier} kernel/cpu/vector kernel/cpu/${tier})
     target_include_directories(hexpert_${tier} PRIVATE kernel/cpu/${tier})
     target_compile_options(hexpert_${tier} PRIVATE ${ARGN})
+    if(HX_SANITIZE)
+        # Instrumenting the unrolled kernels would take the compiler minutes.
+        target_compile_definitions(hexpert_${tier} PRIVATE HX_INSTRUMENTED)
+        target_compile_options(hexpert_${tier} PRIVATE -O1 -g1 -fno-sanitize-address-use-after-scope)
+    endif()
     target_sources(hexpert_kernels PRIVATE $<TARGET_OBJECTS:hexpert_${tier}>)
 endfunction()
 
