@@ -70,6 +70,7 @@ struct Strip {
     int first_row;
     int rows;
     int bytes;
+    bool last;
     const char *first_expert; /* the strip's place in expert 0 */
 
     HX_DEVICE Strip(const Matvec &job, const Run &run) {
@@ -80,28 +81,32 @@ struct Strip {
         const hx_weights &weights = job.args.weights[part];
         rows = summand < job.slots ? min(job.strip_rows(), (int)weights.rows - first_row) : 0;
         bytes = rows * job.row_bytes[part];
+        last = first_row + rows == (int)weights.rows;
         first_expert = expert_weights(weights, 0) + (int64_t)first_row * job.row_bytes[part];
     }
 };
 
-/* Starts a warp's copy of some bytes, which keep their offset from a multiple of 16. */
-HX_DEVICE const char *copy_strip(char *target, const char *source, int bytes) {
+/* Starts a warp's copy of some bytes, which keep their offset from a multiple of 16. Unless they
+ * are the `last` of their matrix, it may take a few of those that follow. */
+HX_DEVICE const char *copy_strip(char *target, const char *source, int bytes, bool last) {
+    constexpr int BATCH_BYTES = 5 * 16 * WARP;
     const int skew = (int)(reinterpret_cast<uintptr_t>(source) & 15);
-    const int own = 16 * lane_id();
-    const char *staged = target + skew;
-    source += own - skew;
-    target += own;
-    int left = skew + bytes - own;
+    const int ragged = last ? (skew + bytes) & 15 : 0;
+    const int end = skew + bytes - ragged;
+    source -= skew;
 #pragma unroll 1
-    for (; left > 0; left -= 3 * 16 * WARP, source += 3 * 16 * WARP, target += 3 * 16 * WARP) {
+    for (int first = 16 * lane_id(); first < end; first += BATCH_BYTES) {
 #pragma unroll
-        for (int offset = 0; offset < 3 * 16 * WARP; offset += 16 * WARP) {
-            if (offset < left) {
-                copy_async(target + offset, source + offset, min(left - offset, 16));
+        for (int offset = 0; offset < BATCH_BYTES; offset += 16 * WARP) {
+            if (offset < end - first) {
+                copy_async(target + first + offset, source + first + offset);
             }
         }
     }
-    return staged;
+    if (ragged && lane_id() == 0) {
+        copy_last_bytes(target + end, source + end, ragged);
+    }
+    return target + skew;
 }
 
 /* Eight input values on their way to shared memory. PLAIN rows are aligned F32. */
@@ -261,7 +266,7 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
     if (used) {
         staged = copy_strip(shared + warp_id() * job.strip_bytes,
                             strip.first_expert + expert * args.weights[strip.part].expert_stride,
-                            strip.bytes);
+                            strip.bytes, strip.last);
     }
     const bool weighted = args.slot_weights && used && strip.part == run.part + job.gated;
     const float slot_weight = weighted ? args.slot_weights[slot] : 1;

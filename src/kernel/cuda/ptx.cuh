@@ -69,11 +69,21 @@ HX_DEVICE uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/* Fills 16 aligned bytes: the first `bytes` from the source, the rest with zeros. */
+/* Fills 16 aligned bytes: the first `bytes` from the source, the rest with zeros. All 16 of the
+ * source must exist. */
 HX_DEVICE void copy_async(void *target, const void *source, int bytes = 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
                  "l"(source), "r"(bytes)
                  : "memory");
+}
+
+/* The same at the very end of a buffer, where only an even number of `bytes` exist. */
+HX_DEVICE void copy_last_bytes(void *target, const void *source, int bytes) {
+#pragma unroll 1
+    for (int i = 0; i < 8; i++) {
+        static_cast<uint16_t *>(target)[i] =
+            2 * i < bytes ? static_cast<const uint16_t *>(source)[i] : 0;
+    }
 }
 
 /* Waits for this thread's copies. Others see them after a barrier. */

@@ -107,11 +107,15 @@ struct Tile {
     }
 
     /* Row `row` of a half. Rows past the matrix repeat its last, and are never written. */
+    HX_DEVICE int row_index(const Tiled &job, int half, int row) const {
+        return min(first_row + row + (job.fused_gate ? 0 : half * HALF_ROWS),
+                   (int)job.args.weights[part].rows - 1);
+    }
+
     HX_DEVICE const char *weight_row(const Tiled &job, int half, int row) const {
         const hx_weights &weights = job.args.weights[job.fused_gate ? half : part];
-        const int index = first_row + row + (job.fused_gate ? 0 : half * HALF_ROWS);
         return expert_weights(weights, slots.expert) +
-               (int64_t)min(index, (int)weights.rows - 1) * job.row_bytes;
+               (int64_t)row_index(job, half, row) * job.row_bytes;
     }
 };
 

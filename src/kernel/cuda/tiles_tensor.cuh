@@ -88,9 +88,30 @@ class WeightRows {
     const char *sources[LANE_ROWS];
     char *staged;
     int row_bytes;
+    unsigned last_rows = 0; /* a bit for each that ends its matrix */
 
     HX_DEVICE char *staged_row(int row) const {
         return staged + row * 8 * S::STRIDE;
+    }
+
+    /* Past the end of a row come zeros, which every format reads as weights of 0. */
+    HX_DEVICE void copy_row_ends(int start, int own) const {
+#pragma unroll
+        for (int row = 0; row < LANE_ROWS; row++) {
+            const int first = start - S::skew(sources[row] + start);
+#pragma unroll 1
+            for (int offset = own; offset < 16 * S::CHUNKS; offset += 64) {
+                const int bytes = min(row_bytes - first - offset, 16);
+                char *target = staged_row(row) + offset;
+                if (bytes <= 0) {
+                    *reinterpret_cast<uint4 *>(target) = {};
+                } else if (bytes < 16 && last_rows >> row & 1) {
+                    copy_last_bytes(target, sources[row] + first + offset, bytes);
+                } else {
+                    copy_async(target, sources[row] + first + offset, bytes);
+                }
+            }
+        }
     }
 
   public:
@@ -98,36 +119,29 @@ class WeightRows {
         : staged(shared + (warp_id() * 32 + lane_id() / 4) * S::STRIDE), row_bytes(job.row_bytes) {
 #pragma unroll
         for (int row = 0; row < LANE_ROWS; row++) {
-            sources[row] =
-                tile.weight_row(job, row / 2, warp_id() * 16 + row % 2 * 8 + lane_id() / 4);
+            const int index = warp_id() * 16 + row % 2 * 8 + lane_id() / 4;
+            sources[row] = tile.weight_row(job, row / 2, index);
+            last_rows |=
+                (tile.row_index(job, row / 2, index) == job.args.weights[tile.part].rows - 1)
+                << row;
         }
     }
 
-    /* Past the end of a row come zeros, which every format reads as weights of 0. */
     HX_DEVICE void start_copy(int step) const {
         const int start = step / S::STEPS * S::BYTES;
         const int own = 16 * (lane_id() % 4);
-        /* Only a row's last slab can be short, or end where the weights do. */
-        const bool whole =
-            (S::ALIGNED && F::BLOCK_VALUES == S::VALUES) || start + 16 * S::CHUNKS <= row_bytes;
-        const auto copy_rows = [&](auto bytes_at) {
+        if (!(S::ALIGNED && F::BLOCK_VALUES == S::VALUES) && start + 16 * S::CHUNKS > row_bytes) {
+            return copy_row_ends(start, own);
+        }
 #pragma unroll
-            for (int row = 0; row < LANE_ROWS; row++) {
-                const int skew = S::skew(sources[row] + start);
-                const char *source = sources[row] + (start - skew + own);
+        for (int row = 0; row < LANE_ROWS; row++) {
+            const char *source = sources[row] + (start - S::skew(sources[row] + start) + own);
 #pragma unroll
-                for (int offset = 0; offset < 16 * S::CHUNKS; offset += 64) {
-                    if (offset + 64 <= 16 * S::CHUNKS || offset + own < 16 * S::CHUNKS) {
-                        copy_async(staged_row(row) + own + offset, source + offset,
-                                   bytes_at(own + offset - skew));
-                    }
+            for (int offset = 0; offset < 16 * S::CHUNKS; offset += 64) {
+                if (offset + 64 <= 16 * S::CHUNKS || offset + own < 16 * S::CHUNKS) {
+                    copy_async(staged_row(row) + own + offset, source + offset);
                 }
             }
-        };
-        if (whole) {
-            copy_rows([](int) { return 16; });
-        } else {
-            copy_rows([&](int place) { return max(min(row_bytes - start - place, 16), 0); });
         }
     }
 
