@@ -80,6 +80,7 @@ typedef struct size {
 static const size SPREAD_SIZES[] = {
     {40, 16000, 1, .layout = HX_PACKED},
     {4099, 400, 4, .layout = HX_SKEWED},
+    {16391, 100, 8, .layout = HX_SKEWED}, /* just long enough for a cluster of blocks */
     {LARGE_VOCABULARY, 4, 1, .quick = true},
     {333, 8, 1, HX_EXTREME_DRAWS, .quick = true},
     {50257, 8, 1, HX_EXTREME_DRAWS, .layout = HX_PACKED},
@@ -87,6 +88,7 @@ static const size SPREAD_SIZES[] = {
 static const size FIXED_SIZES[] = {
     {33, 24, 1, .layout = HX_SKEWED, .quick = true},
     {5000, 24, 2, .layout = HX_PADDED, .quick = true},
+    {50257, 24, 1, .layout = HX_PACKED},
     {LARGE_VOCABULARY, 8, 1, .layout = HX_PACKED},
 };
 static const size MORE_USUAL_SIZES[] = {
@@ -100,6 +102,7 @@ static const size MORE_USUAL_SIZES[] = {
     {LARGE_VOCABULARY, 1, 2, .quick = true},
     {LARGE_VOCABULARY, 2, 150, .layout = HX_PACKED},
     {LARGE_VOCABULARY, 70, 2, .layout = HX_PADDED},
+    {300001, 2, 20, .layout = HX_PACKED},
     {1000003, 2, 1, .layout = HX_PACKED},
 };
 

@@ -6,16 +6,27 @@
 
 namespace hx {
 
-/* The better has the larger key, and no key is 0. Adding 0 makes the two zeros equal. */
-HX_DEVICE uint64_t ranking_key(float value, int index) {
+/* An integer that orders as the value does, and is never 0. Adding 0 makes the two zeros equal. */
+HX_DEVICE uint32_t ranking_order(float value) {
     const uint32_t bits = __float_as_uint(__fadd_rn(value, 0));
-    const uint32_t ordered = bits ^ (bits >> 31 ? 0xffffffffU : 0x80000000U);
-    return (uint64_t)ordered << 32 | ~(uint32_t)index;
+    return bits ^ ((int32_t)bits >> 31 | 0x80000000U);
+}
+
+HX_DEVICE float value_of_order(uint32_t order) {
+    return __uint_as_float(order ^ (order >> 31 ? 0x80000000U : 0xffffffffU));
+}
+
+/* The better has the larger key. */
+HX_DEVICE uint64_t key_of_order(uint32_t order, int index) {
+    return (uint64_t)order << 32 | ~(uint32_t)index;
+}
+
+HX_DEVICE uint64_t ranking_key(float value, int index) {
+    return key_of_order(ranking_order(value), index);
 }
 
 HX_DEVICE float value_of_key(uint64_t key) {
-    const uint32_t ordered = (uint32_t)(key >> 32);
-    return __uint_as_float(ordered ^ (ordered >> 31 ? 0x80000000U : 0xffffffffU));
+    return value_of_order((uint32_t)(key >> 32));
 }
 
 HX_DEVICE int index_of_key(uint64_t key) {
