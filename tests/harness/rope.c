@@ -244,6 +244,20 @@ static void try_rope(const hx_session *session, const rope_case *shape) {
     hx_trial_finish(&trial);
 }
 
+/* Heads that turn whole, in few tokens and in enough to fill a GPU, have kernels of their own. */
+static void check_whole_heads(const hx_session *session, int i) {
+    static const unsigned OPTIONS[] = {Q_NORM | K_NORM | CACHED, POSITIONS | K_NORM | CACHED,
+                                       FUSED | CACHED, Q_NORM, OWN_SETTINGS};
+    const int64_t size = 8 << i % 6;
+    const rope_case shape = {.q = {2, i < 18 ? 3 : 75, 1 + i % 7 * 6, size},
+                             .k_heads = 1 + i % 5,
+                             .options = HX_CYCLE(OPTIONS, i) | FAR | (i % 7 % 2 ? NEOX : 0),
+                             .type = i / 6 % 3,
+                             .cache_type = i / 2 % 2,
+                             .value_size = i % 4 ? size : 0};
+    try_rope(session, &shape);
+}
+
 static void check_at_random(const hx_session *session, hx_dice *dice) {
     static const int64_t SIZES[] = {6, 16, 32, 64, 72, 80, 96, 128, 192, 256, 512};
     rope_case shape = {.q.size = HX_PICK(dice, SIZES)};
@@ -274,6 +288,9 @@ void hx_check_rope(const hx_session *session) {
             session,
             &(rope_case){
                 {1, 7, 4, 96}, 2, 32, pairing | FUSED | CACHED, i % 3, i % 4, .value_size = 96});
+    }
+    for (int i = 0; i < 36; i++) {
+        check_whole_heads(session, i);
     }
     hx_dice dice = {.key = session->options->seed};
     for (int i = 0; i < RANDOM_CASES; i++) {

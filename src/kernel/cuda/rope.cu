@@ -1,9 +1,9 @@
-/* RoPE, with the norm before it and the cache write after. A block takes heads of one token, and
- * works out that token's angles once; a warp takes one head at a time, through shared memory. */
+/* RoPE, with the norm before it and the cache write after, for heads of any shape. A block takes
+ * heads of one token, and works out that token's angles once; a warp takes one head at a time,
+ * through shared memory. */
 #include "format/blocks.h"
-#include "kernel/cuda/launch.cuh"
+#include "kernel/cuda/rope.cuh"
 #include "kernel/cuda/values.cuh"
-#include "kernel/rope_speeds.h"
 
 namespace hx {
 namespace {
@@ -88,11 +88,7 @@ HX_DEVICE void rotate(float *head, const float2 *turns, const hx_rope_args &args
     const bool neox = args.pairing == HX_ROPE_NEOX;
     for (int pair = lane_id(); pair < pairs; pair += WARP) {
         float *first = head + (neox ? pair : 2 * pair);
-        float *second = first + (neox ? pairs : 1);
-        const float2 turn = turns[pair];
-        const float x = *first, y = *second;
-        *first = x * turn.x - y * turn.y;
-        *second = x * turn.y + y * turn.x;
+        rotate_pair(*first, first[neox ? pairs : 1], turns[pair]);
     }
     __syncwarp();
 }
@@ -142,9 +138,7 @@ __global__ void __launch_bounds__(THREADS)
     };
     load(first_head);
     if (has_angle) {
-        float sine, cosine;
-        sincospif(2 * hx_rope_turns(speed, position), &sine, &cosine);
-        turns[threadIdx.x] = {cosine * args.magnitude, sine * args.magnitude};
+        turns[threadIdx.x] = turn_of(speed, position, args.magnitude);
     }
     __syncthreads();
 
@@ -171,6 +165,9 @@ __global__ void __launch_bounds__(THREADS)
 } // namespace
 
 hx_status rope(hx_queue *queue, const hx_rope_args *args) {
+    if (suits_registers(*args)) {
+        return rope_in_registers(queue, *args);
+    }
     Rope job = {*args};
     hx_rope_speeds_of(args, &job.speeds);
     const int64_t value_size = args->cache_slots ? args->value_size : 0;
