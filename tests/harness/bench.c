@@ -157,7 +157,7 @@ int hx_bench_run(const hx_options *options) {
                                              .tier = options->tier},
                             &bench.queue));
     void *memory = NULL;
-    bench.memory.capacity = (size_t)((bench.queue->device == HX_DEVICE_CUDA ? 3072 : 1024) * MIB);
+    bench.memory.capacity = (size_t)((bench.queue->device == HX_DEVICE_CUDA ? 4096 : 1024) * MIB);
     hx_must(hx_alloc(bench.queue, bench.memory.capacity, &memory));
     bench.memory.base = memory;
 

@@ -155,7 +155,7 @@ static void time_matmuls(hx_bench *bench) {
         time_matmul(bench, &shape, i < hx_format_count ? 1 : 512 / part);
     }
     for (const layer *shape = LAYERS; shape < LAYERS + HX_COUNT_OF(LAYERS); shape++) {
-        const int64_t most = shape->rows[0] < VOCABULARY ? most_tokens : on_gpu(bench) ? 512 : 1;
+        const int64_t most = shape->rows[0] < VOCABULARY || on_gpu(bench) ? most_tokens : 1;
         for (size_t i = 0; i < HX_COUNT_OF(LAYER_TOKENS) && LAYER_TOKENS[i] <= most; i++) {
             time_matmul(bench, shape, LAYER_TOKENS[i]);
         }
