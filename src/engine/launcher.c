@@ -4,18 +4,23 @@
 
 enum { WORKSPACE_STEP = 1 << 20 };
 
-static void forget(const hx_launcher *launcher, hx_known_work *known) {
+static void drop_graph(const hx_launcher *launcher, hx_known_work *known) {
     if (known->graph) {
         launcher->queue->backend->device->free_graph(known->graph);
     }
-    *known = (hx_known_work){0};
+    known->graph = NULL;
+}
+
+void hx_launcher_drop_graphs(hx_launcher *launcher) {
+    for (int i = 0; i < HX_REMEMBERED_SHAPES; i++) {
+        drop_graph(launcher, &launcher->known[i]);
+    }
 }
 
 /* Graphs hold addresses in the workspace, so they go with it. */
 void hx_launcher_free(hx_launcher *launcher) {
-    for (int i = 0; i < HX_REMEMBERED_SHAPES; i++) {
-        forget(launcher, &launcher->known[i]);
-    }
+    hx_launcher_drop_graphs(launcher);
+    memset(launcher->known, 0, sizeof launcher->known);
     hx_queue_set_workspace(launcher->queue, NULL, 0);
     hx_free(launcher->queue, launcher->workspace);
     launcher->workspace = NULL;
@@ -61,7 +66,7 @@ static void remember(hx_launcher *launcher, const hx_work_shape *shape) {
     for (int i = 1; i < HX_REMEMBERED_SHAPES; i++) {
         oldest = launcher->known[i].last_use < oldest->last_use ? &launcher->known[i] : oldest;
     }
-    forget(launcher, oldest);
+    drop_graph(launcher, oldest);
     *oldest = (hx_known_work){.shape = *shape, .last_use = ++launcher->clock};
 }
 

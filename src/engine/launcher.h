@@ -42,6 +42,9 @@ typedef struct hx_work {
 /* Runs the work to its end. */
 hx_status hx_launch(hx_launcher *launcher, const hx_work *work);
 
+/* Keeps the shapes, so each is captured again when it next comes. */
+void hx_launcher_drop_graphs(hx_launcher *launcher);
+
 void hx_launcher_free(hx_launcher *launcher);
 
 #endif

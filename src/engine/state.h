@@ -40,7 +40,8 @@ struct hx_engine {
     hx_queue *queue;
     hx_engine_info plan;
     bool no_graphs;
-    int64_t logit_rows; /* how many are held at once */
+    hx_profile *profile; /* while stages are timed */
+    int64_t logit_rows;  /* how many are held at once */
 
     hx_placement placement;
     hx_pages pages;

@@ -2,6 +2,7 @@
  */
 #include <inttypes.h>
 
+#include "engine/profiling.h"
 #include "engine/state.h"
 
 enum {
@@ -35,6 +36,11 @@ hx_status hx_sequence_truncate(hx_engine *engine, int64_t sequence, int64_t leng
                sequence, engine->pages.lengths[sequence], length);
     hx_pages_resize(&engine->pages, sequence, length);
     return HX_OK;
+}
+
+void hx_engine_set_profile(hx_engine *engine, hx_profile *profile) {
+    engine->profile = profile;
+    hx_launcher_drop_graphs(&engine->launcher);
 }
 
 /* ---- Checking ------------------------------------------------------------------------------- */
@@ -209,9 +215,20 @@ static hx_status enqueue_sampling(const step *s, const hx_step_input *input) {
         .random = {.row_seeds = input->seeds + first, .row_offsets = input->offsets + first},
         .tokens = engine->device.sampled,
     };
+    hx_profile_mark(engine->profile, "sampling", 0);
     HX_TRY(hx_sample_logits(engine->queue, &args));
     return hx_copy(engine->queue, engine->host.sampled, engine->device.sampled,
                    (size_t)args.rows * sizeof(int32_t));
+}
+
+static double cache_bytes_in_layer(const step *s) {
+    const hx_engine *engine = s->engine;
+    int64_t tokens = 0;
+    for (int64_t i = 0; i < s->shape.batch.sequences; i++) {
+        tokens += engine->pages.lengths[engine->feeds[i].sequence];
+    }
+    return (double)(tokens * hx_cache_token_bytes(engine->model, engine->plan.cache_type)) /
+           (double)engine->model->info.layers;
 }
 
 /* Depends on the step's shape alone, so that a graph of it serves any step of that shape. */
@@ -228,7 +245,10 @@ static hx_status enqueue(void *context) {
         .activations = engine->activations,
         .shape = s->shape.batch,
         .batch = input.batch,
+        .profile = engine->profile,
+        .cache_bytes = cache_bytes_in_layer(s),
     };
+    HX_TRY(hx_profile_begin(engine->profile));
     if (s->shape.first_output == 0) {
         HX_TRY(hx_copy(engine->queue, arena.base, engine->host.input.base, arena.used));
         HX_TRY(hx_model_forward(&pass));
@@ -238,6 +258,7 @@ static hx_status enqueue(void *context) {
     if (s->shape.samples) {
         HX_TRY(enqueue_sampling(s, &input));
     }
+    HX_TRY(hx_profile_end(engine->profile));
     const int64_t values = s->shape.returns_logits ? rows * engine->model->info.vocabulary : 0;
     return hx_copy(engine->queue, engine->host.logits, engine->device.logits,
                    (size_t)values * sizeof(float));
@@ -264,6 +285,10 @@ static hx_status run(step *s) {
     write_input(s);
     do {
         HX_TRY(hx_launch(&engine->launcher, &(hx_work){s->shape, wants_graph, enqueue, s}));
+        if (engine->profile) {
+            hx_profile_collect(engine->profile);
+            hx_launcher_drop_graphs(&engine->launcher); /* a replay would leave no marks */
+        }
         HX_TRY(deliver(s));
         s->shape.first_output += engine->logit_rows;
     } while (s->shape.first_output < s->shape.batch.outputs);

@@ -79,6 +79,7 @@ static void rotate_and_store(hx_pass *pass, const hx_attention_block *block) {
     args.value_size = info->head_size;
     args.k_cache = pass->caches[block->layer].k;
     args.v_cache = pass->caches[block->layer].v;
+    hx_profile_mark(pass->profile, "rope", 0);
     if (pass->status == HX_OK) {
         pass->status = hx_rope(pass->queue, &args);
     }
@@ -86,6 +87,7 @@ static void rotate_and_store(hx_pass *pass, const hx_attention_block *block) {
 
 static void attend(hx_pass *pass, const hx_layer_cache *cache) {
     const hx_model_info *info = &pass->model->info;
+    hx_profile_mark(pass->profile, "attention", pass->cache_bytes);
     HX_RUN(pass, hx_attention,
            {
                .q = qkv_view(pass, 0),
@@ -112,6 +114,9 @@ static void attend(hx_pass *pass, const hx_layer_cache *cache) {
 
 void hx_grouped_query_attention(hx_pass *pass, const hx_attention_block *block) {
     const hx_model *model = pass->model;
+    hx_profile_mark(pass->profile, "qkv",
+                    hx_linear_bytes(block->q) + hx_linear_bytes(block->k) +
+                        hx_linear_bytes(block->v));
     HX_RUN(pass, hx_matmul,
            {
                .weights = {hx_linear_view(pass, block->q), hx_linear_view(pass, block->k),
@@ -134,6 +139,7 @@ void hx_grouped_query_attention(hx_pass *pass, const hx_attention_block *block) 
         hx_pick_outputs(pass, pass->activations.attended, block->output.weight->columns, attended);
         hx_keep_only_outputs(pass);
     }
+    hx_profile_mark(pass->profile, "output", hx_linear_bytes(block->output));
     HX_RUN(pass, hx_matmul,
            {
                .weights = {hx_linear_view(pass, block->output)},

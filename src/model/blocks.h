@@ -63,6 +63,10 @@ static inline hx_weights hx_linear_view(const hx_pass *pass, hx_linear linear) {
     };
 }
 
+static inline double hx_linear_bytes(hx_linear linear) {
+    return (double)linear.weight->bytes;
+}
+
 static inline hx_norm hx_norm_view(const hx_pass *pass, const hx_weight *weight) {
     return (hx_norm){.weight = hx_address(pass, weight), .epsilon = pass->model->epsilon};
 }

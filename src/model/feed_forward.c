@@ -50,6 +50,9 @@ static void swiglu(hx_pass *pass, const hx_feed_forward_block *block, const int3
     const hx_model_info *info = &pass->model->info;
     const int64_t experts = expert_ids ? info->experts : 1;
     const int64_t top_k = expert_ids ? info->experts_used : 1;
+    const double share = hx_expert_share(info, pass->rows);
+    hx_profile_mark(pass->profile, "gate and up",
+                    share * (hx_linear_bytes(block->gate) + hx_linear_bytes(block->up)));
     HX_RUN(pass, hx_matmul,
            {
                .weights = {hx_linear_view(pass, block->gate), hx_linear_view(pass, block->up)},
@@ -63,6 +66,7 @@ static void swiglu(hx_pass *pass, const hx_feed_forward_block *block, const int3
                .top_k = top_k,
                .output = hx_rows(pass->activations.hidden),
            });
+    hx_profile_mark(pass->profile, "down", share * hx_linear_bytes(block->down));
     HX_RUN(pass, hx_matmul,
            {
                .weights = {hx_linear_view(pass, block->down)},
@@ -87,6 +91,7 @@ void hx_gated_feed_forward(hx_pass *pass, const hx_feed_forward_block *block) {
 void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
     const hx_model *model = pass->model;
     const hx_activations *buffers = &pass->activations;
+    hx_profile_mark(pass->profile, "router", hx_linear_bytes(block->router));
     HX_RUN(pass, hx_matmul,
            {
                .weights = {hx_linear_view(pass, block->router)},
@@ -96,6 +101,7 @@ void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
                .input_norm = hx_norm_view(pass, block->norm),
                .output = hx_rows(buffers->router_logits),
            });
+    hx_profile_mark(pass->profile, "route", 0);
     HX_RUN(pass, hx_route,
            {
                .logits = buffers->router_logits,

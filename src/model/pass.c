@@ -1,5 +1,12 @@
 /* The two ends of a pass, which all architectures share: the embedding and the logits. */
+#include <math.h>
+
 #include "model/blocks.h"
+
+double hx_expert_share(const hx_model_info *info, int64_t tokens) {
+    const double chance = info->experts ? (double)info->experts_used / (double)info->experts : 1;
+    return 1 - pow(1 - chance, (double)tokens);
+}
 
 hx_activations hx_lay_out_activations(const hx_model *model, int64_t tokens, hx_arena *arena) {
     const hx_model_info *info = &model->info;
@@ -46,6 +53,7 @@ hx_status hx_model_forward(hx_pass *pass) {
     pass->residual = pass->activations.residual;
     pass->rows = pass->shape.tokens;
     pass->status = HX_OK;
+    hx_profile_mark(pass->profile, "embedding", 0);
     HX_RUN(pass, hx_gather,
            {
                .table = hx_linear_view(pass, (hx_linear){.weight = model->embedding}),
@@ -64,6 +72,7 @@ hx_status hx_model_forward(hx_pass *pass) {
 
 hx_status hx_model_logits(hx_pass *pass, int64_t first, int64_t count, float *logits) {
     const hx_model *model = pass->model;
+    hx_profile_mark(pass->profile, "logits", hx_linear_bytes(model->output));
     HX_RUN(pass, hx_matmul,
            {
                .weights = {hx_linear_view(pass, model->output)},

@@ -4,6 +4,7 @@
 
 #include "base/arena.h"
 #include "model/model.h"
+#include "model/profile.h"
 
 /* All that the host knows of a batch. Two batches of one shape issue the very same operations. */
 typedef struct hx_batch_shape {
@@ -56,11 +57,18 @@ typedef struct hx_pass {
     hx_batch_shape shape;
     hx_batch batch;
 
+    hx_profile *profile; /* optional */
+    double cache_bytes;  /* for the profile: what the batch's sequences hold in one layer */
+
     /* The model's own: the rows still being worked on, and the first failure. */
     float *residual;
     int64_t rows;
     hx_status status;
 } hx_pass;
+
+/* The share of the experts that some tokens are expected to name between them, if routing is even.
+ */
+double hx_expert_share(const hx_model_info *info, int64_t tokens);
 
 /* Enqueues the embedding and the layers, which write the batch's keys and values to the cache. */
 hx_status hx_model_forward(hx_pass *pass);

@@ -182,6 +182,22 @@ def test_bench_can_skip_a_phase(hexpert, model):
     assert [line.split()[:2] for line in table] == [["phase", "tokens"], ["prefill", "5"]]
 
 
+def test_bench_profile_accounts_for_every_layer_and_weight(hexpert, model):
+    arguments = ["bench", model, "-p", 0, "-n", 3, "-r", 1, "--profile"]
+    (case,) = json.loads(hexpert(*arguments, "--json").stdout)["cases"]
+    stages = {stage["name"]: stage for stage in case["stages"]}
+    layers = int(re.search(r"layers\s+(\d+)", hexpert("info", model).stdout)[1])
+    per_layer = ["qkv", "rope", "attention", "output", "gate and up", "down"]
+    assert {name: stage["calls"] for name, stage in stages.items()} == {
+        **dict.fromkeys(["embedding", "logits", "sampling"], 3),
+        **dict.fromkeys(per_layer, 3 * layers),
+    }
+    # Only norms and biases belong to no stage.
+    read = sum(stage["bytes"] for stage in stages.values())
+    assert 0.95 < read / (3 * case["bytes_per_token"]) <= 1
+    assert "gate and up" in hexpert(*arguments).stdout
+
+
 def test_info_gives_the_shape_and_the_memory(hexpert, model):
     assert "tier        reference" in hexpert("info", "--cpu-tier", "reference").stdout
     text = hexpert("info", model, "--ctx", 4096, "--kv", "q8_0").stdout

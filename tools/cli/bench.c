@@ -12,6 +12,7 @@ typedef struct bench {
     hx_integers prompts, generations, depths, parallels;
     int64_t runs;
     bool json;
+    bool profile;
 
     hx_timing cases[MAX_CASES];
     int count;
@@ -32,6 +33,7 @@ static void parse(bench *b, const hx_call *call) {
         {"--runs", 'r', "N", "timed runs of each case, after one warm-up (default 3)",
          .integer = &b->runs, .min = 1, .max = 10000},
         {"--json", .help = "print one JSON object instead of a table", .flag = &b->json},
+        {"--profile", .help = "also show the time and GB/s of each stage", .flag = &b->profile},
         {0},
     };
     hx_session_parse(&b->session, call, options);
@@ -53,6 +55,7 @@ static void add_case(bench *b, const hx_call *call, hx_timing timing) {
     if (b->session.batch && timing.sequences > b->session.batch) {
         hx_usage_error(call, "--batch must be at least --parallel");
     }
+    timing.profiled = b->profile;
     if (timing.tokens > 0) {
         b->cases[b->count++] = timing;
     }
@@ -102,6 +105,31 @@ static double bandwidth_share(const bench *b, const hx_timing *timing) {
     return timing->rate * timing->bytes_per_token / b->bandwidth;
 }
 
+static void print_stages(const hx_stages *stages) {
+    double total = 0;
+    for (int i = 0; i < stages->count; i++) {
+        total += stages->each[i].seconds;
+    }
+    for (const hx_stage *s = stages->each; s < stages->each + stages->count; s++) {
+        printf("    %-12s %10.1f us a call %5.1f%%", s->name, s->seconds * 1e6 / (double)s->calls,
+               100 * s->seconds / total);
+        if (s->bytes > 0) {
+            printf(" %8.1f GB/s", s->bytes / s->seconds / 1e9);
+        }
+        putchar('\n');
+    }
+}
+
+static json_t *stages_json(const hx_stages *stages) {
+    json_t *list = json_array();
+    for (const hx_stage *s = stages->each; s < stages->each + stages->count; s++) {
+        json_array_append_new(list, json_pack("{ss sI sf sf}", "name", s->name, "calls",
+                                              (json_int_t)s->calls, "seconds", s->seconds, "bytes",
+                                              s->bytes));
+    }
+    return list;
+}
+
 static void print_row(const bench *b, const hx_timing *c) {
     if (c == b->cases) {
         printf("%-8s %7s %7s %8s %11s %9s %9s %9s\n", "phase", "tokens", "depth", "parallel",
@@ -110,6 +138,7 @@ static void print_row(const bench *b, const hx_timing *c) {
     printf("%-8s %7" PRId64 " %7" PRId64 " %8" PRId64 " %11.1f %9.1f %9.1f %8.1f%%\n",
            c->decode ? "decode" : "prefill", c->tokens, c->depth, c->sequences, c->rate,
            c->deviation, c->bytes_per_token / 1e6, 100 * bandwidth_share(b, c));
+    print_stages(&c->stages);
 }
 
 /* The speed of a phase's first case, or null. */
@@ -127,11 +156,12 @@ static hx_status print_json(const bench *b) {
     json_t *cases = json_array();
     for (const hx_timing *c = b->cases; c < b->cases + b->count; c++) {
         json_array_append_new(
-            cases, json_pack("{ss sI sI sI sf sf sf sf}", "phase", c->decode ? "decode" : "prefill",
-                             "tokens", (json_int_t)c->tokens, "depth", (json_int_t)c->depth,
-                             "parallel", (json_int_t)c->sequences, "tok_s", c->rate, "tok_s_stddev",
-                             c->deviation, "bytes_per_token", c->bytes_per_token, "bandwidth_share",
-                             bandwidth_share(b, c)));
+            cases,
+            json_pack("{ss sI sI sI sf sf sf sf so}", "phase", c->decode ? "decode" : "prefill",
+                      "tokens", (json_int_t)c->tokens, "depth", (json_int_t)c->depth, "parallel",
+                      (json_int_t)c->sequences, "tok_s", c->rate, "tok_s_stddev", c->deviation,
+                      "bytes_per_token", c->bytes_per_token, "bandwidth_share",
+                      bandwidth_share(b, c), "stages", stages_json(&c->stages)));
     }
     json_t *report = json_pack(
         "{so so ss ss si ss sI sI sf so}", "prefill_tok_s", headline(b, false), "decode_tok_s",

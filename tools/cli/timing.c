@@ -4,8 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/profiling.h"
 #include "kernel/backend.h"
 #include "kernel/random.h"
+#include "model/pass.h"
 
 /* ---- Bandwidth ------------------------------------------------------------------------------ */
 
@@ -44,8 +46,7 @@ hx_status hx_measure_bandwidth(const hx_session *session, double *bandwidth) {
  * between them if routing is even, and the cache. */
 static double step_bytes(const hx_session *session, int64_t tokens, int64_t cached_tokens) {
     const hx_model_info *shape = &session->shape;
-    const double chance = shape->experts ? (double)shape->experts_used / (double)shape->experts : 0;
-    const double expert_share = 1 - pow(1 - chance, (double)tokens);
+    const double expert_share = hx_expert_share(shape, tokens);
     const double cache_share = (double)cached_tokens / (double)session->plan.cache_tokens;
     return (double)shape->dense_bytes + expert_share * (double)shape->expert_bytes +
            cache_share * (double)session->plan.cache_bytes;
@@ -130,12 +131,30 @@ static hx_status decode(const trial *t) {
     return HX_OK;
 }
 
+static hx_status prepare_run(const trial *t) {
+    const hx_timing *timing = t->timing;
+    HX_TRY(go_to_depth(t));
+    fill_tokens(t, 0, timing->depth, timing->decode ? timing->sequences : timing->tokens);
+    return HX_OK;
+}
+
+static hx_status profile_run(const trial *t, hx_stages *stages) {
+    hx_profile *profile = NULL;
+    HX_TRY(prepare_run(t));
+    HX_TRY(hx_profile_create(t->session->queue, &profile));
+    hx_engine_set_profile(t->session->engine, profile);
+    const hx_status status = t->timing->decode ? decode(t) : prefill(t);
+    hx_engine_set_profile(t->session->engine, NULL);
+    *stages = *hx_profile_stages(profile);
+    hx_profile_destroy(profile);
+    return status;
+}
+
 static hx_status time_runs(const trial *t, int64_t runs, hx_timing *timing) {
     double sum = 0;
     double squares = 0;
     for (int64_t run = -1; run < runs; run++) {
-        HX_TRY(go_to_depth(t));
-        fill_tokens(t, 0, timing->depth, timing->decode ? timing->sequences : timing->tokens);
+        HX_TRY(prepare_run(t));
         const double start = hx_seconds();
         HX_TRY(timing->decode ? decode(t) : prefill(t));
         const double rate = (double)(timing->tokens * timing->sequences) / (hx_seconds() - start);
@@ -147,7 +166,7 @@ static hx_status time_runs(const trial *t, int64_t runs, hx_timing *timing) {
     timing->rate = sum / (double)runs;
     timing->deviation = sqrt(fmax(squares - sum * timing->rate, 0) / (double)hx_max(runs - 1, 1));
     timing->bytes_per_token = bytes_per_token(t->session, timing);
-    return HX_OK;
+    return timing->profiled ? profile_run(t, &timing->stages) : HX_OK;
 }
 
 hx_status hx_time_model(const hx_session *session, int64_t runs, hx_timing *timing) {

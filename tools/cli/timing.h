@@ -3,6 +3,7 @@
 #define HX_CLI_TIMING_H
 
 #include "cli/session.h"
+#include "model/profile.h"
 
 /* Prefill feeds `tokens` to one sequence. Decode samples `tokens` for each of `sequences`. */
 typedef struct hx_timing {
@@ -10,10 +11,12 @@ typedef struct hx_timing {
     int64_t tokens;
     int64_t depth; /* how many tokens each sequence holds beforehand */
     int64_t sequences;
+    bool profiled; /* adds a run that times each stage */
 
     double rate;      /* tokens a second over all sequences: the mean of the runs */
     double deviation; /* their standard deviation */
     double bytes_per_token;
+    hx_stages stages;
 } hx_timing;
 
 /* Fills in the second half of `timing`, from `runs` runs after one to warm up. */
