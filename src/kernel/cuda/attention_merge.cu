@@ -6,6 +6,38 @@ namespace {
 
 constexpr int MAX_WARPS = 16;
 constexpr int BLOCK_COLUMNS = 4 * WARP;
+constexpr int AHEAD = 4; /* parts that a warp reads at once */
+
+HX_DEVICE float weight_of(float log_sum_exp, float top) {
+    return fast_exp2((log_sum_exp - softmax_base(top)) * LOG2_E);
+}
+
+/* A few parts from `first` on, read whether they are empty or not. */
+struct Batch {
+    Quad values[AHEAD];
+    float tops[AHEAD];
+
+    HX_DEVICE Batch(const Merge &job, int row, int column, int first, bool whole_quads) {
+        const char *rows[AHEAD];
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++) {
+            const int64_t index = (int64_t)min(first + i, job.parts - 1) * job.rows + row;
+            rows[i] = hx_matrix_row(&job.part_outputs, index);
+            tops[i] = first + i < job.parts ? job.part_log_sum_exp[index] : -INFINITY;
+        }
+        if (whole_quads) {
+#pragma unroll
+            for (int i = 0; i < AHEAD; i++) {
+                values[i] = load_aligned_quad(rows[i], HX_F32, column);
+            }
+        } else {
+#pragma unroll
+            for (int i = 0; i < AHEAD; i++) {
+                values[i] = load_quad(rows[i], job.part_outputs.type, column, job.value_size);
+            }
+        }
+    }
+};
 
 /* Values weighted by e^(log-sum-exp - top), and the sum of those weights. */
 struct Partial {
@@ -13,79 +45,76 @@ struct Partial {
     float top = -INFINITY;
     float weight = 0;
 
-    HX_DEVICE void absorb(const Quad &other_values, float other_top, float other_weight) {
-        if (other_top == -INFINITY) {
-            return;
-        }
-        const float new_top = fmaxf(top, other_top);
-        const float own = fast_exp2((top - new_top) * LOG2_E);
-        const float other = fast_exp2((other_top - new_top) * LOG2_E);
-        values = values * own + other_values * other;
-        weight = weight * own + other_weight * other;
-        top = new_top;
-    }
-};
-
-/* Each warp takes every so many parts, reading a few ahead, whether they are empty or not. */
-HX_DEVICE Partial merge_warp_share(const Merge &job, int row, int column) {
-    constexpr int AHEAD = 4;
-    const int warps = blockDim.x / WARP;
-    Partial merged;
-    for (int first = warp_id(); first < job.parts; first += AHEAD * warps) {
-        Quad values[AHEAD];
-        float tops[AHEAD];
+    HX_DEVICE void absorb(const Batch &batch) {
+        const float old_top = top;
 #pragma unroll
         for (int i = 0; i < AHEAD; i++) {
-            const int part = first + i * warps;
-            const int64_t index = (int64_t)part * job.rows + row;
-            tops[i] = part < job.parts ? job.part_log_sum_exp[index] : -INFINITY;
-            if (part < job.parts) {
-                values[i] = load_quad(hx_matrix_row(&job.part_outputs, index),
-                                      job.part_outputs.type, column, job.value_size);
+            top = fmaxf(top, batch.tops[i]);
+        }
+        const float shrink = weight_of(old_top, top);
+        values = values * shrink;
+        weight *= shrink;
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++) {
+            if (batch.tops[i] != -INFINITY) {
+                const float factor = weight_of(batch.tops[i], top);
+                values = values + batch.values[i] * factor;
+                weight += factor;
             }
         }
-#pragma unroll
-        for (int i = 0; i < AHEAD; i++) {
-            merged.absorb(values[i], tops[i], 1);
-        }
     }
-    return merged;
-}
+};
 
 __global__ void __launch_bounds__(MAX_WARPS *WARP)
     merge_kernel(const __grid_constant__ Merge job, uint64_t *clock) {
     __shared__ Quad warp_values[MAX_WARPS][WARP];
     __shared__ float2 warp_weights[MAX_WARPS];
+    const int warps = blockDim.x / WARP;
     const int row = blockIdx.x % job.rows;
     const int column = blockIdx.x / job.rows * BLOCK_COLUMNS + 4 * lane_id();
     const int query = row / job.heads;
     char *output = hx_tensor_head(&job.output, query / job.queries_per_batch,
                                   query % job.queries_per_batch, row % job.heads);
+    const hx_matrix &parts = job.part_outputs;
+    const bool whole_quads = parts.type == HX_F32 && column + 4 <= job.value_size &&
+                             (reinterpret_cast<uintptr_t>(parts.data) | parts.row_stride) % 16 == 0;
+    asm volatile("" : "+l"(output)); /* or the divisions would be put off until after the wait */
     await_inputs(job, clock);
 
-    Partial merged = merge_warp_share(job, row, column);
-    warp_values[warp_id()][lane_id()] = merged.values;
+    Partial own;
+#pragma unroll 1
+    for (int first = AHEAD * warp_id(); first < job.parts; first += AHEAD * warps) {
+        own.absorb(Batch(job, row, column, first, whole_quads));
+    }
+    warp_values[warp_id()][lane_id()] = own.values;
     if (lane_id() == 0) {
-        warp_weights[warp_id()] = {merged.top, merged.weight};
+        warp_weights[warp_id()] = {own.top, own.weight};
     }
     __syncthreads();
     if (warp_id() > 0) {
         return;
     }
-    for (int warp = 1; warp < blockDim.x / WARP; warp++) {
-        merged.absorb(warp_values[warp][lane_id()], warp_weights[warp].x, warp_weights[warp].y);
+
+    /* Lane i weighs warp i's share. */
+    const float2 share = lane_id() < warps ? warp_weights[lane_id()] : float2{-INFINITY, 0};
+    const float top = max_lanes(share.x);
+    const float factor = weight_of(share.x, top);
+    const float weight = sum_lanes(factor * share.y);
+    Quad values = {};
+#pragma unroll 4
+    for (int warp = 0; warp < warps; warp++) {
+        values = values + warp_values[warp][lane_id()] * __shfl_sync(ALL_LANES, factor, warp);
     }
-    store_quad(output, job.output.type, column, job.value_size,
-               merged.values * (merged.weight == 0 ? 0 : 1 / merged.weight));
+    store_quad(output, job.output.type, column, job.value_size, values * mean_factor(weight));
     if (job.log_sum_exp && column == 0) {
-        job.log_sum_exp[row] = merged.top + logf(merged.weight);
+        job.log_sum_exp[row] = top + logf(weight);
     }
 }
 
 } // namespace
 
 hx_status merge_parts(hx_queue *queue, const Merge &job) {
-    const int warps = (int)hx_min(hx_ceil_div(job.parts, 4), MAX_WARPS);
+    const int warps = (int)hx_min(hx_ceil_div(job.parts, AHEAD), MAX_WARPS);
     return launch(queue, merge_kernel,
                   {job.rows * hx_ceil_div(job.value_size, BLOCK_COLUMNS), warps * WARP}, job);
 }

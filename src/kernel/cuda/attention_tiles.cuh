@@ -7,37 +7,22 @@
 
 #include "kernel/cuda/attention.cuh"
 #include "kernel/cuda/unpack.cuh"
-#include "kernel/cuda/wgmma.cuh"
 
 namespace hx {
 
 constexpr int ATTENTION_THREADS = 4 * WARP;
 
-struct Attention {
-    hx_attention_args args;
-    Divisor group; /* heads for each KV head */
-    Divisor kv_heads;
-    Divisor row_tiles;
-    Divisor splits;
-    int page_bits;
-    bool v_is_k;  /* V is the start of K, so one copy serves as both */
-    bool plain_k; /* K can be copied as it is: aligned, and of the tensor cores' type */
-    bool plain_v;
-    float *part_outputs; /* [splits, all queries, heads, value_size], if keys are split */
-    float *part_log_sum_exp;
-};
-
-/* The geometry of a block. Its four warps divide the rows, or else the keys and the values. Heads
+/* The geometry of a block. Its warps divide the rows, or else the keys and the values. Heads
  * smaller than KEY_SIZE or VALUE_SIZE are padded with zeros. */
-template <int KEY_SIZE_, int VALUE_SIZE_, int ROWS_, int KEYS_, int VALUE_WARPS_ = 1>
+template <int KEY_SIZE_, int VALUE_SIZE_, int ROWS_, int KEYS_, int VALUE_WARPS_ = 1, int WARPS = 4>
 struct AttentionShape {
     static constexpr int KEY_SIZE = KEY_SIZE_;
     static constexpr int VALUE_SIZE = VALUE_SIZE_;
     static constexpr int ROWS = ROWS_;
     static constexpr int KEYS = KEYS_;
-    static constexpr int ROW_WARPS = ROWS == 16 ? 1 : 4;
+    static constexpr int ROW_WARPS = ROWS == 16 ? 1 : WARPS;
     static constexpr int VALUE_WARPS = VALUE_WARPS_;
-    static constexpr int KEY_WARPS = 4 / ROW_WARPS / VALUE_WARPS;
+    static constexpr int KEY_WARPS = WARPS / ROW_WARPS / VALUE_WARPS;
     static constexpr int WARP_ROWS = ROWS / ROW_WARPS;
     static constexpr int WARP_KEYS = KEYS / KEY_WARPS;
     static constexpr int WARP_VALUES = VALUE_SIZE / VALUE_WARPS;
@@ -46,7 +31,6 @@ struct AttentionShape {
     static constexpr int TILE_BYTES = 2 * KEYS * KEY_SIZE;
     static constexpr int BUFFERS = QUERY_BYTES + 3 * TILE_BYTES <= PORTABLE_SHARED_BYTES ? 3 : 2;
     static constexpr int SHARED_BYTES = QUERY_BYTES + BUFFERS * TILE_BYTES;
-    static_assert(SHARED_BYTES <= PORTABLE_SHARED_BYTES);
 };
 
 struct AttentionBlock {
@@ -115,6 +99,10 @@ struct QueryRow {
 
     HX_DEVICE char *in(const hx_tensor &tensor, const AttentionBlock &block) const {
         return hx_tensor_head(&tensor, block.batch, block.first_token + query, head);
+    }
+
+    HX_DEVICE ResultRow result(const Attention &job, const AttentionBlock &block) const {
+        return {job, block.split, block.first_query + query, head, in(job.args.output, block)};
     }
 };
 
@@ -192,8 +180,54 @@ HX_DEVICE void convert_group(const char *head, hx_type type, int index, int size
     }
 }
 
+/* Has four warps fill a tile of K or V, from `first_key` on. Whatever lies past the keys or past a
+ * head becomes zeros, without being read. Each lane finds one row, for all of its warp. */
+template <int KEYS, int SIZE, bool BFLOAT>
+HX_DEVICE void fill_tile(char *tile, const Attention &job, const AttentionBlock &block,
+                         bool of_values, int first_key) {
+    constexpr int WARP_ROWS = KEYS / 4;
+    const hx_tensor &cache = of_values ? job.args.v : job.args.k;
+    const int size = (int)(of_values ? job.args.value_size : job.args.key_size);
+    const int first_row = warp_id() % 4 * WARP_ROWS;
+    const int rows = block.end_key - first_key - first_row;
+    const char *own_head = cached_head(
+        cache, job, block, min(first_key + first_row + lane_id() % WARP_ROWS, block.end_key - 1));
+    const auto head_of = [=](int row) {
+        return reinterpret_cast<const char *>(
+            __shfl_sync(ALL_LANES, reinterpret_cast<uint64_t>(own_head), row));
+    };
+    tile += swizzled<KEYS>(first_row, 0);
+    if (of_values ? job.plain_v : job.plain_k) {
+#pragma unroll
+        for (int first = 0; first < WARP_ROWS; first += WARP / ROW_LOADERS) {
+            const int row = first + lane_id() / ROW_LOADERS, chunk = lane_id() % ROW_LOADERS;
+            const char *source = head_of(row) + 16 * chunk;
+            char *target = tile + swizzled<KEYS>(row % 8, chunk) + swizzled<KEYS>(first & -8, 0);
+#pragma unroll
+            for (int panel = 0; panel < SIZE / 8; panel += ROW_LOADERS) {
+                copy_or_clear<16>(target + swizzled<KEYS>(0, panel), source + 16 * panel,
+                                  row < rows && 8 * (panel + chunk) < size);
+            }
+        }
+        return;
+    }
+    constexpr int GROUPS = SIZE / GROUP;
+#pragma unroll 1
+    for (int first = 0; first < WARP_ROWS * GROUPS; first += WARP) {
+        const int row = (first + lane_id()) / GROUPS;
+        const char *head = head_of(row);
+        if (row < WARP_ROWS) {
+            convert_group<BFLOAT>(row < rows ? head : nullptr, cache.type,
+                                  (first + lane_id()) % GROUPS, size, [&](int chunk, uint4 values) {
+                                      *reinterpret_cast<uint4 *>(
+                                          tile + swizzled<KEYS>(row, chunk)) = values;
+                                  });
+        }
+    }
+}
+
 /* The block's tiles of K and V, in the order that they are used, passing through a ring of buffers.
- * Whatever lies past the keys or past a head becomes zeros, without being read. */
+ */
 template <typename Shape, bool BFLOAT>
 class CacheRing {
     const Attention &job;
@@ -202,54 +236,6 @@ class CacheRing {
     int next_key;
     bool values_next = false;
     int newest = Shape::BUFFERS - 1; /* the buffer that was filled last */
-
-    HX_DEVICE void convert_tile(char *tile, const hx_tensor &cache, int size) const {
-        constexpr int GROUPS = Shape::KEY_SIZE / GROUP;
-#pragma unroll 1
-        for (int i = threadIdx.x; i < Shape::KEYS * GROUPS; i += ATTENTION_THREADS) {
-            const int row = i / GROUPS;
-            const char *head = next_key + row < block.end_key
-                                   ? cached_head(cache, job, block, next_key + row)
-                                   : nullptr;
-            convert_group<BFLOAT>(head, cache.type, i % GROUPS, size, [&](int chunk, uint4 values) {
-                *reinterpret_cast<uint4 *>(tile + swizzled<Shape::KEYS>(row, chunk)) = values;
-            });
-        }
-    }
-
-    HX_DEVICE void copy_tile(char *tile, const hx_tensor &cache, int size) const {
-        constexpr int OWN_ROWS = Shape::KEYS / ROWS_AT_ONCE;
-        const int row = threadIdx.x / ROW_LOADERS;
-        const int chunk = threadIdx.x % ROW_LOADERS;
-        const int last_key = block.end_key - 1;
-        const char *heads[OWN_ROWS];
-        if (job.args.page_table &&
-            (next_key ^ (next_key + Shape::KEYS - 1)) >> job.page_bits != 0) {
-#pragma unroll
-            for (int i = 0; i < OWN_ROWS; i++) {
-                heads[i] = cached_head(cache, job, block,
-                                       min(next_key + row + i * ROWS_AT_ONCE, last_key));
-            }
-        } else {
-            const char *first = cached_head(cache, job, block, next_key);
-#pragma unroll
-            for (int i = 0; i < OWN_ROWS; i++) {
-                heads[i] =
-                    first + min(row + i * ROWS_AT_ONCE, last_key - next_key) * cache.token_stride;
-            }
-        }
-        tile += swizzled<Shape::KEYS>(row, chunk);
-#pragma unroll
-        for (int i = 0; i < OWN_ROWS; i++) {
-#pragma unroll
-            for (int first = 0; first < Shape::KEY_SIZE / 8; first += ROW_LOADERS) {
-                const bool inside =
-                    next_key + row + i * ROWS_AT_ONCE <= last_key && 8 * (first + chunk) < size;
-                copy_async(tile + swizzled<Shape::KEYS>(i * ROWS_AT_ONCE, first),
-                           heads[i] + (inside ? 16 * (first + chunk) : 0), inside ? 16 : 0);
-            }
-        }
-    }
 
   public:
     HX_DEVICE CacheRing(const Attention &job, const AttentionBlock &block, char *buffers)
@@ -261,29 +247,18 @@ class CacheRing {
     }
 
     /* Waits for the next tile, and for the block to be done with the one before. */
-    template <bool FOR_WARPGROUP>
     HX_DEVICE const char *take() const {
         await_older_copies<Shape::BUFFERS - 2>();
-        if constexpr (FOR_WARPGROUP) {
-            wgmma::publish_shared();
-        }
         __syncthreads();
         return buffers + (newest + 2) % Shape::BUFFERS * Shape::TILE_BYTES;
     }
 
     /* Starts filling the buffer that the last take() freed. */
     HX_DEVICE void refill() {
-        const hx_attention_args &args = job.args;
         newest = newest + 1 == Shape::BUFFERS ? 0 : newest + 1;
         if (next_key < block.end_key) {
-            char *tile = buffers + newest * Shape::TILE_BYTES;
-            const hx_tensor &cache = values_next ? args.v : args.k;
-            const int size = (int)(values_next ? args.value_size : args.key_size);
-            if (values_next ? job.plain_v : job.plain_k) {
-                copy_tile(tile, cache, size);
-            } else {
-                convert_tile(tile, cache, size);
-            }
+            fill_tile<Shape::KEYS, Shape::KEY_SIZE, BFLOAT>(buffers + newest * Shape::TILE_BYTES,
+                                                            job, block, values_next, next_key);
         }
         commit_copies();
         values_next = !values_next && !job.v_is_k;

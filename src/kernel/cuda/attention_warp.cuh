@@ -8,6 +8,7 @@ namespace hx {
 
 template <typename Shape, bool BFLOAT>
 class WarpAttention {
+  protected:
     static constexpr int ROW_TILES = Shape::WARP_ROWS / 16;
     static constexpr int LANE_ROWS = 2 * ROW_TILES;
     static constexpr int KEY_TILES = Shape::WARP_KEYS / 8;
@@ -20,6 +21,7 @@ class WarpAttention {
     float scores[ROW_TILES][KEY_TILES][4];
     float outputs[ROW_TILES][VALUE_TILES][4] = {};
     float tops[LANE_ROWS];
+    float shrinks[LANE_ROWS];   /* what the outputs still have to be multiplied by */
     float sums[LANE_ROWS] = {}; /* this lane's share; four lanes hold a row */
 
     static HX_DEVICE int key_warp() {
@@ -100,18 +102,29 @@ class WarpAttention {
         });
     }
 
-    /* Raises a row's top score, and gives what to subtract from its scores. */
-    HX_DEVICE float raise_top(int r, float candidate) {
-        const float top = fmaxf(tops[r], candidate);
-        const float base = softmax_base(top);
-        const float shrink = fast_exp2(tops[r] - base);
-        tops[r] = top;
-        sums[r] *= shrink;
-#pragma unroll
-        for (int i = 0; i < LANE_VALUES; i++) {
-            output(r, i) *= shrink;
+    HX_DEVICE void apply_options(int tile_key, float scale) {
+        change_scores(tile_key,
+                      [=](const QueryRow &) { return [=](float s, int) { return s * scale; }; });
+        if (job.args.soft_cap != 0) {
+            apply_soft_cap(tile_key);
         }
-        return base;
+        if (job.args.alibi_slopes) {
+            apply_alibi(tile_key);
+        }
+        if (job.args.mask.data) {
+            apply_mask(tile_key);
+        }
+    }
+
+    /* Raises a row's top score, and gives what to subtract from its scores. Weights of up to 2^4
+     * do no harm, and with that slack the outputs seldom have to shrink. */
+    HX_DEVICE float raise_top(int r, float candidate) {
+        constexpr float SLACK = 4;
+        const bool raised = candidate > tops[r] + SLACK;
+        shrinks[r] = raised ? fast_exp2(tops[r] - candidate) : 1;
+        tops[r] = raised ? candidate : tops[r];
+        sums[r] *= shrinks[r];
+        return softmax_base(tops[r]);
     }
 
     /* Two tiles of scores, from `first` on, have just the layout of one A operand. */
@@ -160,57 +173,43 @@ class WarpAttention {
         }
     }
 
-    /* As multiply_keys, by the warpgroup, while `meanwhile` runs. */
-    template <typename Meanwhile>
-    HX_DEVICE void multiply_keys_together(const char *queries, const char *keys,
-                                          Meanwhile meanwhile) {
-        const uint64_t a = wgmma::describe(queries), b = wgmma::describe(keys);
-        wgmma::begin();
-#pragma unroll
-        for (int m = 0; m < ROW_TILES; m++) {
-            wgmma::multiply_shared<false>(scores[m], a + swizzled<Shape::ROWS>(64 * m, 0) / 16, b);
-#pragma unroll
-            for (int chunk = 2; chunk < Shape::KEY_SIZE / 8; chunk += 2) {
-                wgmma::multiply_shared<true>(scores[m],
-                                             a + swizzled<Shape::ROWS>(64 * m, chunk) / 16,
-                                             b + swizzled<Shape::KEYS>(0, chunk) / 16);
-            }
-        }
-        wgmma::commit();
-        meanwhile();
-        wgmma::await<0>();
-        wgmma::pin(scores);
-    }
-
     /* Turns the products with the tile that starts at `tile_key` into weights. */
     HX_DEVICE void weigh(int tile_key) {
-        const float scale = job.args.scale * LOG2_E;
-        change_scores(tile_key,
-                      [=](const QueryRow &) { return [=](float s, int) { return s * scale; }; });
-        if (job.args.soft_cap != 0) {
-            apply_soft_cap(tile_key);
-        }
-        if (job.args.alibi_slopes) {
-            apply_alibi(tile_key);
-        }
-        if (job.args.mask.data) {
-            apply_mask(tile_key);
+        float scale = job.args.scale * LOG2_E;
+        if (!job.plain_scores) {
+            apply_options(tile_key, scale);
+            scale = 1;
         }
         if (tile_key < block.open_from || tile_key + Shape::KEYS > block.open_to) {
             hide_unseen_keys(tile_key);
         }
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; r++) {
-            float top = score(r, 0);
+            float top[2] = {score(r, 0), score(r, 1)};
 #pragma unroll
-            for (int i = 1; i < LANE_KEYS; i++) {
-                top = fmaxf(top, score(r, i));
+            for (int i = 2; i < LANE_KEYS; i++) {
+                top[i % 2] = fmaxf(top[i % 2], score(r, i));
             }
-            const float base = raise_top(r, max_lanes(top, 4));
+            const float base = raise_top(r, max_lanes(fmaxf(top[0], top[1]), 4) * scale);
 #pragma unroll
             for (int i = 0; i < LANE_KEYS; i++) {
-                score(r, i) = fast_exp2(score(r, i) - base);
+                score(r, i) = fast_exp2(fmaf(score(r, i), scale, -base));
                 sums[r] += score(r, i);
+            }
+        }
+    }
+
+    /* Comes between weigh() and the product with its weights. */
+    HX_DEVICE void shrink_outputs() {
+        bool needed = false;
+#pragma unroll
+        for (int r = 0; r < LANE_ROWS; r++) {
+            needed |= shrinks[r] != 1;
+        }
+        if (__any_sync(ALL_LANES, needed)) {
+#pragma unroll
+            for (int i = 0; i < LANE_ROWS * LANE_VALUES; i++) {
+                output(i / LANE_VALUES, i % LANE_VALUES) *= shrinks[i / LANE_VALUES];
             }
         }
     }
@@ -234,28 +233,6 @@ class WarpAttention {
                 }
             }
         }
-    }
-
-    template <typename Meanwhile>
-    HX_DEVICE void multiply_values_together(const char *values, Meanwhile meanwhile) {
-        const uint64_t b = wgmma::describe(values, Shape::KEYS * 128);
-        uint32_t weights[KEY_TILES / 2][ROW_TILES][4];
-#pragma unroll
-        for (int k = 0; k < KEY_TILES; k += 2) {
-            pack_weights(weights[k / 2], k);
-        }
-        wgmma::pin(outputs);
-        wgmma::begin();
-#pragma unroll
-        for (int i = 0; i < KEY_TILES / 2 * ROW_TILES; i++) {
-            const int k = i / ROW_TILES, m = i % ROW_TILES;
-            wgmma::multiply<Shape::VALUE_SIZE, true>(outputs[m], weights[k][m],
-                                                     b + swizzled<Shape::KEYS>(16 * k, 0) / 16);
-        }
-        wgmma::commit();
-        meanwhile();
-        wgmma::await<0>();
-        wgmma::pin(outputs);
     }
 
     /* Leaves the state of the real rows in shared memory. */

@@ -120,22 +120,30 @@ const hx_device_functions device_functions = {
 
 hx_status launch_untyped(const hx_queue *queue, const void *kernel, const Grid &grid,
                          const void *argument) {
+    return launch_untyped_in_clusters(queue, kernel, grid, 1, argument);
+}
+
+hx_status launch_untyped_in_clusters(const hx_queue *queue, const void *kernel, const Grid &grid,
+                                     int cluster_blocks, const void *argument) {
     HX_REQUIRE(grid.blocks <= INT32_MAX,
                "the operation is too large for one launch; split the batch");
     Gpu &gpu = gpu_of(queue);
     const DeviceScope scope(gpu.index);
     HX_TRY(allow_shared_memory(gpu, kernel, grid.shared_bytes));
 
-    cudaLaunchAttribute early_start = {};
-    early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early_start.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                         {cudaLaunchAttributeClusterDimension}};
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].val.clusterDim = {(unsigned)cluster_blocks, 1, 1};
     const cudaLaunchConfig_t config = {
         .gridDim = dim3((unsigned)grid.blocks),
         .blockDim = dim3((unsigned)grid.threads),
         .dynamicSmemBytes = grid.shared_bytes,
         .stream = gpu.stream,
-        .attrs = &early_start,
-        .numAttrs = gpu.hopper ? 1U : 0U,
+        .attrs = attributes,
+        .numAttrs = !gpu.hopper          ? 0U
+                    : cluster_blocks > 1 ? 2U
+                                         : 1U,
     };
     uint64_t *clock = gpu.clock;
     gpu.clock = nullptr;

@@ -70,6 +70,17 @@ hx_status launch(const hx_queue *queue, void (*kernel)(Argument, uint64_t *), co
     return launch_untyped(queue, reinterpret_cast<const void *>(kernel), grid, &argument);
 }
 
+hx_status launch_untyped_in_clusters(const hx_queue *queue, const void *kernel, const Grid &grid,
+                                     int cluster_blocks, const void *argument);
+
+/* The same, with each run of `cluster_blocks` blocks as a cluster. Over 1 needs the Hopper tier. */
+template <typename Argument>
+hx_status launch_in_clusters(const hx_queue *queue, void (*kernel)(Argument, uint64_t *),
+                             const Grid &grid, int cluster_blocks, const Argument &argument) {
+    return launch_untyped_in_clusters(queue, reinterpret_cast<const void *>(kernel), grid,
+                                      cluster_blocks, &argument);
+}
+
 extern const hx_device_functions device_functions;
 
 hx_status matmul(hx_queue *queue, const hx_matmul_args *args);

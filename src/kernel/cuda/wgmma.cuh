@@ -79,12 +79,12 @@ HX_DEVICE void multiply(float (&c)[TILES][4], const uint32_t (&a)[4], uint64_t b
     }
 }
 
-/* The same, 64 wide, with a in shared memory too. Without ADD it replaces c. */
+/* The same, 128 wide, with a in shared memory too. Without ADD it replaces c. */
 template <bool ADD>
-HX_DEVICE void multiply_shared(float (&c)[8][4], uint64_t a, uint64_t b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" HX_NAMES_64
-                 "}, %32, %33, %34, 1, 1, 0, 0;"
-                 : HX_SUMS_64
+HX_DEVICE void multiply_shared(float (&c)[16][4], uint64_t a, uint64_t b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" HX_NAMES_128
+                 "}, %64, %65, %66, 1, 1, 0, 0;"
+                 : HX_SUMS_128
                  : "l"(a), "l"(b), "n"((int)ADD));
 }
 

@@ -1,0 +1,63 @@
+/* Hopper's barriers in shared memory, by which warps and blocks tell each other that data came. */
+#ifndef HX_KERNEL_CUDA_ATTENTION_SIGNAL_CUH
+#define HX_KERNEL_CUDA_ATTENTION_SIGNAL_CUH
+
+#include "kernel/cuda/ptx.cuh"
+
+namespace hx {
+
+/* Where the twin of a shared variable lies in another block of the cluster. */
+HX_DEVICE uint32_t address_in(int block, const void *own) {
+    uint32_t address = shared_address(own);
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+    return address;
+}
+
+/* A barrier that those who wait at it need not arrive at. */
+struct Signal {
+    uint64_t state;
+
+    HX_DEVICE void expect(int arrivals) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                     : "memory");
+    }
+
+    HX_DEVICE void arrive_as_warp() {
+        __syncwarp();
+        if (lane_id() == 0) {
+            asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this))
+                         : "memory");
+        }
+    }
+
+    /* Arrives for `bytes` that other blocks of the cluster will send(). */
+    HX_DEVICE void arrive_for_bytes(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                     "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(this)),
+                     "r"(bytes)
+                     : "memory");
+    }
+
+    /* Stores to `target` in another block of the cluster, and counts the bytes at this signal's
+     * twin there. Unlike a store and a cluster's barrier, this needs no fence. */
+    HX_DEVICE void send(int block, void *target, const float4 &four) {
+        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+                     "[%0], {%2, %3, %4, %5}, [%1];" ::"r"(address_in(block, target)),
+                     "r"(address_in(block, this)), "f"(four.x), "f"(four.y), "f"(four.z),
+                     "f"(four.w)
+                     : "memory");
+    }
+
+    /* Waits for the end of a round, counted from 0. Round -1 is over from the start. */
+    HX_DEVICE void await(int round) {
+        asm volatile("{ .reg .pred over; again:"
+                     "mbarrier.try_wait.parity.shared.b64 over, [%0], %1;"
+                     "@!over bra again; }" ::"r"(shared_address(this)),
+                     "r"(round & 1)
+                     : "memory");
+    }
+};
+
+} // namespace hx
+
+#endif
