@@ -33,19 +33,29 @@ int64_t most_keys_seen(const hx_attention_args &args) {
     return args.window ? hx_min(args.max_keys, args.window + args.max_queries) : args.max_keys;
 }
 
-/* Splits the keys until there are about as many blocks as keep the card busy. */
-int choose_splits(const Gpu &gpu, const AttentionKernel &kernel, int64_t blocks, int64_t keys) {
+/* Splits the keys until there are about as many blocks as keep the card busy. A cluster saves the
+ * merge's launch, which is worth more than further splits until each has many keys. */
+void choose_splits(Attention &job, const AttentionKernel &kernel, const Gpu &gpu, int64_t blocks) {
     constexpr int MAX_SPLITS = 128;
+    constexpr int FEW_KEYS = 256;
+    const int64_t keys = most_keys_seen(job.args);
     const int64_t room = kernel.residents * gpu.multiprocessors / hx_max(blocks, 1);
-    return (int)hx_max(1, hx_min(hx_min(room, hx_ceil_div(keys, kernel.keys)), MAX_SPLITS));
+    const int64_t splits = hx_min(hx_min(room, hx_ceil_div(keys, kernel.keys)), MAX_SPLITS);
+    int cluster = MOST_CLUSTER_SPLITS;
+    while (cluster > room) {
+        cluster /= 2;
+    }
+    job.clustered = gpu.hopper && kernel.can_cluster && splits > 1 &&
+                    (keys <= FEW_KEYS * cluster || 4 * cluster >= 3 * splits);
+    job.splits = Divisor::of(job.clustered ? cluster : hx_max(splits, 1));
 }
 
-/* A cluster saves the merge's launch, which is worth more than further splits until the keys are
- * many. */
-bool suits_clusters(const Gpu &gpu, int64_t blocks, int64_t keys, int splits) {
-    constexpr int MOST_KEYS = 2048;
-    return gpu.hopper && splits > 1 && blocks * CLUSTER_SPLITS <= 2 * gpu.multiprocessors &&
-           (keys <= MOST_KEYS || splits <= CLUSTER_SPLITS);
+AttentionKernel choose_kernel(const Attention &job, const Gpu &gpu) {
+    AttentionKernel kernel = decode_attention(job);
+    if (!kernel.entry && gpu.hopper) {
+        kernel = warpgroup_attention(job);
+    }
+    return kernel.entry ? kernel : general_attention(job);
 }
 
 Merge merge_of(const Attention &job) {
@@ -68,22 +78,12 @@ Merge merge_of(const Attention &job) {
 hx_status attention(hx_queue *queue, const hx_attention_args *args) {
     const Gpu &gpu = gpu_of(queue);
     Attention job = describe(*args);
-    AttentionKernel kernel = decode_attention(job);
-    const bool can_cluster = kernel.entry;
-    if (!kernel.entry && gpu.hopper) {
-        kernel = warpgroup_attention(job);
-    }
-    if (!kernel.entry) {
-        kernel = general_attention(job);
-    }
-
+    const AttentionKernel kernel = choose_kernel(job, gpu);
     const int64_t rows = hx_min(args->max_queries, args->total_queries) * job.group.value;
     job.row_tiles = Divisor::of(hx_ceil_div(rows, kernel.rows));
     const int64_t blocks = args->sequences * args->kv_heads * job.row_tiles.value;
-    const int64_t keys = most_keys_seen(*args);
-    const int splits = choose_splits(gpu, kernel, blocks, keys);
-    job.clustered = can_cluster && suits_clusters(gpu, blocks, keys, splits);
-    job.splits = Divisor::of(job.clustered ? CLUSTER_SPLITS : splits);
+    choose_splits(job, kernel, gpu, blocks);
+    const int splits = job.splits.value;
 
     hx_arena arena = queue->workspace;
     const bool needs_merge = splits > 1 && !job.clustered;
@@ -94,8 +94,8 @@ hx_status attention(hx_queue *queue, const hx_attention_args *args) {
     }
     HX_TRY(hx_queue_claim(queue, &arena));
 
-    const Grid grid = {blocks * job.splits.value, kernel.threads, (size_t)kernel.shared_bytes};
-    HX_TRY(launch_in_clusters(queue, kernel.entry, grid, job.clustered ? CLUSTER_SPLITS : 1, job));
+    const Grid grid = {blocks * splits, kernel.threads, (size_t)kernel.shared_bytes};
+    HX_TRY(launch_in_clusters(queue, kernel.entry, grid, job.clustered ? splits : 1, job));
     return needs_merge ? merge_parts(queue, merge_of(job)) : HX_OK;
 }
 

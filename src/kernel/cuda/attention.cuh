@@ -33,14 +33,15 @@ struct AttentionKernel {
     int threads;
     int shared_bytes;
     int residents; /* how many blocks it takes to keep a multiprocessor busy */
+    bool can_cluster;
 };
 
 AttentionKernel decode_attention(const Attention &job);
 AttentionKernel warpgroup_attention(const Attention &job);
 AttentionKernel general_attention(const Attention &job);
 
-/* The splits in a cluster of the decode kernel. */
-constexpr int CLUSTER_SPLITS = 8;
+/* The decode kernel can merge a power of two of splits in a cluster, up to this many. */
+constexpr int MOST_CLUSTER_SPLITS = 8;
 
 /* Up to this many rows for each KV head, warps do better to divide the keys than the rows. */
 inline bool has_few_rows(const Attention &job) {

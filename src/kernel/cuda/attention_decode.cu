@@ -13,7 +13,7 @@ namespace {
 
 constexpr int HEADS = 8;
 constexpr int WARPS = 8;
-static_assert(WARPS == HEADS && CLUSTER_SPLITS == HEADS, "each merges one head");
+static_assert(WARPS == HEADS && MOST_CLUSTER_SPLITS == HEADS, "each merges at least one head");
 
 /* One head's weighted values over some keys, with their top score, in base 2, and total weight. */
 template <int SIZE>
@@ -28,7 +28,7 @@ struct Shared {
         Tile tiles[2];
         Part<Tile::SIZE> parts[HEADS];
     } warps[WARPS];
-    Part<Tile::SIZE> from_splits[CLUSTER_SPLITS];
+    Part<Tile::SIZE> from_splits[HEADS]; /* from each split, for each head that this block merges */
     Signal splits_done;
 };
 
@@ -288,25 +288,32 @@ struct Merged {
     }
 };
 
-/* Warp i sends its head to block i of the cluster, where warp i merges what came. Tells whether
- * this is such a warp. */
+/* Warp i sends its head to block i % splits of the cluster, where warp i merges what came. Tells
+ * whether this is such a warp. */
 template <typename Tile>
-HX_DEVICE bool merge_in_cluster(Merged &merged, Shared<Tile> &shared, int split, int column) {
+HX_DEVICE bool merge_in_cluster(Merged &merged, Shared<Tile> &shared, int splits, int split,
+                                int column) {
+    const int owner = warp_id() & (splits - 1);
 #if __CUDA_ARCH__ >= 900
-    Part<Tile::SIZE> &sent = shared.from_splits[split];
+    Part<Tile::SIZE> *parts = shared.from_splits + (warp_id() - owner);
     if (column == 4 * lane_id()) {
-        shared.splits_done.send(warp_id(), sent.values + column, bit_cast<float4>(merged.values));
+        shared.splits_done.send(owner, parts[split].values + column,
+                                bit_cast<float4>(merged.values));
     }
     if (lane_id() == 0) {
-        shared.splits_done.send(warp_id(), &sent.softmax, {merged.top, merged.sum, 0, 0});
+        shared.splits_done.send(owner, &parts[split].softmax, {merged.top, merged.sum, 0, 0});
     }
-    if (warp_id() == split) {
+    if (owner == split) {
         shared.splits_done.await(0);
+        /* Counting each of fewer parts several times is quicker than a test for each. */
         merged = Merged(
-            column, -INFINITY, [&](int i) -> auto & { return shared.from_splits[i]; });
+            column, -INFINITY, [&](int i) -> auto & { return parts[i & (splits - 1)]; });
+        const float once = (float)splits / WARPS;
+        merged.values = merged.values * once;
+        merged.sum *= once;
     }
 #endif
-    return warp_id() == split;
+    return owner == split;
 }
 
 /* Lengths and pages are seldom the work of the kernel just ahead. So, where a kernel starts early,
@@ -331,14 +338,15 @@ HX_DEVICE void prepare(Share &share, Shared<Tile> &shared, const Attention &job,
     if (job.clustered) {
         __cluster_barrier_wait();
     }
-    await_inputs(job, clock);
-    if (__builtin_expect(share.readings.still_hold(), true)) {
-        return;
-    }
+    constexpr bool GUESSED = true;
 #else
-    await_inputs(job, clock);
+    constexpr bool GUESSED = false;
+    (void)shared;
 #endif
-    share.locate(job);
+    await_inputs(job, clock);
+    if (!GUESSED || __builtin_expect(!share.readings.still_hold(), false)) {
+        share.locate(job);
+    }
 }
 
 template <typename Tile>
@@ -363,7 +371,7 @@ __global__ void __launch_bounds__(WARPS *WARP, 2)
     const int column = 4 * lane_id() % Tile::SIZE;
     Merged merged(
         column, sink, [&](int i) -> auto & { return shared.warps[i].parts[warp_id()]; });
-    if (job.clustered && !merge_in_cluster(merged, shared, share.split, column)) {
+    if (job.clustered && !merge_in_cluster(merged, shared, job.splits.value, share.split, column)) {
         return;
     }
     if (share.merged_head == share.first_head + warp_id() && column == 4 * lane_id()) {
@@ -387,7 +395,8 @@ AttentionKernel offer_for(const hx_attention_args &args) {
             .keys = WARPS * TILE_KEYS,
             .threads = WARPS * WARP,
             .shared_bytes = sizeof(Shared<Tile>),
-            .residents = Tile::QUANTIZED ? 2 : 1};
+            .residents = Tile::QUANTIZED ? 2 : 1,
+            .can_cluster = true};
 }
 
 template <hx_type TYPE>

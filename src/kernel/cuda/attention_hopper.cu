@@ -22,11 +22,14 @@ struct Ring {
     Signal full[STAGES], empty[STAGES];
 
     HX_DEVICE void open(int stage) {
-        full[stage].expect(GROUP_THREADS / WARP);
+        full[stage].expect(GROUP_THREADS);
         empty[stage].expect(MULTIPLIERS / WARP);
     }
     HX_DEVICE void await_room(uint32_t tile) {
         empty[tile % STAGES].await(tile / STAGES - 1);
+    }
+    HX_DEVICE void announce(uint32_t tile) {
+        full[tile % STAGES].arrive_after_copies();
     }
     HX_DEVICE void await_tile(uint32_t tile) {
         full[tile % STAGES].await(tile / STAGES);
@@ -46,38 +49,27 @@ struct Shared {
     Ring<STAGES> key_ring, value_ring;
 };
 
-/* Copies K one tile ahead of V, as they are used. Each tile is announced once the next is on its
- * way. */
+/* Copies K one tile ahead of V, as they are used. */
 template <typename Shape>
 HX_DEVICE void copy_tiles(Shared<Shape> &shared, const Attention &job, const AttentionBlock &block,
                           uint32_t tiles) {
     constexpr uint32_t STAGES = Shared<Shape>::STAGES;
-    Signal *unannounced = nullptr;
-    const auto announce_before = [&](Signal *next) {
-        commit_copies();
-        await_older_copies<1>();
-        wgmma::publish_shared();
-        if (unannounced) {
-            unannounced->arrive_as_warp();
-        }
-        unannounced = next;
-    };
     for (uint32_t tile = 0; tile <= tiles; tile++) {
         const int key = block.first_key + tile * Shape::KEYS;
         if (tile < tiles) {
-            shared.key_ring.await_room(tile);
-            fill_tile<Shape::KEYS, Shape::KEY_SIZE, false>(shared.keys[tile % STAGES], job, block,
-                                                           false, key);
-            announce_before(&shared.key_ring.full[tile % STAGES]);
+            fill_tile<Shape::KEYS, Shape::KEY_SIZE, false>(
+                shared.keys[tile % STAGES], job, block, false, key,
+                [&] { shared.key_ring.await_room(tile); });
+            shared.key_ring.announce(tile);
         }
         if (tile > 0) {
-            shared.value_ring.await_room(tile - 1);
-            fill_tile<Shape::KEYS, Shape::VALUE_SIZE, false>(shared.values[(tile - 1) % STAGES],
-                                                             job, block, true, key - Shape::KEYS);
-            announce_before(&shared.value_ring.full[(tile - 1) % STAGES]);
+            fill_tile<Shape::KEYS, Shape::VALUE_SIZE, false>(
+                shared.values[(tile - 1) % STAGES], job, block, true, key - Shape::KEYS,
+                [&] { shared.value_ring.await_room(tile - 1); });
+            shared.value_ring.announce(tile - 1);
         }
     }
-    announce_before(nullptr);
+    await_copies();
 }
 
 template <typename Shape>
@@ -199,6 +191,7 @@ class GroupAttention : WarpAttention<Shape, false> {
             pass_turn();
         }
         shared.key_ring.await_tile(0);
+        wgmma::publish_shared();
         start_keys(0);
         finish_keys<0>(0);
         pack_weights();
@@ -206,6 +199,7 @@ class GroupAttention : WarpAttention<Shape, false> {
 #pragma unroll 1
         for (uint32_t tile = 1; tile < tiles; tile++) {
             shared.value_ring.await_tile(tile - 1);
+            wgmma::publish_shared(); /* for the copiers, who do not wait for their copies */
             await_turn();
             start_keys(tile);
             start_values(tile - 1);
@@ -220,6 +214,7 @@ class GroupAttention : WarpAttention<Shape, false> {
             await_turn(); /* the last that was passed */
         }
         shared.value_ring.await_tile(tiles - 1);
+        wgmma::publish_shared();
         start_values(tiles - 1);
         finish_values(tiles - 1);
     }

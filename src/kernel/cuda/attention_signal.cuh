@@ -30,6 +30,13 @@ struct Signal {
         }
     }
 
+    /* Arrives as one thread: for its stores at once, and for its copies when they have ended. */
+    HX_DEVICE void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];"
+                     "mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this))
+                     : "memory");
+    }
+
     /* Arrives for `bytes` that other blocks of the cluster will send(). */
     HX_DEVICE void arrive_for_bytes(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"

@@ -180,11 +180,12 @@ HX_DEVICE void convert_group(const char *head, hx_type type, int index, int size
     }
 }
 
-/* Has four warps fill a tile of K or V, from `first_key` on. Whatever lies past the keys or past a
- * head becomes zeros, without being read. Each lane finds one row, for all of its warp. */
-template <int KEYS, int SIZE, bool BFLOAT>
+/* Has four warps fill a tile of K or V, from `first_key` on, once await_room() returns. Whatever
+ * lies past the keys or past a head becomes zeros, without being read. Each lane finds one row, for
+ * all of its warp. */
+template <int KEYS, int SIZE, bool BFLOAT, typename AwaitRoom>
 HX_DEVICE void fill_tile(char *tile, const Attention &job, const AttentionBlock &block,
-                         bool of_values, int first_key) {
+                         bool of_values, int first_key, AwaitRoom await_room) {
     constexpr int WARP_ROWS = KEYS / 4;
     const hx_tensor &cache = of_values ? job.args.v : job.args.k;
     const int size = (int)(of_values ? job.args.value_size : job.args.key_size);
@@ -192,6 +193,7 @@ HX_DEVICE void fill_tile(char *tile, const Attention &job, const AttentionBlock 
     const int rows = block.end_key - first_key - first_row;
     const char *own_head = cached_head(
         cache, job, block, min(first_key + first_row + lane_id() % WARP_ROWS, block.end_key - 1));
+    await_room();
     const auto head_of = [=](int row) {
         return reinterpret_cast<const char *>(
             __shfl_sync(ALL_LANES, reinterpret_cast<uint64_t>(own_head), row));
@@ -257,8 +259,8 @@ class CacheRing {
     HX_DEVICE void refill() {
         newest = newest + 1 == Shape::BUFFERS ? 0 : newest + 1;
         if (next_key < block.end_key) {
-            fill_tile<Shape::KEYS, Shape::KEY_SIZE, BFLOAT>(buffers + newest * Shape::TILE_BYTES,
-                                                            job, block, values_next, next_key);
+            fill_tile<Shape::KEYS, Shape::KEY_SIZE, BFLOAT>(
+                buffers + newest * Shape::TILE_BYTES, job, block, values_next, next_key, [] {});
         }
         commit_copies();
         values_next = !values_next && !job.v_is_k;
