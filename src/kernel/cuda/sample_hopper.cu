@@ -155,6 +155,7 @@ struct ClusterTeam : ClusterShape {
         for (int block = 0; block < BLOCKS; block++) {
             total += *static_cast<int *>(__cluster_map_shared_rank(&histogram()[member()], block));
         }
+        sync_cluster(); /* before any block clears its counters, or ends */
         return total;
     }
 };
