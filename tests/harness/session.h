@@ -76,6 +76,7 @@ int hx_tally_end(void);
 void hx_check_closed_forms(const hx_session *session);
 void hx_check_matmul(const hx_session *session);
 void hx_check_attention(const hx_session *session);
+void hx_check_chain(const hx_session *session);
 void hx_check_rope(const hx_session *session);
 void hx_check_sampling(const hx_session *session);
 void hx_check_small_operations(const hx_session *session);
