@@ -144,7 +144,9 @@ def test_q4_k_m_has_the_types_of_llama_cpp_and_no_more_error(
 def test_q4_k_m_keeps_the_perplexity_of_llama_cpp(hexpert, llama_cpp, smollm, convert, tmp_path):
     ours, theirs, text = convert(smollm, "q4_k_m"), tmp_path / "theirs.gguf", tmp_path / "text"
     run_llama(llama_cpp, "quantize", convert(smollm), theirs, "q4_k_m", 1)
-    assert "Paris" in run_llama(llama_cpp, "simple", "-m", ours, "-n", 4, "France's capital is")
+    assert "Paris" in run_llama(
+        llama_cpp, "simple", "-m", ours, "-n", 1, "The capital of France is"
+    )
 
     # With 4,096 tokens scored, chance moves the ratio by about 0.7%.
     text.write_text(" ".join(" ".join(topics[name] for name in sorted(topics)).split()))

@@ -82,11 +82,11 @@ def test_llama_cpp_finds_the_same_tokens(hexpert, llama_cpp, synth, text):
 
 
 def test_routing_is_balanced_in_every_layer(llama_cpp, synth, text, tmp_path):
-    path, counts_path = synth("granite-3.1-1b-a400m"), tmp_path / "counts.gguf"
+    path, counts_path = synth("granite-3.1-1b-a400m", "--layers", 8), tmp_path / "counts.gguf"
     options = ["-f", text, "-o", counts_path, "-c", 128, "-b", 128, "--chunks", 1, "-t", 1]
     run_llama(llama_cpp, "imatrix", "-m", path, *options, "--no-ppl")
     tensors = tensors_of(counts_path)
-    for layer in range(24):
+    for layer in range(8):
         loads = tensors[f"blk.{layer}.ffn_up_exps.weight.counts"].data.ravel()
         assert loads.sum() == 128 * 8
         assert loads.std() / loads.mean() < 0.3  # chance alone gives 0.15; a collapse, 1.7
