@@ -29,7 +29,8 @@ static double deviation_of(const hx_blueprint *model, const hx_planned_tensor *t
     case HX_ROLE_ATTENTION_OUTPUT:
         /* Attention averages, so it adds what the tokens have in common. At full gain that part
          * would take over within a few layers, and all tokens would pick the same experts. */
-        return unit_gain / sqrt(2 * (double)model->layers) / or_one(model->residual_scale);
+        return unit_gain * fmin(0.1, 1 / sqrt(2 * (double)model->layers)) /
+               or_one(model->residual_scale);
     case HX_ROLE_DOWN:
         return 0.5 * unit_gain / or_one(model->residual_scale);
     default:
