@@ -37,11 +37,11 @@ INLINE ints multiply_row(const unpacker *format, blocks row, const hx_input_bloc
 }
 
 INLINE floats add_block(const unpacker *format, floats total, blocks from,
-                        const hx_input_block *input, const char *ahead, int groups) {
+                        const hx_input_block *input, int64_t lead, int groups) {
     (void)groups;
     ints products[LANES];
     ROLLED for (int lane = 0; lane < LANES; lane++) {
-        prefetch_share(ahead + lane * format->block_bytes, format->block_bytes, 0, 1);
+        prefetch(from.rows[lane] + from.offset + lead, format->block_bytes);
         const blocks row = {from.rows + lane, from.offset, .along_row = true};
         products[lane] = multiply_row(format, row, input);
     }

@@ -29,8 +29,7 @@ INLINE void dot_block(hx_type type, const hx_tile *tile, int64_t row, int64_t fi
     const int64_t whole = tile->columns / LANES * LANES;
     for (int64_t at = 0; at < whole; at += LANES) {
         if (tokens == 1) {
-            prefetch_share(ahead + at * DOT_ROWS * value_bytes, DOT_ROWS * LANES * value_bytes, 0,
-                           1);
+            prefetch(ahead + at * DOT_ROWS * value_bytes, DOT_ROWS * LANES * value_bytes);
         }
         UNROLLED for (int r = 0; r < DOT_ROWS; r++) {
             const floats weights = load_as(type, rows[r], (size_t)at);

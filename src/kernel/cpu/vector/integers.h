@@ -76,28 +76,45 @@ INLINE floats add_group(const unpacker *format, floats total, ints products,
                : multiply_add(scales->min_scale, splat(input->grouped.sums[group]), total);
 }
 
-/* Adds the product of one input block and its stretch of LANES rows to their totals, and prefetches
- * as many bytes from `ahead`. */
-typedef floats stretch_function(const unpacker *format, floats total, blocks from,
-                                const hx_input_block *input, const char *ahead, int groups);
+/* ---- One token ------------------------------------------------------------------------------ */
 
-/* Runs a tile of one token. Rows are read abreast, but prefetched in the order of their addresses.
- */
+/* Prefetches the stretch `lead` bytes on, for one of several shares of the lanes. */
+INLINE void prefetch_lanes(const unpacker *format, blocks from, int64_t lead, int share,
+                           int shares) {
+    const int end = LANES * (share + 1) / shares;
+    UNROLLED for (int lane = LANES * share / shares; lane < end; lane++) {
+        prefetch(from.rows[lane] + from.offset + lead, stretch_bytes(format));
+    }
+}
+
+/* Adds the product of one input block and its stretch of LANES rows to their totals. */
+typedef floats stretch_function(const unpacker *format, floats total, blocks from,
+                                const hx_input_block *input, int64_t lead, int groups);
+
+/* Each lane works through its own run of neighbouring rows. A core draws half as much again from
+ * memory through several long streams as through one. */
 INLINE void stream(const unpacker *format, const hx_tile *tile, stretch_function *add_stretch) {
+    enum { LEAD_BYTES = 800 };
     const hx_input_block *input = tile->inputs[0];
-    for (int64_t row = 0; row < tile->rows; row += LANES) {
+    const int64_t run = hx_ceil_div(tile->rows, LANES);
+    const int64_t lead_rows = hx_min(hx_ceil_div(LEAD_BYTES, tile->row_bytes), run);
+    const int64_t to_upcoming = (intptr_t)tile->upcoming - (intptr_t)tile->weights;
+    for (int64_t step = 0; step < run; step++) {
         const char *rows[LANES];
         UNROLLED for (int lane = 0; lane < LANES; lane++) {
-            rows[lane] = row_or_last(tile, row + lane);
+            rows[lane] = row_or_last(tile, lane * run + step);
         }
-        const char *ahead = rows_ahead(tile, row, 2 * LANES);
+        const int64_t lead = step + lead_rows < run
+                                 ? lead_rows * tile->row_bytes
+                                 : to_upcoming + (lead_rows - run) * tile->row_bytes;
         floats total = {0};
         for (int64_t index = 0; index * HX_MAX_BLOCK_VALUES < tile->columns; index++) {
             const blocks from = {rows, .offset = index * stretch_bytes(format)};
-            total = add_stretch(format, total, from, input + index, ahead + LANES * from.offset,
-                                groups_in(tile, index));
+            total = add_stretch(format, total, from, input + index, lead, groups_in(tile, index));
         }
-        store(tile->results[0] + row, total);
+        UNROLLED for (int lane = 0; lane < LANES; lane++) {
+            tile->results[0][lane * run + step] = total[lane];
+        }
     }
 }
 

@@ -155,7 +155,7 @@ INLINE void multiply_tokens(const unpacker *format, const panel_place *place, in
         inputs[t] = (const hx_input_block *)tile->inputs[first + t] + place->index;
         /* The next tokens' inputs lie scattered, often beyond the second-level cache. */
         const hx_input_block *later = tile->inputs[hx_min(first + TOKENS + t, tile->tokens - 1)];
-        prefetch_share((const char *)(later + place->index), sizeof *later, 0, 1);
+        prefetch((const char *)(later + place->index), sizeof *later);
     }
     float *results = (float *)(tile->results + first) + place->row;
     if (format->subs) {

@@ -69,12 +69,20 @@ static int64_t count_at_least(const float *x, float threshold, int64_t count) {
     return (int64_t)sum_terms(one_if_at_least, threshold, NAN, x, count);
 }
 
-/* Touching a line brings all of it in. */
+/* Touching a line brings all of it in. Several streams are faster than one, the more so when an odd
+ * number of lines lies between them. */
 static void read_through(const char *memory, int64_t bytes) {
-    enum { LEAD = 8192 };
-    for (int64_t at = 0; at < bytes; at += HX_CACHE_LINE) {
-        __builtin_prefetch(memory + at + LEAD);
-        (void)*(const volatile char *)(memory + at);
+    enum { STREAMS = 8 };
+    const volatile char *source = memory;
+    const int64_t lines = bytes / STREAMS / HX_CACHE_LINE;
+    const int64_t run = (lines > 0 ? (lines - 1) | 1 : 0) * HX_CACHE_LINE;
+    for (int64_t at = 0; at < run; at += HX_CACHE_LINE) {
+        UNROLLED for (int stream = 0; stream < STREAMS; stream++) {
+            (void)source[stream * run + at];
+        }
+    }
+    for (int64_t at = STREAMS * run; at < bytes; at += HX_CACHE_LINE) {
+        (void)source[at];
     }
 }
 

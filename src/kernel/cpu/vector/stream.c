@@ -18,7 +18,7 @@ INLINE ints multiply_half(const unpacker *format, sixteen codes, const int8_t *i
 }
 
 INLINE floats stream_whole(const unpacker *format, floats total, blocks from,
-                           const hx_input_block *input, const char *ahead, int groups) {
+                           const hx_input_block *input, int64_t lead, int groups) {
     (void)groups;
     const sub_blocks subs = format->subs(from);
     const block_scales scales = format->scales(from);
@@ -27,7 +27,7 @@ INLINE floats stream_whole(const unpacker *format, floats total, blocks from,
     UNROLLED for (int step = 0; step < 2 * HX_BLOCK_GROUPS; step++) {
         const int half = step / HX_BLOCK_GROUPS;
         const int group = step % HX_BLOCK_GROUPS;
-        prefetch_share(ahead, LANES * format->block_bytes, step, 2 * HX_BLOCK_GROUPS);
+        prefetch_lanes(format, from, lead, step, 2 * HX_BLOCK_GROUPS);
         products += multiply_half(format, format->codes(from, group, half),
                                   input->codes + group * HX_GROUP + 16 * half,
                                   sub_scale_of(format, &subs, group, half));
@@ -38,18 +38,17 @@ INLINE floats stream_whole(const unpacker *format, floats total, blocks from,
 }
 
 INLINE floats stream_groups(const unpacker *format, floats total, blocks from,
-                            const hx_input_block *input, const char *ahead, int groups) {
+                            const hx_input_block *input, int64_t lead, int groups) {
+    prefetch_lanes(format, from, lead, 0, 1);
     for (int group = 0; group < groups; group++) {
         ints products = {0};
         UNROLLED for (int half = 0; half < 2; half++) {
-            prefetch_share(ahead, LANES * format->block_bytes, half, 2);
             products += multiply_half(format, format->codes(from, 0, half),
                                       input->codes + group * HX_GROUP + 16 * half, (shorts){0} + 1);
         }
         const block_scales scales = format->scales(from);
         total = add_group(format, total, products, &scales, input, group);
         from.offset += format->block_bytes;
-        ahead += LANES * format->block_bytes;
     }
     return total;
 }

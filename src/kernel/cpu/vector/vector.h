@@ -72,12 +72,9 @@ INLINE floats load_as(hx_type type, const void *row, size_t at) {
     return type == HX_F16 ? load_f16(halves) : load_bf16(halves);
 }
 
-/* Prefetches one of several shares of some memory, to spread the requests over a loop. */
-INLINE void prefetch_share(const char *start, int size, int share, int shares) {
-    const int lines = (size + HX_CACHE_LINE - 1) / HX_CACHE_LINE;
-    const int end = lines * (share + 1) / shares;
-    UNROLLED for (int line = lines * share / shares; line < end; line++) {
-        __builtin_prefetch(start + line * HX_CACHE_LINE);
+INLINE void prefetch(const char *start, int size) {
+    UNROLLED for (int at = 0; at < size; at += HX_CACHE_LINE) {
+        __builtin_prefetch(start + at);
     }
 }
 
