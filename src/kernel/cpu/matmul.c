@@ -7,7 +7,7 @@
 enum {
     MOST_IN_CROWD = 128,
     FEWEST_IN_FULL_CROWD = 24,
-    CROWD_BYTES = 320 << 10, /* a crowd's inputs stay in the second-level cache */
+    CROWD_BYTES = 256 << 10, /* a crowd's inputs stay in the second-level cache */
     FEWEST_BAND_ROWS = 16,
     TASKS_PER_THREAD = 12,
 };
@@ -132,7 +132,8 @@ static void sort_slots(const matmul *job) {
 }
 
 static void form_crowds(matmul *job) {
-    const int64_t fitting = CROWD_BYTES / job->parts[0].input_stride;
+    const int64_t value_bytes = job->parts[0].span == 1 ? sizeof(float) : 1;
+    const int64_t fitting = CROWD_BYTES / (job->args->columns * value_bytes);
     const int64_t limit = hx_min(hx_max(fitting, FEWEST_IN_FULL_CROWD), MOST_IN_CROWD);
     for (int32_t expert = 0, first = 0; expert <= job->args->experts; expert++) {
         while (first < job->expert_ends[expert]) {
@@ -151,7 +152,7 @@ static int64_t steps_per_unit(const matmul *job) {
 }
 
 static int64_t unit_count(const matmul *job) {
-    return job->band_count * job->crowd_count / steps_per_unit(job);
+    return job->args->slot_weights ? job->band_count : job->band_count * job->crowd_count;
 }
 
 static void cut_bands(matmul *job, int32_t threads) {
