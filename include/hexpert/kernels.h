@@ -375,8 +375,9 @@ typedef struct hx_random {
 
 /* Tokens rank by probability, the lower id first among equals. A row keeps the best ones up to and
  * including the one that takes the running sum past its p, and draws one in proportion. So p <= 0
- * gives the best token, and p >= 1 draws from the whole row. A row that is all zero, or holds a
- * negative or non-finite value, gives -1. */
+ * gives the best token, and p >= 1 draws from the whole row. The sum is of the values as given, not
+ * rescaled to a total of 1. A row that is all zero, or holds a negative or non-finite value, gives
+ * -1. */
 typedef struct hx_sample_top_p_args {
     size_t size;
     const float *probabilities; /* [rows, vocabulary] */

@@ -6,7 +6,7 @@
  * keys, each copying its own, and meet only to merge. Products are transposed, with the heads as
  * their eight columns, so no part of the tensor cores' work is padding. */
 #include "kernel/cuda/attention_decode_tile.cuh"
-#include "kernel/cuda/attention_signal.cuh"
+#include "kernel/cuda/signal.cuh"
 
 namespace hx {
 namespace {
@@ -325,6 +325,9 @@ HX_DEVICE void prepare(Share &share, Shared<Tile> &shared, const Attention &job,
     if (job.clustered) {
         if (threadIdx.x == 0) {
             shared.splits_done.expect(1);
+        }
+        __syncwarp();
+        if (threadIdx.x == 0) {
             shared.splits_done.arrive_for_bytes(sizeof shared.from_splits);
         }
         __syncwarp();

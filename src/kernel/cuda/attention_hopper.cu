@@ -1,8 +1,8 @@
 /* Prefill attention on the Hopper tier. One warpgroup copies tiles of K and V, and two multiply 64
  * rows each. Each of those two weighs a tile's scores while the tensor cores multiply the tile
  * before by its values. */
-#include "kernel/cuda/attention_signal.cuh"
 #include "kernel/cuda/attention_warp.cuh"
+#include "kernel/cuda/signal.cuh"
 #include "kernel/cuda/wgmma.cuh"
 
 namespace hx {

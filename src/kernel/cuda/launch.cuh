@@ -63,7 +63,7 @@ hx_status launch_untyped(const hx_queue *queue, const void *kernel, const Grid &
                          const void *argument);
 
 /* Enqueues a kernel. On the Hopper tier it may start before the one ahead has ended, so every
- * kernel calls await_inputs() before it reads or writes memory. */
+ * kernel calls await_inputs() before it writes memory or relies on what it read. */
 template <typename Argument>
 hx_status launch(const hx_queue *queue, void (*kernel)(Argument, uint64_t *), const Grid &grid,
                  const Argument &argument) {

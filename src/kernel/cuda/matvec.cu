@@ -9,6 +9,7 @@
  * works out all that it can, and the rest comes before the wait for the previous kernel. */
 #include "kernel/cuda/matmul.cuh"
 #include "kernel/cuda/matvec_input.cuh"
+#include "kernel/cuda/signal.cuh"
 
 namespace hx {
 namespace {
@@ -21,18 +22,21 @@ struct Matvec {
     int first_run[HX_MATMUL_MAX_PARTS]; /* of each part that stands alone in the output */
     int gated;                          /* 1 with an activation, else 0 */
     int slots;                          /* that one output sums */
+    bool biased;
     Divisor output_rows;
     Divisor slots_per_input;
 
     int lane_bits;  /* 2^lane_bits lanes share a row */
     Divisor strips; /* of each source */
     int strip_bytes;
+    bool bulk; /* Hopper's copy engine moves the strips */
 
     int inputs;      /* rows that a block reads */
     Divisor eighths; /* of a row */
+    float inverse_columns;
 
     /* Offsets in shared memory, after the strips; 0 for a form of the input that no part needs. */
-    int groups_at, floats_at, squares_at, results_at;
+    int groups_at, floats_at, squares_at, signals_at, results_at;
 
     __host__ __device__ int sources() const {
         return slots << gated;
@@ -63,57 +67,125 @@ struct Run {
     }
 };
 
-/* A warp's rows of one source. Warps that only help with the input have none. */
+/* A warp's rows of one source, and this lane's part in them. Warps that only help with the input
+ * have no rows. Offsets are into shared memory. */
 struct Strip {
-    int part;
-    int summand; /* which of the output's slots */
-    int first_row;
-    int rows;
     int bytes;
-    bool last;
+    int last; /* the strip ends its matrix */
+    int type;
+    int weighted;             /* the slot's weight goes into this source's results */
     const char *first_expert; /* the strip's place in expert 0 */
+    const int32_t *expert_id;
+    int part, slot, row;
+    int buffer_at, row_at, input_at;
 
     HX_DEVICE Strip(const Matvec &job, const Run &run) {
         int source = warp_id();
-        first_row = run.first_row + job.strips.split_off(source) * job.strip_rows();
+        const int first_row = run.first_row + job.strips.split_off(source) * job.strip_rows();
+        const int summand = source >> job.gated;
         part = run.part + (source & job.gated);
-        summand = source >> job.gated;
+        slot = run.output_row * job.slots + summand;
         const hx_weights &weights = job.args.weights[part];
-        rows = summand < job.slots ? min(job.strip_rows(), (int)weights.rows - first_row) : 0;
+        const int rows =
+            summand < job.slots ? min(job.strip_rows(), (int)weights.rows - first_row) : 0;
+        const int own_row = min(lane_id() >> job.lane_bits, rows - 1);
+        const int input_row = job.inputs == 1 ? 0 : summand;
+
         bytes = rows * job.row_bytes[part];
         last = first_row + rows == (int)weights.rows;
+        type = weights.type;
+        weighted = job.args.slot_weights && part == run.part + job.gated;
         first_expert = expert_weights(weights, 0) + (int64_t)first_row * job.row_bytes[part];
+        expert_id = job.args.expert_ids + slot;
+        row = first_row + own_row;
+        buffer_at = warp_id() * job.strip_bytes;
+        row_at = buffer_at + own_row * job.row_bytes[part];
+        input_at = is_float() ? job.floats_at + input_row * (int)job.args.columns * 4
+                              : job.groups_at + input_row * job.groups_bytes();
+        settle(bytes, last, type, weighted, first_expert, expert_id, part, buffer_at, row_at,
+               input_at);
     }
-};
 
-/* Starts a warp's copy of some bytes, which keep their offset from a multiple of 16. Unless they
- * are the `last` of their matrix, it may take a few of those that follow. */
-HX_DEVICE const char *copy_strip(char *target, const char *source, int bytes, bool last) {
-    constexpr int BATCH_BYTES = 5 * 16 * WARP;
-    const int skew = (int)(reinterpret_cast<uintptr_t>(source) & 15);
-    const int ragged = last ? (skew + bytes) & 15 : 0;
-    const int end = skew + bytes - ragged;
-    source -= skew;
-#pragma unroll 1
-    for (int first = 16 * lane_id(); first < end; first += BATCH_BYTES) {
-#pragma unroll
-        for (int offset = 0; offset < BATCH_BYTES; offset += 16 * WARP) {
-            if (offset < end - first) {
-                copy_async(target + first + offset, source + first + offset);
-            }
+    HX_DEVICE bool is_float() const {
+        return type == HX_F32 || type == HX_F16 || type == HX_BF16;
+    }
+
+    static HX_DEVICE Signal &signal(const Matvec &job, char *shared) {
+        return reinterpret_cast<Signal *>(shared + job.signals_at)[warp_id()];
+    }
+
+    HX_DEVICE void prepare_copy(const Matvec &job, char *shared) const {
+#if __CUDA_ARCH__ >= 900
+        if (job.bulk && lane_id() == 0) {
+            signal(job, shared).expect(1);
+        }
+        __syncwarp();
+#endif
+        if (!job.args.expert_ids) {
+            prefetch_by_warp(first_expert, bytes);
         }
     }
-    if (ragged && lane_id() == 0) {
-        copy_last_bytes(target + end, source + end, ragged);
+
+    /* The bytes keep their offset from a multiple of 16, and a few that follow them may come too.
+     */
+    HX_DEVICE void start_copy(const Matvec &job, char *shared, int expert) {
+        const char *source = first_expert + expert * job.args.weights[part].expert_stride;
+        const int skew = (int)(reinterpret_cast<uintptr_t>(source) & 15);
+        const int end = (skew + bytes + (last ? 0 : 15)) & ~15;
+        char *target = shared + buffer_at;
+        source -= skew;
+        row_at += skew;
+        if (end < skew + bytes && lane_id() == 0) {
+            copy_last_bytes(target + end, source + end, skew + bytes - end);
+        }
+#if __CUDA_ARCH__ >= 900
+        if (job.bulk) {
+            if (lane_id() == 0) {
+                signal(job, shared).arrive_with_copy(target, source, end);
+            }
+            return;
+        }
+#endif
+#pragma unroll 4
+        for (int offset = 16 * lane_id(); offset < end; offset += 16 * WARP) {
+            copy_async(target + offset, source + offset);
+        }
     }
-    return target + skew;
-}
+
+    HX_DEVICE void await_copy(const Matvec &job, char *shared) const {
+#if __CUDA_ARCH__ >= 900
+        if (job.bulk) {
+            return signal(job, shared).await(0);
+        }
+#endif
+        await_copies();
+        __syncwarp();
+    }
+
+    /* The dot product of the row that this lane shares. */
+    HX_DEVICE float multiply(const Matvec &job, const char *shared) const {
+        const int columns = (int)job.args.columns;
+        const int lanes = 1 << job.lane_bits;
+        const int lane = lane_id() & (lanes - 1);
+        float sum = 0;
+        if (is_float()) {
+            sum =
+                dot_floats(shared + row_at, (hx_type)type, shared + input_at, columns, lane, lanes);
+        }
+        with_quantized_format((hx_type)type, [&](auto format) {
+            sum = dot_blocks<decltype(format)>(shared + row_at, shared + input_at, columns, lane,
+                                               lanes);
+        });
+        return sum_lanes(sum, lanes);
+    }
+};
 
 /* Eight input values on their way to shared memory. PLAIN rows are aligned F32. */
 template <bool PLAIN>
 struct Eight {
-    int row, eighth;
-    bool wanted;
+    int index, wanted, group_at;
+    const char *values;
+    const float *weights;
     Quad low, high;
     Quad low_weights, high_weights;
 
@@ -122,17 +194,24 @@ struct Eight {
                      : load_quad(values, type, first, first + 4);
     }
 
-    HX_DEVICE void fetch(const Matvec &job, int first_input, int index) {
-        const hx_matmul_args &args = job.args;
+    HX_DEVICE void locate(const Matvec &job, int first_input, int new_index) {
+        index = new_index;
         wanted = index < job.inputs * job.eighths.value;
-        row = wanted ? index : 0;
-        eighth = job.eighths.split_off(row);
-        const char *values = hx_matrix_row(&args.input, first_input + row);
-        low = load(values, args.input.type, 8 * eighth);
-        high = load(values, args.input.type, 8 * eighth + 4);
+        int row = wanted ? index : 0;
+        const int eighth = job.eighths.split_off(row);
+        values = hx_matrix_row(&job.args.input, first_input + row) +
+                 eighth * (PLAIN || job.args.input.type == HX_F32 ? 32 : 16);
+        weights = job.args.input_norm.weight + 8 * eighth;
+        group_at = job.groups_at + row * job.groups_bytes() + input_group_offset(eighth >> 2);
+        settle(wanted, group_at, values, weights);
+    }
+
+    HX_DEVICE void fetch(const hx_matmul_args &args) {
+        low = load(values, args.input.type, 0);
+        high = load(values, args.input.type, 4);
         if (args.input_norm.weight) {
-            low_weights = load(args.input_norm.weight, HX_F32, 8 * eighth);
-            high_weights = load(args.input_norm.weight, HX_F32, 8 * eighth + 4);
+            low_weights = load(weights, HX_F32, 0);
+            high_weights = load(weights, HX_F32, 4);
         }
     }
 
@@ -145,14 +224,12 @@ struct Eight {
             high = high * high_weights;
         }
         if (job.floats_at && wanted) {
-            Quad *quads = reinterpret_cast<Quad *>(shared + job.floats_at) +
-                          2 * (row * job.eighths.value + eighth);
+            Quad *quads = reinterpret_cast<Quad *>(shared + job.floats_at) + 2 * index;
             quads[0] = low;
             quads[1] = high;
         }
         if (job.groups_at) {
-            quantize_eight(shared + job.groups_at + row * job.groups_bytes(), eighth, wanted, low,
-                           high);
+            quantize_eight(*reinterpret_cast<InputGroup *>(shared + group_at), wanted, low, high);
         }
         return squares;
     }
@@ -163,12 +240,13 @@ template <bool PLAIN>
 HX_DEVICE void stage_input(const Matvec &job, char *shared, int first_input, Eight<PLAIN> &eight) {
     const int end = job.inputs * job.eighths.value + lane_id();
     float squares = 0;
-    for (int index = threadIdx.x; index < end;) {
+    while (eight.index < end) {
         squares += eight.stage(job, shared);
-        index += blockDim.x;
-        if (index < end) {
-            eight.fetch(job, first_input, index);
+        if (eight.index + (int)blockDim.x >= end) {
+            break;
         }
+        eight.locate(job, first_input, eight.index + blockDim.x);
+        eight.fetch(job.args);
     }
     if (job.args.input_norm.weight) {
         squares = sum_lanes(squares);
@@ -178,43 +256,21 @@ HX_DEVICE void stage_input(const Matvec &job, char *shared, int first_input, Eig
     }
 }
 
+/* The block's missing warps count as 0. */
+HX_DEVICE void clear_squares(const Matvec &job, char *shared) {
+    if (threadIdx.x < MAX_WARPS && threadIdx.x * WARP >= blockDim.x) {
+        reinterpret_cast<float *>(shared + job.squares_at)[threadIdx.x] = 0;
+    }
+}
+
 HX_DEVICE float input_factor(const Matvec &job, const char *shared) {
     if (!job.args.input_norm.weight) {
         return 1;
     }
-    const int warp = lane_id() % MAX_WARPS;
-    const float squares = warp * WARP < blockDim.x
-                              ? reinterpret_cast<const float *>(shared + job.squares_at)[warp]
-                              : 0;
-    return norm_factor(job.args.input_norm, sum_lanes(squares, MAX_WARPS), (int)job.args.columns);
-}
-
-/* The result of the row that this lane shares. */
-HX_DEVICE float multiply_strip(const Matvec &job, const Strip &strip, int expert,
-                               const char *staged, const char *shared) {
-    const hx_weights &weights = job.args.weights[strip.part];
-    const int columns = (int)job.args.columns;
-    const int lanes = 1 << job.lane_bits;
-    const int lane = lane_id() & (lanes - 1);
-    const int row = min(lane_id() >> job.lane_bits, strip.rows - 1);
-    const char *blocks = staged + row * job.row_bytes[strip.part];
-    const int input_row = job.inputs == 1 ? 0 : strip.summand;
-    const float bias =
-        weights.bias ? weights.bias[expert * weights.rows + strip.first_row + row] : 0;
-    const float factor = input_factor(job, shared);
-
-    await_copies();
-    __syncwarp();
-    float sum = 0;
-    if (weights.type == HX_F32 || weights.type == HX_F16 || weights.type == HX_BF16) {
-        sum = dot_floats(blocks, weights.type, shared + job.floats_at + input_row * columns * 4,
-                         columns, lane, lanes);
-    }
-    with_quantized_format(weights.type, [&](auto format) {
-        sum = dot_blocks<decltype(format)>(
-            blocks, shared + job.groups_at + input_row * job.groups_bytes(), columns, lane, lanes);
-    });
-    return sum_lanes(sum, lanes) * factor + bias;
+    const Quad *quads = reinterpret_cast<const Quad *>(shared + job.squares_at);
+    const Quad sums = (quads[0] + quads[1]) + (quads[2] + quads[3]);
+    static_assert(MAX_WARPS == 16);
+    return rsqrtf(dot(sums, {1, 1, 1, 1}) * job.inverse_columns + job.args.input_norm.epsilon);
 }
 
 /* One output from the results of its sources, which have their slots' weights in them. */
@@ -242,48 +298,54 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
     extern __shared__ __align__(16) char shared[];
     const hx_matmul_args &args = job.args;
     const Run run(job);
-    const Strip strip(job, run);
+    Strip strip(job, run);
     const int first_input = job.slots_per_input.divide(run.output_row * job.slots);
-    const int slot = run.output_row * job.slots + strip.summand;
-    const bool writes =
-        threadIdx.x < min(job.run_length(), (int)args.weights[run.part].rows - run.first_row);
+    Eight<PLAIN> eight;
+    eight.locate(job, first_input, threadIdx.x);
     const hx_type output_type = PLAIN ? HX_F32 : args.output.type;
-    char *output = hx_matrix_row(&args.output, run.output_row);
-    const int column = first_column_of(args, run.part) + run.first_row + threadIdx.x;
-    if (!args.expert_ids) {
-        prefetch_by_warp(strip.first_expert, strip.bytes);
-    }
+    int writes =
+        threadIdx.x < min(job.run_length(), (int)args.weights[run.part].rows - run.first_row);
+    char *output = hx_matrix_row(&args.output, run.output_row) +
+                   (first_column_of(args, run.part) + run.first_row + threadIdx.x) *
+                       (output_type == HX_F32 ? 4 : 2);
+    settle(writes, output);
+    clear_squares(job, shared);
+    strip.prepare_copy(job, shared);
     if (args.input_norm.weight && blockIdx.x == 0 && warp_id() == 0) {
         prefetch_by_warp(args.input_norm.weight, (int)args.columns * 4);
     }
     await_inputs(job, clock);
 
-    const int expert = strip.rows > 0 ? expert_of(args, slot) : (int)args.experts;
-    Eight<PLAIN> eight;
-    eight.fetch(job, first_input, threadIdx.x);
-    const bool used = expert < (int)args.experts;
-    const char *staged = shared;
+    const int expert = strip.bytes <= 0 ? -1 : args.expert_ids ? *strip.expert_id : 0;
+    eight.fetch(args);
+    const bool used = (unsigned)expert < (unsigned)args.experts;
+    float slot_weight = 1;
+    float bias = 0;
     if (used) {
-        staged = copy_strip(shared + warp_id() * job.strip_bytes,
-                            strip.first_expert + expert * args.weights[strip.part].expert_stride,
-                            strip.bytes, strip.last);
+        strip.start_copy(job, shared, expert);
+        slot_weight = strip.weighted ? args.slot_weights[strip.slot] : 1;
+        if (job.biased && args.weights[strip.part].bias) {
+            bias =
+                args.weights[strip.part].bias[expert * args.weights[strip.part].rows + strip.row];
+        }
     }
-    const bool weighted = args.slot_weights && used && strip.part == run.part + job.gated;
-    const float slot_weight = weighted ? args.slot_weights[slot] : 1;
-    const float earlier = args.accumulate && writes ? load_value(output, output_type, column) : 0;
+    const float earlier = args.accumulate && writes ? load_value(output, output_type, 0) : 0;
     stage_input(job, shared, first_input, eight);
     __syncthreads();
 
+    float result = 0;
+    if (used) {
+        const float factor = input_factor(job, shared);
+        strip.await_copy(job, shared);
+        result = (strip.multiply(job, shared) * factor + bias) * slot_weight;
+    }
     float *results = reinterpret_cast<float *>(shared + job.results_at);
-    const float result =
-        used ? multiply_strip(job, strip, expert, staged, shared) * slot_weight : 0;
-    if (strip.rows > 0 && (lane_id() & ((1 << job.lane_bits) - 1)) == 0) {
+    if (strip.bytes > 0 && (lane_id() & ((1 << job.lane_bits) - 1)) == 0) {
         results[threadIdx.x >> job.lane_bits] = result;
     }
     __syncthreads();
     if (writes) {
-        store_value(output, output_type, column,
-                    earlier + combine_sources(job, results + threadIdx.x));
+        store_value(output, output_type, 0, earlier + combine_sources(job, results + threadIdx.x));
     }
 }
 
@@ -328,6 +390,7 @@ int lay_out_shared(Matvec &job) {
     job.groups_at = take(groups, job.inputs * job.groups_bytes());
     job.floats_at = take(floats, job.inputs * (int)job.args.columns * sizeof(float));
     job.squares_at = take(true, MAX_WARPS * sizeof(float));
+    job.signals_at = take(true, MAX_WARPS * sizeof(Signal));
     job.results_at = take(true, job.sources() * job.run_length() * sizeof(float));
     return used;
 }
@@ -364,8 +427,10 @@ Grid plan(Matvec &job, int multiprocessors) {
     job.output_rows = Divisor::of(args.tokens * args.top_k / job.slots);
     job.slots_per_input = Divisor::of(args.input_per_slot ? 1 : args.top_k);
     job.eighths = Divisor::of(args.columns / 8);
+    job.inverse_columns = 1 / (float)args.columns;
     for (int part = 0; part < hx_matmul_parts(&args); part++) {
         job.row_bytes[part] = (int)hx_type_bytes(args.weights[part].type, args.columns);
+        job.biased |= args.weights[part].bias != nullptr;
     }
     choose_lanes(job);
     for (int64_t strips = choose_strips(job, multiprocessors); strips > 0; strips--) {
@@ -386,6 +451,7 @@ Grid plan(Matvec &job, int multiprocessors) {
 bool try_matvec(hx_queue *queue, const hx_matmul_args &args, hx_status *status) {
     Matvec job = {args};
     const Gpu &gpu = gpu_of(queue);
+    job.bulk = gpu.hopper;
     Grid grid = plan(job, gpu.multiprocessors);
     if (grid.blocks == 0) {
         return false;

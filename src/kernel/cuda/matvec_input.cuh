@@ -30,21 +30,20 @@ HX_DEVICE uint32_t round_to_bytes(const Quad &quad) {
                        0x5410);
 }
 
-/* Quantizes a row's values from 8 * eighth on. Two lanes share a half; the whole warp calls this.
- */
-HX_DEVICE void quantize_eight(char *row, int eighth, bool wanted, const Quad &low,
-                              const Quad &high) {
+/* Quantizes a quarter of a group. Two lanes share a half; the whole warp calls this. */
+HX_DEVICE void quantize_eight(InputGroup &group, bool wanted, const Quad &low, const Quad &high) {
+    const int quarter = threadIdx.x % 4;
     constexpr uint32_t ONES = 0x01010101U;
     const float largest = max_lanes(fmaxf(largest_magnitude(low), largest_magnitude(high)), 2);
     const float inverse = largest > 0x1p-120F ? __fdividef(127, largest) : 0;
     const uint2 codes = {round_to_bytes(low * inverse), round_to_bytes(high * inverse)};
     const int sum = sum_lanes(dot_bytes(ONES, codes.x, dot_bytes(ONES, codes.y, 0)), 2);
     const float scale = largest * (1.0F / 127);
-    InputGroup &group = *reinterpret_cast<InputGroup *>(row + input_group_offset(eighth >> 2));
+
     if (wanted) {
-        reinterpret_cast<uint2 *>(group.codes)[eighth & 3] = codes;
-        reinterpret_cast<float *>(&group.scales)[eighth & 3] =
-            eighth & 1 ? scale * (float)sum : scale;
+        reinterpret_cast<uint2 *>(group.codes)[quarter] = codes;
+        reinterpret_cast<float *>(&group.scales)[quarter] =
+            quarter & 1 ? scale * (float)sum : scale;
     }
 }
 

@@ -26,9 +26,9 @@ HX_DEVICE int warp_id() {
 /* ---- Overlapping launches ------------------------------------------------------------------- */
 
 /* Waits until the kernels ahead have ended, then lets the next one start. Before this, a kernel may
- * only compute on its argument and prefetch. Every block calls it, even one with no work, since the
- * next kernel's wait covers the earlier ones only through ours. `clock`, if given, receives the
- * time in nanoseconds at which the wait ended. */
+ * only compute on its argument, prefetch, and read what it reads again afterwards. Every block
+ * calls it, even one with no work, since the next kernel's wait covers the earlier ones only
+ * through ours. `clock`, if given, receives the time in nanoseconds at which the wait ended. */
 template <typename Argument>
 HX_DEVICE void await_inputs(const Argument &argument, uint64_t *clock) {
 #if __CUDA_ARCH__ >= 900
@@ -49,6 +49,23 @@ HX_DEVICE void await_inputs(const Argument &argument, uint64_t *clock) {
     if (clock && blockIdx.x == 0 && threadIdx.x == 0) {
         asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(*clock));
     }
+}
+
+/* Has values worked out by here. The compiler would put each off until its use, after the wait. */
+HX_DEVICE void settle(int &value) {
+    asm volatile("" : "+r"(value));
+}
+
+template <typename T>
+HX_DEVICE void settle(T *&pointer) {
+    asm volatile("" : "+l"(pointer));
+    __builtin_assume(__isGlobal(pointer));
+}
+
+template <typename First, typename... Rest>
+HX_DEVICE void settle(First &first, Rest &...rest) {
+    settle(first);
+    (settle(rest), ...);
 }
 
 /* Has a warp fetch a range into L2, which is coherent, so this is safe before await_inputs(). */

@@ -1,6 +1,6 @@
 /* Hopper's barriers in shared memory, by which warps and blocks tell each other that data came. */
-#ifndef HX_KERNEL_CUDA_ATTENTION_SIGNAL_CUH
-#define HX_KERNEL_CUDA_ATTENTION_SIGNAL_CUH
+#ifndef HX_KERNEL_CUDA_SIGNAL_CUH
+#define HX_KERNEL_CUDA_SIGNAL_CUH
 
 #include "kernel/cuda/ptx.cuh"
 
@@ -52,6 +52,15 @@ struct Signal {
                      "[%0], {%2, %3, %4, %5}, [%1];" ::"r"(address_in(block, target)),
                      "r"(address_in(block, this)), "f"(four.x), "f"(four.y), "f"(four.z),
                      "f"(four.w)
+                     : "memory");
+    }
+
+    /* Arrives for a copy that the copy engine makes, of a multiple of 16 aligned bytes. */
+    HX_DEVICE void arrive_with_copy(void *target, const void *source, int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
+                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], "
+                     "[%2], %3, [%0];" ::"r"(shared_address(this)),
+                     "r"(shared_address(target)), "l"(source), "r"(bytes)
                      : "memory");
     }
 
