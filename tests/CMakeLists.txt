@@ -28,3 +28,8 @@ endforeach()
 
 add_executable(decode_blocks python/decode_blocks.c)
 target_link_libraries(decode_blocks PRIVATE hexpert_kernels)
+
+# Compiled here too, so that warnings and static analysis reach the fuzzers without clang.
+file(GLOB fuzzers CONFIGURE_DEPENDS fuzz/fuzz_*.c)
+add_library(fuzzer_objects OBJECT ${fuzzers})
+target_link_libraries(fuzzer_objects PRIVATE hexpert_tools)
