@@ -110,9 +110,11 @@ struct Strip {
         return type == HX_F32 || type == HX_F16 || type == HX_BF16;
     }
 
+#if __CUDA_ARCH__ >= 900
     static HX_DEVICE Signal &signal(const Matvec &job, char *shared) {
         return reinterpret_cast<Signal *>(shared + job.signals_at)[warp_id()];
     }
+#endif
 
     HX_DEVICE void prepare_copy(const Matvec &job, char *shared) const {
 #if __CUDA_ARCH__ >= 900
