@@ -170,6 +170,10 @@ typedef enum hx_activation {
     HX_ACTIVATION_NONE = 0,
     HX_ACTIVATION_SILU = 1,
     HX_ACTIVATION_GELU = 2, /* the tanh form */
+    /* gpt-oss's: with g = min(gate, 7), the result is g * sigmoid(1.702 g) * (1 + up held to +-7).
+     */
+    HX_ACTIVATION_CLAMPED_SILU = 3,
+    HX_ACTIVATION_SIGMOID = 4,
 } hx_activation;
 
 #define HX_MATMUL_MAX_PARTS 3
@@ -223,6 +227,15 @@ typedef struct hx_route_args {
     float weight_scale;  /* multiplies the weights last; 0 means 1 */
     int32_t *expert_ids; /* out: [tokens, top_k] */
     float *slot_weights; /* out: [tokens, top_k] */
+
+    const float *expert_scales; /* [experts], optional: multiplies a weight as weight_scale does */
+
+    /* With a bias or groups, there are at most 1,024 experts, and they rank by score plus bias, in
+     * float32. The bias has no part in the weights. */
+    const float *selection_bias; /* [experts], optional */
+    int64_t groups;              /* equal runs of experts, up to 32; 0 means 1 */
+    int64_t groups_used;         /* the picks come from this many, the lower first among equals */
+    bool groups_by_best_two;     /* groups rank by the sum of their best two, not by their best */
 } hx_route_args;
 
 HX_API hx_status hx_route(hx_queue *queue, const hx_route_args *args);
@@ -303,6 +316,59 @@ typedef struct hx_attention_merge_args {
 
 HX_API hx_status hx_attention_merge(hx_queue *queue, const hx_attention_merge_args *args);
 
+/* ---- Gated DeltaNet ------------------------------------------------------------------------- */
+
+/* Linear attention by the gated delta rule, over sequences that stand end to end. For each token:
+ *     q, k, v = silu(the causal convolution of `qkv` over the sequence's tokens)
+ *     k /= sqrt(k.k + 1e-6), and q /= sqrt(q.q + 1e-6) * sqrt(head_size)
+ *     S *= exp(decay_rate * softplus(alpha + decay_bias))
+ *     S += k (sigmoid(beta) * (v - k S))
+ *     output = norm(q S) * silu(gate)
+ * where S is a value head's [head_size, head_size] memory. On the CPU, the bits of a sequence's
+ * results do not depend on how its tokens are divided between calls. */
+typedef struct hx_delta_net_args {
+    size_t size;
+    int64_t key_heads;
+    int64_t value_heads; /* a multiple of key_heads */
+    int64_t head_size;   /* a multiple of 16, up to 128 */
+    /* Value head h reads key head h % key_heads, as in GGUF files, instead of
+     * h / (value_heads / key_heads). */
+    bool key_heads_cycle;
+
+    int64_t sequences;
+    int64_t max_tokens; /* no sequence has more in this call */
+    /* [sequences + 1], rising from 0 to `total_tokens`. If NULL, every sequence has `max_tokens`.
+     */
+    const int32_t *token_starts;
+    int64_t total_tokens;
+
+    hx_matrix qkv;    /* [tokens, (2 * key_heads + value_heads) * head_size] */
+    hx_matrix gate;   /* [tokens, value_heads * head_size] */
+    hx_matrix alpha;  /* [tokens, value_heads] */
+    hx_matrix beta;   /* [tokens, value_heads] */
+    hx_matrix output; /* like `gate`, and apart from the inputs */
+
+    const float *convolution;  /* [columns of qkv, taps]; the last tap meets the token itself */
+    int64_t taps;              /* 1 to 4 */
+    const float *decay_rates;  /* [value_heads], not positive: -exp(A_log) */
+    const float *decay_biases; /* [value_heads] */
+    hx_norm norm;              /* over each head */
+
+    /* A slot holds all that a sequence remembers, and may be copied. A sequence without tokens
+     * leaves its slot alone, and one with a negative slot has no state and gives zeros. */
+    void *states;               /* aligned to 16 bytes, as is the stride */
+    int64_t state_stride;       /* 0 means hx_delta_net_state_bytes */
+    const int32_t *state_slots; /* [sequences], all different; NULL means 0, 1, ... */
+    /* [sequences], optional: each one's length with this call's tokens. A sequence that has no
+     * others starts afresh, whatever its slot holds. So does one whose slot is all zeros. */
+    const int32_t *lengths;
+} hx_delta_net_args;
+
+HX_API hx_status hx_delta_net(hx_queue *queue, const hx_delta_net_args *args);
+
+/* The size of a slot, or -1 if the heads are outside the limits. */
+HX_API int64_t hx_delta_net_state_bytes(int64_t value_heads, int64_t head_size);
+
 /* ---- Rotary position embedding -------------------------------------------------------------- */
 
 typedef enum hx_rope_pairing {
@@ -357,6 +423,9 @@ typedef struct hx_rope_args {
     hx_tensor v;        /* F32, F16 or BF16, with `k_heads` heads */
     int64_t value_size; /* up to 1024; 0 stores K alone */
     hx_tensor v_cache;
+    hx_norm v_norm; /* over each head, on its way to the cache; `v` stays as it is */
+
+    hx_tensor q_output; /* optional, in q's type: takes Q's whole heads, and `q` stays as it is */
 } hx_rope_args;
 
 HX_API hx_status hx_rope(hx_queue *queue, const hx_rope_args *args);
@@ -434,7 +503,9 @@ typedef struct hx_gather_args {
 
 HX_API hx_status hx_gather(hx_queue *queue, const hx_gather_args *args);
 
-/* Adds `addend`, if given, to `input` in place, and writes the normalized rows to `output`. */
+/* Adds a block's results to `input` in place, and writes the normalized rows to `output`:
+ *     input = scale * (input + sum_norm(addend_norm(addend) + second_norm(second_addend)))
+ * Every term and every norm is optional. Without `norm`, there is no output. */
 typedef struct hx_add_norm_args {
     size_t size;
     int64_t rows;
@@ -442,10 +513,33 @@ typedef struct hx_add_norm_args {
     hx_matrix input;
     hx_matrix addend;
     hx_norm norm;
-    hx_matrix output; /* may be the input or the addend */
+    hx_matrix output; /* may be the input or an addend */
+
+    /* These need `addend`. */
+    hx_norm addend_norm;
+    hx_matrix second_addend;
+    hx_norm second_norm;
+    hx_norm sum_norm;
+    float scale; /* 0 means 1 */
 } hx_add_norm_args;
 
 HX_API hx_status hx_add_norm(hx_queue *queue, const hx_add_norm_args *args);
+
+/* Gates values as a matmul's activation gates `up`, or caps them, or both in that order, in place.
+ * The tensors are [tokens, heads, head_size] in F32, F16 or BF16; batch strides are ignored. */
+typedef struct hx_elementwise_args {
+    size_t size;
+    int64_t tokens;
+    int64_t heads; /* 0 means 1 */
+    int64_t head_size;
+    hx_tensor values;
+    hx_activation activation; /* if set, it needs `gates` */
+    hx_tensor gates;
+    bool one_gate_per_head; /* `gates` is [tokens, heads, 1] instead */
+    float soft_cap;         /* if set, x becomes soft_cap * tanh(x / soft_cap) */
+} hx_elementwise_args;
+
+HX_API hx_status hx_elementwise(hx_queue *queue, const hx_elementwise_args *args);
 
 #ifdef __cplusplus
 }
