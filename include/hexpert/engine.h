@@ -25,7 +25,7 @@ typedef struct hx_model_info {
     int64_t layers;
     int64_t width;
     int64_t heads;
-    int64_t kv_heads;
+    int64_t kv_heads; /* this and the next: the largest, where layers differ */
     int64_t head_size;
     int64_t hidden_width; /* of the feed-forward block, or of one expert */
     int64_t experts;      /* 0 in a dense model */
@@ -37,6 +37,8 @@ typedef struct hx_model_info {
     int64_t expert_bytes; /* of all experts */
     int32_t bos_token;    /* -1 if there is none */
     bool adds_bos;        /* whether the model wants its texts to start with that token */
+    int64_t window;       /* how many tokens its sliding-window layers see; 0 if it has none */
+    bool recurrent;       /* whether some layers keep a state in place of keys and values */
 } hx_model_info;
 
 /* Fills `info`, whose `size` the caller has set. */
@@ -77,6 +79,7 @@ typedef struct hx_engine_args {
     hx_type cache_type;    /* F16, BF16, Q8_0 or Q4_0; 0 means F16 */
     int64_t batch;         /* tokens in a step; 0 means 512 on the CPU and 4,096 on CUDA */
     bool no_graphs;        /* launches every kernel on its own, even in small steps */
+    bool exact;            /* computes a token in the same way however its text is cut into steps */
 } hx_engine_args;
 
 HX_API hx_status hx_engine_create(const hx_engine_args *args, hx_engine **engine);
@@ -91,8 +94,9 @@ typedef struct hx_engine_info {
     hx_type cache_type;
     int64_t batch;
     int64_t weight_bytes;
-    int64_t cache_bytes;  /* on the CPU, only the part in use takes up RAM */
-    int64_t buffer_bytes; /* activations; the kernels' workspace is added as steps need it */
+    int64_t cache_bytes;    /* on the CPU, only the part in use takes up RAM */
+    int64_t buffer_bytes;   /* activations; the kernels' workspace is added as steps need it */
+    int64_t sequence_bytes; /* the share of the cache that each sequence adds: windows and states */
 } hx_engine_info;
 
 /* Both fill `info`, whose `size` the caller has set. Planning allocates and loads nothing. */
@@ -104,8 +108,32 @@ HX_API hx_status hx_engine_describe(const hx_engine *engine, hx_engine_info *inf
 /* How many tokens a sequence holds, or -1 if there is no such sequence. */
 HX_API int64_t hx_sequence_length(const hx_engine *engine, int64_t sequence);
 
+/* The greatest length, up to `length`, to which a sequence can be cut or copied; -1 if there is no
+ * such sequence. A plain model's can be cut anywhere. One with a window can go back at least 64
+ * tokens from the longest that it has been, and a recurrent one not at all. All can be emptied. */
+HX_API int64_t hx_sequence_reusable(const hx_engine *engine, int64_t sequence, int64_t length);
+
 /* Keeps a sequence's first `length` tokens, and returns the others' pages to the cache. */
 HX_API hx_status hx_sequence_truncate(hx_engine *engine, int64_t sequence, int64_t length);
+
+/* Replaces `target` by the first `length` tokens of `source`. It moves no data and takes no room:
+ * the two share their pages and state until one writes to them. */
+HX_API hx_status hx_sequence_copy(hx_engine *engine, int64_t target, int64_t source,
+                                  int64_t length);
+
+/* The tokens that the cache's free pages hold. */
+HX_API int64_t hx_cache_room(const hx_engine *engine);
+
+/* How much of that room `count` more tokens in a sequence take at most, or -1 if there is no such
+ * sequence. A step has room if its feeds' costs add up to no more than hx_cache_room. */
+HX_API int64_t hx_sequence_cost(const hx_engine *engine, int64_t sequence, int64_t count);
+
+#define HX_MAX_HISTORY 32768
+
+typedef struct hx_token_bias {
+    int32_t token;
+    float bias; /* finite, or -infinity to ban the token */
+} hx_token_bias;
 
 /* Tokens to append to one sequence, and what is wanted back. */
 typedef struct hx_feed {
@@ -129,11 +157,21 @@ typedef struct hx_feed {
     int64_t logit_rows;
     hx_status (*receive_logits)(void *receiver, const float *logits);
     void *receiver;
+
+    /* These shape the draw, biases first, and leave the logits that are handed back alone. */
+    const hx_token_bias *biases;
+    int64_t bias_count;
+    const int32_t *history; /* the tokens that penalties fall on; the last HX_MAX_HISTORY count */
+    int64_t history_length;
+    float repetition_penalty; /* as in hx_sample_logits; each is off when 0 */
+    float presence_penalty;
+    float frequency_penalty;
 } hx_feed;
 
 /* Runs the model once over feeds for different sequences, with up to `batch` tokens between them,
- * and waits for the results. After a failure, such as HX_ERROR_FULL, every sequence is as it was.
- */
+ * and waits for the results. After a failure, such as HX_ERROR_FULL, every sequence is as it was,
+ * with one exception: if the device or a receiver fails, a recurrent model's fed sequences are
+ * emptied, since their states have moved on. */
 HX_API hx_status hx_engine_step(hx_engine *engine, const hx_feed *feeds, int64_t count);
 
 #ifdef __cplusplus
