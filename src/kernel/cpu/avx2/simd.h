@@ -114,6 +114,15 @@ INLINE shorts pick_bytes(words source, int first, int second, bool may_be_negati
     return (shorts)_mm256_shuffle_epi8((__m256i)source, (__m256i)(places | 0x80008000U));
 }
 
+INLINE words look_up(const int8_t table[16], words nibbles) {
+    return (words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(table)),
+                                      (__m256i)nibbles);
+}
+
+INLINE words gather(const void *table, words index) {
+    return (words)_mm256_i32gather_epi32(table, (__m256i)index, 4);
+}
+
 INLINE shorts multiply_bytes(words codes, words inputs) {
     return (shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
 }

@@ -96,6 +96,24 @@ INLINE shorts pick_bytes(words source, int first, int second, bool may_be_negati
     return (shorts)(low | source >> 8 * second << 24) >> 8;
 }
 
+/* Replaces each byte, from 0 to 15, with that entry of a table. */
+INLINE words look_up(const int8_t table[16], words nibbles) {
+    chars found = (chars)nibbles;
+    for (int i = 0; i < 4 * LANES; i++) {
+        found[i] = table[found[i]];
+    }
+    return (words)found;
+}
+
+/* The entry that each lane names, in a table of 32-bit words. */
+INLINE words gather(const void *table, words index) {
+    uint32_t found[LANES];
+    UNROLLED for (int lane = 0; lane < LANES; lane++) {
+        memcpy(&found[lane], (const char *)table + 4 * (size_t)index[lane], sizeof *found);
+    }
+    return (words){found[0], found[1], found[2], found[3]};
+}
+
 INLINE shorts even_bytes(words source) {
     return (shorts)(source << 8 & 0xff00ff00U) >> 8;
 }

@@ -20,4 +20,9 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 typedef int8_t chars __attribute__((vector_size(4 * LANES)));
 
+/* Negates the bytes where `mask` is 0xff; its other bytes are 0. */
+INLINE words negate_bytes(words bytes, words mask) {
+    return (words)((chars)(bytes ^ mask) - (chars)mask);
+}
+
 #endif
