@@ -44,6 +44,7 @@ typedef struct hx_backend {
     /* NULL on a GPU. Several threads are in it at once, so it leaves the queue unchanged. */
     hx_status (*attention_on_team)(hx_queue *queue, const hx_attention_args *args,
                                    const hx_team *team);
+    hx_status (*delta_net)(hx_queue *queue, const hx_delta_net_args *args);
     hx_status (*sample_top_p)(hx_queue *queue, const hx_sample_top_p_args *args);
     hx_status (*sample_logits)(hx_queue *queue, const hx_sample_logits_args *args);
 
@@ -52,6 +53,7 @@ typedef struct hx_backend {
     hx_status (*rope)(hx_queue *queue, const hx_rope_args *args);
     hx_status (*gather)(hx_queue *queue, const hx_gather_args *args);
     hx_status (*add_norm)(hx_queue *queue, const hx_add_norm_args *args);
+    hx_status (*elementwise)(hx_queue *queue, const hx_elementwise_args *args);
 
     /* Reads aligned memory once, as fast as the device can: the yardstick of bandwidth. */
     hx_status (*read_through)(hx_queue *queue, const void *memory, size_t bytes);

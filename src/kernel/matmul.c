@@ -16,7 +16,8 @@ static hx_status check_parts(const hx_queue *queue, hx_matmul_args *args) {
     for (int part = 0; part < parts; part++) {
         HX_TRY(hx_check_weights(queue, &args->weights[part], args->columns, NAMES[part]));
     }
-    HX_TRY(hx_check_range(args->activation, HX_ACTIVATION_NONE, HX_ACTIVATION_GELU, "activation"));
+    HX_TRY(
+        hx_check_range(args->activation, HX_ACTIVATION_NONE, HX_ACTIVATION_SIGMOID, "activation"));
     HX_REQUIRE(args->activation == HX_ACTIVATION_NONE ||
                    (parts == 2 && args->weights[0].rows == args->weights[1].rows),
                "an activation needs two weights with equal rows: gate, then up");
@@ -50,6 +51,24 @@ hx_status hx_matmul(hx_queue *queue, const hx_matmul_args *args) {
     return hx_end_call(queue, queue->backend->matmul(queue, &own));
 }
 
+static hx_status check_selection(hx_route_args *args) {
+    args->groups = args->groups == 0 ? 1 : args->groups;
+    HX_TRY(hx_check_range(args->groups, 1, HX_MAX_GROUPS, "groups"));
+    if (hx_ranks_by_score(args)) {
+        HX_TRY(hx_check_range(args->experts, 1, HX_MAX_SCORED_EXPERTS,
+                              "experts, with a selection bias or groups,"));
+    }
+    if (args->groups == 1) {
+        return HX_OK;
+    }
+    const int64_t size = args->experts / args->groups;
+    HX_REQUIRE(args->experts % args->groups == 0, "groups must divide experts");
+    HX_REQUIRE(size >= 2 || !args->groups_by_best_two,
+               "groups_by_best_two needs two experts in each group");
+    return hx_check_range(args->groups_used, hx_ceil_div(args->top_k, size), args->groups,
+                          "groups_used");
+}
+
 hx_status hx_route(hx_queue *queue, const hx_route_args *args) {
     hx_route_args own;
     HX_TRY(hx_begin_call(queue, &own, sizeof own, args, "hx_route_args"));
@@ -60,6 +79,7 @@ hx_status hx_route(hx_queue *queue, const hx_route_args *args) {
     HX_TRY(hx_check_range(own.top_k, 1, own.experts, "top_k"));
     HX_TRY(check_slots(own.tokens, own.top_k));
     HX_TRY(hx_check_range(own.scoring, HX_SCORING_SOFTMAX, HX_SCORING_SIGMOID, "scoring"));
+    HX_TRY(check_selection(&own));
     HX_TRY(hx_check_scale(&own.weight_scale, 1, "weight_scale"));
     HX_REQUIRE(own.logits && own.expert_ids && own.slot_weights,
                "routing needs logits, expert_ids and slot_weights");

@@ -17,6 +17,10 @@ static hx_status check_heads(hx_rope_args *args) {
     if (args->q_heads > 0) {
         HX_TRY(hx_check_float_tensor(&args->q, "q"));
     }
+    if (args->q_heads > 0 && args->q_output.data) {
+        HX_REQUIRE(args->q_output.type == args->q.type, "q_output must have the type of q");
+        HX_TRY(hx_check_float_tensor(&args->q_output, "q_output"));
+    }
     if (args->k_heads > 0) {
         HX_TRY(hx_check_float_tensor(&args->k, "k"));
     }
@@ -65,6 +69,7 @@ static hx_status check_cache(const hx_rope_args *args) {
         return HX_OK;
     }
     HX_TRY(hx_check_float_tensor(&args->v, "v"));
+    HX_TRY(hx_check_norm(&args->v_norm, "v_norm"));
     return hx_check_cache_tensor(&args->v_cache, args->value_size, "v_cache");
 }
 

@@ -11,7 +11,13 @@ enum {
     HX_MAX_ROPE_HEAD_SIZE = 1024,
     HX_MAX_ROTARY_DIM = 512,
     HX_MAX_THREADS = 1024,
+    HX_MAX_SCORED_EXPERTS = 1024,
+    HX_MAX_GROUPS = 32,
 };
+
+/* HX_ACTIVATION_CLAMPED_SILU's constants. */
+#define HX_CLAMPED_LIMIT 7.0F
+#define HX_CLAMPED_SLOPE 1.702F
 
 HX_SHARED char *hx_matrix_row(const hx_matrix *matrix, int64_t row) {
     return (char *)matrix->data + row * matrix->row_stride;
@@ -41,6 +47,11 @@ HX_SHARED int64_t hx_matmul_width(const hx_matmul_args *args) {
         width += args->weights[part].rows;
     }
     return width;
+}
+
+/* Whether experts rank by score plus bias, and not by logit. */
+HX_SHARED bool hx_ranks_by_score(const hx_route_args *args) {
+    return args->selection_bias || args->groups > 1;
 }
 
 #endif

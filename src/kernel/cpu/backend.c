@@ -108,6 +108,7 @@ static const hx_backend CPU = {
     .matmul = hx_cpu_matmul,
     .attention = hx_cpu_attention,
     .attention_on_team = hx_cpu_attention_on_team,
+    .delta_net = hx_cpu_delta_net,
     .sample_top_p = hx_cpu_sample_top_p,
     .sample_logits = hx_cpu_sample_logits,
     .route = hx_cpu_route,
@@ -115,6 +116,7 @@ static const hx_backend CPU = {
     .rope = hx_cpu_rope,
     .gather = hx_cpu_gather,
     .add_norm = hx_cpu_add_norm,
+    .elementwise = hx_cpu_elementwise,
     .read_through = read_through,
 };
 

@@ -1,4 +1,6 @@
 /* RoPE, a token at a time: its sines and cosines serve all of its heads. */
+#include <string.h>
+
 #include "kernel/cpu/cpu.h"
 #include "kernel/rope_speeds.h"
 
@@ -36,8 +38,21 @@ static void store_heads(const hx_cpu_table *table, const hx_rope_args *args, int
         char *to = hx_tensor_head(cache, slot / args->page_size, slot % args->page_size, head);
         float values[HX_MAX_ROPE_HEAD_SIZE];
         table->decode(source->type, from, values, size);
+        if (source == &args->v) {
+            hx_cpu_normalize(table, &args->v_norm, values, size);
+        }
         table->encode(cache->type, values, to, size);
     }
+}
+
+/* Gives the place where a head of Q turns, and copies it there if need be. */
+static char *place_query(const hx_rope_args *args, int64_t batch, int64_t token, int64_t head) {
+    char *query = hx_tensor_head(&args->q, batch, token, head);
+    if (!args->q_output.data) {
+        return query;
+    }
+    return memmove(hx_tensor_head(&args->q_output, batch, token, head), query,
+                   (size_t)hx_type_bytes(args->q.type, args->head_size));
 }
 
 static void rope_token(const hx_cpu_table *table, const void *context, int64_t row,
@@ -56,7 +71,7 @@ static void rope_token(const hx_cpu_table *table, const void *context, int64_t r
     }
     for (int64_t head = 0; head < args->q_heads; head++) {
         rotate_head(table, args, &turn, &args->q_norm, args->q.type,
-                    hx_tensor_head(&args->q, batch, token, head));
+                    place_query(args, batch, token, head));
     }
     for (int64_t head = 0; head < args->k_heads; head++) {
         rotate_head(table, args, &turn, &args->k_norm, args->k.type,

@@ -1,23 +1,26 @@
-/* Routing: a token's best experts are kept in order as its logits go by. */
+/* Routing: a token's best experts are kept in order as their keys go by. */
+#include <float.h>
+
 #include "kernel/cpu/cpu.h"
 
 static float logit_of(const float *logits, int64_t expert) {
     return isnan(logits[expert]) ? -INFINITY : logits[expert];
 }
 
-static void pick_best(const hx_route_args *args, const float *logits, int32_t *ids, float *best) {
-    for (int32_t expert = 0; expert < args->experts; expert++) {
-        const float logit = logit_of(logits, expert);
-        if (expert >= args->top_k && logit <= best[args->top_k - 1]) {
+/* The `wanted` largest of `count` keys, best first, and where they stand. */
+static void pick_best(const float *keys, int64_t count, int64_t wanted, int32_t *ids, float *best) {
+    for (int32_t id = 0; id < count; id++) {
+        const float key = logit_of(keys, id);
+        if (id >= wanted && key <= best[wanted - 1]) {
             continue;
         }
-        int64_t place = hx_min(expert, args->top_k - 1);
-        for (; place > 0 && logit > best[place - 1]; place--) {
+        int64_t place = hx_min(id, wanted - 1);
+        for (; place > 0 && key > best[place - 1]; place--) {
             best[place] = best[place - 1];
             ids[place] = ids[place - 1];
         }
-        best[place] = logit;
-        ids[place] = expert;
+        best[place] = key;
+        ids[place] = id;
     }
 }
 
@@ -32,26 +35,82 @@ static double score_of(hx_scoring scoring, float logit, float largest) {
     return exp((double)logit - largest);
 }
 
+/* Turns logits into scores that share `total`. */
+typedef struct scorer {
+    float largest;
+    double total;
+} scorer;
+
+static scorer scorer_of(hx_scoring scoring, const float *logits, int64_t count, bool sums_to_one) {
+    scorer found = {-INFINITY, 0};
+    for (int64_t i = 0; sums_to_one && i < count; i++) {
+        found.largest = logits[i] > found.largest ? logits[i] : found.largest;
+    }
+    for (int64_t i = 0; sums_to_one && i < count; i++) {
+        found.total += score_of(scoring, logit_of(logits, i), found.largest);
+    }
+    found.total = found.total > 0 ? found.total : 1;
+    return found;
+}
+
+static scorer scorer_of_all(const hx_route_args *args, const float *logits) {
+    return scorer_of(args->scoring, logits, args->experts, args->scoring == HX_SCORING_SOFTMAX);
+}
+
+static void drop_worse_groups(const hx_route_args *args, float *keys) {
+    const int64_t size = args->experts / args->groups;
+    float merits[HX_MAX_GROUPS];
+    int32_t ids[HX_MAX_GROUPS] = {0};
+    float best[HX_MAX_GROUPS] = {0};
+    for (int64_t group = 0; group < args->groups; group++) {
+        pick_best(keys + group * size, size, args->groups_by_best_two ? 2 : 1, ids, best);
+        merits[group] = args->groups_by_best_two ? best[0] + best[1] : best[0];
+    }
+    pick_best(merits, args->groups, args->groups, ids, best);
+    for (int64_t rank = args->groups_used; rank < args->groups; rank++) {
+        for (int64_t i = 0; i < size; i++) {
+            keys[ids[rank] * size + i] = -INFINITY;
+        }
+    }
+}
+
+/* Every key starts above -infinity, which is kept for the experts of dropped groups. */
+static void rank_by_score(const hx_route_args *args, const float *logits, float *keys) {
+    const scorer all = scorer_of_all(args, logits);
+    for (int64_t expert = 0; expert < args->experts; expert++) {
+        const double score = score_of(args->scoring, logit_of(logits, expert), all.largest);
+        const float bias = args->selection_bias ? args->selection_bias[expert] : 0;
+        keys[expert] = fmaxf((float)(score / all.total) + bias, -FLT_MAX);
+    }
+    if (args->groups > 1) {
+        drop_worse_groups(args, keys);
+    }
+}
+
 static void route_token(const hx_cpu_table *table, const void *context, int64_t token,
                         int32_t thread) {
     (void)table;
     (void)thread;
     const hx_route_args *args = context;
     const float *logits = args->logits + token * args->experts;
+    int32_t *ids = args->expert_ids + token * args->top_k;
     float *weights = args->slot_weights + token * args->top_k;
-    pick_best(args, logits, args->expert_ids + token * args->top_k, weights);
-
-    const float largest = weights[0];
-    double total = 0;
-    if (args->renormalize || args->scoring == HX_SCORING_SOFTMAX) {
-        const float *summed = args->renormalize ? weights : logits;
-        for (int64_t i = 0; i < (args->renormalize ? args->top_k : args->experts); i++) {
-            total += score_of(args->scoring, logit_of(summed, i), largest);
-        }
+    float keys[HX_MAX_SCORED_EXPERTS];
+    const bool by_score = hx_ranks_by_score(args);
+    if (by_score) {
+        rank_by_score(args, logits, keys);
     }
+    pick_best(by_score ? keys : logits, args->experts, args->top_k, ids, weights);
+
     for (int64_t slot = 0; slot < args->top_k; slot++) {
-        const double score = score_of(args->scoring, weights[slot], largest);
-        weights[slot] = (float)(score / (total > 0 ? total : 1) * args->weight_scale);
+        weights[slot] = logit_of(logits, ids[slot]);
+    }
+    const scorer shares = args->renormalize ? scorer_of(args->scoring, weights, args->top_k, true)
+                                            : scorer_of_all(args, logits);
+    for (int64_t slot = 0; slot < args->top_k; slot++) {
+        const double score = score_of(args->scoring, weights[slot], shares.largest);
+        const double scale = args->expert_scales ? args->expert_scales[ids[slot]] : 1;
+        weights[slot] = (float)(score / shares.total * args->weight_scale * scale);
     }
 }
 

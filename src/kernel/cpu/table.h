@@ -65,6 +65,17 @@ typedef struct hx_product {
     hx_upcoming upcoming;
 } hx_product;
 
+/* Some tokens of one head of Gated DeltaNet. */
+typedef struct hx_delta_chunk {
+    float *memory;
+    const float *mixed; /* [tokens, 3, size]: q, k and v, ready for the rule */
+    const float *decays;
+    const float *betas;
+    float *outputs; /* [tokens, size] */
+    int64_t size;
+    int64_t tokens;
+} hx_delta_chunk;
+
 typedef struct hx_range {
     float low;
     float high; /* NaN if any value is */
@@ -95,6 +106,10 @@ typedef struct hx_cpu_table {
     float (*exponentiate)(float *out, const float *x, float largest, float factor, int64_t count);
     void (*rotate)(hx_rope_pairing pairing, float *x, const float *cosines, const float *sines,
                    int64_t pairs);
+
+    /* Sums the products of two [4, channels] arrays down each channel. */
+    void (*convolve)(float *out, const float *window, const float *taps, int64_t channels);
+    void (*delta_rule)(const hx_delta_chunk *chunk);
 
     hx_range (*range)(const float *x, int64_t count);
     float (*sum_squares)(const float *x, int64_t count);

@@ -17,6 +17,7 @@ static const hx_backend REFERENCE = {
     .matmul = hx_ref_matmul,
     .attention = hx_ref_attention,
     .attention_on_team = hx_ref_attention_on_team,
+    .delta_net = hx_ref_delta_net,
     .sample_top_p = hx_ref_sample_top_p,
     .sample_logits = hx_ref_sample_logits,
     .route = hx_ref_route,
@@ -24,6 +25,7 @@ static const hx_backend REFERENCE = {
     .rope = hx_ref_rope,
     .gather = hx_ref_gather,
     .add_norm = hx_ref_add_norm,
+    .elementwise = hx_ref_elementwise,
     .read_through = read_through,
 };
 

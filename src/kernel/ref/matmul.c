@@ -62,13 +62,6 @@ static void multiply(const matmul *job, const hx_weights *weights, int64_t row, 
     }
 }
 
-static double activate(hx_activation activation, double x) {
-    if (activation == HX_ACTIVATION_SILU) {
-        return x / (1 + exp(-x));
-    }
-    return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
-}
-
 static double weighted_sum(const matmul *job, int64_t token) {
     const hx_matmul_args *args = job->args;
     double sum = 0;
@@ -96,7 +89,7 @@ static void run_gated(const matmul *job) {
         multiply(job, &args->weights[1], row, job->up_results);
         for (int64_t slot = 0; slot < job->slots; slot++) {
             job->results[slot] =
-                activate(args->activation, job->results[slot]) * job->up_results[slot];
+                hx_ref_activate(args->activation, job->results[slot], job->up_results[slot]);
         }
         write_column(job, row);
     }

@@ -12,11 +12,13 @@ hx_status hx_ref_attention(hx_queue *queue, const hx_attention_args *args);
 hx_status hx_ref_attention_on_team(hx_queue *queue, const hx_attention_args *args,
                                    const hx_team *team);
 hx_status hx_ref_attention_merge(hx_queue *queue, const hx_attention_merge_args *args);
+hx_status hx_ref_delta_net(hx_queue *queue, const hx_delta_net_args *args);
 hx_status hx_ref_rope(hx_queue *queue, const hx_rope_args *args);
 hx_status hx_ref_sample_top_p(hx_queue *queue, const hx_sample_top_p_args *args);
 hx_status hx_ref_sample_logits(hx_queue *queue, const hx_sample_logits_args *args);
 hx_status hx_ref_gather(hx_queue *queue, const hx_gather_args *args);
 hx_status hx_ref_add_norm(hx_queue *queue, const hx_add_norm_args *args);
+hx_status hx_ref_elementwise(hx_queue *queue, const hx_elementwise_args *args);
 
 /* `count` values, a whole number of blocks, from any type or to a float or cacheable one. */
 void hx_ref_read(hx_type type, const void *blocks, double *values, int64_t count);
@@ -27,6 +29,12 @@ double hx_ref_get(hx_type type, const void *row, int64_t index);
 void hx_ref_set(hx_type type, void *row, int64_t index, double value);
 
 double hx_ref_dot(const double *a, const double *b, int64_t count);
+
+/* One value of a matrix. */
+double hx_ref_element(const hx_matrix *matrix, int64_t row, int64_t column);
+
+/* `up` under its gate. */
+double hx_ref_activate(hx_activation activation, double gate, double up);
 
 /* Does nothing if the norm is off. */
 void hx_ref_normalize(const hx_norm *norm, double *values, int64_t count);

@@ -1,5 +1,6 @@
 /* RoPE, with the frequencies of the YaRN paper and of Llama 3, in radians a position. */
 #include <math.h>
+#include <string.h>
 
 #include "kernel/ref/reference.h"
 
@@ -72,10 +73,23 @@ static void store_heads(const hx_rope_args *args, const hx_tensor *source, const
     for (int64_t head = 0; slot >= 0 && size > 0 && head < args->k_heads; head++) {
         double values[HX_MAX_ROPE_HEAD_SIZE];
         hx_ref_read(source->type, hx_tensor_head(source, batch, token, head), values, size);
+        if (source == &args->v) {
+            hx_ref_normalize(&args->v_norm, values, size);
+        }
         hx_ref_write(cache->type, values,
                      hx_tensor_head(cache, slot / args->page_size, slot % args->page_size, head),
                      size);
     }
+}
+
+/* Gives the place where a head of Q turns, and copies it there if need be. */
+static char *place_query(const hx_rope_args *args, int64_t batch, int64_t token, int64_t head) {
+    char *query = hx_tensor_head(&args->q, batch, token, head);
+    if (!args->q_output.data) {
+        return query;
+    }
+    return memmove(hx_tensor_head(&args->q_output, batch, token, head), query,
+                   (size_t)hx_type_bytes(args->q.type, args->head_size));
 }
 
 static void rope_token(const hx_rope_args *args, int64_t batch, int64_t token) {
@@ -89,7 +103,7 @@ static void rope_token(const hx_rope_args *args, int64_t batch, int64_t token) {
     }
     for (int64_t head = 0; head < args->q_heads; head++) {
         rotate_head(args, &turn, &args->q_norm, args->q.type,
-                    hx_tensor_head(&args->q, batch, token, head));
+                    place_query(args, batch, token, head));
     }
     for (int64_t head = 0; head < args->k_heads; head++) {
         rotate_head(args, &turn, &args->k_norm, args->k.type,

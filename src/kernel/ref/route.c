@@ -1,4 +1,5 @@
 /* Routing, by picking the best remaining expert again and again. */
+#include <float.h>
 #include <math.h>
 
 #include "kernel/ref/reference.h"
@@ -35,25 +36,66 @@ static double raw_score(hx_scoring scoring, double logit, double largest) {
     return logit == largest ? 1 : exp(logit - largest);
 }
 
+/* A logit's score among some experts: those that `ids` lists, or without it the first `count`. */
+static double share_among(const hx_route_args *args, const float *logits, const int32_t *ids,
+                          int64_t count, double logit) {
+    double largest = -INFINITY;
+    for (int64_t i = 0; i < count; i++) {
+        largest = fmax(largest, logit_of(logits, ids ? ids[i] : i));
+    }
+    double total = 0;
+    for (int64_t i = 0; i < count; i++) {
+        total += raw_score(args->scoring, logit_of(logits, ids ? ids[i] : i), largest);
+    }
+    return total > 0 ? raw_score(args->scoring, logit, largest) / total : 0;
+}
+
+static double score_of(const hx_route_args *args, const float *logits, int64_t expert) {
+    const double logit = logit_of(logits, expert);
+    return args->scoring == HX_SCORING_SOFTMAX
+               ? share_among(args, logits, NULL, args->experts, logit)
+               : raw_score(args->scoring, logit, 0);
+}
+
+/* Keys that rank by score plus bias, and are -infinity only in the groups that go unused. */
+static void rank_by_score(const hx_route_args *args, const float *logits, float *keys) {
+    for (int64_t expert = 0; expert < args->experts; expert++) {
+        const float bias = args->selection_bias ? args->selection_bias[expert] : 0;
+        keys[expert] = fmaxf((float)score_of(args, logits, expert) + bias, -FLT_MAX);
+    }
+    const int64_t size = args->experts / args->groups;
+    float merits[HX_MAX_GROUPS];
+    for (int64_t group = 0; args->groups > 1 && group < args->groups; group++) {
+        const float *own = keys + group * size;
+        const int32_t best = next_expert(own, size, -1);
+        merits[group] =
+            own[best] + (args->groups_by_best_two ? own[next_expert(own, size, best)] : 0);
+    }
+    for (int64_t expert = 0; args->groups > 1 && expert < args->experts; expert++) {
+        int64_t better = 0;
+        for (int64_t group = 0; group < args->groups; group++) {
+            better += ranks_before(merits, group, expert / size);
+        }
+        keys[expert] = better < args->groups_used ? keys[expert] : -INFINITY;
+    }
+}
+
 static void route_token(const hx_route_args *args, const float *logits, int32_t *ids,
                         float *weights) {
-    for (int64_t slot = 0; slot < args->top_k; slot++) {
-        ids[slot] = next_expert(logits, args->experts, slot == 0 ? -1 : ids[slot - 1]);
-    }
-    const double largest = logit_of(logits, ids[0]);
-    double total = 0;
-    if (args->renormalize) {
-        for (int64_t slot = 0; slot < args->top_k; slot++) {
-            total += raw_score(args->scoring, logit_of(logits, ids[slot]), largest);
-        }
-    } else if (args->scoring == HX_SCORING_SOFTMAX) {
-        for (int64_t expert = 0; expert < args->experts; expert++) {
-            total += raw_score(args->scoring, logit_of(logits, expert), largest);
-        }
+    float keys[HX_MAX_SCORED_EXPERTS] = {0};
+    if (hx_ranks_by_score(args)) {
+        rank_by_score(args, logits, keys);
     }
     for (int64_t slot = 0; slot < args->top_k; slot++) {
-        const double score = raw_score(args->scoring, logit_of(logits, ids[slot]), largest);
-        weights[slot] = (float)((total > 0 ? score / total : score) * args->weight_scale);
+        ids[slot] = next_expert(hx_ranks_by_score(args) ? keys : logits, args->experts,
+                                slot == 0 ? -1 : ids[slot - 1]);
+    }
+    for (int64_t slot = 0; slot < args->top_k; slot++) {
+        const double score = args->renormalize ? share_among(args, logits, ids, args->top_k,
+                                                             logit_of(logits, ids[slot]))
+                                               : score_of(args, logits, ids[slot]);
+        const double scale = args->expert_scales ? args->expert_scales[ids[slot]] : 1;
+        weights[slot] = (float)(score * args->weight_scale * scale);
     }
 }
 

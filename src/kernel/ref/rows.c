@@ -30,24 +30,65 @@ hx_status hx_ref_gather(hx_queue *queue, const hx_gather_args *args) {
     return HX_OK;
 }
 
-static double element(const hx_matrix *matrix, int64_t row, int64_t column) {
-    return hx_ref_get(matrix->type, hx_matrix_row(matrix, row), column);
+/* The roots that a row's norms divide by. */
+typedef struct roots {
+    double addend;
+    double second;
+    double sum;
+} roots;
+
+static double root_of(const hx_norm *norm, double squares, int64_t count) {
+    return sqrt(squares / (double)count + norm->epsilon);
+}
+
+static double root_of_row(const hx_norm *norm, const hx_matrix *matrix, int64_t row,
+                          int64_t columns) {
+    double squares = 0;
+    for (int64_t i = 0; norm->weight && i < columns; i++) {
+        squares += pow(hx_ref_element(matrix, row, i), 2);
+    }
+    return root_of(norm, squares, columns);
+}
+
+static double normalized(const hx_norm *norm, double root, double value, int64_t column) {
+    return norm->weight ? value * norm->weight[column] / root : value;
+}
+
+static double sum_of_addends(const hx_add_norm_args *args, const roots *root, int64_t row,
+                             int64_t i) {
+    const double first = hx_ref_element(&args->addend, row, i);
+    const double second =
+        args->second_addend.data ? hx_ref_element(&args->second_addend, row, i) : 0;
+    return normalized(&args->addend_norm, root->addend, first, i) +
+           normalized(&args->second_norm, root->second, second, i);
+}
+
+static void add_row(const hx_add_norm_args *args, int64_t row) {
+    roots root = {
+        .addend = root_of_row(&args->addend_norm, &args->addend, row, args->columns),
+        .second = root_of_row(&args->second_norm, &args->second_addend, row, args->columns),
+    };
+    double squares = 0;
+    for (int64_t i = 0; args->sum_norm.weight && i < args->columns; i++) {
+        squares += pow(sum_of_addends(args, &root, row, i), 2);
+    }
+    root.sum = root_of(&args->sum_norm, squares, args->columns);
+    for (int64_t i = 0; i < args->columns; i++) {
+        const double added =
+            normalized(&args->sum_norm, root.sum, sum_of_addends(args, &root, row, i), i);
+        hx_ref_set(args->input.type, hx_matrix_row(&args->input, row), i,
+                   args->scale * (hx_ref_element(&args->input, row, i) + added));
+    }
 }
 
 static void add_norm_row(const hx_add_norm_args *args, int64_t row) {
-    double squares = 0;
-    for (int64_t i = 0; i < args->columns; i++) {
-        if (args->addend.data) {
-            hx_ref_set(args->input.type, hx_matrix_row(&args->input, row), i,
-                       element(&args->input, row, i) + element(&args->addend, row, i));
-        }
-        const double value = element(&args->input, row, i);
-        squares += value * value;
+    if (args->addend.data) {
+        add_row(args, row);
     }
-    const double root = sqrt(squares / (double)args->columns + args->norm.epsilon);
-    for (int64_t i = 0; i < args->columns; i++) {
+    const double root = root_of_row(&args->norm, &args->input, row, args->columns);
+    for (int64_t i = 0; args->norm.weight && i < args->columns; i++) {
         hx_ref_set(args->output.type, hx_matrix_row(&args->output, row), i,
-                   element(&args->input, row, i) * args->norm.weight[i] / root);
+                   normalized(&args->norm, root, hx_ref_element(&args->input, row, i), i));
     }
 }
 
@@ -55,6 +96,29 @@ hx_status hx_ref_add_norm(hx_queue *queue, const hx_add_norm_args *args) {
     (void)queue;
     for (int64_t row = 0; row < args->rows; row++) {
         add_norm_row(args, row);
+    }
+    return HX_OK;
+}
+
+static void change_head(const hx_elementwise_args *args, int64_t token, int64_t head) {
+    char *values = hx_tensor_head(&args->values, 0, token, head);
+    for (int64_t i = 0; i < args->head_size; i++) {
+        double value = hx_ref_get(args->values.type, values, i);
+        if (args->activation != HX_ACTIVATION_NONE) {
+            const char *gates = hx_tensor_head(&args->gates, 0, token, head);
+            const double gate =
+                hx_ref_get(args->gates.type, gates, args->one_gate_per_head ? 0 : i);
+            value = hx_ref_activate(args->activation, gate, value);
+        }
+        hx_ref_set(args->values.type, values, i,
+                   args->soft_cap > 0 ? args->soft_cap * tanh(value / args->soft_cap) : value);
+    }
+}
+
+hx_status hx_ref_elementwise(hx_queue *queue, const hx_elementwise_args *args) {
+    (void)queue;
+    for (int64_t row = 0; row < args->tokens * args->heads; row++) {
+        change_head(args, row / args->heads, row % args->heads);
     }
     return HX_OK;
 }

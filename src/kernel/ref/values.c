@@ -36,6 +36,27 @@ void hx_ref_set(hx_type type, void *row, int64_t index, double value) {
     hx_ref_write(type, &value, (char *)row + hx_type_bytes(type, index), 1);
 }
 
+double hx_ref_element(const hx_matrix *matrix, int64_t row, int64_t column) {
+    return hx_ref_get(matrix->type, hx_matrix_row(matrix, row), column);
+}
+
+double hx_ref_activate(hx_activation activation, double gate, double up) {
+    switch (activation) {
+    case HX_ACTIVATION_SILU:
+        return gate / (1 + exp(-gate)) * up;
+    case HX_ACTIVATION_GELU:
+        return gate / 2 * (1 + tanh(sqrt(2 / M_PI) * (gate + 0.044715 * gate * gate * gate))) * up;
+    case HX_ACTIVATION_CLAMPED_SILU:
+        gate = gate > 7 ? 7 : gate;
+        up = fabs(up) > 7 ? copysign(7, up) : up;
+        return gate / (1 + exp(-1.702 * gate)) * (1 + up);
+    case HX_ACTIVATION_SIGMOID:
+        return up / (1 + exp(-gate));
+    default:
+        return up;
+    }
+}
+
 /* Four sums, so that no addition waits for the one before: whole models run on this. */
 double hx_ref_dot(const double *a, const double *b, int64_t count) {
     double sums[4] = {0};

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "kernel/cpu/vector/vector.h"
+#include "kernel/shapes.h"
 
 static void scale(float *out, const float *x, float factor, const float *weights, int64_t count) {
     for (int64_t i = 0; i < count; i += LANES) {
@@ -56,14 +57,24 @@ static float exponentiate(float *out, const float *x, float largest, float facto
     return sum_lanes(sums);
 }
 
-/* Both activations are x times a sigmoid, since (1 + tanh(y)) / 2 = sigmoid(2 y). */
+/* Every activation has a sigmoid in it, GELU because (1 + tanh(y)) / 2 = sigmoid(2 y). */
 static void activate(hx_activation activation, float *gate, const float *up, int64_t count) {
     const float slope = (float)(2 * sqrt(2 / M_PI));
+    const floats limit = splat(HX_CLAMPED_LIMIT);
     for (int64_t i = 0; i < count; i += LANES) {
-        const floats x = load_up_to(gate + i, count - i, 0);
-        const floats y = activation == HX_ACTIVATION_SILU ? x : slope * x * (1 + 0.044715F * x * x);
-        store_up_to(gate + i, x / (1 + exponential(-y)) * load_up_to(up + i, count - i, 0),
-                    count - i);
+        floats x = load_up_to(gate + i, count - i, 0);
+        floats factor = load_up_to(up + i, count - i, 0);
+        floats drive = x;
+        if (activation == HX_ACTIVATION_GELU) {
+            drive = slope * x * (1 + 0.044715F * x * x);
+        } else if (activation == HX_ACTIVATION_CLAMPED_SILU) {
+            x = smaller(limit, x);
+            drive = HX_CLAMPED_SLOPE * x;
+            factor = 1 + larger(-limit, smaller(limit, factor));
+        } else if (activation == HX_ACTIVATION_SIGMOID) {
+            x = splat(1);
+        }
+        store_up_to(gate + i, x / (1 + exponential(-drive)) * factor, count - i);
     }
 }
 

@@ -7,6 +7,7 @@
 void TIER(fill_conversions)(hx_cpu_table *table);
 void TIER(fill_elementwise)(hx_cpu_table *table);
 void TIER(fill_reductions)(hx_cpu_table *table);
+void TIER(fill_delta_rule)(hx_cpu_table *table);
 void TIER(fill_float_matmul)(hx_cpu_table *table);
 void TIER(fill_stream)(hx_cpu_table *table);
 void TIER(fill_panel)(hx_cpu_table *table);
@@ -15,6 +16,7 @@ static inline void fill_from_vector_code(hx_cpu_table *table) {
     TIER(fill_conversions)(table);
     TIER(fill_elementwise)(table);
     TIER(fill_reductions)(table);
+    TIER(fill_delta_rule)(table);
     TIER(fill_float_matmul)(table);
     TIER(fill_stream)(table);
     TIER(fill_panel)(table);
