@@ -66,6 +66,7 @@ hx_status hx_elementwise(hx_queue *queue, const hx_elementwise_args *args) {
     HX_TRY(hx_check_range(own.heads, 1, UINT16_MAX, "heads"));
     HX_TRY(hx_check_range(own.tokens * own.heads, 0, HX_MAX_COUNT, "tokens * heads"));
     HX_TRY(hx_check_range(own.head_size, 1, HX_MAX_LENGTH, "head_size"));
+    HX_TRY(hx_check_range(own.heads * own.head_size, 1, HX_MAX_COUNT, "heads * head_size"));
     HX_TRY(hx_check_float_tensor(&own.values, "values"));
     HX_REQUIRE((own.tokens == 1 || own.values.token_stride > 0) &&
                    (own.heads == 1 || own.values.head_stride > 0),

@@ -87,11 +87,13 @@ hx_status matmul(hx_queue *queue, const hx_matmul_args *args);
 hx_status route(hx_queue *queue, const hx_route_args *args);
 hx_status attention(hx_queue *queue, const hx_attention_args *args);
 hx_status attention_merge(hx_queue *queue, const hx_attention_merge_args *args);
+hx_status delta_net(hx_queue *queue, const hx_delta_net_args *args);
 hx_status rope(hx_queue *queue, const hx_rope_args *args);
 hx_status sample_top_p(hx_queue *queue, const hx_sample_top_p_args *args);
 hx_status sample_logits(hx_queue *queue, const hx_sample_logits_args *args);
 hx_status gather(hx_queue *queue, const hx_gather_args *args);
 hx_status add_norm(hx_queue *queue, const hx_add_norm_args *args);
+hx_status elementwise(hx_queue *queue, const hx_elementwise_args *args);
 hx_status read_through(hx_queue *queue, const void *memory, size_t bytes);
 
 } // namespace hx

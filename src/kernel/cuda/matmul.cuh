@@ -30,14 +30,6 @@ HX_DEVICE const char *expert_weights(const hx_weights &weights, int expert) {
     return static_cast<const char *>(weights.data) + expert * weights.expert_stride;
 }
 
-/* Both activations are gate * sigmoid(something). */
-HX_DEVICE float activate(hx_activation activation, float gate, float up) {
-    const float drive = activation == HX_ACTIVATION_SILU
-                            ? gate
-                            : 1.5957691216F * (gate + 0.044715F * gate * gate * gate);
-    return __fdividef(gate, 1 + fast_exp2(-LOG2_E * drive)) * up;
-}
-
 } // namespace hx
 
 #endif

@@ -25,6 +25,7 @@ const hx_backend BACKEND = {
     .matmul = matmul,
     .attention = attention,
     .attention_on_team = nullptr,
+    .delta_net = delta_net,
     .sample_top_p = sample_top_p,
     .sample_logits = sample_logits,
     .route = route,
@@ -32,6 +33,7 @@ const hx_backend BACKEND = {
     .rope = rope,
     .gather = gather,
     .add_norm = add_norm,
+    .elementwise = elementwise,
     .read_through = read_through,
 };
 

@@ -68,6 +68,11 @@ HX_DEVICE void settle(First &first, Rest &...rest) {
     (settle(rest), ...);
 }
 
+/* Safe before await_inputs(), since L2 is coherent. */
+HX_DEVICE void prefetch(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /* Has a warp fetch a range into L2, which is coherent, so this is safe before await_inputs(). */
 HX_DEVICE void prefetch_by_warp(const void *start, int bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -108,7 +108,7 @@ struct Head {
         turns = number < q_heads + k_heads;
         tensor = is_q ? &args.q : turns ? &args.k : &args.v;
         cache = is_q ? nullptr : turns ? &args.k_cache : &args.v_cache;
-        norm = is_q ? args.q_norm : turns ? args.k_norm : hx_norm{};
+        norm = is_q ? args.q_norm : turns ? args.k_norm : args.v_norm;
         index = number - (is_q ? 0 : turns ? q_heads : q_heads + k_heads);
         size = (int)(turns ? args.head_size : args.value_size);
     }
@@ -147,8 +147,11 @@ __global__ void __launch_bounds__(THREADS)
         const Head head(args, number);
         if (head.turns) {
             rotate(buffer, turns, args);
-            store_head(hx_tensor_head(head.tensor, batch, token, head.index), head.tensor->type,
-                       buffer, head.norm.weight ? head.size : (int)args.rotary_dim);
+            const bool moves = !head.cache && args.q_output.data;
+            store_head(
+                hx_tensor_head(moves ? &args.q_output : head.tensor, batch, token, head.index),
+                head.tensor->type, buffer,
+                moves || head.norm.weight ? head.size : (int)args.rotary_dim);
         }
         if (head.cache && slot >= 0) {
             const int page_size = (int)args.page_size;

@@ -21,8 +21,8 @@ HX_DEVICE void rotate_pair(float &x, float &y, float2 turn) {
     x = turned_x;
 }
 
-/* The fast kernel takes aligned heads of one type that turn whole, whose size is a power of two
- * from 8 to 256, and caches of floats. */
+/* The fast kernel takes aligned heads of one type that turn whole and in place, whose size is a
+ * power of two from 8 to 256, and caches of floats. */
 bool suits_registers(const hx_rope_args &args);
 hx_status rope_in_registers(hx_queue *queue, const hx_rope_args &args);
 

@@ -61,11 +61,6 @@ HX_DEVICE void store_halves(void *low, hx_type type, int half, const Halves &val
     }
 }
 
-/* Safe before await_inputs(), since L2 is coherent. */
-HX_DEVICE void prefetch(const void *address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 /* `turns` holds those of two pairs in each element. */
 HX_DEVICE void rotate(Halves &head, const float4 *turns, bool neox, int lane, int lanes) {
     const float4 first = turns[neox ? 2 * lane : lane];
@@ -180,8 +175,9 @@ void list_parts(const hx_rope_args &args, Part (&parts)[PARTS]) {
     const bool cached = args.cache_slots && args.k_heads > 0;
     parts[Q] = {args.q, {}, args.q_norm, (int)args.q_heads};
     parts[K] = {args.k, cached ? args.k_cache : hx_tensor{}, args.k_norm, (int)args.k_heads};
-    parts[V] =
-        cached && args.value_size > 0 ? Part{args.v, args.v_cache, {}, (int)args.k_heads} : Part{};
+    parts[V] = cached && args.value_size > 0
+                   ? Part{args.v, args.v_cache, args.v_norm, (int)args.k_heads}
+                   : Part{};
 }
 
 hx_type type_of(const hx_rope_args &args) {
@@ -199,7 +195,7 @@ bool holds_float_quads(const hx_tensor &tensor) {
 bool suits_registers(const hx_rope_args &args) {
     const int64_t size = args.head_size;
     bool suits = size >= LANE_VALUES && size <= 2 * MOST_PAIRS && (size & (size - 1)) == 0 &&
-                 args.rotary_dim == size;
+                 args.rotary_dim == size && !args.q_output.data;
     Part parts[PARTS];
     list_parts(args, parts);
     for (const Part &part : parts) {
@@ -222,7 +218,7 @@ hx_status rope_in_registers(hx_queue *queue, const hx_rope_args &args) {
         .inverse_size = 1.0F / (float)args.head_size,
         .magnitude = args.magnitude,
         .neox = args.pairing == HX_ROPE_NEOX,
-        .normalizes = args.q_norm.weight || args.k_norm.weight,
+        .normalizes = args.q_norm.weight || args.k_norm.weight || args.v_norm.weight,
     };
     list_parts(args, job.parts);
     hx_rope_speeds speeds;

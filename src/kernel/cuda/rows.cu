@@ -1,4 +1,4 @@
-/* The small operations on whole rows, and the plain read that measures bandwidth. */
+/* Gathering rows, and the plain read that measures bandwidth. */
 #include "format/format.h"
 #include "kernel/cuda/launch.cuh"
 #include "kernel/cuda/unpack.cuh"
@@ -50,34 +50,6 @@ __global__ void __launch_bounds__(THREADS)
     }
 }
 
-/* One warp for each row. A lane reads back only what it wrote itself. */
-__global__ void __launch_bounds__(THREADS)
-    add_norm_kernel(const __grid_constant__ hx_add_norm_args args, uint64_t *clock) {
-    const int64_t row = blockIdx.x * (THREADS / WARP) + warp_id();
-    await_inputs(args, clock);
-    if (row >= args.rows) {
-        return;
-    }
-    const int columns = (int)args.columns;
-    char *input = hx_matrix_row(&args.input, row);
-    float squares = 0;
-    for (int first = 4 * lane_id(); first < columns; first += 4 * WARP) {
-        Quad values = load_quad(input, args.input.type, first, columns);
-        if (args.addend.data) {
-            values = values +
-                     load_quad(hx_matrix_row(&args.addend, row), args.addend.type, first, columns);
-            store_quad(input, args.input.type, first, columns, values);
-        }
-        squares = dot(values, values, squares);
-    }
-    const float factor = norm_factor(args.norm, sum_lanes(squares), columns);
-    for (int first = 4 * lane_id(); first < columns; first += 4 * WARP) {
-        const Quad values = load_quad(input, args.input.type, first, columns) * factor;
-        store_quad(hx_matrix_row(&args.output, row), args.output.type, first, columns,
-                   apply_norm_weights(args.norm, values, first, columns));
-    }
-}
-
 struct Span {
     const char *start;
     size_t bytes;
@@ -106,11 +78,6 @@ hx_status gather(hx_queue *queue, const hx_gather_args *args) {
     const Gather job = {*args, hx_type_bytes(args->table.type, args->columns),
                         !hx_type_is_float(args->table.type)};
     return launch(queue, gather_kernel, {args->count, THREADS}, job);
-}
-
-hx_status add_norm(hx_queue *queue, const hx_add_norm_args *args) {
-    return launch(queue, add_norm_kernel, {hx_ceil_div(args->rows, THREADS / WARP), THREADS},
-                  *args);
 }
 
 hx_status read_through(hx_queue *queue, const void *memory, size_t bytes) {

@@ -135,11 +135,6 @@ HX_DEVICE Quad bias_quad(const hx_matmul_args &args, int part, int expert, int r
                : Quad{};
 }
 
-HX_DEVICE Quad activate(hx_activation activation, const Quad &gate, const Quad &up) {
-    const auto one = [&](int i) { return activate(activation, gate.at[i], up.at[i]); };
-    return {one(0), one(1), one(2), one(3)};
-}
-
 /* Writes four of a part's results to an output row. */
 HX_DEVICE void write_output(const hx_matmul_args &args, int output_row, int part, int row,
                             const Quad &result) {

@@ -120,6 +120,26 @@ HX_DEVICE float largest_magnitude(const Quad &a) {
     return fmaxf(fmaxf(fabsf(a.at[0]), fabsf(a.at[1])), fmaxf(fabsf(a.at[2]), fabsf(a.at[3])));
 }
 
+/* Every activation has a sigmoid in it, GELU because (1 + tanh(y)) / 2 = sigmoid(2 y). */
+HX_DEVICE float activate(hx_activation activation, float gate, float up) {
+    float drive = gate;
+    if (activation == HX_ACTIVATION_GELU) {
+        drive = 1.5957691216F * (gate + 0.044715F * gate * gate * gate);
+    } else if (activation == HX_ACTIVATION_CLAMPED_SILU) {
+        gate = gate > HX_CLAMPED_LIMIT ? HX_CLAMPED_LIMIT : gate; /* lets NaN through */
+        drive = HX_CLAMPED_SLOPE * gate;
+        up = 1 + (fabsf(up) > HX_CLAMPED_LIMIT ? copysignf(HX_CLAMPED_LIMIT, up) : up);
+    } else if (activation == HX_ACTIVATION_SIGMOID) {
+        gate = 1;
+    }
+    return __fdividef(gate, 1 + fast_exp2(-LOG2_E * drive)) * up;
+}
+
+HX_DEVICE Quad activate(hx_activation activation, const Quad &gate, const Quad &up) {
+    const auto one = [&](int i) { return activate(activation, gate.at[i], up.at[i]); };
+    return {one(0), one(1), one(2), one(3)};
+}
+
 /* What RMS normalization multiplies a row by, besides its weights. */
 HX_DEVICE float norm_factor(const hx_norm &norm, float sum_of_squares, int length) {
     return norm.weight ? rsqrtf(sum_of_squares / (float)length + norm.epsilon) : 1;
