@@ -65,6 +65,8 @@ static hx_status run_once(hx_queue *queue, hx_call *call) {
         return run_on_team(queue, SIZED(call->attention));
     case HX_CALL_MERGE:
         return hx_attention_merge(queue, SIZED(call->merge));
+    case HX_CALL_DELTA_NET:
+        return hx_delta_net(queue, SIZED(call->delta_net));
     case HX_CALL_ROPE:
         return hx_rope(queue, SIZED(call->rope));
     case HX_CALL_TOP_P:
@@ -75,6 +77,8 @@ static hx_status run_once(hx_queue *queue, hx_call *call) {
         return hx_gather(queue, SIZED(call->gather));
     case HX_CALL_ADD_NORM:
         return hx_add_norm(queue, SIZED(call->add_norm));
+    case HX_CALL_ELEMENTWISE:
+        return hx_elementwise(queue, SIZED(call->elementwise));
     default:
         return queue->measured
                    ? HX_OK

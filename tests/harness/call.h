@@ -10,11 +10,13 @@ typedef enum hx_operation {
     HX_CALL_ATTENTION,
     HX_CALL_ATTENTION_ON_TEAM, /* on as many new threads as the queue has */
     HX_CALL_MERGE,
+    HX_CALL_DELTA_NET,
     HX_CALL_ROPE,
     HX_CALL_TOP_P,
     HX_CALL_LOGITS,
     HX_CALL_GATHER,
     HX_CALL_ADD_NORM,
+    HX_CALL_ELEMENTWISE,
     HX_CALL_READ_THROUGH,
 } hx_operation;
 
@@ -27,11 +29,13 @@ typedef struct hx_call {
         hx_route_args route;
         hx_attention_args attention;
         hx_attention_merge_args merge;
+        hx_delta_net_args delta_net;
         hx_rope_args rope;
         hx_sample_top_p_args top_p;
         hx_sample_logits_args logits;
         hx_gather_args gather;
         hx_add_norm_args add_norm;
+        hx_elementwise_args elementwise;
         struct {
             const void *memory;
             size_t bytes;

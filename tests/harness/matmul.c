@@ -11,7 +11,7 @@
 
 static const char *const OPTION_NAMES[] = {
     "silu",   "gelu",  "norm",      "bias",   "scale", "accumulate", "per-slot", "weighted",
-    "unused", "twice", "staircase", "spaced", "far",   "outliers",   "lossless",
+    "unused", "twice", "staircase", "spaced", "far",   "outliers",   "lossless", "clamps",
 };
 
 static hx_weights make_weights(hx_trial *trial, const hx_matmul_case *shape, int part) {
@@ -34,7 +34,7 @@ static hx_weights make_weights(hx_trial *trial, const hx_matmul_case *shape, int
     for (int64_t expert = 0; expert < experts; expert++) {
         hx_fill_weights(&trial->dice, weights.type,
                         data + expert * hx_max(weights.expert_stride, bytes), values,
-                        1 / sqrt((double)shape->columns));
+                        (shape->options & HX_WITH_CLAMPS ? 4 : 1) / sqrt((double)shape->columns));
     }
     weights.data = data;
     /* As in real models, not every part has one. */
@@ -146,9 +146,10 @@ static void make_input(hx_trial *trial, const hx_matmul_case *shape, hx_matmul_a
 
 static void make_args(hx_trial *trial, const hx_matmul_case *shape, hx_matmul_args *args) {
     *args = (hx_matmul_args){
-        .activation = shape->options & HX_WITH_SILU   ? HX_ACTIVATION_SILU
-                      : shape->options & HX_WITH_GELU ? HX_ACTIVATION_GELU
-                                                      : HX_ACTIVATION_NONE,
+        .activation = shape->options & HX_WITH_SILU     ? HX_ACTIVATION_SILU
+                      : shape->options & HX_WITH_GELU   ? HX_ACTIVATION_GELU
+                      : shape->options & HX_WITH_CLAMPS ? HX_ACTIVATION_CLAMPED_SILU
+                                                        : HX_ACTIVATION_NONE,
         .columns = shape->columns,
         .experts = hx_max(shape->experts, 1),
         .tokens = shape->tokens,

@@ -19,7 +19,9 @@ typedef enum hx_matmul_option {
     HX_SPACED_EXPERTS = 1 << 11, /* with poison between them */
     HX_FAR_EXPERTS = 1 << 12,    /* 1.5 GiB apart */
     HX_OUTLIERS = 1 << 13,       /* inputs in the thousands */
-    HX_LOSSLESS = 1 << 14, /* inputs that 8 bits hold exactly, so the tolerance is far tighter */
+    HX_LOSSLESS = 1 << 14,    /* inputs that 8 bits hold exactly, so the tolerance is far tighter */
+    HX_WITH_CLAMPS = 1 << 15, /* the clamped activation, and weights large enough to meet them */
+    HX_GATED = HX_WITH_SILU | HX_WITH_GELU | HX_WITH_CLAMPS,
 } hx_matmul_option;
 
 typedef struct hx_matmul_case {

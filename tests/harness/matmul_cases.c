@@ -70,7 +70,7 @@ static void try_varied(const hx_session *session, hx_dice *dice, int parts, hx_m
     static const int64_t FEW_TOKENS_ROWS[] = {1, 7, 33, 64, 67, 128, 130, 259};
     static const int64_t MANY_TOKENS_ROWS[] = {5, 17, 32, 35, 64, 131};
     static const hx_layout LAYOUTS[] = {HX_PACKED, HX_PACKED, HX_PADDED, HX_SKEWED};
-    const bool gated = shape.options & (HX_WITH_SILU | HX_WITH_GELU);
+    const bool gated = shape.options & HX_GATED;
     const bool many = shape.tokens * hx_max(shape.top_k, 1) * parts > 200;
     for (int part = 0; part < parts; part++) {
         const int64_t rows =
@@ -170,7 +170,7 @@ static void check_at_random(const hx_session *session, hx_dice *dice) {
     shape.options = allowed & (unsigned)hx_roll(dice);
     const int parts = 1 + (int)hx_roll_below(dice, HX_MATMUL_MAX_PARTS);
     if (parts == 2) {
-        static const unsigned ACTIVATIONS[] = {0, HX_WITH_SILU, HX_WITH_GELU};
+        static const unsigned ACTIVATIONS[] = {0, HX_WITH_SILU, HX_WITH_GELU, HX_WITH_CLAMPS};
         shape.options |= HX_PICK(dice, ACTIVATIONS);
     }
     try_varied(session, dice, parts, shape);

@@ -115,8 +115,8 @@ static void add_part(const model *noise, const hx_weights *weights, int64_t firs
     free(squares);
 }
 
-/* Carries the variances of gate and up through activation(gate) * up, into the first half. Neither
- * activation is steeper than 1.13, or larger than its argument. */
+/* Carries the variances of gate and up through activation(gate) * up, into the first half. No
+ * activation in the cases is steeper than 1.13, or larger than its argument. */
 static void pass_through_gate(const model *noise) {
     float *halves = hx_must_allocate(sizeof *halves * (size_t)(noise->slots * noise->width));
     hx_call plain = noise->trial->call;
@@ -130,7 +130,8 @@ static void pass_through_gate(const model *noise) {
     for (int64_t slot = 0; slot < noise->slots; slot++) {
         for (int64_t at = slot * noise->width; at < slot * noise->width + half; at++) {
             const double gate = halves[at];
-            const double up = halves[at + half];
+            const double up = fabsf(halves[at + half]) +
+                              (double)(noise->args->activation == HX_ACTIVATION_CLAMPED_SILU);
             const double of_gate = 1.13 * 1.13 * noise->variances[at];
             const double of_up = noise->variances[at + half];
             const double of_exponential = 0x1p-21 * gate * up;

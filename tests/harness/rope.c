@@ -22,11 +22,14 @@ enum {
     FUSED = 1 << 7,        /* Q, K and V are slices of one array */
     MIXED_TYPES = 1 << 8,  /* K, V and the V cache each take the next type */
     CACHED = 1 << 9,
-    ALL_OPTIONS = (1 << 10) - 1,
+    V_NORM = 1 << 10,
+    Q_OUTPUT = 1 << 11,
+    ALL_OPTIONS = (1 << 12) - 1,
 };
 
-static const char *const OPTION_NAMES[] = {"neox",     "positions", "far",   "q-norm", "k-norm",
-                                           "divisors", "settings",  "fused", "mixed",  "cached"};
+static const char *const OPTION_NAMES[] = {"neox",   "positions", "far",      "q-norm",
+                                           "k-norm", "divisors",  "settings", "fused",
+                                           "mixed",  "cached",    "v-norm",   "q-output"};
 static const char *const SCALING_NAMES[] = {"unscaled", "linear", "yarn", "llama3"};
 
 typedef struct rope_case {
@@ -52,6 +55,8 @@ static const rope_case SPECIAL_CASES[] = {
     {{1, 1, 32, 128}, 4, 0, NEOX | POSITIONS | Q_NORM | K_NORM | FUSED | CACHED, .value_size = 128},
     {{1, 300, 32, 128}, 4, 0, NEOX | FAR | Q_NORM | K_NORM | FUSED | CACHED, .value_size = 128},
     {{1, 300, 32, 128}, 4, 0, NEOX | FAR, .type = 1},
+    {{1, 1, 16, 64}, 1, 0, POSITIONS | CACHED | V_NORM | Q_OUTPUT, .value_size = 512},
+    {{1, 2, 16, 256}, 8, 0, NEOX | CACHED | V_NORM, .value_size = 256},
     {{1, 66000, 1, 4}, 1, 0, .options = FAR | POSITIONS},
 };
 
@@ -157,6 +162,14 @@ static void make_args(hx_trial *trial, const rope_case *shape, hx_rope_args *arg
     if (shape->options & CACHED) {
         make_caches(trial, shape, args);
     }
+    if (shape->options & V_NORM && args->value_size > 0) {
+        args->v_norm =
+            (hx_norm){hx_trial_floats(trial, "v_norm", args->value_size, 0.5, 1.2), 0.3F};
+    }
+    if (shape->options & Q_OUTPUT) {
+        args->q_output =
+            hx_trial_tensor(trial, "q_output", HX_OUTPUT, args->q.type, shape->q, shape->layout);
+    }
 }
 
 /* A block may be off by half a step, or by as much as the reference's encoding where that clips. */
@@ -202,12 +215,32 @@ static void expect_cached(hx_trial *trial, const hx_tensor *source, const hx_ten
 static void expect_turned(hx_trial *trial, const hx_tensor *tensor, int64_t heads,
                           const hx_norm *norm, int64_t token) {
     const hx_rope_args *args = &trial->call.rope;
-    const int64_t changed = norm->weight || !args->rotary_dim ? args->head_size : args->rotary_dim;
+    const bool whole = norm->weight || !args->rotary_dim || tensor == &args->q_output;
+    const int64_t changed = whole ? args->head_size : args->rotary_dim;
     for (int64_t head = 0; head < heads; head++) {
         hx_trial_expect_row(
             trial, hx_tensor_head(tensor, token / args->tokens, token % args->tokens, head),
             tensor->type, changed, LARGEST_ERROR);
     }
+}
+
+/* What the cache of V must hold, in a buffer that the call does not touch. */
+static hx_tensor make_normalized_values(hx_trial *trial) {
+    const hx_rope_args *args = &trial->call.rope;
+    const hx_shape shape = {args->batch, args->tokens, args->k_heads, args->value_size};
+    const hx_tensor normalized =
+        hx_trial_tensor(trial, "normalized v", HX_OUTPUT, HX_F32, shape, HX_PACKED);
+    for (int64_t i = 0; i < shape.batch * shape.tokens * shape.heads; i++) {
+        const int64_t row = i / shape.heads;
+        double values[HX_MAX_ROPE_HEAD_SIZE];
+        hx_ref_read(
+            args->v.type,
+            hx_tensor_head(&args->v, row / shape.tokens, row % shape.tokens, i % shape.heads),
+            values, shape.size);
+        hx_ref_normalize(&args->v_norm, values, shape.size);
+        hx_ref_write(HX_F32, values, (float *)normalized.data + i * shape.size, shape.size);
+    }
+    return normalized;
 }
 
 static void try_rope(const hx_session *session, const rope_case *shape) {
@@ -230,15 +263,17 @@ static void try_rope(const hx_session *session, const rope_case *shape) {
         divisors[i] = (float)hx_roll_between(&trial.dice, 1, 8);
     }
     args->frequency_divisors = shape->options & DIVISORS ? divisors : NULL;
+    const hx_tensor values = args->v_norm.weight ? make_normalized_values(&trial) : args->v;
     hx_trial_solve(&trial);
     for (int64_t token = 0; token < args->batch * args->tokens; token++) {
-        expect_turned(&trial, &args->q, args->q_heads, &args->q_norm, token);
+        expect_turned(&trial, args->q_output.data ? &args->q_output : &args->q, args->q_heads,
+                      &args->q_norm, token);
         expect_turned(&trial, &args->k, args->k_heads, &args->k_norm, token);
         if (args->cache_slots) {
             expect_cached(&trial, &args->k, &args->k_cache, args->head_size, token);
         }
         if (args->value_size > 0) {
-            expect_cached(&trial, &args->v, &args->v_cache, args->value_size, token);
+            expect_cached(&trial, &values, &args->v_cache, args->value_size, token);
         }
     }
     hx_trial_finish(&trial);

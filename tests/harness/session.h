@@ -77,6 +77,7 @@ void hx_check_closed_forms(const hx_session *session);
 void hx_check_matmul(const hx_session *session);
 void hx_check_attention(const hx_session *session);
 void hx_check_chain(const hx_session *session);
+void hx_check_delta_net(const hx_session *session);
 void hx_check_rope(const hx_session *session);
 void hx_check_sampling(const hx_session *session);
 void hx_check_small_operations(const hx_session *session);

@@ -1,6 +1,7 @@
 /* Building a case: its buffers, views and expectations. */
 #include "trial.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,7 +9,7 @@
 
 #include "guarded.h"
 #include "kernel/random.h"
-#include "kernel/shapes.h"
+#include "kernel/ref/reference.h"
 
 const char *const hx_layout_names[4] = {"packed", "padded", "skewed", "heads-first"};
 
@@ -191,6 +192,16 @@ void hx_trial_expect_row(hx_trial *trial, const void *where, hx_type type, int64
                          double bound) {
     hx_trial_expect(trial,
                     (hx_expectation){.where = where, .type = type, .count = count, .bound = bound});
+}
+
+void hx_trial_expect_relative(hx_trial *trial, const void *where, hx_type type, int64_t count,
+                              double share) {
+    const void *expected = hx_trial_expected(trial, where);
+    double largest = 0;
+    for (int64_t i = 0; i < count; i++) {
+        largest = fmax(largest, fabs(hx_ref_get(type, expected, i)));
+    }
+    hx_trial_expect_row(trial, where, type, count, share * largest);
 }
 
 void hx_trial_free(hx_trial *trial) {

@@ -123,6 +123,10 @@ void hx_trial_expect(hx_trial *trial, hx_expectation expectation);
 void hx_trial_expect_row(hx_trial *trial, const void *where, hx_type type, int64_t count,
                          double bound);
 
+/* The same, once the case is solved, with a bound that is a share of the row's largest value. */
+void hx_trial_expect_relative(hx_trial *trial, const void *where, hx_type type, int64_t count,
+                              double share);
+
 /* Complains of whatever is wrong in the actual results. */
 void hx_trial_compare(const hx_trial *trial);
 
