@@ -169,9 +169,9 @@ typedef struct hx_feed {
 } hx_feed;
 
 /* Runs the model once over feeds for different sequences, with up to `batch` tokens between them,
- * and waits for the results. After a failure, such as HX_ERROR_FULL, every sequence is as it was,
- * with one exception: if the device or a receiver fails, a recurrent model's fed sequences are
- * emptied, since their states have moved on. */
+ * and waits for the results. After a failure, such as HX_ERROR_FULL, every sequence is as it was.
+ * The exception is a recurrent model's step that is accepted but fails on the device or in a
+ * receiver: that empties the fed sequences, whose states may have moved on. */
 HX_API hx_status hx_engine_step(hx_engine *engine, const hx_feed *feeds, int64_t count);
 
 #ifdef __cplusplus

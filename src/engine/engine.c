@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "engine/state.h"
-#include "format/format.h"
 
 enum {
     CPU_BATCH = 512,
@@ -20,20 +19,35 @@ enum {
 
 /* ---- Layout --------------------------------------------------------------------------------- */
 
-hx_step_input hx_lay_out_input(const hx_batch_shape *shape, hx_arena *arena) {
-    const int64_t table_entries = shape->sequences * hx_pages_for(shape->max_keys);
-    hx_step_input input;
+static hx_page_map lay_out_page_map(const hx_batch_shape *shape, hx_arena *arena) {
+    hx_page_map map;
+    map.slots = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
+    map.table = HX_ARENA_ARRAY(arena, int32_t, shape->sequences * hx_pages_for(shape->max_keys));
+    return map;
+}
+
+hx_step_input hx_lay_out_input(const hx_model *model, const hx_batch_shape *shape,
+                               hx_arena *arena) {
+    hx_step_input input = {0};
     input.batch.tokens = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
     input.batch.positions = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
-    input.batch.cache_slots = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
     input.batch.query_starts = HX_ARENA_ARRAY(arena, int32_t, shape->sequences + 1);
     input.batch.key_counts = HX_ARENA_ARRAY(arena, int32_t, shape->sequences);
-    input.batch.page_table = HX_ARENA_ARRAY(arena, int32_t, table_entries);
     input.batch.output_rows = HX_ARENA_ARRAY(arena, int32_t, shape->outputs);
+    input.batch.pages = lay_out_page_map(shape, arena);
+    if (model->info.window > 0) {
+        input.batch.window_pages = lay_out_page_map(shape, arena);
+    }
+    if (model->info.recurrent) {
+        input.batch.state_slots = HX_ARENA_ARRAY(arena, int32_t, shape->sequences);
+    }
     input.temperature = HX_ARENA_ARRAY(arena, float, shape->outputs);
     input.top_k = HX_ARENA_ARRAY(arena, int32_t, shape->outputs);
     input.top_p = HX_ARENA_ARRAY(arena, float, shape->outputs);
     input.min_p = HX_ARENA_ARRAY(arena, float, shape->outputs);
+    input.repetition_penalty = HX_ARENA_ARRAY(arena, float, shape->outputs);
+    input.presence_penalty = HX_ARENA_ARRAY(arena, float, shape->outputs);
+    input.frequency_penalty = HX_ARENA_ARRAY(arena, float, shape->outputs);
     input.seeds = HX_ARENA_ARRAY(arena, uint64_t, shape->outputs);
     input.offsets = HX_ARENA_ARRAY(arena, uint64_t, shape->outputs);
     return input;
@@ -54,10 +68,13 @@ static hx_exchange lay_out_exchange(const hx_model *model, const hx_engine_info 
         .outputs = plan->batch,
     };
     hx_exchange exchange = {.memory = arena->base, .input.base = arena->base};
-    hx_lay_out_input(&largest, arena);
+    hx_lay_out_input(model, &largest, arena);
     exchange.input.capacity = arena->used;
     exchange.sampled = HX_ARENA_ARRAY(arena, int32_t, logit_rows(plan));
-    exchange.logits = HX_ARENA_ARRAY(arena, float, logit_rows(plan) * model->info.vocabulary);
+    const int64_t logits = hx_padded_logits(logit_rows(plan), model->info.vocabulary);
+    exchange.logits = HX_ARENA_ARRAY(arena, float, logits);
+    exchange.biases = HX_ARENA_ARRAY(arena, float, logits);
+    exchange.history = HX_ARENA_ARRAY(arena, int32_t, logit_rows(plan) * HX_MAX_HISTORY);
     return exchange;
 }
 
@@ -81,13 +98,7 @@ static hx_status read_engine_args(const hx_engine_args *given, hx_engine_args *a
     if (args->batch == 0) {
         args->batch = args->queue->device == HX_DEVICE_CPU ? CPU_BATCH : GPU_BATCH;
     }
-    HX_REQUIRE(hx_type_is_cacheable(args->cache_type), "the cache must be F16, BF16, Q8_0 or Q4_0");
-    const int64_t head_size = args->model->info.head_size;
-    HX_REQUIRE(hx_type_bytes(args->cache_type, head_size) > 0,
-               "a %s cache needs heads of a multiple of 32 values, and this model's have %" PRId64
-               "; use --kv f16",
-               hx_type_name(args->cache_type), head_size);
-    return HX_OK;
+    return hx_check_cache_type(args->model, args->cache_type);
 }
 
 static hx_engine_info plan_for_context(const hx_engine_args *args, int64_t context) {
@@ -101,11 +112,16 @@ static hx_engine_info plan_for_context(const hx_engine_args *args, int64_t conte
         .batch = hx_min(args->batch, args->sequences * context),
         .weight_bytes = hx_weight_bytes(args->model),
     };
-    plan.cache_bytes = hx_min(plan.cache_tokens, MAX_CACHE_TOKENS) *
-                       hx_cache_token_bytes(args->model, plan.cache_type);
+    for (hx_stock_kind kind = 0; kind < HX_STOCK_KINDS; kind++) {
+        const hx_model_info *model = &args->model->info;
+        const int64_t bytes = hx_page_bytes(args->model, plan.cache_type, kind);
+        const int64_t pages = hx_stock_count(model, &plan, kind);
+        plan.cache_bytes += hx_min(pages, hx_pages_for(MAX_CACHE_TOKENS)) * bytes;
+        plan.sequence_bytes += hx_min(hx_stock_per_sequence(model, kind), pages) * bytes;
+    }
     hx_arena buffers = {0};
     lay_out_exchange(args->model, &plan, &buffers);
-    hx_lay_out_activations(args->model, plan.batch, &buffers);
+    hx_lay_out_activations(args->model, &plan, &buffers);
     plan.buffer_bytes = (int64_t)buffers.used;
     return plan;
 }
@@ -158,7 +174,8 @@ static hx_status allocate_buffers(hx_engine *engine) {
     arena.base = memory;
     engine->device = lay_out_exchange(engine->model, plan, &arena);
     hx_arena staging = {.capacity = arena.used};
-    engine->activations = hx_lay_out_activations(engine->model, plan->batch, &arena);
+    engine->activations = hx_lay_out_activations(engine->model, plan, &arena);
+    HX_TRY(hx_prepare_activations(engine->model, plan, &engine->activations, engine->queue));
 
     HX_TRY(engine->queue->backend->device->alloc_staging(engine->queue, staging.capacity, &memory));
     staging.base = memory;
@@ -173,11 +190,9 @@ static hx_status allocate_buffers(hx_engine *engine) {
 /* The weights come last, since only they take long: a shortage shows before the wait. */
 static hx_status build(hx_engine *engine) {
     const hx_engine_info *plan = &engine->plan;
-    const int64_t pages = plan->cache_tokens / HX_PAGE_TOKENS;
     HX_TRY(allocate_buffers(engine));
-    HX_TRY(
-        hx_place_cache(&engine->placement, engine->model, engine->queue, plan->cache_type, pages));
-    HX_TRY(hx_pages_init(&engine->pages, pages, plan->sequences, plan->context));
+    HX_TRY(hx_place_cache(&engine->placement, engine->model, engine->queue, plan));
+    HX_TRY(hx_pages_init(&engine->pages, &engine->model->info, plan));
     return hx_place_weights(&engine->placement, engine->model, engine->queue);
 }
 
@@ -198,6 +213,7 @@ hx_status hx_engine_create(const hx_engine_args *args, hx_engine **engine) {
     created->queue = created->launcher.queue = own.queue;
     created->plan = plan;
     created->no_graphs = own.no_graphs;
+    created->exact = own.exact;
     created->logit_rows = logit_rows(&plan);
     const hx_status status = build(created);
     if (status != HX_OK) {

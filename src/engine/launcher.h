@@ -13,6 +13,8 @@ typedef struct hx_work_shape {
     int64_t first_output; /* the logits of a batch may take several launches */
     int32_t samples;
     int32_t returns_logits;
+    int32_t has_biases;
+    int32_t history; /* a bound on the tokens that penalties fall on */
 } hx_work_shape;
 
 enum { HX_REMEMBERED_SHAPES = 32 };

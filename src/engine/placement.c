@@ -1,8 +1,12 @@
 #include "engine/placement.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
+#include "format/format.h"
 #include "kernel/backend.h"
+
+/* ---- Weights -------------------------------------------------------------------------------- */
 
 int64_t hx_weight_bytes(const hx_model *model) {
     int64_t bytes = 0;
@@ -13,7 +17,7 @@ int64_t hx_weight_bytes(const hx_model *model) {
 }
 
 static bool usable_in_place(const hx_weight *weight, const hx_queue *queue) {
-    return queue->device == HX_DEVICE_CPU && weight->piece_count == 1 &&
+    return queue->device == HX_DEVICE_CPU && !weight->recipe && weight->piece_count == 1 &&
            (uintptr_t)weight->pieces[0]->data % sizeof(float) == 0;
 }
 
@@ -27,6 +31,22 @@ static hx_status copy_weight(const hx_model *model, hx_queue *queue, const hx_we
         hx_gguf_release_pages(model->file, piece);
     }
     return HX_OK;
+}
+
+static hx_status derive_weight(const hx_model *model, hx_queue *queue, const hx_weight *weight,
+                               char *target) {
+    const int64_t count = weight->rows * weight->columns;
+    const int64_t bytes = hx_type_bytes(weight->type, count);
+    float *values = malloc((size_t)count * sizeof *values + (size_t)bytes);
+    hx_status status = values ? HX_OK : HX_FAIL(HX_ERROR_MEMORY, "no memory to rearrange a weight");
+    for (int64_t matrix = 0; status == HX_OK && matrix < weight->bytes / bytes; matrix++) {
+        weight->recipe(model, weight, matrix, values);
+        hx_encode(weight->type, values, values + count, count);
+        status = hx_copy(queue, target + matrix * bytes, values + count, (size_t)bytes);
+        status = status == HX_OK ? hx_queue_wait(queue) : status;
+    }
+    free(values);
+    return status;
 }
 
 hx_status hx_place_weights(hx_placement *placement, const hx_model *model, hx_queue *queue) {
@@ -45,37 +65,89 @@ hx_status hx_place_weights(hx_placement *placement, const hx_model *model, hx_qu
     hx_arena copies = {.base = placement->copies, .capacity = needed.used};
     for (int64_t i = 0; i < model->weight_count; i++) {
         const hx_weight *weight = &model->weights[i];
-        placement->addresses[i] = weight->pieces[0]->data;
-        if (!usable_in_place(weight, queue)) {
-            char *target = hx_arena_take(&copies, (size_t)weight->bytes);
-            placement->addresses[i] = target;
-            HX_TRY(copy_weight(model, queue, weight, target));
+        if (usable_in_place(weight, queue)) {
+            placement->addresses[i] = weight->pieces[0]->data;
+            continue;
+        }
+        char *target = hx_arena_take(&copies, (size_t)weight->bytes);
+        placement->addresses[i] = target;
+        HX_TRY((weight->recipe ? derive_weight : copy_weight)(model, queue, weight, target));
+    }
+    return HX_OK;
+}
+
+/* ---- The cache ------------------------------------------------------------------------------ */
+
+static hx_stock_kind stock_of(const hx_cache_shape *shape) {
+    if (shape->kind == HX_CACHE_RECURRENT) {
+        return HX_STOCK_STATE;
+    }
+    return shape->kind == HX_CACHE_WINDOW ? HX_STOCK_WINDOW : HX_STOCK_FULL;
+}
+
+/* A page is [K or V, heads, tokens, size]. One head's keys in it are adjacent, and a short sequence
+ * touches a single stretch of each layer's memory. */
+static hx_tensor page_layout(const hx_cache_shape *shape, hx_type type) {
+    hx_tensor view = {.type = type, .token_stride = hx_type_bytes(type, shape->head_size)};
+    view.head_stride = HX_PAGE_TOKENS * view.token_stride;
+    view.batch_stride = (shape->kind == HX_CACHE_LATENT ? 1 : 2) * shape->heads * view.head_stride +
+                        hx_round_up(shape->state_bytes, HX_ALIGNMENT);
+    return view;
+}
+
+int64_t hx_page_bytes(const hx_model *model, hx_type type, hx_stock_kind kind) {
+    int64_t bytes = 0;
+    for (int64_t layer = 0; layer < model->info.layers; layer++) {
+        const hx_cache_shape *shape = &model->layers[layer].cache;
+        bytes += stock_of(shape) == kind ? page_layout(shape, type).batch_stride : 0;
+    }
+    return bytes;
+}
+
+hx_status hx_check_cache_type(const hx_model *model, hx_type type) {
+    HX_REQUIRE(hx_type_is_cacheable(type), "the cache must be F16, BF16, Q8_0 or Q4_0");
+    for (int64_t layer = 0; layer <= model->info.layers; layer++) {
+        const bool is_layer = layer < model->info.layers;
+        const int64_t size =
+            is_layer ? model->layers[layer].cache.head_size : model->latent.kv_rank;
+        HX_REQUIRE(hx_type_bytes(type, size) >= 0,
+                   "a %s cache needs heads of a multiple of 32 values, and this model's have "
+                   "%" PRId64 "; use --kv f16",
+                   hx_type_name(type), size);
+    }
+    return HX_OK;
+}
+
+hx_status hx_place_cache(hx_placement *placement, const hx_model *model, hx_queue *queue,
+                         const hx_engine_info *plan) {
+    placement->caches = calloc((size_t)model->info.layers, sizeof *placement->caches);
+    if (!placement->caches) {
+        return HX_FAIL(HX_ERROR_MEMORY, "no memory for the cache's addresses");
+    }
+    for (int64_t layer = 0; layer < model->info.layers; layer++) {
+        const hx_cache_shape *shape = &model->layers[layer].cache;
+        const int64_t pages = hx_stock_count(&model->info, plan, stock_of(shape));
+        hx_layer_cache *cache = &placement->caches[layer];
+        cache->k = page_layout(shape, plan->cache_type);
+        if (shape->kind != HX_CACHE_NONE) {
+            HX_TRY(hx_alloc(queue, (size_t)(pages * cache->k.batch_stride), &cache->k.data));
+        }
+        if (shape->kind == HX_CACHE_FULL || shape->kind == HX_CACHE_WINDOW) {
+            cache->v = cache->k;
+            cache->v.data = (char *)cache->k.data + cache->k.batch_stride / 2;
         }
     }
     return HX_OK;
 }
 
-int64_t hx_cache_token_bytes(const hx_model *model, hx_type type) {
-    const hx_model_info *info = &model->info;
-    return info->layers * 2 * info->kv_heads * hx_type_bytes(type, info->head_size);
-}
-
-/* A layer's cache is [pages, K or V, heads, tokens, size]. One head's keys in a page are adjacent,
- * and a short sequence touches a single stretch of each layer's memory. */
-hx_status hx_place_cache(hx_placement *placement, const hx_model *model, hx_queue *queue,
-                         hx_type type, int64_t pages) {
-    const hx_model_info *info = &model->info;
-    placement->caches = calloc((size_t)info->layers, sizeof *placement->caches);
-    if (!placement->caches) {
-        return HX_FAIL(HX_ERROR_MEMORY, "no memory for the cache's addresses");
-    }
-    hx_tensor view = {.type = type, .token_stride = hx_type_bytes(type, info->head_size)};
-    view.head_stride = HX_PAGE_TOKENS * view.token_stride;
-    view.batch_stride = 2 * info->kv_heads * view.head_stride;
-    for (int64_t layer = 0; layer < info->layers; layer++) {
-        HX_TRY(hx_alloc(queue, (size_t)(pages * view.batch_stride), &view.data));
-        placement->caches[layer] = (hx_layer_cache){.k = view, .v = view};
-        placement->caches[layer].v.data = (char *)view.data + view.batch_stride / 2;
+hx_status hx_copy_page(const hx_placement *placement, const hx_model *model, hx_queue *queue,
+                       hx_stock_kind kind, int32_t target, int32_t source) {
+    for (int64_t layer = 0; layer < model->info.layers; layer++) {
+        const hx_tensor *pages = &placement->caches[layer].k;
+        if (pages->data && stock_of(&model->layers[layer].cache) == kind) {
+            HX_TRY(hx_copy(queue, hx_tensor_head(pages, target, 0, 0),
+                           hx_tensor_head(pages, source, 0, 0), (size_t)pages->batch_stride));
+        }
     }
     return HX_OK;
 }

@@ -2,7 +2,7 @@
 #ifndef HX_ENGINE_PLACEMENT_H
 #define HX_ENGINE_PLACEMENT_H
 
-#include "model/pass.h"
+#include "engine/pages.h"
 
 typedef struct hx_placement {
     const void **addresses; /* of the weights, by index */
@@ -13,13 +13,20 @@ typedef struct hx_placement {
 /* The size of the weights when all are copied. */
 int64_t hx_weight_bytes(const hx_model *model);
 
-/* The size of one token's keys and values, over all layers. */
-int64_t hx_cache_token_bytes(const hx_model *model, hx_type type);
+/* The size of one page of a kind, over all layers. */
+int64_t hx_page_bytes(const hx_model *model, hx_type type, hx_stock_kind kind);
+
+/* Refuses a type whose blocks don't divide some layer's heads. */
+hx_status hx_check_cache_type(const hx_model *model, hx_type type);
 
 /* These fill a zeroed placement. Free it also after a failure. */
 hx_status hx_place_weights(hx_placement *placement, const hx_model *model, hx_queue *queue);
 hx_status hx_place_cache(hx_placement *placement, const hx_model *model, hx_queue *queue,
-                         hx_type type, int64_t pages);
+                         const hx_engine_info *plan);
 void hx_placement_free(hx_placement *placement, const hx_model *model, hx_queue *queue);
+
+/* Enqueues the copy in every layer of that kind. */
+hx_status hx_copy_page(const hx_placement *placement, const hx_model *model, hx_queue *queue,
+                       hx_stock_kind kind, int32_t target, int32_t source);
 
 #endif

@@ -14,11 +14,21 @@ typedef struct hx_step_input {
     int32_t *top_k;
     float *top_p;
     float *min_p;
+    float *repetition_penalty;
+    float *presence_penalty;
+    float *frequency_penalty;
     uint64_t *seeds;
     uint64_t *offsets;
 } hx_step_input;
 
-hx_step_input hx_lay_out_input(const hx_batch_shape *shape, hx_arena *arena);
+hx_step_input hx_lay_out_input(const hx_model *model, const hx_batch_shape *shape, hx_arena *arena);
+
+/* Biases are added to the logits in pieces, so that a few long rows spread over a device. */
+enum { HX_LOGIT_PIECE = 512 };
+
+static inline int64_t hx_padded_logits(int64_t rows, int64_t vocabulary) {
+    return hx_round_up(rows * vocabulary, HX_LOGIT_PIECE);
+}
 
 /* The memory that one side keeps for what crosses to or from the other. */
 typedef struct hx_exchange {
@@ -26,6 +36,8 @@ typedef struct hx_exchange {
     hx_arena input;   /* with room for the largest step */
     int32_t *sampled; /* [logit_rows] */
     float *logits;    /* [logit_rows, vocabulary] */
+    float *biases;    /* likewise */
+    int32_t *history; /* [logit_rows, HX_MAX_HISTORY] */
 } hx_exchange;
 
 /* Where an output's results go. */
@@ -40,6 +52,7 @@ struct hx_engine {
     hx_queue *queue;
     hx_engine_info plan;
     bool no_graphs;
+    bool exact;
     hx_profile *profile; /* while stages are timed */
     int64_t logit_rows;  /* how many are held at once */
 
@@ -55,5 +68,23 @@ struct hx_engine {
     bool *is_fed;       /* [sequences] */
     hx_output *outputs; /* [batch] */
 };
+
+hx_status hx_check_sequence(const hx_engine *engine, int64_t sequence);
+
+/* Gives each fed sequence its new length, and pages of its own to write to. After a failure, all
+ * have the lengths that they had. */
+hx_status hx_grow_sequences(hx_engine *engine, const hx_feed *feeds, int64_t count);
+
+/* ---- Draws, in the order of a step ---------------------------------------------------------- */
+
+hx_status hx_check_draw(const hx_feed *feed, int64_t vocabulary);
+void hx_shape_draw(const hx_feed *feed, hx_work_shape *shape);
+void hx_write_draw(const hx_output *output, uint64_t position, const hx_step_input *input,
+                   int64_t index);
+
+/* For each launch: stages its histories and biases, and enqueues what changes its logits. */
+void hx_write_draw_rows(const hx_engine *engine, const hx_work_shape *shape, int64_t rows);
+hx_status hx_enqueue_draws(const hx_engine *engine, const hx_work_shape *shape,
+                           const hx_step_input *input, int64_t rows);
 
 #endif

@@ -15,29 +15,6 @@ typedef struct step {
     hx_work_shape shape;
 } step;
 
-/* ---- Sequences ------------------------------------------------------------------------------ */
-
-static hx_status check_sequence(const hx_engine *engine, int64_t sequence) {
-    HX_REQUIRE(engine, "the engine is NULL");
-    HX_REQUIRE(sequence >= 0 && sequence < engine->plan.sequences,
-               "there is no sequence %" PRId64 "; the engine has %" PRId64, sequence,
-               engine->plan.sequences);
-    return HX_OK;
-}
-
-int64_t hx_sequence_length(const hx_engine *engine, int64_t sequence) {
-    return check_sequence(engine, sequence) == HX_OK ? engine->pages.lengths[sequence] : -1;
-}
-
-hx_status hx_sequence_truncate(hx_engine *engine, int64_t sequence, int64_t length) {
-    HX_TRY(check_sequence(engine, sequence));
-    HX_REQUIRE(length >= 0 && length <= engine->pages.lengths[sequence],
-               "sequence %" PRId64 " has %" PRId64 " tokens, and can't be cut to %" PRId64,
-               sequence, engine->pages.lengths[sequence], length);
-    hx_pages_resize(&engine->pages, sequence, length);
-    return HX_OK;
-}
-
 void hx_engine_set_profile(hx_engine *engine, hx_profile *profile) {
     engine->profile = profile;
     hx_launcher_drop_graphs(&engine->launcher);
@@ -47,7 +24,7 @@ void hx_engine_set_profile(hx_engine *engine, hx_profile *profile) {
 
 static hx_status check_feed(const hx_engine *engine, const hx_feed *feed) {
     const int64_t vocabulary = engine->model->info.vocabulary;
-    HX_TRY(check_sequence(engine, feed->sequence));
+    HX_TRY(hx_check_sequence(engine, feed->sequence));
     HX_REQUIRE(!engine->is_fed[feed->sequence], "sequence %" PRId64 " is fed twice in one step",
                feed->sequence);
     HX_REQUIRE(feed->tokens && feed->count > 0, "a feed needs at least one token");
@@ -66,11 +43,7 @@ static hx_status check_feed(const hx_engine *engine, const hx_feed *feed) {
                "logit_rows is %" PRId64 "; it must be from 0 to the count of tokens",
                feed->logit_rows);
     HX_REQUIRE(feed->logit_rows == 0 || feed->receive_logits, "logit_rows needs receive_logits");
-    HX_REQUIRE(feed->temperature >= 0 && feed->temperature <= 1e6F && feed->top_k >= 0,
-               "temperature must be from 0 to 1e6, and top_k not negative");
-    HX_REQUIRE(feed->top_p >= 0 && feed->top_p <= 1 && feed->min_p >= 0 && feed->min_p <= 1,
-               "top_p and min_p must be from 0 to 1");
-    return HX_OK;
+    return hx_check_draw(feed, vocabulary);
 }
 
 /* The caller's array has the stride of the caller's version of the struct. */
@@ -86,24 +59,6 @@ static hx_status read_feeds(hx_engine *engine, const hx_feed *feeds, int64_t cou
         HX_TRY(check_feed(engine, feed));
         engine->is_fed[feed->sequence] = true;
         given += feed->size;
-    }
-    return HX_OK;
-}
-
-static hx_status check_room(const hx_engine *engine, const hx_batch_shape *shape) {
-    HX_REQUIRE(shape->tokens <= engine->plan.batch,
-               "a step got %" PRId64 " tokens, and the engine's batch is %" PRId64, shape->tokens,
-               engine->plan.batch);
-    int64_t needed = 0;
-    for (const hx_feed *feed = engine->feeds; feed < engine->feeds + shape->sequences; feed++) {
-        const int64_t length = engine->pages.lengths[feed->sequence];
-        needed += hx_pages_for(length + feed->count) - hx_pages_for(length);
-    }
-    if (needed > engine->pages.free_count) {
-        return HX_FAIL(HX_ERROR_FULL,
-                       "the step needs %" PRId64 " more pages of the cache, and %" PRId64
-                       " are free; truncate a sequence",
-                       needed, engine->pages.free_count);
     }
     return HX_OK;
 }
@@ -138,7 +93,7 @@ static hx_work_shape shape_of_feeds(const hx_engine *engine, int64_t count) {
         batch->max_queries = hx_max(batch->max_queries, feed->count);
         batch->max_keys = hx_max(batch->max_keys, keys);
         batch->outputs += outputs_of(feed);
-        shape.samples |= feed->sampled != NULL;
+        hx_shape_draw(feed, &shape);
         shape.returns_logits |= feed->logit_rows > 0;
     }
     batch->max_keys = bound_on_keys(engine, batch);
@@ -147,23 +102,36 @@ static hx_work_shape shape_of_feeds(const hx_engine *engine, int64_t count) {
 
 /* ---- Input ---------------------------------------------------------------------------------- */
 
+static void write_pages(const step *s, const hx_batch *batch, int64_t index, hx_stock_kind kind,
+                        const hx_page_map *map) {
+    const int32_t *pages = hx_pages_of(&s->engine->pages, kind, s->engine->feeds[index].sequence);
+    for (int64_t i = batch->query_starts[index]; i < batch->query_starts[index + 1]; i++) {
+        const int32_t position = batch->positions[i];
+        map->slots[i] =
+            pages[position / HX_PAGE_TOKENS] * HX_PAGE_TOKENS + position % HX_PAGE_TOKENS;
+    }
+    memcpy(map->table + index * hx_pages_for(s->shape.batch.max_keys), pages,
+           (size_t)hx_pages_for(batch->key_counts[index]) * sizeof *pages);
+}
+
 /* The sequence has already grown by the feed's tokens. */
 static void write_tokens(const step *s, const hx_batch *batch, int64_t index) {
     const hx_feed *feed = &s->engine->feeds[index];
-    const int32_t *pages = hx_pages_of(&s->engine->pages, feed->sequence);
     const int64_t length = s->engine->pages.lengths[feed->sequence];
     const int64_t start = batch->query_starts[index];
     for (int64_t i = 0; i < feed->count; i++) {
-        const int32_t position = (int32_t)(length - feed->count + i);
         batch->tokens[start + i] = feed->tokens[i];
-        batch->positions[start + i] = position;
-        batch->cache_slots[start + i] =
-            pages[position / HX_PAGE_TOKENS] * HX_PAGE_TOKENS + position % HX_PAGE_TOKENS;
+        batch->positions[start + i] = (int32_t)(length - feed->count + i);
     }
     batch->query_starts[index + 1] = (int32_t)(start + feed->count);
     batch->key_counts[index] = (int32_t)length;
-    memcpy(batch->page_table + index * hx_pages_for(s->shape.batch.max_keys), pages,
-           (size_t)hx_pages_for(length) * sizeof *pages);
+    write_pages(s, batch, index, HX_STOCK_FULL, &batch->pages);
+    if (batch->window_pages.table) {
+        write_pages(s, batch, index, HX_STOCK_WINDOW, &batch->window_pages);
+    }
+    if (batch->state_slots) {
+        batch->state_slots[index] = *hx_pages_of(&s->engine->pages, HX_STOCK_STATE, feed->sequence);
+    }
 }
 
 static void write_outputs(const step *s, const hx_step_input *input, int64_t index, int64_t first) {
@@ -173,18 +141,13 @@ static void write_outputs(const step *s, const hx_step_input *input, int64_t ind
         const bool sampled = feed->sampled && i == end - 1;
         s->engine->outputs[i] = (hx_output){feed, sampled, feed->logit_rows > 0};
         input->batch.output_rows[i] = input->batch.query_starts[index + 1] - (int32_t)(end - i);
-        input->temperature[i] = sampled ? feed->temperature : 0;
-        input->top_k[i] = feed->top_k;
-        input->top_p[i] = feed->top_p == 0 ? 1 : feed->top_p;
-        input->min_p[i] = feed->min_p;
-        input->seeds[i] = feed->seed;
-        input->offsets[i] = (uint64_t)input->batch.key_counts[index];
+        hx_write_draw(&s->engine->outputs[i], (uint64_t)input->batch.key_counts[index], input, i);
     }
 }
 
 static void write_input(const step *s) {
     hx_arena arena = s->engine->host.input;
-    const hx_step_input input = hx_lay_out_input(&s->shape.batch, &arena);
+    const hx_step_input input = hx_lay_out_input(s->engine->model, &s->shape.batch, &arena);
     memset(arena.base, 0, arena.used);
     int64_t outputs = 0;
     for (int64_t i = 0; i < s->shape.batch.sequences; i++) {
@@ -200,35 +163,14 @@ static int64_t outputs_in_launch(const step *s) {
     return hx_min(s->shape.batch.outputs - s->shape.first_output, s->engine->logit_rows);
 }
 
-static hx_status enqueue_sampling(const step *s, const hx_step_input *input) {
+static int64_t keys_within(const step *s, int64_t window) {
     const hx_engine *engine = s->engine;
-    const int64_t first = s->shape.first_output;
-    const hx_sample_logits_args args = {
-        .size = sizeof args,
-        .logits = engine->device.logits,
-        .rows = outputs_in_launch(s),
-        .vocabulary = engine->model->info.vocabulary,
-        .temperature = input->temperature + first,
-        .top_k = input->top_k + first,
-        .top_p = input->top_p + first,
-        .min_p = input->min_p + first,
-        .random = {.row_seeds = input->seeds + first, .row_offsets = input->offsets + first},
-        .tokens = engine->device.sampled,
-    };
-    hx_profile_mark(engine->profile, "sampling", 0);
-    HX_TRY(hx_sample_logits(engine->queue, &args));
-    return hx_copy(engine->queue, engine->host.sampled, engine->device.sampled,
-                   (size_t)args.rows * sizeof(int32_t));
-}
-
-static double cache_bytes_in_layer(const step *s) {
-    const hx_engine *engine = s->engine;
-    int64_t tokens = 0;
-    for (int64_t i = 0; i < s->shape.batch.sequences; i++) {
-        tokens += engine->pages.lengths[engine->feeds[i].sequence];
+    int64_t keys = 0;
+    for (const hx_feed *feed = engine->feeds; feed < engine->feeds + s->shape.batch.sequences;
+         feed++) {
+        keys += hx_min(engine->pages.lengths[feed->sequence], window + feed->count - 1);
     }
-    return (double)(tokens * hx_cache_token_bytes(engine->model, engine->plan.cache_type)) /
-           (double)engine->model->info.layers;
+    return keys;
 }
 
 /* Depends on the step's shape alone, so that a graph of it serves any step of that shape. */
@@ -236,17 +178,20 @@ static hx_status enqueue(void *context) {
     const step *s = context;
     const hx_engine *engine = s->engine;
     hx_arena arena = engine->device.input;
-    const hx_step_input input = hx_lay_out_input(&s->shape.batch, &arena);
+    const hx_step_input input = hx_lay_out_input(s->engine->model, &s->shape.batch, &arena);
     hx_pass pass = {
         .model = engine->model,
         .queue = engine->queue,
         .addresses = engine->placement.addresses,
         .caches = engine->placement.caches,
+        .cache_pages = engine->pages.stocks[HX_STOCK_FULL].count,
         .activations = engine->activations,
         .shape = s->shape.batch,
         .batch = input.batch,
+        .exact = engine->exact,
         .profile = engine->profile,
-        .cache_bytes = cache_bytes_in_layer(s),
+        .keys = keys_within(s, engine->plan.context),
+        .window_keys = keys_within(s, engine->model->info.window),
     };
     HX_TRY(hx_profile_begin(engine->profile));
     if (s->shape.first_output == 0) {
@@ -255,13 +200,14 @@ static hx_status enqueue(void *context) {
     }
     const int64_t rows = outputs_in_launch(s);
     HX_TRY(hx_model_logits(&pass, s->shape.first_output, rows, engine->device.logits));
-    if (s->shape.samples) {
-        HX_TRY(enqueue_sampling(s, &input));
+    if (s->shape.returns_logits) { /* before the biases go in */
+        HX_TRY(hx_copy(engine->queue, engine->host.logits, engine->device.logits,
+                       (size_t)(rows * engine->model->info.vocabulary) * sizeof(float)));
     }
-    HX_TRY(hx_profile_end(engine->profile));
-    const int64_t values = s->shape.returns_logits ? rows * engine->model->info.vocabulary : 0;
-    return hx_copy(engine->queue, engine->host.logits, engine->device.logits,
-                   (size_t)values * sizeof(float));
+    if (s->shape.samples) {
+        HX_TRY(hx_enqueue_draws(engine, &s->shape, &input, rows));
+    }
+    return hx_profile_end(engine->profile);
 }
 
 static hx_status deliver(const step *s) {
@@ -284,6 +230,7 @@ static hx_status run(step *s) {
     const bool wants_graph = !engine->no_graphs && suits_graph(engine, &s->shape.batch);
     write_input(s);
     do {
+        hx_write_draw_rows(engine, &s->shape, outputs_in_launch(s));
         HX_TRY(hx_launch(&engine->launcher, &(hx_work){s->shape, wants_graph, enqueue, s}));
         if (engine->profile) {
             hx_profile_collect(engine->profile);
@@ -295,10 +242,18 @@ static hx_status run(step *s) {
     return HX_OK;
 }
 
-static void move_lengths(hx_engine *engine, int64_t count, int64_t direction) {
-    for (const hx_feed *feed = engine->feeds; feed < engine->feeds + count; feed++) {
-        const int64_t length = engine->pages.lengths[feed->sequence];
-        hx_pages_resize(&engine->pages, feed->sequence, length + direction * feed->count);
+/* A window slides only once a step has succeeded, so that a failed one can be taken back. */
+static void settle_sequences(const step *s, hx_status status) {
+    hx_pages *pages = &s->engine->pages;
+    const bool is_lost = s->engine->model->info.recurrent;
+    for (int64_t i = 0; i < s->shape.batch.sequences; i++) {
+        const hx_feed *feed = &s->engine->feeds[i];
+        if (status == HX_OK) {
+            hx_pages_slide(pages, feed->sequence);
+        } else {
+            const int64_t before = pages->lengths[feed->sequence] - feed->count;
+            hx_pages_resize(pages, feed->sequence, is_lost ? 0 : before);
+        }
     }
 }
 
@@ -309,11 +264,11 @@ hx_status hx_engine_step(hx_engine *engine, const hx_feed *feeds, int64_t count)
     }
     HX_TRY(read_feeds(engine, feeds, count));
     step s = {engine, shape_of_feeds(engine, count)};
-    HX_TRY(check_room(engine, &s.shape.batch));
-    move_lengths(engine, count, 1);
+    HX_REQUIRE(s.shape.batch.tokens <= engine->plan.batch,
+               "a step got %" PRId64 " tokens, and the engine's batch is %" PRId64,
+               s.shape.batch.tokens, engine->plan.batch);
+    HX_TRY(hx_grow_sequences(engine, engine->feeds, count));
     const hx_status status = run(&s);
-    if (status != HX_OK) {
-        move_lengths(engine, count, -1);
-    }
+    settle_sequences(&s, status);
     return status;
 }

@@ -14,8 +14,8 @@ static void read_keys(hx_loader *loader) {
 }
 
 static void load_layer(hx_loader *loader, hx_layer *layer) {
-    hx_load_attention(loader, &layer->attention);
-    hx_load_experts(loader, &layer->feed_forward);
+    hx_load_attention(loader, layer);
+    hx_load_experts(loader, &layer->feed_forward, "ffn_norm");
 }
 
 static void run_layer(hx_pass *pass, const hx_layer *layer) {

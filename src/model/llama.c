@@ -12,11 +12,11 @@ static void read_keys(hx_loader *loader) {
 }
 
 static void load_layer(hx_loader *loader, hx_layer *layer) {
-    hx_load_attention(loader, &layer->attention);
+    hx_load_attention(loader, layer);
     if (loader->model->info.experts > 0) {
-        hx_load_experts(loader, &layer->feed_forward);
+        hx_load_experts(loader, &layer->feed_forward, "ffn_norm");
     } else {
-        hx_load_feed_forward(loader, &layer->feed_forward);
+        hx_load_feed_forward(loader, &layer->feed_forward, "ffn_norm");
     }
 }
 

@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "format/format.h"
+
 typedef struct full_name {
     char text[HX_GGUF_NAME_CAPACITY];
 } full_name;
@@ -65,23 +67,40 @@ hx_gguf_text hx_key_text(hx_loader *loader, const char *key, const char *fallbac
     return value;
 }
 
-/* ---- Tensors -------------------------------------------------------------------------------- */
+int64_t hx_layer_key_int(hx_loader *loader, const char *key, int64_t fallback, int64_t low,
+                         int64_t high) {
+    const full_name name = key_name(loader, key);
+    if (loader->status != HX_OK || !hx_gguf_has(loader->model->file, name.text)) {
+        return hx_key_int(loader, key, fallback, low, high);
+    }
+    int32_t values[HX_MAX_LAYERS] = {0};
+    loader->status =
+        hx_gguf_get_ints(loader->model->file, name.text, HX_GGUF_REQUIRED, loader->blocks, values);
+    const int64_t value = values[loader->layer];
+    hx_key_check(loader, value >= low && value <= high, key,
+                 "is %" PRId64 " in layer %" PRId64 "; it must be from %" PRId64 " to %" PRId64,
+                 value, loader->layer, low, high);
+    return loader->status == HX_OK ? value : low;
+}
 
-/* The row length first. Dimensions after the last have no `keys`. */
-typedef struct tensor_shape {
-    hx_extent extents[HX_GGUF_MAX_DIMS];
-} tensor_shape;
+/* ---- Tensors -------------------------------------------------------------------------------- */
 
 hx_extent hx_model_width(const hx_loader *loader) {
     return (hx_extent){loader->model->info.width, "embedding_length"};
 }
 
+hx_extent hx_model_vocabulary(const hx_loader *loader) {
+    return (hx_extent){loader->model->info.vocabulary,
+                       "vocab_size (by default the rows of token_embd.weight)"};
+}
+
 static full_name tensor_name(const hx_loader *loader, const char *name, const char *suffix) {
     full_name full;
+    const char *dot = suffix[0] ? "." : "";
     if (loader->layer < 0) {
-        snprintf(full.text, sizeof full.text, "%.64s.%.32s", name, suffix);
+        snprintf(full.text, sizeof full.text, "%.64s%s%.32s", name, dot, suffix);
     } else {
-        snprintf(full.text, sizeof full.text, "blk.%d.%.64s.%.32s", (int)loader->layer, name,
+        snprintf(full.text, sizeof full.text, "blk.%d.%.64s%s%.32s", (int)loader->layer, name, dot,
                  suffix);
     }
     return full;
@@ -94,7 +113,7 @@ const hx_gguf_tensor *hx_peek_tensor(const hx_loader *loader, const char *name,
 }
 
 static hx_status check_shape(const hx_loader *loader, const hx_gguf_tensor *tensor,
-                             const tensor_shape *shape) {
+                             const hx_shape *shape) {
     for (int dim = 0; dim < HX_GGUF_MAX_DIMS; dim++) {
         const hx_extent extent = shape->extents[dim];
         if (!extent.keys && tensor->shape[dim] != 1) {
@@ -120,12 +139,17 @@ static hx_status report_missing(const hx_loader *loader, const char *name, const
     return HX_FAIL(HX_ERROR_DATA,
                    "tensor %s is missing, though %s.block_count is %" PRId64
                    " and %s.expert_count is %" PRId64,
-                   full.text, info->architecture, info->layers, info->architecture, info->experts);
+                   full.text, info->architecture, loader->blocks, info->architecture,
+                   info->experts);
+}
+
+static void mark_taken(const hx_loader *loader, const hx_gguf_tensor *tensor) {
+    loader->is_taken[tensor - hx_gguf_tensor_at(loader->model->file, 0)] = true;
 }
 
 /* Appends a tensor to the model's pieces. None is taken twice, so there is always room. */
 static const hx_gguf_tensor *take_piece(hx_loader *loader, const char *name, const char *suffix,
-                                        const tensor_shape *shape) {
+                                        const hx_shape *shape) {
     if (loader->status != HX_OK) {
         return NULL;
     }
@@ -135,8 +159,16 @@ static const hx_gguf_tensor *take_piece(hx_loader *loader, const char *name, con
     if (loader->status != HX_OK) {
         return NULL;
     }
+    mark_taken(loader, tensor);
     loader->model->pieces[loader->model->piece_count++] = tensor;
     return tensor;
+}
+
+static const hx_weight *add_weight(hx_model *model, hx_weight weight) {
+    weight.index = model->weight_count++;
+    weight.pieces = model->pieces + model->piece_count - weight.piece_count;
+    model->weights[weight.index] = weight;
+    return &model->weights[weight.index];
 }
 
 /* Makes a weight of the last `count` pieces. */
@@ -153,43 +185,46 @@ static const hx_weight *join_pieces(hx_loader *loader, int64_t count, hx_weight_
             return NULL;
         }
     }
-    model->weights[model->weight_count] = (hx_weight){
-        .index = model->weight_count,
-        .type = pieces[0]->type,
-        .columns = pieces[0]->shape[0],
-        .rows = pieces[0]->shape[1],
-        .bytes = pieces[0]->bytes * count,
-        .use = use,
-        .pieces = pieces,
-        .piece_count = count,
-    };
-    return &model->weights[model->weight_count++];
+    return add_weight(model, (hx_weight){
+                                 .type = pieces[0]->type,
+                                 .columns = pieces[0]->shape[0],
+                                 .rows = pieces[0]->shape[1],
+                                 .bytes = pieces[0]->bytes * count,
+                                 .use = use,
+                                 .piece_count = count,
+                             });
 }
 
 static const hx_weight *load_floats(hx_loader *loader, const char *name, const char *suffix,
-                                    hx_extent length) {
-    const hx_gguf_tensor *tensor = take_piece(loader, name, suffix, &(tensor_shape){{length}});
+                                    const hx_shape *shape, hx_weight_use use) {
+    const hx_gguf_tensor *tensor = take_piece(loader, name, suffix, shape);
     if (tensor && tensor->type != HX_F32) {
         loader->status = HX_FAIL(HX_ERROR_DATA, "tensor %s is %s; it must be F32", tensor->name,
                                  hx_type_name(tensor->type));
     }
-    return join_pieces(loader, 1, HX_USE_ALL);
+    return join_pieces(loader, 1, use);
+}
+
+const hx_weight *hx_load_floats(hx_loader *loader, const char *name, const char *suffix,
+                                hx_shape shape) {
+    return load_floats(loader, name, suffix, &shape, HX_USE_ALL);
 }
 
 const hx_weight *hx_load_vector(hx_loader *loader, const char *name, hx_extent length) {
-    return load_floats(loader, name, "weight", length);
+    return hx_load_floats(loader, name, "weight", (hx_shape){{length}});
 }
 
-const hx_weight *hx_load_table(hx_loader *loader, const char *name, hx_extent columns,
-                               hx_extent rows, hx_weight_use use) {
-    take_piece(loader, name, "weight", &(tensor_shape){{columns, rows}});
+const hx_weight *hx_load_weight(hx_loader *loader, const char *name, hx_shape shape,
+                                hx_weight_use use) {
+    take_piece(loader, name, "weight", &shape);
     return join_pieces(loader, 1, use);
 }
 
 hx_linear hx_load_linear(hx_loader *loader, const char *name, hx_extent columns, hx_extent rows) {
-    hx_linear linear = {.weight = hx_load_table(loader, name, columns, rows, HX_USE_ALL)};
+    hx_linear linear = {0};
+    linear.weight = hx_load_weight(loader, name, (hx_shape){{columns, rows}}, HX_USE_ALL);
     if (hx_peek_tensor(loader, name, "bias")) {
-        linear.bias = load_floats(loader, name, "bias", rows);
+        linear.bias = hx_load_floats(loader, name, "bias", (hx_shape){{rows}});
     }
     return linear;
 }
@@ -198,36 +233,80 @@ hx_linear hx_load_expert_linear(hx_loader *loader, const char *name, hx_extent c
                                 hx_extent rows) {
     const hx_extent experts = {loader->model->info.experts, "expert_count"};
     char word[64];
-    if (!hx_peek_tensor(loader, name, "0.weight")) {
-        snprintf(word, sizeof word, "%s_exps", name);
-        take_piece(loader, word, "weight", &(tensor_shape){{columns, rows, experts}});
-        return (hx_linear){.weight = join_pieces(loader, 1, HX_USE_SOME_EXPERTS)};
+    if (hx_peek_tensor(loader, name, "0.weight")) {
+        for (int64_t expert = 0; expert < experts.length; expert++) {
+            snprintf(word, sizeof word, "%" PRId64 ".weight", expert);
+            take_piece(loader, name, word, &(hx_shape){{columns, rows}});
+        }
+        return (hx_linear){.weight = join_pieces(loader, experts.length, HX_USE_SOME_EXPERTS)};
     }
-    for (int64_t expert = 0; expert < experts.length; expert++) {
-        snprintf(word, sizeof word, "%" PRId64 ".weight", expert);
-        take_piece(loader, name, word, &(tensor_shape){{columns, rows}});
+    snprintf(word, sizeof word, "%s_exps", name);
+    hx_linear linear = {0};
+    linear.weight =
+        hx_load_weight(loader, word, (hx_shape){{columns, rows, experts}}, HX_USE_SOME_EXPERTS);
+    if (hx_peek_tensor(loader, word, "bias")) {
+        linear.bias =
+            load_floats(loader, word, "bias", &(hx_shape){{rows, experts}}, HX_USE_SOME_EXPERTS);
     }
-    return (hx_linear){.weight = join_pieces(loader, experts.length, HX_USE_SOME_EXPERTS)};
+    return linear;
 }
 
-static int compare_names(const void *a, const void *b) {
-    return strcmp((*(const hx_gguf_tensor *const *)a)->name,
-                  (*(const hx_gguf_tensor *const *)b)->name);
+/* ---- Derived weights ------------------------------------------------------------------------ */
+
+void hx_load_ingredient(hx_loader *loader, const char *name, hx_shape shape) {
+    take_piece(loader, name, "weight", &shape);
+}
+
+const hx_weight *hx_derive_weight(hx_loader *loader, hx_weight form, int64_t count) {
+    if (loader->status != HX_OK) {
+        return NULL;
+    }
+    form.bytes = count * form.rows * hx_type_bytes(form.type, form.columns);
+    return add_weight(loader->model, form);
+}
+
+hx_type hx_derived_type(const hx_loader *loader, int64_t columns) {
+    const hx_model *model = loader->model;
+    const hx_type own = loader->status == HX_OK ? model->pieces[model->piece_count - 1]->type : 0;
+    if (hx_type_is_float(own)) {
+        return own;
+    }
+    return hx_type_bytes(HX_Q8_0, columns) > 0 ? HX_Q8_0 : HX_F16;
+}
+
+/* ---- What is left over ---------------------------------------------------------------------- */
+
+void hx_ignore_tensor(hx_loader *loader, const char *name) {
+    const hx_gguf_tensor *tensor = hx_peek_tensor(loader, name, "weight");
+    if (tensor) {
+        mark_taken(loader, tensor);
+    }
+}
+
+static bool starts_with(const char *text, const char *start) {
+    return strncmp(text, start, strlen(start)) == 0;
+}
+
+static bool is_beside_text(const hx_loader *loader, const char *name) {
+    static const char *const PREFIXES[] = {"v.", "a.", "mm.", "mtp."};
+    for (size_t i = 0; i < HX_COUNT_OF(PREFIXES); i++) {
+        if (starts_with(name, PREFIXES[i])) {
+            return true;
+        }
+    }
+    const long block = starts_with(name, "blk.") ? strtol(name + strlen("blk."), NULL, 10) : -1;
+    return block >= loader->model->info.layers && block < loader->blocks;
 }
 
 void hx_check_all_loaded(hx_loader *loader) {
-    hx_model *model = loader->model;
-    if (loader->status != HX_OK || model->piece_count == hx_gguf_tensor_count(model->file)) {
-        return;
+    const hx_model *model = loader->model;
+    for (int64_t i = 0; loader->status == HX_OK && i < hx_gguf_tensor_count(model->file); i++) {
+        const char *name = hx_gguf_tensor_at(model->file, i)->name;
+        if (!loader->is_taken[i] && !is_beside_text(loader, name)) {
+            loader->status =
+                HX_FAIL(HX_ERROR_DATA,
+                        "tensor %s has no place in a %s model whose %s.block_count is %" PRId64,
+                        name, model->info.architecture, model->info.architecture, loader->blocks);
+        }
     }
-    /* The model is given up, so its pieces may be put in the file's order to find the odd one. */
-    qsort(model->pieces, (size_t)model->piece_count, sizeof(hx_gguf_tensor *), compare_names);
-    int64_t i = 0;
-    while (i < model->piece_count && model->pieces[i] == hx_gguf_tensor_at(model->file, i)) {
-        i++;
-    }
-    loader->status = HX_FAIL(
-        HX_ERROR_DATA, "tensor %s has no place in a %s model whose %s.block_count is %" PRId64,
-        hx_gguf_tensor_at(model->file, i)->name, model->info.architecture, model->info.architecture,
-        model->info.layers);
 }

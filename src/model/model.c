@@ -1,28 +1,29 @@
 /* Opens a model: finds its architecture, and loads what all architectures have in common. */
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "model/blocks.h"
 #include "text/tokenizer.h"
 
-enum { MAX_LAYERS = 1024, MAX_VOCABULARY = 1 << 24 };
+enum { MAX_VOCABULARY = 1 << 24 };
 
 static hx_status find_architecture(hx_model *model) {
 #define ADDRESS(name) &hx_##name,
-#define SPELLING(name) " " #name
     static const hx_architecture *const KNOWN[] = {HX_ARCHITECTURES(ADDRESS) NULL};
     hx_gguf_text name = {0};
     HX_TRY(hx_gguf_get_text(model->file, "general.architecture", HX_GGUF_REQUIRED, &name));
+    char names[256] = "";
     for (const hx_architecture *const *known = KNOWN; *known; known++) {
         if (hx_gguf_text_is(name, (*known)->name)) {
             model->architecture = *known;
             model->info.architecture = (*known)->name;
             return HX_OK;
         }
+        snprintf(names + strlen(names), sizeof names - strlen(names), " %s", (*known)->name);
     }
-    return HX_FAIL(HX_ERROR_UNSUPPORTED,
-                   "general.architecture is \"%.*s\"; hexpert runs:" HX_ARCHITECTURES(SPELLING),
-                   HX_GGUF_TEXT_ARGS(name));
+    return HX_FAIL(HX_ERROR_UNSUPPORTED, "general.architecture is \"%.*s\"; hexpert runs:%s",
+                   HX_GGUF_TEXT_ARGS(name), names);
 }
 
 static hx_status allocate_tables(hx_model *model) {
@@ -30,8 +31,8 @@ static hx_status allocate_tables(hx_model *model) {
     if (tensors == 0) {
         return HX_FAIL(HX_ERROR_DATA, "it holds no tensors, so it can only be used to tokenize");
     }
-    model->layers = calloc(MAX_LAYERS, sizeof *model->layers);
-    model->weights = calloc(tensors, sizeof *model->weights);
+    model->layers = calloc(HX_MAX_LAYERS, sizeof *model->layers);
+    model->weights = calloc(2 * tensors, sizeof *model->weights); /* derived ones are fewer */
     model->pieces = calloc(tensors, sizeof(hx_gguf_tensor *));
     if (!model->layers || !model->weights || !model->pieces) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for a list of %zu tensors", tensors);
@@ -41,7 +42,9 @@ static hx_status allocate_tables(hx_model *model) {
 
 static void read_common_keys(hx_loader *loader) {
     hx_model_info *info = &loader->model->info;
-    info->layers = hx_key_int(loader, "block_count", HX_NO_DEFAULT, 1, MAX_LAYERS);
+    loader->blocks = hx_key_int(loader, "block_count", HX_NO_DEFAULT, 1, HX_MAX_LAYERS);
+    info->layers =
+        loader->blocks - hx_key_int(loader, "nextn_predict_layers", 0, 0, loader->blocks - 1);
     info->width = hx_key_int(loader, "embedding_length", HX_NO_DEFAULT, 1, HX_MAX_WIDTH);
     info->context = hx_key_int(loader, "context_length", HX_NO_DEFAULT, 1, INT32_MAX);
     loader->model->epsilon =
@@ -52,33 +55,45 @@ static void read_common_keys(hx_loader *loader) {
     info->vocabulary = hx_key_int(loader, "vocab_size", rows, 1, MAX_VOCABULARY);
 }
 
-static hx_status load_weights(hx_model *model) {
-    hx_loader loader = {.model = model, .layer = -1};
-    read_common_keys(&loader);
-    model->architecture->read_keys(&loader);
+static void load_weights(hx_loader *loader) {
+    hx_model *model = loader->model;
+    model->activation = HX_ACTIVATION_SILU;
+    read_common_keys(loader);
+    model->architecture->read_keys(loader);
 
-    const hx_extent width = hx_model_width(&loader);
-    const hx_extent vocabulary = {model->info.vocabulary,
-                                  "vocab_size (by default the rows of token_embd.weight)"};
-    const bool tied = !hx_peek_tensor(&loader, "output", "weight");
-    model->embedding =
-        hx_load_table(&loader, "token_embd", width, vocabulary, tied ? HX_USE_ALL : HX_USE_ONE_ROW);
-    for (loader.layer = 0; loader.layer < model->info.layers; loader.layer++) {
-        model->architecture->load_layer(&loader, &model->layers[loader.layer]);
+    const hx_extent width = hx_model_width(loader);
+    const hx_extent vocabulary = hx_model_vocabulary(loader);
+    const bool tied = !hx_peek_tensor(loader, "output", "weight");
+    model->embedding = hx_load_weight(loader, "token_embd", (hx_shape){{width, vocabulary}},
+                                      tied ? HX_USE_ALL : HX_USE_ONE_ROW);
+    for (loader->layer = 0; loader->layer < model->info.layers; loader->layer++) {
+        model->architecture->load_layer(loader, &model->layers[loader->layer]);
     }
-    loader.layer = -1;
-    model->output_norm = hx_load_vector(&loader, "output_norm", width);
+    loader->layer = -1;
+    model->output_norm = hx_load_vector(loader, "output_norm", width);
     model->output = tied ? (hx_linear){.weight = model->embedding}
-                         : hx_load_linear(&loader, "output", width, vocabulary);
-    hx_check_all_loaded(&loader);
+                         : hx_load_linear(loader, "output", width, vocabulary);
+    hx_check_all_loaded(loader);
+}
+
+static hx_status run_loader(hx_model *model) {
+    hx_loader loader = {.model = model, .layer = -1};
+    loader.is_taken = calloc((size_t)hx_gguf_tensor_count(model->file), sizeof *loader.is_taken);
+    if (!loader.is_taken) {
+        return HX_FAIL(HX_ERROR_MEMORY, "no memory for the list of tensors");
+    }
+    load_weights(&loader);
+    free(loader.is_taken);
     return loader.status;
 }
 
 static void add_up_weights(hx_model *model) {
+    for (int64_t i = 0; i < model->piece_count; i++) {
+        const int64_t *shape = model->pieces[i]->shape;
+        model->info.parameters += shape[0] * shape[1] * shape[2];
+    }
     for (int64_t i = 0; i < model->weight_count; i++) {
         const hx_weight *weight = &model->weights[i];
-        model->info.parameters +=
-            weight->columns * (weight->bytes / hx_type_bytes(weight->type, weight->columns));
         model->info.dense_bytes += weight->use == HX_USE_ALL ? weight->bytes : 0;
         model->info.expert_bytes += weight->use == HX_USE_SOME_EXPERTS ? weight->bytes : 0;
     }
@@ -106,7 +121,7 @@ static hx_status load_vocabulary(hx_model *model) {
 static hx_status load(hx_model *model) {
     HX_TRY(find_architecture(model));
     HX_TRY(allocate_tables(model));
-    HX_TRY(load_weights(model));
+    HX_TRY(run_loader(model));
     add_up_weights(model);
     return load_vocabulary(model);
 }

@@ -7,51 +7,182 @@
 #include "hexpert/engine.h"
 #include "kernel/shapes.h"
 
+/* ---- Weights -------------------------------------------------------------------------------- */
+
 /* How much of a weight one token reads. */
-typedef enum hx_weight_use { HX_USE_ALL, HX_USE_ONE_ROW, HX_USE_SOME_EXPERTS } hx_weight_use;
+typedef enum hx_weight_use {
+    HX_USE_ALL,
+    HX_USE_ONE_ROW,
+    HX_USE_SOME_EXPERTS,
+    HX_USE_IN_PREFILL,
+} hx_weight_use;
+
+typedef struct hx_weight hx_weight;
+
+/* Works out one [rows, columns] matrix of a weight that the file holds in another form. */
+typedef void hx_recipe(const hx_model *model, const hx_weight *weight, int64_t matrix,
+                       float *values);
 
 /* A handle on a weight. Each engine keeps its own address for it, under `index`. */
-typedef struct hx_weight {
+struct hx_weight {
     int64_t index;
     hx_type type;
     int64_t rows;
     int64_t columns;
     int64_t bytes;
     hx_weight_use use;
-    const hx_gguf_tensor **pieces; /* one, or in old files one for each expert */
+
+    /* One, or in old files one for each expert. With a recipe, these are its ingredients. */
+    const hx_gguf_tensor **pieces;
     int64_t piece_count;
-} hx_weight;
+    hx_recipe *recipe;
+};
 
 typedef struct hx_linear {
     const hx_weight *weight;
     const hx_weight *bias; /* or NULL */
+
+    /* Unless `rows` is 0, it is this slice of every `expert_rows` rows of the weight. */
+    int64_t first_row;
+    int64_t rows;
+    int64_t expert_rows;
 } hx_linear;
 
-typedef struct hx_attention_block {
+/* ---- Blocks, whose weights are NULL where a model lacks them -------------------------------- */
+
+/* The end of every block that mixes tokens, which adds its result to the residual stream. */
+typedef struct hx_mixer_output {
     int64_t layer;
+    hx_linear projection;
     const hx_weight *norm;
-    hx_linear q, k, v, output;
-    const hx_weight *q_norm, *k_norm; /* or NULL */
+} hx_mixer_output;
+
+typedef struct hx_attention_block {
+    /* An architecture sets these before the block is loaded, where they are not the usual. */
+    int64_t head_size;
+    int64_t window;
+    const hx_rope_args *rope;
+    bool is_gated;       /* each head of Q is followed by a gate on its result */
+    bool keys_as_values; /* one projection gives both */
+    const struct hx_attention_block *lender; /* an earlier one, whose keys and values it reads */
+
+    int64_t kv_heads;
+    const hx_weight *norm;
+    hx_linear q, k, v;
+    const hx_weight *q_norm, *k_norm, *v_norm;
+    const hx_weight *sinks;
+    hx_mixer_output output;
 } hx_attention_block;
 
-typedef struct hx_feed_forward_block {
+typedef struct hx_latent_block {
     const hx_weight *norm;
-    hx_linear router; /* of a mixture of experts */
+    hx_linear q_down; /* where the queries too pass through a latent */
+    const hx_weight *q_norm;
+    hx_linear q;
+    hx_linear kv_down;
+    const hx_weight *kv_norm;
+    hx_linear absorb; /* a head's query to the latent's space */
+    hx_linear v_up;   /* a head's result from there */
+    hx_linear expand; /* a cached token to a head's key and value */
+    hx_mixer_output output;
+} hx_latent_block;
+
+typedef struct hx_delta_net_block {
+    const hx_weight *norm;
+    hx_linear qkv, gate, alpha_beta;
+    const hx_weight *convolution, *decay_rates, *decay_biases, *head_norm;
+    hx_mixer_output output;
+} hx_delta_net_block;
+
+/* down(activation(gate x) * up x), between two norms. */
+typedef struct hx_gated_unit {
+    const hx_weight *norm;
     hx_linear gate, up, down;
+    const hx_weight *output_norm;
+} hx_gated_unit;
+
+typedef struct hx_feed_forward_block {
+    hx_gated_unit dense; /* alone, or shared by all tokens beside the experts */
+    hx_linear dense_gate;
+    hx_gated_unit experts;
+    const hx_weight *router_norm;
+    hx_linear router;
+    const hx_weight *selection_bias, *expert_scales;
+    const hx_weight *output_norm;
 } hx_feed_forward_block;
 
+/* Gemma's small models give each layer an embedding of its own. */
+typedef struct hx_layer_input_block {
+    int64_t layer;
+    hx_linear gate, projection;
+    const hx_weight *norm;
+} hx_layer_input_block;
+
+/* ---- Layers --------------------------------------------------------------------------------- */
+
+typedef enum hx_cache_kind {
+    HX_CACHE_NONE,
+    HX_CACHE_FULL,
+    HX_CACHE_WINDOW,
+    HX_CACHE_LATENT, /* one head of keys, which begin with the values */
+    HX_CACHE_RECURRENT,
+} hx_cache_kind;
+
+typedef struct hx_cache_shape {
+    hx_cache_kind kind;
+    int64_t heads;
+    int64_t head_size;
+    int64_t state_bytes;
+} hx_cache_shape;
+
 typedef struct hx_layer {
-    hx_attention_block attention;
+    hx_cache_shape cache;
+    union {
+        hx_attention_block attention;
+        hx_latent_block latent;
+        hx_delta_net_block delta_net;
+    };
     hx_feed_forward_block feed_forward;
+    hx_layer_input_block layer_input;
+    float scale; /* of the whole residual stream, at the layer's end; 0 means 1 */
 } hx_layer;
+
+/* ---- The model ------------------------------------------------------------------------------ */
 
 /* Multipliers, as the kernels take them: 0 leaves the usual value. */
 typedef struct hx_scales {
     float embedding;
     float attention;
+    float router;
     float residual;
     float logits;
+    float logit_cap;
 } hx_scales;
+
+/* A head's key is `plain_size` values that come from the latent, then the rotary ones. */
+typedef struct hx_latent_shape {
+    int64_t q_rank;
+    int64_t kv_rank;
+    int64_t plain_size;
+    int64_t value_size;
+} hx_latent_shape;
+
+typedef struct hx_layer_embedding {
+    int64_t width; /* in one layer */
+    const hx_weight *table;
+    hx_linear projection;
+    const hx_weight *norm;
+} hx_layer_embedding;
+
+/* The floats that a token needs in each of hx_activations' arrays. Blocks raise them on loading. */
+typedef struct hx_row_widths {
+    int64_t qkv;
+    int64_t absorbed;
+    int64_t attended;
+    int64_t dense_hidden;
+    int64_t expert_hidden;
+    int64_t branch;
+} hx_row_widths;
 
 struct hx_model {
     hx_gguf *file;
@@ -61,11 +192,19 @@ struct hx_model {
     hx_model_info info;
     float epsilon;
     hx_scales scales;
-    bool renormalizes_experts;
-    hx_rope_args rope; /* with the fields that are the same in every call */
+    hx_activation activation;
+    hx_latent_shape latent;
+    hx_row_widths row_widths;
+
+    /* Arguments with the fields that are the same in every call. */
+    hx_route_args routing;
+    hx_delta_net_args delta_net;
+    hx_rope_args rope;
+    hx_rope_args window_rope; /* where the layers with a window have their own */
     float rope_divisors[HX_MAX_ROTARY_DIM / 2];
 
     const hx_weight *embedding;
+    hx_layer_embedding layer_embedding;
     hx_layer *layers;
     const hx_weight *output_norm;
     hx_linear output;

@@ -1,5 +1,6 @@
-/* The two ends of a pass, which all architectures share: the embedding and the logits. */
+/* What the passes of all architectures share: their buffers, the embedding and the logits. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "model/blocks.h"
 
@@ -8,20 +9,53 @@ double hx_expert_share(const hx_model_info *info, int64_t tokens) {
     return 1 - pow(1 - chance, (double)tokens);
 }
 
-hx_activations hx_lay_out_activations(const hx_model *model, int64_t tokens, hx_arena *arena) {
+static int64_t head_id_count(const hx_model *model, const hx_engine_info *plan) {
+    return model->latent.kv_rank > 0 ? plan->batch * model->info.heads : 0;
+}
+
+hx_activations hx_lay_out_activations(const hx_model *model, const hx_engine_info *plan,
+                                      hx_arena *arena) {
     const hx_model_info *info = &model->info;
-    const int64_t all_heads = info->heads + 2 * info->kv_heads;
-    const int64_t slots = tokens * hx_max(info->experts_used, 1);
+    const hx_row_widths *widths = &model->row_widths;
+    const int64_t rows = plan->batch;
     hx_activations taken;
-    taken.residual = HX_ARENA_ARRAY(arena, float, tokens * info->width);
-    taken.output_residual = HX_ARENA_ARRAY(arena, float, tokens * info->width);
-    taken.qkv = HX_ARENA_ARRAY(arena, float, tokens *all_heads * info->head_size);
-    taken.attended = HX_ARENA_ARRAY(arena, float, tokens * info->heads * info->head_size);
-    taken.hidden = HX_ARENA_ARRAY(arena, float, slots * info->hidden_width);
-    taken.router_logits = HX_ARENA_ARRAY(arena, float, tokens * info->experts);
-    taken.expert_ids = HX_ARENA_ARRAY(arena, int32_t, slots);
-    taken.slot_weights = HX_ARENA_ARRAY(arena, float, slots);
+    taken.residual = HX_ARENA_ARRAY(arena, float, rows * info->width);
+    taken.output_residual = HX_ARENA_ARRAY(arena, float, rows * info->width);
+    taken.qkv = HX_ARENA_ARRAY(arena, float, rows * widths->qkv);
+    taken.absorbed = HX_ARENA_ARRAY(arena, float, rows * widths->absorbed);
+    taken.attended = HX_ARENA_ARRAY(arena, float, rows * widths->attended);
+    taken.dense_hidden = HX_ARENA_ARRAY(arena, float, rows * widths->dense_hidden);
+    taken.dense_gates = HX_ARENA_ARRAY(arena, float, rows);
+    taken.expert_hidden = HX_ARENA_ARRAY(arena, float, rows * widths->expert_hidden);
+    taken.router_logits = HX_ARENA_ARRAY(arena, float, rows * info->experts);
+    taken.expert_ids = HX_ARENA_ARRAY(arena, int32_t, rows * info->experts_used);
+    taken.slot_weights = HX_ARENA_ARRAY(arena, float, rows * info->experts_used);
+    taken.branches[0] = HX_ARENA_ARRAY(arena, float, rows * widths->branch);
+    taken.branches[1] = HX_ARENA_ARRAY(arena, float, rows * widths->branch);
+    taken.layer_inputs =
+        HX_ARENA_ARRAY(arena, float, rows * info->layers * model->layer_embedding.width);
+    taken.head_ids = HX_ARENA_ARRAY(arena, int32_t, head_id_count(model, plan));
+    taken.expansion = hx_lay_out_expansion(model, plan->context, arena);
     return taken;
+}
+
+hx_status hx_prepare_activations(const hx_model *model, const hx_engine_info *plan,
+                                 const hx_activations *activations, hx_queue *queue) {
+    const int64_t count = head_id_count(model, plan);
+    if (count == 0) {
+        return HX_OK;
+    }
+    int32_t *ids = malloc((size_t)count * sizeof *ids);
+    if (!ids) {
+        return HX_FAIL(HX_ERROR_MEMORY, "no memory for a list of heads");
+    }
+    for (int64_t i = 0; i < count; i++) {
+        ids[i] = (int32_t)(i % model->info.heads);
+    }
+    hx_status status = hx_copy(queue, activations->head_ids, ids, (size_t)count * sizeof *ids);
+    status = status == HX_OK ? hx_queue_wait(queue) : status;
+    free(ids);
+    return status;
 }
 
 static float *final_residual(const hx_pass *pass) {
@@ -83,5 +117,14 @@ hx_status hx_model_logits(hx_pass *pass, int64_t first, int64_t count, float *lo
                .output = hx_rows(logits),
                .output_scale = model->scales.logits,
            });
+    if (model->scales.logit_cap != 0) {
+        HX_RUN(pass, hx_elementwise,
+               {
+                   .tokens = count,
+                   .head_size = model->info.vocabulary,
+                   .values = hx_heads(logits, model->info.vocabulary, 0),
+                   .soft_cap = model->scales.logit_cap,
+               });
+    }
     return pass->status;
 }

@@ -15,37 +15,64 @@ typedef struct hx_batch_shape {
     int64_t outputs;     /* how many tokens need logits */
 } hx_batch_shape;
 
+/* Where a batch's tokens stand in one pool of pages. */
+typedef struct hx_page_map {
+    int32_t *slots; /* [tokens] */
+    int32_t *table; /* [sequences, max_keys / HX_PAGE_TOKENS] */
+} hx_page_map;
+
 /* What differs between batches of one shape. The sequences stand end to end. */
 typedef struct hx_batch {
     int32_t *tokens;       /* [tokens] */
     int32_t *positions;    /* [tokens] */
-    int32_t *cache_slots;  /* [tokens] */
     int32_t *query_starts; /* [sequences + 1] */
     int32_t *key_counts;   /* [sequences] */
-    int32_t *page_table;   /* [sequences, max_keys / HX_PAGE_TOKENS] */
     int32_t *output_rows;  /* [outputs], rising */
+    hx_page_map pages;
+    hx_page_map window_pages; /* if the model has a window */
+    int32_t *state_slots;     /* [sequences], if it is recurrent */
 } hx_batch;
 
 enum { HX_PAGE_TOKENS = 64 };
 
+/* All of a page, or of a recurrent state, lies within one batch stride of `k`. */
 typedef struct hx_layer_cache {
     hx_tensor k;
     hx_tensor v;
 } hx_layer_cache;
+
+/* Room for latent attention to expand a sequence's keys and values, in F16. */
+typedef struct hx_expansion {
+    void *latents; /* a row for each key */
+    void *heads;
+    int64_t head_capacity; /* keys times heads */
+} hx_expansion;
 
 /* A row for each token. */
 typedef struct hx_activations {
     float *residual;
     float *output_residual; /* the rows that need logits, unless all do */
     float *qkv;
+    float *absorbed;
     float *attended;
-    float *hidden;
+    float *dense_hidden;
+    float *dense_gates;
+    float *expert_hidden;
     float *router_logits;
     int32_t *expert_ids;
     float *slot_weights;
+    float *branches[2]; /* blocks' results that are normalized before they are added */
+    float *layer_inputs;
+    int32_t *head_ids; /* constant: 0, 1, ... for each token */
+    hx_expansion expansion;
 } hx_activations;
 
-hx_activations hx_lay_out_activations(const hx_model *model, int64_t tokens, hx_arena *arena);
+hx_activations hx_lay_out_activations(const hx_model *model, const hx_engine_info *plan,
+                                      hx_arena *arena);
+
+/* Fills those that are constant. */
+hx_status hx_prepare_activations(const hx_model *model, const hx_engine_info *plan,
+                                 const hx_activations *activations, hx_queue *queue);
 
 /* The arrays that it points to are on the queue's device. */
 typedef struct hx_pass {
@@ -53,12 +80,17 @@ typedef struct hx_pass {
     hx_queue *queue;
     const void *const *addresses; /* of the weights, by index */
     const hx_layer_cache *caches; /* by layer */
+    int64_t cache_pages;          /* in a full or latent one */
     hx_activations activations;
     hx_batch_shape shape;
     hx_batch batch;
+    bool exact; /* as in hx_engine_args */
 
-    hx_profile *profile; /* optional */
-    double cache_bytes;  /* for the profile: what the batch's sequences hold in one layer */
+    /* For the optional profile: how many keys the batch's sequences hold, and how many of them are
+     * in their windows. */
+    hx_profile *profile;
+    int64_t keys;
+    int64_t window_keys;
 
     /* The model's own: the rows still being worked on, and the first failure. */
     float *residual;

@@ -6,6 +6,13 @@
 
 static const double LEAST = 1e-6, MOST = 1e9;
 
+/* DeepSeek magnifies whole scores, and not just the part that turns. */
+double hx_yarn_score_gain(hx_loader *loader) {
+    const hx_rope_args *rope = &loader->model->rope;
+    const double multiplier = hx_key_real(loader, "rope.scaling.yarn_log_multiplier", 0, 0, 100);
+    return rope->scaling == HX_ROPE_YARN ? pow(1 + multiplier * log(fmax(rope->factor, 1)), 2) : 1;
+}
+
 static void read_yarn(hx_loader *loader, hx_rope_args *rope) {
     rope->original_context = hx_key_int(loader, "rope.scaling.original_context_length",
                                         loader->model->info.context, 1, INT32_MAX);
@@ -13,7 +20,8 @@ static void read_yarn(hx_loader *loader, hx_rope_args *rope) {
     rope->fast_turns = hx_key_real(loader, "rope.scaling.yarn_beta_fast", 32, LEAST, MOST);
     hx_key_check(loader, rope->fast_turns >= rope->slow_turns, "rope.scaling.yarn_beta_fast",
                  "is %g, which is under rope.scaling.yarn_beta_slow", rope->fast_turns);
-    const double usual = 1 + 0.1 * log(fmax(rope->factor, 1));
+    const bool scores_gain = loader->model->latent.kv_rank > 0 && hx_yarn_score_gain(loader) != 1;
+    const double usual = scores_gain ? 1 : 1 + 0.1 * log(fmax(rope->factor, 1));
     rope->magnitude *=
         (float)hx_key_real(loader, "rope.scaling.yarn_attn_factor", usual, LEAST, MOST);
 }
@@ -59,23 +67,51 @@ static void read_divisors(hx_loader *loader, hx_rope_args *rope) {
     }
 }
 
+static int64_t read_rotary_dim(hx_loader *loader, const char *key, int64_t head_size) {
+    const int64_t size = hx_key_int(loader, key, head_size, 2, head_size);
+    hx_key_check(loader, size % 2 == 0 && size <= HX_MAX_ROTARY_DIM, key,
+                 "is %" PRId64 "; it must be even, up to %d", size, HX_MAX_ROTARY_DIM);
+    return size;
+}
+
 void hx_read_rope_keys(hx_loader *loader, hx_rope_pairing pairing) {
-    const hx_model_info *info = &loader->model->info;
     hx_rope_args *rope = &loader->model->rope;
-    *rope = (hx_rope_args){
-        .size = sizeof *rope,
-        .q_heads = info->heads,
-        .k_heads = info->kv_heads,
-        .head_size = info->head_size,
-        .pairing = pairing,
-    };
+    *rope = (hx_rope_args){.size = sizeof *rope, .pairing = pairing};
     rope->rotary_dim =
-        hx_key_int(loader, "rope.dimension_count", info->head_size, 2, info->head_size);
-    hx_key_check(loader, rope->rotary_dim % 2 == 0, "rope.dimension_count",
-                 "is %" PRId64 "; it must be even", rope->rotary_dim);
+        read_rotary_dim(loader, "rope.dimension_count", loader->model->info.head_size);
     rope->base = hx_key_real(loader, "rope.freq_base", 10000, 1.001, 1e30);
     read_scaling(loader, rope);
     if (hx_peek_tensor(loader, "rope_freqs", "weight")) {
         read_divisors(loader, rope);
     }
+}
+
+void hx_read_window_rope_keys(hx_loader *loader, int64_t head_size) {
+    hx_rope_args *rope = &loader->model->window_rope;
+    *rope = (hx_rope_args){.size = sizeof *rope, .pairing = loader->model->rope.pairing};
+    rope->rotary_dim = read_rotary_dim(loader, "rope.dimension_count_swa", head_size);
+    rope->base = hx_key_real(loader, "rope.freq_base_swa", 10000, 1.001, 1e30);
+}
+
+/* The fractional number of the pair that makes this many turns over the original context. */
+static double pair_with_turns(const hx_rope_args *rope, double turns) {
+    const double slowness = (double)rope->original_context / (2 * M_PI * turns);
+    return (double)rope->rotary_dim / 2 * log(slowness) / log(rope->base);
+}
+
+void hx_leave_yarn_unrounded(hx_loader *loader) {
+    hx_rope_args *rope = &loader->model->rope;
+    if (loader->status != HX_OK || rope->scaling != HX_ROPE_YARN) {
+        return;
+    }
+    const double first = fmax(pair_with_turns(rope, rope->fast_turns), 0);
+    const double last = fmin(pair_with_turns(rope, rope->slow_turns), (double)rope->rotary_dim - 1);
+    float *divisors = loader->model->rope_divisors;
+    for (int64_t pair = 0; pair < rope->rotary_dim / 2; pair++) {
+        const double slowed = fmin(fmax(((double)pair - first) / fmax(last - first, 1e-3), 0), 1);
+        const double earlier = rope->frequency_divisors ? divisors[pair] : 1;
+        divisors[pair] = (float)(earlier / (1 - slowed + slowed / rope->factor));
+    }
+    rope->frequency_divisors = divisors;
+    rope->scaling = HX_ROPE_UNSCALED;
 }

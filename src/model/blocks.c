@@ -1,0 +1,109 @@
+/* The steps that several blocks have in common. */
+#include "model/blocks.h"
+
+hx_weights hx_linear_view(const hx_pass *pass, hx_linear linear) {
+    const hx_weight *weight = linear.weight;
+    if (!weight) {
+        return (hx_weights){0};
+    }
+    const int64_t row_bytes = hx_type_bytes(weight->type, weight->columns);
+    return (hx_weights){
+        .data = (const char *)hx_address(pass, weight) + linear.first_row * row_bytes,
+        .type = weight->type,
+        .rows = linear.rows ? linear.rows : weight->rows,
+        .expert_stride = linear.expert_rows * row_bytes,
+        .bias = hx_address(pass, linear.bias),
+    };
+}
+
+double hx_linear_bytes(hx_linear linear) {
+    const double share = linear.rows ? (double)linear.rows / (double)linear.expert_rows : 1;
+    return linear.weight ? share * (double)linear.weight->bytes : 0;
+}
+
+void hx_project(hx_pass *pass, const char *stage, const hx_weight *norm,
+                const hx_linear parts[HX_MATMUL_MAX_PARTS], float *output) {
+    hx_profile_mark(pass->profile, stage,
+                    hx_linear_bytes(parts[0]) + hx_linear_bytes(parts[1]) +
+                        hx_linear_bytes(parts[2]));
+    HX_RUN(pass, hx_matmul,
+           {
+               .weights = {hx_linear_view(pass, parts[0]), hx_linear_view(pass, parts[1]),
+                           hx_linear_view(pass, parts[2])},
+               .columns = pass->model->info.width,
+               .tokens = pass->rows,
+               .input = hx_rows(pass->residual),
+               .input_norm = hx_norm_view(pass, norm),
+               .output = hx_rows(output),
+           });
+}
+
+hx_rope_args hx_rope_on_batch(const hx_pass *pass, const hx_rope_args *settings,
+                              const hx_page_map *pages) {
+    hx_rope_args args = *settings;
+    args.batch = 1;
+    args.tokens = pass->shape.tokens;
+    args.q_heads = pass->model->info.heads;
+    args.positions = pass->batch.positions;
+    args.cache_slots = pages->slots;
+    args.page_size = HX_PAGE_TOKENS;
+    return args;
+}
+
+hx_attention_args hx_attention_on_batch(const hx_pass *pass, const hx_page_map *pages) {
+    return (hx_attention_args){
+        .heads = pass->model->info.heads,
+        .sequences = pass->shape.sequences,
+        .max_queries = pass->shape.max_queries,
+        .max_keys = pass->shape.max_keys,
+        .query_starts = pass->batch.query_starts,
+        .total_queries = pass->shape.tokens,
+        .key_counts = pass->batch.key_counts,
+        .page_table = pages->table,
+        .pages_per_sequence = pass->shape.max_keys / HX_PAGE_TOKENS,
+        .page_size = HX_PAGE_TOKENS,
+        .causal = true,
+        .scale = pass->model->scales.attention,
+    };
+}
+
+void hx_load_mixer_output(hx_loader *loader, hx_mixer_output *output, const char *name,
+                          hx_extent columns) {
+    output->layer = loader->layer;
+    output->projection = hx_load_linear(loader, name, columns, hx_model_width(loader));
+    hx_raise(&loader->model->row_widths.qkv, columns.length);
+    hx_raise(&loader->model->row_widths.attended, columns.length);
+}
+
+void hx_add_mixer_output(hx_pass *pass, const hx_mixer_output *output, float *mixed) {
+    const hx_activations *buffers = &pass->activations;
+    const int64_t columns = output->projection.weight->columns;
+    if (output->layer == pass->model->info.layers - 1 && pass->shape.outputs < pass->shape.tokens) {
+        float *picked = mixed == buffers->qkv ? buffers->attended : buffers->qkv;
+        hx_pick_outputs(pass, mixed, columns, picked);
+        hx_keep_only_outputs(pass);
+        mixed = picked;
+    }
+    hx_profile_mark(pass->profile, "output", hx_linear_bytes(output->projection));
+    HX_RUN(pass, hx_matmul,
+           {
+               .weights = {hx_linear_view(pass, output->projection)},
+               .columns = columns,
+               .tokens = pass->rows,
+               .input = hx_rows(mixed),
+               .output = hx_rows(output->norm ? buffers->branches[0] : pass->residual),
+               .output_scale = pass->model->scales.residual,
+               .accumulate = !output->norm,
+           });
+    if (output->norm) {
+        hx_profile_mark(pass->profile, "norm and add", 0);
+        HX_RUN(pass, hx_add_norm,
+               {
+                   .rows = pass->rows,
+                   .columns = pass->model->info.width,
+                   .input = hx_rows(pass->residual),
+                   .addend = hx_rows(buffers->branches[0]),
+                   .addend_norm = hx_norm_view(pass, output->norm),
+               });
+    }
+}

@@ -1,0 +1,222 @@
+/* Multi-head latent attention. The cache holds one latent and one rotary part for each token, from
+ * which every head's key and value follow by a linear map. That map is either absorbed, into the
+ * queries before attention and the results after, or used to expand the cache. */
+#include "model/blocks.h"
+
+/* With more keys times heads than this, the heads are expanded in turns. */
+enum { MOST_EXPANDED_HEADS = 1 << 18, HALF_BYTES = 2 };
+
+static int64_t cached_size(const hx_model *model) {
+    return model->latent.kv_rank + model->rope.rotary_dim;
+}
+
+static int64_t expanded_size(const hx_model *model) {
+    return model->info.head_size + model->latent.value_size;
+}
+
+hx_expansion hx_lay_out_expansion(const hx_model *model, int64_t context, hx_arena *arena) {
+    const int64_t keys = model->latent.kv_rank > 0 ? hx_round_up(context, HX_PAGE_TOKENS) : 0;
+    hx_expansion room = {
+        .head_capacity = hx_max(keys, hx_min(keys * model->info.heads, MOST_EXPANDED_HEADS)),
+    };
+    room.latents = HX_ARENA_ARRAY(arena, uint16_t, keys * cached_size(model));
+    room.heads = HX_ARENA_ARRAY(arena, uint16_t, room.head_capacity * expanded_size(model));
+    return room;
+}
+
+/* Compares the multiplications for each head. The rows of other sequences would be expanded for
+ * nothing, since all have the bound of the longest. */
+static bool is_worth_expanding(const hx_pass *pass) {
+    const hx_model *model = pass->model;
+    const int64_t queries = pass->shape.tokens;
+    const int64_t keys = pass->shape.max_keys;
+    const int64_t scores = queries * (keys - queries / 2);
+    const int64_t absorbed = scores * (cached_size(model) + model->latent.kv_rank);
+    const int64_t expanded = (scores + keys * cached_size(model)) * expanded_size(model);
+    return !pass->exact && pass->shape.sequences == 1 && expanded < absorbed;
+}
+
+/* ---- Down ----------------------------------------------------------------------------------- */
+
+/* Rows of the queries, and of what will be cached. Their steps are in floats. */
+typedef struct projections {
+    float *queries;
+    int64_t query_step;
+    float *latents;
+    int64_t latent_step;
+} projections;
+
+static projections project_down(hx_pass *pass, const hx_latent_block *block, bool packs_queries) {
+    const hx_model *model = pass->model;
+    const int64_t query_width = model->info.heads * model->info.head_size;
+    const int64_t q_rank = model->latent.q_rank;
+    const hx_linear none = {0};
+    float *queries = pass->activations.qkv;
+    float *latents = pass->activations.attended;
+    if (!block->q_down.weight && !packs_queries) {
+        const int64_t step = query_width + cached_size(model);
+        hx_project(pass, "qkv", block->norm, (hx_linear[]){block->q, block->kv_down, none},
+                   queries);
+        return (projections){queries, step, queries + query_width, step};
+    }
+    if (!block->q_down.weight) {
+        hx_project(pass, "qkv", block->norm, (hx_linear[]){block->q, none, none}, queries);
+        hx_project(pass, "qkv", block->norm, (hx_linear[]){block->kv_down, none, none}, latents);
+        return (projections){queries, query_width, latents, cached_size(model)};
+    }
+    const int64_t step = q_rank + cached_size(model);
+    hx_project(pass, "qkv", block->norm, (hx_linear[]){block->q_down, block->kv_down, none},
+               latents);
+    hx_profile_mark(pass->profile, "query up", hx_linear_bytes(block->q));
+    HX_RUN(pass, hx_matmul,
+           {
+               .weights = {hx_linear_view(pass, block->q)},
+               .columns = q_rank,
+               .tokens = pass->rows,
+               .input = hx_spaced_rows(latents, step),
+               .input_norm = hx_norm_view(pass, block->q_norm),
+               .output = hx_rows(queries),
+           });
+    return (projections){queries, query_width, latents + q_rank, step};
+}
+
+/* To hx_rope the rotary part is the key and the latent is the value, which meet in the cache. */
+static void rotate_and_store(hx_pass *pass, const hx_latent_block *block, const projections *from,
+                             hx_tensor q_output) {
+    const hx_model *model = pass->model;
+    const hx_latent_shape *shape = &model->latent;
+    const hx_tensor cache = pass->caches[block->output.layer].k;
+    hx_rope_args args = hx_rope_on_batch(pass, &model->rope, &pass->batch.pages);
+    args.head_size = args.rotary_dim;
+    args.q = hx_heads(from->queries + shape->plain_size, from->query_step, model->info.head_size);
+    args.q_output = q_output;
+    args.k_heads = 1;
+    args.k = hx_heads(from->latents + shape->kv_rank, from->latent_step, 0);
+    args.k_cache = cache;
+    args.k_cache.data = (char *)cache.data + hx_type_bytes(cache.type, shape->kv_rank);
+    args.value_size = shape->kv_rank;
+    args.v = hx_heads(from->latents, from->latent_step, 0);
+    args.v_norm = hx_norm_view(pass, block->kv_norm);
+    args.v_cache = cache;
+    hx_profile_mark(pass->profile, "rope", 0);
+    HX_RUN(pass, hx_rope, args);
+}
+
+/* ---- Absorbed ------------------------------------------------------------------------------- */
+
+/* The heads are the experts, and each token has a slot for every one. */
+static void map_each_head(hx_pass *pass, const char *stage, hx_linear map, hx_matrix input,
+                          hx_matrix output) {
+    hx_profile_mark(pass->profile, stage, hx_linear_bytes(map));
+    HX_RUN(pass, hx_matmul,
+           {
+               .weights = {hx_linear_view(pass, map)},
+               .columns = map.weight->columns,
+               .experts = pass->model->info.heads,
+               .tokens = pass->rows,
+               .input = input,
+               .input_per_slot = true,
+               .expert_ids = pass->activations.head_ids,
+               .top_k = pass->model->info.heads,
+               .output = output,
+           });
+}
+
+static void attend_absorbed(hx_pass *pass, const hx_latent_block *block) {
+    const hx_model *model = pass->model;
+    const hx_activations *buffers = &pass->activations;
+    const hx_layer_cache *cache = &pass->caches[block->output.layer];
+    const int64_t heads = model->info.heads;
+    const int64_t size = cached_size(model);
+    const int64_t rank = model->latent.kv_rank;
+
+    /* A matmul's slots are evenly spaced, so nothing may stand between two tokens' queries. */
+    const projections from = project_down(pass, block, pass->rows > 1);
+    rotate_and_store(pass, block, &from, hx_heads(buffers->absorbed + rank, heads * size, size));
+    if (hx_is_needed(pass, &block->output)) {
+        map_each_head(pass, "absorb", block->absorb,
+                      hx_spaced_rows(from.queries, model->info.head_size),
+                      hx_spaced_rows(buffers->absorbed, size));
+        hx_attention_args args = hx_attention_on_batch(pass, &pass->batch.pages);
+        args.q = hx_heads(buffers->absorbed, heads * size, size);
+        args.k = args.v = cache->k;
+        args.output = hx_heads(buffers->attended, heads * rank, rank);
+        args.kv_heads = 1;
+        args.key_size = size;
+        args.value_size = rank;
+        hx_profile_mark(pass->profile, "attention", (double)(pass->keys * cache->k.token_stride));
+        HX_RUN(pass, hx_attention, args);
+        map_each_head(pass, "value up", block->v_up, hx_rows(buffers->attended),
+                      hx_rows(buffers->qkv));
+    }
+    hx_add_mixer_output(pass, &block->output, buffers->qkv);
+}
+
+/* ---- Expanded ------------------------------------------------------------------------------- */
+
+/* The batch's one sequence, a page at a time. What follows its last key is never attended to. */
+static void gather_latents(hx_pass *pass, const hx_tensor *cache) {
+    hx_profile_mark(pass->profile, "expand", (double)(pass->keys * cache->token_stride));
+    HX_RUN(pass, hx_gather,
+           {
+               .table = {.data = cache->data, .type = cache->type, .rows = pass->cache_pages},
+               .columns = HX_PAGE_TOKENS * cached_size(pass->model),
+               .row_ids = pass->batch.pages.table,
+               .count = pass->shape.max_keys / HX_PAGE_TOKENS,
+               .output = {.data = pass->activations.expansion.latents, .type = HX_F16},
+           });
+}
+
+static void expand_and_attend(hx_pass *pass, const hx_latent_block *block, const projections *from,
+                              int64_t first, int64_t count) {
+    const hx_model *model = pass->model;
+    const hx_expansion *room = &pass->activations.expansion;
+    const int64_t size = expanded_size(model);
+    const int64_t key_size = model->info.head_size;
+    const int64_t value_size = model->latent.value_size;
+    const hx_linear map = {block->expand.weight, .first_row = first * size, .rows = count * size,
+                           .expert_rows = model->info.heads * size};
+    hx_profile_mark(pass->profile, "expand", hx_linear_bytes(map));
+    HX_RUN(pass, hx_matmul,
+           {
+               .weights = {hx_linear_view(pass, map)},
+               .columns = cached_size(model),
+               .tokens = pass->shape.max_keys,
+               .input = {.data = room->latents, .type = HX_F16},
+               .output = {.data = room->heads, .type = HX_F16},
+           });
+    hx_attention_args args = hx_attention_on_batch(pass, &(hx_page_map){0});
+    args.q = hx_heads(from->queries + first * key_size, from->query_step, key_size);
+    args.k = args.v = (hx_tensor){room->heads, HX_F16, .token_stride = count * size * HALF_BYTES,
+                                  .head_stride = size * HALF_BYTES};
+    args.v.data = (uint16_t *)room->heads + key_size;
+    args.output = hx_heads(pass->activations.attended + first * value_size,
+                           model->info.heads * value_size, value_size);
+    args.heads = args.kv_heads = count;
+    args.key_size = key_size;
+    args.value_size = value_size;
+    hx_profile_mark(pass->profile, "attention", (double)(pass->keys * args.k.token_stride));
+    HX_RUN(pass, hx_attention, args);
+}
+
+static void attend_expanded(hx_pass *pass, const hx_latent_block *block) {
+    const int64_t heads = pass->model->info.heads;
+    const int64_t at_once = pass->activations.expansion.head_capacity / pass->shape.max_keys;
+    const projections from = project_down(pass, block, false);
+    rotate_and_store(pass, block, &from, (hx_tensor){0});
+    if (hx_is_needed(pass, &block->output)) {
+        gather_latents(pass, &pass->caches[block->output.layer].k);
+        for (int64_t first = 0; first < heads; first += at_once) {
+            expand_and_attend(pass, block, &from, first, hx_min(at_once, heads - first));
+        }
+    }
+    hx_add_mixer_output(pass, &block->output, pass->activations.attended);
+}
+
+void hx_latent_attention(hx_pass *pass, const hx_latent_block *block) {
+    if (is_worth_expanding(pass)) {
+        attend_expanded(pass, block);
+    } else {
+        attend_absorbed(pass, block);
+    }
+}
