@@ -240,6 +240,43 @@ typedef struct hx_route_args {
 
 HX_API hx_status hx_route(hx_queue *queue, const hx_route_args *args);
 
+/* An expert turns x into down(activation(gate(x)) * up(x)). */
+typedef struct hx_experts {
+    hx_weights gate;
+    hx_weights up;
+    hx_weights down;
+} hx_experts;
+
+/* A whole mixture-of-experts layer: the weighted sum of each token's experts, plus a shared one if
+ * there is one. It computes what hx_matmul and hx_route would, and on CUDA does it sooner. */
+typedef struct hx_moe_args {
+    size_t size;
+    int64_t tokens;
+    int64_t width;
+    hx_matrix input; /* [tokens, width] */
+    hx_norm input_norm;
+
+    hx_experts routed;
+    int64_t experts;
+    int64_t top_k;
+    hx_activation activation; /* 0 means SiLU */
+
+    /* With a router, the layer writes the ids and the weights. Without, it reads them. */
+    hx_weights router;            /* [experts, width], optional */
+    const hx_route_args *routing; /* host, optional; its counts, logits and outputs are ignored */
+    int32_t *expert_ids;          /* [tokens, top_k] */
+    float *slot_weights;          /* [tokens, top_k] */
+
+    hx_experts shared;      /* one expert of any hidden width, optional */
+    hx_weights shared_gate; /* [1, width], optional: its sigmoid weights the shared expert */
+
+    hx_matrix output;   /* [tokens, width]; may be the input */
+    float output_scale; /* multiplies the result; 0 means 1 */
+    bool accumulate;    /* adds the result to the output instead of replacing it */
+} hx_moe_args;
+
+HX_API hx_status hx_moe(hx_queue *queue, const hx_moe_args *args);
+
 /* ---- Attention ------------------------------------------------------------------------------ */
 
 /* Softmax attention over a batch of sequences. A sequence's queries stand at its last positions:

@@ -40,6 +40,8 @@ typedef struct hx_backend {
     void (*close)(hx_queue *queue);
 
     hx_status (*matmul)(hx_queue *queue, const hx_matmul_args *args);
+    /* Optional. Gives false, having done nothing, to have the layer run as separate operations. */
+    bool (*try_moe)(hx_queue *queue, const hx_moe_args *args, hx_status *status);
     hx_status (*attention)(hx_queue *queue, const hx_attention_args *args);
     /* NULL on a GPU. Several threads are in it at once, so it leaves the queue unchanged. */
     hx_status (*attention_on_team)(hx_queue *queue, const hx_attention_args *args,

@@ -28,6 +28,11 @@ hx_status hx_check_matrix(hx_matrix *matrix, int64_t columns, const char *name);
 hx_status hx_check_weights(const hx_queue *queue, hx_weights *weights, int64_t columns,
                            const char *name);
 
+hx_status hx_check_slots(int64_t tokens, int64_t top_k);
+
+/* All but the pointers and the number of experts. It fills in the defaults. */
+hx_status hx_check_route_settings(hx_route_args *args);
+
 /* Checks that a scale is finite, and replaces 0 by `fallback`. */
 hx_status hx_check_scale(float *scale, float fallback, const char *name);
 

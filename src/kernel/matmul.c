@@ -2,7 +2,7 @@
 #include "kernel/check.h"
 #include "kernel/shapes.h"
 
-static hx_status check_slots(int64_t tokens, int64_t top_k) {
+hx_status hx_check_slots(int64_t tokens, int64_t top_k) {
     HX_TRY(hx_check_range(tokens, 0, HX_MAX_COUNT, "tokens"));
     HX_TRY(hx_check_range(top_k, 1, HX_MAX_LENGTH, "top_k"));
     return hx_check_range(tokens * top_k, 0, HX_MAX_COUNT, "tokens * top_k");
@@ -46,7 +46,7 @@ hx_status hx_matmul(hx_queue *queue, const hx_matmul_args *args) {
     }
     own.experts = own.experts == 0 ? 1 : own.experts;
     own.top_k = own.top_k == 0 && !own.expert_ids ? 1 : own.top_k;
-    HX_TRY(check_slots(own.tokens, own.top_k));
+    HX_TRY(hx_check_slots(own.tokens, own.top_k));
     HX_TRY(check_matmul(queue, &own));
     return hx_end_call(queue, queue->backend->matmul(queue, &own));
 }
@@ -69,6 +69,14 @@ static hx_status check_selection(hx_route_args *args) {
                           "groups_used");
 }
 
+hx_status hx_check_route_settings(hx_route_args *args) {
+    HX_TRY(hx_check_range(args->top_k, 1, args->experts, "top_k"));
+    HX_TRY(hx_check_slots(args->tokens, args->top_k));
+    HX_TRY(hx_check_range(args->scoring, HX_SCORING_SOFTMAX, HX_SCORING_SIGMOID, "scoring"));
+    HX_TRY(check_selection(args));
+    return hx_check_scale(&args->weight_scale, 1, "weight_scale");
+}
+
 hx_status hx_route(hx_queue *queue, const hx_route_args *args) {
     hx_route_args own;
     HX_TRY(hx_begin_call(queue, &own, sizeof own, args, "hx_route_args"));
@@ -76,11 +84,7 @@ hx_status hx_route(hx_queue *queue, const hx_route_args *args) {
         return HX_OK;
     }
     HX_TRY(hx_check_range(own.experts, 1, HX_MAX_LENGTH, "experts"));
-    HX_TRY(hx_check_range(own.top_k, 1, own.experts, "top_k"));
-    HX_TRY(check_slots(own.tokens, own.top_k));
-    HX_TRY(hx_check_range(own.scoring, HX_SCORING_SOFTMAX, HX_SCORING_SIGMOID, "scoring"));
-    HX_TRY(check_selection(&own));
-    HX_TRY(hx_check_scale(&own.weight_scale, 1, "weight_scale"));
+    HX_TRY(hx_check_route_settings(&own));
     HX_REQUIRE(own.logits && own.expert_ids && own.slot_weights,
                "routing needs logits, expert_ids and slot_weights");
     return queue->measured ? HX_OK : queue->backend->route(queue, &own);

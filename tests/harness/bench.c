@@ -131,8 +131,11 @@ void hx_bench_time(hx_bench *bench, int64_t count, int64_t bytes, double flops) 
     const double rate = (double)bytes / seconds;
     bench->bandwidth = bench->bandwidth > 0 ? bench->bandwidth : rate;
     bench->timed++;
-    printf("%-52s %10.1f %8.1f %5.0f%%", bench->name, seconds * 1e6, rate * 1e-9,
-           100 * rate / bench->bandwidth);
+    const double teraflops = (double)bench->options->teraflops;
+    const double floor =
+        fmax((double)bytes / bench->bandwidth, teraflops > 0 ? flops / teraflops * 1e-12 : 0);
+    printf("%-52s %10.1f %10.1f %5.0f%% %8.1f", bench->name, seconds * 1e6, floor * 1e6,
+           100 * floor / seconds, rate * 1e-9);
     if (flops > 0) {
         printf(" %8.3g", flops / seconds * 1e-12);
     }
@@ -165,7 +168,8 @@ int hx_bench_run(const hx_options *options) {
     if (bench.queue->device == HX_DEVICE_CPU) {
         printf(", %d threads", bench.queue->threads);
     }
-    printf("\n%-52s %10s %8s %6s %8s\n", "operation", "us", "GB/s", "share", "TFLOP/s");
+    printf("\n%-52s %10s %10s %6s %8s %8s\n", "operation", "us", "floor", "share", "GB/s",
+           "TFLOP/s");
     time_read_through(&bench);
     if (bench.failed == 0) {
         hx_bench_all_operations(&bench);

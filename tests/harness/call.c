@@ -59,6 +59,9 @@ static hx_status run_once(hx_queue *queue, hx_call *call) {
         return hx_matmul(queue, SIZED(call->matmul));
     case HX_CALL_ROUTE:
         return hx_route(queue, SIZED(call->route));
+    case HX_CALL_MOE:
+        call->moe.args.routing = call->moe.args.router.rows ? SIZED(call->moe.routing) : NULL;
+        return hx_moe(queue, SIZED(call->moe.args));
     case HX_CALL_ATTENTION:
         return hx_attention(queue, SIZED(call->attention));
     case HX_CALL_ATTENTION_ON_TEAM:

@@ -7,6 +7,7 @@
 typedef enum hx_operation {
     HX_CALL_MATMUL,
     HX_CALL_ROUTE,
+    HX_CALL_MOE,
     HX_CALL_ATTENTION,
     HX_CALL_ATTENTION_ON_TEAM, /* on as many new threads as the queue has */
     HX_CALL_MERGE,
@@ -20,6 +21,11 @@ typedef enum hx_operation {
     HX_CALL_READ_THROUGH,
 } hx_operation;
 
+typedef struct hx_moe_call {
+    hx_moe_args args;
+    hx_route_args routing; /* used if there is a router */
+} hx_moe_call;
+
 /* The `size` of the arguments need not be set. */
 typedef struct hx_call {
     hx_operation operation;
@@ -27,6 +33,7 @@ typedef struct hx_call {
     union {
         hx_matmul_args matmul;
         hx_route_args route;
+        hx_moe_call moe;
         hx_attention_args attention;
         hx_attention_merge_args merge;
         hx_delta_net_args delta_net;

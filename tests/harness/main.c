@@ -17,21 +17,17 @@ static const char USAGE[] =
     "  --quick            a subset for sanitizers\n"
     "  --verbose          name each case as it starts\n"
     "  --bench            time the fastest tier, or --tier, instead\n"
-    "  --threads N        CPU threads of --bench\n\n"
+    "  --threads N        CPU threads of --bench\n"
+    "  --tflops N         the device's arithmetic limit, for the floors of --bench\n\n"
     "Example: hexpert_harness --device cpu --filter matmul/Q4_K\n";
 
 static const struct option OPTIONS[] = {
-    {"device", required_argument, NULL, 'd'},
-    {"tier", required_argument, NULL, 'T'},
-    {"filter", required_argument, NULL, 'f'},
-    {"seed", required_argument, NULL, 's'},
-    {"threads", required_argument, NULL, 't'},
-    {"resume", required_argument, NULL, 'r'},
-    {"quick", no_argument, NULL, 'q'},
-    {"verbose", no_argument, NULL, 'v'},
-    {"bench", no_argument, NULL, 'b'},
-    {"help", no_argument, NULL, 'h'},
-    {0},
+    {"device", required_argument, NULL, 'd'},  {"tier", required_argument, NULL, 'T'},
+    {"filter", required_argument, NULL, 'f'},  {"seed", required_argument, NULL, 's'},
+    {"threads", required_argument, NULL, 't'}, {"tflops", required_argument, NULL, 'F'},
+    {"resume", required_argument, NULL, 'r'},  {"quick", no_argument, NULL, 'q'},
+    {"verbose", no_argument, NULL, 'v'},       {"bench", no_argument, NULL, 'b'},
+    {"help", no_argument, NULL, 'h'},          {0},
 };
 
 static bool read_number(const char *text, uint64_t *number) {
@@ -55,6 +51,8 @@ static bool read_option(hx_options *options, int letter, const char *value) {
         return true;
     case 's':
         return read_number(value, &options->seed);
+    case 'F':
+        return read_number(value, &options->teraflops);
     case 't':
         options->threads = read_number(value, &threads) && threads < 9999 ? (int32_t)threads : -1;
         return options->threads >= 0;
@@ -87,6 +85,7 @@ static void check_device(const hx_options *options, hx_device device) {
         hx_check_attention(&session);
         hx_check_chain(&session);
         hx_check_matmul(&session);
+        hx_check_moe(&session);
     }
     hx_session_close(&session);
 }

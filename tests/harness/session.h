@@ -21,7 +21,8 @@ typedef struct hx_options {
     const char *tier;
     const char *filter;
     uint64_t seed;
-    int32_t threads; /* of the benchmarks */
+    int32_t threads;    /* of the benchmarks */
+    uint64_t teraflops; /* the most that the device can do, for their floors; 0 if not known */
     bool quick;
     bool bench;
     bool verbose;
@@ -75,6 +76,7 @@ int hx_tally_end(void);
 /* The families of cases. */
 void hx_check_closed_forms(const hx_session *session);
 void hx_check_matmul(const hx_session *session);
+void hx_check_moe(const hx_session *session);
 void hx_check_attention(const hx_session *session);
 void hx_check_chain(const hx_session *session);
 void hx_check_delta_net(const hx_session *session);

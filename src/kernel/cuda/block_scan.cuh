@@ -1,12 +1,10 @@
-/* Prefix sums over a block of 1024 threads. */
+/* Prefix sums over a block. */
 #ifndef HX_KERNEL_CUDA_BLOCK_SCAN_CUH
 #define HX_KERNEL_CUDA_BLOCK_SCAN_CUH
 
 #include "kernel/cuda/ptx.cuh"
 
 namespace hx {
-
-constexpr int SCAN_THREADS = WARP * WARP;
 
 template <typename T>
 struct Scanned {
@@ -26,7 +24,7 @@ HX_DEVICE Scanned<T> scan_warp(T value) {
 }
 
 /* All threads call this together; it is also a barrier. */
-template <typename T>
+template <int THREADS, typename T>
 HX_DEVICE Scanned<T> scan_block(T value) {
     __shared__ T warp_totals[WARP];
     const Scanned<T> own = scan_warp(value);
@@ -35,7 +33,7 @@ HX_DEVICE Scanned<T> scan_block(T value) {
         warp_totals[warp_id()] = own.total;
     }
     __syncthreads();
-    const Scanned<T> warps = scan_warp(warp_totals[lane_id()]);
+    const Scanned<T> warps = scan_warp(lane_id() < THREADS / WARP ? warp_totals[lane_id()] : 0);
     return {__shfl_sync(ALL_LANES, warps.before, warp_id()) + own.before, warps.total};
 }
 

@@ -1,4 +1,4 @@
-/* Chooses between the two ways to multiply. */
+/* Chooses among the ways to multiply. */
 #include "kernel/cuda/matmul.cuh"
 
 namespace hx {
@@ -6,7 +6,7 @@ namespace {
 
 /* The matvec kernel reads an expert once for every slot that names it. That beats grouping while
  * slots seldom share an expert, or while the repeats take less time than the tiles' extra
- * launches. F32 weights have no tensor cores to gain, so they stay longer. */
+ * launches.  */
 bool suits_matvec(const hx_matmul_args &args) {
     constexpr int64_t CHEAP_BYTES = 32 << 20;
     const int64_t slots = args.tokens * args.top_k;
@@ -18,15 +18,15 @@ bool suits_matvec(const hx_matmul_args &args) {
         const hx_weights &weights = args.weights[part];
         expert_bytes += weights.rows * hx_type_bytes(weights.type, args.columns);
     }
-    const int64_t most_repeats = args.weights[0].type == HX_F32 ? 8 : 4;
-    return slots <= most_repeats * args.experts && expert_bytes <= CHEAP_BYTES / slots;
+    return slots <= 4 * args.experts && expert_bytes <= CHEAP_BYTES / slots;
 }
 
 } // namespace
 
 hx_status matmul(hx_queue *queue, const hx_matmul_args *args) {
     hx_status status = HX_OK;
-    if (suits_matvec(*args) && try_matvec(queue, *args, &status)) {
+    if (try_small_matmul(queue, *args, &status) ||
+        (suits_matvec(*args) && try_matvec(queue, *args, &status))) {
         return status;
     }
     return matmul_by_tiles(queue, *args);

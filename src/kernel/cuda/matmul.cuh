@@ -13,8 +13,19 @@ namespace hx {
  * the shape doesn't fit it. */
 bool try_matvec(hx_queue *queue, const hx_matmul_args &args, hx_status *status);
 
+/* A small F32 matrix and a few dozen tokens: one kernel. It declines likewise. */
+bool try_small_matmul(hx_queue *queue, const hx_matmul_args &args, hx_status *status);
+
 /* Many: groups the slots by expert, and multiplies tiles. */
 hx_status matmul_by_tiles(hx_queue *queue, const hx_matmul_args &args);
+
+/* The input and the output are F32, and the input can be read in whole quads. */
+inline bool has_aligned_floats(const hx_matmul_args &args) {
+    const uintptr_t placement = reinterpret_cast<uintptr_t>(args.input.data) |
+                                args.input.row_stride |
+                                reinterpret_cast<uintptr_t>(args.input_norm.weight);
+    return args.input.type == HX_F32 && args.output.type == HX_F32 && placement % 16 == 0;
+}
 
 /* A slot's expert, or `experts` if it is unused. */
 HX_DEVICE int expert_of(const hx_matmul_args &args, int slot) {

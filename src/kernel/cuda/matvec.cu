@@ -9,7 +9,7 @@
  * works out all that it can, and the rest comes before the wait for the previous kernel. */
 #include "kernel/cuda/matmul.cuh"
 #include "kernel/cuda/matvec_input.cuh"
-#include "kernel/cuda/signal.cuh"
+#include "kernel/cuda/strip.cuh"
 
 namespace hx {
 namespace {
@@ -110,58 +110,20 @@ struct Strip {
         return type == HX_F32 || type == HX_F16 || type == HX_BF16;
     }
 
-#if __CUDA_ARCH__ >= 900
-    static HX_DEVICE Signal &signal(const Matvec &job, char *shared) {
-        return reinterpret_cast<Signal *>(shared + job.signals_at)[warp_id()];
+    static HX_DEVICE StripCopier copier(const Matvec &job, char *shared) {
+        return {reinterpret_cast<Signal *>(shared + job.signals_at) + warp_id(), job.bulk};
     }
-#endif
 
     HX_DEVICE void prepare_copy(const Matvec &job, char *shared) const {
-#if __CUDA_ARCH__ >= 900
-        if (job.bulk && lane_id() == 0) {
-            signal(job, shared).expect(1);
-        }
-        __syncwarp();
-#endif
+        copier(job, shared).prepare();
         if (!job.args.expert_ids) {
             prefetch_by_warp(first_expert, bytes);
         }
     }
 
-    /* The bytes keep their offset from a multiple of 16, and a few that follow them may come too.
-     */
     HX_DEVICE void start_copy(const Matvec &job, char *shared, int expert) {
         const char *source = first_expert + expert * job.args.weights[part].expert_stride;
-        const int skew = (int)(reinterpret_cast<uintptr_t>(source) & 15);
-        const int end = (skew + bytes + (last ? 0 : 15)) & ~15;
-        char *target = shared + buffer_at;
-        source -= skew;
-        row_at += skew;
-        if (end < skew + bytes && lane_id() == 0) {
-            copy_last_bytes(target + end, source + end, skew + bytes - end);
-        }
-#if __CUDA_ARCH__ >= 900
-        if (job.bulk) {
-            if (lane_id() == 0) {
-                signal(job, shared).arrive_with_copy(target, source, end);
-            }
-            return;
-        }
-#endif
-#pragma unroll 4
-        for (int offset = 16 * lane_id(); offset < end; offset += 16 * WARP) {
-            copy_async(target + offset, source + offset);
-        }
-    }
-
-    HX_DEVICE void await_copy(const Matvec &job, char *shared) const {
-#if __CUDA_ARCH__ >= 900
-        if (job.bulk) {
-            return signal(job, shared).await(0);
-        }
-#endif
-        await_copies();
-        __syncwarp();
+        row_at += copier(job, shared).start(shared + buffer_at, source, bytes, last);
     }
 
     /* The dot product of the row that this lane shares. */
@@ -169,15 +131,10 @@ struct Strip {
         const int columns = (int)job.args.columns;
         const int lanes = 1 << job.lane_bits;
         const int lane = lane_id() & (lanes - 1);
-        float sum = 0;
-        if (is_float()) {
-            sum =
-                dot_floats(shared + row_at, (hx_type)type, shared + input_at, columns, lane, lanes);
-        }
-        with_quantized_format((hx_type)type, [&](auto format) {
-            sum = dot_blocks<decltype(format)>(shared + row_at, shared + input_at, columns, lane,
-                                               lanes);
-        });
+        const char *weights = shared + row_at, *input = shared + input_at;
+        const float sum = is_float()
+                              ? dot_floats(weights, (hx_type)type, input, columns, lane, lanes)
+                              : dot_quantized(weights, (hx_type)type, input, columns, lane, lanes);
         return sum_lanes(sum, lanes);
     }
 };
@@ -231,7 +188,11 @@ struct Eight {
             quads[1] = high;
         }
         if (job.groups_at) {
-            quantize_eight(*reinterpret_cast<InputGroup *>(shared + group_at), wanted, low, high);
+            const QuantizedEight quantized(low, high);
+            if (wanted) {
+                quantized.store(*reinterpret_cast<InputGroup *>(shared + group_at),
+                                threadIdx.x % 4);
+            }
         }
         return squares;
     }
@@ -269,10 +230,9 @@ HX_DEVICE float input_factor(const Matvec &job, const char *shared) {
     if (!job.args.input_norm.weight) {
         return 1;
     }
-    const Quad *quads = reinterpret_cast<const Quad *>(shared + job.squares_at);
-    const Quad sums = (quads[0] + quads[1]) + (quads[2] + quads[3]);
     static_assert(MAX_WARPS == 16);
-    return rsqrtf(dot(sums, {1, 1, 1, 1}) * job.inverse_columns + job.args.input_norm.epsilon);
+    const float squares = sum_sixteen(reinterpret_cast<const float *>(shared + job.squares_at));
+    return rsqrtf(squares * job.inverse_columns + job.args.input_norm.epsilon);
 }
 
 /* One output from the results of its sources, which have their slots' weights in them. */
@@ -338,7 +298,7 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
     float result = 0;
     if (used) {
         const float factor = input_factor(job, shared);
-        strip.await_copy(job, shared);
+        Strip::copier(job, shared).await(0);
         result = (strip.multiply(job, shared) * factor + bias) * slot_weight;
     }
     float *results = reinterpret_cast<float *>(shared + job.results_at);
@@ -353,16 +313,10 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
 
 /* ---- Planning ------------------------------------------------------------------------------- */
 
-/* A lane takes about 256 weights, and fewer of the wide formats. */
 void choose_lanes(Matvec &job) {
-    constexpr int LANE_BYTES = 272;
     const int64_t widest = hx_max(job.row_bytes[0], hx_max(job.row_bytes[1], job.row_bytes[2]));
-    const int64_t lanes =
-        hx_max(hx_ceil_div(job.args.columns, HX_MAX_BLOCK_VALUES), hx_ceil_div(widest, LANE_BYTES));
-    while (1 << job.lane_bits < hx_min(lanes, WARP)) {
-        job.lane_bits++;
-    }
-    job.strip_bytes = (int)hx_round_up(job.strip_rows() * widest + 14, 16);
+    job.lane_bits = lane_bits_for(job.args.columns, widest);
+    job.strip_bytes = strip_buffer_bytes(job.lane_bits, widest);
 }
 
 /* The strips of each source in a block: so many that every multiprocessor gets the same number of
@@ -383,18 +337,13 @@ int lay_out_shared(Matvec &job) {
     for (int part = 0; part < hx_matmul_parts(&job.args); part++) {
         (hx_type_is_float(job.args.weights[part].type) ? floats : groups) = true;
     }
-    int used = job.sources() * job.strips.value * job.strip_bytes;
-    const auto take = [&used](bool wanted, int bytes) {
-        const int at = wanted ? used : 0;
-        used += wanted ? (int)hx_round_up(bytes, 16) : 0;
-        return at;
-    };
-    job.groups_at = take(groups, job.inputs * job.groups_bytes());
-    job.floats_at = take(floats, job.inputs * (int)job.args.columns * sizeof(float));
-    job.squares_at = take(true, MAX_WARPS * sizeof(float));
-    job.signals_at = take(true, MAX_WARPS * sizeof(Signal));
-    job.results_at = take(true, job.sources() * job.run_length() * sizeof(float));
-    return used;
+    SharedLayout layout = {job.sources() * job.strips.value * job.strip_bytes};
+    job.groups_at = groups ? layout.take(job.inputs * job.groups_bytes()) : 0;
+    job.floats_at = floats ? layout.take(job.inputs * job.args.columns * sizeof(float)) : 0;
+    job.squares_at = layout.take(MAX_WARPS * sizeof(float));
+    job.signals_at = layout.take(MAX_WARPS * sizeof(Signal));
+    job.results_at = layout.take(job.sources() * job.run_length() * sizeof(float));
+    return layout.used;
 }
 
 /* Gives the runs in one output row. */
@@ -407,13 +356,6 @@ int number_runs(Matvec &job) {
         }
     }
     return runs;
-}
-
-bool is_plain(const hx_matmul_args &args) {
-    const uintptr_t placement = reinterpret_cast<uintptr_t>(args.input.data) |
-                                args.input.row_stride |
-                                reinterpret_cast<uintptr_t>(args.input_norm.weight);
-    return args.input.type == HX_F32 && args.output.type == HX_F32 && placement % 16 == 0;
 }
 
 /* Gives a grid of no blocks if the shape doesn't fit. */
@@ -466,7 +408,8 @@ bool try_matvec(hx_queue *queue, const hx_matmul_args &args, hx_status *status) 
     *status = hx_queue_claim(queue, &queue->workspace);
     if (*status == HX_OK) {
         *status =
-            launch(queue, is_plain(args) ? matvec_kernel<true> : matvec_kernel<false>, grid, job);
+            launch(queue, has_aligned_floats(args) ? matvec_kernel<true> : matvec_kernel<false>,
+                   grid, job);
     }
     return true;
 }

@@ -1,110 +1,10 @@
-/* Matmul for many slots: the plan, and the kernels that come before and after the tiles. */
+/* Matmul for many slots: the plan, and the kernel that comes after the tiles. */
 #include "kernel/cuda/tiles.cuh"
-#include "kernel/cuda/unpack.cuh"
 
 namespace hx {
 namespace {
 
 constexpr int THREADS = 128;
-
-__host__ __device__ int input_rows(const Tiled &job) {
-    return job.args.input_per_slot ? job.slots : (int)job.args.tokens;
-}
-
-/* A power of two that brings `largest` to between 2^13 and 2^14, well inside F16. */
-HX_DEVICE float fitting_scale(float largest) {
-    const int exponent = (int)(__float_as_uint(largest) >> 23) - 127;
-    return __uint_as_float((uint32_t)(127 + 13 - max(min(exponent, 127), -100)) << 23);
-}
-
-/* Sixteen columns of an input row, with the norm's weights in them: four from each group of a step.
- *
- * A lane of the tile kernel unpacks 32 neighbouring weights, where the tensor cores expect it to
- * hold 4 scattered columns of every 16. The order of a sum is free, so the input is permuted to
- * suit: column 32q + 4s + e of a step goes to 16s + 8(e / 2) + 2q + e % 2. */
-struct Sixteen {
-    Quad quads[4];
-    float squares = 0;
-    float largest = 0;
-
-    static HX_DEVICE void read(Quad (&quads)[4], const void *row, hx_type type, int index,
-                               int columns) {
-        const int first = (index >> 3) * TILE_DEPTH + 4 * (index & 7);
-        if (first + 3 * GROUP + 4 <= columns && holds_aligned_quads(row, type)) {
-            return load_aligned_quads(quads, row, type, first, GROUP);
-        }
-#pragma unroll
-        for (int q = 0; q < 4; q++) {
-            quads[q] = load_quad(row, type, first + q * GROUP, columns);
-        }
-    }
-
-    HX_DEVICE void load(const hx_matmul_args &args, const char *row, int index) {
-        Quad weights[4];
-        read(quads, row, args.input.type, index, (int)args.columns);
-        if (args.input_norm.weight) {
-            read(weights, args.input_norm.weight, HX_F32, index, (int)args.columns);
-        }
-#pragma unroll
-        for (int q = 0; q < 4; q++) {
-            if (args.input_norm.weight) {
-                squares += dot(quads[q], quads[q]);
-                quads[q] = quads[q] * weights[q];
-            }
-            largest = fmaxf(largest, largest_magnitude(quads[q]));
-        }
-    }
-
-    HX_DEVICE void store(uint4 *target, float scale) const {
-        const auto pairs = [&](int e) {
-            const auto pair = [&](int q) {
-                return pack_pair<false>(quads[q].at[e] * scale, quads[q].at[e + 1] * scale);
-            };
-            return uint4{pair(0), pair(1), pair(2), pair(3)};
-        };
-        target[0] = pairs(0);
-        target[1] = pairs(2);
-    }
-};
-
-constexpr int MAX_INPUT_THREADS = 512;
-
-/* Converts input rows to F16, one block for each. Only rows too long for that are read twice. */
-__global__ void __launch_bounds__(MAX_INPUT_THREADS)
-    narrow_input_kernel(const __grid_constant__ Tiled job, uint64_t *clock) {
-    __shared__ float2 warp_totals[MAX_INPUT_THREADS / WARP];
-    const hx_matmul_args &args = job.args;
-    const char *input = hx_matrix_row(&args.input, blockIdx.x);
-    uint4 *halves =
-        reinterpret_cast<uint4 *>(job.halves + (int64_t)blockIdx.x * job.padded_columns);
-    await_inputs(job, clock);
-
-    Sixteen own;
-    int held = -1;
-    for (int index = threadIdx.x; (index >> 3) * TILE_DEPTH < args.columns; index += blockDim.x) {
-        own.load(args, input, held = index);
-    }
-    const float2 warp_total = {sum_lanes(own.squares), max_lanes(own.largest)};
-    if (lane_id() == 0) {
-        warp_totals[warp_id()] = warp_total;
-    }
-    __syncthreads();
-    const int warp = lane_id() % (MAX_INPUT_THREADS / WARP);
-    const float2 totals = warp * WARP < blockDim.x ? warp_totals[warp] : float2{};
-    const float factor = norm_factor(args.input_norm, sum_lanes(totals.x, MAX_INPUT_THREADS / WARP),
-                                     (int)args.columns);
-    const float scale = fitting_scale(max_lanes(totals.y, MAX_INPUT_THREADS / WARP));
-    if (threadIdx.x == 0) {
-        job.float_factors[blockIdx.x] = factor;
-        job.factors[blockIdx.x] = factor / scale;
-    }
-    for (int index = held; index >= 0 && job.padded_columns > 0; index -= (int)blockDim.x) {
-        if (index != held) {
-            own.load(args, input, index);
-        }
-        own.store(halves + 2 * index, scale);
-    }
-}
 
 HX_DEVICE Quad part_result(const Tiled &job, int slot, int expert, int part, int row) {
     Quad sum = bias_quad(job.args, part, expert, row);
@@ -206,40 +106,41 @@ __global__ void __launch_bounds__(THREADS)
 
 /* ---- Planning ------------------------------------------------------------------------------- */
 
-bool suits_tensor_cores(const hx_matmul_args &args, hx_type type) {
-    return type != HX_F32 && args.columns % GROUP == 0;
-}
-
-int count_tensor_parts(const hx_matmul_args &args) {
-    int count = 0;
-    for (int part = 0; part < hx_matmul_parts(&args); part++) {
-        count += suits_tensor_cores(args, args.weights[part].type);
-    }
-    return count;
+bool uses_tensor_cores(const hx_matmul_args &args) {
+    return suits_tensor_cores(args, 0) || suits_tensor_cores(args, 1) ||
+           suits_tensor_cores(args, 2);
 }
 
 /* Splits the columns when there are too few tiles to fill the card. */
-int choose_splits(const Tiled &job, int multiprocessors) {
+int choose_splits(const Tiled &job, const Gpu &gpu) {
+    const int multiprocessors = gpu.multiprocessors;
     const hx_matmul_args &args = job.args;
     const int64_t tiles = hx_ceil_div(job.product_width, TILE_ROWS) * job.most_tiles;
-    if (count_tensor_parts(args) == 0) {
+    if (!uses_tensor_cores(args)) {
         const int64_t wanted = 2 * multiprocessors / (tiles * float_pieces(job));
         return (int)hx_max(1, hx_min(hx_min(wanted, 32), args.columns / 64));
+    }
+    if (job.tile_slots == THIN_TILE) {
+        return fewest_thin_splits(job, gpu);
     }
     const int64_t wanted = (job.tile_slots == WIDE_TILE ? 2 : 3) * multiprocessors / tiles;
     return (int)hx_max(1, hx_min(hx_min(wanted, 16), args.columns / HX_MAX_BLOCK_VALUES));
 }
 
-/* The smallest tile that most experts' slots fit in. */
-int choose_tile_slots(const hx_matmul_args &args) {
-    const int64_t slots = args.tokens * args.top_k;
-    const int64_t thin = args.expert_ids ? THIN_TILE * 3 / 4 : THIN_TILE;
-    return slots <= thin * args.experts          ? THIN_TILE
-           : slots <= NARROW_TILE * args.experts ? NARROW_TILE
-                                                 : WIDE_TILE;
+/* The smallest tile that most experts' slots fit in. A dense matrix too small to fill the card
+ * does better with a few thin tiles than with splits. */
+int choose_tile_slots(const Tiled &job, const Gpu &gpu) {
+    const hx_matmul_args &args = job.args;
+    const bool small = job.product_width < TILE_ROWS * gpu.multiprocessors / 2;
+    const int64_t thin = args.expert_ids                    ? THIN_TILE * 3 / 4
+                         : small && uses_tensor_cores(args) ? 3 * THIN_TILE
+                                                            : THIN_TILE;
+    return job.slots <= thin * args.experts          ? THIN_TILE
+           : job.slots <= NARROW_TILE * args.experts ? NARROW_TILE
+                                                     : WIDE_TILE;
 }
 
-bool is_plain(const hx_matmul_args &args) {
+bool writes_whole_quads(const hx_matmul_args &args) {
     uintptr_t placement = reinterpret_cast<uintptr_t>(args.output.data) | args.output.row_stride;
     for (int part = 0; part < hx_matmul_parts(&args); part++) {
         placement |= args.weights[part].rows * sizeof(float);
@@ -247,11 +148,15 @@ bool is_plain(const hx_matmul_args &args) {
     return args.output.type == HX_F32 && placement % 16 == 0;
 }
 
-Tiled plan(const hx_matmul_args &args, int multiprocessors, hx_arena *arena) {
+Tiled plan(const hx_matmul_args &args, const Gpu &gpu, hx_arena *arena) {
     Tiled job = {args};
     job.slots = (int)(args.tokens * args.top_k);
     job.slots_per_input = Divisor::of(args.input_per_slot ? 1 : args.top_k);
-    job.tile_slots = choose_tile_slots(args);
+    for (int part = 0; part < hx_matmul_parts(&args); part++) {
+        job.product_width += (int)args.weights[part].rows;
+        job.row_bytes[part] = (int)hx_type_bytes(args.weights[part].type, args.columns);
+    }
+    job.tile_slots = choose_tile_slots(job, gpu);
     job.most_tiles = (int)hx_ceil_div(job.slots, job.tile_slots);
     if (args.expert_ids) {
         job.most_tiles = (int)hx_min(job.slots, job.most_tiles + args.experts);
@@ -260,17 +165,14 @@ Tiled plan(const hx_matmul_args &args, int multiprocessors, hx_arena *arena) {
         job.counters =
             HX_ARENA_ARRAY(arena, int, args.experts < SHARED_COUNTERS ? 0 : args.experts + 1);
     }
-    job.padded_columns =
-        count_tensor_parts(args) > 0 ? (int)hx_round_up(args.columns, TILE_DEPTH) : 0;
+    const int depth = job.tile_slots == THIN_TILE ? SLICE : TILE_DEPTH;
+    job.padded_columns = uses_tensor_cores(args) ? (int)hx_round_up(args.columns, depth) : 0;
     job.halves = HX_ARENA_ARRAY(arena, __half, (int64_t)input_rows(job) * job.padded_columns);
     job.factors = HX_ARENA_ARRAY(arena, float, input_rows(job));
     job.float_factors = HX_ARENA_ARRAY(arena, float, input_rows(job));
-    for (int part = 0; part < hx_matmul_parts(&args); part++) {
-        job.product_width += (int)args.weights[part].rows;
-    }
-    const int splits = choose_splits(job, multiprocessors);
+    const int splits = choose_splits(job, gpu);
     job.splits = Divisor::of(splits);
-    job.plain = is_plain(args);
+    job.plain = writes_whole_quads(args);
 
     const bool gated = args.activation != HX_ACTIVATION_NONE;
     if (args.slot_weights || splits > 1 ||
@@ -282,44 +184,47 @@ Tiled plan(const hx_matmul_args &args, int multiprocessors, hx_arena *arena) {
     return job;
 }
 
-/* Multiplies all the parts that have the type of part `first`, unless an earlier one had it. */
+/* The thin kernel serves every format that it can take. The others serve one at a time. */
+bool share_a_launch(const Tiled &job, int part, int other) {
+    const hx_matmul_args &args = job.args;
+    return part < hx_matmul_parts(&args) &&
+           (args.weights[part].type == args.weights[other].type ||
+            (job.tile_slots == THIN_TILE && suits_tensor_cores(args, part) &&
+             suits_tensor_cores(args, other)));
+}
+
+/* Multiplies all the parts that share a launch with `first`, unless an earlier one does. */
 hx_status multiply_parts_like(hx_queue *queue, Tiled job, int first) {
     const hx_matmul_args &args = job.args;
-    const hx_type type = args.weights[first].type;
-    job.row_bytes = (int)hx_type_bytes(type, args.columns);
+    const Gpu &gpu = gpu_of(queue);
+    const bool thin = job.tile_slots == THIN_TILE && suits_tensor_cores(args, first);
+    job.tile_rows = (thin ? thin_tile_rows(job, gpu) : TILE_ROWS) / (job.fused_gate ? 2 : 1);
     int row_tiles = 0;
     for (int part = 0; part < HX_MATMUL_MAX_PARTS; part++) {
-        const bool alike = part < hx_matmul_parts(&args) && args.weights[part].type == type;
+        const bool alike = share_a_launch(job, part, first);
         if (alike && part < first) {
             return HX_OK;
         }
         if (alike && (part == 0 || !job.fused_gate)) {
-            row_tiles +=
-                (int)hx_ceil_div(args.weights[part].rows, job.fused_gate ? HALF_ROWS : TILE_ROWS);
+            row_tiles += (int)hx_ceil_div(args.weights[part].rows, job.tile_rows);
         }
         job.end_tile[part] = row_tiles;
     }
     job.row_tiles = Divisor::of(row_tiles);
-    if (!suits_tensor_cores(args, type)) {
-        return multiply_in_float(queue, job);
-    }
-    return gpu_of(queue).hopper && job.tile_slots > THIN_TILE
-               ? multiply_by_warpgroups(queue, job, type)
-               : multiply_by_warps(queue, job, type);
+    const hx_type type = args.weights[first].type;
+    return thin                               ? multiply_thin_tiles(queue, job)
+           : !suits_tensor_cores(args, first) ? multiply_in_float(queue, job)
+           : gpu.hopper                       ? multiply_by_warpgroups(queue, job, type)
+                                              : multiply_by_warps(queue, job, type);
 }
 
 } // namespace
 
 hx_status matmul_by_tiles(hx_queue *queue, const hx_matmul_args &args) {
     hx_arena arena = queue->workspace;
-    const Tiled job = plan(args, gpu_of(queue).multiprocessors, &arena);
+    const Tiled job = plan(args, gpu_of(queue), &arena);
     HX_TRY(hx_queue_claim(queue, &arena));
-    if (args.expert_ids) {
-        HX_TRY(group_slots(queue, job));
-    }
-    const int input_threads =
-        (int)hx_min(hx_ceil_div(args.columns, 16 * WARP) * WARP, MAX_INPUT_THREADS);
-    HX_TRY(launch(queue, narrow_input_kernel, {input_rows(job), input_threads}, job));
+    HX_TRY(prepare_tiles(queue, job));
     for (int part = 0; part < hx_matmul_parts(&args); part++) {
         HX_TRY(multiply_parts_like(queue, job, part));
     }

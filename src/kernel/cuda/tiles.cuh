@@ -9,6 +9,7 @@ namespace hx {
 constexpr int TILE_ROWS = 128; /* of weights, in two halves */
 constexpr int HALF_ROWS = TILE_ROWS / 2;
 constexpr int TILE_DEPTH = 128; /* columns that one step multiplies */
+constexpr int SLICE = 256;      /* columns that one warp of a thin tile multiplies */
 constexpr int THIN_TILE = 16;   /* slots */
 constexpr int NARROW_TILE = 64;
 constexpr int WIDE_TILE = 128;
@@ -48,9 +49,11 @@ struct Tiled {
 
     bool plain; /* whole, aligned quads of F32 are all that tiles and the last kernel write */
 
-    /* One launch handles the parts of one type. */
     bool fused_gate; /* the halves of a tile are the same rows of gate and up */
-    int row_bytes;
+    int row_bytes[HX_MATMUL_MAX_PARTS];
+
+    /* A launch handles the parts that one kernel suits. */
+    int tile_rows; /* of a part; thin tiles may have fewer than they could hold */
     Divisor row_tiles;
     int end_tile[HX_MATMUL_MAX_PARTS];
 
@@ -64,10 +67,26 @@ __host__ __device__ inline int float_pieces(const Tiled &job) {
     return (job.tile_slots + FLOAT_TILE - 1) / FLOAT_TILE;
 }
 
-hx_status group_slots(hx_queue *queue, const Tiled &job);
+__host__ __device__ inline int input_rows(const Tiled &job) {
+    return job.args.input_per_slot ? job.slots : (int)job.args.tokens;
+}
+
+/* Groups the slots and converts the input. */
+hx_status prepare_tiles(hx_queue *queue, const Tiled &job);
+
+/* A thin tile holds all its columns at once, so long rows must be split. */
+int fewest_thin_splits(const Tiled &job, const Gpu &gpu);
+int thin_tile_rows(const Tiled &job, const Gpu &gpu);
+hx_status multiply_thin_tiles(hx_queue *queue, const Tiled &job);
+
 hx_status multiply_by_warps(hx_queue *queue, const Tiled &job, hx_type type);
 hx_status multiply_by_warpgroups(hx_queue *queue, const Tiled &job, hx_type type);
 hx_status multiply_in_float(hx_queue *queue, const Tiled &job);
+
+inline bool suits_tensor_cores(const hx_matmul_args &args, int part) {
+    return part < hx_matmul_parts(&args) && args.weights[part].type != HX_F32 &&
+           args.columns % 32 == 0;
+}
 
 /* The most experts whose counters fit in shared memory. */
 constexpr int SHARED_COUNTERS = 4096;
@@ -88,8 +107,7 @@ struct Tile {
         slots = job.tiles ? job.tiles[number]
                           : SlotTile{0, first, min(job.tile_slots, job.slots - first)};
         part = (row_tile >= job.end_tile[0]) + (row_tile >= job.end_tile[1]);
-        first_row = (row_tile - (part ? job.end_tile[part - 1] : 0)) *
-                    (job.fused_gate ? HALF_ROWS : TILE_ROWS);
+        first_row = (row_tile - (part ? job.end_tile[part - 1] : 0)) * job.tile_rows;
     }
 
     /* Unused slots have tiles too, which multiply nothing and write zeros. */
@@ -115,7 +133,7 @@ struct Tile {
     HX_DEVICE const char *weight_row(const Tiled &job, int half, int row) const {
         const hx_weights &weights = job.args.weights[job.fused_gate ? half : part];
         return expert_weights(weights, slots.expert) +
-               (int64_t)row_index(job, half, row) * job.row_bytes;
+               (int64_t)row_index(job, half, row) * job.row_bytes[part];
     }
 };
 
@@ -152,6 +170,11 @@ HX_DEVICE float *products_of(const Tiled &job, int split, int slot, int part) {
            first_column_of(job.args, part);
 }
 
+/* 2^this threads write the results of one slot. */
+HX_DEVICE int quad_bits(const Tiled &job) {
+    return job.fused_gate ? 4 : 5;
+}
+
 /* A thread's four rows of a tile: makes their results from the sums of a slot. */
 struct TileQuad {
     int offset;
@@ -159,8 +182,8 @@ struct TileQuad {
     Quad bias = {};
     Quad up_bias = {};
 
-    HX_DEVICE TileQuad(const Tiled &job, const Tile &tile, int quads)
-        : offset(4 * (threadIdx.x & (quads - 1))), row(tile.first_row + offset) {
+    HX_DEVICE TileQuad(const Tiled &job, const Tile &tile)
+        : offset(4 * (threadIdx.x & ((1 << quad_bits(job)) - 1))), row(tile.first_row + offset) {
         if (!job.products) {
             bias = bias_quad(job.args, tile.part, tile.slots.expert, row);
         }
@@ -184,7 +207,7 @@ HX_DEVICE void write_plain_tile(const Tiled &job, const Tile &tile, const TileQu
                                 const float *sums, const SlotInfo *info, int count) {
     constexpr int QUADS = (GATED ? HALF_ROWS : TILE_ROWS) / 4;
     constexpr int STEP = THREADS / QUADS;
-    constexpr int BATCH = THIN_TILE / STEP;
+    constexpr int BATCH = 16 / STEP;
     const hx_matmul_args &args = job.args;
     float *start = quad.row + (job.products ? products_of(job, tile.split, 0, tile.part)
                                             : static_cast<float *>(args.output.data) +
@@ -215,32 +238,37 @@ HX_DEVICE void write_plain_tile(const Tiled &job, const Tile &tile, const TileQu
     }
 }
 
-/* Writes out the sums of `count` slots. */
-template <int THREADS>
-HX_DEVICE void write_tile(const Tiled &job, const Tile &tile, const float *sums,
-                          const SlotInfo *info, int count) {
-    const int quad_bits = job.fused_gate ? 4 : 5;
-    const TileQuad quad(job, tile, 1 << quad_bits);
-    const int rows = (int)job.args.weights[tile.part].rows;
-    if (quad.row >= rows) {
-        return;
-    }
-    if (job.plain) {
-        return job.fused_gate
-                   ? write_plain_tile<true, THREADS>(job, tile, quad, sums, info, count)
-                   : write_plain_tile<false, THREADS>(job, tile, quad, sums, info, count);
-    }
+HX_DEVICE void write_any_tile(const Tiled &job, const Tile &tile, const TileQuad &quad,
+                              const float *sums, const SlotInfo *info, int count) {
 #pragma unroll 1
-    for (int i = threadIdx.x >> quad_bits; i < count; i += THREADS >> quad_bits) {
+    for (int i = threadIdx.x >> quad_bits(job); i < count; i += blockDim.x >> quad_bits(job)) {
         const Quad result =
             quad.result(job, job.fused_gate, sums + i * SUMS_STRIDE, info[i].factor);
         if (job.products) {
             store_quad(products_of(job, tile.split, info[i].slot, tile.part), HX_F32, quad.row,
-                       rows, result);
+                       (int)job.args.weights[tile.part].rows, result);
         } else {
             write_output(job.args, info[i].slot, tile.part, quad.row, result);
         }
     }
+}
+
+/* Writes out the sums of `count` slots. THREADS is 0 if the size of the block is not fixed. */
+template <int THREADS>
+HX_DEVICE void write_tile(const Tiled &job, const Tile &tile, const float *sums,
+                          const SlotInfo *info, int count) {
+    const TileQuad quad(job, tile);
+    if (quad.offset >= job.tile_rows || quad.row >= (int)job.args.weights[tile.part].rows) {
+        return;
+    }
+    if constexpr (THREADS > 0) {
+        if (job.plain) {
+            return job.fused_gate
+                       ? write_plain_tile<true, THREADS>(job, tile, quad, sums, info, count)
+                       : write_plain_tile<false, THREADS>(job, tile, quad, sums, info, count);
+        }
+    }
+    write_any_tile(job, tile, quad, sums, info, count);
 }
 
 } // namespace hx

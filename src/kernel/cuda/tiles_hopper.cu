@@ -7,7 +7,6 @@ namespace hx {
 namespace {
 
 struct WarpgroupCores {
-    static constexpr bool TAKES_THIN_TILES = false;
 
     static HX_DEVICE void publish_input() {
         wgmma::publish_shared();

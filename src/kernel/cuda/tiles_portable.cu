@@ -5,7 +5,6 @@ namespace hx {
 namespace {
 
 struct WarpCores {
-    static constexpr bool TAKES_THIN_TILES = true;
 
     static HX_DEVICE void publish_input() {}
 

@@ -8,8 +8,8 @@
 #ifndef HX_KERNEL_CUDA_TILES_TENSOR_CUH
 #define HX_KERNEL_CUDA_TILES_TENSOR_CUH
 
+#include "kernel/cuda/lane_weights.cuh"
 #include "kernel/cuda/tiles.cuh"
-#include "kernel/cuda/unpack.cuh"
 
 namespace hx {
 namespace {
@@ -17,53 +17,6 @@ namespace {
 constexpr int THREADS = 4 * WARP;
 constexpr int LANE_ROWS = 4; /* g and g + 8, in each half */
 constexpr int FRAGMENTS = TILE_DEPTH / 16;
-
-/* A lane's 32 weights of one row, which it gives out as pairs of F16. */
-template <typename F, bool QUANTIZED = (F::BLOCK_VALUES > 1)>
-struct LaneWeights {
-    using Unpacked = decltype(F::group(nullptr, 0));
-    uint32_t codes[8];
-    __half2 scale[2];
-    __half2 offset[2];
-
-    HX_DEVICE void load(const char *blocks, int index) {
-        const Unpacked group = F::group(blocks, index);
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-            codes[i] = group.codes[i];
-        }
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            scale[half] = __float2half2_rn(group.scale[half]);
-            offset[half] = __float2half2_rn(Unpacked::HAS_MIN ? -group.min[half] : 0);
-        }
-    }
-
-    /* A byte under the exponent 0x64 reads as the F16 value 1024 + byte. */
-    HX_DEVICE uint32_t pair(int index) const {
-        const uint32_t biased = __byte_perm(codes[index / 2], 0x64, index % 2 ? 0x4342 : 0x4140);
-        const uint32_t zero = (0x6400U + Unpacked::ZERO) * 0x00010001U;
-        const __half2 centred = __hsub2(bit_cast<__half2>(biased), bit_cast<__half2>(zero));
-        return bit_cast<uint32_t>(__hfma2(centred, scale[index / 8], offset[index / 8]));
-    }
-};
-
-template <typename F>
-struct LaneWeights<F, false> {
-    Words<16> pairs;
-
-    HX_DEVICE void load(const char *values, int index) {
-        pairs = load_words<16>(pairs, values + index * sizeof pairs);
-    }
-
-    HX_DEVICE uint32_t pair(int index) const {
-        if constexpr (F::TYPE == HX_BF16) {
-            const float2 values = unpack_pair<true>(pairs.at[index]);
-            return pack_pair<false>(values.x, values.y);
-        }
-        return pairs.at[index];
-    }
-};
 
 /* The piece of a row that is in shared memory at a time: one step's worth, or one whole block. */
 template <typename F>
@@ -116,7 +69,8 @@ class WeightRows {
 
   public:
     HX_DEVICE WeightRows(const Tiled &job, const Tile &tile, char *shared)
-        : staged(shared + (warp_id() * 32 + lane_id() / 4) * S::STRIDE), row_bytes(job.row_bytes) {
+        : staged(shared + (warp_id() * 32 + lane_id() / 4) * S::STRIDE),
+          row_bytes(job.row_bytes[tile.part]) {
 #pragma unroll
         for (int row = 0; row < LANE_ROWS; row++) {
             const int index = warp_id() * 16 + row % 2 * 8 + lane_id() / 4;
@@ -159,7 +113,7 @@ class WeightRows {
 template <int SLOTS>
 struct TileInput {
     static constexpr int BYTES = SLOTS * TILE_DEPTH * 2;
-    static constexpr int BATCH = SLOTS == THIN_TILE ? 2 : 4;
+    static constexpr int BATCH = 4;
 
     struct alignas(4 * BATCH) Rows {
         int at[BATCH];
@@ -255,16 +209,8 @@ template <typename F, int SLOTS>
 constexpr int OPERAND_BYTES = 2 * TileInput<SLOTS>::BYTES + TILE_ROWS *Slab<F>::STRIDE;
 
 /* Warps here wait on their own instructions, so as many as registers and shared memory allow. */
-template <typename F, int SLOTS>
-constexpr int resident_blocks() {
-    if (SLOTS != THIN_TILE) {
-        return SLOTS == WIDE_TILE ? 2 : 3;
-    }
-    return F::BLOCK_VALUES == 1 ? 4 : OPERAND_BYTES<F, SLOTS> <= 32 * 1024 ? 6 : 5;
-}
-
 template <typename Cores, typename F, int SLOTS>
-__global__ void __launch_bounds__(THREADS, resident_blocks<F, SLOTS>())
+__global__ void __launch_bounds__(THREADS, SLOTS == WIDE_TILE ? 2 : 3)
     tensor_tile_kernel(const __grid_constant__ Tiled job, uint64_t *clock) {
     extern __shared__ __align__(1024) char shared[];
     static_assert(OPERAND_BYTES<F, SLOTS> >=
@@ -313,11 +259,6 @@ hx_status launch_format(hx_queue *queue, const Tiled &job) {
     if constexpr (F::TYPE == HX_F32) {
         return multiply_in_float(queue, job);
     } else {
-        if constexpr (Cores::TAKES_THIN_TILES) {
-            if (job.tile_slots == THIN_TILE) {
-                return launch_tiles<Cores, F, THIN_TILE>(queue, job);
-            }
-        }
         return job.tile_slots == WIDE_TILE ? launch_tiles<Cores, F, WIDE_TILE>(queue, job)
                                            : launch_tiles<Cores, F, NARROW_TILE>(queue, job);
     }
