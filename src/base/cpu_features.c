@@ -1,18 +1,39 @@
 #include "base/cpu_features.h"
 
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
-unsigned hx_cpu_features(void) {
+static bool has_avx2(void) {
     unsigned leaf[4] = {0};
     __get_cpuid(1, &leaf[0], &leaf[1], &leaf[2], &leaf[3]);
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && leaf[2] & bit_F16C;
+}
+
+static bool has_avx512(void) {
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512vnni");
+}
+
+static bool has_amx(void) {
+    enum { TILES_OF_BYTES = 3 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    unsigned leaf[4] = {0};
+    __get_cpuid_count(7, 0, &leaf[0], &leaf[1], &leaf[2], &leaf[3]);
+    return (leaf[3] & TILES_OF_BYTES) == TILES_OF_BYTES &&
+           syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+}
+
+unsigned hx_cpu_features(void) {
     __builtin_cpu_init(); /* the built-in checks also ask whether the system saves the registers */
-    return (__builtin_cpu_supports("avx2") ? HX_CPU_AVX2 : 0) |
-           (__builtin_cpu_supports("fma") ? HX_CPU_FMA : 0) |
-           (__builtin_cpu_supports("avx") && (leaf[2] & bit_F16C) ? HX_CPU_F16C : 0);
+    return (has_avx2() ? HX_CPU_AVX2 : 0) | (has_avx512() ? HX_CPU_AVX512 : 0) |
+           (__builtin_cpu_supports("avx512bf16") ? HX_CPU_AVX512_BF16 : 0) |
+           (has_amx() ? HX_CPU_AMX : 0);
 }
 
 void hx_cpu_name(char *name, size_t capacity) {
@@ -30,9 +51,15 @@ void hx_cpu_name(char *name, size_t capacity) {
 }
 
 #else
+#include <sys/auxv.h>
 
 unsigned hx_cpu_features(void) {
+#ifdef __aarch64__
+    return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? HX_CPU_DOTPROD : 0) |
+           (getauxval(AT_HWCAP2) & HWCAP2_I8MM ? HX_CPU_I8MM : 0);
+#else
     return 0;
+#endif
 }
 
 void hx_cpu_name(char *name, size_t capacity) {

@@ -134,10 +134,15 @@ static hx_attention_scratch load_queries(const attention *job, const hx_bundle *
         hx_piece_of(job->scores, thread),
         hx_piece_of(job->tile, thread),
     };
+    const int64_t padded = hx_round_up(args->key_size, HX_GROUP);
     for (int64_t row = 0; row < bundle->rows; row++) {
-        float *q = scratch.q + row * args->key_size;
+        float *q = scratch.q + row * HX_QUERY_STRIDE;
         job->table->decode(args->q.type, hx_row_in(&args->q, bundle, row), q, args->key_size);
         job->table->scale(q, q, args->scale, NULL, args->key_size);
+        memset(q + args->key_size, 0, (size_t)(padded - args->key_size) * sizeof *q);
+        if (job->table->prepare_query) {
+            job->table->prepare_query(q, padded);
+        }
     }
     return scratch;
 }
@@ -240,12 +245,11 @@ static hx_status plan(const hx_queue *queue, const hx_attention_args *args, int3
     *job = (attention){&cpu->table, args, .average_bytes = hx_average_bytes(args->value_size)};
     const size_t rows =
         (size_t)hx_min(args->max_queries * (args->heads / args->kv_heads), HX_BUNDLE_ROWS);
-    const size_t tile_size =
-        (size_t)hx_max(args->key_size, hx_round_up(args->value_size, HX_KEY_TILE));
+    const size_t tile_bytes = (size_t)hx_segment_scratch_bytes(args->key_size, args->value_size);
     hx_arena arena = queue->workspace;
-    job->q = hx_take_per_thread(&arena, threads, rows * (size_t)args->key_size * sizeof(float));
+    job->q = hx_take_per_thread(&arena, threads, rows * HX_QUERY_STRIDE * sizeof(float));
     job->scores = hx_take_per_thread(&arena, threads, rows * HX_SCORE_STRIDE * sizeof(float));
-    job->tile = hx_take_per_thread(&arena, threads, tile_size * HX_KEY_TILE * sizeof(float));
+    job->tile = hx_take_per_thread(&arena, threads, tile_bytes);
     job->latest = hx_take_per_thread(&arena, threads, rows * (size_t)job->average_bytes);
     job->totals = hx_take_per_thread(&arena, threads, rows * (size_t)job->average_bytes);
     job->split_results = hx_arena_take(&arena, (size_t)split_room(job, threads));

@@ -8,12 +8,6 @@
 
 #include "kernel/cpu/cpu.h"
 
-enum {
-    HX_SEGMENT_KEYS = 256,
-    HX_SCORE_STRIDE = HX_SEGMENT_KEYS + 16, /* so that rows fall in different sets of the cache */
-    HX_BUNDLE_ROWS = 96,
-};
-
 /* Sums of exp(score - largest), and of the same times each value. */
 typedef struct hx_average {
     float largest; /* -infinity if there were no scores, and then `sums` may hold anything */
@@ -56,9 +50,9 @@ typedef struct hx_key_range {
 
 /* One thread's scratch memory. */
 typedef struct hx_attention_scratch {
-    float *q;      /* [rows, key size], times the scale */
+    float *q;      /* [rows, HX_QUERY_STRIDE], times the scale */
     float *scores; /* [rows, HX_SCORE_STRIDE] */
-    float *tile;   /* HX_KEY_TILE keys or values */
+    void *tile;
 } hx_attention_scratch;
 
 static inline int64_t hx_query_of(const hx_bundle *bundle, int64_t row) {

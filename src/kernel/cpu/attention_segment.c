@@ -44,40 +44,6 @@ static void locate_keys(segment *work) {
     }
 }
 
-/* The tile that follows: the next keys, then the first values, then the next values. */
-static hx_upcoming tile_after(const segment *work, bool of_values, int64_t start) {
-    const hx_attention_args *args = work->bundle->args;
-    int64_t next = start + HX_KEY_TILE;
-    if (!of_values && next < work->width) {
-        return (hx_upcoming){work->k_rows + next, HX_KEY_TILE,
-                             hx_type_bytes(args->k.type, args->key_size)};
-    }
-    next = of_values ? hx_min(next, work->width) : 0;
-    return (hx_upcoming){work->v_rows + next, hx_min(work->width - next, HX_KEY_TILE),
-                         hx_type_bytes(args->v.type, args->value_size)};
-}
-
-static void score_keys(const segment *work) {
-    const hx_bundle *bundle = work->bundle;
-    const int64_t size = bundle->args->key_size;
-    for (int64_t start = 0; start < work->width; start += HX_KEY_TILE) {
-        bundle->table->decode_columns(bundle->args->k.type, work->k_rows + start, size,
-                                      work->scratch->tile);
-        bundle->table->multiply(&(hx_product){
-            .a = work->scratch->q,
-            .a_stride = size,
-            .b = work->scratch->tile,
-            .b_stride = HX_KEY_TILE,
-            .c = work->scratch->scores + start,
-            .c_stride = HX_SCORE_STRIDE,
-            .rows = bundle->rows,
-            .columns = HX_KEY_TILE,
-            .depth = size,
-            .upcoming = tile_after(work, false, start),
-        });
-    }
-}
-
 /* Applies the soft cap, ALiBi and the mask to a row's scores for `count` keys from `first`. */
 static void adjust_scores(const hx_bundle *bundle, int64_t row, int64_t first, int32_t count,
                           float *scores) {
@@ -128,36 +94,8 @@ static void weigh_row(const segment *work, int64_t row, hx_average *result) {
     }
 }
 
-static void sum_values(const segment *work, hx_averages results) {
-    const hx_bundle *bundle = work->bundle;
-    const int64_t size = bundle->args->value_size;
-    const int64_t padded = hx_round_up(size, HX_KEY_TILE);
-    float *tile = work->scratch->tile;
-    if (padded != size) {
-        memset(tile, 0, (size_t)(HX_KEY_TILE * padded) * sizeof *tile);
-    }
-    const int64_t first = work->keys.first - work->base;
-    const int64_t end = work->keys.end - work->base;
-    for (int64_t start = first; start < end; start += HX_KEY_TILE) {
-        const int64_t count = hx_min(end - start, HX_KEY_TILE);
-        for (int64_t i = 0; i < count; i++) {
-            bundle->table->decode(bundle->args->v.type, work->v_rows[start + i], tile + i * padded,
-                                  size);
-        }
-        bundle->table->multiply(&(hx_product){
-            .a = work->scratch->scores + start,
-            .a_stride = HX_SCORE_STRIDE,
-            .b = tile,
-            .b_stride = padded,
-            .c = hx_average_at(results, 0)->sums,
-            .c_stride = results.stride / (int64_t)sizeof(float),
-            .rows = bundle->rows,
-            .columns = padded,
-            .depth = count,
-            .accumulate = start > first,
-            .upcoming = tile_after(work, true, start),
-        });
-    }
+static hx_cached cached(const hx_tensor *cache, int64_t size, const char *const *rows) {
+    return (hx_cached){cache->type, size, hx_type_bytes(cache->type, size), rows};
 }
 
 void hx_attend_segment(const hx_bundle *bundle, hx_key_range keys,
@@ -169,9 +107,21 @@ void hx_attend_segment(const hx_bundle *bundle, hx_key_range keys,
     work.base = keys.first / HX_KEY_TILE * HX_KEY_TILE;
     work.width = hx_round_up(keys.end - work.base, HX_KEY_TILE);
     locate_keys(&work);
-    score_keys(&work);
+    const hx_attention_args *args = bundle->args;
+    const hx_segment products = {
+        .k = cached(&args->k, args->key_size, work.k_rows),
+        .v = cached(&args->v, args->value_size, work.v_rows),
+        .keys = work.width,
+        .rows = bundle->rows,
+        .queries = scratch->q,
+        .scores = scratch->scores,
+        .sums = hx_average_at(results, 0)->sums,
+        .sum_stride = results.stride / (int64_t)sizeof(float),
+        .scratch = scratch->tile,
+    };
+    bundle->table->score_keys(&products);
     for (int64_t row = 0; row < bundle->rows; row++) {
         weigh_row(&work, row, hx_average_at(results, row));
     }
-    sum_values(&work, results);
+    bundle->table->sum_values(&products);
 }

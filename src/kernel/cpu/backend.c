@@ -65,8 +65,14 @@ static const struct {
     void (*fill)(hx_cpu_table *table);
 } TIERS[] = {
     {"portable", 0, hx_portable_fill},
-#ifdef __x86_64__
-    {"avx2", HX_CPU_AVX2 | HX_CPU_FMA | HX_CPU_F16C, hx_avx2_fill},
+#if defined(__x86_64__)
+    {"avx2", HX_CPU_AVX2, hx_avx2_fill},
+    {"avx512", HX_CPU_AVX512, hx_avx512_fill},
+    {"avx512-bf16", HX_CPU_AVX512_BF16, hx_avx512_bf16_fill},
+    {"amx", HX_CPU_AMX, hx_amx_fill},
+#elif defined(__aarch64__)
+    {"neon", HX_CPU_DOTPROD, hx_neon_fill},
+    {"neon-i8mm", HX_CPU_I8MM, hx_neon_i8mm_fill},
 #endif
 };
 

@@ -5,7 +5,7 @@
 #include "kernel/cpu/cpu.h"
 
 enum {
-    MOST_IN_CROWD = 128,
+    MOST_IN_CROWD = HX_TILE_TOKENS,
     FEWEST_IN_FULL_CROWD = 24,
     CROWD_BYTES = 256 << 10, /* a crowd's inputs stay in the second-level cache */
     FEWEST_BAND_ROWS = 16,
@@ -206,6 +206,16 @@ static const char *weights_of(const step *now, const part *own) {
            now->row * own->row_bytes;
 }
 
+static void multiply_tile(const hx_cpu_table *table, hx_type type, const hx_tile *tile) {
+    if (tile->tokens == 1) {
+        table->matmul_one_token[type](tile);
+    } else if (table->matmul_many_tokens[type] && tile->tokens >= table->many_tokens) {
+        table->matmul_many_tokens[type](tile);
+    } else {
+        table->matmul[type](tile);
+    }
+}
+
 static void multiply_part(const matmul *job, const step *now, const part *own, const char *upcoming,
                           band *results) {
     const hx_matmul_args *args = job->args;
@@ -216,8 +226,7 @@ static void multiply_part(const matmul *job, const step *now, const part *own, c
         inputs[i] = own->inputs + row * own->input_stride;
     }
     const hx_cpu_table *table = job->table;
-    (now->crowd->count == 1 ? table->matmul_one_token
-                            : table->matmul)[own->weights->type](&(hx_tile){
+    const hx_tile tile = {
         .weights = weights_of(now, own),
         .upcoming = upcoming,
         .row_bytes = own->row_bytes,
@@ -226,7 +235,8 @@ static void multiply_part(const matmul *job, const step *now, const part *own, c
         .tokens = now->crowd->count,
         .inputs = inputs,
         .results = results,
-    });
+    };
+    multiply_tile(table, own->weights->type, &tile);
     for (int32_t i = 0; own->weights->bias && i < now->crowd->count; i++) {
         const float *bias = own->weights->bias + now->crowd->expert * own->weights->rows + now->row;
         table->mix(results[i], 1, bias, 1, now->rows);

@@ -3,6 +3,7 @@
 #define HX_KERNEL_CPU_TABLE_H
 
 #include "format/format.h"
+#include "kernel/shapes.h"
 
 enum {
     HX_CACHE_LINE = 64,
@@ -10,7 +11,12 @@ enum {
     HX_GROUP = 32, /* the values that are unpacked together */
     HX_BLOCK_GROUPS = HX_MAX_BLOCK_VALUES / HX_GROUP,
     HX_TILE_ROWS = 64, /* the most rows of weights in a tile */
-    HX_KEY_TILE = 32,  /* the keys that attention converts together */
+    HX_TILE_TOKENS = 128,
+    HX_KEY_TILE = 32, /* the keys that attention converts together */
+    HX_SEGMENT_KEYS = 256,
+    HX_SCORE_STRIDE = HX_SEGMENT_KEYS + 16, /* so that rows fall in different sets of the cache */
+    HX_QUERY_STRIDE = HX_MAX_KEY_SIZE,
+    HX_BUNDLE_ROWS = 96,
 };
 
 /* 256 activations in 8 bits, with one scale for each block of the weights that they will meet. The
@@ -43,27 +49,32 @@ typedef struct hx_tile {
     float (*results)[HX_TILE_ROWS]; /* [tokens], aligned; what follows `rows` may be overwritten */
 } hx_tile;
 
-/* Scattered rows that the thread reads next, to prefetch. */
-typedef struct hx_upcoming {
-    const char *const *rows;
-    int64_t count;
+/* The keys or the values of one segment of a cache. */
+typedef struct hx_cached {
+    hx_type type;
+    int64_t size;
     int64_t row_bytes;
-} hx_upcoming;
+    const char *const *rows;
+} hx_cached;
 
-/* c = a b, or c += a b, in row-major floats. Each result is summed in order of depth. */
-typedef struct hx_product {
-    const float *a;
-    const float *b;
-    float *c;
-    int64_t a_stride; /* in floats */
-    int64_t b_stride;
-    int64_t c_stride;
+/* Some rows of attention, and whole tiles of the keys that they share. The bits of a row's results
+ * depend neither on the other rows nor on keys whose weight is 0. */
+typedef struct hx_segment {
+    hx_cached k;
+    hx_cached v;
+    int64_t keys;
     int64_t rows;
-    int64_t columns; /* a multiple of HX_KEY_TILE */
-    int64_t depth;
-    bool accumulate;
-    hx_upcoming upcoming;
-} hx_product;
+    const float *queries; /* [rows, HX_QUERY_STRIDE], from prepare_query */
+    float *scores;        /* [rows, HX_SCORE_STRIDE] */
+    float *sums;          /* [rows, the size of v in whole tiles] */
+    int64_t sum_stride;   /* in floats */
+    void *scratch;        /* hx_segment_scratch_bytes */
+} hx_segment;
+
+/* A tile of the larger size in floats, and a padded copy of it as it is cached. */
+static inline int64_t hx_segment_scratch_bytes(int64_t key_size, int64_t value_size) {
+    return hx_round_up(hx_max(key_size, value_size), HX_GROUP) * HX_KEY_TILE * 6;
+}
 
 /* Some tokens of one head of Gated DeltaNet. */
 typedef struct hx_delta_chunk {
@@ -84,15 +95,21 @@ typedef struct hx_range {
 typedef struct hx_cpu_table {
     void (*matmul[HX_TYPE_LIMIT])(const hx_tile *tile);
     void (*matmul_one_token[HX_TYPE_LIMIT])(const hx_tile *tile);
+    /* Optional, for `many_tokens` and more. */
+    void (*matmul_many_tokens[HX_TYPE_LIMIT])(const hx_tile *tile);
+    int64_t many_tokens;
     /* `span` values share a scale: 32 or 256. */
     void (*quantize)(const float *values, int64_t count, int64_t span, hx_input_block *blocks);
 
     /* As hx_decode and hx_encode. */
     void (*decode)(hx_type type, const void *blocks, float *values, int64_t count);
     void (*encode)(hx_type type, const float *values, void *blocks, int64_t count);
-    /* Decodes HX_KEY_TILE rows of a cache into the columns of [size, HX_KEY_TILE]. */
-    void (*decode_columns)(hx_type type, const char *const *rows, int64_t size, float *columns);
-    void (*multiply)(const hx_product *product);
+
+    /* Puts a query, padded with zeros to whole groups, in the tier's own form, if it has one. */
+    void (*prepare_query)(float *query, int64_t size);
+    /* Sets the scores to queries times keys, and the sums to scores times values. */
+    void (*score_keys)(const hx_segment *segment);
+    void (*sum_values)(const hx_segment *segment);
 
     /* out = x * factor * weights; `weights` may be NULL, and `out` may be x. */
     void (*scale)(float *out, const float *x, float factor, const float *weights, int64_t count);
@@ -121,5 +138,10 @@ typedef struct hx_cpu_table {
 /* The portable tier fills a table, and each better one overwrites what it improves. */
 void hx_portable_fill(hx_cpu_table *table);
 void hx_avx2_fill(hx_cpu_table *table);
+void hx_avx512_fill(hx_cpu_table *table);
+void hx_avx512_bf16_fill(hx_cpu_table *table);
+void hx_amx_fill(hx_cpu_table *table);
+void hx_neon_fill(hx_cpu_table *table);
+void hx_neon_i8mm_fill(hx_cpu_table *table);
 
 #endif

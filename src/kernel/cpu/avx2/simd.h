@@ -5,7 +5,8 @@
 #include <immintrin.h>
 
 #define TIER(name) hx_avx2_##name
-enum { LANES = 8 };
+#define HAS_DOT 0
+enum { LANES = 8, REGISTERS = 16, UNSIGNED_DOT = 0 };
 
 #include "kernel/cpu/vector/types.h"
 
@@ -35,6 +36,12 @@ INLINE float sum_lanes(floats v) {
     const __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
     const __m128 two = four + _mm_movehl_ps(four, four);
     return two[0] + two[1];
+}
+
+INLINE float largest_lane(floats v) {
+    const __m128 four = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    const __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return _mm_max_ss(two, _mm_movehdup_ps(two))[0];
 }
 
 INLINE void transpose(floats rows[LANES]) {
@@ -132,11 +139,15 @@ INLINE shorts multiply_signed_bytes(words codes, words inputs) {
                           (words)_mm256_sign_epi8((__m256i)inputs, (__m256i)codes));
 }
 
-INLINE ints multiply_shorts(shorts a, shorts b) {
-    return (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+INLINE ints dot_shorts(ints sum, shorts a, shorts b) {
+    return sum + (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
-INLINE shorts pinned(shorts sum) {
+INLINE words join_halves(words low, words high) {
+    return (words)_mm256_blend_epi16((__m256i)low, (__m256i)(high << 16), 0xaa);
+}
+
+INLINE words pinned(words sum) {
     __asm__ volatile("" : "+x"(sum));
     return sum;
 }

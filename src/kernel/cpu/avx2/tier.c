@@ -30,8 +30,8 @@ INLINE ints multiply_row(const unpacker *format, blocks row, const hx_input_bloc
     UNROLLED for (int group = 0; group < HX_BLOCK_GROUPS; group++) {
         const words inputs = (words)_mm256_load_si256((const __m256i *)input->codes + group);
         const __m256i repeat = _mm256_set1_epi16((int16_t)(0x0100 + 0x0202 * group));
-        sum += multiply_shorts(multiply_bytes(format->codes(row, group, 0).quads[0], inputs),
-                               (shorts)_mm256_shuffle_epi8((__m256i)scales, repeat));
+        sum = dot_shorts(sum, multiply_bytes(format->codes(row, group, 0).quads[0], inputs),
+                         (shorts)_mm256_shuffle_epi8((__m256i)scales, repeat));
     }
     return sum;
 }
@@ -49,7 +49,8 @@ INLINE floats add_block(const unpacker *format, floats total, blocks from,
     const block_scales scales = format->scales(from);
     shorts min_pairs[HX_BLOCK_GROUPS];
     widen_mins(format, &subs, min_pairs);
-    return add_whole_block(format, total, sum_each(products), min_pairs, &scales, input);
+    return add_whole_block(arithmetic_of(format), total, sum_each(products), min_pairs, &scales,
+                           input);
 }
 
 static void stream_q6_k(const hx_tile *tile) {

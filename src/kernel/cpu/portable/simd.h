@@ -4,7 +4,9 @@
 #define HX_KERNEL_CPU_PORTABLE_SIMD_H
 
 #define TIER(name) hx_portable_##name
-enum { LANES = 4 };
+/* With a dot product, a tier has dot_bytes in place of multiply_bytes and multiply_signed_bytes. */
+#define HAS_DOT 0
+enum { LANES = 4, REGISTERS = 16, UNSIGNED_DOT = 0 };
 
 #include "kernel/cpu/vector/types.h"
 
@@ -34,6 +36,11 @@ INLINE floats smaller(floats a, floats b) {
 
 INLINE float sum_lanes(floats v) {
     return (v[0] + v[2]) + (v[1] + v[3]);
+}
+
+INLINE float largest_lane(floats v) {
+    const floats two = larger(v, (floats){v[2], v[3], v[0], v[1]});
+    return two[0] > two[1] ? two[0] : two[1];
 }
 
 INLINE void transpose(floats rows[LANES]) {
@@ -107,11 +114,7 @@ INLINE words look_up(const int8_t table[16], words nibbles) {
 
 /* The entry that each lane names, in a table of 32-bit words. */
 INLINE words gather(const void *table, words index) {
-    uint32_t found[LANES];
-    UNROLLED for (int lane = 0; lane < LANES; lane++) {
-        memcpy(&found[lane], (const char *)table + 4 * (size_t)index[lane], sizeof *found);
-    }
-    return (words){found[0], found[1], found[2], found[3]};
+    return gather_by_lane(table, index);
 }
 
 INLINE shorts even_bytes(words source) {
@@ -129,14 +132,14 @@ INLINE shorts multiply_bytes(words codes, words inputs) {
            ((shorts)codes >> 8) * ((shorts)inputs >> 8);
 }
 
-/* The sum of each lane's two products. */
-INLINE ints multiply_shorts(shorts a, shorts b) {
+/* Adds each lane's two products to `sum`. */
+INLINE ints dot_shorts(ints sum, shorts a, shorts b) {
     const ints low = ((ints)((words)a << 16) >> 16) * ((ints)((words)b << 16) >> 16);
-    return low + ((ints)a >> 16) * ((ints)b >> 16);
+    return sum + low + ((ints)a >> 16) * ((ints)b >> 16);
 }
 
 /* Keeps the compiler from regrouping a sum, where that would take more registers than there are. */
-INLINE shorts pinned(shorts sum) {
+INLINE words pinned(words sum) {
     return sum;
 }
 

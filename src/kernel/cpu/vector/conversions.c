@@ -22,32 +22,6 @@ INLINE void decode_as(hx_type type, const void *blocks, float *values, int64_t c
     }
 }
 
-INLINE void decode_columns_as(hx_type type, const char *const *rows, int64_t size, float *columns) {
-    for (int first = 0; first < HX_KEY_TILE; first += LANES) {
-        for (size_t at = 0; at < (size_t)size; at += LANES) {
-            floats square[LANES];
-            UNROLLED for (int i = 0; i < LANES; i++) {
-                square[i] = load_as(type, rows[first + i], at);
-            }
-            transpose(square);
-            UNROLLED for (size_t i = 0; i < LANES; i++) {
-                store(columns + (at + i) * HX_KEY_TILE + first, square[i]);
-            }
-        }
-    }
-}
-
-/* Switch cases that call a template with each cacheable type as a constant. */
-#define CACHEABLE_CASE(type, function, ...)                                                        \
-    case type:                                                                                     \
-        function(type, __VA_ARGS__);                                                               \
-        break;
-#define CACHEABLE_CASES(...)                                                                       \
-    CACHEABLE_CASE(HX_F16, __VA_ARGS__)                                                            \
-    CACHEABLE_CASE(HX_BF16, __VA_ARGS__)                                                           \
-    CACHEABLE_CASE(HX_Q8_0, __VA_ARGS__)                                                           \
-    CACHEABLE_CASE(HX_Q4_0, __VA_ARGS__)
-
 static void decode(hx_type type, const void *blocks, float *values, int64_t count) {
     switch (type) {
         CACHEABLE_CASES(decode_as, blocks, values, count)
@@ -56,14 +30,6 @@ static void decode(hx_type type, const void *blocks, float *values, int64_t coun
         break;
     default:
         hx_decode(type, blocks, values, count);
-    }
-}
-
-static void decode_columns(hx_type type, const char *const *rows, int64_t size, float *columns) {
-    switch (type) {
-        CACHEABLE_CASES(decode_columns_as, rows, size, columns)
-    default:
-        break;
     }
 }
 
@@ -139,6 +105,5 @@ static void quantize(const float *values, int64_t count, int64_t span, hx_input_
 void TIER(fill_conversions)(hx_cpu_table *table) {
     table->decode = decode;
     table->encode = encode;
-    table->decode_columns = decode_columns;
     table->quantize = quantize;
 }

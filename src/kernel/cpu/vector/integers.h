@@ -15,63 +15,142 @@ INLINE int groups_in(const hx_tile *tile, int64_t index) {
     return (int)hx_min(tile->columns / HX_GROUP - index * HX_BLOCK_GROUPS, HX_BLOCK_GROUPS);
 }
 
-/* How many quads share a sub-scale and can be summed in 16 bits: 8 * 2 * 15 * 127 < 2^15. */
-INLINE int chain_length(const unpacker *format) {
-    const int fitting = format->code_bits == 8 ? 1 : 128 >> format->code_bits;
-    return (int)hx_min(fitting, format->sub_values / 4);
+/* ---- Arithmetic ----------------------------------------------------------------------------- */
+
+/* All that the products depend on, so that formats can share their code. */
+typedef struct arithmetic {
+    bool whole; /* blocks of 256, with sub-scales */
+    int sub_values;
+    int code_bits; /* an upper limit; 8 means signed codes, and no second term */
+} arithmetic;
+
+/* Where the tier's dot product wants unsigned codes, signed ones are centred on 128. */
+INLINE bool is_recentred(const unpacker *format) {
+    return UNSIGNED_DOT && format->code_bits == 8;
 }
 
-INLINE words splat_word(const void *source) {
-    uint32_t word;
-    memcpy(&word, source, sizeof word);
-    return (words){0} + word;
+#if HAS_DOT
+
+/* Quads are summed in 32 bits, so the size of the codes does not matter. */
+typedef ints partial_sums;
+#define FOR_CODE_BITS(X, ...) X(__VA_ARGS__, 7) X(__VA_ARGS__, 8)
+
+INLINE int code_bits_of(const unpacker *format) {
+    return format->code_bits == 8 && !is_recentred(format) ? 8 : 7;
 }
 
-INLINE shorts multiply_quad(const unpacker *format, words codes, words inputs) {
-    return format->code_bits == 8 ? multiply_signed_bytes(codes, inputs)
-                                  : multiply_bytes(codes, inputs);
+INLINE int chain_length(arithmetic kind) {
+    return kind.sub_values / 4;
 }
 
-/* Twice in each lane. */
-INLINE shorts sub_scale_of(const unpacker *format, const sub_blocks *subs, int group, int half) {
+INLINE partial_sums add_quad(arithmetic kind, partial_sums sum, words codes, words inputs) {
+    (void)kind;
+    return dot_bytes(sum, codes, inputs);
+}
+
+INLINE words widen_sub_scale(words bytes, int place, bool may_be_negative) {
+    (void)may_be_negative;
+    return (words)((ints)(bytes << (24 - 8 * place)) >> 24);
+}
+
+INLINE ints add_chain(arithmetic kind, ints sum, partial_sums chain, words sub_scale) {
+    return sum + (kind.whole ? chain * (ints)sub_scale : chain);
+}
+
+#else
+
+/* Quads are summed in 16 bits, for as long as they fit: 8 * 2 * 15 * 127 < 2^15. */
+typedef shorts partial_sums;
+#define FOR_CODE_BITS(X, ...)                                                                      \
+    X(__VA_ARGS__, 4) X(__VA_ARGS__, 5) X(__VA_ARGS__, 6) X(__VA_ARGS__, 7) X(__VA_ARGS__, 8)
+
+INLINE int code_bits_of(const unpacker *format) {
+    return (int)hx_max(format->code_bits, format->sub_values == HX_GROUP ? 4 : 5);
+}
+
+INLINE int chain_length(arithmetic kind) {
+    return kind.code_bits == 8 ? 1 : 128 >> kind.code_bits;
+}
+
+INLINE partial_sums add_quad(arithmetic kind, partial_sums sum, words codes, words inputs) {
+    return sum + (kind.code_bits == 8 ? multiply_signed_bytes(codes, inputs)
+                                      : multiply_bytes(codes, inputs));
+}
+
+INLINE words widen_sub_scale(words bytes, int place, bool may_be_negative) {
+    return (words)pick_bytes(bytes, place, place, may_be_negative);
+}
+
+INLINE ints add_chain(arithmetic kind, ints sum, partial_sums chain, words sub_scale) {
+    return dot_shorts(sum, chain, kind.whole ? (shorts)sub_scale : (shorts){0} + 1);
+}
+
+#endif
+
+/* X(whole, sub_values, code_bits) for every result of arithmetic_of. */
+#define FOR_ARITHMETICS(X) FOR_CODE_BITS(X, 0, 32) FOR_CODE_BITS(X, 1, 16) FOR_CODE_BITS(X, 1, 32)
+
+INLINE arithmetic arithmetic_of(const unpacker *format) {
+    return (arithmetic){format->subs != NULL, format->sub_values, code_bits_of(format)};
+}
+
+/* ---- A block, as the products want it ------------------------------------------------------- */
+
+INLINE sixteen codes_of(const unpacker *format, blocks from, int group, int half) {
+    sixteen codes = format->codes(from, group, half);
+    UNROLLED for (int i = 0; i < 4; i++) {
+        codes.quads[i] ^= is_recentred(format) ? 128U * EACH_BYTE : 0;
+    }
+    return codes;
+}
+
+INLINE block_scales scales_of(const unpacker *format, blocks from) {
+    const block_scales scales = format->scales(from);
+    return is_recentred(format) ? centred(scales.scale, 128) : scales;
+}
+
+INLINE words sub_scale_of(const unpacker *format, const sub_blocks *subs, int group, int half) {
     const int sub = format->sub_values == HX_GROUP ? group : 2 * group + half;
-    return pick_bytes(subs->scales.quads[sub / 4], sub % 4, sub % 4, format->signed_subs);
+    return widen_sub_scale(subs->scales.quads[sub / 4], sub % 4, format->signed_subs);
 }
 
-INLINE int min_pairs_of(const unpacker *format) {
-    return format->sub_values == HX_GROUP ? HX_BLOCK_GROUPS / 2 : HX_BLOCK_GROUPS;
+INLINE int min_pairs_of(arithmetic kind) {
+    return kind.code_bits == 8 ? 0 : HX_MAX_BLOCK_VALUES / kind.sub_values / 2;
 }
 
 INLINE void widen_mins(const unpacker *format, const sub_blocks *subs, shorts *pairs) {
-    const int count = min_pairs_of(format);
+    const sixteen *mins = is_recentred(format) ? &subs->scales : &subs->mins;
+    const int count = min_pairs_of(arithmetic_of(format));
     UNROLLED for (int pair = 0; pair < count; pair++) {
-        pairs[pair] = pick_bytes(subs->mins.quads[pair / 2], pair % 2 * 2, pair % 2 * 2 + 1,
-                                 format->signed_subs);
+        pairs[pair] =
+            pick_bytes(mins->quads[pair / 2], pair % 2 * 2, pair % 2 * 2 + 1, format->signed_subs);
     }
 }
 
+/* ---- From integers to floats ---------------------------------------------------------------- */
+
 /* Adds a block of 256 to the total, given its products times their sub-scales. */
-INLINE floats add_whole_block(const unpacker *format, floats total, ints products,
-                              const shorts *min_pairs, const block_scales *scales,
-                              const hx_input_block *input) {
-    const int16_t *sums =
-        format->sub_values == HX_GROUP ? input->whole.sums : input->whole.half_sums;
-    const int count = min_pairs_of(format);
+INLINE floats add_whole_block(arithmetic kind, floats total, ints products, const shorts *min_pairs,
+                              const block_scales *scales, const hx_input_block *input) {
+    const int16_t *sums = kind.sub_values == HX_GROUP ? input->whole.sums : input->whole.half_sums;
+    const int count = min_pairs_of(kind);
     ints mins = {0};
     UNROLLED for (int pair = 0; pair < count; pair++) {
-        mins += multiply_shorts(min_pairs[pair], (shorts)splat_word(sums + 2 * pair));
+        mins = dot_shorts(mins, min_pairs[pair], (shorts)splat_word(sums + 2 * pair));
     }
-    const floats sum = multiply_add(__builtin_convertvector(products, floats), scales->scale,
-                                    __builtin_convertvector(mins, floats) * scales->min_scale);
+    const floats second =
+        count > 0 ? __builtin_convertvector(mins, floats) * scales->min_scale : splat(0);
+    const floats sum =
+        multiply_add(__builtin_convertvector(products, floats), scales->scale, second);
     return multiply_add(sum, splat(input->whole.scale), total);
 }
 
 /* Adds a block of 32. */
-INLINE floats add_group(const unpacker *format, floats total, ints products,
-                        const block_scales *scales, const hx_input_block *input, int group) {
+INLINE floats add_group(arithmetic kind, floats total, ints products, const block_scales *scales,
+                        const hx_input_block *input, int group) {
     total = multiply_add(__builtin_convertvector(products, floats),
                          scales->scale * input->grouped.scales[group], total);
-    return format->code_bits == 8
+    return kind.code_bits == 8
                ? total
                : multiply_add(scales->min_scale, splat(input->grouped.sums[group]), total);
 }

@@ -6,25 +6,28 @@
 /* Independent running results, so that no step waits for the one before. */
 enum { CHAINS = 4, STRIDE = CHAINS * LANES };
 
+/* `numbers` keeps a lane set until it meets a NaN. */
+INLINE void widen_range(floats values, floats *low, floats *high, ints *numbers) {
+    *low = smaller(values, *low);
+    *high = larger(values, *high);
+    *numbers &= values <= INFINITY;
+}
+
 static hx_range range(const float *x, int64_t count) {
-    floats low = splat(INFINITY);
-    floats high = splat(-INFINITY);
+    floats low[2] = {splat(INFINITY), splat(INFINITY)};
+    floats high[2] = {splat(-INFINITY), splat(-INFINITY)};
     ints numbers = ~(ints){0};
-    for (int64_t i = 0; i < count; i += LANES) {
-        const floats values = load_up_to(x + i, count - i, x[i]);
-        low = smaller(values, low);
-        high = larger(values, high);
-        numbers &= values <= INFINITY;
+    int64_t i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES) {
+        widen_range(load(x + i), &low[0], &high[0], &numbers);
+        widen_range(load(x + i + LANES), &low[1], &high[1], &numbers);
     }
-    hx_range found = {INFINITY, -INFINITY};
-    bool all_numbers = true;
-    for (int lane = 0; lane < LANES; lane++) {
-        found.low = low[lane] < found.low ? low[lane] : found.low;
-        found.high = high[lane] > found.high ? high[lane] : found.high;
-        all_numbers &= numbers[lane] != 0;
+    for (; i < count; i += LANES) {
+        widen_range(load_up_to(x + i, count - i, x[i]), &low[0], &high[0], &numbers);
     }
-    found.high = all_numbers ? found.high : NAN;
-    return found;
+    const bool all_numbers = sum_lanes(__builtin_convertvector(numbers, floats)) == -LANES;
+    return (hx_range){-largest_lane(-smaller(low[0], low[1])),
+                      all_numbers ? largest_lane(larger(high[0], high[1])) : NAN};
 }
 
 /* Sums term(x, parameter). The term of `filler` is 0. */

@@ -1,17 +1,16 @@
 /* Quantized weights times one token: they are unpacked in registers as they arrive from memory. */
 #include "kernel/cpu/vector/integers.h"
 
-/* 16 codes times their inputs and their sub-scale. */
-INLINE ints multiply_half(const unpacker *format, sixteen codes, const int8_t *inputs,
-                          shorts sub_scale) {
-    const int chain = (int)hx_min(chain_length(format), 4);
-    ints sum = {0};
-    shorts partial = {0};
+/* Adds 16 codes times their inputs and their sub-scale. */
+INLINE ints add_half(arithmetic kind, ints sum, sixteen codes, const int8_t *inputs,
+                     words sub_scale) {
+    const int chain = (int)hx_min(chain_length(kind), 4);
+    partial_sums partial = {0};
     UNROLLED for (int quad = 0; quad < 4; quad++) {
-        partial += multiply_quad(format, codes.quads[quad], splat_word(inputs + 4 * quad));
+        partial = add_quad(kind, partial, codes.quads[quad], splat_word(inputs + 4 * quad));
         if ((quad + 1) % chain == 0) {
-            sum += multiply_shorts(partial, sub_scale);
-            partial = (shorts){0};
+            sum = add_chain(kind, sum, partial, sub_scale);
+            partial = (partial_sums){0};
         }
     }
     return sum;
@@ -20,34 +19,36 @@ INLINE ints multiply_half(const unpacker *format, sixteen codes, const int8_t *i
 INLINE floats stream_whole(const unpacker *format, floats total, blocks from,
                            const hx_input_block *input, int64_t lead, int groups) {
     (void)groups;
+    const arithmetic kind = arithmetic_of(format);
     const sub_blocks subs = format->subs(from);
-    const block_scales scales = format->scales(from);
+    const block_scales scales = scales_of(format, from);
     ints products = {0};
     /* Groups share their bytes with their neighbours, so this order frees registers soonest. */
     UNROLLED for (int step = 0; step < 2 * HX_BLOCK_GROUPS; step++) {
         const int half = step / HX_BLOCK_GROUPS;
         const int group = step % HX_BLOCK_GROUPS;
         prefetch_lanes(format, from, lead, step, 2 * HX_BLOCK_GROUPS);
-        products += multiply_half(format, format->codes(from, group, half),
-                                  input->codes + group * HX_GROUP + 16 * half,
-                                  sub_scale_of(format, &subs, group, half));
+        products = add_half(kind, products, codes_of(format, from, group, half),
+                            input->codes + group * HX_GROUP + 16 * half,
+                            sub_scale_of(format, &subs, group, half));
     }
     shorts min_pairs[HX_BLOCK_GROUPS];
     widen_mins(format, &subs, min_pairs);
-    return add_whole_block(format, total, products, min_pairs, &scales, input);
+    return add_whole_block(kind, total, products, min_pairs, &scales, input);
 }
 
 INLINE floats stream_groups(const unpacker *format, floats total, blocks from,
                             const hx_input_block *input, int64_t lead, int groups) {
+    const arithmetic kind = arithmetic_of(format);
     prefetch_lanes(format, from, lead, 0, 1);
     for (int group = 0; group < groups; group++) {
         ints products = {0};
         UNROLLED for (int half = 0; half < 2; half++) {
-            products += multiply_half(format, format->codes(from, 0, half),
-                                      input->codes + group * HX_GROUP + 16 * half, (shorts){0} + 1);
+            products = add_half(kind, products, codes_of(format, from, 0, half),
+                                input->codes + group * HX_GROUP + 16 * half, (words){0});
         }
-        const block_scales scales = format->scales(from);
-        total = add_group(format, total, products, &scales, input, group);
+        const block_scales scales = scales_of(format, from);
+        total = add_group(kind, total, products, &scales, input, group);
         from.offset += format->block_bytes;
     }
     return total;

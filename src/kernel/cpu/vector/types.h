@@ -20,6 +20,16 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 typedef int8_t chars __attribute__((vector_size(4 * LANES)));
 
+INLINE words gather_by_lane(const void *table, words index) {
+    words found = {0};
+    UNROLLED for (int lane = 0; lane < LANES; lane++) {
+        uint32_t entry;
+        memcpy(&entry, (const char *)table + sizeof entry * index[lane], sizeof entry);
+        found[lane] = entry;
+    }
+    return found;
+}
+
 /* Negates the bytes where `mask` is 0xff; its other bytes are 0. */
 INLINE words negate_bytes(words bytes, words mask) {
     return (words)((chars)(bytes ^ mask) - (chars)mask);

@@ -9,6 +9,7 @@ void TIER(fill_elementwise)(hx_cpu_table *table);
 void TIER(fill_reductions)(hx_cpu_table *table);
 void TIER(fill_delta_rule)(hx_cpu_table *table);
 void TIER(fill_float_matmul)(hx_cpu_table *table);
+void TIER(fill_attention)(hx_cpu_table *table);
 void TIER(fill_stream)(hx_cpu_table *table);
 void TIER(fill_panel)(hx_cpu_table *table);
 
@@ -18,6 +19,7 @@ static inline void fill_from_vector_code(hx_cpu_table *table) {
     TIER(fill_reductions)(table);
     TIER(fill_delta_rule)(table);
     TIER(fill_float_matmul)(table);
+    TIER(fill_attention)(table);
     TIER(fill_stream)(table);
     TIER(fill_panel)(table);
 }
@@ -30,6 +32,12 @@ INLINE floats load(const float *source) {
 
 INLINE void store(float *target, floats v) {
     memcpy(target, &v, sizeof v);
+}
+
+INLINE words splat_word(const void *source) {
+    uint32_t word;
+    memcpy(&word, source, sizeof word);
+    return (words){0} + word;
 }
 
 /* For the end of an array: the lanes from `count` on are `filler`, and their memory is not read. */
@@ -73,6 +81,17 @@ INLINE floats load_as(hx_type type, const void *row, size_t at) {
     const uint16_t *halves = (const uint16_t *)row + at;
     return type == HX_F16 ? load_f16(halves) : load_bf16(halves);
 }
+
+/* Switch cases that call a template with each cacheable type as a constant. */
+#define CACHEABLE_CASE(type, function, ...)                                                        \
+    case type:                                                                                     \
+        function(type, __VA_ARGS__);                                                               \
+        break;
+#define CACHEABLE_CASES(...)                                                                       \
+    CACHEABLE_CASE(HX_F16, __VA_ARGS__)                                                            \
+    CACHEABLE_CASE(HX_BF16, __VA_ARGS__)                                                           \
+    CACHEABLE_CASE(HX_Q8_0, __VA_ARGS__)                                                           \
+    CACHEABLE_CASE(HX_Q4_0, __VA_ARGS__)
 
 INLINE void prefetch(const char *start, int size) {
     UNROLLED for (int at = 0; at < size; at += HX_CACHE_LINE) {

@@ -1,0 +1,6 @@
+/* The NEON tier: the vector code alone. */
+#include "kernel/cpu/vector/vector.h"
+
+void hx_neon_fill(hx_cpu_table *table) {
+    fill_from_vector_code(table);
+}
