@@ -12,7 +12,7 @@ on_files() {
     local pattern=$1
     shift
     find . \( -path './build' -o -path './build-*' -o -path './.*' -o -path ./shared \) -prune -o \
-        -type f -print | grep -E "$pattern" | sort | xargs -d '\n' "$@"
+        -type f -print | grep -P "$pattern" | sort | xargs -d '\n' "$@"
 }
 
 status=0
@@ -22,9 +22,12 @@ check() {
     "$@" || status=1
 }
 
-# clang-tidy counts the warnings that it hides in system headers; that line is dropped.
+# clang-tidy counts the warnings that it hides in system headers; that line is dropped. The tiers
+# of another architecture can't be parsed here.
 tidy() {
-    on_files '\.c$' -P "$(nproc)" -n 4 clang-tidy --quiet -p "$build" 2>&1 |
+    local foreign=neon
+    [[ $(uname -m) == x86_64 ]] || foreign='avx|amx'
+    on_files "^(?!.*/cpu/($foreign)).*\\.c$" -P "$(nproc)" -n 4 clang-tidy --quiet -p "$build" 2>&1 |
         sed -E '/^[0-9]+ warnings? generated\.$/d'
 }
 

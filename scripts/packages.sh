@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian or Ubuntu packages that are missing, and says so first.
-# Usage: packages.sh build|test|lint|fuzz...
+# Usage: packages.sh build|test|lint|arm|fuzz...
 #
 # If it cannot install, it names what is missing and lets the build try anyway.
 set -euo pipefail
@@ -23,6 +23,9 @@ test  python3-venv         python3 -c 'import ensurepip, venv'
 lint  clang-format         has_command clang-format
 lint  clang-tidy           has_command clang-tidy
 lint  shellcheck           has_command shellcheck
+arm   gcc-aarch64-linux-gnu has_command aarch64-linux-gnu-gcc
+arm   libc6-dev-arm64-cross test -e /usr/aarch64-linux-gnu/lib/libc.a
+arm   qemu-user            has_command qemu-aarch64
 fuzz  clang                has_command clang
 fuzz  libclang-rt-dev      compgen -G "$(clang -print-resource-dir)/lib/*/libclang_rt.fuzzer*"
 END

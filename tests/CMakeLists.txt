@@ -1,3 +1,19 @@
+# The harness needs only the kernel library, so that it can be copied to a machine with a GPU.
+add_executable(hexpert_harness)
+hx_add_folders(hexpert_harness harness)
+target_link_libraries(hexpert_harness PRIVATE hexpert_kernels)
+# Rows of its case tables leave out the settings that are off.
+target_compile_options(hexpert_harness PRIVATE -Wno-missing-field-initializers)
+if(HX_SANITIZE)
+    set(harness_flags --quick)
+endif()
+foreach(family closed-form small rope sample attention matmul)
+    add_test(NAME harness_${family} COMMAND hexpert_harness --filter ${family}/ ${harness_flags})
+endforeach()
+if(HX_KERNELS_ONLY)
+    return()
+endif()
+
 find_library(HX_LIBRARY_cmocka cmocka REQUIRED)
 
 # Each unit/test_*.c is a cmocka program; the other files there are helpers that they share.
@@ -11,19 +27,6 @@ foreach(source IN LISTS unit_tests)
     add_executable(${name} ${source})
     target_link_libraries(${name} PRIVATE test_helpers)
     add_test(NAME ${name} COMMAND ${name})
-endforeach()
-
-# The harness needs only the kernel library, so that it can be copied to a machine with a GPU.
-add_executable(hexpert_harness)
-hx_add_folders(hexpert_harness harness)
-target_link_libraries(hexpert_harness PRIVATE hexpert_kernels)
-# Rows of its case tables leave out the settings that are off.
-target_compile_options(hexpert_harness PRIVATE -Wno-missing-field-initializers)
-if(HX_SANITIZE)
-    set(harness_flags --quick)
-endif()
-foreach(family closed-form small rope sample attention matmul)
-    add_test(NAME harness_${family} COMMAND hexpert_harness --filter ${family}/ ${harness_flags})
 endforeach()
 
 add_executable(decode_blocks python/decode_blocks.c)

@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Cross-compiles the kernels for 64-bit Arm, and checks both NEON tiers under qemu-user.
+# Usage: check-neon.sh [HARNESS ARGUMENTS]   (default: --quick)
+set -euo pipefail
+
+cd "$(dirname "$0")/.."
+build="build-neon"
+(($#)) || set -- --quick
+scripts/packages.sh build arm
+cmake -B $build -G Ninja --log-level=WARNING -DHX_KERNELS_ONLY=ON -DHX_TESTS=ON -DHX_WERROR=ON \
+    -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+    -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_EXE_LINKER_FLAGS=-static
+cmake --build $build -j "${JOBS:-$(nproc)}"
+
+harness() {
+    local processor=$1
+    shift
+    echo "$processor: $*"
+    qemu-aarch64 -cpu "$processor" $build/hexpert_harness "$@"
+}
+
+# A processor must be offered only the tiers that it can run.
+expect_best_tier() {
+    local report
+    report=$(harness "$1" --tier none 2>&1) || true
+    grep -q "use one of: reference, $2," <<<"$report," || {
+        echo "the best tier on $1 should be $2: $report" >&2
+        return 1
+    }
+}
+
+expect_best_tier cortex-a72 portable
+expect_best_tier neoverse-n1 neon
+expect_best_tier max neon-i8mm
+harness neoverse-n1 --tier neon "$@"
+harness max --tier neon-i8mm --filter matmul/ "$@" # all else is the tier below
