@@ -15,6 +15,8 @@ build ninja-build          has_command ninja
 build libpcre2-dev         has_header pcre2.h
 build libutf8proc-dev      has_header utf8proc.h
 build libjansson-dev       has_header jansson.h
+build libevent-dev         has_header event2/http.h
+build libedit-dev          has_header histedit.h
 build libcurl4-openssl-dev has_header curl/curl.h
 build libssl-dev           has_header openssl/evp.h
 build ca-certificates      test -d /etc/ssl/certs -a -n "$(ls /etc/ssl/certs 2>/dev/null)"

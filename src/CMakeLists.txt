@@ -10,7 +10,7 @@ if(HX_KERNELS_ONLY)
 endif()
 
 add_library(hexpert_engine STATIC)
-hx_add_folders(hexpert_engine gguf text model engine)
+hx_add_folders(hexpert_engine gguf text template model chat engine)
 target_link_libraries(hexpert_engine PUBLIC hexpert_kernels)
 hx_link_small(hexpert_engine pcre2-8 libpcre2-dev)
 hx_link_small(hexpert_engine utf8proc libutf8proc-dev)

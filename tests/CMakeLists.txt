@@ -31,6 +31,8 @@ endforeach()
 
 add_executable(decode_blocks python/decode_blocks.c)
 target_link_libraries(decode_blocks PRIVATE hexpert_kernels)
+add_executable(chat_driver python/chat_driver.c)
+target_link_libraries(chat_driver PRIVATE hexpert_engine)
 
 # Compiled here too, so that warnings and static analysis reach the fuzzers without clang.
 file(GLOB fuzzers CONFIGURE_DEPENDS fuzz/fuzz_*.c)

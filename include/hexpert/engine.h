@@ -174,6 +174,84 @@ typedef struct hx_feed {
  * receiver: that empties the fed sequences, whose states may have moved on. */
 HX_API hx_status hx_engine_step(hx_engine *engine, const hx_feed *feeds, int64_t count);
 
+/* ---- Chat ----------------------------------------------------------------------------------- */
+
+/* The settings that the model's file advises. Where it is silent, the temperature is 0.8, top_p is
+ * 0.95, and the others are off. */
+typedef struct hx_sampling_info {
+    size_t size;
+    float temperature;
+    int32_t top_k;
+    float top_p;
+    float min_p;
+    float repetition_penalty;
+} hx_sampling_info;
+
+HX_API hx_status hx_model_sampling(const hx_model *model, hx_sampling_info *info);
+
+/* A chat template, ready to apply. It never changes, so threads may share one. */
+typedef struct hx_chat hx_chat;
+
+/* Takes Jinja text, or NULL for the model's own template. The model must outlive the chat. */
+HX_API hx_status hx_chat_create(const hx_model *model, const char *template_text, hx_chat **chat);
+HX_API void hx_chat_destroy(hx_chat *chat);
+
+/* A conversation as tokens. Only the template's own text yields control tokens. */
+typedef struct hx_prompt hx_prompt;
+
+/* `request` is a JSON object as OpenAI's chat API takes it. These fields count: messages, tools,
+ * tool_choice, parallel_tool_calls, reasoning_effort, chat_template_kwargs and
+ * add_generation_prompt. An error about a field starts with its name in backquotes. */
+HX_API hx_status hx_prompt_create(const hx_chat *chat, const char *request, size_t length,
+                                  hx_prompt **prompt);
+HX_API void hx_prompt_destroy(hx_prompt *prompt);
+
+/* The arrays belong to the prompt. */
+typedef struct hx_prompt_info {
+    size_t size;
+    const int32_t *tokens;
+    int64_t count;
+    const int64_t *boundaries; /* rising lengths, at which later prompts are likely to part ways */
+    int64_t boundary_count;
+} hx_prompt_info;
+
+HX_API hx_status hx_prompt_describe(const hx_prompt *prompt, hx_prompt_info *info);
+
+/* Turns generated tokens into pieces of valid UTF-8, with U+FFFD for bytes that are not. */
+typedef struct hx_reply hx_reply;
+
+#define HX_MAX_STOPS 32
+#define HX_MAX_STOP_BYTES 256
+
+typedef struct hx_reply_args {
+    size_t size;
+    const hx_model *model;    /* must outlive the reply */
+    const hx_prompt *prompt;  /* what it answers; without one, all text is content */
+    const char *const *stops; /* the content ends before the first of these */
+    int64_t stop_count;
+} hx_reply_args;
+
+HX_API hx_status hx_reply_create(const hx_reply_args *args, hx_reply **reply);
+HX_API void hx_reply_destroy(hx_reply *reply);
+
+/* Takes the next token. Once the reply has ended, tokens are ignored. */
+HX_API hx_status hx_reply_add(hx_reply *reply, int32_t token);
+
+/* Says that no token will follow, which lets out the text that was held back. */
+HX_API hx_status hx_reply_cut_off(hx_reply *reply);
+
+typedef enum hx_piece {
+    HX_PIECE_NONE = 0, /* nothing more until the next token */
+    HX_PIECE_CONTENT = 1,
+    HX_PIECE_REASONING = 2,
+    HX_PIECE_CALL = 3,      /* a tool call begins, and the text is its whole name */
+    HX_PIECE_ARGUMENTS = 4, /* more of the latest call's JSON */
+    HX_PIECE_END = 5,       /* an end token, a stop string, or the close of the only call allowed */
+} hx_piece;
+
+/* Takes the next piece. Its text is not terminated, and lasts until a token is added. */
+HX_API hx_piece hx_reply_next(hx_reply *reply, const char **text, size_t *length);
+
 #ifdef __cplusplus
 }
 #endif

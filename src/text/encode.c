@@ -11,6 +11,7 @@ typedef struct encoder {
     const hx_tokenizer *tokenizer;
     const hx_vocabulary *vocabulary;
     hx_token_list *tokens;
+    const bool *is_own; /* for each byte, if control tokens may only come from some */
     hx_text_buffer normalized;
     hx_text_buffer spelling;
     hx_text_buffer symbols;
@@ -178,14 +179,27 @@ static hx_status encode_stretch(encoder *e, const char *text, size_t start, size
                                      : encode_sentencepiece(e, stretch, start == 0);
 }
 
+static const hx_literal *literal_at(const encoder *e, const char *text, size_t at, size_t length,
+                                    unsigned flags) {
+    const hx_literals *literals = &e->tokenizer->literals;
+    const hx_literal *found =
+        hx_literals_match(literals, text + at, length - at, flags & HX_ENCODE_CONTROL);
+    if (found && found->control && e->is_own &&
+        memchr(e->is_own + at, false, found->spelling.length)) {
+        return hx_literals_match(literals, text + at, length - at, false);
+    }
+    return found;
+}
+
 static hx_status encode_text(encoder *e, const char *text, size_t length, unsigned flags) {
-    if ((flags & HX_ENCODE_BOS) && e->tokenizer->adds_bos) {
+    const hx_literal *first = e->is_own ? literal_at(e, text, 0, length, flags) : NULL;
+    const bool has_bos = first && first->token == e->tokenizer->bos;
+    if ((flags & HX_ENCODE_BOS) && e->tokenizer->adds_bos && !has_bos) {
         HX_TRY(emit(e, e->tokenizer->bos));
     }
     size_t start = 0;
     for (size_t at = 0; at < length;) {
-        const hx_literal *literal = hx_literals_match(&e->tokenizer->literals, text + at,
-                                                      length - at, flags & HX_ENCODE_CONTROL);
+        const hx_literal *literal = literal_at(e, text, at, length, flags);
         if (!literal) {
             at++;
             continue;
@@ -197,15 +211,25 @@ static hx_status encode_text(encoder *e, const char *text, size_t length, unsign
     return encode_stretch(e, text, start, length);
 }
 
-hx_status hx_tokenizer_encode(const hx_tokenizer *tokenizer, const char *text, size_t length,
-                              unsigned flags, hx_token_list *tokens) {
+static hx_status encode(const hx_tokenizer *tokenizer, const char *text, size_t length,
+                        unsigned flags, const bool *is_own, hx_token_list *tokens) {
     HX_REQUIRE(length <= MAX_TEXT_BYTES, "the text has %zu bytes; pass at most %d at once", length,
                MAX_TEXT_BYTES);
-    encoder e = {.tokenizer = tokenizer, .vocabulary = &tokenizer->vocabulary, .tokens = tokens};
+    encoder e = {tokenizer, &tokenizer->vocabulary, tokens, .is_own = is_own};
     const hx_status status = encode_text(&e, text, length, flags);
     free(e.normalized.data);
     free(e.spelling.data);
     free(e.symbols.data);
     free(e.merges.data);
     return status;
+}
+
+hx_status hx_tokenizer_encode(const hx_tokenizer *tokenizer, const char *text, size_t length,
+                              unsigned flags, hx_token_list *tokens) {
+    return encode(tokenizer, text, length, flags, NULL, tokens);
+}
+
+hx_status hx_tokenizer_encode_marked(const hx_tokenizer *tokenizer, const char *text, size_t length,
+                                     const bool *is_own, hx_token_list *tokens) {
+    return encode(tokenizer, text, length, HX_ENCODE_BOS | HX_ENCODE_CONTROL, is_own, tokens);
 }

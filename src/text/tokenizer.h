@@ -31,6 +31,11 @@ void hx_tokenizer_free(hx_tokenizer *tokenizer);
 hx_status hx_tokenizer_encode(const hx_tokenizer *tokenizer, const char *text, size_t length,
                               unsigned flags, hx_token_list *tokens);
 
+/* The same for a chat prompt, into an empty list. A control token is read only where `is_own` holds
+ * for each of its bytes, and the beginning-of-sequence token is added only if the text lacks it. */
+hx_status hx_tokenizer_encode_marked(const hx_tokenizer *tokenizer, const char *text, size_t length,
+                                     const bool *is_own, hx_token_list *tokens);
+
 /* The bytes that a token stands for, which may be part of a UTF-8 character and have no
  * terminator. A control token gives its spelling; an id outside the vocabulary gives no bytes. */
 const char *hx_tokenizer_bytes(const hx_tokenizer *tokenizer, int32_t token, size_t *length);

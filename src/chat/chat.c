@@ -1,0 +1,201 @@
+/* The public face of chat templates: from a model's file to the tokens of a prompt. */
+#include <stdlib.h>
+
+#include "chat/dialect.h"
+#include "chat/prompt.h"
+#include "model/model.h"
+#include "template/json.h"
+
+enum { MAX_TEMPLATE_BYTES = 1 << 20 };
+
+struct hx_chat {
+    const hx_model *model;
+    hx_heap heap;
+    hx_gguf_text
+        sources[2]; /* for conversations without tools, and with them; only while loading */
+    int64_t eos;
+    hx_dialect dialects[2];
+};
+
+/* ---- Templates ------------------------------------------------------------------------------ */
+
+static hx_str spelling_of(hx_heap *h, const hx_model *model, int64_t token) {
+    size_t length = 0;
+    const char *bytes = hx_tokenizer_bytes(model->tokenizer, (int32_t)token, &length);
+    return hx_str_decode(h, bytes, length, HX_OWN);
+}
+
+static void learn_dialects(hx_heap *h, void *context) {
+    hx_chat *chat = context;
+    const hx_str bos = spelling_of(h, chat->model, chat->model->info.bos_token);
+    const hx_str eos = spelling_of(h, chat->model, chat->eos);
+    for (int i = 0; i < 2; i++) {
+        const hx_gguf_text source = chat->sources[i];
+        chat->dialects[i] =
+            source.data ? hx_dialect_learn(h, hx_str_decode(h, source.data, source.length, HX_OWN),
+                                           bos, eos)
+                        : chat->dialects[0];
+    }
+}
+
+static hx_status load_chat(hx_chat *chat, const char *template_text) {
+    const hx_gguf *file = chat->model->file;
+    hx_gguf_text *sources = chat->sources;
+    if (template_text) {
+        sources[0] = (hx_gguf_text){template_text, strlen(template_text)};
+    } else {
+        HX_TRY(hx_gguf_get_text(file, "tokenizer.chat_template", HX_GGUF_OPTIONAL, &sources[0]));
+        HX_TRY(hx_gguf_get_text(file, "tokenizer.chat_template.tool_use", HX_GGUF_OPTIONAL,
+                                &sources[1]));
+    }
+    if (!sources[0].data) {
+        return HX_FAIL(HX_ERROR_UNSUPPORTED, "the model has no chat template, as base models "
+                                             "don't; name one with --template FILE");
+    }
+    if (sources[0].length > MAX_TEMPLATE_BYTES || sources[1].length > MAX_TEMPLATE_BYTES) {
+        return HX_FAIL(HX_ERROR_DATA, "the chat template is longer than the limit of 1 MiB");
+    }
+    HX_TRY(hx_gguf_get_int(file, "tokenizer.ggml.eos_token_id", HX_GGUF_OPTIONAL, -1, UINT32_MAX,
+                           &chat->eos));
+    return hx_heap_run(&chat->heap, learn_dialects, chat);
+}
+
+hx_status hx_chat_create(const hx_model *model, const char *template_text, hx_chat **chat) {
+    HX_REQUIRE(model && chat, "hx_chat_create needs a model and somewhere to put the chat");
+    *chat = NULL;
+    if (!model->tokenizer) {
+        return HX_FAIL(HX_ERROR_UNSUPPORTED, "the model has no vocabulary, so it can't chat");
+    }
+    hx_chat *created = malloc(sizeof *created);
+    if (!created) {
+        return HX_FAIL(HX_ERROR_MEMORY, "no memory for a chat template");
+    }
+    *created = (hx_chat){.model = model, .heap.limits = hx_template_limits, .eos = -1};
+    const hx_status status = load_chat(created, template_text);
+    if (status != HX_OK) {
+        hx_chat_destroy(created);
+        return status;
+    }
+    *chat = created;
+    return HX_OK;
+}
+
+void hx_chat_destroy(hx_chat *chat) {
+    if (chat) {
+        hx_heap_free(&chat->heap);
+        free(chat);
+    }
+}
+
+/* ---- Prompts -------------------------------------------------------------------------------- */
+
+typedef struct rendering {
+    const hx_chat *chat;
+    hx_gguf_text request;
+
+    hx_reply_form form;
+    char *text;
+    bool *is_own; /* for each byte */
+    size_t length;
+
+    /* In bytes: where the first turn's content starts, where the last message's does, and where
+     * the caller's text ends. 0 where there is no such place. */
+    size_t marks[HX_MAX_BOUNDARIES];
+} rendering;
+
+static void render(hx_heap *h, void *context) {
+    rendering *r = context;
+    const hx_value request =
+        hx_from_json(h, hx_str_decode(h, r->request.data, r->request.length, HX_FOREIGN));
+    const hx_dialect *dialect = &r->chat->dialects[hx_truth(hx_field(request, "tools"))];
+    const hx_str text = hx_dialect_render(h, dialect, request, &r->form);
+    r->text = hx_take(h, 4 * text.length, 1);
+    r->is_own = hx_take(h, 4 * text.length, sizeof *r->is_own);
+    for (int64_t i = 0; i < text.length; i++) {
+        const hx_char origin = hx_origin(text.chars[i]);
+        if (origin >= HX_FROM_FIRST_TURN && r->marks[origin == HX_FROM_LAST_MESSAGE] == 0) {
+            r->marks[origin == HX_FROM_LAST_MESSAGE] = r->length;
+        }
+        const size_t size = hx_char_encode(text.chars[i], r->text + r->length);
+        memset(r->is_own + r->length, origin == HX_OWN, size);
+        r->length += size;
+        r->marks[2] = origin == HX_OWN ? r->marks[2] : r->length;
+    }
+}
+
+/* How many tokens lie wholly before a byte. Normalizing and added spaces make the tokens' bytes
+ * differ a little from the text's, so it counts from both ends and takes the earlier place. */
+static int64_t tokens_before(const hx_tokenizer *tokenizer, const hx_token_list *tokens,
+                             size_t offset, size_t length) {
+    size_t size = 0;
+    size_t from_start = 0;
+    for (size_t bytes = 0; from_start < tokens->count; from_start++) {
+        hx_tokenizer_bytes(tokenizer, tokens->ids[from_start], &size);
+        if ((bytes += size) > offset) {
+            break;
+        }
+    }
+    size_t from_end = tokens->count;
+    for (size_t bytes = 0; from_end > 0 && bytes < length - offset; bytes += size) {
+        hx_tokenizer_bytes(tokenizer, tokens->ids[--from_end], &size);
+    }
+    return hx_min((int64_t)from_start, (int64_t)from_end);
+}
+
+static hx_status fill_prompt(const rendering *r, hx_prompt *prompt) {
+    const hx_tokenizer *tokenizer = r->chat->model->tokenizer;
+    prompt->form = r->form;
+    if (r->form.tools && !(prompt->form.tools = strdup(r->form.tools))) {
+        return HX_FAIL(HX_ERROR_MEMORY, "no memory for a prompt");
+    }
+    HX_TRY(hx_tokenizer_encode_marked(tokenizer, r->text, r->length, r->is_own, &prompt->tokens));
+    if (prompt->tokens.count == 0) {
+        return HX_FAIL(HX_ERROR_DATA, "the chat template gave no text for these messages");
+    }
+    int64_t last = 0;
+    for (int i = 0; i < HX_MAX_BOUNDARIES; i++) {
+        const int64_t boundary = tokens_before(tokenizer, &prompt->tokens, r->marks[i], r->length);
+        if (boundary > last) {
+            last = prompt->boundaries[prompt->boundary_count++] = boundary;
+        }
+    }
+    return HX_OK;
+}
+
+hx_status hx_prompt_create(const hx_chat *chat, const char *request, size_t length,
+                           hx_prompt **prompt) {
+    HX_REQUIRE(chat && request && prompt, "hx_prompt_create got a NULL argument");
+    *prompt = calloc(1, sizeof **prompt);
+    if (!*prompt) {
+        return HX_FAIL(HX_ERROR_MEMORY, "no memory for a prompt");
+    }
+    hx_heap heap = {.limits = hx_template_limits};
+    rendering r = {.chat = chat, .request = {request, length}};
+    hx_status status = hx_heap_run(&heap, render, &r);
+    status = status == HX_OK ? fill_prompt(&r, *prompt) : status;
+    hx_heap_free(&heap);
+    if (status != HX_OK) {
+        hx_prompt_destroy(*prompt);
+        *prompt = NULL;
+    }
+    return status;
+}
+
+void hx_prompt_destroy(hx_prompt *prompt) {
+    if (prompt) {
+        free(prompt->tokens.ids);
+        free((char *)prompt->form.tools);
+        free(prompt);
+    }
+}
+
+hx_status hx_prompt_describe(const hx_prompt *prompt, hx_prompt_info *info) {
+    HX_REQUIRE(prompt, "the prompt is NULL");
+    const hx_prompt_info own = {
+        .tokens = prompt->tokens.ids,
+        .count = (int64_t)prompt->tokens.count,
+        .boundaries = prompt->boundaries,
+        .boundary_count = prompt->boundary_count,
+    };
+    return hx_write_result(info, &own, sizeof own, "hx_prompt_info");
+}

@@ -1,0 +1,163 @@
+#include "chat/convention.h"
+
+#include <string.h>
+
+enum {
+    TEXT = HX_PART_START | HX_PART_CONTENT,
+    CALL = HX_PART_ENVELOPE | HX_PART_NAME | HX_PART_JSON | HX_PART_GAP | HX_PART_BARE,
+};
+
+/* ---- Reasoning ------------------------------------------------------------------------------ */
+
+static const hx_rule THINK[] = {
+    {HX_PART_START | HX_PART_REASONING, "<think>", HX_PART_REASONING},
+    {HX_PART_START | HX_PART_REASONING, "</think>", HX_PART_START},
+    {0},
+};
+
+static const hx_rule MISTRAL_THINK[] = {
+    {TEXT, "[THINK]", HX_PART_REASONING},
+    {HX_PART_REASONING, "[/THINK]", HX_PART_START},
+    {0},
+};
+
+static const hx_rule GEMMA_THOUGHT[] = {
+    {TEXT, "<|channel>thought", HX_PART_REASONING},
+    {TEXT | HX_PART_REASONING, "<channel|>", HX_PART_START},
+    {0},
+};
+
+/* A header's words decide which part really follows <|message|>. */
+static const hx_rule HARMONY[] = {
+    {TEXT | HX_PART_REASONING | HX_PART_HEADER | HX_PART_JSON, "<|end|>", HX_PART_HEADER},
+    {TEXT | HX_PART_REASONING | HX_PART_HEADER, "<|start|>", HX_PART_HEADER},
+    {TEXT | HX_PART_REASONING | HX_PART_HEADER, "<|channel|>", HX_PART_HEADER},
+    {HX_PART_HEADER, "<|constrain|>", HX_PART_HEADER},
+    {HX_PART_HEADER, "<|message|>", HX_PART_CONTENT},
+    {0},
+};
+
+/* ---- Calls ---------------------------------------------------------------------------------- */
+
+static const hx_rule NO_MARKERS[] = {{0}};
+
+static const hx_rule HERMES[] = {
+    {TEXT | HX_PART_ENVELOPE, "<tool_call>", HX_PART_ENVELOPE},
+    {HX_PART_ENVELOPE, "</tool_call>", HX_PART_START},
+    {0},
+};
+
+static const hx_rule GRANITE[] = {
+    {TEXT | HX_PART_ENVELOPE, "<|tool_call|>", HX_PART_ENVELOPE},
+    {TEXT | HX_PART_ENVELOPE, "<tool_call>", HX_PART_ENVELOPE},
+    {0},
+};
+
+static const hx_rule LLAMA[] = {
+    {TEXT, "<|python_tag|>", HX_PART_START},
+    {HX_PART_START, "{", HX_PART_ENVELOPE},
+    {0},
+};
+
+/* Older models write a JSON list, and newer ones name[CALL_ID]id[ARGS]{...}. */
+static const hx_rule MISTRAL[] = {
+    {TEXT | CALL, "[TOOL_CALLS]", HX_PART_NAME},
+    {HX_PART_NAME, "[", HX_PART_ENVELOPE},
+    {HX_PART_NAME, "[CALL_ID]", HX_PART_GAP},
+    {HX_PART_NAME | HX_PART_GAP, "[ARGS]", HX_PART_JSON},
+    {HX_PART_NAME, "{", HX_PART_JSON},
+    {0},
+};
+
+static const hx_rule QWEN_XML[] = {
+    {TEXT, "<tool_call>", HX_PART_NAME},
+    {HX_PART_START | HX_PART_NAME, "<function=", HX_PART_NAME},
+    {HX_PART_NAME, "{", HX_PART_ENVELOPE},
+    {HX_PART_NAME, ">", HX_PART_GAP},
+    {HX_PART_GAP, "<parameter=", HX_PART_KEY},
+    {HX_PART_KEY, ">", HX_PART_VALUE},
+    {HX_PART_VALUE, "\n</parameter>", HX_PART_GAP},
+    {HX_PART_VALUE, "</parameter>", HX_PART_GAP},
+    {HX_PART_GAP, "</function>", HX_PART_START},
+    {HX_PART_START | CALL, "</tool_call>", HX_PART_START},
+    {0},
+};
+
+static const hx_rule GLM[] = {
+    {TEXT, "<tool_call>", HX_PART_NAME},
+    {HX_PART_NAME | HX_PART_GAP, "<arg_key>", HX_PART_KEY},
+    {HX_PART_KEY, "</arg_key>", HX_PART_GAP},
+    {HX_PART_GAP, "<arg_value>", HX_PART_VALUE},
+    {HX_PART_VALUE, "</arg_value>", HX_PART_GAP},
+    {CALL, "</tool_call>", HX_PART_START},
+    {0},
+};
+
+static const hx_rule KIMI[] = {
+    {TEXT | HX_PART_REASONING, "<|tool_calls_section_begin|>", HX_PART_START},
+    {TEXT, "<|tool_call_begin|>", HX_PART_NAME},
+    {HX_PART_NAME, "<|tool_call_argument_begin|>", HX_PART_JSON},
+    {TEXT | CALL, "<|tool_call_end|>", HX_PART_START},
+    {TEXT | CALL, "<|tool_calls_section_end|>", HX_PART_START},
+    {0},
+};
+
+/* V3 and R1 write the name after the separator, and fence the JSON. V3.1 writes it before. */
+static const hx_rule DEEPSEEK[] = {
+    {TEXT | HX_PART_REASONING, "<｜tool▁calls▁begin｜>", HX_PART_START},
+    {TEXT, "<｜tool▁call▁begin｜>", HX_PART_NAME},
+    {TEXT, "<｜tool▁call▁begin｜>function<｜tool▁sep｜>", HX_PART_NAME},
+    {HX_PART_NAME, "<｜tool▁sep｜>", HX_PART_JSON},
+    {HX_PART_NAME, "\n", HX_PART_JSON},
+    {TEXT | CALL, "```<｜tool▁call▁end｜>", HX_PART_START},
+    {TEXT | CALL, "<｜tool▁call▁end｜>", HX_PART_START},
+    {TEXT | CALL, "<｜tool▁calls▁end｜>", HX_PART_START},
+    {0},
+};
+
+static const hx_rule GEMMA[] = {
+    {TEXT | HX_PART_REASONING, "<|tool_call>call:", HX_PART_NAME},
+    {HX_PART_NAME, "{", HX_PART_BARE},
+    {HX_PART_BARE, "<|\"|>", HX_PART_QUOTED},
+    {HX_PART_QUOTED, "<|\"|>", HX_PART_BARE},
+    {TEXT | CALL, "<tool_call|>", HX_PART_START},
+    {0},
+};
+
+/* The first whose signs are all there wins. */
+static const hx_convention CONVENTIONS[] = {
+    {"harmony", {"<|channel|>", "<|message|>"}, HARMONY, NO_MARKERS, .has_headers = true},
+    {"gemma", {"<|tool_call>"}, GEMMA_THOUGHT, .calls = GEMMA},
+    {"kimi", {"<|tool_calls_section_begin|>"}, THINK, KIMI, .ids = HX_IDS_BY_NAME},
+    {"deepseek-v3",
+     {"<｜tool▁calls▁begin｜>", "```json"},
+     THINK,
+     DEEPSEEK,
+     .instructions =
+         "To call tools, reply in exactly this form, with one inner block for each "
+         "call:\n<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n"
+         "```json\nARGUMENTS\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>"},
+    {"deepseek-v3.1",
+     {"<｜tool▁calls▁begin｜>"},
+     THINK,
+     DEEPSEEK,
+     .instructions = "To call tools, reply in exactly this form, with one inner block for each "
+                     "call:\n<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>NAME<｜tool▁sep｜>"
+                     "JSON_ARGUMENTS<｜tool▁call▁end｜><｜tool▁calls▁end｜>"},
+    {"glm", {"<arg_key>", "<tool_call>"}, THINK, .calls = GLM},
+    {"qwen-xml", {"<function=", "<parameter="}, THINK, QWEN_XML, .values_on_own_lines = true},
+    {"mistral", {"[TOOL_CALLS]"}, MISTRAL_THINK, MISTRAL, .ids = HX_IDS_OF_NINE},
+    {"granite", {"<|tool_call|>"}, THINK, GRANITE, .replay = {"<|tool_call|>[", "]"}},
+    {"hermes", {"<tool_call>"}, THINK, HERMES, .replay = {"<tool_call>\n", "\n</tool_call>"}},
+    {"llama", {"<|start_header_id|>", "\"parameters\""}, THINK, LLAMA, .only_known_names = true},
+    {"plain", .reasoning = THINK},
+};
+
+const hx_convention *hx_convention_of(const char *template_source) {
+    const hx_convention *c = CONVENTIONS;
+    while ((c->signs[0] && !strstr(template_source, c->signs[0])) ||
+           (c->signs[1] && !strstr(template_source, c->signs[1]))) {
+        c++;
+    }
+    return c;
+}
