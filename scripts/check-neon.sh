@@ -22,7 +22,7 @@ harness() {
 # A processor must be offered only the tiers that it can run.
 expect_best_tier() {
     local report
-    report=$(harness "$1" --tier none 2>&1) || true
+    report=$(harness "$1" --bench --tier none 2>&1) || true
     grep -q "use one of: reference, $2," <<<"$report," || {
         echo "the best tier on $1 should be $2: $report" >&2
         return 1
