@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time hexpert and ik_llama.cpp on one model, in turns, and print the ratios of their speeds.
+"""Time hexpert and ik_llama.cpp in turns, and print the ratios of their speeds.
 
 Example:
   build/hexpert synth qwen3-30b-a3b model.gguf --layers 8
@@ -8,79 +8,124 @@ Example:
 
 import argparse
 import json
+import math
 import shlex
 import statistics
 import subprocess
 import sys
+import tempfile
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 BUILT_HEXPERT = Path(__file__).resolve().parents[1] / "build" / "hexpert"
+SWEEP_STEP = 512  # the batch of llama-sweep-bench, if there is no prompt to set it
+
+
+class Case(NamedTuple):
+    model: Path
+    depth: int
+    phase: str
+
+
+Speeds = dict[Case, float]  # tokens a second
 
 
 @dataclass
-class Case:
-    """Tokens a second, one figure for each round."""
-
-    phase: str
-    tokens: int
-    depth: int = 0
+class Rounds:
     ours: list[float] = field(default_factory=list)
     theirs: list[float] = field(default_factory=list)
 
-    def __str__(self) -> str:
-        return f"{self.phase} {self.tokens}" + (f" at {self.depth:,}" if self.depth else "")
 
-    def token_flags(self) -> list[str]:
-        prompt, decoded = (self.tokens, 0) if self.phase == "prefill" else (0, self.tokens)
-        return ["-p", str(prompt), "-n", str(decoded)]
-
-
-def json_from(command: list[str]) -> Any:
+def records_from(*arguments: object) -> list[dict[str, Any]]:
+    """The JSON objects that a program prints. The peer's log lands among them, and in files."""
+    command = [str(argument) for argument in arguments]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        with tempfile.TemporaryDirectory() as folder:
+            done = subprocess.run(
+                command, capture_output=True, text=True, errors="replace", cwd=folder
+            )
     except OSError as error:
         sys.exit(f"can't run {command[0]}: {error.strerror}")
-    if done.returncode == 0:
-        # The peer's log lines can land inside its report.
-        lines = done.stdout.splitlines()
+    lines = done.stdout.splitlines() + done.stderr.splitlines()
+    text = "".join(line for line in lines if not line.startswith("="))
+    records = []
+    while (start := text.find("{")) >= 0:
         try:
-            return json.loads("".join(line for line in lines if not line.startswith("=")))
+            record, end = json.JSONDecoder().raw_decode(text, start)
+            records.append(record)
         except json.JSONDecodeError:
-            pass
-    sys.exit(f"{shlex.join(command)} gave no report:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+            end = start + 1
+        text = text[end:]
+    if done.returncode != 0 or not records:
+        output = done.stdout[-2000:] + done.stderr[-2000:]
+        sys.exit(f"{shlex.join(command)} gave no report:\n{output}")
+    return records
 
 
-def time_hexpert(options: argparse.Namespace, case: Case) -> None:
-    command = [options.hexpert, "bench", options.model, "--device", "cpu", "--json"]
-    command += ["-t", str(options.threads), "-r", str(options.runs), "--kv", options.kv]
-    report = json_from([*command, *case.token_flags(), "-d", str(case.depth)])
-    case.ours.append(report[f"{case.phase}_tok_s"])
+def time_hexpert(options: argparse.Namespace, model: Path) -> Speeds:
+    command = [options.hexpert, "bench", model, "--device", "cpu", "--json", "--kv", options.kv]
+    command += ["-t", options.threads, "-r", options.runs, "-p", options.prompt]
+    command += ["-n", options.tokens, "-d", ",".join(map(str, options.depths))]
+    command += ["--cpu-tier", options.tier] if options.tier else []
+    cases = records_from(*command)[0]["cases"]
+    return {Case(model, case["depth"], case["phase"]): case["tok_s"] for case in cases}
 
 
-def time_peer(options: argparse.Namespace, case: Case) -> None:
-    command = [options.peer, "-m", options.model, "-o", "json", *shlex.split(options.peer_flags)]
-    command += ["-t", str(options.threads), "-r", str(options.runs)]
-    command += ["-ctk", options.kv, "-ctv", options.kv]
-    at_depth = ["-p", "0", "-n", "0", "-gp", f"{case.depth},{case.tokens}"]
-    report = json_from(command + (at_depth if case.depth else case.token_flags()))
-    case.theirs.append(report[-1]["avg_ts"])
+def peer_settings(options: argparse.Namespace, model: Path) -> list[object]:
+    return ["-m", model, "-t", options.threads, "-ctk", options.kv, "-ctv", options.kv]
+
+
+def time_peer_from_start(options: argparse.Namespace, model: Path) -> Speeds:
+    command = [options.peer, *peer_settings(options, model), "-o", "json", "-r", options.runs]
+    command += ["-p", options.prompt, "-n", options.tokens]
+    command += [word for switch in options.peer_switches for word in (f"-{switch}", 1)]
+    return {
+        Case(model, 0, "prefill" if record["n_prompt"] else "decode"): record["avg_ts"]
+        for record in records_from(*command)
+    }
+
+
+def time_peer_at_depths(options: argparse.Namespace, model: Path) -> Speeds:
+    """llama-bench can't time a prefill that follows other tokens, but its neighbour can."""
+    step = options.prompt or SWEEP_STEP
+    command = [options.peer.with_name("llama-sweep-bench"), *peer_settings(options, model)]
+    command += ["-c", options.depths[-1] + step, "-b", step, "-ub", step, "-n", options.tokens or 1]
+    command += ["--sweep-stride", math.gcd(*options.depths) // step, "-nrep", options.runs]
+    command += ["-wb", "--output-format", "jsonl"]
+    command += [f"-{switch}" for switch in options.peer_switches]
+    return {
+        Case(model, record["n_kv"], phase): record[key]
+        for record in records_from(*command)
+        for phase, key in [("prefill", "speed_pp"), ("decode", "speed_tg")]
+        if key in record
+    }
 
 
 def spread(values: list[float], digits: int) -> str:
     middle, low, high = statistics.median(values), min(values), max(values)
-    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+    return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
 
 
-def print_table(cases: list[Case]) -> None:
+def name_of(options: argparse.Namespace, case: Case) -> str:
+    name = f"prefill {options.prompt}" if case.phase == "prefill" else "decode"
+    name += f" at {case.depth:,}" if case.depth else ""
+    return f"{case.model.stem}, {name}" if len(options.models) > 1 else name
+
+
+def print_table(options: argparse.Namespace, results: dict[Case, Rounds]) -> None:
+    print(f"Medians and ranges of {options.rounds} rounds, on {options.threads} threads:\n")
     print("| Case | hexpert, tokens/s | Peer, tokens/s | Ratio |")
     print("|---|---|---|---|")
-    for case in cases:
-        ratios = [ours / theirs for ours, theirs in zip(case.ours, case.theirs, strict=True)]
-        print(
-            f"| {case} | {spread(case.ours, 1)} | {spread(case.theirs, 1)} | {spread(ratios, 2)} |"
-        )
+    for case, rounds in results.items():
+        ratios = [ours / theirs for ours, theirs in zip(rounds.ours, rounds.theirs, strict=True)]
+        cells = [spread(rounds.ours, 1), spread(rounds.theirs, 1), spread(ratios, 2)]
+        print(f"| {name_of(options, case)} | {' | '.join(cells)} |")
+
+
+def absolute(text: str) -> Path:
+    return Path(text).absolute()
 
 
 def read_options() -> argparse.Namespace:
@@ -88,37 +133,51 @@ def read_options() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("model", help="a GGUF file")
-    add("--peer", required=True, help="ik_llama.cpp's llama-bench, built for this CPU")
-    add("--peer-flags", default="-rtr 1 -fa 1 -fmoe 1", help="default: %(default)s")
-    add("--hexpert", default=str(BUILT_HEXPERT), help="default: build/hexpert")
+    add("models", type=absolute, nargs="+", help="GGUF files")
+    add(
+        "--peer",
+        type=absolute,
+        required=True,
+        help="ik_llama.cpp's llama-bench, built for this CPU; --depths needs its "
+        "llama-sweep-bench in the same folder",
+    )
+    add("--peer-switches", nargs="*", default=["rtr"], help="without their dashes (default: rtr)")
+    add("--hexpert", type=absolute, default=BUILT_HEXPERT, help="default: build/hexpert")
+    add("--tier", help="hexpert's CPU tier (default: the fastest)")
     add("-t", "--threads", type=int, required=True)
     add("-p", "--prompt", type=int, default=512, help="tokens to prefill, or 0 (default 512)")
     add("-n", "--tokens", type=int, default=64, help="tokens to decode, or 0 (default 64)")
-    add("-d", "--depths", type=int, nargs="+", default=[0], help="contexts to decode at")
+    add("-d", "--depths", type=int, nargs="+", default=[0], help="tokens already in the context")
     add("--kv", default="f16", choices=["f16", "q8_0", "q4_0"], help="default: f16")
     add("--rounds", type=int, default=5, help="turns that each program takes (default 5)")
     add("--runs", type=int, default=2, help="timed runs in a turn (default 2)")
     options = parser.parse_args()
+    options.depths = sorted(set(options.depths))
+    step = options.prompt or SWEEP_STEP
     if min(options.threads, options.rounds, options.runs) < 1:
         parser.error("--threads, --rounds and --runs must be at least 1")
+    if any(depth < 0 or depth % step for depth in options.depths):
+        parser.error(f"--depths must be 0 or multiples of {step}, the peer's batch")
     return options
 
 
 def main() -> None:
     options = read_options()
-    cases = [Case("prefill", options.prompt)]
-    cases += [Case("decode", options.tokens, depth) for depth in options.depths]
-    cases = [case for case in cases if case.tokens > 0]
+    time_peer = time_peer_at_depths if options.depths[-1] else time_peer_from_start
+    results: dict[Case, Rounds] = defaultdict(Rounds)
     for number in range(options.rounds):
-        for case in cases:
+        for model in options.models:
             # Each goes first in turn, so that a drift in the machine's speed favours neither.
-            for timer in (time_hexpert, time_peer)[:: -1 if number % 2 else 1]:
-                timer(options, case)
-            figures = f"{case.ours[-1]:.1f} against {case.theirs[-1]:.1f}"
-            print(f"round {number + 1}, {case}: {figures}", file=sys.stderr)
-    print(f"Medians and ranges of {options.rounds} rounds, on {options.threads} threads:\n")
-    print_table(cases)
+            if number % 2:
+                theirs, ours = time_peer(options, model), time_hexpert(options, model)
+            else:
+                ours, theirs = time_hexpert(options, model), time_peer(options, model)
+            for case, speed in ours.items():
+                results[case].ours.append(speed)
+                results[case].theirs.append(theirs[case])
+                figures = f"{speed:.1f} against {theirs[case]:.1f}"
+                print(f"round {number + 1}, {name_of(options, case)}: {figures}", file=sys.stderr)
+    print_table(options, results)
 
 
 if __name__ == "__main__":
