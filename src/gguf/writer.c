@@ -192,6 +192,11 @@ void hx_gguf_put_u32(hx_gguf_writer *writer, const char *key, uint32_t value) {
     append_u32(writer, &writer->keys, value);
 }
 
+void hx_gguf_put_i32(hx_gguf_writer *writer, const char *key, int32_t value) {
+    begin_key(writer, key, HX_GGUF_I32);
+    append(writer, &writer->keys, &value, sizeof value);
+}
+
 void hx_gguf_put_f32(hx_gguf_writer *writer, const char *key, float value) {
     begin_key(writer, key, HX_GGUF_F32);
     append(writer, &writer->keys, &value, sizeof value);
@@ -209,6 +214,11 @@ void hx_gguf_put_text(hx_gguf_writer *writer, const char *key, hx_gguf_text valu
 
 void hx_gguf_put_string(hx_gguf_writer *writer, const char *key, const char *value) {
     hx_gguf_put_text(writer, key, text_of(value));
+}
+
+void hx_gguf_put_bools(hx_gguf_writer *writer, const char *key, const bool *values, int64_t count) {
+    begin_array(writer, key, HX_GGUF_BOOL, count);
+    append(writer, &writer->keys, values, (size_t)count * sizeof *values);
 }
 
 void hx_gguf_put_i32s(hx_gguf_writer *writer, const char *key, const int32_t *values,

@@ -17,11 +17,13 @@ void hx_gguf_writer_destroy(hx_gguf_writer *writer);
 /* ---- Keys and declarations ------------------------------------------------------------------ */
 
 void hx_gguf_put_u32(hx_gguf_writer *writer, const char *key, uint32_t value);
+void hx_gguf_put_i32(hx_gguf_writer *writer, const char *key, int32_t value);
 void hx_gguf_put_f32(hx_gguf_writer *writer, const char *key, float value);
 void hx_gguf_put_bool(hx_gguf_writer *writer, const char *key, bool value);
 void hx_gguf_put_string(hx_gguf_writer *writer, const char *key, const char *value);
 void hx_gguf_put_text(hx_gguf_writer *writer, const char *key, hx_gguf_text value);
 
+void hx_gguf_put_bools(hx_gguf_writer *writer, const char *key, const bool *values, int64_t count);
 void hx_gguf_put_i32s(hx_gguf_writer *writer, const char *key, const int32_t *values,
                       int64_t count);
 void hx_gguf_put_f32s(hx_gguf_writer *writer, const char *key, const float *values, int64_t count);

@@ -73,7 +73,7 @@ void hx_load_feed_forward(hx_loader *loader, hx_feed_forward_block *block, const
     block->dense.gate = hx_load_linear(loader, "ffn_gate", width, hidden);
     block->dense.up = hx_load_linear(loader, "ffn_up", width, hidden);
     block->dense.down = hx_load_linear(loader, "ffn_down", hidden, width);
-    hx_raise(&model->row_widths.dense_hidden, hidden.length);
+    hx_raise(&model->row_widths.hidden, hidden.length);
     hx_raise(&model->info.hidden_width, model->info.experts ? 0 : hidden.length);
 }
 
@@ -98,7 +98,7 @@ void hx_load_experts(hx_loader *loader, hx_feed_forward_block *block, const char
     const hx_extent hidden = {info->hidden_width,
                               "expert_feed_forward_length (by default feed_forward_length)"};
     hx_gated_unit *unit = &block->experts;
-    unit->norm = block->router_norm = hx_load_vector(loader, norm, width);
+    unit->norm = hx_load_vector(loader, norm, width);
     block->router = hx_load_linear(loader, "ffn_gate_inp", width, experts);
     if (hx_peek_tensor(loader, "exp_probs_b", "bias")) {
         block->selection_bias =
@@ -115,156 +115,134 @@ void hx_load_experts(hx_loader *loader, hx_feed_forward_block *block, const char
         block->expert_scales =
             hx_load_floats(loader, "ffn_down_exps", "scale", (hx_shape){{experts}});
     }
-    hx_raise(&loader->model->row_widths.expert_hidden, info->experts_used * hidden.length);
 }
 
 void hx_load_shared_expert(hx_loader *loader, hx_feed_forward_block *block, hx_extent hidden) {
     const hx_extent width = hx_model_width(loader);
-    block->dense.norm = block->experts.norm;
     block->dense.gate = hx_load_linear(loader, "ffn_gate_shexp", width, hidden);
     block->dense.up = hx_load_linear(loader, "ffn_up_shexp", width, hidden);
     block->dense.down = hx_load_linear(loader, "ffn_down_shexp", hidden, width);
-    hx_raise(&loader->model->row_widths.dense_hidden, hidden.length);
 }
 
 /* ---- Running -------------------------------------------------------------------------------- */
 
-static void route(hx_pass *pass, const hx_feed_forward_block *block) {
+static double unit_bytes(const hx_gated_unit *unit) {
+    return hx_linear_bytes(unit->gate) + hx_linear_bytes(unit->up) + hx_linear_bytes(unit->down);
+}
+
+static hx_experts unit_view(const hx_pass *pass, const hx_gated_unit *unit) {
+    return (hx_experts){hx_linear_view(pass, unit->gate), hx_linear_view(pass, unit->up),
+                        hx_linear_view(pass, unit->down)};
+}
+
+/* Adds to the residual stream, or replaces any other target. */
+static void run_dense(hx_pass *pass, const hx_gated_unit *unit, float *target) {
+    const hx_experts weights = unit_view(pass, unit);
+    hx_profile_mark(pass->profile, "gate and up",
+                    hx_linear_bytes(unit->gate) + hx_linear_bytes(unit->up));
+    HX_RUN(pass, hx_matmul,
+           {
+               .weights = {weights.gate, weights.up},
+               .activation = pass->model->activation,
+               .columns = pass->model->info.width,
+               .tokens = pass->rows,
+               .input = hx_rows(pass->residual),
+               .input_norm = hx_norm_view(pass, unit->norm),
+               .output = hx_rows(pass->activations.hidden),
+           });
+    hx_profile_mark(pass->profile, "down", hx_linear_bytes(unit->down));
+    HX_RUN(pass, hx_matmul,
+           {
+               .weights = {weights.down},
+               .columns = weights.gate.rows,
+               .tokens = pass->rows,
+               .input = hx_rows(pass->activations.hidden),
+               .output = hx_rows(target),
+               .output_scale = pass->model->scales.residual,
+               .accumulate = target == pass->residual,
+           });
+}
+
+static hx_route_args routing_of(const hx_pass *pass, const hx_feed_forward_block *block) {
+    hx_route_args args = pass->model->routing;
+    args.size = sizeof args;
+    args.selection_bias = hx_address(pass, block->selection_bias);
+    args.expert_scales = hx_address(pass, block->expert_scales);
+    return args;
+}
+
+/* The routed experts alone, with a target as above. */
+static hx_moe_args experts_of(const hx_pass *pass, const hx_feed_forward_block *block,
+                              float *target) {
     const hx_model *model = pass->model;
+    return (hx_moe_args){
+        .tokens = pass->rows,
+        .width = model->info.width,
+        .input = hx_rows(pass->residual),
+        .input_norm = hx_norm_view(pass, block->experts.norm),
+        .routed = unit_view(pass, &block->experts),
+        .experts = model->info.experts,
+        .top_k = model->info.experts_used,
+        .activation = model->activation,
+        .expert_ids = pass->activations.expert_ids,
+        .slot_weights = pass->activations.slot_weights,
+        .output = hx_rows(target),
+        .output_scale = model->scales.residual,
+        .accumulate = target == pass->residual,
+    };
+}
+
+static double expected_bytes(const hx_pass *pass, const hx_feed_forward_block *block) {
+    return hx_expert_share(&pass->model->info, pass->rows) * unit_bytes(&block->experts);
+}
+
+void hx_gated_feed_forward(hx_pass *pass, const hx_feed_forward_block *block) {
+    run_dense(pass, &block->dense, pass->residual);
+}
+
+void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
+    const hx_route_args routing = routing_of(pass, block);
+    hx_moe_args args = experts_of(pass, block, pass->residual);
+    args.router = hx_linear_view(pass, block->router);
+    args.routing = &routing;
+    args.shared = unit_view(pass, &block->dense);
+    args.shared_gate = hx_linear_view(pass, block->dense_gate);
+    hx_profile_mark(pass->profile, "experts",
+                    hx_linear_bytes(block->router) + expected_bytes(pass, block) +
+                        unit_bytes(&block->dense));
+    HX_RUN(pass, hx_moe, args);
+}
+
+/* For a router that has a norm of its own. */
+static void route_apart(hx_pass *pass, const hx_feed_forward_block *block) {
     const hx_activations *buffers = &pass->activations;
     hx_profile_mark(pass->profile, "router", hx_linear_bytes(block->router));
     HX_RUN(pass, hx_matmul,
            {
                .weights = {hx_linear_view(pass, block->router)},
-               .columns = model->info.width,
+               .columns = pass->model->info.width,
                .tokens = pass->rows,
                .input = hx_rows(pass->residual),
                .input_norm = hx_norm_view(pass, block->router_norm),
                .output = hx_rows(buffers->router_logits),
-               .output_scale = model->scales.router,
+               .output_scale = pass->model->scales.router,
            });
-    hx_route_args args = model->routing;
+    hx_route_args args = routing_of(pass, block);
     args.logits = buffers->router_logits;
     args.tokens = pass->rows;
-    args.selection_bias = hx_address(pass, block->selection_bias);
-    args.expert_scales = hx_address(pass, block->expert_scales);
     args.expert_ids = buffers->expert_ids;
     args.slot_weights = buffers->slot_weights;
     hx_profile_mark(pass->profile, "route", 0);
     HX_RUN(pass, hx_route, args);
 }
 
-/* One of a block's two units, as it runs. */
-typedef struct branch {
-    const hx_gated_unit *unit;
-    const char *stages[2];
-    double share; /* of the weights, that the batch is expected to read */
-    float *hidden;
-    hx_matmul_args slots; /* with the fields that both matmuls have in common */
-} branch;
-
-static branch dense_branch(const hx_pass *pass, const hx_feed_forward_block *block) {
-    const bool is_alone = pass->model->info.experts == 0;
-    return (branch){
-        .unit = &block->dense,
-        .stages = {is_alone ? "gate and up" : "dense gate, up", is_alone ? "down" : "dense down"},
-        .share = 1,
-        .hidden = pass->activations.dense_hidden,
-        .slots.tokens = pass->rows,
-    };
-}
-
-static branch expert_branch(const hx_pass *pass, const hx_feed_forward_block *block) {
-    const hx_model_info *info = &pass->model->info;
-    return (branch){
-        .unit = &block->experts,
-        .stages = {"gate and up", "down"},
-        .share = hx_expert_share(info, pass->rows),
-        .hidden = pass->activations.expert_hidden,
-        .slots = {.tokens = pass->rows,
-                  .experts = info->experts,
-                  .expert_ids = pass->activations.expert_ids,
-                  .top_k = info->experts_used},
-    };
-}
-
-static void gate_and_up(hx_pass *pass, const branch *b) {
-    hx_matmul_args args = b->slots;
-    args.weights[0] = hx_linear_view(pass, b->unit->gate);
-    args.weights[1] = hx_linear_view(pass, b->unit->up);
-    args.activation = pass->model->activation;
-    args.columns = pass->model->info.width;
-    args.input = hx_rows(pass->residual);
-    args.input_norm = hx_norm_view(pass, b->unit->norm);
-    args.output = hx_rows(b->hidden);
-    hx_profile_mark(pass->profile, b->stages[0],
-                    b->share * (hx_linear_bytes(b->unit->gate) + hx_linear_bytes(b->unit->up)));
-    HX_RUN(pass, hx_matmul, args);
-}
-
-/* Adds to the residual stream, or replaces any other target. */
-static void down(hx_pass *pass, const branch *b, float *target) {
-    hx_matmul_args args = b->slots;
-    args.weights[0] = hx_linear_view(pass, b->unit->down);
-    args.columns = b->unit->down.weight->columns;
-    args.input = hx_rows(b->hidden);
-    args.input_per_slot = args.expert_ids != NULL;
-    args.slot_weights = args.expert_ids ? pass->activations.slot_weights : NULL;
-    args.output = hx_rows(target);
-    args.output_scale = pass->model->scales.residual;
-    args.accumulate = target == pass->residual;
-    hx_profile_mark(pass->profile, b->stages[1], b->share * hx_linear_bytes(b->unit->down));
-    HX_RUN(pass, hx_matmul, args);
-}
-
-static void weigh_shared_expert(hx_pass *pass, const hx_feed_forward_block *block) {
-    const hx_activations *buffers = &pass->activations;
-    const int64_t width = block->dense.down.weight->columns;
-    hx_project(pass, "dense weight", block->dense.norm,
-               (hx_linear[HX_MATMUL_MAX_PARTS]){block->dense_gate}, buffers->dense_gates);
-    HX_RUN(pass, hx_elementwise,
-           {
-               .tokens = pass->rows,
-               .head_size = width,
-               .values = hx_heads(buffers->dense_hidden, width, 0),
-               .activation = HX_ACTIVATION_SIGMOID,
-               .gates = hx_heads(buffers->dense_gates, 1, 0),
-               .one_gate_per_head = true,
-           });
-}
-
-void hx_gated_feed_forward(hx_pass *pass, const hx_feed_forward_block *block) {
-    const branch dense = dense_branch(pass, block);
-    gate_and_up(pass, &dense);
-    down(pass, &dense, pass->residual);
-}
-
-/* Both units read the residual stream before either adds to it. */
-void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
-    const branch shared = dense_branch(pass, block);
-    const branch experts = expert_branch(pass, block);
-    route(pass, block);
-    gate_and_up(pass, &experts);
-    if (block->dense.down.weight) {
-        gate_and_up(pass, &shared);
-        if (block->dense_gate.weight) {
-            weigh_shared_expert(pass, block);
-        }
-        down(pass, &shared, pass->residual);
-    }
-    down(pass, &experts, pass->residual);
-}
-
 void hx_normed_feed_forward(hx_pass *pass, const hx_feed_forward_block *block, float scale) {
     float *const *results = pass->activations.branches;
-    const branch dense = dense_branch(pass, block);
-    const branch experts = expert_branch(pass, block);
-    gate_and_up(pass, &dense);
-    down(pass, &dense, results[0]);
+    run_dense(pass, &block->dense, results[0]);
     if (block->router.weight) {
-        route(pass, block);
-        gate_and_up(pass, &experts);
-        down(pass, &experts, results[1]);
+        route_apart(pass, block);
+        hx_profile_mark(pass->profile, "experts", expected_bytes(pass, block));
+        HX_RUN(pass, hx_moe, experts_of(pass, block, results[1]));
     }
     hx_profile_mark(pass->profile, "norm and add", 0);
     HX_RUN(pass, hx_add_norm,

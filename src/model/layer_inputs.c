@@ -24,7 +24,7 @@ void hx_load_layer_embedding(hx_loader *loader) {
     embedding->norm =
         hx_load_vector(loader, "per_layer_proj_norm", (hx_extent){embedding->width, WIDTH_KEY});
     hx_raise(&model->row_widths.qkv, all.length);
-    hx_raise(&model->row_widths.dense_hidden, embedding->width);
+    hx_raise(&model->row_widths.hidden, embedding->width);
 }
 
 void hx_load_layer_input(hx_loader *loader, hx_layer_input_block *block) {
@@ -82,14 +82,14 @@ void hx_add_layer_input(hx_pass *pass, const hx_layer_input_block *block, float 
     }
     inputs += block->layer * width;
     hx_project(pass, "layer input", NULL, (hx_linear[HX_MATMUL_MAX_PARTS]){block->gate},
-               buffers->dense_hidden);
+               buffers->hidden);
     HX_RUN(pass, hx_elementwise,
            {
                .tokens = pass->rows,
                .head_size = width,
                .values = hx_heads(inputs, step, 0),
                .activation = model->activation,
-               .gates = hx_heads(buffers->dense_hidden, width, 0),
+               .gates = hx_heads(buffers->hidden, width, 0),
            });
     HX_RUN(pass, hx_matmul,
            {

@@ -105,7 +105,7 @@ typedef struct hx_feed_forward_block {
     hx_gated_unit dense; /* alone, or shared by all tokens beside the experts */
     hx_linear dense_gate;
     hx_gated_unit experts;
-    const hx_weight *router_norm;
+    const hx_weight *router_norm; /* if it is not the experts' */
     hx_linear router;
     const hx_weight *selection_bias, *expert_scales;
     const hx_weight *output_norm;
@@ -179,8 +179,7 @@ typedef struct hx_row_widths {
     int64_t qkv;
     int64_t absorbed;
     int64_t attended;
-    int64_t dense_hidden;
-    int64_t expert_hidden;
+    int64_t hidden;
     int64_t branch;
 } hx_row_widths;
 

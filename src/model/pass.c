@@ -24,9 +24,7 @@ hx_activations hx_lay_out_activations(const hx_model *model, const hx_engine_inf
     taken.qkv = HX_ARENA_ARRAY(arena, float, rows * widths->qkv);
     taken.absorbed = HX_ARENA_ARRAY(arena, float, rows * widths->absorbed);
     taken.attended = HX_ARENA_ARRAY(arena, float, rows * widths->attended);
-    taken.dense_hidden = HX_ARENA_ARRAY(arena, float, rows * widths->dense_hidden);
-    taken.dense_gates = HX_ARENA_ARRAY(arena, float, rows);
-    taken.expert_hidden = HX_ARENA_ARRAY(arena, float, rows * widths->expert_hidden);
+    taken.hidden = HX_ARENA_ARRAY(arena, float, rows * widths->hidden);
     taken.router_logits = HX_ARENA_ARRAY(arena, float, rows * info->experts);
     taken.expert_ids = HX_ARENA_ARRAY(arena, int32_t, rows * info->experts_used);
     taken.slot_weights = HX_ARENA_ARRAY(arena, float, rows * info->experts_used);

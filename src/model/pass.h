@@ -55,9 +55,7 @@ typedef struct hx_activations {
     float *qkv;
     float *absorbed;
     float *attended;
-    float *dense_hidden;
-    float *dense_gates;
-    float *expert_hidden;
+    float *hidden;
     float *router_logits;
     int32_t *expert_ids;
     float *slot_weights;

@@ -44,7 +44,7 @@ static candidate pop(merger *m) {
 }
 
 static hx_merge find_merge(const merger *m, const hx_symbol *left, const hx_symbol *right) {
-    if (m->vocabulary->byte_level) {
+    if (m->vocabulary->lists_merges) {
         return hx_vocabulary_find_merge(m->vocabulary, left->token, right->token);
     }
     const size_t length = (size_t)left->length + (size_t)right->length;

@@ -9,9 +9,17 @@
 
 #define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
 #define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
-#define TEKKEN_WORDS                                                                               \
-    WORD_LEAD UPPER "*" LOWER "+|" WORD_LEAD UPPER "+" LOWER "*|\\p{N}|" SYMBOLS                   \
-                    "[\\r\\n/]*|" SPACES
+#define CASED_WORDS(upper, lower, ending)                                                          \
+    WORD_LEAD upper "*" lower "+" ending "|" WORD_LEAD upper "+" lower "*" ending
+#define TEKKEN_WORDS CASED_WORDS(UPPER, LOWER, "") "|\\p{N}|" SYMBOLS "[\\r\\n/]*|" SPACES
+#define O200K_WORDS                                                                                \
+    CASED_WORDS(UPPER, LOWER, CONTRACTIONS "?") "|\\p{N}{1,3}|" SYMBOLS "[\\r\\n/]*|" SPACES
+#define KIMI_WORDS                                                                                 \
+    "[\\p{Han}]+|" CASED_WORDS(HX_UPPER_BUT_HAN, HX_LOWER_BUT_HAN,                                 \
+                               CONTRACTIONS "?") "|\\p{N}{1,3}|" SYMBOLS "[\\r\\n]*|" SPACES
+#define QWEN35_WORDS                                                                               \
+    CONTRACTIONS "|" WORD_LEAD "[\\p{L}\\p{M}]+|\\p{N}| "                                          \
+                 "?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" SPACES
 
 #define DEEPSEEK_CASED_LETTERS                                                                     \
     "\\x{B5}\\x{C0}-\\x{D6}\\x{D8}-\\x{F6}\\x{F8}-\\x{1BA}\\x{1BC}-\\x{1BF}\\x{1C4}-\\x{293}"      \
@@ -51,6 +59,11 @@ static const hx_pretokenizer pretokenizers[] = {
         .patterns = {HX_DIGIT_PATTERN, HX_BYTE_LEVEL_PATTERN},
     },
     {
+        .names = {"glm4"}, /* conversion takes the next, which is the same but for its BOS */
+        .patterns = {WORDS_WITH("\\p{N}{1,3}")},
+        .whole_words = true,
+    },
+    {
         .names = {"llama-bpe", "llama3", "llama-v3"},
         .patterns = {WORDS_WITH("\\p{N}{1,3}")},
         .whole_words = true,
@@ -64,6 +77,21 @@ static const hx_pretokenizer pretokenizers[] = {
         .names = {"qwen2", "deepseek-r1-qwen"},
         .patterns = {WORDS_WITH("\\p{N}")},
         .nfc = true,
+    },
+    {
+        .names = {"qwen35"},
+        .patterns = {QWEN35_WORDS},
+        .nfc = true,
+    },
+    {
+        .names = {"gpt-4o"},
+        .patterns = {O200K_WORDS},
+        .whole_words = true,
+    },
+    {
+        .names = {"kimi-k2"},
+        .patterns = {KIMI_WORDS},
+        .whole_words = true,
     },
     {
         .names = {"tekken"},

@@ -12,6 +12,10 @@ enum { HX_MAX_SPLIT_STAGES = 6, HX_MAX_PRETOKENIZER_NAMES = 4 };
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
 #define HX_DIGIT_PATTERN "\\p{N}"
 
+/* Kimi's classes, which PCRE2 has to be given in another form. */
+#define HX_UPPER_BUT_HAN "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}&&[^\\p{Han}]]"
+#define HX_LOWER_BUT_HAN "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}&&[^\\p{Han}]]"
+
 typedef struct hx_pretokenizer {
     /* Values of tokenizer.ggml.pre, ended by NULL. Conversion writes the first. */
     const char *names[HX_MAX_PRETOKENIZER_NAMES];

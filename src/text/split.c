@@ -18,12 +18,19 @@ struct hx_splitter {
 /* PCRE2's \s also matches U+180E, which Hugging Face's does not. */
 #define WHITE "\\t-\\r\\x{85}\\p{Z}"
 
+/* Its \p{Han} also matches punctuation that is used with that script, and it can't intersect. */
+#define HAN "\\p{sc:Han}"
+#define NO_LETTER_OR_MARK "\\p{N}\\p{P}\\p{S}\\p{Z}\\p{C}"
+
 static const struct rewrite {
     const char *from;
     const char *to;
 } rewrites[] = {
     /* As published, it is tried again at every space of a long run that does not end the text. */
     {"\\s+$", "[" WHITE "]++(*SKIP)\\z"},
+    {HX_UPPER_BUT_HAN, "[^\\p{Ll}" HAN NO_LETTER_OR_MARK "]"},
+    {HX_LOWER_BUT_HAN, "[^\\p{Lu}\\p{Lt}" HAN NO_LETTER_OR_MARK "]"},
+    {"\\p{Han}", HAN},
     {"[^\\s", "[^" WHITE},
     {"\\s", "[" WHITE "]"},
     {"\\S", "[^" WHITE "]"},

@@ -12,8 +12,13 @@ static const char *const end_keys[] = {
 
 /* Many files name only one of their end tokens in a key. */
 static const char *const end_spellings[] = {
-    "<|endoftext|>", "<|end_of_text|>", "<|im_end|>",    "<|eot_id|>",
-    "<|eom_id|>",    "<|EOT|>",         "<end_of_turn>",
+    "<|endoftext|>",    "<|end_of_text|>",
+    "<|im_end|>",       "<|eot_id|>",
+    "<|eom_id|>",       "<|EOT|>",
+    "<end_of_turn>",    "<turn|>",
+    "<|tool_response>", "<|return|>",
+    "<|call|>",         "<|user|>",
+    "<|observation|>",  "<｜end▁of▁sentence｜>",
 };
 
 static hx_status read_pretokenizer(hx_tokenizer *tokenizer, const hx_gguf *file) {
@@ -37,7 +42,7 @@ static hx_status read_pretokenizer(hx_tokenizer *tokenizer, const hx_gguf *file)
 }
 
 static hx_status read_space_prefix(hx_tokenizer *tokenizer, const hx_gguf *file) {
-    bool prefixed = true;
+    bool prefixed = !tokenizer->vocabulary.lists_merges;
     hx_gguf_text scheme = {0};
     HX_TRY(hx_gguf_get_bool(file, "tokenizer.ggml.add_space_prefix", HX_GGUF_OPTIONAL, &prefixed));
     HX_TRY(hx_gguf_get_text(file, HX_KEY_PREPEND_SCHEME, HX_GGUF_OPTIONAL, &scheme));
@@ -70,7 +75,7 @@ static bool spaces_part_words(const hx_vocabulary *vocabulary) {
 static hx_status read_token_id(const hx_tokenizer *tokenizer, const hx_gguf *file, const char *key,
                                int32_t usual, int32_t *token) {
     const hx_vocabulary *vocabulary = &tokenizer->vocabulary;
-    int64_t id = vocabulary->byte_level || usual >= vocabulary->size ? -1 : usual;
+    int64_t id = vocabulary->lists_merges || usual >= vocabulary->size ? -1 : usual;
     /* Some converters write "none" as an unsigned -1. */
     HX_TRY(hx_gguf_get_int(file, key, HX_GGUF_OPTIONAL, -1, UINT32_MAX, &id));
     if (id >= vocabulary->size && id != UINT32_MAX) {

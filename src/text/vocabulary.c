@@ -78,10 +78,11 @@ static hx_status read_model(hx_vocabulary *vocabulary, const hx_gguf *file) {
     hx_gguf_text model = {0};
     HX_TRY(hx_gguf_get_text(file, "tokenizer.ggml.model", HX_GGUF_REQUIRED, &model));
     vocabulary->byte_level = hx_gguf_text_is(model, "gpt2");
-    if (!vocabulary->byte_level && !hx_gguf_text_is(model, "llama")) {
+    vocabulary->lists_merges = vocabulary->byte_level || hx_gguf_text_is(model, "gemma4");
+    if (!vocabulary->lists_merges && !hx_gguf_text_is(model, "llama")) {
         return HX_FAIL(HX_ERROR_UNSUPPORTED,
-                       "tokenizer.ggml.model is '%.*s'; hexpert has gpt2 (byte-level BPE) and "
-                       "llama (SentencePiece)",
+                       "tokenizer.ggml.model is '%.*s'; hexpert has gpt2 (byte-level BPE), "
+                       "llama (SentencePiece) and gemma4",
                        HX_GGUF_TEXT_ARGS(model));
     }
     return HX_OK;
@@ -302,7 +303,7 @@ hx_status hx_vocabulary_load(hx_vocabulary *vocabulary, const hx_gguf *file) {
     HX_TRY(read_kinds(vocabulary, file));
     HX_TRY(index_spellings(vocabulary));
     HX_TRY(decode_tokens(vocabulary));
-    return vocabulary->byte_level ? read_merges(vocabulary, file) : read_scores(vocabulary, file);
+    return vocabulary->lists_merges ? read_merges(vocabulary, file) : read_scores(vocabulary, file);
 }
 
 void hx_vocabulary_free(hx_vocabulary *vocabulary) {

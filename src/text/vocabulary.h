@@ -24,7 +24,8 @@ typedef struct hx_merge {
 } hx_merge;
 
 typedef struct hx_vocabulary {
-    bool byte_level; /* BPE over bytes, with a list of merges; otherwise SentencePiece */
+    bool byte_level;   /* BPE over bytes; otherwise over characters, as in SentencePiece */
+    bool lists_merges; /* otherwise tokens have scores */
     int32_t size;
     hx_strings spellings; /* as the file has them */
     hx_strings bytes;     /* what they stand for */

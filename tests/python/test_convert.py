@@ -99,10 +99,18 @@ def test_tensors_match_the_gguf_package_bit_for_bit(checkpoints, convert, mix):
 
 YARN_VARIANTS = [{"attention_factor": 1.5}, {"mscale": 2.0, "mscale_all_dim": 0.5}]
 
+# llama.cpp ranks V2's groups as V3 does, and rounds the ends of gpt-oss's YaRN ramp. This base and
+# original context put both ends on whole numbers.
+WHOLE_RAMP = {"truncate": False, "rope_theta": 2.0**20, "original_max_position_embeddings": 201}
+AS_LLAMA_CPP = {
+    "deepseek-v2": {"topk_method": "greedy"},
+    "gpt-oss": {"rope_scaling": tiny_models.YARN | WHOLE_RAMP},
+}
+
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [(name, {}) for name in tiny_models.MODELS]
+    [(name, AS_LLAMA_CPP.get(name, {})) for name in tiny_models.MODELS]
     + [("qwen2", {"rope_scaling": tiny_models.YARN | more}) for more in YARN_VARIANTS],
 )
 def test_llama_cpp_gets_the_logits_of_transformers(llama_cpp, convert, tmp_path, name, settings):

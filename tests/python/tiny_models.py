@@ -4,6 +4,7 @@
 every block format applies. Nothing here needs the network.
 """
 
+import copy
 import functools
 import os
 
@@ -42,6 +43,51 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }
 EXPERTS = {"intermediate_size": 256, "num_local_experts": 4, "num_experts_per_tok": 2}
+LATENT = {
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 256,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 8,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.5,
+    "rms_norm_eps": 1e-6,  # which transformers' norms of the latents have in any case
+    "rope_scaling": {**YARN, "mscale": 0.7, "mscale_all_dim": 0.7},
+}
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_attention_heads": 4,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rms_norm_eps": 1e-6,  # llama.cpp uses it for the lengths of Q and K too
+    "rope_scaling": {"rope_type": "default", "mrope_section": [3, 3, 2]},
+}
+GEMMA = {
+    "num_attention_heads": 4,
+    "head_dim": 64,
+    "global_head_dim": 128,
+    "sliding_window": 20,
+    "final_logit_softcapping": 3.0,
+    "tie_word_embeddings": True,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 5000.0,
+        },
+    },
+}
 
 # name: (the prefix of transformers' classes, settings)
 MODELS = {
@@ -76,6 +122,70 @@ MODELS = {
             "logits_scaling": 3.0,
         },
     ),
+    "deepseek-v2": (
+        "DeepseekV2",
+        {
+            **LATENT,
+            "q_lora_rank": None,
+            "topk_method": "group_limited_greedy",
+            "n_group": 4,
+            "topk_group": 2,
+        },
+    ),
+    "deepseek-v3": (
+        "DeepseekV3",
+        {**LATENT, "q_lora_rank": 256, "n_routed_experts": 12, "n_group": 4, "topk_group": 2},
+    ),
+    "qwen35": (
+        "Qwen3_5",
+        {**DELTA_NET, "linear_num_key_heads": 8, "tie_word_embeddings": True},
+    ),
+    "qwen35moe": (
+        "Qwen3_5Moe",
+        {
+            **DELTA_NET,
+            "moe_intermediate_size": 256,
+            "shared_expert_intermediate_size": 512,
+            "num_experts": 8,
+            "num_experts_per_tok": 3,
+        },
+    ),
+    "gpt-oss": (
+        "GptOss",
+        {
+            **EXPERTS,
+            "head_dim": 64,
+            "sliding_window": 20,
+            "rope_scaling": {**YARN, "truncate": False},
+        },
+    ),
+    "gemma4": (
+        "Gemma4",
+        {
+            **GEMMA,
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 64,
+            "vocab_size_per_layer_input": VOCABULARY,
+        },
+    ),
+    "gemma4-moe": (
+        "Gemma4",
+        {
+            **GEMMA,
+            "num_hidden_layers": 3,
+            "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": True,
+            "moe_intermediate_size": 96,
+            "num_experts": 8,
+            "top_k_experts": 3,
+        },
+    ),
 }
 
 
@@ -101,24 +211,37 @@ def make_tokenizer():
 def randomize(model, seed):
     """Gives every part a say in the logits: the usual start has unit norms and zero biases."""
     generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
+    stored = model.state_dict(keep_vars=True)
+    buffers = [(name, values) for name, values in model.named_buffers() if name in stored]
+    for name, parameter in [*model.named_parameters(), *buffers]:
         noise = torch.randn(parameter.shape, generator=generator)
-        if "norm" in name:
-            parameter.data = 1 + 0.2 * noise
-        elif name.endswith("bias"):
-            parameter.data = 0.3 * noise
-        else:
-            parameter.data = noise / 16
+        parameter.data = start_of(model.config.model_type, name, noise)
+
+
+def start_of(model_type, name, noise):
+    if model_type.startswith("qwen3_5") and "norm" in name and "linear_attn" not in name:
+        return 0.2 * noise  # 1 is added
+    if model_type.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
+        return (1 + 0.2 * noise) / 3  # its scores have no other scale
+    if "norm" in name or name.endswith(("scale", "scalar")):
+        return 1 + 0.2 * noise
+    if name.endswith("A_log"):
+        return noise - 2  # memories that last from a few tokens to a few dozen
+    if name.endswith(("bias", "conv1d.weight")):
+        return 0.3 * noise
+    if name.endswith(("sinks", "router.proj.weight")):
+        return noise
+    if model_type == "gpt_oss" and name.endswith("_proj"):
+        return noise / (5 if "gate_up" in name else 200)  # some reach the clamp
+    return noise / 16
 
 
 def build(name, folder, **overrides):
     """Writes the model to `folder` in F32, and returns it."""
     prefix, settings = MODELS[name]
-    settings = {**COMMON, **settings, **overrides}
-    if "rope_scaling" in settings:
-        settings["rope_scaling"] = dict(settings["rope_scaling"])  # the config writes into it
-    config = getattr(transformers, f"{prefix}Config")(**settings)
-    model = getattr(transformers, f"{prefix}ForCausalLM")(config).eval()
+    settings = copy.deepcopy({**COMMON, **settings, **overrides})  # the config writes into it
+    model_class = getattr(transformers, f"{prefix}ForCausalLM")
+    model = model_class(model_class.config_class(**settings)).eval()
     randomize(model, seed=sum(name.encode()))
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
@@ -154,9 +277,12 @@ class RoutingMargins(torch.overrides.TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         if function in (torch.topk, torch.Tensor.topk):
             picked = result[0].shape[-1]
-            scores = args[0].reshape(len(self.least), -1).sort(descending=True)[0]
-            gaps = (scores[:, picked - 1] - scores[:, picked]) / scores.std(dim=1)
-            self.least = np.minimum(self.least, gaps.numpy())
+            ranked = args[0].sort(descending=True)[0]
+            # DeepSeek also ranks within groups, where a near tie changes no sum, and masks some.
+            if ranked.ndim == 2:
+                spread = ranked.nan_to_num(neginf=0).std(dim=1)
+                gaps = (ranked[:, picked - 1] - ranked[:, picked]) / spread
+                self.least = np.minimum(self.least, gaps.numpy())
         return result
 
 

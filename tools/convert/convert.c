@@ -6,10 +6,9 @@
 
 #include "convert/config.h"
 #include "convert/model_file.h"
-#include "convert/origins.h"
+#include "convert/pieces.h"
 #include "convert/quantize.h"
 #include "convert/vocabulary.h"
-#include "format/format.h"
 
 #define CONFIG_FILE "config.json"
 
@@ -22,55 +21,6 @@ typedef struct conversion {
 } conversion;
 
 /* ---- Tensors -------------------------------------------------------------------------------- */
-
-/* Llama 3 slows the pairs that turn only a few times over the original context by the full factor,
- * leaves the fast ones alone, and blends the speeds between. */
-static void fill_rope_divisors(const hx_blueprint *model, float *divisors) {
-    const hx_blueprint_rope *rope = &model->rope;
-    for (int64_t pair = 0; pair < model->head_size / 2; pair++) {
-        const double speed = pow(rope->base, -2 * (double)pair / (double)model->head_size);
-        const double turns = (double)rope->original_context * speed / (2 * M_PI);
-        const double blend = (turns - rope->low_frequency_factor) /
-                             (rope->high_frequency_factor - rope->low_frequency_factor);
-        const double kept = fmin(fmax(blend, 0), 1);
-        divisors[pair] = (float)(1 / (kept + (1 - kept) / rope->factor));
-    }
-}
-
-/* Reads `count` values, from value `first` on, through the buffer `raw`. */
-static hx_status read_values(const hx_stored_tensor *stored, int64_t first, int64_t count,
-                             void *raw, float *values) {
-    const int64_t offset = stored->offset + hx_type_bytes(stored->type, first);
-    if (hx_input_read(stored->file, offset, hx_type_bytes(stored->type, count), raw) != HX_OK) {
-        return HX_FAIL(HX_ERROR_IO, "tensor %s: %s", stored->name, hx_last_error());
-    }
-    hx_decode(stored->type, raw, values, count);
-    return HX_OK;
-}
-
-/* transformers turns value i of a head with value i + size / 2; GGUF's llama turns neighbours. */
-static int64_t row_before_interleaving(int64_t row, int64_t head_size) {
-    const int64_t place = row % head_size;
-    return row - place + place / 2 + place % 2 * (head_size / 2);
-}
-
-static hx_status read_piece(const hx_blueprint *model, hx_origin origin, const hx_piece *piece) {
-    const hx_role role = piece->tensor->role;
-    const int64_t length = piece->tensor->shape[0];
-    const bool is_bias = role == HX_ROLE_Q_BIAS || role == HX_ROLE_K_BIAS;
-    if (!model->interleaves_pairs || !(role == HX_ROLE_Q || role == HX_ROLE_K || is_bias)) {
-        return read_values(origin.stored, (origin.first_row + piece->first_row) * length,
-                           piece->rows * length, piece->blocks, piece->scratch);
-    }
-    const int64_t rows = is_bias ? length : piece->rows; /* a bias is a column */
-    const int64_t width = is_bias ? 1 : length;
-    for (int64_t i = 0; i < rows; i++) {
-        const int64_t row = row_before_interleaving(piece->first_row + i, model->head_size);
-        HX_TRY(read_values(origin.stored, row * width, width, piece->blocks,
-                           piece->scratch + i * width));
-    }
-    return HX_OK;
-}
 
 static hx_status check_range(const char *name, hx_type type, const float *values, int64_t count) {
     const float limit = type == HX_F32 || type == HX_BF16 ? FLT_MAX : LARGEST_HALF;
@@ -88,13 +38,16 @@ static hx_status fill_piece(const void *context, const hx_piece *piece) {
     const conversion *work = context;
     const hx_planned_tensor *tensor = piece->tensor;
     if (tensor->role == HX_ROLE_ROPE_DIVISORS) {
-        fill_rope_divisors(&work->model, piece->blocks);
+        hx_fill_rope_divisors(&work->model, piece->blocks);
         return HX_OK;
     }
     const int64_t count = piece->rows * tensor->shape[0];
     hx_origin origin;
     HX_TRY(hx_find_origin(&work->checkpoint, tensor, piece->expert, &origin));
-    HX_TRY(read_piece(&work->model, origin, piece));
+    if (origin.scales) {
+        return hx_read_mxfp4_piece(&origin, piece);
+    }
+    HX_TRY(hx_read_piece(&origin, piece));
     HX_TRY(check_range(origin.stored->name, tensor->type, piece->scratch, count));
     hx_quantize(tensor->type, piece->scratch, piece->blocks, count);
     return HX_OK;
@@ -137,12 +90,12 @@ static hx_status convert(conversion *work, const char *out_path,
     HX_TRY(hx_checkpoint_open(work->folder, &work->checkpoint));
     HX_TRY(check_not_an_input(&work->checkpoint, out_path));
     /* An output matrix that is stored counts, even if the configuration calls it tied. */
-    work->model.is_tied &= !hx_checkpoint_find(&work->checkpoint, HX_STORED_OUTPUT);
+    work->model.is_tied &= !hx_find_stored(&work->checkpoint, HX_STORED_OUTPUT);
     const hx_status status = hx_check_origins(&work->checkpoint, &work->model);
     if (status != HX_OK) {
         return HX_FAIL(status, "%s: %s", work->folder, hx_last_error());
     }
-    const hx_type own_type = hx_checkpoint_find(&work->checkpoint, HX_STORED_EMBEDDING)->type;
+    const hx_type own_type = hx_find_stored(&work->checkpoint, HX_STORED_EMBEDDING)->type;
     hx_model_source source = {
         .model = &work->model,
         .is_precious = true,

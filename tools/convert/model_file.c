@@ -101,7 +101,9 @@ static hx_status write_header(job *work) {
     HX_TRY(hx_blueprint_tensors(source->model, &work->tensors, &work->tensor_count));
     for (int64_t i = 0; i < work->tensor_count; i++) {
         hx_planned_tensor *tensor = &work->tensors[i];
-        tensor->type = hx_mix_type(source->mix, source->model, tensor);
+        if (!tensor->keeps_type) {
+            tensor->type = hx_mix_type(source->mix, source->model, tensor);
+        }
         hx_gguf_declare_tensor(work->writer, tensor->name, tensor->type, tensor->dims,
                                tensor->shape);
         work->total_bytes += tensor_bytes(tensor);

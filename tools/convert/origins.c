@@ -3,77 +3,39 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-typedef enum part { WHOLE, FIRST_HALF, SECOND_HALF } part; /* of each expert's rows */
-
-/* In a layer, names follow "model.layers.N.". With `after_expert`, each expert has a tensor of its
- * own, named with its number between the two strings. */
-typedef struct spelling {
-    hx_role role;
-    const char *name;
-    const char *after_expert;
-    part part;
-} spelling;
-
-static const spelling spellings[] = {
-    {HX_ROLE_EMBEDDING, .name = HX_STORED_EMBEDDING},
-    {HX_ROLE_OUTPUT_NORM, .name = "model.norm.weight"},
-    {HX_ROLE_OUTPUT, .name = HX_STORED_OUTPUT},
-    {HX_ROLE_ATTENTION_NORM, .name = "input_layernorm.weight"},
-    {HX_ROLE_Q, .name = "self_attn.q_proj.weight"},
-    {HX_ROLE_K, .name = "self_attn.k_proj.weight"},
-    {HX_ROLE_V, .name = "self_attn.v_proj.weight"},
-    {HX_ROLE_Q_BIAS, .name = "self_attn.q_proj.bias"},
-    {HX_ROLE_K_BIAS, .name = "self_attn.k_proj.bias"},
-    {HX_ROLE_V_BIAS, .name = "self_attn.v_proj.bias"},
-    {HX_ROLE_Q_NORM, .name = "self_attn.q_norm.weight"},
-    {HX_ROLE_K_NORM, .name = "self_attn.k_norm.weight"},
-    {HX_ROLE_ATTENTION_OUTPUT, .name = "self_attn.o_proj.weight"},
-    {HX_ROLE_ATTENTION_OUTPUT_BIAS, .name = "self_attn.o_proj.bias"},
-    {HX_ROLE_HIDDEN_NORM, .name = "post_attention_layernorm.weight"},
-    {HX_ROLE_GATE, .name = "mlp.gate_proj.weight"},
-    {HX_ROLE_UP, .name = "mlp.up_proj.weight"},
-    {HX_ROLE_DOWN, .name = "mlp.down_proj.weight"},
-    /* Qwen3 MoE */
-    {HX_ROLE_ROUTER, .name = "mlp.gate.weight"},
-    {HX_ROLE_GATE, "mlp.experts.", .after_expert = ".gate_proj.weight"},
-    {HX_ROLE_UP, "mlp.experts.", .after_expert = ".up_proj.weight"},
-    {HX_ROLE_DOWN, "mlp.experts.", .after_expert = ".down_proj.weight"},
-    /* Mixtral */
-    {HX_ROLE_ROUTER, .name = "block_sparse_moe.gate.weight"},
-    {HX_ROLE_GATE, "block_sparse_moe.experts.", .after_expert = ".w1.weight"},
-    {HX_ROLE_UP, "block_sparse_moe.experts.", .after_expert = ".w3.weight"},
-    {HX_ROLE_DOWN, "block_sparse_moe.experts.", .after_expert = ".w2.weight"},
-    /* Granite */
-    {HX_ROLE_ROUTER, .name = "block_sparse_moe.router.layer.weight"},
-    {HX_ROLE_GATE, "block_sparse_moe.input_linear.weight", .part = FIRST_HALF},
-    {HX_ROLE_UP, "block_sparse_moe.input_linear.weight", .part = SECOND_HALF},
-    {HX_ROLE_DOWN, .name = "block_sparse_moe.output_linear.weight"},
-    /* All three, as transformers 5 holds them in memory */
-    {HX_ROLE_GATE, "mlp.experts.gate_up_proj", .part = FIRST_HALF},
-    {HX_ROLE_UP, "mlp.experts.gate_up_proj", .part = SECOND_HALF},
-    {HX_ROLE_DOWN, .name = "mlp.experts.down_proj"},
-    {HX_ROLE_ROUTER, .name = "block_sparse_moe.router.weight"},
-    {HX_ROLE_GATE, "block_sparse_moe.experts.gate_up_proj", .part = FIRST_HALF},
-    {HX_ROLE_UP, "block_sparse_moe.experts.gate_up_proj", .part = SECOND_HALF},
-    {HX_ROLE_DOWN, .name = "block_sparse_moe.experts.down_proj"},
-};
+enum { MXFP4_VALUES = 32 };
 
 typedef struct words {
-    char text[HX_STORED_NAME_CAPACITY + 32];
+    char text[HX_STORED_NAME_CAPACITY + 64];
 } words;
 
-static words spell(const spelling *form, int64_t layer, int64_t expert) {
+/* ---- Names ---------------------------------------------------------------------------------- */
+
+const hx_stored_tensor *hx_find_stored(const hx_checkpoint *checkpoint, const char *name) {
+    words outside;
+    words inside;
+    snprintf(outside.text, sizeof outside.text, "language_model.%.180s", name);
+    snprintf(inside.text, sizeof inside.text, "model.language_model%.180s", strchr(name, '.'));
+    const hx_stored_tensor *found = hx_checkpoint_find(checkpoint, name);
+    found = found ? found : hx_checkpoint_find(checkpoint, outside.text);
+    return found ? found : hx_checkpoint_find(checkpoint, inside.text);
+}
+
+static words spell(const char *form, int64_t layer, int64_t expert, const char *ending) {
     words name;
+    const char *mark = strchr(form, '#');
     if (layer < 0) {
-        snprintf(name.text, sizeof name.text, "%s", form->name);
-    } else if (form->after_expert) {
-        snprintf(name.text, sizeof name.text, "model.layers.%" PRId64 ".%s%" PRId64 "%s", layer,
-                 form->name, expert, form->after_expert);
+        snprintf(name.text, sizeof name.text, "%s%s", form, ending);
+    } else if (mark) {
+        snprintf(name.text, sizeof name.text, "model.layers.%" PRId64 ".%.*s%" PRId64 "%s%s", layer,
+                 (int)(mark - form), form, expert, mark + 1, ending);
     } else {
-        snprintf(name.text, sizeof name.text, "model.layers.%" PRId64 ".%s", layer, form->name);
+        snprintf(name.text, sizeof name.text, "model.layers.%" PRId64 ".%s%s", layer, form, ending);
     }
     return name;
 }
+
+/* ---- One tensor ----------------------------------------------------------------------------- */
 
 static words spell_shape(int32_t dims, const int64_t *shape) {
     words list = {""};
@@ -84,17 +46,7 @@ static words spell_shape(int32_t dims, const int64_t *shape) {
     return list;
 }
 
-static hx_status check_stored(const hx_stored_tensor *stored, const spelling *form,
-                              const hx_planned_tensor *tensor) {
-    if (!stored->is_readable) {
-        return HX_FAIL(HX_ERROR_UNSUPPORTED,
-                       "tensor %s has type %s; convert the model's F32, F16 or BF16 weights",
-                       stored->name, stored->type_name);
-    }
-    const int64_t full[] = {tensor->shape[2], tensor->shape[1] * (form->part == WHOLE ? 1 : 2),
-                            tensor->shape[0]};
-    const int32_t dims = form->after_expert ? 2 : tensor->dims;
-    const int64_t *shape = full + HX_COUNT_OF(full) - dims;
+static hx_status check_shape(const hx_stored_tensor *stored, int32_t dims, const int64_t *shape) {
     if (stored->dims != dims || memcmp(stored->shape, shape, (size_t)dims * sizeof *shape) != 0) {
         const words found = spell_shape(stored->dims, stored->shape);
         const words expected = spell_shape(dims, shape);
@@ -104,28 +56,76 @@ static hx_status check_stored(const hx_stored_tensor *stored, const spelling *fo
     return HX_OK;
 }
 
+/* Gives the source its shape and steps, if it is simply the tensor or one expert of it. */
+static hx_source settle(hx_source source, const hx_planned_tensor *tensor) {
+    const bool is_one_expert = strchr(source.name, '#');
+    const int32_t dims = is_one_expert ? 2 : tensor->dims;
+    if (source.shape[0] == 0) {
+        for (int32_t i = 0; i < dims; i++) {
+            source.shape[i] = tensor->shape[dims - 1 - i];
+        }
+    }
+    if (source.steps[0] == 0) {
+        source.steps[0] = 1;
+        source.steps[1] = tensor->shape[0];
+        source.steps[2] = is_one_expert ? 0 : tensor->shape[0] * tensor->shape[1];
+    }
+    return source;
+}
+
+static hx_status check_floats(const hx_stored_tensor *stored, const hx_source *source) {
+    if (!stored->is_readable) {
+        return HX_FAIL(HX_ERROR_UNSUPPORTED,
+                       "tensor %s has type %s; convert the model's F32, F16 or BF16 weights",
+                       stored->name, stored->type_name);
+    }
+    return check_shape(stored, 1 + (source->shape[1] > 0) + (source->shape[2] > 0), source->shape);
+}
+
+/* The codes are [experts, rows, blocks, 16] and the scales [experts, rows, blocks], in bytes. */
+static hx_status check_mxfp4(const hx_origin *origin, const hx_source *source) {
+    const int64_t shape[] = {source->shape[0], source->shape[1], source->shape[2] / MXFP4_VALUES,
+                             MXFP4_VALUES / 2};
+    const int64_t blocks = shape[0] * shape[1] * shape[2];
+    if (!origin->scales) {
+        return HX_FAIL(HX_ERROR_DATA, "tensor %s has no scales beside it", origin->stored->name);
+    }
+    HX_TRY(check_shape(origin->stored, 4, shape));
+    HX_TRY(check_shape(origin->scales, 3, shape));
+    if (origin->scales->bytes != blocks || origin->stored->bytes != blocks * shape[3]) {
+        return HX_FAIL(HX_ERROR_DATA, "tensor %s and its scales must be bytes",
+                       origin->stored->name);
+    }
+    return HX_OK;
+}
+
 hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_planned_tensor *tensor,
                          int64_t expert, hx_origin *origin) {
-    words missing = {""};
-    for (const spelling *form = spellings; form < spellings + HX_COUNT_OF(spellings); form++) {
-        if (form->role != tensor->role || (form->after_expert && tensor->dims < 3)) {
-            continue;
+    const bool is_mxfp4 = tensor->type == HX_CHECKPOINT_MXFP4;
+    const char *ending = is_mxfp4 ? "_blocks" : "";
+    for (int i = 0; i < HX_MAX_SOURCES && tensor->sources[i].name; i++) {
+        const hx_source source = settle(tensor->sources[i], tensor);
+        const words name = spell(source.name, tensor->layer, expert, ending);
+        *origin = (hx_origin){
+            .stored = hx_find_stored(checkpoint, name.text),
+            .first = source.first + expert * source.steps[2],
+            .column_step = source.steps[0],
+            .row_step = source.steps[1],
+        };
+        if (origin->stored && is_mxfp4) {
+            const words scales = spell(source.name, tensor->layer, expert, "_scales");
+            origin->scales = hx_find_stored(checkpoint, scales.text);
+            return check_mxfp4(origin, &source);
         }
-        const words name = spell(form, tensor->layer, expert);
-        origin->stored = hx_checkpoint_find(checkpoint, name.text);
         if (origin->stored) {
-            const int64_t before = form->part == WHOLE ? expert : 2 * expert + form->part - 1;
-            origin->first_row = form->after_expert ? 0 : before * tensor->shape[1];
-            return check_stored(origin->stored, form, tensor);
+            return check_floats(origin->stored, &source);
         }
-        missing = missing.text[0] ? missing : name;
     }
-    if (tensor->dims == 3) {
-        return HX_FAIL(HX_ERROR_DATA, "the checkpoint has nothing for expert %" PRId64 " of %s",
-                       expert, tensor->name);
-    }
+    const words missing = spell(tensor->sources[0].name, tensor->layer, expert, ending);
     return HX_FAIL(HX_ERROR_DATA, "the checkpoint lacks tensor %s", missing.text);
 }
+
+/* ---- The whole checkpoint ------------------------------------------------------------------- */
 
 static hx_status mark_used(const hx_checkpoint *checkpoint, const hx_planned_tensor *tensors,
                            int64_t count, bool *is_used) {
@@ -135,16 +135,41 @@ static hx_status mark_used(const hx_checkpoint *checkpoint, const hx_planned_ten
             hx_origin origin;
             HX_TRY(hx_find_origin(checkpoint, tensor, expert, &origin));
             is_used[origin.stored - checkpoint->tensors] = true;
+            if (origin.scales) {
+                is_used[origin.scales - checkpoint->tensors] = true;
+            }
         }
     }
     return HX_OK;
 }
 
-static hx_status refuse_unused(const hx_checkpoint *checkpoint, const bool *is_used) {
+static bool has_any(const char *name, const char *const *parts) {
+    while (*parts && !strstr(name, *parts)) {
+        parts++;
+    }
+    return *parts != NULL;
+}
+
+static bool is_needless(const char *name, const hx_blueprint *model) {
+    /* Older checkpoints hold RoPE's frequencies, which follow from the configuration. */
+    static const char *const BESIDE_TEXT[] = {
+        "rotary_emb.inv_freq", "visual.", "vision", "audio", "_projector.", "mtp.", NULL,
+    };
+    static const char *const BORROWED[] = {".k_proj.", ".v_proj.", ".k_norm.", NULL};
+    const char *layers = strstr(name, ".layers.");
+    const int64_t layer = layers ? strtol(layers + strlen(".layers."), NULL, 10) : -1;
+    if (layer >= model->layers && layer - model->layers < model->prediction_layers) {
+        return true;
+    }
+    const bool borrows = layer >= model->layers - model->borrowing_layers && layer < model->layers;
+    return has_any(name, BESIDE_TEXT) || (borrows && has_any(name, BORROWED));
+}
+
+static hx_status refuse_unused(const hx_checkpoint *checkpoint, const hx_blueprint *model,
+                               const bool *is_used) {
     for (int64_t i = 0; i < checkpoint->tensor_count; i++) {
         const char *name = checkpoint->tensors[i].name;
-        /* Older checkpoints hold RoPE's frequencies, which follow from the configuration. */
-        if (!is_used[i] && !strstr(name, "rotary_emb.inv_freq")) {
+        if (!is_used[i] && !is_needless(name, model)) {
             return HX_FAIL(HX_ERROR_UNSUPPORTED,
                            "tensor %s has no place in the model that config.json describes", name);
         }
@@ -159,7 +184,7 @@ hx_status hx_check_origins(const hx_checkpoint *checkpoint, const hx_blueprint *
     bool *is_used = calloc((size_t)checkpoint->tensor_count + 1, sizeof *is_used);
     hx_status status = is_used ? mark_used(checkpoint, tensors, count, is_used)
                                : HX_FAIL(HX_ERROR_MEMORY, "out of memory for the list of tensors");
-    status = status == HX_OK ? refuse_unused(checkpoint, is_used) : status;
+    status = status == HX_OK ? refuse_unused(checkpoint, model, is_used) : status;
     free(is_used);
     free(tensors);
     return status;

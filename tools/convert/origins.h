@@ -8,9 +8,16 @@
 #define HX_STORED_EMBEDDING "model.embed_tokens.weight"
 #define HX_STORED_OUTPUT "lm_head.weight"
 
+/* Looks for a name such as those, also inside a model that sees or hears. NULL if it is absent. */
+const hx_stored_tensor *hx_find_stored(const hx_checkpoint *checkpoint, const char *name);
+
+/* Where a matrix stands in a stored tensor, counted in values. */
 typedef struct hx_origin {
     const hx_stored_tensor *stored;
-    int64_t first_row; /* counted over all of its dimensions but the last */
+    const hx_stored_tensor *scales; /* of MXFP4, whose codes are then in `stored` */
+    int64_t first;
+    int64_t column_step;
+    int64_t row_step;
 } hx_origin;
 
 /* Finds one expert's matrix, or a whole plain tensor as expert 0, and checks its shape and type. */

@@ -4,13 +4,49 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <strings.h>
 
 #include "base/status.h"
+#include "convert/family.h"
 #include "convert/model_file.h"
 #include "kernel/random.h"
 
 /* A few dozen tokens then hold most of the probability, as in real text. */
 static const double LOGIT_DEVIATION = 5;
+
+/* ---- Shapes --------------------------------------------------------------------------------- */
+
+static const hx_named_shape *shape_at(size_t index, const hx_family **family) {
+    for (const hx_family *const *each = hx_families; *each; each++) {
+        *family = *each;
+        for (const hx_named_shape *shape = (*each)->shapes; shape->name; shape++) {
+            if (index-- == 0) {
+                return shape;
+            }
+        }
+    }
+    return NULL;
+}
+
+static const hx_blueprint *find_shape(const char *name, const hx_family **family) {
+    const hx_named_shape *shape = NULL;
+    for (size_t i = 0; (shape = shape_at(i, family)) && strcasecmp(name, shape->name) != 0; i++) {
+    }
+    return shape ? &shape->model : NULL;
+}
+
+const char *hx_shape_name(size_t index) {
+    const hx_family *family = NULL;
+    const hx_named_shape *shape = shape_at(index, &family);
+    return shape ? shape->name : NULL;
+}
+
+const hx_blueprint *hx_shape_find(const char *name) {
+    const hx_family *family = NULL;
+    return find_shape(name, &family);
+}
+
+/* ---- Weights -------------------------------------------------------------------------------- */
 
 static double or_one(double scale) {
     return scale != 0 ? scale : 1;
@@ -20,6 +56,12 @@ static double embedding_deviation(const hx_blueprint *model) {
     return 1 / or_one(model->embedding_scale);
 }
 
+/* Attention averages, so it adds what the tokens have in common. At full gain that part would take
+ * over within a few layers, and all tokens would pick the same experts. */
+static double attention_gain(const hx_blueprint *model) {
+    return fmin(0.1, 1 / sqrt(2 * (double)model->layers));
+}
+
 static double deviation_of(const hx_blueprint *model, const hx_planned_tensor *tensor) {
     const double unit_gain = 1 / sqrt((double)tensor->shape[0]);
     switch (tensor->role) {
@@ -27,10 +69,9 @@ static double deviation_of(const hx_blueprint *model, const hx_planned_tensor *t
     case HX_ROLE_OUTPUT:
         return embedding_deviation(model);
     case HX_ROLE_ATTENTION_OUTPUT:
-        /* Attention averages, so it adds what the tokens have in common. At full gain that part
-         * would take over within a few layers, and all tokens would pick the same experts. */
-        return unit_gain * fmin(0.1, 1 / sqrt(2 * (double)model->layers)) /
-               or_one(model->residual_scale);
+        return unit_gain * attention_gain(model) / or_one(model->residual_scale);
+    case HX_ROLE_BIAS:
+        return 0.003;
     case HX_ROLE_DOWN:
         return 0.5 * unit_gain / or_one(model->residual_scale);
     default:
@@ -47,26 +88,35 @@ static void fill_output_norm(const hx_blueprint *model, float *weights) {
     }
 }
 
+static void fill_with(float *values, int64_t count, double value) {
+    for (int64_t i = 0; i < count; i++) {
+        values[i] = (float)value;
+    }
+}
+
 static hx_status fill_piece(const void *context, const hx_piece *piece) {
     const hx_blueprint *model = context;
     const hx_planned_tensor *tensor = piece->tensor;
     const int64_t count = piece->rows * tensor->shape[0];
-    const int64_t place[] = {tensor->role, tensor->layer, piece->expert, piece->first_row};
-    uint64_t seed = 0;
-    for (size_t i = 0; i < HX_COUNT_OF(place); i++) {
-        seed = hx_random_mix(seed, (uint64_t)place[i]);
+    uint64_t seed = hx_random_mix((uint64_t)piece->expert, (uint64_t)piece->first_row);
+    for (const char *letter = tensor->name; *letter; letter++) {
+        seed = hx_random_mix(seed, (uint8_t)*letter);
     }
     switch (tensor->role) {
     case HX_ROLE_OUTPUT_NORM:
         fill_output_norm(model, piece->blocks);
         break;
-    case HX_ROLE_ATTENTION_NORM:
-    case HX_ROLE_Q_NORM:
-    case HX_ROLE_K_NORM:
-    case HX_ROLE_HIDDEN_NORM:
-        for (int64_t i = 0; i < count; i++) {
-            ((float *)piece->blocks)[i] = 1;
-        }
+    case HX_ROLE_NORM:
+        fill_with(piece->blocks, count, 1);
+        break;
+    case HX_ROLE_RESULT_NORM:
+        fill_with(piece->blocks, count, attention_gain(model));
+        break;
+    case HX_ROLE_DECAY:
+        fill_with(piece->blocks, count, -0.1);
+        break;
+    case HX_ROLE_ROPE_DIVISORS:
+        hx_fill_rope_divisors(model, piece->blocks);
         break;
     default:
         hx_random_blocks(tensor->type, seed, (float)deviation_of(model, tensor), count,
@@ -79,24 +129,35 @@ static hx_status put_vocabulary(const void *context, hx_gguf_writer *writer) {
     return hx_put_synthetic_vocabulary(((const hx_blueprint *)context)->vocabulary, writer);
 }
 
-hx_status hx_synthesize(const char *shape, int64_t layers, const char *out_path,
-                        const hx_convert_options *options) {
-    const hx_blueprint *whole = hx_shape_find(shape);
-    HX_REQUIRE(whole, "there is no shape `%s`", shape);
-    HX_REQUIRE(layers >= 0 && layers <= HX_CONVERT_MAX_LAYERS, "a model has 1 to %d layers",
-               HX_CONVERT_MAX_LAYERS);
-    hx_blueprint model = *whole;
-    model.layers = layers > 0 ? layers : whole->layers;
-
-    char name[HX_GGUF_NAME_CAPACITY];
-    snprintf(name, sizeof name, "%s (random weights)", shape);
+hx_status hx_synthesize_blueprint(const hx_blueprint *model, const char *name, const char *out_path,
+                                  const hx_convert_options *options) {
     hx_model_source source = {
         .name = name,
-        .model = &model,
-        .context = &model,
+        .model = model,
+        .context = model,
         .put_vocabulary = put_vocabulary,
         .fill = fill_piece,
     };
     HX_TRY(hx_mix_find(options->mix ? options->mix : "q4_k_m", HX_SYNTH_MIXES, &source.mix));
     return hx_write_model_file(&source, out_path, options);
+}
+
+hx_status hx_synthesize(const char *shape, int64_t layers, const char *out_path,
+                        const hx_convert_options *options) {
+    const hx_family *family = NULL;
+    const hx_blueprint *whole = find_shape(shape, &family);
+    HX_REQUIRE(whole, "there is no shape `%s`", shape);
+    HX_REQUIRE(layers >= 0 && layers <= HX_CONVERT_MAX_LAYERS, "a model has 1 to %d layers",
+               HX_CONVERT_MAX_LAYERS);
+    hx_blueprint model = *whole;
+    model.family = family;
+    model.layers = layers > 0 ? layers : whole->layers;
+    /* A model that is cut short loses its last layers, which are the ones that borrow. */
+    model.borrowing_layers = whole->borrowing_layers
+                                 ? hx_max(whole->borrowing_layers + model.layers - whole->layers, 0)
+                                 : 0;
+
+    char name[HX_GGUF_NAME_CAPACITY];
+    snprintf(name, sizeof name, "%s (random weights)", shape);
+    return hx_synthesize_blueprint(&model, name, out_path, options);
 }

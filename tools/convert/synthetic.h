@@ -3,9 +3,14 @@
 #define HX_CONVERT_SYNTHETIC_H
 
 #include "convert/blueprint.h"
+#include "convert/convert.h"
 
-/* NULL if no shape has that name. */
+/* NULL if no shape has that name. Its `family` is left out. */
 const hx_blueprint *hx_shape_find(const char *name);
+
+/* hx_synthesize, for any dimensions. */
+hx_status hx_synthesize_blueprint(const hx_blueprint *model, const char *name, const char *out_path,
+                                  const hx_convert_options *options);
 
 /* Fills `blocks` with `count` random values of mean 0 and the given standard deviation. `scratch`
  * has room for `count` floats, and `blocks` for as many bytes as that. */

@@ -1,6 +1,8 @@
 #include "convert/vocabulary.h"
 
+#include <float.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -281,6 +283,25 @@ static hx_status put_chat_template(const hx_tokenizer_source *source, hx_gguf_wr
     return hx_blame_file(source->folder, name, status);
 }
 
+static void put_sampling_defaults(const json_t *generation, hx_gguf_writer *writer) {
+    static const char *const KEYS[][2] = {
+        {"temperature", "general.sampling.temp"},
+        {"top_p", "general.sampling.top_p"},
+        {"min_p", "general.sampling.min_p"},
+        {"repetition_penalty", "general.sampling.penalty_repeat"},
+    };
+    for (size_t i = 0; i < HX_COUNT_OF(KEYS); i++) {
+        const json_t *value = json_object_get(generation, KEYS[i][0]);
+        if (json_is_number(value) && fabs(json_number_value(value)) <= FLT_MAX) {
+            hx_gguf_put_f32(writer, KEYS[i][1], (float)json_number_value(value));
+        }
+    }
+    const int64_t top_k = hx_json_id(json_object_get(generation, "top_k"), INT32_MAX);
+    if (top_k >= 0) {
+        hx_gguf_put_i32(writer, "general.sampling.top_k", (int32_t)top_k);
+    }
+}
+
 static hx_status convert(hx_tokenizer_source *source, tables *t, int64_t model_size,
                          hx_gguf_writer *writer) {
     HX_TRY(read_source(source));
@@ -298,12 +319,13 @@ static hx_status convert(hx_tokenizer_source *source, tables *t, int64_t model_s
     HX_TRY(place_tokens(source, t->kinds));
     HX_TRY(pad_tokens(source, t, model_size));
 
-    bool byte_level = false;
-    HX_TRY(hx_put_tokenizer_steps(source, writer, &byte_level));
+    bool lists_merges = false;
+    HX_TRY(hx_put_tokenizer_steps(source, writer, &lists_merges));
     hx_gguf_put_texts(writer, "tokenizer.ggml.tokens", source->spellings, source->size);
     hx_gguf_put_i32s(writer, "tokenizer.ggml.token_type", t->kinds, source->size);
-    HX_TRY((byte_level ? put_merges : put_scores)(source, merges, t, writer));
+    HX_TRY((lists_merges ? put_merges : put_scores)(source, merges, t, writer));
     HX_TRY(hx_put_token_roles(source, writer));
+    put_sampling_defaults(source->generation, writer);
     return put_chat_template(source, writer);
 }
 

@@ -38,9 +38,10 @@ static inline int64_t hx_json_id(const json_t *number, int64_t limit) {
     return hx_json_whole(number, 0, limit - 1, &id) ? id : -1;
 }
 
-/* Recognizes the normalizer and pre-tokenizer, and writes the keys that name them. */
+/* Recognizes the normalizer and pre-tokenizer, and writes the keys that name them. A
+ * vocabulary that lists no merges has scores instead. */
 hx_status hx_put_tokenizer_steps(const hx_tokenizer_source *source, hx_gguf_writer *writer,
-                                 bool *byte_level);
+                                 bool *lists_merges);
 
 /* Writes which tokens begin and end a text. */
 hx_status hx_put_token_roles(const hx_tokenizer_source *source, hx_gguf_writer *writer);

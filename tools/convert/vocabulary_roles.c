@@ -17,13 +17,14 @@ static int64_t id_of(const hx_tokenizer_source *source, const json_t *token) {
     return -1;
 }
 
-/* The first id other than `known`, of one number or a list of them. */
-static int64_t listed_id(const hx_tokenizer_source *source, const json_t *ids, int64_t known) {
+/* Of one number or a list of them, the first id other than `known` that has `skipped` before it. */
+static int64_t listed_id(const hx_tokenizer_source *source, const json_t *ids, int64_t known,
+                         int skipped) {
     const size_t count = json_is_array(ids) ? json_array_size(ids) : 1;
     for (size_t i = 0; i < count; i++) {
         const int64_t id =
             hx_json_id(json_is_array(ids) ? json_array_get(ids, i) : ids, source->size);
-        if (id >= 0 && id != known) {
+        if (id >= 0 && id != known && skipped-- == 0) {
             return id;
         }
     }
@@ -37,7 +38,7 @@ static int64_t find_role(const hx_tokenizer_source *source, const char *role) {
     id = id >= 0 ? id : id_of(source, json_object_get(source->roles, key));
     id = id >= 0 ? id : id_of(source, json_object_get(source->model, key));
     snprintf(key, sizeof key, "%s_token_id", role);
-    return id >= 0 ? id : listed_id(source, json_object_get(source->config, key), -1);
+    return id >= 0 ? id : listed_id(source, json_object_get(source->config, key), -1, 0);
 }
 
 /* The token that the post-processor puts before every text, or -1. */
@@ -73,8 +74,9 @@ hx_status hx_put_token_roles(const hx_tokenizer_source *source, hx_gguf_writer *
     const int64_t eos = find_role(source, "eos");
     put_id(writer, "tokenizer.ggml.bos_token_id", bos);
     put_id(writer, "tokenizer.ggml.eos_token_id", eos);
-    put_id(writer, "tokenizer.ggml.eot_token_id",
-           listed_id(source, json_object_get(source->generation, "eos_token_id"), eos));
+    const json_t *ends = json_object_get(source->generation, "eos_token_id");
+    put_id(writer, "tokenizer.ggml.eot_token_id", listed_id(source, ends, eos, 0));
+    put_id(writer, "tokenizer.ggml.eom_token_id", listed_id(source, ends, eos, 1));
     put_id(writer, "tokenizer.ggml.unknown_token_id", find_role(source, "unk"));
     put_id(writer, "tokenizer.ggml.padding_token_id", find_role(source, "pad"));
     hx_gguf_put_bool(writer, "tokenizer.ggml.add_bos_token", adds_bos);

@@ -202,18 +202,34 @@ static hx_status put_sentencepiece(const hx_tokenizer_source *source, steps norm
     return HX_OK;
 }
 
+/* Gemma splits at spaces, of which its normalizer has left none. */
+static bool is_gemma(steps normalizer, steps pretokenizer) {
+    const json_t *split = step_at(pretokenizer, 0);
+    return normalizer.count == 1 && marks_spaces(step_at(normalizer, 0)) &&
+           pretokenizer.count == 1 && hx_json_says(split, "type", "Split") &&
+           !is_set(split, "invert") &&
+           hx_json_says(json_object_get(split, "pattern"), "String", " ");
+}
+
 hx_status hx_put_tokenizer_steps(const hx_tokenizer_source *source, hx_gguf_writer *writer,
-                                 bool *byte_level) {
+                                 bool *lists_merges) {
     const steps normalizer = steps_of(source, "normalizer", "normalizers");
     const steps pretokenizer = steps_of(source, "pre_tokenizer", "pretokenizers");
-    *byte_level = hx_json_says(step_at(pretokenizer, pretokenizer.count - 1), "type", "ByteLevel");
-    if (*byte_level) {
+    *lists_merges =
+        hx_json_says(step_at(pretokenizer, pretokenizer.count - 1), "type", "ByteLevel");
+    if (*lists_merges) {
         return put_byte_level(source, normalizer, pretokenizer, writer);
     }
     if (!is_set(source->model, "byte_fallback")) {
         hx_set_error("tokenizer.json has neither a ByteLevel pre_tokenizer nor byte_fallback; "
                      "hexpert has byte-level BPE and SentencePiece");
         return HX_ERROR_UNSUPPORTED;
+    }
+    if (is_gemma(normalizer, pretokenizer)) {
+        *lists_merges = true;
+        hx_gguf_put_string(writer, "tokenizer.ggml.model", "gemma4");
+        hx_gguf_put_bool(writer, "tokenizer.ggml.add_space_prefix", false);
+        return HX_OK;
     }
     return put_sentencepiece(source, normalizer, pretokenizer, writer);
 }
