@@ -99,18 +99,10 @@ def test_tensors_match_the_gguf_package_bit_for_bit(checkpoints, convert, mix):
 
 YARN_VARIANTS = [{"attention_factor": 1.5}, {"mscale": 2.0, "mscale_all_dim": 0.5}]
 
-# llama.cpp ranks V2's groups as V3 does, and rounds the ends of gpt-oss's YaRN ramp. This base and
-# original context put both ends on whole numbers.
-WHOLE_RAMP = {"truncate": False, "rope_theta": 2.0**20, "original_max_position_embeddings": 201}
-AS_LLAMA_CPP = {
-    "deepseek-v2": {"topk_method": "greedy"},
-    "gpt-oss": {"rope_scaling": tiny_models.YARN | WHOLE_RAMP},
-}
-
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [(name, AS_LLAMA_CPP.get(name, {})) for name in tiny_models.MODELS]
+    [(name, tiny_models.AS_LLAMA_CPP.get(name, {})) for name in tiny_models.MODELS]
     + [("qwen2", {"rope_scaling": tiny_models.YARN | more}) for more in YARN_VARIANTS],
 )
 def test_llama_cpp_gets_the_logits_of_transformers(llama_cpp, convert, tmp_path, name, settings):
@@ -124,7 +116,8 @@ def test_llama_cpp_gets_the_logits_of_transformers(llama_cpp, convert, tmp_path,
     ids = np.fromfile(saved / "llamacpp-0-tokens.bin", np.int32).tolist()
     actual = np.fromfile(saved / "llamacpp-0.bin", np.float32)
     assert len(ids) > 64
-    assert tiny_models.row_errors(actual, tiny_models.logits_of(model, ids)[-1]) < 1e-4
+    limit = 1e-3 if "gemma" in name else 1e-4  # llama.cpp looks GELU up in a table of F16
+    assert tiny_models.row_errors(actual, tiny_models.logits_of(model, ids)[-1]) < limit
 
 
 @pytest.mark.parametrize(

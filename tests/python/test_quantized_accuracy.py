@@ -67,6 +67,14 @@ def test_experts(hexpert, llama_cpp, unquantized, tmp_path, name, mix):
     assert_as_accurate(hexpert, llama_cpp, path, IDS, np.median)
 
 
+@pytest.mark.parametrize("name", ["deepseek-v3", "qwen35moe", "gpt-oss", "gemma4", "gemma4-moe"])
+def test_families(hexpert, llama_cpp, tmp_path, name):
+    tiny_models.build(name, tmp_path, **tiny_models.AS_LLAMA_CPP.get(name, {}))
+    hexpert("convert", tmp_path, tmp_path / "f32.gguf", "--quant", "f32")
+    path = quantize(llama_cpp, tmp_path / "f32.gguf", tmp_path / "model.gguf", "Q4_K_M")
+    assert_as_accurate(hexpert, llama_cpp, path, IDS[:96], np.median)
+
+
 def test_a_real_model(hexpert, llama_cpp, smollm, tmp_path):
     hexpert("convert", smollm, tmp_path / "f16.gguf", "--quant", "f16")
     path = quantize(llama_cpp, tmp_path / "f16.gguf", tmp_path / "model.gguf", "Q4_K_M")

@@ -29,6 +29,18 @@ TEKKEN = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN35 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+O200K = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+KIMI = r"[\p{Han}]+|" + O200K.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace("/", "")
 DEEPSEEK_V3 = (
     "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+"
     "|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
@@ -49,6 +61,10 @@ STEPS = {
     "llama-bpe": [*splits(LLAMA3), BYTE_LEVEL],
     "dbrx": [pre_tokenizers.Split(Regex(LLAMA3), "removed", invert=True), BYTE_LEVEL],
     "qwen2": [*splits(LLAMA3.replace("{1,3}", "")), BYTE_LEVEL],
+    "qwen35": [*splits(QWEN35), BYTE_LEVEL],
+    "gpt-4o": [*splits(O200K), BYTE_LEVEL],
+    "kimi-k2": [*splits(KIMI), BYTE_LEVEL],
+    "glm4": [*splits(LLAMA3), BYTE_LEVEL],
     "tekken": [*splits(TEKKEN), BYTE_LEVEL],
     "deepseek-coder": [*splits("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", ASIAN), DIGITS, BYTE_LEVEL],
     "deepseek-v3": [*splits(r"\p{N}{1,3}", "[一-龥\u3040-ゟ゠-ヿ]+", DEEPSEEK_V3), BYTE_LEVEL],
@@ -74,8 +90,8 @@ def trained():
 def family(trained, name):
     tokenizer = Tokenizer.from_str(trained)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(STEPS[name])
-    tokenizer.model.ignore_merges = name in ("llama-bpe", "tekken")
-    if name == "qwen2":
+    tokenizer.model.ignore_merges = name in ("llama-bpe", "tekken", "gpt-4o", "kimi-k2", "glm4")
+    if name.startswith("qwen"):
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
@@ -169,6 +185,21 @@ def test_sentencepiece_conversion(hexpert, pieces, tmp_path, scheme):
     assert_same_tokens(hexpert, save(tokenizer, tmp_path), tokenizer, texts)
 
 
+def test_gemma_merges_by_its_list(hexpert, pieces, tmp_path):
+    """With half of the merges gone, joining any two halves of a token would give other ids."""
+    data = json.loads(pieces_as_bpe(pieces).to_str())
+    data["model"]["merges"] = data["model"]["merges"][::2]
+    tokenizer = Tokenizer.from_str(json.dumps(data))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    assert_same_tokens(hexpert, save(tokenizer, tmp_path), tokenizer, [*SAMPLES, "<s> a</s>b"])
+
+    keys = gguf_keys(tokenizer.to_str()) | {"model": "gemma4", "pre": None, "bos_token_id": 1}
+    kinds = [2, 3, 3] + [6] * 256 + [1] * (len(keys["tokens"]) - 259)
+    model = write_gguf(tmp_path / "v.gguf", **keys, token_type=kinds)
+    assert_same_tokens(hexpert, model, tokenizer, SAMPLES[:2])
+
+
 def test_control_tokens_can_stay_text(hexpert, trained, tmp_path):
     tokenizer = family(trained, "qwen2")
     tokenizer.add_special_tokens(["<|end|>", "<|end|>x"])
@@ -209,7 +240,7 @@ def test_long_runs(hexpert, trained, tmp_path, name):
     tokenizer = Tokenizer.from_str(trained)
     spelling = "".join(map(tokenizer.id_to_token, tokenize(hexpert, model, RUNS, timeout=60)))
     marks = "\u1ea1" + "\u0323" * (LONG // 2 - 1) + "\u0301" * (LONG // 2)
-    expected = RUNS[: -LONG - 1] + marks if name == "qwen2" else RUNS
+    expected = RUNS[: -LONG - 1] + marks if name.startswith("qwen") else RUNS
     same = spelling == BYTE_LEVEL.pre_tokenize_str(expected)[0][0]
     assert same
 

@@ -44,13 +44,12 @@ LLAMA3 = {
 }
 EXPERTS = {"intermediate_size": 256, "num_local_experts": 4, "num_experts_per_tok": 2}
 LATENT = {
-    "num_hidden_layers": 3,
     "num_attention_heads": 4,
     "num_key_value_heads": 4,
     "kv_lora_rank": 256,
-    "qk_nope_head_dim": 64,
+    "qk_nope_head_dim": 96,
     "qk_rope_head_dim": 32,
-    "v_head_dim": 128,
+    "v_head_dim": 64,
     "first_k_dense_replace": 1,
     "moe_intermediate_size": 256,
     "n_routed_experts": 8,
@@ -188,6 +187,14 @@ MODELS = {
     ),
 }
 
+# llama.cpp ranks V2's groups as V3 does, and rounds the ends of gpt-oss's YaRN ramp. This base and
+# original context put both ends on whole numbers.
+WHOLE_RAMP = {"truncate": False, "rope_theta": 2.0**20, "original_max_position_embeddings": 201}
+AS_LLAMA_CPP = {
+    "deepseek-v2": {"topk_method": "greedy"},
+    "gpt-oss": {"rope_scaling": YARN | WHOLE_RAMP},
+}
+
 
 def make_tokenizer():
     """Byte-level BPE with a few merges, which starts every text with BOS."""
@@ -231,6 +238,8 @@ def start_of(model_type, name, noise):
         return 0.3 * noise
     if name.endswith(("sinks", "router.proj.weight")):
         return noise
+    if model_type.startswith("deepseek") and name.endswith("embed_tokens.weight"):
+        return noise  # or attention is nearly all of the stream, and the F16 cache alone costs 1e-3
     if model_type == "gpt_oss" and name.endswith("_proj"):
         return noise / (5 if "gate_up" in name else 200)  # some reach the clamp
     return noise / 16

@@ -9,7 +9,7 @@
 
 #include "kernel/backend.h"
 
-enum { MAX_TASKS = 64, MAX_BLOCKS = 16 };
+enum { MAX_TASKS = 160, MAX_BLOCKS = 16 };
 
 typedef struct task {
     hx_status (*run)(const struct task *t);
@@ -20,6 +20,9 @@ typedef struct task {
         hx_route_args route;
         hx_rope_args rope;
         hx_gather_args gather;
+        hx_add_norm_args add_norm;
+        hx_elementwise_args elementwise;
+        hx_delta_net_args delta_net;
         struct {
             void *target;
             const void *source;
@@ -173,7 +176,7 @@ static hx_status run_copy(const task *t) {
 }
 
 static hx_status enqueue_copy(hx_queue *queue, void *target, const void *source, size_t bytes) {
-    assert_true(is_on_device(target) != is_on_device(source));
+    assert_true(is_on_device(target) || is_on_device(source));
     assert_true(!capture || (block_at(target) && block_at(source)));
     return enqueue(queue, &(task){run_copy, .copy = {target, source, bytes}}, 0);
 }
@@ -191,7 +194,7 @@ static hx_status attention_status(const hx_queue *queue) {
     static hx_status enqueue_##name(hx_queue *queue, const hx_##name##_args *args) {               \
         const void *const addresses[] = {__VA_ARGS__};                                             \
         for (size_t i = 0; i < HX_COUNT_OF(addresses); i++) {                                      \
-            assert_true(!addresses[i] || is_on_device(addresses[i]));                              \
+            assert_true(queue->measured || !addresses[i] || is_on_device(addresses[i]));           \
         }                                                                                          \
         HX_TRY(status);                                                                            \
         return enqueue(queue, &(task){run_##name, .name = *args}, workspace);                      \
@@ -208,6 +211,10 @@ OPERATION(route, HX_OK, 0, args->logits, args->expert_ids, args->slot_weights)
 OPERATION(rope, HX_OK, 0, args->q.data, args->positions, args->q_norm.weight, args->k_norm.weight,
           args->cache_slots, args->k_cache.data, args->v_cache.data)
 OPERATION(gather, HX_OK, 0, args->table.data, args->row_ids, args->output.data)
+OPERATION(add_norm, HX_OK, 0, args->input.data, args->addend.data, args->addend_norm.weight)
+OPERATION(elementwise, HX_OK, 0, args->values.data, args->gates.data)
+OPERATION(delta_net, HX_OK, 1, args->qkv.data, args->convolution, args->states, args->state_slots,
+          args->lengths, args->token_starts)
 
 static void check_nothing_is_left(hx_queue *queue) {
     (void)queue;
@@ -241,6 +248,9 @@ hx_queue *fake_gpu_create(void) {
         .route = enqueue_route,
         .rope = enqueue_rope,
         .gather = enqueue_gather,
+        .add_norm = enqueue_add_norm,
+        .elementwise = enqueue_elementwise,
+        .delta_net = enqueue_delta_net,
     };
     static _Alignas(HX_ALIGNMENT) char workspace[1 << 20];
     const hx_queue_args args = {.size = sizeof args, .device = HX_DEVICE_CPU, .tier = "reference"};

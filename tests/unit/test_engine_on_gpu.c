@@ -159,7 +159,7 @@ static void a_failed_step_can_be_repeated(void **state) {
 
     fake_gpu.capacity = fake_gpu.used;
     assert_int_equal(try_step(gpu, FAKE_GPU_HUNGRY_TOKENS), HX_ERROR_MEMORY);
-    assert_string_equal(hx_last_error(), "a step needs 8 MiB of workspace and Fake has 1 MiB free; "
+    assert_string_equal(hx_last_error(), "a step needs 9 MiB of workspace and Fake has 1 MiB free; "
                                          "use a smaller --batch or --ctx");
     run_steps(gpu, 3, 1);
     compare_with_cpu_and_take_down(gpu, state);
