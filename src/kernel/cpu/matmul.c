@@ -1,5 +1,5 @@
 /* Matmul. Slots are sorted into crowds that share an expert, inputs are put in the form that the
- * weights want, and threads then take runs of steps: one crowd times one band of rows. */
+ * weights want, and threads then take runs of units: one crowd times one band of rows. */
 #include <string.h>
 
 #include "kernel/cpu/cpu.h"
@@ -9,7 +9,9 @@ enum {
     FEWEST_IN_FULL_CROWD = 24,
     CROWD_BYTES = 256 << 10, /* a crowd's inputs stay in the second-level cache */
     FEWEST_BAND_ROWS = 16,
+    BAND_OVERHEAD = 16, /* passing over its inputs costs a band about as much as so many rows */
     TASKS_PER_THREAD = 12,
+    TASKS_PER_THREAD_FOR_ONE = 4,
 };
 
 typedef struct crowd {
@@ -21,7 +23,8 @@ typedef struct crowd {
 typedef struct part {
     const hx_weights *weights;
     int64_t row_bytes;
-    int64_t span; /* how many inputs share a scale; 1 leaves them as floats */
+    int64_t span;       /* how many inputs share a scale; 1 leaves them as floats */
+    hx_type input_type; /* of those floats */
     char *inputs;
     int64_t input_stride;
     bool shares_inputs; /* with an earlier part */
@@ -35,6 +38,7 @@ typedef struct matmul {
 
     int32_t *expert_ends; /* [experts + 1], in the sorted slots */
     int32_t *sorted_slots;
+    int32_t *places; /* of each slot among them */
     crowd *crowds;
     int64_t crowd_count;
 
@@ -43,10 +47,11 @@ typedef struct matmul {
     int64_t task_count;
 
     hx_per_thread input_row;
-    hx_per_thread results; /* [2 * MOST_IN_CROWD][HX_TILE_ROWS] */
-    hx_per_thread totals;  /* [tokens][HX_TILE_ROWS], with slot weights */
+    hx_per_thread results; /* of two tiles */
+    hx_per_thread totals;  /* laid out as a tile's results, for all tokens; with slot weights */
 } matmul;
 
+/* A unit, or for one token a few that lie end to end. */
 typedef struct step {
     const crowd *crowd;
     const part *part; /* the gate, if there is an activation */
@@ -54,8 +59,6 @@ typedef struct step {
     int64_t rows;
     int64_t column; /* of the output */
 } step;
-
-typedef float band[HX_TILE_ROWS];
 
 /* ---- Inputs --------------------------------------------------------------------------------- */
 
@@ -69,13 +72,16 @@ static void lay_out_part(matmul *job, int index, hx_arena *arena) {
     own->weights = &args->weights[index];
     own->row_bytes = hx_type_bytes(own->weights->type, args->columns);
     own->span = hx_format_of(own->weights->type)->block_values;
+    const bool rounds = own->weights->type == HX_BF16 && job->table->takes_bf16_inputs;
+    own->input_type = rounds ? HX_BF16 : HX_F32;
     /* The extra line keeps rows of floats from competing for the same sets of the cache. */
     own->input_stride =
         own->span == 1
-            ? hx_round_up(args->columns * (int64_t)sizeof(float), HX_CACHE_LINE) + HX_CACHE_LINE
+            ? hx_round_up(args->columns * hx_float_size(own->input_type), HX_CACHE_LINE) +
+                  HX_CACHE_LINE
             : hx_ceil_div(args->columns, HX_MAX_BLOCK_VALUES) * (int64_t)sizeof(hx_input_block);
     for (const part *earlier = job->parts; earlier < own; earlier++) {
-        if (earlier->span == own->span) {
+        if (earlier->span == own->span && earlier->input_type == own->input_type) {
             own->inputs = earlier->inputs;
             own->shares_inputs = true;
             return;
@@ -95,10 +101,11 @@ static void prepare_input(const hx_cpu_table *table, const void *context, int64_
         hx_cpu_normalize(table, &args->input_norm, copy, args->columns);
         values = copy;
     }
+    const int64_t place = args->input_per_slot ? job->places[row] : row;
     for (const part *own = job->parts; own < job->parts + job->part_count; own++) {
-        void *target = own->inputs + row * own->input_stride;
+        void *target = own->inputs + place * own->input_stride;
         if (!own->shares_inputs && own->span == 1) {
-            table->encode(HX_F32, values, target, args->columns);
+            table->encode(own->input_type, values, target, args->columns);
         } else if (!own->shares_inputs) {
             table->quantize(values, args->columns, own->span, target);
         }
@@ -116,25 +123,32 @@ static int64_t expert_of(const hx_matmul_args *args, int64_t slot) {
 static void sort_slots(const matmul *job) {
     const hx_matmul_args *args = job->args;
     const int32_t slots = (int32_t)(args->tokens * args->top_k);
-    int32_t *places = job->expert_ends;
-    memset(places, 0, (size_t)(args->experts + 1) * sizeof *places);
+    int32_t *next = job->expert_ends;
+    memset(next, 0, (size_t)(args->experts + 1) * sizeof *next);
     for (int32_t slot = 0; slot < slots; slot++) {
-        places[expert_of(args, slot)]++;
+        next[expert_of(args, slot)]++;
     }
     for (int32_t expert = 0, start = 0; expert <= args->experts; expert++) {
-        const int32_t count = places[expert];
-        places[expert] = start;
+        const int32_t count = next[expert];
+        next[expert] = start;
         start += count;
     }
     for (int32_t slot = 0; slot < slots; slot++) {
-        job->sorted_slots[places[expert_of(args, slot)]++] = slot;
+        job->places[slot] = next[expert_of(args, slot)]++;
+        job->sorted_slots[job->places[slot]] = slot;
     }
+}
+
+/* One token is read from memory in tall tiles, and each of its slots is a crowd. */
+static bool is_one_token(const matmul *job) {
+    return job->args->tokens == 1;
 }
 
 static void form_crowds(matmul *job) {
     const int64_t value_bytes = job->parts[0].span == 1 ? sizeof(float) : 1;
     const int64_t fitting = CROWD_BYTES / (job->args->columns * value_bytes);
-    const int64_t limit = hx_min(hx_max(fitting, FEWEST_IN_FULL_CROWD), MOST_IN_CROWD);
+    const int64_t limit =
+        is_one_token(job) ? 1 : hx_min(hx_max(fitting, FEWEST_IN_FULL_CROWD), MOST_IN_CROWD);
     for (int32_t expert = 0, first = 0; expert <= job->args->experts; expert++) {
         while (first < job->expert_ends[expert]) {
             const int64_t left = job->expert_ends[expert] - first;
@@ -145,52 +159,57 @@ static void form_crowds(matmul *job) {
     }
 }
 
-/* The least that a task can take. With slot weights, one thread sums a whole band, in order of
- * experts: a token's sum then depends neither on the threads nor on the other tokens. */
-static int64_t steps_per_unit(const matmul *job) {
-    return job->args->slot_weights ? job->crowd_count : 1;
-}
-
+/* With slot weights, a unit is a band of every crowd, which one thread sums in order of experts: a
+ * token's sum then depends neither on the threads nor on the other tokens. */
 static int64_t unit_count(const matmul *job) {
     return job->args->slot_weights ? job->band_count : job->band_count * job->crowd_count;
 }
 
-static void cut_bands(matmul *job, int32_t threads) {
+/* Gives the time that the busiest thread takes, in rows. */
+static int64_t cut_bands(matmul *job, int64_t rows, int32_t threads) {
     const int output_parts = job->args->activation == HX_ACTIVATION_NONE ? job->part_count : 1;
-    for (job->band_rows = HX_TILE_ROWS;; job->band_rows /= 2) {
-        job->band_count = 0;
-        for (int index = 0; index < output_parts; index++) {
-            job->band_count += hx_ceil_div(job->args->weights[index].rows, job->band_rows);
-        }
-        if (unit_count(job) >= 4 * threads || job->band_rows == FEWEST_BAND_ROWS) {
-            break;
-        }
+    job->band_rows = rows;
+    job->band_count = 0;
+    for (int index = 0; index < output_parts; index++) {
+        job->band_count += hx_ceil_div(job->args->weights[index].rows, rows);
     }
-    job->task_count = threads == 1 ? 1 : hx_min(unit_count(job), TASKS_PER_THREAD * threads);
+    return hx_ceil_div(unit_count(job), threads) * (rows + BAND_OVERHEAD);
+}
+
+static void plan_tasks(matmul *job, int32_t threads) {
+    int64_t best = FEWEST_BAND_ROWS;
+    for (int64_t rows = 2 * best; !is_one_token(job) && rows <= HX_TILE_ROWS; rows *= 2) {
+        best = cut_bands(job, rows, threads) <= cut_bands(job, best, threads) ? rows : best;
+    }
+    cut_bands(job, best, threads);
+    const int64_t each = is_one_token(job) ? TASKS_PER_THREAD_FOR_ONE : TASKS_PER_THREAD;
+    job->task_count = threads == 1 ? 1 : hx_min(unit_count(job), each * threads);
 }
 
 /* Tasks shrink steadily, down to one unit: long ones stream well, and short ones at the end let the
  * threads finish together. */
-static int64_t first_step_of(const matmul *job, int64_t task) {
+static int64_t first_unit_of(const matmul *job, int64_t task) {
     const int64_t tasks_left = job->task_count - task;
     const double share = (double)tasks_left / (double)job->task_count;
     const double spare_units = (double)(unit_count(job) - job->task_count);
-    const int64_t units_left = tasks_left + (int64_t)(spare_units * share * share);
-    return (unit_count(job) - units_left) * steps_per_unit(job);
+    return unit_count(job) - tasks_left - (int64_t)(spare_units * share * share);
 }
 
-static step step_at(const matmul *job, int64_t index) {
-    const bool by_band = job->args->slot_weights;
+/* The step that starts at a unit, in a task that ends before unit `end`. */
+static step step_at(const matmul *job, int64_t unit, int64_t end) {
     step found = {
-        .crowd = job->crowds + (by_band ? index % job->crowd_count : index / job->band_count),
+        .crowd = job->crowds + unit / job->band_count,
         .part = job->parts,
-        .row = (by_band ? index / job->crowd_count : index % job->band_count) * job->band_rows,
+        .row = unit % job->band_count * job->band_rows,
     };
     for (; found.row >= found.part->weights->rows; found.part++) {
         found.row -= hx_round_up(found.part->weights->rows, job->band_rows);
         found.column += found.part->weights->rows;
     }
-    found.rows = hx_min(found.part->weights->rows - found.row, job->band_rows);
+    const int64_t most = is_one_token(job)
+                             ? hx_min((end - unit) * job->band_rows, HX_TALL_TILE_ROWS)
+                             : job->band_rows;
+    found.rows = hx_min(found.part->weights->rows - found.row, most);
     found.column += found.row;
     return found;
 }
@@ -201,7 +220,8 @@ static bool is_used(const matmul *job, const step *now) {
     return now->crowd->expert < job->args->experts;
 }
 
-static const char *weights_of(const step *now, const part *own) {
+static const char *weights_of(const step *now) {
+    const part *own = now->part;
     return (const char *)own->weights->data + now->crowd->expert * own->weights->expert_stride +
            now->row * own->row_bytes;
 }
@@ -216,49 +236,56 @@ static void multiply_tile(const hx_cpu_table *table, hx_type type, const hx_tile
     }
 }
 
-static void multiply_part(const matmul *job, const step *now, const part *own, const char *upcoming,
-                          band *results) {
+static const char *input_of(const matmul *job, const part *own, int32_t place) {
     const hx_matmul_args *args = job->args;
-    const int32_t *slots = job->sorted_slots + now->crowd->first;
+    const int32_t row =
+        args->input_per_slot ? place : job->sorted_slots[place] / (int32_t)args->top_k;
+    return own->inputs + row * own->input_stride;
+}
+
+/* `next` is the step that follows, for prefetching. */
+static void multiply_part(const matmul *job, const step *now, const step *next, float *results) {
+    const part *own = now->part;
     const void *inputs[MOST_IN_CROWD];
     for (int32_t i = 0; i < now->crowd->count; i++) {
-        const int32_t row = args->input_per_slot ? slots[i] : slots[i] / (int32_t)args->top_k;
-        inputs[i] = own->inputs + row * own->input_stride;
+        inputs[i] = input_of(job, own, now->crowd->first + i);
     }
-    const hx_cpu_table *table = job->table;
     const hx_tile tile = {
-        .weights = weights_of(now, own),
-        .upcoming = upcoming,
+        .weights = weights_of(now),
+        .upcoming = weights_of(next),
         .row_bytes = own->row_bytes,
         .rows = now->rows,
-        .columns = args->columns,
+        .columns = job->args->columns,
         .tokens = now->crowd->count,
         .inputs = inputs,
         .results = results,
     };
-    multiply_tile(table, own->weights->type, &tile);
+    multiply_tile(job->table, own->weights->type, &tile);
     for (int32_t i = 0; own->weights->bias && i < now->crowd->count; i++) {
         const float *bias = own->weights->bias + now->crowd->expert * own->weights->rows + now->row;
-        table->mix(results[i], 1, bias, 1, now->rows);
+        job->table->mix(results + i * HX_TILE_ROWS, 1, bias, 1, now->rows);
     }
 }
 
-static void compute(const matmul *job, const step *now, const step *next, band *results) {
+static void compute(const matmul *job, const step *now, const step *next, float *results) {
     if (!is_used(job, now)) {
-        memset(results, 0, (size_t)now->crowd->count * sizeof *results);
+        for (int32_t i = 0; i < now->crowd->count; i++) {
+            memset(results + i * HX_TILE_ROWS, 0, (size_t)now->rows * sizeof *results);
+        }
         return;
     }
     const step *later = is_used(job, next) ? next : now;
-    const char *upcoming = weights_of(later, later->part);
     if (job->args->activation == HX_ACTIVATION_NONE) {
-        multiply_part(job, now, now->part, upcoming, results);
+        multiply_part(job, now, later, results);
         return;
     }
-    band *ups = results + MOST_IN_CROWD;
-    multiply_part(job, now, &job->parts[0], weights_of(now, &job->parts[1]), results);
-    multiply_part(job, now, &job->parts[1], upcoming, ups);
-    for (int32_t i = 0; i < now->crowd->count; i++) {
-        job->table->activate(job->args->activation, results[i], ups[i], now->rows);
+    step up = *now;
+    up.part++;
+    float *ups = results + HX_TILE_RESULTS;
+    multiply_part(job, now, &up, results);
+    multiply_part(job, &up, later, ups);
+    for (int32_t at = 0; at < now->crowd->count * HX_TILE_ROWS; at += HX_TILE_ROWS) {
+        job->table->activate(job->args->activation, results + at, ups + at, now->rows);
     }
 }
 
@@ -267,7 +294,7 @@ static void write_band(const matmul *job, const step *now, int64_t output_row, f
     const hx_type type = args->output.type;
     char *target = hx_matrix_row(&args->output, output_row) + now->column * hx_float_size(type);
     if (args->accumulate) {
-        band before;
+        float before[HX_TALL_TILE_ROWS];
         job->table->decode(type, target, before, now->rows);
         job->table->mix(values, args->output_scale, before, 1, now->rows);
     } else if (args->output_scale != 1) {
@@ -276,38 +303,43 @@ static void write_band(const matmul *job, const step *now, int64_t output_row, f
     job->table->encode(type, values, target, now->rows);
 }
 
-static void add_to_totals(const matmul *job, const step *now, band *results, band *totals) {
+static void write_each_slot(const matmul *job, step now, const step *next, int32_t thread) {
+    float *results = hx_piece_of(job->results, thread);
+    compute(job, &now, next, results);
+    for (int32_t i = 0; i < now.crowd->count; i++) {
+        write_band(job, &now, job->sorted_slots[now.crowd->first + i], results + i * HX_TILE_ROWS);
+    }
+}
+
+static void write_weighted_sums(const matmul *job, step now, const step *next, int32_t thread) {
     const hx_matmul_args *args = job->args;
-    if (now->crowd == job->crowds) {
-        memset(totals, 0, (size_t)args->tokens * sizeof *totals);
-    }
-    for (int32_t i = 0; is_used(job, now) && i < now->crowd->count; i++) {
-        const int32_t slot = job->sorted_slots[now->crowd->first + i];
-        job->table->mix(totals[slot / (int32_t)args->top_k], 1, results[i],
-                        args->slot_weights[slot], now->rows);
-    }
-    if (now->crowd == job->crowds + job->crowd_count - 1) {
-        for (int64_t token = 0; token < args->tokens; token++) {
-            write_band(job, now, token, totals[token]);
+    const crowd *end = job->crowds + job->crowd_count;
+    float *results = hx_piece_of(job->results, thread);
+    float *totals = hx_piece_of(job->totals, thread);
+    memset(totals, 0, (size_t)((args->tokens - 1) * HX_TILE_ROWS + now.rows) * sizeof *totals);
+    for (; now.crowd < end && is_used(job, &now); now.crowd++) {
+        step neighbour = now;
+        neighbour.crowd++;
+        compute(job, &now, neighbour.crowd < end ? &neighbour : next, results);
+        for (int32_t i = 0; i < now.crowd->count; i++) {
+            const int32_t slot = job->sorted_slots[now.crowd->first + i];
+            job->table->mix(totals + slot / (int32_t)args->top_k * HX_TILE_ROWS, 1,
+                            results + i * HX_TILE_ROWS, args->slot_weights[slot], now.rows);
         }
+    }
+    for (int64_t token = 0; token < args->tokens; token++) {
+        write_band(job, &now, token, totals + token * HX_TILE_ROWS);
     }
 }
 
 static void run_task(void *context, int64_t task, int32_t thread) {
     const matmul *job = context;
-    band *results = hx_piece_of(job->results, thread);
-    const int64_t end = first_step_of(job, task + 1);
-    for (int64_t index = first_step_of(job, task); index < end; index++) {
-        const step now = step_at(job, index);
-        const step next = step_at(job, hx_min(index + 1, end - 1));
-        compute(job, &now, &next, results);
-        if (job->args->slot_weights) {
-            add_to_totals(job, &now, results, hx_piece_of(job->totals, thread));
-            continue;
-        }
-        for (int32_t i = 0; i < now.crowd->count; i++) {
-            write_band(job, &now, job->sorted_slots[now.crowd->first + i], results[i]);
-        }
+    const int64_t end = first_unit_of(job, task + 1);
+    for (int64_t unit = first_unit_of(job, task); unit < end;) {
+        const step now = step_at(job, unit, end);
+        unit += hx_ceil_div(now.rows, job->band_rows);
+        const step next = unit < end ? step_at(job, unit, end) : now;
+        (job->args->slot_weights ? write_weighted_sums : write_each_slot)(job, now, &next, thread);
     }
 }
 
@@ -315,8 +347,10 @@ hx_status hx_cpu_matmul(hx_queue *queue, const hx_matmul_args *args) {
     const hx_cpu *cpu = queue->state;
     const int32_t threads = queue->threads;
     const int64_t slots = args->tokens * args->top_k;
-    const int64_t most_crowds = hx_min(args->experts + 1, slots) + slots / FEWEST_IN_FULL_CROWD;
-    const size_t total_rows = args->slot_weights ? (size_t)args->tokens : 0;
+    const int64_t most_crowds =
+        hx_max(hx_min(args->experts + 1, slots) + slots / FEWEST_IN_FULL_CROWD, args->top_k);
+    const int64_t totals =
+        args->slot_weights ? hx_max(args->tokens * HX_TILE_ROWS, HX_TALL_TILE_ROWS) : 0;
 
     matmul job = {.table = &cpu->table, .args = args, .part_count = hx_matmul_parts(args)};
     hx_arena arena = queue->workspace;
@@ -325,15 +359,16 @@ hx_status hx_cpu_matmul(hx_queue *queue, const hx_matmul_args *args) {
     }
     job.expert_ends = HX_ARENA_ARRAY(&arena, int32_t, args->experts + 1);
     job.sorted_slots = HX_ARENA_ARRAY(&arena, int32_t, slots);
+    job.places = HX_ARENA_ARRAY(&arena, int32_t, slots);
     job.crowds = HX_ARENA_ARRAY(&arena, crowd, most_crowds);
     job.input_row = hx_take_per_thread(&arena, threads, (size_t)args->columns * sizeof(float));
-    job.results = hx_take_per_thread(&arena, threads, sizeof(band) * 2 * MOST_IN_CROWD);
-    job.totals = hx_take_per_thread(&arena, threads, sizeof(band) * total_rows);
+    job.results = hx_take_per_thread(&arena, threads, sizeof(float) * 2 * HX_TILE_RESULTS);
+    job.totals = hx_take_per_thread(&arena, threads, sizeof(float) * (size_t)totals);
     HX_TRY(hx_queue_claim(queue, &arena));
 
     sort_slots(&job);
     form_crowds(&job);
-    cut_bands(&job, threads);
+    plan_tasks(&job, threads);
     hx_cpu_for_rows(queue, input_rows_of(args), args->columns, prepare_input, &job);
     hx_pool_for(cpu->pool, job.task_count, run_task, &job);
     return HX_OK;

@@ -20,7 +20,7 @@ typedef struct row {
     const hx_cpu_table *table;
     const float *weights;
     int64_t count;
-    float *block_masses; /* of the tokens before the latest cut */
+    hx_survey *blocks; /* their sums are of the tokens before the latest cut */
 } row;
 
 typedef struct sampling {
@@ -44,20 +44,42 @@ static int32_t first_equal(const hx_cpu_table *table, const float *values, int64
     return token;
 }
 
-/* Floats sum a block, and a double sums the blocks. */
+/* Surveys the blocks, and gives their mass and range. Floats sum a block, and a double sums the
+ * blocks. */
+static double survey_row(const row *all, hx_range *range) {
+    double mass = 0;
+    *range = (hx_range){INFINITY, -INFINITY};
+    for (int64_t start = 0; start < all->count; start += BLOCK) {
+        const hx_survey block =
+            all->table->survey(all->weights + start, hx_min(all->count - start, BLOCK));
+        range->low = block.low < range->low ? block.low : range->low;
+        range->high = block.high > range->high ? block.high : range->high;
+        all->blocks[start / BLOCK] = block;
+        mass += block.sum;
+    }
+    return mass;
+}
+
+/* Cuts only ever move forwards, so a block that lies wholly before this one keeps its sum. */
 static double mass_before(const row *all, cut limit) {
     const float above = nextafterf(limit.weight, INFINITY);
     double mass = 0;
     for (int64_t start = 0; start < all->count; start += BLOCK) {
+        hx_survey *block = &all->blocks[start / BLOCK];
         const int64_t count = hx_min(all->count - start, BLOCK);
         const int64_t lower_ids = hx_min(hx_max(limit.token - start, 0), count);
         const float *weights = all->weights + start;
-        float sum = lower_ids > 0 ? all->table->sum_at_least(weights, limit.weight, lower_ids) : 0;
-        if (lower_ids < count) {
-            sum += all->table->sum_at_least(weights + lower_ids, above, count - lower_ids);
+        if (block->high < limit.weight) {
+            block->sum = 0;
+        } else if (block->low <= limit.weight) {
+            block->sum =
+                lower_ids > 0 ? all->table->sum_at_least(weights, limit.weight, lower_ids) : 0;
+            if (lower_ids < count) {
+                block->sum +=
+                    all->table->sum_at_least(weights + lower_ids, above, count - lower_ids);
+            }
         }
-        all->block_masses[start / BLOCK] = sum;
-        mass += sum;
+        mass += block->sum;
     }
     return mass;
 }
@@ -68,10 +90,10 @@ static int64_t token_at(const row *all, cut limit, double target) {
     int64_t start = 0;
     double within = 0;
     for (int64_t block = 0; block * BLOCK < all->count && target >= 0; block++) {
-        if (all->block_masses[block] > 0) {
+        if (all->blocks[block].sum > 0) {
             start = block * BLOCK;
             within = target;
-            target -= all->block_masses[block];
+            target -= all->blocks[block].sum;
         }
     }
     int64_t found = start;
@@ -85,13 +107,11 @@ static int64_t token_at(const row *all, cut limit, double target) {
     return found;
 }
 
-static const cut ANY_WEIGHT = {0, 0};
-
 /* Keeps the tokens that have at most `most_before` ahead of them and weigh at least `least_weight`,
- * and always the best. `mass` is the latest result of mass_before, for ANY_WEIGHT. */
+ * and always the best. `mass` is the result of survey_row. */
 static int64_t draw(const row *all, double mass, double most_before, float least_weight,
                     uint64_t key) {
-    cut limit = ANY_WEIGHT;
+    cut limit = {0, 0};
     for (uint32_t attempt = 0;; attempt++) {
         const int64_t token = token_at(all, limit, hx_random_uniform(key, attempt) * mass);
         limit = (cut){all->weights[token], token};
@@ -112,15 +132,15 @@ static void sample_probabilities(const hx_cpu_table *table, const void *context,
     const hx_sample_top_p_args *args = job->args;
     const float *weights =
         (const float *)((const char *)args->probabilities + index * args->row_stride);
-    const hx_range range = table->range(weights, args->vocabulary);
+    const row all = {table, weights, args->vocabulary, hx_piece_of(job->blocks, thread)};
+    hx_range range;
+    const double mass = survey_row(&all, &range);
     const float p = args->top_p[index];
-    if (range.low < 0 || range.high == 0 || !isfinite(range.high)) {
+    if (isnan(mass) || range.low < 0 || range.high == 0 || !isfinite(range.high)) {
         args->tokens[index] = NO_TOKEN;
     } else if (p >= 1 || p >= range.high) {
-        const row all = {table, weights, args->vocabulary, hx_piece_of(job->blocks, thread)};
         const uint64_t key = hx_random_row_key(&args->random, index);
-        args->tokens[index] =
-            (int32_t)draw(&all, mass_before(&all, ANY_WEIGHT), p >= 1 ? INFINITY : p, 0, key);
+        args->tokens[index] = (int32_t)draw(&all, mass, p >= 1 ? INFINITY : p, 0, key);
     } else {
         args->tokens[index] = first_equal(table, weights, args->vocabulary, range.high);
     }
@@ -128,7 +148,7 @@ static void sample_probabilities(const hx_cpu_table *table, const void *context,
 
 static hx_per_thread take_blocks(hx_arena *arena, int32_t threads, int64_t vocabulary) {
     return hx_take_per_thread(arena, threads,
-                              (size_t)hx_ceil_div(vocabulary, BLOCK) * sizeof(float));
+                              (size_t)hx_ceil_div(vocabulary, BLOCK) * sizeof(hx_survey));
 }
 
 hx_status hx_cpu_sample_top_p(hx_queue *queue, const hx_sample_top_p_args *args) {
@@ -258,14 +278,15 @@ static int32_t token_from_logits(const hx_cpu_table *table, const sampling *job,
     }
     const bool narrowed = k > 0 && k < all.count;
     if (narrowed) {
-        keep_top_k(table, logits, all.count, k, values, ids, all.block_masses);
+        keep_top_k(table, logits, all.count, k, values, ids, hx_piece_of(job->blocks, thread));
         logits = values;
         all.count = k;
     }
     /* Neither 0 nor infinity, which would make NaN of -infinity or of the largest logit. */
     const float sharpness = fminf(fmaxf(1 / temperature, FLT_MIN), FLT_MAX);
     table->exponentiate(values, logits, largest, sharpness, all.count);
-    const double mass = mass_before(&all, ANY_WEIGHT);
+    hx_range range;
+    const double mass = survey_row(&all, &range);
     const int64_t drawn = draw(&all, mass, p * mass, setting(args->min_p, index, 0),
                                hx_random_row_key(&args->random, index));
     return narrowed ? ids[drawn] : (int32_t)drawn;

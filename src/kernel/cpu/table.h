@@ -10,8 +10,10 @@ enum {
     HX_TYPE_LIMIT = HX_BF16 + 1,
     HX_GROUP = 32, /* the values that are unpacked together */
     HX_BLOCK_GROUPS = HX_MAX_BLOCK_VALUES / HX_GROUP,
-    HX_TILE_ROWS = 64, /* the most rows of weights in a tile */
+    HX_TILE_ROWS = 64,        /* the most rows of weights in a tile */
+    HX_TALL_TILE_ROWS = 1024, /* or in a tile of one token */
     HX_TILE_TOKENS = 128,
+    HX_TILE_RESULTS = HX_TILE_TOKENS * HX_TILE_ROWS,
     HX_KEY_TILE = 32, /* the keys that attention converts together */
     HX_SEGMENT_KEYS = 256,
     HX_SCORE_STRIDE = HX_SEGMENT_KEYS + 16, /* so that rows fall in different sets of the cache */
@@ -45,8 +47,8 @@ typedef struct hx_tile {
     int64_t rows;
     int64_t columns;
     int64_t tokens;
-    const void *const *inputs;      /* [tokens]: floats for float weights, else hx_input_block */
-    float (*results)[HX_TILE_ROWS]; /* [tokens], aligned; what follows `rows` may be overwritten */
+    const void *const *inputs; /* [tokens]: floats for float weights, else hx_input_block */
+    float *results; /* [tokens, HX_TILE_ROWS], aligned; what follows `rows` may be overwritten */
 } hx_tile;
 
 /* The keys or the values of one segment of a cache. */
@@ -92,12 +94,20 @@ typedef struct hx_range {
     float high; /* NaN if any value is */
 } hx_range;
 
+/* A NaN shows in the sum alone. */
+typedef struct hx_survey {
+    float low;
+    float high;
+    float sum;
+} hx_survey;
+
 typedef struct hx_cpu_table {
     void (*matmul[HX_TYPE_LIMIT])(const hx_tile *tile);
     void (*matmul_one_token[HX_TYPE_LIMIT])(const hx_tile *tile);
     /* Optional, for `many_tokens` and more. */
     void (*matmul_many_tokens[HX_TYPE_LIMIT])(const hx_tile *tile);
     int64_t many_tokens;
+    bool takes_bf16_inputs; /* with BF16 weights */
     /* `span` values share a scale: 32 or 256. */
     void (*quantize)(const float *values, int64_t count, int64_t span, hx_input_block *blocks);
 
@@ -129,6 +139,7 @@ typedef struct hx_cpu_table {
     void (*delta_rule)(const hx_delta_chunk *chunk);
 
     hx_range (*range)(const float *x, int64_t count);
+    hx_survey (*survey)(const float *x, int64_t count);
     float (*sum_squares)(const float *x, int64_t count);
     float (*sum_at_least)(const float *x, float threshold, int64_t count);
     int64_t (*count_at_least)(const float *x, float threshold, int64_t count);

@@ -200,7 +200,7 @@ static void run_tile(const hx_tile *tile, arithmetic kind, unpack_function *unpa
         tile->columns / HX_GROUP * (UNPACKING_PREFETCHES + (kind.whole ? QUADS / 2 : 0)) +
         hx_ceil_div(tile->columns, HX_MAX_BLOCK_VALUES) * tile->tokens;
     prefetcher ahead = {tile->upcoming, hx_ceil_div(LANES * tile->row_bytes, prefetches)};
-    memset(tile->results, 0, (size_t)tile->tokens * sizeof *tile->results);
+    memset(tile->results, 0, (size_t)tile->tokens * HX_TILE_ROWS * sizeof *tile->results);
     configure_tiles(kind.whole ? TILE_DEPTH : HX_GROUP);
     for (int64_t index = 0; index * HX_MAX_BLOCK_VALUES < tile->columns; index++) {
         _Alignas(HX_CACHE_LINE) hx_input_block inputs[HX_TILE_TOKENS];
@@ -208,7 +208,7 @@ static void run_tile(const hx_tile *tile, arithmetic kind, unpack_function *unpa
         for (int64_t row = 0; row < tile->rows; row += LANES) {
             strip weights;
             const stretch place = {&weights, inputs, tile->tokens, groups_in(tile, index),
-                                   (float *)tile->results + row};
+                                   tile->results + row};
             unpack_strip(rows + row, index, place.groups, &weights, &ahead);
             multiply_strip(&place, &ahead);
         }

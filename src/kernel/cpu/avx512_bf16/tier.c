@@ -7,19 +7,16 @@ INLINE floats load_pairs(hx_type type, const void *row, size_t at) {
     return (floats)_mm512_loadu_si512((const uint16_t *)row + at);
 }
 
-INLINE floats round_to_pairs(const float *source) {
-    return (floats)_mm512_cvtne2ps_pbh(load(source + LANES), load(source));
-}
-
 INLINE floats dot_pairs(floats weights, floats inputs, floats sums) {
     return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)inputs);
 }
 
 static void matmul_bf16(const hx_tile *tile) {
-    static const dot_step STEP = {HX_BF16, 2 * LANES, load_pairs, round_to_pairs, dot_pairs};
+    static const dot_step STEP = {HX_BF16, HX_BF16, 2 * LANES, load_pairs, dot_pairs};
     dot_tile(&STEP, tile);
 }
 
 void hx_avx512_bf16_fill(hx_cpu_table *table) {
     table->matmul[HX_BF16] = table->matmul_one_token[HX_BF16] = matmul_bf16;
+    table->takes_bf16_inputs = true;
 }

@@ -9,9 +9,9 @@ enum { DOT_ROWS = 4, DOT_TOKENS = REGISTERS > 16 ? 4 : 3 };
 /* How one step along the rows is taken. Kernels take one as a constant. */
 typedef struct dot_step {
     hx_type type;
+    hx_type input_type;
     int columns;
-    floats (*load_weights)(hx_type type, const void *row, size_t at);
-    floats (*load_inputs)(const float *source);
+    floats (*load)(hx_type type, const void *row, size_t at);
     floats (*multiply_add)(floats weights, floats inputs, floats sums);
 } dot_step;
 
@@ -28,7 +28,7 @@ INLINE void dot_block(const dot_step *step, const hx_tile *tile, int64_t row, in
     const int value_bytes = step->type == HX_F32 ? 4 : 2;
     const char *ahead = rows_ahead(tile, row, DOT_ROWS);
     const char *rows[DOT_ROWS];
-    const float *inputs[DOT_TOKENS];
+    const void *inputs[DOT_TOKENS];
     UNROLLED for (int r = 0; r < DOT_ROWS; r++) {
         rows[r] = row_or_last(tile, row + r);
     }
@@ -42,16 +42,16 @@ INLINE void dot_block(const dot_step *step, const hx_tile *tile, int64_t row, in
             prefetch(ahead + at * DOT_ROWS * value_bytes, DOT_ROWS * step->columns * value_bytes);
         }
         UNROLLED for (int r = 0; r < DOT_ROWS; r++) {
-            const floats weights = step->load_weights(step->type, rows[r], (size_t)at);
+            const floats weights = step->load(step->type, rows[r], (size_t)at);
             UNROLLED for (int t = 0; t < tokens; t++) {
-                sums[t][r] =
-                    step->multiply_add(weights, step->load_inputs(inputs[t] + at), sums[t][r]);
+                sums[t][r] = step->multiply_add(
+                    weights, step->load(step->input_type, inputs[t], (size_t)at), sums[t][r]);
             }
         }
     }
     UNROLLED for (int t = 0; t < tokens; t++) {
         UNROLLED for (int r = 0; r < DOT_ROWS; r++) {
-            tile->results[first + t][row + r] = sum_lanes(sums[t][r]);
+            tile->results[(first + t) * HX_TILE_ROWS + row + r] = sum_lanes(sums[t][r]);
         }
     }
 }
@@ -61,7 +61,8 @@ INLINE void add_last_columns(const dot_step *step, const hx_tile *tile) {
         for (int64_t row = 0; row < tile->rows; row++) {
             const float weight = value_as(step->type, tile->weights + row * tile->row_bytes, at);
             for (int64_t token = 0; token < tile->tokens; token++) {
-                tile->results[token][row] += weight * ((const float *)tile->inputs[token])[at];
+                tile->results[token * HX_TILE_ROWS + row] +=
+                    weight * value_as(step->input_type, tile->inputs[token], at);
             }
         }
     }

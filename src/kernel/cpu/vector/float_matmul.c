@@ -3,7 +3,7 @@
 
 #define DEFINE_MATMUL(NAME, name, block_values)                                                    \
     static void matmul_##name(const hx_tile *tile) {                                               \
-        static const dot_step STEP = {HX_##NAME, LANES, load_as, load, multiply_add};              \
+        static const dot_step STEP = {HX_##NAME, HX_F32, LANES, load_as, multiply_add};            \
         dot_tile(&STEP, tile);                                                                     \
     }
 HX_FLOAT_FORMATS(DEFINE_MATMUL)

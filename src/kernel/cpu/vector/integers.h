@@ -192,7 +192,7 @@ INLINE void stream(const unpacker *format, const hx_tile *tile, stretch_function
             total = add_stretch(format, total, from, input + index, lead, groups_in(tile, index));
         }
         UNROLLED for (int lane = 0; lane < LANES; lane++) {
-            tile->results[0][lane * run + step] = total[lane];
+            tile->results[lane * run + step] = total[lane];
         }
     }
 }

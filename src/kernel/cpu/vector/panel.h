@@ -70,7 +70,7 @@ INLINE void multiply_tokens(arithmetic kind, const stretch *place, int64_t first
         const hx_input_block *later = tile->inputs[hx_min(first + TOKENS + t, tile->tokens - 1)];
         prefetch((const char *)(later + place->index), sizeof *later);
     }
-    float *results = (float *)(tile->results + first) + place->row;
+    float *results = tile->results + first * HX_TILE_ROWS + place->row;
     if (kind.whole) {
         multiply_whole(kind, place->strips, inputs, tokens, results, ahead);
     } else {
@@ -96,7 +96,7 @@ static void run_tile(const hx_tile *tile, arithmetic kind, unpack_function *unpa
     const int64_t passes = tile->tokens / TOKENS + tile->tokens % TOKENS;
     const int64_t prefetches = tile->columns / HX_GROUP * (VECTORS * UNPACKING_PREFETCHES + passes);
     prefetcher ahead = {.step = hx_ceil_div(PANEL_ROWS * tile->row_bytes, prefetches)};
-    memset(tile->results, 0, (size_t)tile->tokens * sizeof *tile->results);
+    memset(tile->results, 0, (size_t)tile->tokens * HX_TILE_ROWS * sizeof *tile->results);
     for (int64_t row = 0; row < tile->rows; row += PANEL_ROWS) {
         const char *rows[PANEL_ROWS];
         for (int i = 0; i < PANEL_ROWS; i++) {

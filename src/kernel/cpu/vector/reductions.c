@@ -30,6 +30,28 @@ static hx_range range(const float *x, int64_t count) {
                       all_numbers ? largest_lane(larger(high[0], high[1])) : NAN};
 }
 
+static hx_survey survey(const float *x, int64_t count) {
+    floats low = splat(INFINITY);
+    floats high = splat(-INFINITY);
+    floats sum = {0};
+    int64_t i = 0;
+    for (; i + STRIDE <= count; i += STRIDE) {
+        const floats a = load(x + i);
+        const floats b = load(x + i + LANES);
+        const floats c = load(x + i + 2 * LANES);
+        const floats d = load(x + i + 3 * LANES);
+        low = smaller(smaller(smaller(a, b), smaller(c, d)), low);
+        high = larger(larger(larger(a, b), larger(c, d)), high);
+        sum += (a + b) + (c + d);
+    }
+    for (; i < count; i += LANES) {
+        low = smaller(load_up_to(x + i, count - i, INFINITY), low);
+        high = larger(load_up_to(x + i, count - i, -INFINITY), high);
+        sum += load_up_to(x + i, count - i, 0);
+    }
+    return (hx_survey){-largest_lane(-low), largest_lane(high), sum_lanes(sum)};
+}
+
 /* Sums term(x, parameter). The term of `filler` is 0. */
 INLINE float sum_terms(floats (*term)(floats, float), float parameter, float filler, const float *x,
                        int64_t count) {
@@ -91,6 +113,7 @@ static void read_through(const char *memory, int64_t bytes) {
 
 void TIER(fill_reductions)(hx_cpu_table *table) {
     table->range = range;
+    table->survey = survey;
     table->sum_squares = sum_squares;
     table->sum_at_least = sum_at_least;
     table->count_at_least = count_at_least;
