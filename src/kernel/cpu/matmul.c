@@ -9,6 +9,7 @@ enum {
     FEWEST_IN_FULL_CROWD = 24,
     CROWD_BYTES = 256 << 10, /* a crowd's inputs stay in the second-level cache */
     FEWEST_BAND_ROWS = 16,
+    FEWEST_FLOAT_BAND_ROWS = 4, /* a router has few rows, and long ones */
     BAND_OVERHEAD = 16, /* passing over its inputs costs a band about as much as so many rows */
     TASKS_PER_THREAD = 12,
     TASKS_PER_THREAD_FOR_ONE = 4,
@@ -177,7 +178,7 @@ static int64_t cut_bands(matmul *job, int64_t rows, int32_t threads) {
 }
 
 static void plan_tasks(matmul *job, int32_t threads) {
-    int64_t best = FEWEST_BAND_ROWS;
+    int64_t best = job->parts[0].span == 1 ? FEWEST_FLOAT_BAND_ROWS : FEWEST_BAND_ROWS;
     for (int64_t rows = 2 * best; !is_one_token(job) && rows <= HX_TILE_ROWS; rows *= 2) {
         best = cut_bands(job, rows, threads) <= cut_bands(job, best, threads) ? rows : best;
     }
