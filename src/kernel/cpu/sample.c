@@ -60,11 +60,12 @@ static double survey_row(const row *all, hx_range *range) {
     return mass;
 }
 
-/* Cuts only ever move forwards, so a block that lies wholly before this one keeps its sum. */
+/* Cuts only ever move forwards, so a block that lies wholly before this one keeps its sum. The last
+ * blocks come first, since the survey left those in the cache. */
 static double mass_before(const row *all, cut limit) {
     const float above = nextafterf(limit.weight, INFINITY);
     double mass = 0;
-    for (int64_t start = 0; start < all->count; start += BLOCK) {
+    for (int64_t start = (all->count - 1) / BLOCK * BLOCK; start >= 0; start -= BLOCK) {
         hx_survey *block = &all->blocks[start / BLOCK];
         const int64_t count = hx_min(all->count - start, BLOCK);
         const int64_t lower_ids = hx_min(hx_max(limit.token - start, 0), count);

@@ -143,6 +143,12 @@ INLINE ints dot_shorts(ints sum, shorts a, shorts b) {
     return sum + (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
+/* This and join_halves serve attention in integers alone. */
+INLINE shorts larger_shorts(shorts a, shorts b) {
+    return (shorts)_mm256_max_epi16((__m256i)a, (__m256i)b);
+}
+
+/* The low halves of two words. */
 INLINE words join_halves(words low, words high) {
     return (words)_mm256_blend_epi16((__m256i)low, (__m256i)(high << 16), 0xaa);
 }

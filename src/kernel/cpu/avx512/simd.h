@@ -149,6 +149,10 @@ INLINE ints dot_shorts(ints sum, shorts a, shorts b) {
     return (ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }
 
+INLINE shorts larger_shorts(shorts a, shorts b) {
+    return (shorts)_mm512_max_epi16((__m512i)a, (__m512i)b);
+}
+
 INLINE words join_halves(words low, words high) {
     return (low & 0xffff) | high << 16;
 }

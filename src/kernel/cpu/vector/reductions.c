@@ -31,11 +31,13 @@ static hx_range range(const float *x, int64_t count) {
 }
 
 static hx_survey survey(const float *x, int64_t count) {
+    enum { LEAD_BYTES = 4096 }; /* the hardware does not prefetch into the next page */
     floats low = splat(INFINITY);
     floats high = splat(-INFINITY);
     floats sum = {0};
     int64_t i = 0;
     for (; i + STRIDE <= count; i += STRIDE) {
+        prefetch((const char *)(x + i) + LEAD_BYTES, STRIDE * sizeof *x);
         const floats a = load(x + i);
         const floats b = load(x + i + LANES);
         const floats c = load(x + i + 2 * LANES);
