@@ -14,7 +14,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         EXPECT(hx_model_describe(model, &info) == HX_OK);
         EXPECT(info.layers > 0 && info.heads % info.kv_heads == 0);
         EXPECT(info.experts_used <= info.experts);
-        EXPECT(info.dense_bytes + info.expert_bytes < (int64_t)size);
+        EXPECT(info.expert_bytes < (int64_t)size);
+        EXPECT(info.dense_bytes < 8 * (int64_t)size); /* derived weights may have a wider type */
         hx_model_close(model);
     }
     close(descriptor);

@@ -13,6 +13,8 @@ EXPERTS = 2
 TOKENS = ["<|end|>", "a", "b", "c", "ab", "abc", "Ġ", "▁", "<0x0A>", "<unk>"]
 ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe", "granitemoe"]
 MODEL_TYPES = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "granitemoe"]
+MODEL_TYPES += ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "gpt_oss", "gemma4_text"]
+MODEL_TYPES += ["qwen3_5_text", "qwen3_5_moe_text"]
 
 
 def tensor_shapes(architecture: str) -> dict[str, tuple[int, ...]]:
@@ -69,6 +71,8 @@ def write_model(path: Path, architecture: str) -> None:
 def config(model_type: str, rope_type: str) -> dict[str, object]:
     sizes = ["hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size", "head_dim"]
     counts = ["num_hidden_layers", "num_attention_heads", "num_experts", "num_experts_per_tok"]
+    sizes += ["v_head_dim", "qk_nope_head_dim", "q_lora_rank", "shared_expert_intermediate_size"]
+    counts += ["n_group", "topk_group", "n_shared_experts", "routed_scaling_factor"]
     factors = ["factor", "low_freq_factor", "high_freq_factor", "mscale", "mscale_all_dim"]
     return {
         "model_type": model_type,

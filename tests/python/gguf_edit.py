@@ -31,7 +31,11 @@ def rewrite(source, target, keys=None, tensors=None):
             writer.add_key_value(name, field.contents(), *field.types)
     for name, value in keys.items():
         if value is not None:
-            writer.add_key_value(name, value, KINDS[type(value)])
+            known = fields.get(name)  # llama.cpp insists on a key's usual type
+            keeps_type = (
+                known and type(known.contents()) is type(value) is int and 0 <= value < 2**31
+            )
+            writer.add_key_value(name, value, known.types[0] if keeps_type else KINDS[type(value)])
     for name, values in {**float_tensors(source), **(tensors or {})}.items():
         if values is not None:
             writer.add_tensor(name, values)

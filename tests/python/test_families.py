@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import tiny_models
 import torch
-import transformers
 from gguf_edit import float_tensors, rewrite
 from gguf_files import tensors_of
 from safetensors.torch import load_file, save_file
 from test_logits import TOLERANCE
+from test_quantized_accuracy import assert_as_accurate, quantize
 from tiny_models import hexpert_logits, row_errors
 
 IDS = np.random.default_rng(0).integers(2, tiny_models.VOCABULARY, 700).tolist()
@@ -92,6 +92,13 @@ def test_both_layouts_give_the_same_logits(dense_latent, logits, tmp_path, count
     assert np.array_equal(logits(old, count=count), logits(path, count=count))
 
 
+def test_the_old_layout_is_as_accurate_when_quantized(hexpert, llama_cpp, dense_latent, tmp_path):
+    old = in_the_old_layout(dense_latent[0], tmp_path / "old.gguf", dense_latent[1])
+    path = quantize(llama_cpp, old, tmp_path / "model.gguf", "Q4_K_M")
+    assert tensors_of(path)["blk.0.attn_kv_b.weight"].tensor_type.name == "Q4_K"
+    assert_as_accurate(hexpert, llama_cpp, path, IDS[:400])
+
+
 @pytest.mark.parametrize("count", [24, 400])
 def test_a_quantized_latent_cache_stays_close(dense_latent, logits, count):
     path, model = dense_latent
@@ -107,13 +114,16 @@ def test_a_selection_bias_implies_the_sigmoid(converted, logits, tmp_path):
     assert np.array_equal(logits(unstated), logits(path))
 
 
-def test_glm_is_converted(hexpert, logits, tmp_path):
-    settings = tiny_models.COMMON | tiny_models.LATENT | {"q_lora_rank": 256, "rope_scaling": None}
-    del settings["first_k_dense_replace"]
-    model = transformers.Glm4MoeLiteForCausalLM(transformers.Glm4MoeLiteConfig(**settings)).eval()
-    tiny_models.randomize(model, seed=1)
-    model.save_pretrained(tmp_path)
-    tiny_models.make_tokenizer().save_pretrained(tmp_path)
+@pytest.mark.parametrize(
+    ("prefix", "settings"),
+    [
+        ("Glm4MoeLite", tiny_models.LATENT | {"q_lora_rank": 256, "rope_scaling": None}),
+        ("Gemma4Unified", tiny_models.GEMMA | {"attention_k_eq_v": True}),
+    ],
+)
+def test_relatives_are_converted(hexpert, logits, tmp_path, monkeypatch, prefix, settings):
+    monkeypatch.setitem(tiny_models.MODELS, prefix, (prefix, settings))
+    model = tiny_models.build(prefix, tmp_path)
     hexpert("convert", tmp_path, tmp_path / "m.gguf", "--quant", "f32")
     errors = row_errors(logits(tmp_path / "m.gguf"), tiny_models.logits_of(model, IDS[:24]))
     assert np.median(errors) < TOLERANCE

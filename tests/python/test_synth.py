@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tiny_models
 from gguf_files import run_llama, tensors_of
+from llama_logits import llama_logits
 
 # Each real model's layers, its parameters, and those of them outside the layers.
 SHAPES = {
@@ -55,6 +56,14 @@ def test_llama_cpp_runs_a_layer_of_the_real_size(llama_cpp, synth, shape):
     report = json.loads(run_llama(llama_cpp, "bench", *options).splitlines()[0])
     layers, parameters, outside = SHAPES[shape]
     assert outside + layers * (report["model_n_params"] - outside) == parameters
+
+
+def test_llama_cpp_agrees_at_the_real_size(hexpert, llama_cpp, synth, tmp_path):
+    """Both round activations to 8 bits, each in its own way."""
+    path, ids = synth("deepseek-v2-lite", "--layers", 2), [300, 4000, 49_000, 7, 812]
+    ours = tiny_models.hexpert_logits(hexpert, path, ids, tmp_path / "logits.npy")
+    assert np.allclose(ours.std(axis=1), 5, rtol=0.15)
+    assert np.median(tiny_models.row_errors(ours, llama_logits(llama_cpp, path, ids, 1))) < 0.03
 
 
 @pytest.mark.parametrize("mix", MIXES.split())

@@ -45,7 +45,7 @@ static void read_rope(hx_settings config, hx_blueprint *model) {
     model->rope.turning_pairs = (int64_t)(fmin(share, 1) * (double)model->head_size) / 2;
 }
 
-static void read_config(hx_settings config, hx_blueprint *model) {
+static void read_unified(hx_settings config, hx_blueprint *model) {
     const char *activation = "gelu_pytorch_tanh";
     hx_refuse_if(config,
                  strcmp(hx_setting_text(config, "hidden_activation", activation), activation) != 0,
@@ -76,9 +76,13 @@ static void read_config(hx_settings config, hx_blueprint *model) {
     model->borrowing_layers =
         hx_setting_count_or_zero(config, "num_kv_shared_layers", 0, model->layers);
     model->has_wider_borrowers = hx_setting_flag(config, "use_double_wide_mlp", false);
+    model->logit_cap = hx_setting_positive(config, "final_logit_softcapping", 0);
+}
+
+static void read_gemma4(hx_settings config, hx_blueprint *model) {
+    read_unified(config, model);
     model->layer_input_width = hx_setting_count_or_zero(config, "hidden_size_per_layer_input", 256,
                                                         HX_MOST_WIDTH / model->layers);
-    model->logit_cap = hx_setting_positive(config, "final_logit_softcapping", 0);
 }
 
 static bool has_window(const hx_blueprint *model, int64_t layer) {
@@ -189,7 +193,11 @@ static void plan_layer(hx_planner *p) {
     hx_plan_norm(p, "layer_output_scale.weight", "layer_scalar", 1);
 }
 
-static const hx_model_type types[] = {{"gemma4_text", "gemma4", read_config, 256, 1e6, 1e-6}, {0}};
+static const hx_model_type types[] = {
+    {"gemma4_text", "gemma4", read_gemma4, 256, 1e6, 1e-6},
+    {"gemma4_unified_text", "gemma4", read_unified, 256, 1e6, 1e-6},
+    {0},
+};
 
 // clang-format off
 #define GEMMA4 \
