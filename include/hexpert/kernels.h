@@ -5,7 +5,8 @@
  * - Its argument struct starts with its own size and grows only at the end. Zero-initialize it:
  *   a zero or NULL field switches its feature off or picks the stated default.
  * - Pointers address memory of the queue's device, unless a field says "host". Strides are in
- *   bytes. Pointers and strides are multiples of the element size (of 2 for block formats).
+ *   bytes. Pointers and strides are multiples of the element size (of 2 for block formats but
+ * MXFP4).
  * - It never allocates or synchronizes, so it can be captured in a CUDA graph. On the CPU it has
  *   finished when it returns; on CUDA it has been enqueued.
  * - An empty batch succeeds. The same arguments give the same bits on the same tier, and on the
@@ -59,7 +60,18 @@ typedef enum hx_type {
     HX_Q4_K = 12,
     HX_Q5_K = 13,
     HX_Q6_K = 14,
+    HX_IQ2_XXS = 16,
+    HX_IQ2_XS = 17,
+    HX_IQ3_XXS = 18,
+    HX_IQ1_S = 19,
+    HX_IQ4_NL = 20,
+    HX_IQ3_S = 21,
+    HX_IQ2_S = 22,
+    HX_IQ4_XS = 23,
+    HX_IQ1_M = 29,
     HX_BF16 = 30,
+    HX_MXFP4 = 39,
+    HX_Q2_0 = 42,
 } hx_type;
 
 /* "Q4_K" and so on, or NULL for a number that is no supported type. */

@@ -66,3 +66,26 @@ void hx_encode(hx_type type, const float *values, void *blocks, int64_t count) {
         memmove(blocks, values, (size_t)count * sizeof *values);
     }
 }
+
+#define SCALE_OFFSET(NAME, name, values) [HX_##NAME] = offsetof(hx_block_##name, scale),
+
+void hx_set_block_scales(hx_type type, void *block, float scale, float second) {
+    static const uint8_t OFFSETS[] = {HX_QUANTIZED_FORMATS(SCALE_OFFSET)};
+    void *field = (char *)block + OFFSETS[type];
+    if (type == HX_MXFP4) {
+        *(uint8_t *)field = (uint8_t)(hx_float_bits(2 * scale) >> 23);
+        return;
+    }
+    hx_half *halves = field;
+    const hx_half bits = hx_float_to_f16(scale);
+    if (type == HX_IQ1_M) {
+        for (int i = 0; i < 4; i++) {
+            halves[i] = (hx_half)((halves[i] & 0xfff) | bits >> 4 * i << 12);
+        }
+        return;
+    }
+    halves[0] = bits;
+    if (second != 0) {
+        halves[1] = hx_float_to_f16(second);
+    }
+}

@@ -37,6 +37,10 @@ void hx_decode(hx_type type, const void *blocks, float *values, int64_t count);
 /* Encodes `count` values by plain rounding, in a float or cacheable type. */
 void hx_encode(hx_type type, const float *values, void *blocks, int64_t count);
 
+/* Any bytes are a valid block, so made-up weights are random bytes with their scale set by this. A
+ * `second` other than 0 goes to the offset or the scale of minimums, which the format must have. */
+void hx_set_block_scales(hx_type type, void *block, float scale, float second);
+
 HX_END_C
 
 #endif

@@ -120,6 +120,35 @@ static void time_matmul(hx_bench *bench, const layer *shape, int64_t tokens) {
                   2 * (double)(slots * rows * shape->columns));
 }
 
+/* One token through eight experts of DeepSeek V3's size, where the smallest formats are used. */
+static void time_large_experts(hx_bench *bench, hx_type type) {
+    enum { EXPERTS = 8, WIDE = 7168, HIDDEN = 2048 };
+    if (hx_type_is_float(type) ||
+        !hx_bench_begin(bench, "matmul/formats-layer/%s", hx_type_name(type))) {
+        return;
+    }
+    const int64_t values = (int64_t)EXPERTS * WIDE * HIDDEN;
+    const int64_t bytes = hx_type_bytes(type, values);
+    const int64_t count = hx_bench_round(bench, 3 * bytes);
+    const char *weights = hx_bench_random(bench, type, 3 * count * values, 0.02);
+    const int32_t ids[EXPERTS] = {0, 1, 2, 3, 4, 5, 6, 7};
+    hx_moe_args args = {.tokens = 1,
+                        .width = WIDE,
+                        .input = {hx_bench_random(bench, HX_F32, WIDE, 1)},
+                        .experts = EXPERTS,
+                        .top_k = EXPERTS,
+                        .expert_ids = hx_bench_repeat(bench, ids, sizeof ids, sizeof ids),
+                        .slot_weights = hx_bench_random(bench, HX_F32, EXPERTS, 1),
+                        .output = {hx_bench_random(bench, HX_F32, WIDE, 1)}};
+    for (int64_t i = 0; i < count; i++, weights += 3 * bytes) {
+        args.routed = (hx_experts){{weights, type, HIDDEN},
+                                   {weights + bytes, type, HIDDEN},
+                                   {weights + 2 * bytes, type, WIDE}};
+        bench->calls[i] = (hx_call){HX_CALL_MOE, .moe = {args}};
+    }
+    hx_bench_time(bench, count, 3 * bytes, 6 * (double)values);
+}
+
 static void time_matmuls(hx_bench *bench) {
     static const layer EXPERTS = {"experts", {HX_Q4_K}, {768}, WIDTH, 128, 8};
     static const layer LAYERS[] = {
@@ -153,6 +182,9 @@ static void time_matmuls(hx_bench *bench) {
         shape.types[0] = hx_formats[i % hx_format_count].type;
         shape.experts /= part;
         time_matmul(bench, &shape, i < hx_format_count ? 1 : 512 / part);
+    }
+    for (size_t i = 0; i < hx_format_count && on_gpu(bench); i++) {
+        time_large_experts(bench, hx_formats[i].type);
     }
     for (const layer *shape = LAYERS; shape < LAYERS + HX_COUNT_OF(LAYERS); shape++) {
         const int64_t most = shape->rows[0] < VOCABULARY || on_gpu(bench) ? most_tokens : 1;
@@ -379,12 +411,53 @@ static void time_rope(hx_bench *bench, hx_type type, int64_t tokens) {
     hx_bench_time(bench, count, 2 * bytes, 0);
 }
 
+/* Qwen3.5-35B-A3B's layer. */
+static void time_delta_net(hx_bench *bench, int64_t sequences, int64_t tokens) {
+    enum {
+        KEY_HEADS = 16,
+        COLUMNS = (2 * KEY_HEADS + HEADS) * HEAD_SIZE,
+        OUTPUTS = HEADS * HEAD_SIZE
+    };
+    if (!hx_bench_begin(bench, "delta-net/%" PRId64 "x%" PRId64, sequences, tokens)) {
+        return;
+    }
+    const int64_t rows = sequences * tokens;
+    const int64_t state_bytes = sequences * hx_delta_net_state_bytes(HEADS, HEAD_SIZE);
+    const int64_t count = tokens == 1 ? hx_bench_round(bench, state_bytes) : 2;
+    char *states = hx_bench_random(bench, HX_F32, count * state_bytes / 4, 0.1);
+    hx_delta_net_args args = {.key_heads = KEY_HEADS,
+                              .value_heads = HEADS,
+                              .head_size = HEAD_SIZE,
+                              .sequences = sequences,
+                              .max_tokens = tokens,
+                              .qkv = {hx_bench_random(bench, HX_F32, rows * COLUMNS, 1)},
+                              .gate = {hx_bench_random(bench, HX_F32, rows * OUTPUTS, 1)},
+                              .alpha = {hx_bench_random(bench, HX_F32, rows * HEADS, 1)},
+                              .beta = {hx_bench_random(bench, HX_F32, rows * HEADS, 1)},
+                              .output = {hx_bench_random(bench, HX_F32, rows * OUTPUTS, 1)},
+                              .convolution =
+                                  hx_bench_random(bench, HX_F32, (int64_t)4 * COLUMNS, 0.5),
+                              .taps = 4,
+                              .decay_rates = constants(bench, -0.1F, HEADS),
+                              .decay_biases = constants(bench, 0, HEADS),
+                              .norm = {constants(bench, 1, HEAD_SIZE), 1e-6F}};
+    for (int64_t i = 0; i < count; i++) {
+        args.states = states + i * state_bytes;
+        bench->calls[i] = (hx_call){HX_CALL_DELTA_NET, .delta_net = args};
+    }
+    hx_bench_time(bench, count, 2 * state_bytes + 4 * rows * (COLUMNS + 2 * OUTPUTS),
+                  7 * (double)rows * OUTPUTS * HEAD_SIZE);
+}
+
 void hx_bench_all_operations(hx_bench *bench) {
     time_matmuls(bench);
     time_route(bench, 1);
     time_route(bench, 4096);
     time_samplers(bench);
     time_attentions(bench);
+    time_delta_net(bench, 1, 1);
+    time_delta_net(bench, 16, 1);
+    time_delta_net(bench, 1, on_gpu(bench) ? 4096 : 512);
     time_rope(bench, HX_F32, 1);
     time_rope(bench, HX_F32, 512);
     time_rope(bench, HX_F16, 8192);

@@ -3,8 +3,8 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
-#include "format/float16.h"
 #include "kernel/random.h"
 #include "kernel/ref/reference.h"
 
@@ -41,39 +41,14 @@ void hx_fill_normal(hx_dice *dice, hx_type type, void *row, int64_t count, doubl
     }
 }
 
-/* Where a block keeps its float16 scales, and what they must be for weights centred on 0. */
-typedef struct block_scales {
-    size_t scale_at;
-    double spread; /* of the weights, when the scale is 1 */
-    size_t minimum_at;
-    double minimum; /* likewise; 0 if the format has none */
-} block_scales;
-
-#define SCALES_Q4_0 offsetof(hx_block_q4_0, scale), 4.6, 0, 0
-#define SCALES_Q4_1 offsetof(hx_block_q4_1, scale), 5.5, offsetof(hx_block_q4_1, offset), -7.5
-#define SCALES_Q5_0 offsetof(hx_block_q5_0, scale), 9.2, 0, 0
-#define SCALES_Q5_1 offsetof(hx_block_q5_1, scale), 11, offsetof(hx_block_q5_1, offset), -15.5
-#define SCALES_Q8_0 offsetof(hx_block_q8_0, scale), 74, 0, 0
-#define SCALES_Q2_K offsetof(hx_block_q2_k, scale), 14, offsetof(hx_block_q2_k, min_scale), 1.5
-#define SCALES_Q3_K offsetof(hx_block_q3_k, scale), 43, 0, 0
-#define SCALES_Q4_K offsetof(hx_block_q4_k, scale), 260, offsetof(hx_block_q4_k, min_scale), 7.5
-#define SCALES_Q5_K offsetof(hx_block_q5_k, scale), 530, offsetof(hx_block_q5_k, min_scale), 15.5
-#define SCALES_Q6_K offsetof(hx_block_q6_k, scale), 1370, 0, 0
-
-#define SCALES_OF(NAME, name, values) [HX_##NAME] = {SCALES_##NAME},
-static const block_scales SCALES[] = {HX_QUANTIZED_FORMATS(SCALES_OF)};
-
-static void put_half(char *where, double value) {
-    const uint16_t half = hx_float_to_f16((float)value);
-    memcpy(where, &half, sizeof half);
+/* What the second scale is, as a multiple of the first, where that centres the weights on 0. */
+static double centre_of(hx_type type) {
+    static const double CENTRES[] = {
+        [HX_Q4_1] = -7.5, [HX_Q5_1] = -15.5, [HX_Q2_K] = 1.5, [HX_Q4_K] = 7.5, [HX_Q5_K] = 15.5};
+    return (size_t)type < HX_COUNT_OF(CENTRES) ? CENTRES[type] : 0;
 }
 
-void hx_fill_weights(hx_dice *dice, hx_type type, void *row, int64_t count, double spread) {
-    if (hx_type_is_float(type)) {
-        hx_fill_normal(dice, type, row, count, spread);
-        return;
-    }
-    const block_scales *scales = &SCALES[type];
+static void fill_blocks(hx_dice *dice, hx_type type, void *row, int64_t count, double scale) {
     const int64_t block_bytes = hx_format_of(type)->block_bytes;
     const char *end = (char *)row + hx_type_bytes(type, count);
     for (char *block = row; block < end; block += block_bytes) {
@@ -82,12 +57,30 @@ void hx_fill_weights(hx_dice *dice, hx_type type, void *row, int64_t count, doub
             memcpy(block + i, &bits, (size_t)hx_min(block_bytes - i, 8));
         }
         const double sign = hx_roll_below(dice, 2) ? 1 : -1;
-        const double scale = sign * spread / scales->spread * hx_roll_between(dice, 0.5, 1.5);
-        put_half(block + scales->scale_at, scale);
-        if (scales->minimum != 0) {
-            put_half(block + scales->minimum_at,
-                     scale * scales->minimum * hx_roll_between(dice, 0.3, 1.7));
-        }
+        const double own = sign * scale * hx_roll_between(dice, 0.5, 1.5);
+        const double second = own * centre_of(type) * hx_roll_between(dice, 0.3, 1.7);
+        hx_set_block_scales(type, block, (float)own, (float)second);
+    }
+}
+
+static double spread_at_unit_scale(hx_type type) {
+    enum { SAMPLE = 4096 };
+    static double known[UINT8_MAX];
+    if (known[type] == 0) {
+        uint16_t blocks[SAMPLE];
+        double values[SAMPLE];
+        fill_blocks(&(hx_dice){0}, type, blocks, SAMPLE, 1);
+        hx_ref_read(type, blocks, values, SAMPLE);
+        known[type] = sqrt(hx_ref_dot(values, values, SAMPLE) / SAMPLE);
+    }
+    return known[type];
+}
+
+void hx_fill_weights(hx_dice *dice, hx_type type, void *row, int64_t count, double spread) {
+    if (hx_type_is_float(type)) {
+        hx_fill_normal(dice, type, row, count, spread);
+    } else {
+        fill_blocks(dice, type, row, count, spread / spread_at_unit_scale(type));
     }
 }
 

@@ -31,6 +31,13 @@ static const hx_matmul_case SPECIAL_CASES[] = {
     {{HX_Q4_K}, {20}, 256, 130 * 131 / 2, 131, 1, .options = HX_STAIRCASE},
     {{HX_Q5_1, HX_Q5_1}, {9, 9}, 128, 130 * 131 / 2, 131, 1, .options = HX_STAIRCASE | GATE_UP},
     {{HX_BF16}, {20}, 72, 130 * 131 / 2, 131, 1, .options = HX_STAIRCASE},
+    {{HX_MXFP4, HX_MXFP4}, {45, 45}, 2880, 1, 6, 4, .options = HX_WITH_CLAMPS | HX_WITH_BIAS},
+    {{HX_MXFP4}, {35}, 96, 1, 3, 3, .options = DOWN, .quick = true},
+    {{HX_MXFP4}, {35}, 96, 9, 3, 3, .options = 0, .quick = true},
+    {{HX_MXFP4}, {35}, 224, 70, 3, 2, .options = 0},
+    {{HX_Q2_0}, {35}, 448, 70, 3, 2, .options = 0},
+    {{HX_IQ2_XS, HX_IQ1_M, HX_IQ3_S}, {70, 9, 33}, 512, 1, 0, 0, .options = HX_WITH_NORM},
+    {{HX_IQ2_XXS, HX_IQ3_XXS}, {33, 33}, 512, 1, 5, 2, .options = GATE_UP},
     {{HX_Q6_K}, {70001}, 256, 1, 0, 0, .options = HX_WITH_NORM},
     {{HX_Q8_0}, {70001}, 32, 17, 0, 0, .options = 0},
     {{HX_Q4_K}, {4100}, 256, 8, 0, 0, .options = HX_ACCUMULATE},
@@ -61,7 +68,7 @@ static int64_t pick_columns(hx_dice *dice, const hx_type *types, int parts) {
         block = hx_max(block, hx_format_of(types[part])->block_values);
     }
     return block == 1    ? HX_PICK(dice, FOR_1)
-           : block == 32 ? HX_PICK(dice, FOR_32)
+           : block <= 64 ? hx_round_up(HX_PICK(dice, FOR_32), block)
                          : HX_PICK(dice, FOR_256);
 }
 
@@ -176,9 +183,29 @@ static void check_at_random(const hx_session *session, hx_dice *dice) {
     try_varied(session, dice, parts, shape);
 }
 
+/* Formats share their kernels, so most need only meet each kernel once, and their edges. */
+static void check_briefly(const hx_session *session, hx_dice *dice, hx_type type) {
+    static const int64_t COUNTS[] = {1, 4, 16, 40, 130};
+    for (size_t i = 0; i < HX_COUNT_OF(COUNTS); i++) {
+        hx_matmul_case shape = {{type, type}, .tokens = COUNTS[i], .options = HX_LOSSLESS};
+        shape.quick = i == 0 || i == 2;
+        try_varied(session, dice, 1, shape);
+        shape.quick = false;
+        shape.experts = 5;
+        shape.top_k = 2;
+        shape.options = (i % 2 ? DOWN : GATE_UP) | some_of(dice, HX_WITH_BIAS | HX_UNUSED_SLOTS);
+        try_varied(session, dice, i % 2 ? 1 : 2, shape);
+    }
+    hx_try_matmul(session, &(hx_matmul_case){{type}, {37}, 7168, 1, .options = HX_LOSSLESS});
+}
+
 void hx_check_matmul(const hx_session *session) {
     hx_dice dice = {.key = session->options->seed};
     for (size_t format = 0; format < hx_format_count; format++) {
+        if (hx_formats[format].type > HX_Q6_K && !hx_type_is_float(hx_formats[format].type)) {
+            check_briefly(session, &dice, hx_formats[format].type);
+            continue;
+        }
         check_token_counts(session, &dice, hx_formats[format].type);
         check_hard_inputs(session, &dice, hx_formats[format].type);
         check_mixed_parts(session, &dice, format);

@@ -7,7 +7,23 @@ import numpy as np
 import pytest
 
 QUANTIZED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
-FORMATS = ["F32", "F16", "BF16", *QUANTIZED]
+CODEBOOKS = ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
+FORMATS = ["F32", "F16", "BF16", *QUANTIZED, "Q2_0", "MXFP4", "IQ4_NL", "IQ4_XS", *CODEBOOKS]
+
+
+def describe(name):
+    """The type's number, and the values and bytes of a block. The gguf package lacks Q2_0."""
+    if name == "Q2_0":
+        return [42, 64, 18]
+    kind = gguf.GGMLQuantizationType[name]
+    return [kind.value, *gguf.GGML_QUANT_SIZES[kind]]
+
+
+def dequantize(blocks, name):
+    if name == "Q2_0":
+        bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+        return blocks[:, :2].view(np.float16) * (bits[:, 0::2] + 2 * bits[:, 1::2] - 1)
+    return gguf.dequantize(blocks, gguf.GGMLQuantizationType[name])
 
 
 @pytest.fixture
@@ -27,19 +43,17 @@ def test_numbers_and_sizes_are_those_of_gguf(decode_blocks):
     rows = [line.split() for line in decode_blocks().decode().splitlines()]
     assert [row[0] for row in rows] == FORMATS
     for name, *numbers in rows:
-        kind = gguf.GGMLQuantizationType[name]
-        assert [int(number) for number in numbers] == [kind.value, *gguf.GGML_QUANT_SIZES[kind]]
+        assert [int(number) for number in numbers] == describe(name)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_random_blocks_decode_to_the_same_bits(decode_blocks, name):
     """Every byte is random, so scales are also subnormal, huge, infinite and NaN."""
-    kind = gguf.GGMLQuantizationType[name]
-    values, size = gguf.GGML_QUANT_SIZES[kind]
+    number, values, size = describe(name)
     shape = ((1 << 20) // values, size)
-    blocks = np.random.default_rng(kind.value).integers(0, 256, shape, dtype=np.uint8)
-    with np.errstate(invalid="ignore"):
-        expected = gguf.dequantize(blocks, kind).astype(np.float32).ravel()
+    blocks = np.random.default_rng(number).integers(0, 256, shape, dtype=np.uint8)
+    with np.errstate(invalid="ignore", over="ignore"):
+        expected = dequantize(blocks, name).astype(np.float32).ravel()
     actual = np.frombuffer(decode_blocks(name, data=blocks.tobytes()), np.float32)
 
     numbers = ~np.isnan(expected)

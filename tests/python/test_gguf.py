@@ -195,9 +195,9 @@ def test_a_pipe_is_not_waited_for(refusal, tmp_path):
 
 
 def test_an_unsupported_type_is_named_but_can_tokenize(hexpert, original, refusal, tmp_path):
-    iq4_xs = u32(gguf.GGMLQuantizationType.IQ4_XS)
-    path = patch(original, tmp_path / "m.gguf", after(original, TENSOR) + 20, iq4_xs)
-    assert f"{TENSOR}: type IQ4_XS is not supported" in refusal(path)
+    tq1_0 = u32(gguf.GGMLQuantizationType.TQ1_0)
+    path = patch(original, tmp_path / "m.gguf", after(original, TENSOR) + 20, tq1_0)
+    assert f"{TENSOR}: type TQ1_0 is not supported" in refusal(path)
     assert "Q4_K Q5_K Q6_K" in refusal(path)
     text = tmp_path / "text"
     text.write_text("a tale")

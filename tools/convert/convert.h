@@ -5,7 +5,9 @@
 #include "hexpert/kernels.h"
 
 #define HX_CONVERT_MIXES "f32|f16|bf16|q8_0|q4_k_m"
-#define HX_SYNTH_MIXES HX_CONVERT_MIXES "|q4_0|q4_1|q5_0|q5_1|q2_k|q3_k|q4_k|q5_k|q6_k"
+#define HX_SYNTH_MIXES                                                                             \
+    HX_CONVERT_MIXES "|q4_0|q4_1|q5_0|q5_1|q2_k|q3_k|q4_k|q5_k|q6_k|q2_0|mxfp4|iq4_nl|iq4_xs|iq3_" \
+                     "s|iq3_xxs|iq2_s|iq2_xs|iq2_xxs|iq1_m|iq1_s"
 
 enum { HX_CONVERT_MAX_LAYERS = 1024 };
 

@@ -4,13 +4,22 @@
 #include <strings.h>
 
 #include "base/status.h"
+#include "format/format.h"
 
 static const hx_mix mixes[] = {
-    {"f32", HX_F32, 0, false},    {"f16", HX_F16, 1, false},     {"bf16", HX_BF16, 32, false},
-    {"q8_0", HX_Q8_0, 7, false},  {"q4_k_m", HX_Q4_K, 15, true}, {"q4_0", HX_Q4_0, 2, false},
-    {"q4_1", HX_Q4_1, 3, false},  {"q5_0", HX_Q5_0, 8, false},   {"q5_1", HX_Q5_1, 9, false},
-    {"q2_k", HX_Q2_K, 10, false}, {"q3_k", HX_Q3_K, 11, false},  {"q4_k", HX_Q4_K, 14, false},
-    {"q5_k", HX_Q5_K, 16, false}, {"q6_k", HX_Q6_K, 18, false},
+    {"f32", HX_F32, 0, false},          {"f16", HX_F16, 1, false},
+    {"bf16", HX_BF16, 32, false},       {"q8_0", HX_Q8_0, 7, false},
+    {"q4_k_m", HX_Q4_K, 15, true},      {"q4_0", HX_Q4_0, 2, false},
+    {"q4_1", HX_Q4_1, 3, false},        {"q5_0", HX_Q5_0, 8, false},
+    {"q5_1", HX_Q5_1, 9, false},        {"q2_k", HX_Q2_K, 10, false},
+    {"q3_k", HX_Q3_K, 11, false},       {"q4_k", HX_Q4_K, 14, false},
+    {"q5_k", HX_Q5_K, 16, false},       {"q6_k", HX_Q6_K, 18, false},
+    {"q2_0", HX_Q2_0, 41, false},       {"mxfp4", HX_MXFP4, 38, false},
+    {"iq4_nl", HX_IQ4_NL, 25, false},   {"iq4_xs", HX_IQ4_XS, 30, false},
+    {"iq3_s", HX_IQ3_S, 26, false},     {"iq3_xxs", HX_IQ3_XXS, 23, false},
+    {"iq2_s", HX_IQ2_S, 28, false},     {"iq2_xs", HX_IQ2_XS, 20, false},
+    {"iq2_xxs", HX_IQ2_XXS, 19, false}, {"iq1_m", HX_IQ1_M, 31, false},
+    {"iq1_s", HX_IQ1_S, 24, false},
 };
 
 static bool is_listed(const char *name, const char *names) {
@@ -67,7 +76,7 @@ static hx_type stand_in_for(hx_type type) {
     case HX_Q6_K:
         return HX_Q8_0;
     default:
-        return HX_F16;
+        return hx_format_of(type)->block_values > 32 ? HX_IQ4_NL : HX_F16;
     }
 }
 

@@ -1,17 +1,17 @@
 /* Random weights at the speed of a disk. Any bytes are a valid block, so nothing is quantized: only
- * the block's float16 scales are set, to give the wanted spread. */
+ * the block's scales are set, to give the wanted spread. */
 #include <math.h>
+#include <string.h>
 
 #include "convert/synthetic.h"
-#include "format/float16.h"
 #include "format/format.h"
 #include "kernel/random.h"
 
 enum { SCALE_CHOICES = 16, SAMPLE_VALUES = 4096 };
 
+/* For the formats that need more than a scale. */
 typedef struct recipe {
     hx_type type;
-    size_t scale_offset;
     float centre; /* the second scale, which follows the first, as a multiple of it; 0 if none */
     void (*adjust)(uint8_t *block);
 } recipe;
@@ -41,16 +41,12 @@ static void pair_six_bit_scales(uint8_t *block) {
 }
 
 static const recipe recipes[] = {
-    {HX_Q4_0, offsetof(hx_block_q4_0, scale), 0, NULL},
-    {HX_Q4_1, offsetof(hx_block_q4_1, scale), -7.5F, NULL},
-    {HX_Q5_0, offsetof(hx_block_q5_0, scale), 0, NULL},
-    {HX_Q5_1, offsetof(hx_block_q5_1, scale), -15.5F, NULL},
-    {HX_Q8_0, offsetof(hx_block_q8_0, scale), 0, avoid_lowest_code},
-    {HX_Q2_K, offsetof(hx_block_q2_k, scale), 1.5F, pair_four_bit_scales},
-    {HX_Q3_K, offsetof(hx_block_q3_k, scale), 0, NULL},
-    {HX_Q4_K, offsetof(hx_block_q4_k, scale), 7.5F, pair_six_bit_scales},
-    {HX_Q5_K, offsetof(hx_block_q5_k, scale), 15.5F, pair_six_bit_scales},
-    {HX_Q6_K, offsetof(hx_block_q6_k, scale), 0, NULL},
+    {HX_Q4_1, -7.5F, NULL},
+    {HX_Q5_1, -15.5F, NULL},
+    {HX_Q8_0, 0, avoid_lowest_code},
+    {HX_Q2_K, 1.5F, pair_four_bit_scales},
+    {HX_Q4_K, 7.5F, pair_six_bit_scales},
+    {HX_Q5_K, 15.5F, pair_six_bit_scales},
 };
 
 /* Writes whole words, so up to seven bytes more than asked. */
@@ -63,23 +59,23 @@ static void random_bytes(uint64_t seed, int64_t count, uint8_t *bytes) {
 
 static void make_blocks(const recipe *how, uint64_t seed, float scale, int64_t count,
                         uint8_t *blocks) {
-    hx_half scales[SCALE_CHOICES][2];
+    float scales[SCALE_CHOICES];
     for (int i = 0; i < SCALE_CHOICES; i++) {
-        /* Codes without a minimum reach one step further down than up: both signs even that out. */
+        /* Codes without a minimum reach one step further down than up: both signs even that out.
+         * The sizes span an octave, so that on average a scale that is a power of two is right. */
         const float sign = how->centre == 0 && i % 2 == 1 ? -1.0F : 1.0F;
-        scales[i][0] = hx_float_to_f16(sign * scale * (0.75F + (float)(i & ~1) / 28));
-        scales[i][1] = hx_float_to_f16(hx_f16_to_float(scales[i][0]) * how->centre);
+        scales[i] = sign * scale * exp2f((float)(i & ~1) / SCALE_CHOICES);
     }
     const int64_t bytes = hx_type_bytes(how->type, count);
     const int32_t block_bytes = hx_format_of(how->type)->block_bytes;
     random_bytes(seed, bytes, blocks);
-    for (uint8_t *block = blocks; block < blocks + bytes; block += block_bytes) {
-        hx_half *own = (hx_half *)(block + how->scale_offset);
-        const hx_half *chosen = scales[own[0] % SCALE_CHOICES];
-        own[0] = chosen[0];
-        if (how->centre != 0) {
-            own[1] = chosen[1];
-        }
+    /* Each run of blocks takes every choice once, so that a short sample shows their spread. */
+    uint64_t order = 0;
+    for (int64_t i = 0; i * block_bytes < bytes; i++) {
+        uint8_t *block = blocks + i * block_bytes;
+        order = i % SCALE_CHOICES == 0 ? hx_random_mix(~seed, (uint64_t)i) : order;
+        const float chosen = scales[((uint64_t)i ^ order) % SCALE_CHOICES];
+        hx_set_block_scales(how->type, block, chosen, chosen * how->centre);
         if (how->adjust) {
             how->adjust(block);
         }
@@ -108,12 +104,14 @@ static void uniform_floats(uint64_t seed, float deviation, int64_t count, float 
 
 void hx_random_blocks(hx_type type, uint64_t seed, float deviation, int64_t count, float *scratch,
                       void *blocks) {
-    for (const recipe *how = recipes; how < recipes + HX_COUNT_OF(recipes); how++) {
-        if (how->type == type) {
-            make_blocks(how, seed, deviation / deviation_at_unit_scale(how), count, blocks);
-            return;
-        }
+    if (hx_type_is_float(type)) {
+        uniform_floats(seed, deviation, count, scratch);
+        hx_encode(type, scratch, blocks, count);
+        return;
     }
-    uniform_floats(seed, deviation, count, scratch);
-    hx_encode(type, scratch, blocks, count);
+    recipe how = {.type = type};
+    for (size_t i = 0; i < HX_COUNT_OF(recipes); i++) {
+        how = recipes[i].type == type ? recipes[i] : how;
+    }
+    make_blocks(&how, seed, deviation / deviation_at_unit_scale(&how), count, blocks);
 }

@@ -72,9 +72,10 @@ static void lay_out_part(matmul *job, int index, hx_arena *arena) {
     part *own = &job->parts[index];
     own->weights = &args->weights[index];
     own->row_bytes = hx_type_bytes(own->weights->type, args->columns);
-    own->span = hx_format_of(own->weights->type)->block_values;
     const bool rounds = own->weights->type == HX_BF16 && job->table->takes_bf16_inputs;
     own->input_type = rounds ? HX_BF16 : HX_F32;
+    const int64_t block = hx_format_of(own->weights->type)->block_values;
+    own->span = block == HX_MAX_BLOCK_VALUES ? block : hx_min(block, HX_GROUP);
     /* The extra line keeps rows of floats from competing for the same sets of the cache. */
     own->input_stride =
         own->span == 1

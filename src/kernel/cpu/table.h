@@ -7,7 +7,7 @@
 
 enum {
     HX_CACHE_LINE = 64,
-    HX_TYPE_LIMIT = HX_BF16 + 1,
+    HX_TYPE_LIMIT = 64,
     HX_GROUP = 32, /* the values that are unpacked together */
     HX_BLOCK_GROUPS = HX_MAX_BLOCK_VALUES / HX_GROUP,
     HX_TILE_ROWS = 64,        /* the most rows of weights in a tile */

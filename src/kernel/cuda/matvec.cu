@@ -37,6 +37,7 @@ struct Matvec {
 
     /* Offsets in shared memory, after the strips; 0 for a form of the input that no part needs. */
     int groups_at, floats_at, squares_at, signals_at, results_at;
+    CodebookCopy codebooks;
 
     __host__ __device__ int sources() const {
         return slots << gated;
@@ -134,7 +135,8 @@ struct Strip {
         const char *weights = shared + row_at, *input = shared + input_at;
         const float sum = is_float()
                               ? dot_floats(weights, (hx_type)type, input, columns, lane, lanes)
-                              : dot_quantized(weights, (hx_type)type, input, columns, lane, lanes);
+                              : dot_quantized(weights, (hx_type)type, input, columns, lane, lanes,
+                                              job.codebooks.books(shared));
         return sum_lanes(sum, lanes);
     }
 };
@@ -276,6 +278,7 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
     if (args.input_norm.weight && blockIdx.x == 0 && warp_id() == 0) {
         prefetch_by_warp(args.input_norm.weight, (int)args.columns * 4);
     }
+    job.codebooks.make(shared);
     await_inputs(job, clock);
 
     const int expert = strip.bytes <= 0 ? -1 : args.expert_ids ? *strip.expert_id : 0;
@@ -336,10 +339,12 @@ int lay_out_shared(Matvec &job) {
     bool groups = false;
     for (int part = 0; part < hx_matmul_parts(&job.args); part++) {
         (hx_type_is_float(job.args.weights[part].type) ? floats : groups) = true;
+        job.codebooks.cover(job.args.weights[part].type);
     }
     SharedLayout layout = {job.sources() * job.strips.value * job.strip_bytes};
     job.groups_at = groups ? layout.take(job.inputs * job.groups_bytes()) : 0;
     job.floats_at = floats ? layout.take(job.inputs * job.args.columns * sizeof(float)) : 0;
+    job.codebooks.at = layout.take(job.codebooks.bytes());
     job.squares_at = layout.take(MAX_WARPS * sizeof(float));
     job.signals_at = layout.take(MAX_WARPS * sizeof(Signal));
     job.results_at = layout.take(job.sources() * job.run_length() * sizeof(float));

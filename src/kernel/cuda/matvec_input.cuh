@@ -90,18 +90,18 @@ HX_DEVICE float dot_group(const Weights &weights, const InputGroup &input, float
 /* The share of a dot product that falls to one of `lanes` lanes. A lane takes whole blocks, so that
  * every shift and offset in unpacking is a constant, and what groups share is unpacked once. */
 template <typename F>
-HX_DEVICE float dot_blocks(const char *weights, const char *input, int columns, int lane,
-                           int lanes) {
+HX_DEVICE float dot_blocks(const char *weights, const char *input, int columns, int lane, int lanes,
+                           const uint32_t *books) {
     constexpr int GROUPS = F::BLOCK_VALUES / GROUP;
     float sum = 0;
 #pragma unroll(GROUPS == 1 ? 4 : 1)
     for (int index = lane; index * F::BLOCK_VALUES < columns; index += lanes) {
-        const auto &block = reinterpret_cast<const typename F::Block *>(weights)[index];
+        const auto *block = reinterpret_cast<const typename F::Block *>(weights) + index;
         const auto *groups =
             reinterpret_cast<const InputGroup *>(input + input_group_offset(index * GROUPS));
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
-            sum = dot_group(unpack(block, group), groups[group], sum);
+            sum = dot_group(F::group(block, group, books), groups[group], sum);
         }
     }
     return sum;
@@ -109,10 +109,10 @@ HX_DEVICE float dot_blocks(const char *weights, const char *input, int columns, 
 
 /* Gives 0 for a float type. */
 HX_DEVICE float dot_quantized(const char *weights, hx_type type, const char *input, int columns,
-                              int lane, int lanes) {
+                              int lane, int lanes, const uint32_t *books = CODEBOOKS.entries) {
     float sum = 0;
     with_quantized_format(type, [&](auto format) {
-        sum = dot_blocks<decltype(format)>(weights, input, columns, lane, lanes);
+        sum = dot_blocks<decltype(format)>(weights, input, columns, lane, lanes, books);
     });
     return sum;
 }

@@ -99,12 +99,11 @@ HX_DEVICE void copy_async(void *target, const void *source, int bytes = 16) {
                  : "memory");
 }
 
-/* The same at the very end of a buffer, where only an even number of `bytes` exist. */
+/* The same at the very end of a buffer, where only the first `bytes` exist. */
 HX_DEVICE void copy_last_bytes(void *target, const void *source, int bytes) {
 #pragma unroll 1
-    for (int i = 0; i < 8; i++) {
-        static_cast<uint16_t *>(target)[i] =
-            2 * i < bytes ? static_cast<const uint16_t *>(source)[i] : 0;
+    for (int i = 0; i < 16; i++) {
+        static_cast<char *>(target)[i] = i < bytes ? static_cast<const char *>(source)[i] : 0;
     }
 }
 

@@ -15,6 +15,20 @@ struct Gather {
     bool quantized;
 };
 
+/* Unpacking a block of odd size reads a little past it, so that takes a copy. */
+template <typename F>
+HX_DEVICE auto group_in_bounds(const char *row, int index) {
+    using Block = typename F::Block;
+    if constexpr (sizeof(Block) % 2 == 1) {
+        static_assert(F::BLOCK_VALUES == GROUP);
+        Words<sizeof(Block) / 4 + 1> copy = {};
+        memcpy(&copy, row + index * sizeof(Block), sizeof(Block));
+        return F::group(&copy, 0);
+    } else {
+        return F::group(row, index);
+    }
+}
+
 __global__ void __launch_bounds__(THREADS)
     gather_kernel(const __grid_constant__ Gather job, uint64_t *clock) {
     const hx_gather_args &args = job.args;
@@ -36,7 +50,7 @@ __global__ void __launch_bounds__(THREADS)
     for (int index = threadIdx.x; index < columns / GROUP; index += THREADS) {
         Quad quads[GROUP / 4];
         with_quantized_format(args.table.type, [&](auto format) {
-            const auto group = format.group(row, index);
+            const auto group = group_in_bounds<decltype(format)>(row, index);
 #pragma unroll
             for (int i = 0; i < GROUP; i++) {
                 quads[i / 4].at[i % 4] = group.value(i);

@@ -25,7 +25,8 @@ struct Slab {
     static constexpr int STEPS = VALUES / TILE_DEPTH;
     static constexpr int BYTES = VALUES / F::BLOCK_VALUES * sizeof(typename F::Block);
     static constexpr bool ALIGNED = F::BLOCK_VALUES == 1 || sizeof(typename F::Block) % 16 == 0;
-    static constexpr int CHUNKS = (BYTES + (ALIGNED ? 0 : 14) + 15) / 16;
+    static constexpr int CHUNKS =
+        (BYTES + (ALIGNED ? 0 : 14 + sizeof(typename F::Block) % 2) + 15) / 16;
     static constexpr int STRIDE = (CHUNKS | 1) * 16; /* odd, to spread rows over the banks */
 
     static HX_DEVICE int skew(const char *source) {
@@ -258,6 +259,9 @@ template <typename Cores, typename F>
 hx_status launch_format(hx_queue *queue, const Tiled &job) {
     if constexpr (F::TYPE == HX_F32) {
         return multiply_in_float(queue, job);
+    } else if constexpr (F::HAS_CODEBOOK) {
+        /* The wide kernel also takes narrow tiles, and each instance takes seconds to compile. */
+        return launch_tiles<Cores, F, WIDE_TILE>(queue, job);
     } else {
         return job.tile_slots == WIDE_TILE ? launch_tiles<Cores, F, WIDE_TILE>(queue, job)
                                            : launch_tiles<Cores, F, NARROW_TILE>(queue, job);

@@ -2,70 +2,9 @@
 #ifndef HX_KERNEL_CUDA_UNPACK_CUH
 #define HX_KERNEL_CUDA_UNPACK_CUH
 
-#include "format/blocks.h"
-#include "kernel/cuda/ptx.cuh"
-#include "kernel/shapes.h"
+#include "kernel/cuda/unpack_codebooks.cuh"
 
 namespace hx {
-
-constexpr int GROUP = 32;
-
-/* Value i is scale[i / 16] * (byte i of codes - ZERO) - min[i / 16]. */
-template <int ZERO_CODE, bool WITH_MIN>
-struct Group {
-    static constexpr int ZERO = ZERO_CODE;
-    static constexpr bool HAS_MIN = WITH_MIN;
-    uint32_t codes[8];
-    float scale[2];
-    float min[2];
-
-    HX_DEVICE void set_scale(float common_scale, float common_min = 0) {
-        scale[0] = scale[1] = common_scale;
-        min[0] = min[1] = common_min;
-    }
-
-    HX_DEVICE float value(int i) const {
-        const int code = (int)(codes[i / 4] >> (i % 4 * 8) & 0xff) - ZERO;
-        const float scaled = __fmul_rn(scale[i / 16], (float)code);
-        return HAS_MIN ? scaled - min[i / 16] : scaled;
-    }
-};
-
-template <int COUNT>
-struct Words {
-    uint32_t at[COUNT];
-};
-
-/* Reads words from a field of a block, as widely as the block's size keeps them aligned. */
-template <int COUNT, typename Block>
-HX_DEVICE Words<COUNT> load_words(const Block &, const void *field) {
-    Words<COUNT> words;
-    if constexpr (sizeof(Block) % 16 == 0 && COUNT % 4 == 0) {
-#pragma unroll
-        for (int i = 0; i < COUNT; i += 4) {
-            const uint4 four = static_cast<const uint4 *>(field)[i / 4];
-            words.at[i] = four.x, words.at[i + 1] = four.y;
-            words.at[i + 2] = four.z, words.at[i + 3] = four.w;
-        }
-    } else if constexpr (sizeof(Block) % 4 == 0) {
-        words = *static_cast<const Words<COUNT> *>(field);
-    } else {
-        const int skew = (int)(reinterpret_cast<uintptr_t>(field) & 2);
-        const auto *aligned =
-            reinterpret_cast<const uint32_t *>(static_cast<const char *>(field) - skew);
-        const uint32_t last = static_cast<const uint16_t *>(field)[2 * COUNT - 1];
-#pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            words.at[i] =
-                __funnelshift_r(aligned[i], i + 1 < COUNT ? aligned[i + 1] : last, 8 * skew);
-        }
-    }
-    return words;
-}
-
-HX_DEVICE float to_float(hx_half bits) {
-    return __half2float(__ushort_as_half(bits));
-}
 
 /* Takes WIDTH bits from `shift` up in each of 32 bytes, as the codes' bits from POSITION up. */
 template <int WIDTH, int POSITION>
@@ -78,7 +17,7 @@ HX_DEVICE void take_plane(uint32_t (&codes)[8], const Words<8> &plane, int shift
     }
 }
 
-/* ---- Blocks of 32 --------------------------------------------------------------------------- */
+/* ---- Small blocks --------------------------------------------------------------------------- */
 
 template <typename Result, typename Block>
 HX_DEVICE Result unpack_nibbles(const Block &block, float min) {
@@ -131,11 +70,79 @@ HX_DEVICE auto unpack(const hx_block_q8_0 &block, int) {
     return group;
 }
 
-/* ---- Blocks of 256: `index` picks one of eight groups --------------------------------------- */
+/* Sixteen bytes to look nibbles up in, given as levels about ZERO. */
+template <int ZERO>
+struct Levels {
+    uint32_t words[4];
 
-HX_DEVICE uint32_t byte_pair(const void *bytes, int index) {
-    return static_cast<const uint16_t *>(bytes)[index];
+    __host__ __device__ constexpr explicit Levels(const int8_t (&levels)[16])
+        : words{pack_levels(levels, ZERO), pack_levels(levels + 4, ZERO),
+                pack_levels(levels + 8, ZERO), pack_levels(levels + 12, ZERO)} {}
+
+    HX_DEVICE uint32_t lower(uint32_t nibbles) const {
+        return permute(words[0], words[1], nibbles);
+    }
+
+    HX_DEVICE uint32_t upper(uint32_t nibbles) const {
+        return permute(words[2], words[3], nibbles);
+    }
+
+    HX_DEVICE Group<ZERO, false> unpack(const Words<4> &nibbles, float scale) const {
+        Group<ZERO, false> group;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const uint32_t eight = nibbles.at[i];
+            uint32_t first, second;
+            if constexpr (ZERO < 64) {
+                /* A nibble's top bit asks for its byte's sign, which in small codes is 0. */
+                const uint32_t flipped = eight ^ 0x88888888U;
+                first = lower(eight) | upper(flipped);
+                second = lower(eight >> 16) | upper(flipped >> 16);
+            } else {
+                const uint32_t low = eight & 0x77777777U;
+                const uint32_t choices = (eight >> 1 & 0x44444444U) | 0x32103210U;
+                first = permute(lower(low), upper(low), choices);
+                second = permute(lower(low >> 16), upper(low >> 16), choices >> 16);
+            }
+            part_nibbles(first, second, group.codes[i], group.codes[4 + i]);
+        }
+        group.set_scale(scale);
+        return group;
+    }
+};
+
+HX_DEVICE auto unpack_iq4(const Words<4> &nibbles, float scale) {
+    constexpr Levels<128> LEVELS({HX_IQ4_LEVELS(HX_LEVEL)});
+    return LEVELS.unpack(nibbles, scale);
 }
+
+HX_DEVICE auto unpack(const hx_block_iq4_nl &block, int) {
+    return unpack_iq4(load_words<4>(block, block.nibbles), to_float(block.scale));
+}
+
+HX_DEVICE auto unpack(const hx_block_mxfp4 &block, int) {
+    constexpr Levels<12> LEVELS({HX_MXFP4_LEVELS(HX_LEVEL)});
+    const uint32_t power = max((uint32_t)block.scale << 23, 1U << 22); /* 2^-127 is subnormal */
+    return LEVELS.unpack(load_words<4>(block, block.nibbles), 0.5F * __uint_as_float(power));
+}
+
+/* Bytes are split into nibbles, and those into pairs of bits. */
+HX_DEVICE auto unpack(const hx_block_q2_0 &block, int index) {
+    const Words<2> pairs = load_words<2>(block, block.bit_pairs + 8 * index);
+    Group<1, false> group;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const uint32_t word = pairs.at[i / 2];
+        const uint32_t nibbles = permute(word, word >> 4, i % 2 ? 0x7362 : 0x5140);
+        const uint32_t even = nibbles & 0x03030303U, odd = nibbles >> 2 & 0x03030303U;
+        group.codes[2 * i] = permute(even, odd, 0x5140);
+        group.codes[2 * i + 1] = permute(even, odd, 0x7362);
+    }
+    group.set_scale(to_float(block.scale));
+    return group;
+}
+
+/* ---- Blocks of 256: `index` picks one of eight groups --------------------------------------- */
 
 HX_DEVICE auto unpack(const hx_block_q2_k &block, int index) {
     Group<0, true> group;
@@ -203,6 +210,14 @@ HX_DEVICE auto unpack(const hx_block_q6_k &block, int index) {
     return group;
 }
 
+HX_DEVICE auto unpack(const hx_block_iq4_xs &block, int index) {
+    const Words<2> header = load_words<2>(block, &block);
+    const uint32_t sub_scale =
+        (header.at[1] >> 4 * index & 15) | (header.at[0] >> (12 + 2 * index) & 48);
+    return unpack_iq4(load_words<4>(block, block.nibbles + 16 * index),
+                      to_float((hx_half)header.at[0]) * (float)((int)sub_scale - 32));
+}
+
 /* ---- Formats as types ----------------------------------------------------------------------- */
 
 template <hx_type TYPE_NUMBER, typename BlockType, int VALUES>
@@ -210,11 +225,18 @@ struct Format {
     using Block = BlockType;
     static constexpr hx_type TYPE = TYPE_NUMBER;
     static constexpr int BLOCK_VALUES = VALUES;
+    static constexpr bool HAS_CODEBOOK = codebook_of(TYPE).end > 0;
 
-    /* Group `index` of a run of blocks. */
-    static HX_DEVICE auto group(const void *blocks, unsigned index) {
+    /* Group `index` of a run of blocks. `books` may come from a CodebookCopy. */
+    static HX_DEVICE auto group(const void *blocks, unsigned index,
+                                [[maybe_unused]] const uint32_t *books = CODEBOOKS.entries) {
         constexpr unsigned GROUPS = VALUES / GROUP;
-        return unpack(static_cast<const Block *>(blocks)[index / GROUPS], (int)(index % GROUPS));
+        const Block &block = static_cast<const Block *>(blocks)[index / GROUPS];
+        if constexpr (HAS_CODEBOOK) {
+            return unpack(block, (int)(index % GROUPS), books + codebook_of(TYPE).first);
+        } else {
+            return unpack(block, (int)(index % GROUPS));
+        }
     }
 };
 

@@ -103,13 +103,18 @@ INLINE shorts pick_bytes(words source, int first, int second, bool may_be_negati
     return (shorts)(low | source >> 8 * second << 24) >> 8;
 }
 
-/* Replaces each byte, from 0 to 15, with that entry of a table. */
-INLINE words look_up(const int8_t table[16], words nibbles) {
-    chars found = (chars)nibbles;
-    for (int i = 0; i < 4 * LANES; i++) {
-        found[i] = table[found[i]];
+/* Replaces each byte, from 0 to 15, with that entry of a table. Inlined into the unrolled kernels,
+ * this would take the compiler minutes. */
+static __attribute__((noinline, unused)) words look_up(const int8_t table[16], words nibbles) {
+    words found = {0};
+    for (int lane = 0; lane < LANES; lane++) {
+        uint32_t word = 0;
+        UNROLLED for (int shift = 0; shift < 32; shift += 8) {
+            word |= (uint32_t)(uint8_t)table[nibbles[lane] >> shift & 15] << shift;
+        }
+        found[lane] = word;
     }
-    return (words)found;
+    return found;
 }
 
 /* The entry that each lane names, in a table of 32-bit words. */

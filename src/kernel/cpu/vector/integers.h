@@ -5,9 +5,15 @@
 
 #include "kernel/cpu/vector/unpack.h"
 
+/* Of a block of 32 or 64. */
+INLINE int small_block_groups(const unpacker *format) {
+    return format->two_groups ? 2 : 1;
+}
+
 /* The bytes of a row that meet one hx_input_block. */
 INLINE int stretch_bytes(const unpacker *format) {
-    return format->subs ? format->block_bytes : format->block_bytes * HX_BLOCK_GROUPS;
+    return format->subs ? format->block_bytes
+                        : format->block_bytes * HX_BLOCK_GROUPS / small_block_groups(format);
 }
 
 /* How many groups of a row the input block with this index covers. */

@@ -20,6 +20,8 @@ INLINE floats stream_whole(const unpacker *format, floats total, blocks from,
                            const hx_input_block *input, int64_t lead, int groups) {
     (void)groups;
     const arithmetic kind = arithmetic_of(format);
+    expansion room;
+    from = prepared(format, from, &room);
     const sub_blocks subs = format->subs(from);
     const block_scales scales = scales_of(format, from);
     ints products = {0};
@@ -41,22 +43,25 @@ INLINE floats stream_groups(const unpacker *format, floats total, blocks from,
                             const hx_input_block *input, int64_t lead, int groups) {
     const arithmetic kind = arithmetic_of(format);
     prefetch_lanes(format, from, lead, 0, 1);
-    for (int group = 0; group < groups; group++) {
-        ints products = {0};
-        UNROLLED for (int half = 0; half < 2; half++) {
-            products = add_half(kind, products, codes_of(format, from, 0, half),
-                                input->codes + group * HX_GROUP + 16 * half, (words){0});
+    const int block_groups = small_block_groups(format);
+    for (int group = 0; group < groups; from.offset += format->block_bytes) {
+        UNROLLED for (int own = 0; own < block_groups; own++, group++) {
+            ints products = {0};
+            UNROLLED for (int half = 0; half < 2; half++) {
+                products = add_half(kind, products, codes_of(format, from, own, half),
+                                    input->codes + group * HX_GROUP + 16 * half, (words){0});
+            }
+            const block_scales scales = scales_of(format, from);
+            total = add_group(kind, total, products, &scales, input, group);
         }
-        const block_scales scales = scales_of(format, from);
-        total = add_group(kind, total, products, &scales, input, group);
-        from.offset += format->block_bytes;
     }
     return total;
 }
 
 #define DEFINE_STREAM(NAME, name, block_values)                                                    \
     static void stream_##name(const hx_tile *tile) {                                               \
-        stream(&UNPACK_##name, tile, (block_values) == HX_GROUP ? stream_groups : stream_whole);   \
+        stream(&UNPACK_##name, tile,                                                               \
+               (block_values) == HX_MAX_BLOCK_VALUES ? stream_whole : stream_groups);              \
     }
 HX_QUANTIZED_FORMATS(DEFINE_STREAM)
 

@@ -10,6 +10,8 @@ INLINE void store_half(sixteen codes, int group, int half, strip *out, prefetche
 }
 
 INLINE void unpack_whole(const unpacker *format, blocks from, strip *out, prefetcher *ahead) {
+    expansion room;
+    from = prepared(format, from, &room);
     const sub_blocks subs = format->subs(from);
     out->scales[0] = scales_of(format, from);
     widen_mins(format, &subs, out->min_pairs);
@@ -25,10 +27,13 @@ INLINE void unpack_whole(const unpacker *format, blocks from, strip *out, prefet
 
 INLINE void unpack_groups(const unpacker *format, blocks from, int groups, strip *out,
                           prefetcher *ahead) {
-    for (int group = 0; group < groups; group++, from.offset += format->block_bytes) {
-        out->scales[group] = scales_of(format, from);
-        UNROLLED for (int half = 0; half < 2; half++) {
-            store_half(codes_of(format, from, 0, half), group, half, out, ahead);
+    const int block_groups = small_block_groups(format);
+    for (int group = 0; group < groups; from.offset += format->block_bytes) {
+        UNROLLED for (int own = 0; own < block_groups; own++, group++) {
+            out->scales[group] = scales_of(format, from);
+            UNROLLED for (int half = 0; half < 2; half++) {
+                store_half(codes_of(format, from, own, half), group, half, out, ahead);
+            }
         }
     }
 }

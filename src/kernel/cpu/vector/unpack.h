@@ -1,13 +1,14 @@
 /* All that the CPU kernels know of each quantized format. A value is
  *     scale * sub_scale * code + min_scale * sub_min,
  * with unsigned codes: a format that centres its codes does so through the second term. In blocks
- * of 32, the sub-scale and the sub-minimum are 1.
+ * of 32 or 64, the sub-scale and the sub-minimum are 1.
  *
  * Each lane of a vector unpacks its own row, four bytes at a time, so these functions serve every
  * vector width. They read their block afresh on each call; the compiler merges the repeats. */
 #ifndef HX_KERNEL_CPU_VECTOR_UNPACK_H
 #define HX_KERNEL_CPU_VECTOR_UNPACK_H
 
+#include "format/codebooks.h"
 #include "kernel/cpu/vector/vector.h"
 
 /* A block in each of LANES rows. */
@@ -17,6 +18,7 @@ typedef struct blocks {
     /* Reads a whole vector from the first row alone, into the first quad. The codes of blocks of
      * 256 are unpacked byte by byte, so that gives those of one row, in order. */
     bool along_row;
+    const struct expansion *expanded; /* for a format with a codebook */
 } blocks;
 
 /* 16 bytes for each lane. */
@@ -34,15 +36,24 @@ typedef struct sub_blocks {
     sixteen mins;
 } sub_blocks;
 
+/* A block whose indices have been looked up in its codebook. */
+typedef struct expansion {
+    words nibbles[HX_BLOCK_GROUPS][4]; /* as codebook entries, with a sign on top of each digit */
+    sixteen sub_scales;
+    block_scales scales;
+} expansion;
+
 /* Kernels take one as a constant, so its functions are inlined and its numbers fold. */
 typedef struct unpacker {
     sixteen (*codes)(blocks from, int group, int half);
     block_scales (*scales)(blocks from);
-    sub_blocks (*subs)(blocks from); /* NULL for blocks of 32 */
+    sub_blocks (*subs)(blocks from); /* NULL for blocks of 32 or 64 */
     int block_bytes;
     int code_bits;  /* 8 means signed codes, and no second term */
     int sub_values; /* how many values share a sub-scale */
     bool signed_subs;
+    bool two_groups; /* blocks of 64 */
+    void (*expand)(blocks from, expansion *restrict out);
 } unpacker;
 
 #define AT(name, member) ((int)offsetof(hx_block_##name, member))
@@ -98,7 +109,27 @@ INLINE words last_word(blocks from, int block_bytes) {
     return read_at(from, block_bytes - 16).quads[3];
 }
 
-/* ---- Blocks of 32, which start with their scales -------------------------------------------- */
+INLINE sixteen looked_up(const int8_t levels[16], sixteen nibbles) {
+    UNROLLED for (int i = 0; i < 4; i++) {
+        nibbles.quads[i] = look_up(levels, nibbles.quads[i]);
+    }
+    return nibbles;
+}
+
+/* The four nibbles in one half of each word, a byte each. */
+INLINE words spread_nibbles(words packed, int half) {
+    const words apart = (words)pick_bytes(packed, 2 * half, 2 * half + 1, false) & 0x00ff00ff;
+    return (apart | apart << 4) & 15 * EACH_BYTE;
+}
+
+/* The four pairs of bits in one byte of each word, a byte each. */
+INLINE words spread_pairs(words packed, int byte) {
+    const words apart = (words)pick_bytes(packed, byte, byte, false) & 0x00f0000f;
+    const words fours = (apart | apart >> 4) & 0x000f000f;
+    return (fours | fours << 6) & 3 * EACH_BYTE;
+}
+
+/* ---- Small blocks, which start with their scales -------------------------------------------- */
 
 /* The product copies four bits to four places, of which the mask keeps one bit each. */
 INLINE sixteen fifth_bits(blocks from, int at, int half) {
@@ -131,6 +162,39 @@ FIVE_BIT_CODES(q5_1)
 INLINE sixteen codes_q8_0(blocks from, int group, int half) {
     (void)group;
     return read_at(from, AT(q8_0, codes) + 16 * half);
+}
+
+static const int8_t IQ4_LEVELS[] = {HX_IQ4_LEVELS(HX_LEVEL)};
+
+INLINE sixteen codes_iq4_nl(blocks from, int group, int half) {
+    (void)group;
+    return looked_up(IQ4_LEVELS, field(from, AT(iq4_nl, nibbles), 4 * half, 4, 0));
+}
+
+#define ABOUT_12(level) 12 + (level),
+
+INLINE sixteen codes_mxfp4(blocks from, int group, int half) {
+    static const int8_t CODES[] = {HX_MXFP4_LEVELS(ABOUT_12)};
+    (void)group;
+    return looked_up(CODES, field(from, AT(mxfp4, nibbles), 4 * half, 4, 0));
+}
+
+/* The exponent 0, whose weights are all under 2^-124, gives 0. */
+INLINE block_scales scales_mxfp4(blocks from) {
+    return centred((floats)(first_word(from) << 24 >> 1) * 0.5F, 12);
+}
+
+INLINE sixteen codes_q2_0(blocks from, int group, int half) {
+    const words packed = read_at(from, AT(q2_0, bit_pairs)).quads[2 * group + half];
+    sixteen codes;
+    UNROLLED for (int i = 0; i < 4; i++) {
+        codes.quads[i] = spread_pairs(packed, i);
+    }
+    return codes;
+}
+
+INLINE block_scales centred_on_1(blocks from) {
+    return centred(widen_f16(first_word(from), 0), 1);
 }
 
 INLINE block_scales centred_on_8(blocks from) {
@@ -231,6 +295,64 @@ INLINE sub_blocks subs_q6_k(blocks from) {
     return (sub_blocks){scales, scales};
 }
 
+INLINE sixteen codes_iq4_xs(blocks from, int group, int half) {
+    return looked_up(IQ4_LEVELS, field(from, AT(iq4_xs, nibbles) + 16 * group, 4 * half, 4, 0));
+}
+
+INLINE sub_blocks subs_iq4_xs(blocks from) {
+    const sixteen head = read_at(from, 0);
+    sixteen scales = {0};
+    UNROLLED for (int i = 0; i < 2; i++) {
+        const words tops = spread_pairs(head.quads[0], 2 + i) << 4;
+        scales.quads[i] = (words)((chars)(spread_nibbles(head.quads[1], i) | tops) - 32);
+    }
+    return (sub_blocks){scales, scales};
+}
+
+/* ---- Codebooks, after expand.c -------------------------------------------------------------- */
+
+#define DECLARE_EXPAND(NAME, name, values)                                                         \
+    void TIER(expand_##name)(blocks from, expansion *restrict out);
+HX_CODEBOOK_FORMATS(DECLARE_EXPAND)
+
+/* Kernels call this on each block of 256 before they unpack it. */
+INLINE blocks prepared(const unpacker *format, blocks from, expansion *room) {
+    if (format->expand) {
+        format->expand(from, room);
+        from.expanded = room;
+    }
+    return from;
+}
+
+/* The codes of each sign and digit. A code is the level, halved where the levels allow, plus a
+ * centre. IQ1's count quarters from -9/8. */
+enum { IQ2_CENTRE = 43, IQ3_XXS_CENTRE = 31 };
+#define IQ2_ABOVE(level) IQ2_CENTRE + (level),
+#define IQ2_BELOW(level) IQ2_CENTRE - (level),
+#define IQ3_ABOVE(level) IQ3_XXS_CENTRE + (level) / 2,
+#define IQ3_BELOW(level) IQ3_XXS_CENTRE - (level) / 2,
+static const int8_t IQ1_CODES[16] = {1, 5, 9, [8] = 0, 4, 8};
+static const int8_t IQ2_CODES[16] = {HX_IQ2_LEVELS(IQ2_ABOVE)[8] = HX_IQ2_LEVELS(IQ2_BELOW)};
+static const int8_t IQ3_XXS_CODES[16] = {HX_IQ3_XXS_LEVELS(IQ3_ABOVE) HX_IQ3_XXS_LEVELS(IQ3_BELOW)};
+static const int8_t IQ3_S_CODES[16] = {8, 9, 10, 11, 12, 13, 14, 15, 7, 6, 5, 4, 3, 2, 1, 0};
+
+INLINE sixteen expanded_codes(const int8_t codes[16], blocks from, int group, int half) {
+    sixteen nibbles;
+    UNROLLED for (int i = 0; i < 4; i++) {
+        nibbles.quads[i] =
+            bits_of(from.expanded->nibbles[group][2 * half + i / 2], i % 2 * 4, 4, 0);
+    }
+    return looked_up(codes, nibbles);
+}
+
+INLINE block_scales expanded_scales(blocks from) {
+    return from.expanded->scales;
+}
+
+INLINE sub_blocks expanded_subs(blocks from) {
+    return (sub_blocks){from.expanded->sub_scales, from.expanded->sub_scales};
+}
+
 /* ---- The formats ---------------------------------------------------------------------------- */
 
 #define UNPACKER(name, scales, subs, ...)                                                          \
@@ -247,5 +369,23 @@ UNPACKER(q3_k, scales_q3_k, subs_q3_k, .code_bits = 3, .sub_values = 16, .signed
 UNPACKER(q4_k, scale_less_min, six_bit_subs, .code_bits = 4, .sub_values = 32);
 UNPACKER(q5_k, scale_less_min, six_bit_subs, .code_bits = 5, .sub_values = 32);
 UNPACKER(q6_k, scales_q6_k, subs_q6_k, .code_bits = 6, .sub_values = 16, .signed_subs = true);
+UNPACKER(q2_0, centred_on_1, NULL, .code_bits = 2, .sub_values = 32, .two_groups = true);
+UNPACKER(mxfp4, scales_mxfp4, NULL, .code_bits = 5, .sub_values = 32);
+UNPACKER(iq4_nl, scale_alone, NULL, .code_bits = 8, .sub_values = 32);
+UNPACKER(iq4_xs, scale_alone, subs_iq4_xs, .code_bits = 8, .sub_values = 32, .signed_subs = true);
+
+#define CODEBOOK_UNPACKER(name, table, ...)                                                        \
+    INLINE sixteen codes_##name(blocks from, int group, int half) {                                \
+        return expanded_codes(table, from, group, half);                                           \
+    }                                                                                              \
+    UNPACKER(name, expanded_scales, expanded_subs, .expand = TIER(expand_##name), __VA_ARGS__)
+
+CODEBOOK_UNPACKER(iq3_s, IQ3_S_CODES, .code_bits = 4, .sub_values = 32);
+CODEBOOK_UNPACKER(iq3_xxs, IQ3_XXS_CODES, .code_bits = 6, .sub_values = 32);
+CODEBOOK_UNPACKER(iq2_s, IQ2_CODES, .code_bits = 7, .sub_values = 16);
+CODEBOOK_UNPACKER(iq2_xs, IQ2_CODES, .code_bits = 7, .sub_values = 16);
+CODEBOOK_UNPACKER(iq2_xxs, IQ2_CODES, .code_bits = 7, .sub_values = 32);
+CODEBOOK_UNPACKER(iq1_m, IQ1_CODES, .code_bits = 4, .sub_values = 16);
+CODEBOOK_UNPACKER(iq1_s, IQ1_CODES, .code_bits = 4, .sub_values = 32);
 
 #endif
