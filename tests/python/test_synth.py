@@ -70,7 +70,7 @@ def test_llama_cpp_agrees_at_the_real_size(hexpert, llama_cpp, synth, tmp_path):
 @pytest.mark.parametrize("mix", MIXES.split())
 def test_every_mix_gives_lively_logits(hexpert, synth, tmp_path, mix):
     path = synth("granite-3.1-1b-a400m", "--layers", 1, "--quant", mix)
-    assert mix.upper().removesuffix("_M") in hexpert("info", path).stdout.split()
+    assert mix.upper().replace("K_M", "K") in hexpert("info", path).stdout.split()
     ids = [300, 4000, 49_000]
     logits = tiny_models.hexpert_logits(hexpert, path, ids, tmp_path / "logits.npy")
     assert np.allclose(logits.std(axis=1), 5, rtol=0.15)

@@ -79,12 +79,12 @@ static double deviation_of(const hx_blueprint *model, const hx_planned_tensor *t
     }
 }
 
-/* The random signs keep a tied model from always predicting the token it was just given. */
+/* Random signs, in pairs that cancel, keep a tied model from favouring the token it was given. */
 static void fill_output_norm(const hx_blueprint *model, float *weights) {
     const double gain = LOGIT_DEVIATION * or_one(model->logit_divisor) /
                         (embedding_deviation(model) * sqrt((double)model->width));
     for (int64_t i = 0; i < model->width; i++) {
-        weights[i] = (float)(hx_random_mix(0, (uint64_t)i) % 2 ? gain : -gain);
+        weights[i] = (float)((hx_random_mix(0, (uint64_t)i / 2) + (uint64_t)i) % 2 ? gain : -gain);
     }
 }
 
