@@ -1,6 +1,6 @@
 # What the programs are made of, as a library so that tests and fuzzers can reach it.
 add_library(hexpert_tools STATIC)
-hx_add_folders(hexpert_tools convert hub)
+hx_add_folders(hexpert_tools convert hub scheduler)
 target_include_directories(hexpert_tools PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(hexpert_tools PUBLIC hexpert_engine ${CMAKE_DL_LIBS})
 hx_link_small(hexpert_tools jansson libjansson-dev)
@@ -14,5 +14,14 @@ endif()
 target_include_directories(hexpert_tools SYSTEM PUBLIC ${HX_CURL_HEADERS} ${HX_CRYPTO_HEADERS})
 
 add_executable(hexpert)
-hx_add_folders(hexpert cli)
+hx_add_folders(hexpert cli server)
 target_link_libraries(hexpert PRIVATE hexpert_tools)
+hx_link_small(hexpert event libevent-dev)
+hx_link_small(hexpert edit libedit-dev)
+# What libedit's static archive needs, where the system has them.
+foreach(name tinfo bsd md)
+    find_library(HX_LIBRARY_${name} NAMES lib${name}.a ${name})
+    if(HX_LIBRARY_${name})
+        target_link_libraries(hexpert PRIVATE ${HX_LIBRARY_${name}})
+    endif()
+endforeach()

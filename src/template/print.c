@@ -216,7 +216,7 @@ static void put_json(hx_builder *out, hx_value v, const hx_json_style *style, in
         put_number(out, v);
     } else if (v.kind == HX_STRING) {
         put_json_string(out, v.string, style->ascii);
-    } else if (hx_is_listed(v) || v.kind == HX_DICT) {
+    } else if (v.kind == HX_LIST || v.kind == HX_TUPLE || v.kind == HX_DICT) {
         put_json_items(out, v, style, level);
     } else {
         hx_refuse_value(out->heap, v, "a value that JSON can hold");

@@ -7,8 +7,9 @@ static hx_list input_items(const hx_invocation *call) {
     return hx_iterate(call->heap, call->self);
 }
 
-/* Follows a path such as "function.name" or "pairs.0". */
-static hx_value follow(hx_heap *h, hx_value item, hx_value path) {
+/* Follows a path such as "function.name" or "pairs.0". A `fallback` that is not absent stands in
+ * for any step that leads nowhere. */
+static hx_value follow(hx_heap *h, hx_value item, hx_value path, hx_value fallback) {
     static const hx_char DOT = '.';
     if (path.kind != HX_STRING) {
         return hx_is_absent(path) ? item : hx_item(h, item, path);
@@ -19,6 +20,7 @@ static hx_value follow(hx_heap *h, hx_value item, hx_value path) {
         const hx_str step = hx_str_slice(path.string, start, end);
         const bool is_index = hx_str_at(step, 0) - '0' < 10;
         item = hx_item(h, item, is_index ? hx_read_number(h, step, true) : hx_string(step));
+        item = item.kind == HX_UNDEFINED && !hx_is_absent(fallback) ? fallback : item;
     }
     return item;
 }
@@ -26,7 +28,7 @@ static hx_value follow(hx_heap *h, hx_value item, hx_value path) {
 static hx_list keys_of(hx_heap *h, hx_list items, hx_value path, bool case_sensitive) {
     const hx_value keys = hx_container(h, HX_LIST);
     for (int64_t i = 0; i < items.count; i++) {
-        hx_value key = follow(h, items.items[i], path);
+        hx_value key = follow(h, items.items[i], path, hx_none());
         if (key.kind == HX_STRING && !case_sensitive) {
             key.string = hx_str_recase(h, key.string, HX_LOWER);
         }
@@ -118,7 +120,8 @@ static hx_value select_items(const hx_invocation *call) {
     const int64_t test = call->variant & BY_ATTRIBUTE ? 1 : 0;
     const hx_value chosen = hx_container(h, HX_GENERATOR);
     for (int64_t i = 0; i < items.count; i++) {
-        const hx_value v = follow(h, items.items[i], test ? hx_argument(call, 0, "") : hx_none());
+        const hx_value v =
+            follow(h, items.items[i], test ? hx_argument(call, 0, "") : hx_none(), hx_none());
         const bool passes = test < call->positional.count
                                 ? hx_apply_test(hx_need_string(h, hx_argument(call, test, "")),
                                                 inner_call(call, v, test + 1))
@@ -136,11 +139,12 @@ static hx_value map(const hx_invocation *call) {
     const hx_value fallback = hx_field(call->keywords, "default");
     const hx_value mapped = hx_container(h, HX_GENERATOR);
     for (int64_t i = 0; i < items.count; i++) {
-        const hx_value v = call->positional.count > 0
-                               ? hx_apply_filter(hx_need_string(h, hx_argument(call, 0, "")),
-                                                 inner_call(call, items.items[i], 1))
-                               : follow(h, items.items[i], hx_field(call->keywords, "attribute"));
-        hx_append(h, mapped, v.kind == HX_UNDEFINED && !hx_is_absent(fallback) ? fallback : v);
+        const hx_value v =
+            call->positional.count > 0
+                ? hx_apply_filter(hx_need_string(h, hx_argument(call, 0, "")),
+                                  inner_call(call, items.items[i], 1))
+                : follow(h, items.items[i], hx_field(call->keywords, "attribute"), fallback);
+        hx_append(h, mapped, v);
     }
     return mapped;
 }

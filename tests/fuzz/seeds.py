@@ -1,6 +1,8 @@
 """Writes small valid inputs for each fuzzer to start from: seeds.py FOLDER."""
 
 import json
+import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -84,8 +86,18 @@ def config(model_type: str, rope_type: str) -> dict[str, object]:
     }
 
 
+def write_chat_seeds(root: Path) -> None:
+    """Takes the templates that the Python tests use, and the text between their tags."""
+    families = runpy.run_path(str(Path(__file__).parents[1] / "python/families.py"))["FAMILIES"]
+    for name, (_, template) in families.items():
+        (root / "template" / name).write_text(template)
+        call = template[template.rindex("{% set f =") :].replace("{{ f.name }}", "f")
+        text = re.sub(r"{%.*?%}|{{ *'?|'?[^']*?}}", "", call) + '{"name": "f", "arguments": {}}'
+        (root / "reply" / name).write_text(text)
+
+
 def main(root: Path) -> None:
-    for fuzzer in ("gguf", "model", "safetensors", "config"):
+    for fuzzer in ("gguf", "model", "safetensors", "config", "template", "reply"):
         (root / fuzzer).mkdir(parents=True, exist_ok=True)
     for architecture in ARCHITECTURES:
         write_model(root / "gguf" / architecture, architecture)
@@ -96,6 +108,7 @@ def main(root: Path) -> None:
         for rope_type in ("linear", "yarn", "llama3"):
             text = json.dumps(config(model_type, rope_type))
             (root / "config" / f"{model_type}-{rope_type}").write_text(text)
+    write_chat_seeds(root)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
 /* `hexpert complete`: streams the continuation of a text. */
-#include <inttypes.h>
 #include <stdlib.h>
 
-#include "cli/session.h"
-#include "cli/utf8_stream.h"
+#include "cli/generation.h"
 
 typedef struct completion {
     hx_session session;
@@ -11,14 +9,12 @@ typedef struct completion {
     const char *prompt_file;
     bool special;
     int64_t limit;
-    double temperature;
-    double top_p;
-    double min_p;
-    int64_t top_k;
+    hx_sampling sampling;
     int64_t seed;
 
     int32_t *tokens;
     int64_t count;
+    hx_reply *reply;
 } completion;
 
 static void parse(completion *c, const hx_call *call) {
@@ -30,14 +26,7 @@ static void parse(completion *c, const hx_call *call) {
          .help = "read <|im_end|> and the like as control tokens, not as text"},
         {"--tokens", 'n', "N", "the most tokens to generate (default 128)", .integer = &c->limit,
          .max = 1 << 24},
-        {"--temp", .value = "T", .real = &c->temperature, .max = 1000,
-         .help = "temperature; 0 always takes the best token (default 0.8)"},
-        {"--top-k", .value = "K", .integer = &c->top_k, .max = INT32_MAX,
-         .help = "keep the K most likely tokens (default 0: all)"},
-        {"--top-p", .value = "P", .real = &c->top_p, .max = 1,
-         .help = "keep the most likely tokens, up to a total of P (default 0.95)"},
-        {"--min-p", .value = "P", .real = &c->min_p, .max = 1,
-         .help = "drop tokens under P times the best one's probability (default 0)"},
+        HX_SAMPLING_OPTIONS(c->sampling),
         {"--seed", .value = "N", .integer = &c->seed, .max = 0x1p63,
          .help = "the same seed gives the same text (default 0)"},
         {0},
@@ -48,16 +37,17 @@ static void parse(completion *c, const hx_call *call) {
     }
 }
 
-static void report_speed(const char *phase, int64_t tokens, double seconds) {
-    if (tokens > 0) {
-        fprintf(stderr, "%s: %" PRId64 " tokens in %.2f s, %.1f tokens/s\n", phase, tokens, seconds,
-                (double)tokens / seconds);
+static hx_status print_text(hx_reply *reply) {
+    const char *text = NULL;
+    size_t length = 0;
+    while (hx_reply_next(reply, &text, &length) != HX_PIECE_NONE) {
+        hx_print_generated(stdout, text, length);
     }
+    return hx_flush_output();
 }
 
 static hx_status generate(const completion *c, hx_feed feed) {
     const hx_session *session = &c->session;
-    hx_utf8_stream output = {.file = stdout};
     const int64_t prompt_tokens = feed.count;
     const double start = hx_seconds();
     HX_TRY(hx_session_feed(session, feed));
@@ -68,10 +58,8 @@ static hx_status generate(const completion *c, hx_feed feed) {
     while (printed < limit && !hx_token_is_end(session->model, *feed.sampled)) {
         const int32_t token = *feed.sampled;
         HX_TRY(hx_check_sampled(token));
-        size_t length = 0;
-        const char *text = hx_token_text(session->model, token, &length);
-        hx_utf8_write(&output, text, length);
-        HX_TRY(hx_flush_output());
+        HX_TRY(hx_reply_add(c->reply, token));
+        HX_TRY(print_text(c->reply));
         if (++printed < limit) {
             hx_feed next = feed;
             next.tokens = &token;
@@ -80,15 +68,17 @@ static hx_status generate(const completion *c, hx_feed feed) {
         }
     }
     const double end = hx_seconds();
-    hx_utf8_finish(&output);
+    HX_TRY(hx_reply_cut_off(c->reply));
+    HX_TRY(print_text(c->reply));
     putchar('\n');
     HX_TRY(hx_flush_output());
 
     if (printed == limit && limit < c->limit) {
         fputs("stopped because the context is full; a larger --ctx goes further\n", stderr);
     }
-    report_speed("prefill", prompt_tokens, prefilled - start);
-    report_speed("decode", hx_sequence_length(session->engine, 0) - prompt_tokens, end - prefilled);
+    hx_report_speed("prefill", prompt_tokens, prefilled - start);
+    hx_report_speed("decode", hx_sequence_length(session->engine, 0) - prompt_tokens,
+                    end - prefilled);
     return HX_OK;
 }
 
@@ -100,26 +90,26 @@ static hx_status complete(completion *c) {
     HX_REQUIRE(c->count > 0 || session->shape.bos_token >= 0,
                "the prompt is empty, and the model has no token to begin a text with");
     int32_t sampled = -1;
-    const hx_feed feed = {
+    hx_feed feed = {
         .tokens = c->count > 0 ? c->tokens : &session->shape.bos_token,
         .count = hx_max(c->count, 1),
         .sampled = &sampled,
-        .temperature = (float)c->top_p > 0 ? (float)c->temperature : 0,
-        .top_k = (int32_t)c->top_k,
-        .top_p = (float)c->top_p,
-        .min_p = (float)c->min_p,
         .seed = (uint64_t)c->seed,
     };
+    HX_TRY(hx_sampling_feed(&c->sampling, session->model, &feed));
+    HX_TRY(hx_reply_create(&(hx_reply_args){sizeof(hx_reply_args), .model = session->model},
+                           &c->reply));
     const int64_t context = hx_min(feed.count + c->limit, session->shape.context);
     HX_TRY(hx_session_start(session, hx_session_engine_args(session, context)));
     return generate(c, feed);
 }
 
 static hx_status run(const hx_call *call) {
-    completion c = {.limit = 128, .temperature = 0.8, .top_p = 0.95};
+    completion c = {.limit = 128, .sampling = HX_MODELS_SAMPLING};
     parse(&c, call);
     const hx_status status = complete(&c);
     free(c.tokens);
+    hx_reply_destroy(c.reply);
     hx_session_close(&c.session);
     return status;
 }

@@ -12,7 +12,7 @@
 // clang-format off
 #define COMMANDS(X) \
     /* commands that run a model */ \
-    X(complete) X(bench) X(logits) X(perplexity) X(info) \
+    X(run) X(serve) X(complete) X(bench) X(logits) X(perplexity) X(info) \
     /* commands on text */ \
     X(tokenize) \
     /* commands that write a model */ \

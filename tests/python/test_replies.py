@@ -1,0 +1,243 @@
+"""From OpenAI's messages to a template's, and from a model's text to OpenAI's. The driver cuts
+every reply at every byte, and fails if that changes the result."""
+
+import json
+
+import pytest
+from chat_support import (
+    ARGUMENTS,
+    TOOLS,
+    USER,
+    Driver,
+    as_replayed,
+    call,
+    real_templates,
+    render,
+    reply_as_written,
+    says,
+    tool,
+)
+from families import END, FAMILIES
+
+PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+
+
+@pytest.fixture
+def driver(hexpert):
+    return Driver(hexpert)
+
+
+def parse(driver, template, reply, stop=(), completed=True, **fields):
+    """The reply as OpenAI's message, with each call's arguments as text."""
+    result = driver(
+        template=template,
+        request={"messages": [USER], "tools": TOOLS, **fields},
+        reply=(reply if isinstance(reply, bytes) else reply.encode()).decode("latin-1"),
+        stop=stop,
+        completed=completed,
+    )
+    assert "error" not in result, result["error"]
+    message = {"content": "", "reasoning": "", "calls": []}
+    for kind, text in result["pieces"]:
+        if kind == "call":
+            message["calls"].append((text, ""))
+        elif kind == "arguments":
+            message["calls"][-1] = (message["calls"][-1][0], text)
+        elif kind != "end":
+            message[kind] += text
+    return {name: value for name, value in message.items() if value}
+
+
+def read_calls(message):
+    return [(name, json.loads(arguments)) for name, arguments in message.get("calls", [])]
+
+
+# ---- Round trips ----
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tool_calls_and_reasoning_round_trip(driver, family):
+    convention, template = FAMILIES[family]
+    assert render(driver, template, [USER])["convention"] == convention
+    calls = [("write_file", ARGUMENTS), ("now", {})]
+    content = None if convention in ("llama", "harmony") else "I will."
+    message = as_replayed(calls, content, reasoning_content="Let me\n\nsee <b>")
+    parsed = parse(driver, template, reply_as_written(driver, template, message).removesuffix(END))
+    assert read_calls(parsed) == calls
+    assert (parsed.get("content"), parsed["reasoning"]) == (content, "Let me\n\nsee <b>")
+
+    answer = says("assistant", "It is <3 [sic] {é}", reasoning_content="Easy")
+    parsed = parse(driver, template, reply_as_written(driver, template, answer).removesuffix(END))
+    assert parsed == {"content": answer["content"], "reasoning": "Easy"}
+
+
+@pytest.mark.parametrize("template", real_templates())
+def test_real_templates_read_back_their_own_calls(driver, template):
+    if render(driver, template, [USER])["convention"] == "plain":
+        pytest.skip("this template has no tool calls")
+    calls = [("write_file", ARGUMENTS)]
+    reply = reply_as_written(driver, template, as_replayed(calls))
+    assert read_calls(parse(driver, template, "</think>" + reply)) == calls
+
+
+@pytest.mark.parametrize("template", real_templates())
+def test_real_templates_lose_no_text(driver, template):
+    messages = [says("developer", "M1"), says("system", "M2"), says("user", "M3")]
+    messages += [says("assistant", "M4"), says("system", "M5"), says("user", "M6")]
+    text = render(driver, template, messages)["text"]
+    assert all(message["content"] in text for message in messages)
+    if render(driver, template, [USER])["convention"] != "plain":
+        messages = [
+            USER,
+            as_replayed([("f", {"a": "M7"})]),
+            says("tool", "M8", tool_call_id="call_0"),
+        ]
+        tools = [{"type": "function", "function": {"name": "M9"}}]
+        text = render(driver, template, messages, tools=tools)["text"]
+        assert all(word in text for word in ("M7", "M8", "M9"))
+
+
+# ---- What models really write ----
+
+NOW = [("now", "{}")]
+XML = (
+    "<tool_call>\n<function=write_file>\n<parameter={}>\n{}\n</parameter>\n</function></tool_call>"
+)
+REPLIES = [
+    ("qwen3", '<tool_call>{"arguments": {"a": 1}, "name": "f"}', {"calls": [("f", '{"a": 1}')]}),
+    ("qwen3", '<tool_call>{"name":"f","arguments":"{\\"a\\":1}"}', {"calls": [("f", '{"a":1}')]}),
+    ("qwen3", '<tool_call>{"name": "now"}</tool_call>\nOk', {"calls": NOW, "content": "Ok"}),
+    ("qwen3", '<tool_call>{"name":"now","arguments":{}</tool_call>', {"calls": NOW}),
+    (
+        "qwen3",
+        '<tool_call>{"name":"f","arguments":{"a":"</tool_call>\n"}}</tool_call>',
+        {"calls": [("f", '{"a":"</tool_call>\\n"}')]},
+    ),
+    ("qwen3", "<think>a <tool_call> b</think> c", {"reasoning": "a <tool_call> b", "content": "c"}),
+    ("qwen3.5", XML.format("digits", "12"), {"calls": [("write_file", '{"digits": "12"}')]}),
+    ("qwen3.5", XML.format("text", " a\n"), {"calls": [("write_file", '{"text": " a\\n"}')]}),
+    ("qwen3.5", XML.format("count", "x"), {"calls": [("write_file", '{"count": "x"}')]}),
+    ("qwen3.5", XML.format("other", "[1]"), {"calls": [("write_file", '{"other": [1]}')]}),
+    ("qwen3.5", "<function=now>\n</function>\n</tool_call>", {"calls": NOW}),
+    ("glm", "<tool_call>now\n</tool_call>", {"calls": NOW}),
+    ("llama3", '<|python_tag|>{"name": "now", "parameters": {}}', {"calls": NOW}),
+    ("mistral", "[TOOL_CALLS]now[ARGS]{}[TOOL_CALLS]now{}", {"calls": NOW * 2}),
+    ("gpt-oss", " to=functions.now<|channel|>commentary json<|message|>{}", {"calls": NOW}),
+]
+NO_CALLS = [
+    ("qwen3", " Use <tool_call> tags, or <think>.\n"),
+    ("qwen3", '<tool_call>{"a": 1}</tool_call>'),
+    ("qwen3", "Half a <tool_ca"),
+    ("qwen3", '<tool_call>{"na'),
+    ("glm", "Write <tool_call>the name here</tool_call>"),
+    ("llama3", '{"name": "Ann", "parameters": {}}'),
+    ("mistral", "[TOOL_CALLS] is a token"),
+    ("gpt-oss", "No header at all"),
+]
+
+
+@pytest.mark.parametrize(("family", "reply", "expected"), REPLIES)
+def test_variations(driver, family, reply, expected):
+    assert parse(driver, FAMILIES[family][1], reply) == expected
+
+
+@pytest.mark.parametrize(("family", "reply"), NO_CALLS)
+def test_what_is_no_call_stays_text(driver, family, reply):
+    assert parse(driver, FAMILIES[family][1], reply) == {"content": reply}
+
+
+def test_a_value_that_may_be_a_string_keeps_its_digits(driver):
+    tools = [tool("write_file", "", zip={"anyOf": [{"type": "string"}, {"type": "null"}]})]
+    for text, expected in [("123", "123"), ("null", None)]:
+        parsed = parse(driver, FAMILIES["qwen3.5"][1], XML.format("zip", text), tools=tools)
+        assert read_calls(parsed) == [("write_file", {"zip": expected})]
+
+
+def test_settings_that_limit_calls(driver):
+    template, reply = FAMILIES["glm"][1], "<tool_call>now</tool_call>" * 2
+    assert parse(driver, template, reply) == {"calls": NOW * 2}
+    assert parse(driver, template, reply, parallel_tool_calls=False) == {"calls": NOW}
+    assert parse(driver, template, reply, tool_choice="none") == {"content": reply}
+
+
+def test_a_call_that_is_cut_off_does_not_look_complete(driver):
+    parsed = parse(driver, FAMILIES["qwen3.5"][1], XML.format("text", "abc")[:53], completed=False)
+    assert parsed == {"calls": [("write_file", '{"text": "ab')]}
+
+
+def test_a_prompt_may_open_the_reasoning(driver):
+    parsed = parse(driver, PLAIN + "<think>\n", "a\n</think>\n\nb", tools=None)
+    assert parsed == {"reasoning": "a", "content": "b"}
+    quoted = [says("user", "<think>")]
+    assert parse(driver, PLAIN, "a", tools=None, messages=quoted) == {"content": "a"}
+
+
+@pytest.mark.parametrize(
+    "reply", [b"a\xe2\x82", b"\xff\x80b\xed\xa0\x80\xf4\x90", "é😀\0".encode()]
+)
+def test_bytes_become_text_as_in_python(driver, reply):
+    assert parse(driver, PLAIN, reply, tools=None) == {"content": reply.decode(errors="replace")}
+
+
+@pytest.mark.parametrize(
+    ("reply", "content"), [("a EEND b", "a E"), ("a EN", "a EN"), ("xéèy", "x"), ("xéé", "xéé")]
+)
+@pytest.mark.parametrize("completed", [True, False])
+def test_stop_strings_end_the_content_alone(driver, reply, content, completed):
+    parsed = parse(
+        driver, PLAIN, "<think>END</think>" + reply, ["END", "éè"], completed, tools=None
+    )
+    assert parsed == {"reasoning": "END", "content": content}
+
+
+# ---- Messages ----
+
+MIXED = [says("developer", "a"), says("system", "b"), USER, says("assistant", "c")]
+MIXED += [says("system", "d"), says("user", [{"type": "text", "text": t} for t in "ef"])]
+FUSSY = (
+    "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' and CASE }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("refused", "expected"),
+    [
+        ("false", "<system>a\n\nb<user>Hi<assistant>c<system>d<user>e\nf"),
+        ("not loop.first", "<system>a\n\nb<user>Hi<assistant>c<user>d\n\ne\nf"),
+        ("true", "<user>a\n\nb\n\nHi<assistant>c<user>d\n\ne\nf"),
+    ],
+)
+def test_developer_and_system_messages_lose_no_text(driver, refused, expected):
+    assert render(driver, FUSSY.replace("CASE", refused) + PLAIN, MIXED)["text"] == expected
+
+
+@pytest.mark.parametrize(
+    ("wire", "shown"), [('{"a": 0.7}', "{'a': 0.7}"), ("", "{}"), ("{a", "{'input': '{a'}")]
+)
+def test_arguments_are_a_string_on_the_wire_and_an_object_in_the_template(driver, wire, shown):
+    template = PLAIN + "{% for c in messages[1].tool_calls %}{{ c.function.arguments }}{% endfor %}"
+    messages = [USER, says("assistant", None, tool_calls=[call("f", wire)])]
+    assert render(driver, template, messages)["text"] == "<user>Hi<assistant>" + shown
+
+
+def test_ids_take_the_shape_that_a_family_knows(driver):
+    messages = [USER, as_replayed([("f", {}), ("g", {})]), says("tool", "!", tool_call_id="call_1")]
+    assert "tool:functions.g:1!" in render(driver, FAMILIES["kimi"][1], messages)["text"]
+    assert render(driver, FAMILIES["mistral"][1], messages)["text"].count("call00001") == 2
+
+
+def test_tools_and_calls_that_a_template_leaves_out_are_written_in(driver):
+    messages = [says("system", "S"), USER, as_replayed([("now", {})])]
+    result = render(driver, PLAIN + "{# <|tool_call|> #}", messages, tools=TOOLS)
+    assert result["text"].startswith("<system>S\n\nYou have these tools")
+    assert json.dumps(TOOLS[1]["function"]) in result["text"]
+    assert result["text"].endswith('<|tool_call|>[{"name": "now", "arguments": {}}]')
+    assert "<|tool_call|>" not in result["foreign"]
+
+
+def test_settings_reach_the_template(driver):
+    template = "{{ enable_thinking }} {{ reasoning_effort }} {{ mood }} {{ bos_token }}"
+    extra = {"mood": "calm", "bos_token": "x"}
+    result = render(driver, template, [USER], reasoning_effort="low", chat_template_kwargs=extra)
+    assert result["text"] == "True low calm <s>"
+    assert render(driver, template, [USER], reasoning_effort="none")["text"].startswith("False")

@@ -1,0 +1,191 @@
+"""How `hexpert serve` treats connections: access, limits, clients that leave, and shutting down."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+
+import openai
+import pytest
+import tiny_models
+from conftest import ROOT
+from serving import CHAT, TEMPLATE, TEXT, serving, wire, write_scripted_model
+
+CONTEXT = 1 << 20
+ENDLESS = {"prompt": "x", "max_tokens": CONTEXT}
+SHORT = {"prompt": "x", "max_tokens": 3}
+
+
+@pytest.fixture(scope="module")
+def parrot(tmp_path_factory):
+    """A model that repeats the last token, for far longer than any test lasts."""
+    return write_scripted_model(tmp_path_factory.mktemp("parrot") / "parrot.gguf", {}, "x")
+
+
+@pytest.fixture(scope="module")
+def server(hexpert, parrot):
+    limits = ["--parallel", 2, "--max-queue", 1, "--max-body", 1, "--cors", "http://a.test,app://b"]
+    with serving(hexpert, parrot, "--ctx", CONTEXT, *limits) as running:
+        yield running
+
+
+def read_to_end(connection):
+    with connection, connection.makefile("rb") as stream:
+        return stream.read()
+
+
+def error_of(response):
+    error = json.loads(response.data)["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return response.status, error["code"]
+
+
+def test_plain_routes(server):
+    assert json.loads(server.ask("/health").data) == {"status": "ok"}
+    assert server.ask("/health", method="HEAD").status == 200
+    assert server.client().models.retrieve("any").id == "parrot.gguf"
+    assert error_of(server.ask("/v1/embeddings", {})) == (404, "unknown_url")
+    assert error_of(server.ask(CHAT)) == (405, None)
+    for line in server.ask("/metrics").data.decode().splitlines():
+        assert re.fullmatch(
+            r'# (HELP|TYPE) hexpert_\w+ .+|hexpert_\w+(\{\w+="\w+"\})? [\d.]+', line
+        )
+
+
+def test_bodies_that_are_too_large_too_deep_or_no_json(server):
+    for body in (b"", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "x"} x'):
+        assert error_of(server.ask(TEXT, body)) == (400, "invalid_json")
+    assert error_of(server.ask(TEXT, b" " * (1 << 20) + b"{}")) == (413, "request_too_large")
+    assert server.ask(TEXT, b" " * (3 << 20)).status == 413
+    for depth, status in [(63, 200), (64, 413)]:
+        body = '\ufeff{"prompt": "[\\"[", "x": ' + "[" * depth + "]" * depth + "}"
+        assert server.ask(TEXT, body.encode()).status == status
+
+
+def test_cors_only_for_the_named_origins(server):
+    asked = {"Origin": "app://b", "Access-Control-Request-Headers": "authorization, x-stainless-os"}
+    preflight = server.ask(CHAT, method="OPTIONS", headers=asked)
+    assert (preflight.status, preflight.headers["Access-Control-Allow-Origin"]) == (204, "app://b")
+    assert "x-stainless-os" in preflight.headers["Access-Control-Allow-Headers"]
+    allowed = server.ask(TEXT, {**SHORT, "stream": True}, headers={"Origin": "http://a.test"})
+    assert allowed.headers["Access-Control-Allow-Origin"] == "http://a.test"
+    for origin in ("http://a.test.other.test", "http://a.tes", "null"):
+        refused = server.ask(TEXT, SHORT, headers={"Origin": origin})
+        assert error_of(refused) == (403, "origin_not_allowed")
+        assert "Access-Control-Allow-Origin" not in refused.headers
+
+
+def test_the_api_key(hexpert, parrot):
+    with serving(hexpert, parrot, env={"HEXPERT_API_KEY": "sesame"}) as server:
+        assert (
+            server.client("sesame").completions.create(model="", **SHORT).choices[0].text == "xxx"
+        )
+        for key in ("sesam", "sesamesesame", "Sesame"):
+            with pytest.raises(openai.AuthenticationError):
+                server.client(key).models.list()
+        assert error_of(server.ask("/metrics")) == (401, "invalid_api_key")
+        assert server.ask("/health").status == 200
+        assert server.ask("/health", headers={"Origin": "http://a.test"}).status == 403
+    assert "sesame" not in server.log
+
+
+def test_the_warning_about_listening_beyond_loopback(hexpert, tmp_path):
+    """The model is missing, so the program ends before it listens anywhere."""
+
+    def warns(*options):
+        return "warning: " in hexpert("serve", tmp_path / "none.gguf", *options, status=1).stderr
+
+    assert warns("--host", "0.0.0.0") and warns("--host", "::")
+    assert not warns("--host", "0.0.0.0", "--api-key", "k")
+    assert not warns() and not warns("--host", "::1")
+    assert "empty" in hexpert("serve", tmp_path / "none.gguf", "--api-key", "", status=2).stderr
+
+
+def test_a_port_in_use(hexpert, server, parrot):
+    assert "--port" in hexpert("serve", parrot, "--port", server.port, status=1).stderr
+
+
+def test_pipelined_requests_and_old_clients(server):
+    last = wire(TEXT, SHORT, header="Connection: close")
+    with server.connect() as connection:
+        connection.sendall(wire(TEXT, {**SHORT, "max_tokens": 2000}))
+        server.wait_for("steps_total", lambda steps: steps > 0)
+        connection.sendall(wire(TEXT, {**SHORT, "stream": True}) + last)
+        assert read_to_end(connection).count(b"HTTP/1.1 200 OK") == 3
+    connection = server.connect()
+    connection.sendall(wire(TEXT, {**SHORT, "stream": True}, "1.0", "Connection: keep-alive"))
+    assert read_to_end(connection).endswith(b"data: [DONE]\n\n")
+
+
+def test_a_client_that_leaves_cancels_its_own_request_alone(server):
+    def expect(running, waiting):
+        server.wait_for("requests_running", lambda count: count == running)
+        server.wait_for("requests_waiting", lambda count: count == waiting)
+
+    expect(0, 0)
+    with server.begin(TEXT, **ENDLESS):
+        with server.begin(TEXT, **ENDLESS, stream=True):
+            expect(2, 0)
+            with server.begin(TEXT, **ENDLESS):
+                expect(2, 1)
+                full = server.ask(TEXT, SHORT)
+                assert error_of(full) == (429, "queue_full") and full.headers["Retry-After"]
+            expect(2, 0)
+        expect(1, 0)
+        with server.begin(TEXT, prompt="y" * 900_000):  # leaves during its prefill
+            expect(2, 0)
+        expect(1, 0)
+        after = server.post(TEXT, prompt="y" * 40, max_tokens=3)
+        assert after["choices"][0]["text"] == "yyy"
+        assert after["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+    expect(0, 0)
+    assert server.metric("processed_tokens_total") < 900_000
+
+
+def test_the_limits_on_connections_and_idle_time(hexpert, parrot):
+    with serving(hexpert, parrot, "--max-connections", 2) as server:
+        with server.connect(), server.connect():
+            assert error_of(server.ask("/health")) == (429, "too_many_connections")
+        while server.ask("/health").status != 200:
+            pass
+    options = ["--ctx", CONTEXT, "--idle-timeout", 1]
+    with serving(hexpert, parrot, *options) as server, contextlib.ExitStack() as stack:
+        stack.enter_context(server.begin(TEXT, **ENDLESS))
+        stack.enter_context(server.begin(TEXT, **ENDLESS, stream=True, logprobs=20))  # never read
+        silent, unfinished, kept = server.connect(), server.connect(), server.begin(TEXT, **SHORT)
+        unfinished.sendall(wire(TEXT, SHORT)[:-1])
+        assert read_to_end(silent) == read_to_end(unfinished) == b""
+        assert b"xxx" in read_to_end(kept)
+        server.wait_for("requests_cancelled_total", lambda count: count == 1)
+        server.wait_for("requests_running", lambda count: count == 1)
+
+
+def test_sigterm_lets_running_requests_finish(hexpert, parrot):
+    with serving(hexpert, parrot, "--ctx", CONTEXT, "--parallel", 1) as server:
+        blocker, idle = server.begin(TEXT, **ENDLESS), server.connect()
+        server.wait_for("requests_running", lambda count: count == 1)
+        queued = server.begin(TEXT, prompt="x", max_tokens=500)
+        server.wait_for("requests_waiting", lambda count: count == 1)
+        server.process.terminate()
+        with pytest.raises(ConnectionError):
+            while True:
+                server.ask("/health")
+        idle.sendall(wire(TEXT, SHORT))
+        assert read_to_end(idle).startswith(b"HTTP/1.1 503")
+        blocker.close()
+        assert b'"' + b"x" * 500 + b'"' in read_to_end(queued)
+        assert server.process.wait(60) == 0
+
+
+@pytest.mark.skipif(tiny_models.DEVICE != "cpu", reason="only the CPU is always exact")
+def test_a_short_load_run(hexpert, tmp_path):
+    tiny_models.build("qwen3", tmp_path, num_hidden_layers=1)
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    with serving(hexpert, tmp_path, "--cache-tokens", 2048) as server:
+        command = [sys.executable, ROOT / "bench/load.py", f"--port={server.port}"]
+        soak = subprocess.check_output([*command, "soak", "--requests=150"], text=True)
+        assert "0 wrong" in soak and "cut off" in soak
+        speed = subprocess.check_output([*command, "speed", "--clients=2", "--tokens=9"], text=True)
+        assert speed.startswith("2 clients: ")
+        server.wait_for("requests_running", lambda count: count == 0)

@@ -1,0 +1,52 @@
+/* What the commands that generate text share: the sampling options, the chat template, and
+ * printing a reply. */
+#ifndef HX_CLI_GENERATION_H
+#define HX_CLI_GENERATION_H
+
+#include <stdio.h>
+
+#include "cli/session.h"
+
+/* Start from HX_MODELS_SAMPLING: what stays negative comes from the model's file. */
+typedef struct hx_sampling {
+    double temperature;
+    int64_t top_k;
+    double top_p;
+    double min_p;
+    double repetition_penalty;
+} hx_sampling;
+
+#define HX_MODELS_SAMPLING                                                                         \
+    { -1, -1, -1, -1, -1 }
+
+/* Rows for a command's table of options. */
+// clang-format off
+#define HX_SAMPLING_OPTIONS(s) \
+    {"--temp", .value = "T", .real = &(s).temperature, .max = 1000, \
+     .help = "temperature; 0 always takes the best token (default: the model's, or 0.8)"}, \
+    {"--top-k", .value = "K", .integer = &(s).top_k, .max = INT32_MAX, \
+     .help = "keep the K most likely tokens (default: the model's, or 0 for all)"}, \
+    {"--top-p", .value = "P", .real = &(s).top_p, .max = 1, \
+     .help = "keep the most likely tokens, up to a total of P (default: the model's, or 0.95)"}, \
+    {"--min-p", .value = "P", .real = &(s).min_p, .max = 1, \
+     .help = "drop tokens under P times the best one's chance (default: the model's, or 0)"}
+#define HX_PENALTY_OPTION(s) \
+    {"--repeat-penalty", .value = "R", .real = &(s).repetition_penalty, .min = 0.01, .max = 10, \
+     .help = "penalize the tokens of the reply so far (default: the model's, or 1 for none)"}
+// clang-format on
+
+/* Fills the settings of the draw, but for the seed. */
+hx_status hx_sampling_feed(const hx_sampling *sampling, const hx_model *model, hx_feed *feed);
+
+hx_option hx_template_option(const char **path);
+
+/* Takes the template from the file at `path`, or without one from the model. */
+hx_status hx_open_chat(const hx_session *session, const char *path, hx_chat **chat);
+
+/* On a terminal it leaves out control codes, with which a model could rewrite the screen. */
+void hx_print_generated(FILE *stream, const char *text, size_t length);
+
+/* To stderr, unless there were no tokens. */
+void hx_report_speed(const char *phase, int64_t tokens, double seconds);
+
+#endif

@@ -1,0 +1,220 @@
+/* `hexpert serve`: sizes an engine for many requests, and serves OpenAI's API with it. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/generation.h"
+#include "server/server.h"
+
+enum {
+    USUAL_PARALLEL = 32,
+    SPARE_SEQUENCES = 96, /* for the prefix cache */
+    LEAST_SPARE_SEQUENCES = 2,
+    CPU_CONTEXTS = 4, /* on the CPU the cache is RAM that others want too */
+    LEAST_CACHE_TOKENS = 16384,
+    MOST_CACHE_TOKENS = 1 << 30,
+    GPU_RESERVE = 1 << 30, /* for the workspace and graphs */
+    CPU_CHUNK = 64,
+    GPU_CHUNK = 1024,
+};
+
+typedef struct service {
+    hx_session session;
+    hx_sampling sampling;
+    hx_server_settings settings;
+    const char *host;
+    const char *template_file;
+    int64_t port;
+    int64_t cache_tokens;
+    int64_t body_mib;
+
+    hx_chat *chat;
+    char chat_error[512];
+    char url[128];
+} service;
+
+static void parse(service *s, const hx_call *call) {
+    hx_server_settings *settings = &s->settings;
+    const hx_option options[] = {
+        hx_model_option(&s->session, true),
+        {"--host", 0, "ADDRESS", "where to listen (default 127.0.0.1)", .text = &s->host},
+        {"--port", 0, "N", "0 takes any free one (default 8080)", .integer = &s->port,
+         .max = 65535},
+        {"--api-key", 0, "KEY", "what clients must send as a bearer token (or HEXPERT_API_KEY)",
+         .text = &settings->api_key},
+        {"--cors", 0, "ORIGINS", "the web origins that may use the server, separated by commas",
+         .text = &settings->origins},
+        {"--name", 0, "NAME", "what the API calls the model (default: from MODEL)",
+         .text = &settings->model_name},
+        hx_template_option(&s->template_file),
+        {"--parallel", 0, "N", "texts that are generated at once (default 32, if they fit)",
+         .integer = &settings->parallel, .min = 1, .max = 1024},
+        {"--cache-tokens", 0, "N",
+         "size of the cache that requests share (default: by free memory)",
+         .integer = &s->cache_tokens, .min = 1, .max = MOST_CACHE_TOKENS},
+        {"--chunk", 0, "N", "prompt tokens in a step while others generate (default 64; CUDA 1024)",
+         .integer = &settings->chunk, .min = 1, .max = 1 << 16},
+        {"--max-body", 0, "MIB", "largest request (default 16)", .integer = &s->body_mib, .min = 1,
+         .max = 32},
+        {"--max-connections", 0, "N", "most open connections (default 512)",
+         .integer = &settings->max_connections, .min = 1, .max = 1 << 14},
+        {"--max-queue", 0, "N", "most texts that wait for their turn (default 256)",
+         .integer = &settings->max_queue, .max = 1 << 14},
+        {"--idle-timeout", 0, "SECONDS", "to send a whole request, or go on reading (default 60)",
+         .integer = &settings->idle_seconds, .min = 1, .max = 86400},
+        HX_SAMPLING_OPTIONS(s->sampling),
+        HX_PENALTY_OPTION(s->sampling),
+        {0},
+    };
+    hx_session_parse(&s->session, call, options);
+    settings->api_key = settings->api_key ? settings->api_key : getenv("HEXPERT_API_KEY");
+    if (settings->api_key && !settings->api_key[0]) {
+        hx_usage_error(call, "the API key is empty; give one, or leave the setting out");
+    }
+    settings->max_body = s->body_mib << 20;
+}
+
+/* A path may tell more of this machine than clients should know. */
+static const char *public_name(const char *model) {
+    const char *name = model;
+    for (const char *c = model; *c && c[1]; c++) {
+        name = *c == '/' ? c + 1 : name;
+    }
+    return access(model, F_OK) == 0 ? name : model;
+}
+
+/* ---- Sizing --------------------------------------------------------------------------------- */
+
+static bool fits(const service *s, const hx_engine_info *plan) {
+    const hx_queue_info *device = &s->session.processor;
+    const int64_t left = (int64_t)device->free_memory - plan->weight_bytes - plan->buffer_bytes;
+    return plan->cache_bytes <= (device->device == HX_DEVICE_CPU ? left / 2 : left - GPU_RESERVE);
+}
+
+/* Shrinks whichever takes more, the sequences' own states or the shared pages, until they fit or
+ * are at what the user asked for. */
+static hx_status shrink_to_fit(const service *s, hx_engine_args *args) {
+    const int64_t least_sequences = hx_max(s->settings.parallel, 1) + LEAST_SPARE_SEQUENCES;
+    const int64_t least_tokens = s->cache_tokens ? s->cache_tokens : args->context;
+    for (;;) {
+        hx_engine_info plan = {.size = sizeof plan};
+        HX_TRY(hx_engine_plan(args, &plan));
+        const bool spare_states = plan.sequence_bytes > 0 && args->sequences > least_sequences;
+        const bool spare_pages = args->cache_tokens > least_tokens;
+        if (fits(s, &plan) || (!spare_states && !spare_pages)) {
+            return HX_OK;
+        }
+        if (spare_states &&
+            (!spare_pages || 2 * plan.sequences * plan.sequence_bytes > plan.cache_bytes)) {
+            args->sequences = hx_max(args->sequences * 7 / 8, least_sequences);
+        } else {
+            args->cache_tokens = hx_max(args->cache_tokens * 7 / 8, least_tokens);
+        }
+    }
+}
+
+static hx_status start_engine(service *s) {
+    hx_session *session = &s->session;
+    hx_server_settings *settings = &s->settings;
+    const bool on_cpu = session->processor.device == HX_DEVICE_CPU;
+    const int64_t parallel = settings->parallel ? settings->parallel : USUAL_PARALLEL;
+    hx_engine_args args = hx_session_engine_args(session, 0);
+    hx_engine_info alone = {.size = sizeof alone};
+    HX_TRY(hx_engine_plan(&args, &alone));
+    args.context =
+        args.context || !s->cache_tokens ? alone.context : hx_min(alone.context, s->cache_tokens);
+    HX_REQUIRE(!s->cache_tokens || s->cache_tokens >= args.context,
+               "--cache-tokens must be at least --ctx, so that one request always fits");
+    const int64_t usual_tokens = args.context * (on_cpu ? CPU_CONTEXTS : parallel);
+    args.cache_tokens = s->cache_tokens
+                            ? s->cache_tokens
+                            : hx_min(hx_max(usual_tokens, LEAST_CACHE_TOKENS), MOST_CACHE_TOKENS);
+    args.sequences = parallel + SPARE_SEQUENCES;
+    args.exact |= on_cpu;
+    HX_TRY(shrink_to_fit(s, &args));
+    HX_TRY(hx_session_start(session, args));
+    settings->engine = session->engine;
+    if (!settings->parallel) {
+        settings->parallel = hx_min(parallel, args.sequences / 2);
+    }
+    settings->chunk = settings->chunk ? settings->chunk : on_cpu ? CPU_CHUNK : GPU_CHUNK;
+    return HX_OK;
+}
+
+/* ---- Serving -------------------------------------------------------------------------------- */
+
+static void announce(const void *context) {
+    const service *s = context;
+    const hx_engine_info *plan = &s->session.plan;
+    fprintf(stderr,
+            "on %s: up to %" PRId64 " tokens a request and %" PRId64
+            " requests at once, in a cache of %" PRId64 " tokens (%" PRId64 " MiB)\n"
+            "listening at %s/v1\n",
+            s->session.processor.name, plan->context, s->settings.parallel, plan->cache_tokens,
+            plan->cache_bytes >> 20, s->url);
+}
+
+/* A model whose own template is missing or unusable can still serve /v1/completions. */
+static hx_status open_chat(service *s) {
+    const hx_status status = hx_open_chat(&s->session, s->template_file, &s->chat);
+    if (status != HX_OK && !s->template_file) {
+        snprintf(s->chat_error, sizeof s->chat_error, "%s", hx_last_error());
+        fprintf(stderr, "warning: chat requests will be refused: %s\n", s->chat_error);
+        return HX_OK;
+    }
+    return status;
+}
+
+static hx_status serve(service *s) {
+    hx_server_settings *settings = &s->settings;
+    hx_address address;
+    HX_TRY(hx_address_resolve(s->host, s->port, &address));
+    if (!address.is_loopback && !settings->api_key) {
+        fputs("warning: this --host reaches beyond this machine, and without --api-key anyone "
+              "there can use the model\n",
+              stderr);
+    }
+    HX_TRY(hx_session_open(&s->session));
+    HX_TRY(open_chat(s));
+    HX_TRY(hx_sampling_feed(&s->sampling, s->session.model, &settings->sampling));
+    HX_TRY(hx_address_listen(&address, &settings->listener, s->url));
+    HX_TRY(start_engine(s));
+    settings->model = s->session.model;
+    settings->chat = s->chat;
+    if (!settings->model_name) {
+        settings->model_name = public_name(s->session.model_name);
+    }
+    return hx_serve(settings);
+}
+
+static hx_status run(const hx_call *call) {
+    service s = {
+        .sampling = HX_MODELS_SAMPLING,
+        .settings = {.chat_error = s.chat_error,
+                     .listener = -1,
+                     .max_connections = 512,
+                     .max_queue = 256,
+                     .idle_seconds = 60,
+                     .on_ready = announce,
+                     .context = &s},
+        .host = "127.0.0.1",
+        .port = 8080,
+        .body_mib = 16,
+    };
+    parse(&s, call);
+    const hx_status status = serve(&s);
+    if (s.settings.listener >= 0) {
+        close(s.settings.listener);
+    }
+    hx_chat_destroy(s.chat);
+    hx_session_close(&s.session);
+    return status;
+}
+
+const hx_command hx_serve_command = {
+    .name = "serve",
+    .summary = "Serve a model over OpenAI's HTTP API",
+    .example = "hexpert serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8080",
+    .run = run,
+};
