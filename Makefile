@@ -1,7 +1,7 @@
 # A thin front for CMake and scripts/.
 #
 #   make         build/hexpert, with CUDA if there is a GPU and nvcc; CUDA=1 or CUDA=0 decides it
-#   make demo    download a small model, and print its text and speed
+#   make demo    download a small model, and print its answer to a question, and its speed
 #   make test    run the C and Python tests
 #   make lint    check format, static analysis and types
 #   make setup   install what all of these need; each also installs its own part
@@ -28,7 +28,7 @@ all:
 	$(compile) --target hexpert
 
 demo: all
-	$(BUILD)/hexpert complete $(DEMO_MODEL) -p "Photosynthesis is the process by which" -n 64 --temp 0
+	$(BUILD)/hexpert run $(DEMO_MODEL) -p "What is photosynthesis?" -n 128 --temp 0
 
 test-programs:
 	@scripts/packages.sh build test
