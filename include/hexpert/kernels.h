@@ -260,7 +260,7 @@ typedef struct hx_experts {
 } hx_experts;
 
 /* A whole mixture-of-experts layer: the weighted sum of each token's experts, plus a shared one if
- * there is one. It computes what hx_matmul and hx_route would, and on CUDA does it sooner. */
+ * there is one. It keeps what lies between its steps in the workspace. */
 typedef struct hx_moe_args {
     size_t size;
     int64_t tokens;

@@ -268,7 +268,9 @@ hx_status hx_engine_step(hx_engine *engine, const hx_feed *feeds, int64_t count)
                "a step got %" PRId64 " tokens, and the engine's batch is %" PRId64,
                s.shape.batch.tokens, engine->plan.batch);
     HX_TRY(hx_grow_sequences(engine, engine->feeds, count));
+    engine->queue->exact = engine->exact;
     const hx_status status = run(&s);
+    engine->queue->exact = false;
     settle_sequences(&s, status);
     return status;
 }

@@ -40,8 +40,6 @@ typedef struct hx_backend {
     void (*close)(hx_queue *queue);
 
     hx_status (*matmul)(hx_queue *queue, const hx_matmul_args *args);
-    /* Optional. Gives false, having done nothing, to have the layer run as separate operations. */
-    bool (*try_moe)(hx_queue *queue, const hx_moe_args *args, hx_status *status);
     hx_status (*attention)(hx_queue *queue, const hx_attention_args *args);
     /* NULL on a GPU. Several threads are in it at once, so it leaves the queue unchanged. */
     hx_status (*attention_on_team)(hx_queue *queue, const hx_attention_args *args,
@@ -71,6 +69,10 @@ struct hx_queue {
 
     hx_arena workspace; /* nothing is ever taken from this one: an operation carves up a copy */
     size_t *measured;   /* set while operations only measure */
+
+    /* Has a GPU give each token the same bits in any batch, as the CPU always does. Attention then
+     * reads a window's keys from the multiple of 64 before it. */
+    bool exact;
 };
 
 /* Succeeds if an operation may now run in what it took from its copy of the workspace. While the

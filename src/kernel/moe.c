@@ -1,5 +1,4 @@
-/* The entry point of a whole mixture-of-experts layer. Unless the back end has a quicker way, it is
- * made of the other operations. */
+/* A whole mixture-of-experts layer, made of the other operations. */
 #include <inttypes.h>
 
 #include "kernel/check.h"
@@ -72,7 +71,7 @@ static hx_status settle_routing(const hx_moe_args *args, hx_route_args *route) {
     return args->router.rows != 0 ? hx_check_route_settings(route) : HX_OK;
 }
 
-/* ---- The layer as separate operations ------------------------------------------------------- */
+/* ---- Running -------------------------------------------------------------------------------- */
 
 typedef struct scratch {
     float *logits;
@@ -187,7 +186,7 @@ static hx_status claim_for_steps(hx_queue *queue, const hx_moe_args *args) {
     return status == HX_OK ? hx_queue_claim(queue, &needed) : status;
 }
 
-static hx_status run_separately(hx_queue *queue, const hx_moe_args *args) {
+static hx_status run_layer(hx_queue *queue, const hx_moe_args *args) {
     const hx_arena whole = queue->workspace;
     const scratch memory = lay_out(args, &queue->workspace);
     hx_status status = claim_for_steps(queue, args);
@@ -208,9 +207,5 @@ hx_status hx_moe(hx_queue *queue, const hx_moe_args *args) {
     HX_TRY(check_moe(queue, &own));
     HX_TRY(settle_routing(&own, &route));
     own.routing = &route;
-    hx_status status = HX_OK;
-    if (!queue->backend->try_moe || !queue->backend->try_moe(queue, &own, &status)) {
-        status = run_separately(queue, &own);
-    }
-    return hx_end_call(queue, status);
+    return hx_end_call(queue, run_layer(queue, &own));
 }

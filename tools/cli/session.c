@@ -33,6 +33,8 @@ void hx_session_parse(hx_session *session, const hx_call *call, const hx_option 
          .help = "force a tier of CPU kernels; `hexpert info` lists them"},
         {"--cuda-tier", .value = "NAME", .text = &session->cuda_tier,
          .help = "force a tier of CUDA kernels"},
+        {"--exact", .flag = &session->exact,
+         .help = "give a token the same bits in any batch; slower on CUDA"},
         {"--no-graphs", .flag = &session->no_graphs,
          .help = "launch CUDA kernels one by one, as profilers prefer"},
         {0},
@@ -85,6 +87,7 @@ hx_engine_args hx_session_engine_args(const hx_session *session, int64_t context
         .cache_type = CACHES[session->cache],
         .batch = session->batch,
         .no_graphs = session->no_graphs,
+        .exact = session->exact,
     };
 }
 

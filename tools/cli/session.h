@@ -16,6 +16,7 @@ typedef struct hx_session {
     const char *cpu_tier;
     const char *cuda_tier;
     bool no_graphs;
+    bool exact;
 
     hx_queue *queue;
     hx_queue_info processor;

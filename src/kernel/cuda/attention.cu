@@ -15,8 +15,9 @@ bool is_view_of_keys(const hx_attention_args &args) {
            args.value_size <= args.key_size;
 }
 
-Attention describe(const hx_attention_args &args) {
+Attention describe(const hx_attention_args &args, bool exact) {
     Attention job = {args};
+    job.exact = exact;
     job.group = Divisor::of(args.heads / args.kv_heads);
     job.kv_heads = Divisor::of(args.kv_heads);
     job.page_bits = args.page_table && args.page_size ? __builtin_ctzll(args.page_size) : 0;
@@ -39,6 +40,11 @@ void choose_splits(Attention &job, const AttentionKernel &kernel, const Gpu &gpu
     constexpr int MAX_SPLITS = 128;
     constexpr int FEW_KEYS = 256;
     const int64_t keys = most_keys_seen(job.args);
+    if (job.exact) {
+        job.splits =
+            Divisor::of(job.args.window ? 1 : hx_max(hx_ceil_div(keys, EXACT_SPLIT_KEYS), 1));
+        return;
+    }
     const int64_t room = kernel.residents * gpu.multiprocessors / hx_max(blocks, 1);
     const int64_t splits = hx_min(hx_min(room, hx_ceil_div(keys, kernel.keys)), MAX_SPLITS);
     int cluster = MOST_CLUSTER_SPLITS;
@@ -51,6 +57,9 @@ void choose_splits(Attention &job, const AttentionKernel &kernel, const Gpu &gpu
 }
 
 AttentionKernel choose_kernel(const Attention &job, const Gpu &gpu) {
+    if (job.exact) {
+        return general_attention(job);
+    }
     AttentionKernel kernel = decode_attention(job);
     if (!kernel.entry && gpu.hopper) {
         kernel = warpgroup_attention(job);
@@ -77,7 +86,7 @@ Merge merge_of(const Attention &job) {
 
 hx_status attention(hx_queue *queue, const hx_attention_args *args) {
     const Gpu &gpu = gpu_of(queue);
-    Attention job = describe(*args);
+    Attention job = describe(*args, queue->exact);
     const AttentionKernel kernel = choose_kernel(job, gpu);
     const int64_t rows = hx_min(args->max_queries, args->total_queries) * job.group.value;
     job.row_tiles = Divisor::of(hx_ceil_div(rows, kernel.rows));

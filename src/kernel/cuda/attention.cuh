@@ -19,6 +19,7 @@ struct Attention {
     bool plain_k; /* K can be copied as it is: aligned, and of the tensor cores' type */
     bool plain_v;
     bool plain_scores;   /* a score is just a product times a positive scale */
+    bool exact;          /* tiles and splits of keys lie at fixed positions */
     bool clustered;      /* the splits of a row form a cluster, and merge their own results */
     float *part_outputs; /* [splits, all queries, heads, value_size], if a merge follows */
     float *part_log_sum_exp;
@@ -45,8 +46,11 @@ constexpr int MOST_CLUSTER_SPLITS = 8;
 
 /* Up to this many rows for each KV head, warps do better to divide the keys than the rows. */
 inline bool has_few_rows(const Attention &job) {
-    return job.args.max_queries * job.group.value <= 48;
+    return job.exact || job.args.max_queries * job.group.value <= 48;
 }
+
+/* The keys of a split in an exact job. One with a window is not split. */
+constexpr int EXACT_SPLIT_KEYS = 1024;
 
 inline bool is_aligned(const hx_tensor &tensor, int bytes) {
     const uintptr_t placement = reinterpret_cast<uintptr_t>(tensor.data) | tensor.batch_stride |
@@ -117,18 +121,20 @@ struct ResultRow {
 
 /* Starts copying 4, 8 or 16 aligned bytes to shared memory. Unless `wanted`, they become zeros, and
  * the source is not read. */
-template <int BYTES>
+template <int BYTES, bool READ_ONCE = false>
 HX_DEVICE void copy_or_clear(void *target, const void *source, bool wanted) {
-#define HX_COPY(level)                                                                             \
+#define HX_COPY(level, hint, policy)                                                               \
     asm volatile("{ .reg .pred skip; setp.eq.s32 skip, %2, 0;"                                     \
-                 "cp.async." level                                                                 \
-                 ".shared.global [%0], [%1], %3, skip; }" ::"r"(shared_address(target)),           \
-                 "l"(source), "r"((int)wanted), "n"(BYTES)                                         \
+                 "cp.async." level ".shared.global" hint " [%0], [%1], %3, skip" policy            \
+                 "; }" ::"r"(shared_address(target)),                                              \
+                 "l"(source), "r"((int)wanted), "n"(BYTES), "l"(READ_ONCE ? read_once() : 0)       \
                  : "memory")
-    if constexpr (BYTES == 16) {
-        HX_COPY("cg");
+    if constexpr (BYTES < 16) {
+        HX_COPY("ca", "", "");
+    } else if constexpr (READ_ONCE) {
+        HX_COPY("cg", ".L2::cache_hint", ", %4");
     } else {
-        HX_COPY("ca");
+        HX_COPY("cg", "", "");
     }
 #undef HX_COPY
 }

@@ -63,7 +63,7 @@ struct DecodeTile {
     HX_DEVICE void fetch(const char *source, uint32_t token_stride, uint32_t seen) {
         if (seen) {
             visit_pieces(source, token_stride, seen, [](char *to, const char *from, bool wanted) {
-                copy_or_clear<PIECE_BYTES>(to, from, wanted);
+                copy_or_clear<PIECE_BYTES, true>(to, from, wanted);
             });
         }
         commit_copies();

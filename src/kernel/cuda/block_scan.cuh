@@ -24,7 +24,7 @@ HX_DEVICE Scanned<T> scan_warp(T value) {
 }
 
 /* All threads call this together; it is also a barrier. */
-template <int THREADS, typename T>
+template <typename T>
 HX_DEVICE Scanned<T> scan_block(T value) {
     __shared__ T warp_totals[WARP];
     const Scanned<T> own = scan_warp(value);
@@ -33,7 +33,7 @@ HX_DEVICE Scanned<T> scan_block(T value) {
         warp_totals[warp_id()] = own.total;
     }
     __syncthreads();
-    const Scanned<T> warps = scan_warp(lane_id() < THREADS / WARP ? warp_totals[lane_id()] : 0);
+    const Scanned<T> warps = scan_warp(lane_id() < blockDim.x / WARP ? warp_totals[lane_id()] : 0);
     return {__shfl_sync(ALL_LANES, warps.before, warp_id()) + own.before, warps.total};
 }
 

@@ -131,29 +131,19 @@ hx_status launch_untyped_in_clusters(const hx_queue *queue, const void *kernel, 
     const DeviceScope scope(gpu.index);
     HX_TRY(allow_shared_memory(gpu, kernel, grid.shared_bytes));
 
-    cudaLaunchAttribute attributes[3] = {};
-    unsigned count = 0;
-    const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue & {
-        attributes[count].id = id;
-        return attributes[count++].val;
-    };
-    if (gpu.hopper) {
-        add(cudaLaunchAttributeProgrammaticStreamSerialization)
-            .programmaticStreamSerializationAllowed = 1;
-    }
-    if (cluster_blocks > 1) {
-        add(cudaLaunchAttributeClusterDimension).clusterDim = {(unsigned)cluster_blocks, 1, 1};
-    }
-    if (grid.all_at_once ) {
-        add(cudaLaunchAttributeCooperative).cooperative = 1;
-    }
+    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                         {cudaLaunchAttributeClusterDimension}};
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].val.clusterDim = {(unsigned)cluster_blocks, 1, 1};
     const cudaLaunchConfig_t config = {
         .gridDim = dim3((unsigned)grid.blocks),
         .blockDim = dim3((unsigned)grid.threads),
         .dynamicSmemBytes = grid.shared_bytes,
         .stream = gpu.stream,
         .attrs = attributes,
-        .numAttrs = count,
+        .numAttrs = !gpu.hopper          ? 0U
+                    : cluster_blocks > 1 ? 2U
+                                         : 1U,
     };
     uint64_t *clock = gpu.clock;
     gpu.clock = nullptr;

@@ -6,7 +6,7 @@
 
 #include "kernel/backend.h"
 #include "kernel/cuda/divisor.cuh"
-#include "kernel/cuda/mailbox.cuh"
+
 #include "kernel/shapes.h"
 
 namespace hx {
@@ -21,7 +21,7 @@ struct Gpu {
     bool hopper;           /* the Hopper tier is in use */
     cudaStream_t stream;
     cudaStream_t own_stream;
-    Mailbox *mailbox;
+
     uint64_t *clock; /* for the next kernel to fill */
 };
 
@@ -64,7 +64,6 @@ struct Grid {
     int64_t blocks;
     int threads;
     size_t shared_bytes;
-    bool all_at_once; /* the blocks wait for each other, so none may start until all can */
 };
 
 hx_status launch_untyped(const hx_queue *queue, const void *kernel, const Grid &grid,
@@ -92,7 +91,7 @@ hx_status launch_in_clusters(const hx_queue *queue, void (*kernel)(Argument, uin
 extern const hx_device_functions device_functions;
 
 hx_status matmul(hx_queue *queue, const hx_matmul_args *args);
-bool try_moe(hx_queue *queue, const hx_moe_args *args, hx_status *status);
+
 hx_status route(hx_queue *queue, const hx_route_args *args);
 hx_status attention(hx_queue *queue, const hx_attention_args *args);
 hx_status attention_merge(hx_queue *queue, const hx_attention_merge_args *args);

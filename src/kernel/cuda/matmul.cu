@@ -10,7 +10,7 @@ namespace {
 bool suits_matvec(const hx_matmul_args &args) {
     constexpr int64_t CHEAP_BYTES = 32 << 20;
     const int64_t slots = args.tokens * args.top_k;
-    if (args.tokens == 1 || 2 * slots <= args.experts) {
+    if (args.tokens == 1 || (args.slot_weights ? 3 : 2) * slots <= args.experts) {
         return true;
     }
     int64_t expert_bytes = 0;
@@ -26,7 +26,7 @@ bool suits_matvec(const hx_matmul_args &args) {
 hx_status matmul(hx_queue *queue, const hx_matmul_args *args) {
     hx_status status = HX_OK;
     if (try_small_matmul(queue, *args, &status) ||
-        (suits_matvec(*args) && try_matvec(queue, *args, &status))) {
+        (!queue->exact && suits_matvec(*args) && try_matvec(queue, *args, &status))) {
         return status;
     }
     return matmul_by_tiles(queue, *args);

@@ -90,12 +90,15 @@ __global__ void __launch_bounds__(THREADS, 2)
 } // namespace
 
 bool try_small_matmul(hx_queue *queue, const hx_matmul_args &args, hx_status *status) {
-    constexpr int64_t MOST_COLUMNS = 16384;
+    constexpr int64_t MOST_ROWS = 4096, MOST_COLUMNS = 16384;
     const int64_t row_patches = hx_ceil_div(args.weights[0].rows, ROWS);
     const int64_t blocks = row_patches * hx_ceil_div(args.tokens, TOKENS);
-    if (args.expert_ids || hx_matmul_parts(&args) > 1 || args.weights[0].type != HX_F32 ||
-        !has_aligned_floats(args) || args.columns % 4 != 0 || args.columns > MOST_COLUMNS ||
-        args.tokens == 1 || blocks > 4 * gpu_of(queue).multiprocessors) {
+    const bool is_quickest = args.tokens > 1 && blocks <= 4 * gpu_of(queue).multiprocessors;
+    const bool fits = !args.expert_ids && hx_matmul_parts(&args) == 1 &&
+                      args.weights[0].type == HX_F32 && has_aligned_floats(args) &&
+                      args.columns % 4 == 0 && args.columns <= MOST_COLUMNS &&
+                      args.weights[0].rows <= MOST_ROWS;
+    if (!fits || !(is_quickest || queue->exact)) {
         return false;
     }
     *status = hx_queue_claim(queue, &queue->workspace);

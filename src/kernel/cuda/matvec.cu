@@ -124,7 +124,8 @@ struct Strip {
 
     HX_DEVICE void start_copy(const Matvec &job, char *shared, int expert) {
         const char *source = first_expert + expert * job.args.weights[part].expert_stride;
-        row_at += copier(job, shared).start(shared + buffer_at, source, bytes, last);
+        row_at += skew_of(source);
+        copier(job, shared).start(shared + buffer_at, {source, bytes, last != 0});
     }
 
     /* The dot product of the row that this lane shares. */
@@ -190,11 +191,7 @@ struct Eight {
             quads[1] = high;
         }
         if (job.groups_at) {
-            const QuantizedEight quantized(low, high);
-            if (wanted) {
-                quantized.store(*reinterpret_cast<InputGroup *>(shared + group_at),
-                                threadIdx.x % 4);
-            }
+            quantize_eight(*reinterpret_cast<InputGroup *>(shared + group_at), wanted, low, high);
         }
         return squares;
     }
@@ -232,9 +229,10 @@ HX_DEVICE float input_factor(const Matvec &job, const char *shared) {
     if (!job.args.input_norm.weight) {
         return 1;
     }
+    const Quad *quads = reinterpret_cast<const Quad *>(shared + job.squares_at);
+    const Quad sums = (quads[0] + quads[1]) + (quads[2] + quads[3]);
     static_assert(MAX_WARPS == 16);
-    const float squares = sum_sixteen(reinterpret_cast<const float *>(shared + job.squares_at));
-    return rsqrtf(squares * job.inverse_columns + job.args.input_norm.epsilon);
+    return rsqrtf(dot(sums, {1, 1, 1, 1}) * job.inverse_columns + job.args.input_norm.epsilon);
 }
 
 /* One output from the results of its sources, which have their slots' weights in them. */
@@ -301,7 +299,7 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
     float result = 0;
     if (used) {
         const float factor = input_factor(job, shared);
-        Strip::copier(job, shared).await(0);
+        Strip::copier(job, shared).await();
         result = (strip.multiply(job, shared) * factor + bias) * slot_weight;
     }
     float *results = reinterpret_cast<float *>(shared + job.results_at);
@@ -316,10 +314,16 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
 
 /* ---- Planning ------------------------------------------------------------------------------- */
 
+/* A lane takes about 256 weights, and fewer of the wide formats. */
 void choose_lanes(Matvec &job) {
+    constexpr int LANE_BYTES = 272;
     const int64_t widest = hx_max(job.row_bytes[0], hx_max(job.row_bytes[1], job.row_bytes[2]));
-    job.lane_bits = lane_bits_for(job.args.columns, widest);
-    job.strip_bytes = strip_buffer_bytes(job.lane_bits, widest);
+    const int64_t lanes =
+        hx_max(hx_ceil_div(job.args.columns, HX_MAX_BLOCK_VALUES), hx_ceil_div(widest, LANE_BYTES));
+    while (1 << job.lane_bits < hx_min(lanes, WARP)) {
+        job.lane_bits++;
+    }
+    job.strip_bytes = (int)hx_round_up(job.strip_rows() * widest + 15, 16);
 }
 
 /* The strips of each source in a block: so many that every multiprocessor gets the same number of
@@ -332,6 +336,17 @@ int64_t choose_strips(const Matvec &job, int multiprocessors) {
     const int64_t rounds = hx_ceil_div(each, most);
     return rounds > 4 ? hx_ceil_div(most, 2) : hx_ceil_div(each, rounds);
 }
+
+/* Hands out offsets in a block's shared memory. */
+struct SharedLayout {
+    int used = 0;
+
+    int take(int64_t bytes) {
+        const int at = used;
+        used += (int)hx_round_up(bytes, 16);
+        return at;
+    }
+};
 
 /* Gives the bytes of shared memory. */
 int lay_out_shared(Matvec &job) {

@@ -30,39 +30,21 @@ HX_DEVICE uint32_t round_to_bytes(const Quad &quad) {
                        0x5410);
 }
 
-/* A quarter of a group. */
-struct QuantizedEight {
-    uint2 codes;
-    float scale_or_sum; /* of its half: the scale in the first eight, the sum in the second */
+/* Quantizes a quarter of a group. Two lanes share a half; the whole warp calls this. */
+HX_DEVICE void quantize_eight(InputGroup &group, bool wanted, const Quad &low, const Quad &high) {
+    const int quarter = threadIdx.x % 4;
+    constexpr uint32_t ONES = 0x01010101U;
+    const float largest = max_lanes(fmaxf(largest_magnitude(low), largest_magnitude(high)), 2);
+    const float inverse = largest > 0x1p-120F ? __fdividef(127, largest) : 0;
+    const uint2 codes = {round_to_bytes(low * inverse), round_to_bytes(high * inverse)};
+    const int sum = sum_lanes(dot_bytes(ONES, codes.x, dot_bytes(ONES, codes.y, 0)), 2);
+    const float scale = largest * (1.0F / 127);
 
-    HX_DEVICE QuantizedEight(uint2 codes, float scale_or_sum)
-        : codes(codes), scale_or_sum(scale_or_sum) {}
-
-    /* Two lanes share a half; the whole warp calls this. */
-    HX_DEVICE QuantizedEight(const Quad &low, const Quad &high) {
-        constexpr uint32_t ONES = 0x01010101U;
-        const float largest = max_lanes(fmaxf(largest_magnitude(low), largest_magnitude(high)), 2);
-        const float inverse = largest > 0x1p-120F ? __fdividef(127, largest) : 0;
-        codes = {round_to_bytes(low * inverse), round_to_bytes(high * inverse)};
-        const int sum = sum_lanes(dot_bytes(ONES, codes.x, dot_bytes(ONES, codes.y, 0)), 2);
-        const float scale = largest * (1.0F / 127);
-        scale_or_sum = threadIdx.x & 1 ? scale * (float)sum : scale;
-    }
-
-    HX_DEVICE void store(InputGroup &group, int quarter) const {
+    if (wanted) {
         reinterpret_cast<uint2 *>(group.codes)[quarter] = codes;
-        reinterpret_cast<float *>(&group.scales)[quarter] = scale_or_sum;
+        reinterpret_cast<float *>(&group.scales)[quarter] =
+            quarter & 1 ? scale * (float)sum : scale;
     }
-
-    HX_DEVICE void store(char *row, int eighth) const {
-        store(*reinterpret_cast<InputGroup *>(row + input_group_offset(eighth >> 2)), eighth & 3);
-    }
-};
-
-/* Of a value from each of a block's warps. */
-HX_DEVICE float sum_sixteen(const float *values) {
-    const Quad *quads = reinterpret_cast<const Quad *>(values);
-    return dot((quads[0] + quads[1]) + (quads[2] + quads[3]), {1, 1, 1, 1});
 }
 
 template <typename Weights>
@@ -109,7 +91,7 @@ HX_DEVICE float dot_blocks(const char *weights, const char *input, int columns, 
 
 /* Gives 0 for a float type. */
 HX_DEVICE float dot_quantized(const char *weights, hx_type type, const char *input, int columns,
-                              int lane, int lanes, const uint32_t *books = CODEBOOKS.entries) {
+                              int lane, int lanes, const uint32_t *books) {
     float sum = 0;
     with_quantized_format(type, [&](auto format) {
         sum = dot_blocks<decltype(format)>(weights, input, columns, lane, lanes, books);

@@ -13,33 +13,17 @@ constexpr int HOPPER_TIER = 1;
 
 __global__ void probe_kernel() {}
 
-void free_gpu(Gpu *gpu) {
-    if (gpu->own_stream) {
-        cudaStreamDestroy(gpu->own_stream);
-    }
-    cudaFree(gpu->mailbox);
-    free(gpu);
-}
-
-hx_status equip(Gpu &gpu) {
-    HX_TRY(check(cudaStreamCreateWithFlags(&gpu.own_stream, cudaStreamNonBlocking),
-                 "creating a stream"));
-    gpu.stream = gpu.own_stream;
-    HX_TRY(check(cudaMalloc(&gpu.mailbox, sizeof(Mailbox)), "allocating a queue's memory"));
-    HX_TRY(check(cudaMemsetAsync(gpu.mailbox, 0, sizeof(Mailbox), gpu.stream), "clearing memory"));
-    return check(cudaStreamSynchronize(gpu.stream), "clearing memory");
-}
-
 void close_queue(hx_queue *queue) {
     const DeviceScope scope(gpu_of(queue).index);
-    free_gpu(&gpu_of(queue));
+    cudaStreamDestroy(gpu_of(queue).own_stream);
+    free(queue->state);
 }
 
 const hx_backend BACKEND = {
     .device = &device_functions,
     .close = close_queue,
     .matmul = matmul,
-    .try_moe = try_moe,
+
     .attention = attention,
     .attention_on_team = nullptr,
     .delta_net = delta_net,
@@ -120,17 +104,19 @@ hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args) {
     HX_TRY(choose_tier(args->tier, tiers, &tier));
 
     const DeviceScope scope(args->gpu_index);
+    cudaStream_t stream = nullptr;
+    HX_TRY(check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream"));
     Gpu *gpu = static_cast<Gpu *>(malloc(sizeof(Gpu)));
     if (!gpu) {
+        cudaStreamDestroy(stream);
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for a queue");
     }
-    *gpu = {args->gpu_index, properties.multiProcessorCount, (int)properties.sharedMemPerBlockOptin,
-            tier == HOPPER_TIER};
-    const hx_status status = equip(*gpu);
-    if (status != HX_OK) {
-        free_gpu(gpu);
-        return status;
-    }
+    *gpu = {args->gpu_index,
+            properties.multiProcessorCount,
+            (int)properties.sharedMemPerBlockOptin,
+            tier == HOPPER_TIER,
+            stream,
+            stream};
 
     queue->backend = &BACKEND;
     queue->state = gpu;

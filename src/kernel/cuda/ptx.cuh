@@ -73,12 +73,21 @@ HX_DEVICE void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/* Has a warp fetch a range into L2, which is coherent, so this is safe before await_inputs(). */
+/* The policy that has L2 give a line up first. Weights pass through once, and would otherwise push
+ * out the activations and the code. */
+HX_DEVICE uint64_t read_once() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+/* Has a warp fetch weights into L2, which is coherent, so this is safe before await_inputs(). */
 HX_DEVICE void prefetch_by_warp(const void *start, int bytes) {
 #if __CUDA_ARCH__ >= 900
     if (lane_id() == 0 && bytes >= 16) {
         const uintptr_t aligned = reinterpret_cast<uintptr_t>(start) & ~(uintptr_t)15;
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(aligned), "r"(bytes & ~15));
+        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(aligned),
+                     "r"(bytes & ~15), "l"(read_once()));
     }
 #else
     (void)start, (void)bytes; /* without an early start, there is no time to gain */
@@ -99,7 +108,14 @@ HX_DEVICE void copy_async(void *target, const void *source, int bytes = 16) {
                  : "memory");
 }
 
-/* The same at the very end of a buffer, where only the first `bytes` exist. */
+/* The word becomes 0 unless it is `wanted`. */
+HX_DEVICE void copy_word_async(void *target, const void *source, bool wanted) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(target)),
+                 "l"(source), "r"(4 * wanted)
+                 : "memory");
+}
+
+/* copy_async() at the very end of a buffer, where only the first `bytes` exist. */
 HX_DEVICE void copy_last_bytes(void *target, const void *source, int bytes) {
 #pragma unroll 1
     for (int i = 0; i < 16; i++) {

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int WARPS = 4;
 
-__global__ void __launch_bounds__(WARPS *WARP)
+__global__ void __launch_bounds__(WARPS *WARP, 4)
     route_kernel(const __grid_constant__ hx_route_args args, uint64_t *clock) {
     extern __shared__ float keys[];
     const int64_t token = blockIdx.x * WARPS + warp_id();

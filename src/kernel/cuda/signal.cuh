@@ -55,19 +55,26 @@ struct Signal {
                      : "memory");
     }
 
-    /* Arrives for a copy that the copy engine makes, of a multiple of 16 aligned bytes. */
+    /* Arrives for a copy that the copy engine makes, of a multiple of 16 aligned bytes of weights.
+     */
     HX_DEVICE void arrive_with_copy(void *target, const void *source, int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
-                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], "
-                     "[%2], %3, [%0];" ::"r"(shared_address(this)),
-                     "r"(shared_address(target)), "l"(source), "r"(bytes)
+                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     ".L2::cache_hint [%1], [%2], %3, [%0], %4;" ::"r"(shared_address(this)),
+                     "r"(shared_address(target)), "l"(source), "r"(bytes), "l"(read_once())
                      : "memory");
     }
 
     /* Waits for the end of a round, counted from 0. Round -1 is over from the start. */
     HX_DEVICE void await(int round) {
         asm volatile("{ .reg .pred over; again:"
+
+#if __CUDA_ARCH__ >= 900
                      "mbarrier.try_wait.parity.shared.b64 over, [%0], %1;"
+#else
+                     "mbarrier.test_wait.parity.shared.b64 over, [%0], %1;"
+#endif
+
                      "@!over bra again; }" ::"r"(shared_address(this)),
                      "r"(round & 1)
                      : "memory");

@@ -1,41 +1,52 @@
-/* A strip: the few whole rows of weights that one warp copies to shared memory and multiplies by a
- * vector. */
+/* Copying a strip of weights, which may start and end anywhere, to shared memory. */
 #ifndef HX_KERNEL_CUDA_STRIP_CUH
 #define HX_KERNEL_CUDA_STRIP_CUH
 
-#include "format/format.h"
 #include "kernel/cuda/signal.cuh"
 
 namespace hx {
 
-/* 2^this lanes share a row. Each takes about 256 weights, and fewer of the wide formats. */
-inline int lane_bits_for(int64_t columns, int64_t row_bytes) {
-    constexpr int LANE_BYTES = 272;
-    const int64_t lanes =
-        hx_max(hx_ceil_div(columns, HX_MAX_BLOCK_VALUES), hx_ceil_div(row_bytes, LANE_BYTES));
-    int bits = 0;
-    while (1 << bits < hx_min(lanes, WARP)) {
-        bits++;
+/* A copy keeps its bytes' offset from a multiple of 16. */
+HX_DEVICE int skew_of(const char *source) {
+    return (int)(reinterpret_cast<uintptr_t>(source) & 15);
+}
+
+/* The aligned chunks that hold some bytes. Where those are the `last` of their matrix, the final
+ * chunk may not be read whole, and is the rest. */
+struct Span {
+    const char *start;
+    int whole_bytes, rest_bytes;
+
+    HX_DEVICE Span(const char *source, int bytes, bool last)
+        : start(source - skew_of(source)),
+          whole_bytes((skew_of(source) + bytes + (last ? 0 : 15)) & ~15),
+          rest_bytes(bytes > 0 ? skew_of(source) + bytes - whole_bytes : 0) {}
+
+    HX_DEVICE void copy_rest(char *target) const {
+        if (rest_bytes > 0) {
+            copy_last_bytes(target + whole_bytes, start + whole_bytes, rest_bytes);
+        }
     }
-    return bits;
-}
 
-inline int strip_buffer_bytes(int lane_bits, int64_t row_bytes) {
-    return (int)hx_round_up((WARP >> lane_bits) * row_bytes + 15, 16);
-}
+    /* One thread has Hopper's copy engine make the copy, and arrives at the signal. */
+    HX_DEVICE void copy_in_bulk(char *target, Signal &signal) const {
+        copy_rest(target);
+        signal.arrive_with_copy(target, start, whole_bytes);
+    }
 
-/* Hands out offsets in a block's shared memory. */
-struct SharedLayout {
-    int used = 0;
-
-    int take(int64_t bytes) {
-        const int at = used;
-        used += (int)hx_round_up(bytes, 16);
-        return at;
+    /* Or each of `threads` starts copying its share. */
+    HX_DEVICE void copy_together(char *target, int thread, int threads) const {
+#pragma unroll 2
+        for (int offset = 16 * thread; offset < whole_bytes; offset += 16 * threads) {
+            copy_async(target + offset, start + offset);
+        }
+        if (thread == 0) {
+            copy_rest(target);
+        }
     }
 };
 
-/* A warp's copies, one at a time. */
+/* A warp's one copy. */
 struct StripCopier {
     Signal *signal;
     bool bulk; /* Hopper's copy engine makes them */
@@ -49,35 +60,22 @@ struct StripCopier {
 #endif
     }
 
-    /* The bytes keep their offset from a multiple of 16, which is the result. A few that follow
-     * them may come too, unless they are the `last` of their matrix. */
-    HX_DEVICE int start(char *target, const char *source, int bytes, bool last) const {
-        const int skew = (int)(reinterpret_cast<uintptr_t>(source) & 15);
-        const int end = (skew + bytes + (last ? 0 : 15)) & ~15;
-        source -= skew;
-        if (end < skew + bytes && lane_id() == 0) {
-            copy_last_bytes(target + end, source + end, skew + bytes - end);
-        }
+    HX_DEVICE void start(char *target, const Span &span) const {
 #if __CUDA_ARCH__ >= 900
         if (bulk) {
             if (lane_id() == 0) {
-                signal->arrive_with_copy(target, source, end);
+                span.copy_in_bulk(target, *signal);
             }
-            return skew;
+            return;
         }
 #endif
-#pragma unroll 4
-        for (int offset = 16 * lane_id(); offset < end; offset += 16 * WARP) {
-            copy_async(target + offset, source + offset);
-        }
-        return skew;
+        span.copy_together(target, lane_id(), WARP);
     }
 
-    /* `round` counts the warp's earlier copies. */
-    HX_DEVICE void await([[maybe_unused]] int round) const {
+    HX_DEVICE void await() const {
 #if __CUDA_ARCH__ >= 900
         if (bulk) {
-            return signal->await(round);
+            return signal->await(0);
         }
 #endif
         await_copies();

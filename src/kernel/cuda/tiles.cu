@@ -1,5 +1,6 @@
 /* Matmul for many slots: the plan, and the kernel that comes after the tiles. */
 #include "kernel/cuda/tiles.cuh"
+#include "kernel/cuda/unpack.cuh"
 
 namespace hx {
 namespace {
@@ -111,16 +112,25 @@ bool uses_tensor_cores(const hx_matmul_args &args) {
            suits_tensor_cores(args, 2);
 }
 
+/* Those formats are left out of the thinnest kernel, whose registers they would overflow. */
+bool uses_codebooks(const hx_matmul_args &args) {
+    bool uses = false;
+    for (int part = 0; part < hx_matmul_parts(&args); part++) {
+        uses |= codebook_of(args.weights[part].type).end > 0;
+    }
+    return uses;
+}
+
 /* Splits the columns when there are too few tiles to fill the card. */
-int choose_splits(const Tiled &job, const Gpu &gpu) {
+int choose_splits(const Tiled &job, const Gpu &gpu, bool exact) {
     const int multiprocessors = gpu.multiprocessors;
     const hx_matmul_args &args = job.args;
     const int64_t tiles = hx_ceil_div(job.product_width, TILE_ROWS) * job.most_tiles;
     if (!uses_tensor_cores(args)) {
-        const int64_t wanted = 2 * multiprocessors / (tiles * float_pieces(job));
+        const int64_t wanted = exact ? 4 : 2 * multiprocessors / (tiles * float_pieces(job));
         return (int)hx_max(1, hx_min(hx_min(wanted, 32), args.columns / 64));
     }
-    if (job.tile_slots == THIN_TILE) {
+    if (job.tile_slots <= THIN_TILE) {
         return fewest_thin_splits(job, gpu);
     }
     const int64_t wanted = (job.tile_slots == WIDE_TILE ? 2 : 3) * multiprocessors / tiles;
@@ -135,7 +145,11 @@ int choose_tile_slots(const Tiled &job, const Gpu &gpu) {
     const int64_t thin = args.expert_ids                    ? THIN_TILE * 3 / 4
                          : small && uses_tensor_cores(args) ? 3 * THIN_TILE
                                                             : THIN_TILE;
-    return job.slots <= thin * args.experts          ? THIN_TILE
+    const int64_t thinnest = uses_codebooks(args) ? 0
+                             : args.expert_ids    ? THIN_TILE / 4
+                                                  : THIN_TILE / 2;
+    return job.slots <= thinnest * args.experts      ? THIN_TILE / 2
+           : job.slots <= thin * args.experts        ? THIN_TILE
            : job.slots <= NARROW_TILE * args.experts ? NARROW_TILE
                                                      : WIDE_TILE;
 }
@@ -148,7 +162,7 @@ bool writes_whole_quads(const hx_matmul_args &args) {
     return args.output.type == HX_F32 && placement % 16 == 0;
 }
 
-Tiled plan(const hx_matmul_args &args, const Gpu &gpu, hx_arena *arena) {
+Tiled plan(const hx_matmul_args &args, const Gpu &gpu, bool exact, hx_arena *arena) {
     Tiled job = {args};
     job.slots = (int)(args.tokens * args.top_k);
     job.slots_per_input = Divisor::of(args.input_per_slot ? 1 : args.top_k);
@@ -156,21 +170,21 @@ Tiled plan(const hx_matmul_args &args, const Gpu &gpu, hx_arena *arena) {
         job.product_width += (int)args.weights[part].rows;
         job.row_bytes[part] = (int)hx_type_bytes(args.weights[part].type, args.columns);
     }
-    job.tile_slots = choose_tile_slots(job, gpu);
+    job.tile_slots = exact ? THIN_TILE : choose_tile_slots(job, gpu);
     job.most_tiles = (int)hx_ceil_div(job.slots, job.tile_slots);
     if (args.expert_ids) {
         job.most_tiles = (int)hx_min(job.slots, job.most_tiles + args.experts);
-        job.order = HX_ARENA_ARRAY(arena, int, job.slots);
+        job.order = HX_ARENA_ARRAY(arena, int, (int64_t)job.most_tiles *job.tile_slots);
         job.tiles = HX_ARENA_ARRAY(arena, SlotTile, job.most_tiles);
         job.counters =
             HX_ARENA_ARRAY(arena, int, args.experts < SHARED_COUNTERS ? 0 : args.experts + 1);
     }
-    const int depth = job.tile_slots == THIN_TILE ? SLICE : TILE_DEPTH;
+    const int depth = job.tile_slots <= THIN_TILE ? SLICE : TILE_DEPTH;
     job.padded_columns = uses_tensor_cores(args) ? (int)hx_round_up(args.columns, depth) : 0;
     job.halves = HX_ARENA_ARRAY(arena, __half, (int64_t)input_rows(job) * job.padded_columns);
     job.factors = HX_ARENA_ARRAY(arena, float, input_rows(job));
     job.float_factors = HX_ARENA_ARRAY(arena, float, input_rows(job));
-    const int splits = choose_splits(job, gpu);
+    const int splits = choose_splits(job, gpu, exact);
     job.splits = Divisor::of(splits);
     job.plain = writes_whole_quads(args);
 
@@ -189,7 +203,7 @@ bool share_a_launch(const Tiled &job, int part, int other) {
     const hx_matmul_args &args = job.args;
     return part < hx_matmul_parts(&args) &&
            (args.weights[part].type == args.weights[other].type ||
-            (job.tile_slots == THIN_TILE && suits_tensor_cores(args, part) &&
+            (job.tile_slots <= THIN_TILE && suits_tensor_cores(args, part) &&
              suits_tensor_cores(args, other)));
 }
 
@@ -197,7 +211,7 @@ bool share_a_launch(const Tiled &job, int part, int other) {
 hx_status multiply_parts_like(hx_queue *queue, Tiled job, int first) {
     const hx_matmul_args &args = job.args;
     const Gpu &gpu = gpu_of(queue);
-    const bool thin = job.tile_slots == THIN_TILE && suits_tensor_cores(args, first);
+    const bool thin = job.tile_slots <= THIN_TILE && suits_tensor_cores(args, first);
     job.tile_rows = (thin ? thin_tile_rows(job, gpu) : TILE_ROWS) / (job.fused_gate ? 2 : 1);
     int row_tiles = 0;
     for (int part = 0; part < HX_MATMUL_MAX_PARTS; part++) {
@@ -222,7 +236,7 @@ hx_status multiply_parts_like(hx_queue *queue, Tiled job, int first) {
 
 hx_status matmul_by_tiles(hx_queue *queue, const hx_matmul_args &args) {
     hx_arena arena = queue->workspace;
-    const Tiled job = plan(args, gpu_of(queue), &arena);
+    const Tiled job = plan(args, gpu_of(queue), queue->exact, &arena);
     HX_TRY(hx_queue_claim(queue, &arena));
     HX_TRY(prepare_tiles(queue, job));
     for (int part = 0; part < hx_matmul_parts(&args); part++) {

@@ -15,10 +15,9 @@ constexpr int NARROW_TILE = 64;
 constexpr int WIDE_TILE = 128;
 constexpr int FLOAT_TILE = 32; /* the piece of a tile that one block of the float kernel takes */
 
-/* Some slots of one expert: `count` entries of the grouped order, from `first`. */
-struct alignas(16) SlotTile {
+/* Some slots of one expert. */
+struct alignas(8) SlotTile {
     int expert;
-    int first;
     int count;
 };
 
@@ -29,7 +28,7 @@ struct Tiled {
     int most_tiles;
 
     /* The grouping; NULL for a dense matmul. Tiles past the last have no slots. */
-    int *order;
+    int *order; /* [most_tiles, tile_slots] */
     SlotTile *tiles;
     int *counters; /* for more experts than shared memory holds */
 
@@ -94,20 +93,27 @@ constexpr int SHARED_COUNTERS = 4096;
 /* What one block multiplies. */
 struct Tile {
     SlotTile slots;
+    int number; /* of the slots' tile */
+    int first;  /* of its places in the order */
     int split;
     int part;
     int first_row;
 
     /* Row tiles vary fastest, so that the blocks that run together share their input in L2. */
-    HX_DEVICE Tile(const Tiled &job, int number) {
+    HX_DEVICE Tile(const Tiled &job, int block) : number(block) {
         const int row_tile = job.row_tiles.split_off(number);
         split = job.splits.split_off(number);
-
-        const int first = number * job.tile_slots;
-        slots = job.tiles ? job.tiles[number]
-                          : SlotTile{0, first, min(job.tile_slots, job.slots - first)};
+        first = number * job.tile_slots;
+        slots = {0, min(job.tile_slots, job.slots - first)};
         part = (row_tile >= job.end_tile[0]) + (row_tile >= job.end_tile[1]);
         first_row = (row_tile - (part ? job.end_tile[part - 1] : 0)) * job.tile_rows;
+    }
+
+    /* After the wait, if the slots are grouped. */
+    HX_DEVICE void find_slots(const Tiled &job) {
+        if (job.tiles) {
+            slots = job.tiles[number];
+        }
     }
 
     /* Unused slots have tiles too, which multiply nothing and write zeros. */
@@ -121,7 +127,7 @@ struct Tile {
     }
 
     HX_DEVICE int slot(const Tiled &job, int index) const {
-        return job.order ? job.order[slots.first + index] : slots.first + index;
+        return job.order ? job.order[first + index] : first + index;
     }
 
     /* Row `row` of a half. Rows past the matrix repeat its last, and are never written. */

@@ -105,7 +105,8 @@ __global__ void __launch_bounds__(THREADS)
     static_assert(sizeof staged >= SLOTS * SUMS_STRIDE * sizeof(float));
     await_inputs(job, clock);
     const int pieces = float_pieces(job);
-    const Tile tile(job, blockIdx.x / pieces);
+    Tile tile(job, blockIdx.x / pieces);
+    tile.find_slots(job);
     const int first = blockIdx.x % pieces * SLOTS;
     const int count = min(tile.slots.count - first, SLOTS);
     if (count <= 0) {

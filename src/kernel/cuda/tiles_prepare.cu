@@ -6,71 +6,80 @@
 namespace hx {
 namespace {
 
-constexpr int WARPS = 16;
-constexpr int THREADS = WARPS * WARP;
+constexpr int MOST_WARPS = 16;
 
 /* ---- Grouping ------------------------------------------------------------------------------- */
 
 /* Turns each expert's count into where its slots start, and lists its tiles. */
 HX_DEVICE void list_tiles(const Tiled &job, int *counters, int groups) {
-    int slots_before = 0;
     int tiles_before = 0;
-    for (int start = 0; start < groups; start += THREADS) {
+#pragma unroll 1
+    for (int start = 0; start < groups; start += (int)blockDim.x) {
         const int expert = start + threadIdx.x;
         const int count = expert < groups ? counters[expert] : 0;
-        const int tile_count = (count + job.tile_slots - 1) / job.tile_slots;
-        const Scanned<int> slots = scan_block<THREADS>(count);
-        const Scanned<int> tiles = scan_block<THREADS>(tile_count);
-        const int first = slots_before + slots.before;
+        const int tile_count = (count + job.tile_slots - 1) >> (__ffs(job.tile_slots) - 1);
+        const Scanned<int> tiles = scan_block(tile_count);
+        const int first = tiles_before + tiles.before;
         if (expert < groups) {
-            counters[expert] = first;
+            counters[expert] = first * job.tile_slots;
         }
+#pragma unroll 1
         for (int i = 0; i < tile_count; i++) {
-            const int done = i * job.tile_slots;
-            job.tiles[tiles_before + tiles.before + i] = {expert, first + done,
-                                                          min(job.tile_slots, count - done)};
+            job.tiles[first + i] = {expert, min(job.tile_slots, count - i * job.tile_slots)};
         }
-        slots_before += slots.total;
         tiles_before += tiles.total;
     }
-    for (int i = tiles_before + threadIdx.x; i < job.most_tiles; i += THREADS) {
+#pragma unroll 1
+    for (int i = tiles_before + threadIdx.x; i < job.most_tiles; i += (int)blockDim.x) {
         job.tiles[i] = {};
     }
 }
 
-/* Calls visit(slot, expert) for this thread's slots, reading several ids at a time. */
-template <typename Visit>
-HX_DEVICE void for_each_slot(const Tiled &job, Visit visit) {
-    constexpr int AHEAD = 8;
-    for (int start = threadIdx.x; start < job.slots; start += AHEAD * THREADS) {
-        int experts[AHEAD];
+/* A thread's next few slots, whose ids it reads together. */
+struct SlotBatch {
+    static constexpr int SIZE = 8;
+    int first;
+    int experts[SIZE];
+
+    HX_DEVICE SlotBatch(const Tiled &job, int first) : first(first) {
 #pragma unroll
-        for (int i = 0; i < AHEAD; i++) {
-            experts[i] = expert_of(job.args, min(start + i * THREADS, job.slots - 1));
-        }
-#pragma unroll
-        for (int i = 0; i < AHEAD; i++) {
-            if (start + i * THREADS < job.slots) {
-                visit(start + i * THREADS, experts[i]);
-            }
+        for (int i = 0; i < SIZE; i++) {
+            experts[i] = expert_of(job.args, min(first + i * (int)blockDim.x, job.slots - 1));
         }
     }
-}
+
+    /* Calls visit(slot, expert). */
+    template <typename Visit>
+    HX_DEVICE void for_each(const Tiled &job, Visit visit) const {
+#pragma unroll
+        for (int i = 0; i < SIZE && first + i * (int)blockDim.x < job.slots; i++) {
+            visit(first + i * blockDim.x, experts[i]);
+        }
+    }
+};
 
 /* A counting sort. The order within an expert varies from run to run, but no result depends on
  * where in a tile its slot stands. */
 HX_DEVICE void sort_slots(const Tiled &job, int *counters) {
+    const SlotBatch held(job, threadIdx.x); /* all that a thread has, in most batches */
+    const auto for_each_slot = [&](auto visit) {
+        const int step = SlotBatch::SIZE * blockDim.x;
+        held.for_each(job, visit);
+        for (int first = held.first + step; first < job.slots; first += step) {
+            SlotBatch(job, first).for_each(job, visit);
+        }
+    };
     const int groups = (int)job.args.experts + 1; /* the last holds the unused slots */
-    for (int expert = threadIdx.x; expert < groups; expert += THREADS) {
+#pragma unroll 1
+    for (int expert = threadIdx.x; expert < groups; expert += (int)blockDim.x) {
         counters[expert] = 0;
     }
     __syncthreads();
-    for_each_slot(job, [&](int, int expert) { atomicAdd(&counters[expert], 1); });
+    for_each_slot([&](int, int expert) { atomicAdd(&counters[expert], 1); });
     __syncthreads();
     list_tiles(job, counters, groups);
     __syncthreads();
-    for_each_slot(job,
-                  [&](int slot, int expert) { job.order[atomicAdd(&counters[expert], 1)] = slot; });
+    for_each_slot([&](int slot, int expert) { job.order[atomicAdd(&counters[expert], 1)] = slot; });
 }
 
 /* ---- The input ------------------------------------------------------------------------------ */
@@ -150,10 +159,10 @@ __host__ __device__ int crew_bits(const Tiled &job) {
 /* Only rows too long for the block are read twice. */
 template <bool THIN>
 HX_DEVICE void narrow_rows(const Tiled &job, int block) {
-    __shared__ float2 warp_totals[WARPS];
+    __shared__ float2 warp_totals[MOST_WARPS];
     const hx_matmul_args &args = job.args;
     const int bits = crew_bits(job);
-    const int row = (block * WARPS + warp_id()) >> bits;
+    const int row = (block * (int)(blockDim.x / WARP) + warp_id()) >> bits;
     const char *input = hx_matrix_row(&args.input, row);
     const int columns = max(job.padded_columns, ((int)args.columns + TILE_DEPTH - 1) & -TILE_DEPTH);
     const int end = row < input_rows(job) ? columns / 16 : 0;
@@ -186,7 +195,7 @@ HX_DEVICE void narrow_rows(const Tiled &job, int block) {
 }
 
 template <bool THIN>
-__global__ void __launch_bounds__(THREADS, 2)
+__global__ void __launch_bounds__(MOST_WARPS *WARP, 2)
     prepare_kernel(const __grid_constant__ Tiled job, uint64_t *clock) {
     __shared__ int counters[SHARED_COUNTERS];
     const int block = (int)blockIdx.x - (job.order != nullptr);
@@ -203,10 +212,13 @@ __global__ void __launch_bounds__(THREADS, 2)
 } // namespace
 
 hx_status prepare_tiles(hx_queue *queue, const Tiled &job) {
+    /* Smaller blocks finish sooner, until there is much to group. */
+    const int warps =
+        job.slots > 2048 ? MOST_WARPS : (int)hx_max(1 << crew_bits(job), job.order ? 8 : 4);
     const int64_t blocks =
-        hx_ceil_div(input_rows(job), WARPS >> crew_bits(job)) + (job.order != nullptr);
-    return launch(queue, job.tile_slots == THIN_TILE ? prepare_kernel<true> : prepare_kernel<false>,
-                  {blocks, THREADS}, job);
+        hx_ceil_div(input_rows(job), warps >> crew_bits(job)) + (job.order != nullptr);
+    return launch(queue, job.tile_slots <= THIN_TILE ? prepare_kernel<true> : prepare_kernel<false>,
+                  {blocks, warps * WARP}, job);
 }
 
 } // namespace hx

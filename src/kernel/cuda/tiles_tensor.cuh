@@ -217,8 +217,9 @@ __global__ void __launch_bounds__(THREADS, SLOTS == WIDE_TILE ? 2 : 3)
     static_assert(OPERAND_BYTES<F, SLOTS> >=
                   SLOTS * (SUMS_STRIDE * sizeof(float) + sizeof(SlotInfo)));
     auto &input = *reinterpret_cast<TileInput<SLOTS> *>(shared + OPERAND_BYTES<F, SLOTS>);
+    Tile tile(job, blockIdx.x);
     await_inputs(job, clock);
-    const Tile tile(job, blockIdx.x);
+    tile.find_slots(job);
     const int count = tile.slots.count;
     if (count == 0) {
         return;

@@ -1,122 +1,186 @@
-/* Thin tiles, of up to 16 slots, whose speed is that of the memory.
+/* Thin tiles, of up to 16 slots, whose speed should be that of the memory.
  *
- * A block works through its rows in strips of 16, which it copies whole and so in long runs. Each
- * warp has one slice of the columns, and keeps that slice of the input in registers from first to
- * last. It unpacks its weights to F16 as the tensor cores' A operand, and the warps' sums meet in
- * shared memory. */
+ * Each warp has one slice of the columns, and keeps that slice of the input in registers from first
+ * to last. It works through the tile's rows in strips of 16, unpacking weights to F16 as the tensor
+ * cores' A operand. The warps meet only at the end, to add their sums. Any instruction that the
+ * loop spends on something else shows in the time, so each format has its own. */
 #include "kernel/cuda/lane_weights.cuh"
+#include "kernel/cuda/strip.cuh"
 #include "kernel/cuda/tiles.cuh"
 
 namespace hx {
 namespace {
 
-constexpr int MOST_WARPS = 16; /* of a block, and as many as a multiprocessor has registers for */
+constexpr int MOST_WARPS = 16;
 constexpr int STRIP_ROWS = 16;
-constexpr int OCTETS = THIN_TILE / 8; /* the tensor cores take slots eight at a time */
+
+/* The tensor cores take slots eight at a time, and each such octet takes registers. */
+__host__ __device__ constexpr int resident_warps(int octets) {
+    return octets == 1 ? 24 : 16;
+}
+
 constexpr int LANE_GROUPS = SLICE / GROUP / 4;
+
+constexpr int STAGES = 2; /* strips that shared memory holds at once */
+
+/* How a part's strips lie in shared memory: as pieces, each of which is one copy and keeps its
+ * offset from a multiple of 16. A piece is eight whole rows, or else one row or a split of it. */
+struct Pieces {
+    int row_bits;
+    int stride;
+    int slice_bytes;
+};
 
 struct Thin {
     Tiled tiled;
-    int slice_bytes[HX_MATMUL_MAX_PARTS];
+    Pieces pieces[HX_MATMUL_MAX_PARTS];
     int warps;
-    Divisor row_threads; /* that copy one row */
+    int strips; /* of a whole tile */
+    int octets;
+    int stage_bytes;
+    bool bulk;
     bool prefetches;
-    int row_stride; /* in shared memory: an odd number of chunks, to spread rows over the banks */
-    int stages;     /* strips that shared memory holds */
 };
 
-/* Shared memory has these, then two sets of each warp's partial sums, and then the strips. */
-struct Results {
-    float table[THIN_TILE][SUMS_STRIDE];
+/* Shared memory has these, then each warp's sums for each strip, and then the stages, which the
+ * table of sums replaces at the end. */
+struct alignas(16) Notes {
     SlotInfo info[THIN_TILE];
+    Signal filled[STAGES];
+    Signal emptied[STAGES];
+    unsigned readers[STAGES];
+
+    /* For each half of a strip, the first one's first byte. */
+    const char *sources[2];
+    int rows_left[2]; /* from there to the matrix's end */
+    int row_bytes;
+    int split_bytes;
 };
 
-struct alignas(16) Partial {
-    float sums[OCTETS][WARP][4];
+/* Of one strip and one octet. */
+struct Partial {
+    float4 sums[WARP];
 };
+
+constexpr int TABLE_BYTES = THIN_TILE * SUMS_STRIDE * sizeof(float);
+
+extern __shared__ Notes shared[];
+
+HX_DEVICE Partial *partials_of(const Thin &thin, int warp) {
+    return reinterpret_cast<Partial *>(shared + 1) + warp * thin.strips * thin.octets;
+}
+
+HX_DEVICE char *stage_of(const Thin &thin, int stage) {
+    return reinterpret_cast<char *>(partials_of(thin, thin.warps)) + stage * thin.stage_bytes;
+}
 
 /* A strip is two halves of eight rows: neighbours, or the same rows of gate and up. */
 HX_DEVICE int strip_step(const Tiled &job) {
     return job.fused_gate ? STRIP_ROWS / 2 : STRIP_ROWS;
 }
 
-/* One of the 16 rows, through all the strips of a tile. Past the matrix it repeats the last. */
-struct StripRow {
-    const char *matrix; /* at this split's first column */
-    int first, last, row_bytes;
+/* ---- Copying -------------------------------------------------------------------------------- */
 
-    HX_DEVICE StripRow(const Thin &thin, const Tile &tile, int first_slice, int row) {
-        const Tiled &job = thin.tiled;
-        const hx_weights &weights = job.args.weights[job.fused_gate ? row / 8 : tile.part];
-        matrix =
-            expert_weights(weights, tile.slots.expert) + first_slice * thin.slice_bytes[tile.part];
-        first = tile.first_row + (job.fused_gate ? row % 8 : row);
-        last = (int)weights.rows - 1;
-        row_bytes = job.row_bytes[tile.part];
-    }
+/* Rows past the matrix are left as they are: they spoil only their own sums, which are never
+ * written. */
+HX_DEVICE Span span_of_piece(const Pieces &pieces, int index, int rows_on) {
+    const int row = index << pieces.row_bits, half = row / 8;
+    rows_on += row % 8;
+    const int rows_left = shared->rows_left[half] - rows_on;
+    const int rows = min(rows_left, 1 << pieces.row_bits);
+    return {shared->sources[half] + (int64_t)rows_on * shared->row_bytes,
+            max(rows, 0) * shared->split_bytes, rows >= rows_left};
+}
 
-    HX_DEVICE const char *source(int rows_on) const {
-        return matrix + (int64_t)min(first + rows_on, last) * row_bytes;
-    }
-
-    /* A copy keeps its offset from a multiple of 16. */
-    HX_DEVICE int skew(int rows_on) const {
-        return (int)(reinterpret_cast<uintptr_t>(source(rows_on)) & 15);
-    }
-};
-
-/* Each thread copies every so many chunks of one row. */
-class StripLoader {
-    int index;
-    StripRow row;
-    int bytes;
-    int own_offset;
-
-  public:
-    HX_DEVICE StripLoader(const Thin &thin, const Tile &tile, int first_slice, int slices)
-        : index(thin.row_threads.divide(threadIdx.x)), row(thin, tile, first_slice, index),
-          bytes(min(slices * thin.slice_bytes[tile.part],
-                    row.row_bytes - first_slice * thin.slice_bytes[tile.part])),
-          own_offset(16 * (threadIdx.x - index * thin.row_threads.value)) {}
-
-    HX_DEVICE void start_copy(const Thin &thin, int rows_on, char *strip) const {
-        const int skew = row.skew(rows_on);
-        const char *source = row.source(rows_on) - skew;
-        const int end = (skew + bytes + (row.first + rows_on < row.last ? 15 : 0)) & ~15;
-        char *target = strip + index * thin.row_stride;
-#pragma unroll 1
-        for (int offset = own_offset; offset < end; offset += (int)blockDim.x) {
-            copy_async(target + offset, source + offset);
+/* Either one warp has the copy engine copy a strip, or all of the `slices` warps copy it. */
+HX_DEVICE void start_copy(const Thin &thin, int part, int slices, int rows_on, int stage) {
+    const Pieces &pieces = thin.pieces[part];
+#if __CUDA_ARCH__ >= 900
+    if (thin.bulk) {
+        if (lane_id() < STRIP_ROWS >> pieces.row_bits) {
+            span_of_piece(pieces, lane_id(), rows_on)
+                .copy_in_bulk(stage_of(thin, stage) + lane_id() * pieces.stride,
+                              shared->filled[stage]);
         }
-        if (end < skew + bytes && own_offset == 0) {
-            copy_last_bytes(target + end, source + end, skew + bytes - end);
+        return;
+    }
+#endif
+    const unsigned crew = slices * WARP / STRIP_ROWS << pieces.row_bits, piece = threadIdx.x / crew;
+    span_of_piece(pieces, piece, rows_on)
+        .copy_together(stage_of(thin, stage) + piece * pieces.stride, threadIdx.x % crew, crew);
+    shared->filled[stage].arrive_after_copies();
+}
+
+HX_DEVICE void prepare_signals(const Thin &thin, const Tile &tile, int slices) {
+    if (threadIdx.x < STAGES) {
+        shared->filled[threadIdx.x].expect(thin.bulk ? STRIP_ROWS >> thin.pieces[tile.part].row_bits
+                                                     : slices * WARP);
+        shared->emptied[threadIdx.x].expect(slices);
+        shared->readers[threadIdx.x] = 0;
+    }
+}
+
+HX_DEVICE void locate_strips(const Thin &thin, const Tile &tile, int first_slice, int slices) {
+    const Tiled &job = thin.tiled;
+    if (threadIdx.x < 2) {
+        const hx_weights &weights = job.args.weights[job.fused_gate ? threadIdx.x : tile.part];
+        const int row = tile.first_row + (job.fused_gate ? 0 : 8 * threadIdx.x);
+        const int row_bytes = job.row_bytes[tile.part],
+                  slice_bytes = thin.pieces[tile.part].slice_bytes;
+        shared->sources[threadIdx.x] = expert_weights(weights, tile.slots.expert) +
+                                       (int64_t)row * row_bytes + first_slice * slice_bytes;
+        shared->rows_left[threadIdx.x] = (int)weights.rows - row;
+        if (threadIdx.x == 0) {
+            shared->row_bytes = row_bytes;
+            shared->split_bytes = min(slices * slice_bytes, row_bytes - first_slice * slice_bytes);
         }
     }
-};
+}
 
-/* A warp's slice of every strip. Lane 4g + q has a quarter of it: in rows g and g + 8, and in the
+/* Tells whether this warp has a part in filling the stage that `strip` leaves, and if so waits
+ * until all have left it. The copy engine needs just one warp: the last, which has no one to wait
+ * for. */
+HX_DEVICE bool claim_stage(const Thin &thin, int strip, int slices) {
+    if (strip < 0) {
+        return !thin.bulk || warp_id() == (strip == -1 ? slices - 1 : 0);
+    }
+    const unsigned stage = strip % STAGES, last = slices - 1;
+    shared->emptied[stage].arrive_as_warp();
+    if (thin.bulk && !__any_sync(ALL_LANES, lane_id() == 0 &&
+                                                atomicInc(shared->readers + stage, last) == last)) {
+        return false;
+    }
+    shared->emptied[stage].await(strip / STAGES);
+    return true;
+}
+
+/* ---- Multiplying ---------------------------------------------------------------------------- */
+
+/* Lane 4g + q has a quarter of the warp's slice: in rows g and g + 8 of each strip, and in the
  * input of slots g and g + 8. */
+template <int OCTETS>
 class Slice {
     uint4 input[OCTETS][4 * LANE_GROUPS];
-    StripRow rows[2];
-    int groups; /* from the slice's start to the matrix's end */
-    int own_at; /* in a strip */
+    int groups; /* from its start to the row's end */
+    int quarter = lane_id() % 4;
+    int rows_at[2]; /* in a stage, but for their skews */
+    int skews[2];   /* in the first strip */
 
     template <typename F>
-    HX_DEVICE void multiply_as(const char *upper, const char *lower, int rows_on,
-                               float (&sums)[OCTETS][4]) const {
-        if (F::BLOCK_VALUES > 1 && sizeof(typename F::Block) % 16 != 0) {
-            upper += rows[0].skew(rows_on);
-            lower += rows[1].skew(rows_on);
-        }
+    HX_DEVICE void multiply_strip(const char *stage, int bytes_on, Partial *partials) const {
+        constexpr bool ALIGNED = F::BLOCK_VALUES == 1 || sizeof(typename F::Block) % 16 == 0;
+        float sums[OCTETS][4] = {};
 #pragma unroll
         for (int group = 0; group < LANE_GROUPS; group++) {
             /* Past the end of a row the input is 0, so any finite weights will do. */
-            const int own = LANE_GROUPS * (threadIdx.x % 4) + group;
-            const int index = F::BLOCK_VALUES < SLICE ? min(own, groups - 1) : own;
+            const int index = LANE_GROUPS * (quarter & 3) + group;
             LaneWeights<F> weights[2];
-            weights[0].load(upper, index);
-            weights[1].load(lower, index);
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                weights[half].load(stage + rows_at[half] +
+                                       (ALIGNED ? 0 : (skews[half] + bytes_on) & 15),
+                                   F::BLOCK_VALUES == SLICE ? index : min(index, groups - 1));
+            }
 #pragma unroll
             for (int i = 0; i < GROUP / 4; i++) {
                 const uint32_t a[4] = {weights[0].pair(2 * i), weights[1].pair(2 * i),
@@ -128,26 +192,23 @@ class Slice {
                 }
             }
         }
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; octet++) {
+            partials[octet].sums[lane_id()] = {sums[octet][0], sums[octet][1], sums[octet][2],
+                                               sums[octet][3]};
+        }
     }
 
   public:
-    HX_DEVICE Slice(const Thin &thin, const Tile &tile, int first_slice)
-        : rows{{thin, tile, first_slice, lane_id() / 4},
-               {thin, tile, first_slice, 8 + lane_id() / 4}},
-          own_at(lane_id() / 4 * thin.row_stride + warp_id() * thin.slice_bytes[tile.part]) {
-        const Tiled &job = thin.tiled;
-        const int column = min((first_slice + warp_id()) * SLICE, job.padded_columns - SLICE);
-        groups = ((int)job.args.columns - column) / GROUP;
-        int slots[OCTETS];
+    HX_DEVICE void load_input(const Tiled &job, const Tile &tile, int index,
+                              const int (&slots)[OCTETS]) {
+        groups = ((int)job.args.columns - index * SLICE) / GROUP;
 #pragma unroll
         for (int octet = 0; octet < OCTETS; octet++) {
-            slots[octet] = tile.slot(job, min(8 * octet + lane_id() / 4, tile.slots.count - 1));
-        }
-#pragma unroll
-        for (int octet = 0; octet < OCTETS; octet++) {
+            const bool exists = 8 * octet + lane_id() / 4 < tile.slots.count && groups > 0;
+            const int64_t row = job.input_row(exists ? slots[octet] : 0);
             const uint4 *source = reinterpret_cast<const uint4 *>(
-                job.halves + (int64_t)job.input_row(slots[octet]) * job.padded_columns + column);
-            const bool exists = 8 * octet + lane_id() / 4 < tile.slots.count;
+                job.halves + row * job.padded_columns + index * SLICE);
 #pragma unroll
             for (int i = 0; i < 4 * LANE_GROUPS; i++) {
                 input[octet][i] = exists ? __ldcg(source + 4 * i + lane_id() % 4) : uint4{};
@@ -155,171 +216,195 @@ class Slice {
         }
     }
 
-    HX_DEVICE void multiply(const Thin &thin, hx_type type, const char *strip, int rows_on,
-                            Partial &partial) const {
-        const char *upper = strip + own_at, *lower = upper + 8 * thin.row_stride;
-        float sums[OCTETS][4] = {};
-        with_tensor_format(
-            type, [&](auto format) { multiply_as<decltype(format)>(upper, lower, rows_on, sums); });
+    HX_DEVICE void locate_rows(const Pieces &pieces) {
 #pragma unroll
-        for (int octet = 0; octet < OCTETS; octet++) {
-            reinterpret_cast<float4 &>(partial.sums[octet][lane_id()]) = {
-                sums[octet][0], sums[octet][1], sums[octet][2], sums[octet][3]};
+        for (int half = 0; half < 2; half++) {
+            const int row = 8 * half + lane_id() / 4, within = row & ((1 << pieces.row_bits) - 1);
+            rows_at[half] = (row >> pieces.row_bits) * pieces.stride + within * shared->row_bytes +
+                            warp_id() * pieces.slice_bytes;
+            skews[half] = (int)reinterpret_cast<uintptr_t>(shared->sources[half]) +
+                          (row % 8 - within) * shared->row_bytes;
         }
+    }
+
+    HX_DEVICE void multiply(const Thin &thin, int part, unsigned strip) {
+        const Tiled &job = thin.tiled;
+        /* Or every format's addresses would be worked out once, and hold registers all along. */
+        settle(groups, rows_at[0], rows_at[1], quarter);
+        with_tensor_format(job.args.weights[part].type, [&](auto format) {
+            using F = decltype(format);
+            if constexpr (OCTETS > 1 || !F::HAS_CODEBOOK) {
+                multiply_strip<F>(stage_of(thin, strip % STAGES),
+                                  strip * strip_step(job) * job.row_bytes[part],
+                                  partials_of(thin, warp_id()) + strip * OCTETS);
+            }
+        });
     }
 };
 
-/* Adds up the warps' sums of one strip. */
-HX_DEVICE void tabulate(const Tiled &job, Results &results, const Partial *partials, int slices,
-                        int count, int rows_on) {
-    const int half_step = job.fused_gate ? HALF_ROWS : 8;
+/* Adds up the sums of the first `slices` warps. */
+HX_DEVICE void tabulate(const Thin &thin, float *table, int slices, int count) {
+    const Tiled &job = thin.tiled;
+    const int lower = job.fused_gate ? HALF_ROWS : 8;
+    const int octet_bits = count > 8;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < (count > 8 ? 2 : 1) * 4 * WARP; i += (int)blockDim.x) {
-        float sum = 0;
+    for (int piece = warp_id(); piece < thin.strips << octet_bits; piece += thin.warps) {
+        const int strip = piece >> octet_bits, octet = piece & octet_bits;
+        Quad sum = {};
 #pragma unroll 4
         for (int warp = 0; warp < slices; warp++) {
-            sum += (&partials[warp].sums[0][0][0])[i];
+            sum = sum + bit_cast<Quad>(
+                            partials_of(thin, warp)[strip * thin.octets + octet].sums[lane_id()]);
         }
-        const int slot = (i >> 7) * 8 + (i >> 1 & 6) + (i & 1);
-        results.table[slot][rows_on + (i >> 1 & 1) * half_step + (i >> 4 & 7)] = sum;
+        float *own = table + (8 * octet + lane_id() % 4 * 2) * SUMS_STRIDE +
+                     strip * strip_step(job) + lane_id() / 4;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            own[i % 2 * SUMS_STRIDE + i / 2 * lower] = sum.at[i];
+        }
     }
 }
 
-HX_DEVICE void multiply(const Thin &thin, const Tile &tile, Results &results, char *memory) {
+HX_DEVICE int rows_of(const Tiled &job, const Tile &tile) {
+    return min(job.tile_rows, (int)job.args.weights[tile.part].rows - tile.first_row);
+}
+
+/* Leaves the sums of the block's warps in shared memory, and the slots' factors. */
+template <int OCTETS>
+HX_DEVICE void multiply(const Thin &thin, const Tile &tile, int first_slice, int slices,
+                        const int (&slots)[OCTETS]) {
     const Tiled &job = thin.tiled;
+    Slice<OCTETS> slice;
+    slice.load_input(job, tile, first_slice + warp_id(), slots);
+    locate_strips(thin, tile, first_slice, slices);
+    __syncthreads();
+    if (warp_id() >= slices) {
+        return;
+    }
+    slice.locate_rows(thin.pieces[tile.part]);
+    const int rows = rows_of(job, tile), step = strip_step(job);
+#pragma unroll 1
+    for (int strip = -STAGES; strip * step < rows; strip++) { /* the first turns only copy */
+        const int stage = strip & (STAGES - 1);
+        if (strip >= 0) {
+            shared->filled[stage].await(strip / STAGES);
+            slice.multiply(thin, tile.part, strip);
+        }
+        if ((strip + STAGES) * step < rows && claim_stage(thin, strip, slices)) {
+            start_copy(thin, tile.part, slices, (strip + STAGES) * step, stage);
+        }
+    }
+}
+
+template <int OCTETS>
+__global__ void __launch_bounds__(resident_warps(OCTETS) * WARP, 1)
+    thin_tile_kernel(const __grid_constant__ Thin thin, uint64_t *clock) {
+    const Tiled &job = thin.tiled;
+    Tile tile(job, blockIdx.x);
+    if (thin.prefetches && tile.first == 0 && tile.split == 0 && warp_id() <= job.fused_gate) {
+        prefetch_by_warp(tile.weight_row(job, warp_id(), 0),
+                         rows_of(job, tile) * job.row_bytes[tile.part]);
+    }
     const int first_slice = tile.split_bound(job, job.padded_columns / SLICE, 0);
     const int slices = tile.split_bound(job, job.padded_columns / SLICE, 1) - first_slice;
-    const hx_weights &weights = job.args.weights[tile.part];
-    const int rows = min(job.tile_rows, (int)weights.rows - tile.first_row);
-    const int step = strip_step(job), strip_bytes = STRIP_ROWS * thin.row_stride;
-    const StripLoader loader(thin, tile, first_slice, slices);
-    Partial *partials = reinterpret_cast<Partial *>(memory);
-    char *strips = memory + 2 * thin.warps * sizeof(Partial);
-
-    int rows_copied = 0, free_stage = 0;
-    const auto copy_next = [&] {
-        if (rows_copied < rows) {
-            loader.start_copy(thin, rows_copied, strips + free_stage * strip_bytes);
-        }
-        commit_copies();
-        rows_copied += step;
-        free_stage = free_stage + 1 < thin.stages ? free_stage + 1 : 0;
-    };
-#pragma unroll 1
-    for (int stage = 1; stage < thin.stages; stage++) {
-        copy_next();
-    }
-    const Slice slice(thin, tile, first_slice);
-#pragma unroll 1
-    for (int rows_on = 0, set = 0;; rows_on += step, set = thin.warps - set) {
-        thin.stages == 2 ? await_older_copies<0>() : await_older_copies<1>();
-        __syncthreads();
-        copy_next(); /* which leaves free_stage at this strip's */
-        if (rows_on > 0) {
-            tabulate(job, results, partials + thin.warps - set, slices, tile.slots.count,
-                     rows_on - step);
-        }
-        if (rows_on >= rows) {
-            break;
-        }
-        if (warp_id() < slices) {
-            slice.multiply(thin, weights.type, strips + free_stage * strip_bytes, rows_on,
-                           partials[set + warp_id()]);
-        }
-    }
-}
-
-/* A dense tile is known before the wait. */
-HX_DEVICE void prefetch_rows(const Tiled &job) {
-    const Tile tile(job, blockIdx.x);
-    const int rows = min(job.tile_rows, (int)job.args.weights[tile.part].rows - tile.first_row);
-    if (tile.slots.first == 0 && tile.split == 0 && warp_id() <= job.fused_gate) {
-        prefetch_by_warp(tile.weight_row(job, warp_id(), 0), rows * job.row_bytes[tile.part]);
-    }
-}
-
-__global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
-    thin_tile_kernel(const __grid_constant__ Thin thin, uint64_t *clock) {
-    extern __shared__ __align__(16) char shared[];
-    Results &results = *reinterpret_cast<Results *>(shared);
-    const Tiled &job = thin.tiled;
-    if (thin.prefetches) {
-        prefetch_rows(job);
-    }
+    prepare_signals(thin, tile, slices);
     await_inputs(thin, clock);
-    const Tile tile(job, blockIdx.x);
+    int slots[OCTETS];
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++) {
+        slots[octet] = tile.slot(job, 8 * octet + lane_id() / 4);
+    }
+    const int slot = tile.slot(job, lane_id() % (8 * OCTETS));
+    tile.find_slots(job);
     const int count = tile.slots.count;
     if (count == 0) {
         return;
     }
-    const int slot = tile.slot(job, min((int)threadIdx.x, count - 1));
-    float factor = 0;
+    if (threadIdx.x < count) {
+        shared->info[threadIdx.x].slot = slot;
+        copy_word_async(&shared->info[threadIdx.x].factor, job.factors + job.input_row(slot),
+                        tile.used(job));
+    }
     if (tile.used(job)) {
-        multiply(thin, tile, results, shared + sizeof results);
-        factor = job.factors[job.input_row(slot)];
-    } else {
-        for (int i = threadIdx.x; i < THIN_TILE * SUMS_STRIDE; i += (int)blockDim.x) {
-            (&results.table[0][0])[i] = 0;
-        }
+        multiply(thin, tile, first_slice, slices, slots);
     }
-    if (threadIdx.x < THIN_TILE) {
-        results.info[threadIdx.x] = {slot, factor};
-    }
+    await_copies();
     __syncthreads();
-    write_tile<0>(job, tile, &results.table[0][0], results.info, count);
+    float *table = reinterpret_cast<float *>(stage_of(thin, 0));
+    tabulate(thin, table, tile.used(job) ? slices : 0, count);
+    __syncthreads();
+    write_tile<0>(job, tile, table, shared->info, count);
 }
 
 /* ---- Planning ------------------------------------------------------------------------------- */
 
-size_t shared_bytes(const Thin &thin) {
-    return sizeof(Results) + 2 * thin.warps * sizeof(Partial) +
-           thin.stages * STRIP_ROWS * thin.row_stride;
+/* Whole rows go together unless they would start on the same banks, and are read a word at a time.
+ */
+Pieces pieces_of(const Tiled &job, int part, int splits, int warps) {
+    const hx_format *format = hx_format_of(job.args.weights[part].type);
+    const int slice_bytes = (int)hx_type_bytes(format->type, SLICE);
+    const bool together =
+        splits == 1 && (job.row_bytes[part] % 64 != 0 || format->block_bytes % 16 == 0);
+    const int64_t bytes = together ? 8 * job.row_bytes[part] : warps * slice_bytes;
+    return {together ? 3 : 0, (int)(hx_ceil_div(bytes + 15, 16) | 1) * 16, slice_bytes};
 }
 
-/* A third stage is taken if it leaves room for as many blocks as the registers do. */
-Thin plan(const Tiled &job, int splits, const Gpu &gpu) {
+Thin plan(const Tiled &job, int splits, int strips) {
     Thin thin = {job};
-    int widest = 0;
+    thin.warps = (int)hx_ceil_div(job.padded_columns / SLICE, splits);
+    thin.strips = strips;
+    thin.octets = job.tile_slots / 8;
     for (int part = 0; part < HX_MATMUL_MAX_PARTS; part++) {
         if (suits_tensor_cores(job.args, part)) {
-            thin.slice_bytes[part] = (int)hx_type_bytes(job.args.weights[part].type, SLICE);
-            widest = (int)hx_max(widest, thin.slice_bytes[part]);
+            const Pieces &pieces = thin.pieces[part] = pieces_of(job, part, splits, thin.warps);
+            thin.stage_bytes =
+                (int)hx_max(thin.stage_bytes, (STRIP_ROWS >> pieces.row_bits) * pieces.stride);
         }
     }
-    thin.warps = (int)hx_ceil_div(job.padded_columns / SLICE, splits);
-    thin.row_threads = Divisor::of(thin.warps * WARP / STRIP_ROWS);
-    thin.row_stride = (int)(hx_ceil_div((int64_t)thin.warps * widest + 15, 16) | 1) * 16;
-    thin.stages = 3;
-    const size_t room = shared_limit(gpu) / hx_max(MOST_WARPS / thin.warps, 1);
-    thin.stages = shared_bytes(thin) <= room ? 3 : 2;
     return thin;
 }
+
+size_t shared_bytes(const Thin &thin) {
+    return sizeof(Notes) + thin.warps * thin.strips * thin.octets * sizeof(Partial) +
+           hx_max(hx_min(STAGES, thin.strips) * thin.stage_bytes, TABLE_BYTES);
+}
+
+/* With fewer, too much of a block's time goes to starting and ending. */
+constexpr int LEAST_STRIPS = 4;
 
 } // namespace
 
 int fewest_thin_splits(const Tiled &job, const Gpu &gpu) {
     int splits = (int)hx_ceil_div(job.padded_columns, MOST_WARPS * SLICE);
-    while (shared_bytes(plan(job, splits, gpu)) > shared_limit(gpu)) {
+    while (shared_bytes(plan(job, splits, LEAST_STRIPS)) > shared_limit(gpu)) {
         splits++;
     }
     return splits;
 }
 
-/* Few enough that the blocks fill the card. */
+/* As many as leave room for all the blocks that registers allow, unless the card wouldn't be full.
+ */
 int thin_tile_rows(const Tiled &job, const Gpu &gpu) {
+    Thin thin = plan(job, job.splits.value, TILE_ROWS / STRIP_ROWS);
+    const int residents = resident_warps(thin.octets) / thin.warps;
+    while (thin.strips > LEAST_STRIPS &&
+           residents * (shared_bytes(thin) + 1024) > shared_limit(gpu)) {
+        thin.strips -= 2;
+    }
     const int64_t slot_tiles = job.tiles ? hx_min(job.slots, job.args.experts) : job.most_tiles;
     const int64_t strips =
         hx_ceil_div(job.product_width, STRIP_ROWS) * slot_tiles * job.splits.value;
-    const int room = gpu.multiprocessors * (MOST_WARPS / plan(job, job.splits.value, gpu).warps);
-    return (int)hx_min(hx_ceil_div(strips, room) * STRIP_ROWS, TILE_ROWS);
+    return (int)hx_min(hx_ceil_div(strips, gpu.multiprocessors * residents), thin.strips) *
+           STRIP_ROWS;
 }
 
 hx_status multiply_thin_tiles(hx_queue *queue, const Tiled &job) {
-    const Gpu &gpu = gpu_of(queue);
-    Thin thin = plan(job, job.splits.value, gpu);
+    Thin thin = plan(job, job.splits.value, job.tile_rows * (job.fused_gate ? 2 : 1) / STRIP_ROWS);
     const int64_t blocks = (int64_t)job.most_tiles * job.splits.value * job.row_tiles.value;
-    thin.prefetches = !job.tiles && blocks <= 2 * gpu.multiprocessors;
-    return launch(queue, thin_tile_kernel, {blocks, thin.warps * WARP, shared_bytes(thin)}, thin);
+    thin.bulk = gpu_of(queue).hopper;
+    thin.prefetches = !job.tiles && blocks <= 2 * gpu_of(queue).multiprocessors;
+    return launch(queue, thin.octets == 1 ? thin_tile_kernel<1> : thin_tile_kernel<2>,
+                  {blocks, thin.warps * WARP, shared_bytes(thin)}, thin);
 }
 
 } // namespace hx
