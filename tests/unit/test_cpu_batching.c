@@ -27,14 +27,29 @@ static float *random_floats(int64_t count) {
     return values;
 }
 
-/* Any two of the bytes make a moderate float16, so that scales and floats are all finite. */
-static void *random_blocks(hx_type type, int64_t count) {
-    const size_t bytes = (size_t)hx_type_bytes(type, count);
-    uint16_t *halves = test_malloc(bytes);
-    for (size_t i = 0; i < bytes / 2; i++) {
-        halves[i] = (uint16_t)((next_random() & 0x87ffU) | 0x3800U);
+static bool is_moderate(hx_type type, const void *block, int64_t count) {
+    float values[HX_MAX_BLOCK_VALUES];
+    hx_decode(type, block, values, count);
+    float sum = 0;
+    for (int64_t i = 0; i < count; i++) {
+        sum += fabsf(values[i]);
     }
-    return halves;
+    return sum > 0.01F * (float)count && sum < (float)count;
+}
+
+/* Random bytes, drawn again for each block until its values are of a moderate size. */
+static void *random_blocks(hx_type type, int64_t count) {
+    const hx_format *format = hx_format_of(type);
+    const int64_t bytes = hx_type_bytes(type, count);
+    uint8_t *blocks = test_malloc((size_t)bytes);
+    for (uint8_t *block = blocks; block < blocks + bytes; block += format->block_bytes) {
+        do {
+            for (int32_t i = 0; i < format->block_bytes; i++) {
+                block[i] = (uint8_t)next_random();
+            }
+        } while (!is_moderate(type, block, format->block_values));
+    }
+    return blocks;
 }
 
 static void assert_same_numbers(const float *alone, const float *batched, int64_t count) {
@@ -98,6 +113,30 @@ static void check_experts(hx_queue *queue, hx_type type) {
     test_free(weights);
 }
 
+/* One token takes these rows in tiles of many heights, up to the tallest. */
+static void check_many_rows(hx_queue *queue, hx_type type) {
+    enum { ROWS = 7001, COLUMNS = 256 };
+    void *weights = random_blocks(type, ROWS * COLUMNS);
+    float *inputs = random_floats(2 * COLUMNS);
+    float *outputs = random_floats(3 * ROWS);
+    hx_matmul_args args = {
+        .size = sizeof args,
+        .weights = {{weights, type, .rows = ROWS}},
+        .columns = COLUMNS,
+        .tokens = 2,
+        .input = {.data = inputs},
+        .output = {.data = outputs},
+    };
+    assert_int_equal(hx_matmul(queue, &args), HX_OK);
+    args.tokens = 1;
+    args.output.data = outputs + 2 * ROWS;
+    assert_int_equal(hx_matmul(queue, &args), HX_OK);
+    assert_same_numbers(args.output.data, outputs, ROWS);
+    test_free(outputs);
+    test_free(inputs);
+    test_free(weights);
+}
+
 /* The batch is too large to be split by keys, and one query is small enough. */
 static void check_attention(hx_queue *queue, hx_type type) {
     enum { QUERIES = 150, KEYS = 600, HEADS = 14, KV_HEADS = 2, SIZE = 32, ROW = HEADS * SIZE };
@@ -144,6 +183,13 @@ static void matmul_ignores_the_other_tokens(void **state) {
     }
 }
 
+static void tall_tiles_give_the_same_bits(void **state) {
+    (void)state;
+    on_every_fast_tier(check_many_rows, HX_Q4_K);
+    on_every_fast_tier(check_many_rows, HX_Q4_0);
+    on_every_fast_tier(check_many_rows, HX_BF16);
+}
+
 static void decode_attends_as_prefill_does(void **state) {
     (void)state;
     on_every_fast_tier(check_attention, HX_F16);
@@ -152,6 +198,7 @@ static void decode_attends_as_prefill_does(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(matmul_ignores_the_other_tokens),
+        cmocka_unit_test(tall_tiles_give_the_same_bits),
         cmocka_unit_test(decode_attends_as_prefill_does),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -52,7 +52,7 @@ typedef struct matmul {
     hx_per_thread totals;  /* laid out as a tile's results, for all tokens; with slot weights */
 } matmul;
 
-/* A unit, or for one token a few that lie end to end. */
+/* A unit, or for a crowd of one a few that lie end to end. */
 typedef struct step {
     const crowd *crowd;
     const part *part; /* the gate, if there is an activation */
@@ -141,7 +141,7 @@ static void sort_slots(const matmul *job) {
     }
 }
 
-/* One token is read from memory in tall tiles, and each of its slots is a crowd. */
+/* Then each slot is a crowd, so that all tiles can be tall. */
 static bool is_one_token(const matmul *job) {
     return job->args->tokens == 1;
 }
@@ -208,9 +208,8 @@ static step step_at(const matmul *job, int64_t unit, int64_t end) {
         found.row -= hx_round_up(found.part->weights->rows, job->band_rows);
         found.column += found.part->weights->rows;
     }
-    const int64_t most = is_one_token(job)
-                             ? hx_min((end - unit) * job->band_rows, HX_TALL_TILE_ROWS)
-                             : job->band_rows;
+    const bool tall = job->args->slot_weights ? is_one_token(job) : found.crowd->count == 1;
+    const int64_t most = hx_min((tall ? end - unit : 1) * job->band_rows, HX_TALL_TILE_ROWS);
     found.rows = hx_min(found.part->weights->rows - found.row, most);
     found.column += found.row;
     return found;

@@ -13,8 +13,8 @@ enum {
     HX_TILE_ROWS = 64,        /* the most rows of weights in a tile */
     HX_TALL_TILE_ROWS = 1024, /* or in a tile of one token */
     HX_TILE_TOKENS = 128,
-    HX_TILE_RESULTS = HX_TILE_TOKENS * HX_TILE_ROWS,
-    HX_KEY_TILE = 32, /* the keys that attention converts together */
+    HX_TILE_RESULTS = HX_TILE_TOKENS * HX_TILE_ROWS, /* which leaves a tall tile room to spare */
+    HX_KEY_TILE = 32,                                /* the keys that attention converts together */
     HX_SEGMENT_KEYS = 256,
     HX_SCORE_STRIDE = HX_SEGMENT_KEYS + 16, /* so that rows fall in different sets of the cache */
     HX_QUERY_STRIDE = HX_MAX_KEY_SIZE,

@@ -163,39 +163,39 @@ INLINE floats add_group(arithmetic kind, floats total, ints products, const bloc
 
 /* ---- One token ------------------------------------------------------------------------------ */
 
-/* Prefetches the stretch `lead` bytes on, for one of several shares of the lanes. */
-INLINE void prefetch_lanes(const unpacker *format, blocks from, int64_t lead, int share,
-                           int shares) {
-    const int end = LANES * (share + 1) / shares;
-    UNROLLED for (int lane = LANES * share / shares; lane < end; lane++) {
-        prefetch(from.rows[lane] + from.offset + lead, stretch_bytes(format));
+/* A short lead: on Zen 3, one of a whole row reads a fifth slower. */
+INLINE void prefetch_lanes(const unpacker *format, blocks from) {
+    enum { LEAD_BYTES = 384 };
+    UNROLLED for (int lane = 0; lane < LANES; lane++) {
+        prefetch(from.rows[lane] + from.offset + LEAD_BYTES, stretch_bytes(format));
     }
 }
 
 /* Adds the product of one input block and its stretch of LANES rows to their totals. */
 typedef floats stretch_function(const unpacker *format, floats total, blocks from,
-                                const hx_input_block *input, int64_t lead, int groups);
+                                const hx_input_block *input, int groups);
+
+/* Runs a round number of bytes apart would compete for the same sets of the cache. */
+INLINE int64_t run_length(const hx_tile *tile) {
+    const int64_t run = hx_ceil_div(tile->rows, LANES);
+    return run + (run >= 16 && run * tile->row_bytes % 1024 == 0);
+}
 
 /* Each lane works through its own run of neighbouring rows. A core draws half as much again from
  * memory through several long streams as through one. */
 INLINE void stream(const unpacker *format, const hx_tile *tile, stretch_function *add_stretch) {
-    enum { LEAD_BYTES = 800 };
     const hx_input_block *input = tile->inputs[0];
-    const int64_t run = hx_ceil_div(tile->rows, LANES);
-    const int64_t lead_rows = hx_min(hx_ceil_div(LEAD_BYTES, tile->row_bytes), run);
-    const int64_t to_upcoming = (intptr_t)tile->upcoming - (intptr_t)tile->weights;
+    const int64_t run = run_length(tile);
     for (int64_t step = 0; step < run; step++) {
         const char *rows[LANES];
         UNROLLED for (int lane = 0; lane < LANES; lane++) {
             rows[lane] = row_or_last(tile, lane * run + step);
         }
-        const int64_t lead = step + lead_rows < run
-                                 ? lead_rows * tile->row_bytes
-                                 : to_upcoming + (lead_rows - run) * tile->row_bytes;
         floats total = {0};
         for (int64_t index = 0; index * HX_MAX_BLOCK_VALUES < tile->columns; index++) {
             const blocks from = {rows, .offset = index * stretch_bytes(format)};
-            total = add_stretch(format, total, from, input + index, lead, groups_in(tile, index));
+            prefetch_lanes(format, from);
+            total = add_stretch(format, total, from, input + index, groups_in(tile, index));
         }
         UNROLLED for (int lane = 0; lane < LANES; lane++) {
             tile->results[lane * run + step] = total[lane];

@@ -17,7 +17,7 @@ INLINE ints add_half(arithmetic kind, ints sum, sixteen codes, const int8_t *inp
 }
 
 INLINE floats stream_whole(const unpacker *format, floats total, blocks from,
-                           const hx_input_block *input, int64_t lead, int groups) {
+                           const hx_input_block *input, int groups) {
     (void)groups;
     const arithmetic kind = arithmetic_of(format);
     expansion room;
@@ -29,7 +29,6 @@ INLINE floats stream_whole(const unpacker *format, floats total, blocks from,
     UNROLLED for (int step = 0; step < 2 * HX_BLOCK_GROUPS; step++) {
         const int half = step / HX_BLOCK_GROUPS;
         const int group = step % HX_BLOCK_GROUPS;
-        prefetch_lanes(format, from, lead, step, 2 * HX_BLOCK_GROUPS);
         products = add_half(kind, products, codes_of(format, from, group, half),
                             input->codes + group * HX_GROUP + 16 * half,
                             sub_scale_of(format, &subs, group, half));
@@ -40,9 +39,8 @@ INLINE floats stream_whole(const unpacker *format, floats total, blocks from,
 }
 
 INLINE floats stream_groups(const unpacker *format, floats total, blocks from,
-                            const hx_input_block *input, int64_t lead, int groups) {
+                            const hx_input_block *input, int groups) {
     const arithmetic kind = arithmetic_of(format);
-    prefetch_lanes(format, from, lead, 0, 1);
     const int block_groups = small_block_groups(format);
     for (int group = 0; group < groups; from.offset += format->block_bytes) {
         UNROLLED for (int own = 0; own < block_groups; own++, group++) {
