@@ -57,6 +57,21 @@ static const hx_matmul_case GPU_CASES[] = {
     {{HX_Q6_K}, {512}, 256, 1024, 32, 4, .options = DOWN | HX_ACCUMULATE},
     {{HX_Q4_K, HX_Q4_K, HX_Q6_K}, {2048, 256, 256}, 256, 2100, 0, 0, .options = HX_WITH_NORM},
     {{HX_Q4_K}, {2048}, 4096, 32, 0, 0, .options = HX_ACCUMULATE},
+    /* Thin tiles of many strips, which pass through their stages several times. */
+    {{HX_Q4_K, HX_Q4_K},
+     {200, 200},
+     2048,
+     24,
+     64,
+     8,
+     .options = GATE_UP | HX_WITH_NORM,
+     .quick = true},
+    {{HX_Q6_K}, {1001}, 768, 24, 64, 8, .options = DOWN | HX_ACCUMULATE, .quick = true},
+    {{HX_MXFP4, HX_MXFP4}, {203, 203}, 2880, 64, 32, 4, .options = GATE_UP | HX_WITH_BIAS},
+    {{HX_Q8_0}, {250}, 2048, 64, 64, 8, .options = HX_UNUSED_SLOTS},
+    {{HX_Q5_K}, {130}, 7168, 16, 48, 4, .options = 0},
+    {{HX_IQ2_XS}, {500}, 1024, 32, 96, 6, .options = DOWN},
+    {{HX_F16}, {125}, 2080, 40, 64, 4, .options = 0},
 };
 
 static int64_t pick_columns(hx_dice *dice, const hx_type *types, int parts) {

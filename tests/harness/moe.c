@@ -49,14 +49,6 @@ static const layer LAYERS[] = {
     {HX_F16, HX_F32, 72, 100, 6, 2, 1, NORM | BIASES, 40, .quick = true},
 };
 
-/* Large enough that every block of a GPU has several strips for each warp. */
-static const layer GPU_LAYERS[] = {
-    {HX_Q4_K, HX_Q6_K, 2048, 768, 12, 8, 1, NORM | IN_PLACE},
-    {HX_Q5_0, HX_Q8_0, 2048, 1408, 8, 6, 1, NORM | IN_PLACE, 2816},
-    {HX_Q4_0, HX_Q4_0, 2880, 2880, 4, 4, 1, NORM | BIASES, 0, HX_ACTIVATION_CLAMPED_SILU},
-    {HX_Q2_K, HX_Q4_K, 7168, 256, 8, 8, 1, NORM | GROUPS, 256},
-};
-
 static hx_weights make_weights(hx_trial *trial, hx_type type, int64_t experts, int64_t rows,
                                int64_t columns, bool biased) {
     const int64_t values = experts * rows * columns;
@@ -188,12 +180,5 @@ static void try_layer(const hx_session *session, const layer *shape) {
 void hx_check_moe(const hx_session *session) {
     for (size_t i = 0; i < HX_COUNT_OF(LAYERS); i++) {
         try_layer(session, &LAYERS[i]);
-    }
-    for (size_t i = 0; session->device == HX_DEVICE_CUDA && i < HX_COUNT_OF(GPU_LAYERS); i++) {
-        try_layer(session, &GPU_LAYERS[i]);
-    }
-    for (size_t i = 0; i < hx_format_count; i++) {
-        const hx_type type = hx_formats[i].type;
-        try_layer(session, &(layer){type, type, 256, 256, 4, 2, 1, NORM});
     }
 }

@@ -76,6 +76,16 @@ def test_bits_depend_on_neither_run_nor_threads_nor_graphs(tiny, quant, batch):
         assert case.logits("--batch", batch, *options, quant=quant).tobytes() == first.tobytes()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_exact_bits_do_not_depend_on_the_batch(tiny, name):
+    whole, *cut = (
+        tiny(name).logits("--exact", "--batch", n, quant="q8_0") for n in (TOKENS, 37, 1)
+    )
+    assert np.isfinite(whole).all()
+    assert all(logits.tobytes() == whole.tobytes() for logits in cut)
+
+
 def greedy_continuation(model, ids, count):
     """Stops early where the two best tokens are so close that rounding may pick either."""
     added = []

@@ -345,6 +345,49 @@ static void test_workspace(void **state) {
     assert_true(output[0] == 0);
 }
 
+static void test_moe(void **state) {
+    (void)state;
+    static float slot_weights[ROOM];
+    static int32_t picks[ROOM];
+    const hx_weights matrix = {.data = zeros, .type = HX_Q8_0, .rows = 32};
+    const hx_route_args grouped = {.size = sizeof grouped, .groups = 3};
+    const hx_moe_args valid = {
+        .size = sizeof valid,
+        .tokens = 3,
+        .width = 32,
+        .input = {.data = zeros},
+        .routed = {matrix, matrix, matrix},
+        .experts = 4,
+        .top_k = 2,
+        .router = {.data = zeros, .rows = 4},
+        .expert_ids = picks,
+        .slot_weights = slot_weights,
+        .output = {.data = output},
+    };
+    hx_moe_args args = valid;
+    REFUSED(hx_moe, args.top_k = 5, "top_k");
+    REFUSED(hx_moe, args.routed.up.rows = 64, "routed.up.rows");
+    REFUSED(hx_moe, args.routed.down.type = HX_Q4_K, "routed.down");
+    REFUSED(hx_moe, args.router.rows = 3, "router.rows");
+    REFUSED(hx_moe, args.routing = &grouped, "groups");
+    REFUSED(hx_moe, (args.routing = &grouped, args.router.rows = 0), "needs a router");
+    REFUSED(hx_moe, args.shared.gate = matrix, "shared.up");
+    REFUSED(hx_moe, args.shared_gate.rows = 1, "needs a shared expert");
+    REFUSED(hx_moe, args.slot_weights = NULL, "slot_weights");
+
+    /* A byte short of workspace, not even the first step runs. */
+    size_t bytes = 0;
+    hx_queue_measure(queue, &bytes);
+    assert_int_equal(hx_moe(queue, &args), HX_OK);
+    hx_queue_measure(queue, NULL);
+    assert_int_equal(hx_queue_set_workspace(queue, workspace, bytes - 1), HX_OK);
+    assert_fails(hx_moe(queue, &args), HX_ERROR_WORKSPACE, "workspace");
+    assert_int_equal(picks[1], 0);
+    assert_int_equal(hx_queue_set_workspace(queue, workspace, bytes), HX_OK);
+    assert_int_equal(hx_moe(queue, &args), HX_OK);
+    assert_int_equal(picks[1], 1);
+}
+
 static void assert_no_queue(hx_queue_args args, const char *words) {
     hx_queue *made = queue;
     args.size = sizeof args;
@@ -372,7 +415,7 @@ int main(void) {
         TEST(test_matmul), TEST(test_route),    TEST(test_attention),    TEST(test_team),
         TEST(test_merge),  TEST(test_rope),     TEST(test_top_p),        TEST(test_logits),
         TEST(test_gather), TEST(test_add_norm), TEST(test_struct_sizes), TEST(test_workspace),
-        TEST(test_queues),
+        TEST(test_queues), TEST(test_moe),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -70,14 +70,32 @@ HX_DEVICE void load_head(float *head, const char *source, hx_type type, int size
                          const hx_norm &norm) {
     Quad *quads = reinterpret_cast<Quad *>(head);
     float squares = 0;
-    for (int first = 4 * lane_id(); first < size; first += 4 * WARP) {
-        const Quad values = load_quad(source, type, first, size);
-        quads[first / 4] = apply_norm_weights(norm, values, first, size);
+    const auto keep = [&](int first, const Quad &values, const Quad &weights) {
+        quads[first / 4] = values * weights;
         squares = dot(values, values, squares);
+    };
+    int first = 4 * lane_id();
+    if (type == HX_F32 && size % (8 * WARP) == 0 && holds_aligned_quads(source, HX_F32) &&
+        holds_aligned_quads(norm.weight, HX_F32)) {
+        /* With no branch between them, a long head's loads are in flight together. */
+#pragma unroll 1
+        for (; first < size; first += 8 * WARP) {
+            Quad values[2], weights[2] = {{1, 1, 1, 1}, {1, 1, 1, 1}};
+            load_aligned_quads(values, source, HX_F32, first, 4 * WARP);
+            if (norm.weight) {
+                load_aligned_quads(weights, norm.weight, HX_F32, first, 4 * WARP);
+            }
+            keep(first, values[0], weights[0]);
+            keep(first + 4 * WARP, values[1], weights[1]);
+        }
+    }
+    for (; first < size; first += 4 * WARP) {
+        keep(first, load_quad(source, type, first, size),
+             apply_norm_weights(norm, {1, 1, 1, 1}, first, size));
     }
     if (norm.weight) {
         const float factor = norm_factor(norm, sum_lanes(squares), size);
-        for (int first = 4 * lane_id(); first < size; first += 4 * WARP) {
+        for (first = 4 * lane_id(); first < size; first += 4 * WARP) {
             quads[first / 4] = quads[first / 4] * factor;
         }
     }
@@ -125,6 +143,10 @@ __global__ void __launch_bounds__(THREADS)
     float *buffer = head_buffers + warp_id() * job.head_floats;
     const bool has_angle = threadIdx.x < args.rotary_dim / 2;
     const uint64_t speed = has_angle ? job.speeds.turns[threadIdx.x] : 0;
+    if (const Head head(args, first_head); head.norm.weight && row == 0) {
+        prefetch_by_warp(head.norm.weight,
+                         head.size * 4); /* other weights have pushed it out of L2 */
+    }
     await_inputs(job, clock);
 
     const int64_t position = args.positions ? args.positions[row] : args.start_position + token;
