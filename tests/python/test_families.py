@@ -185,7 +185,6 @@ def test_a_gemma_config_may_name_its_global_heads(converted, reconvert):
     assert float_tensors(ours).keys() == float_tensors(expected).keys()
 
 
-@pytest.mark.skip(reason="the MXFP4 format is not there yet")
 def test_mxfp4_experts_are_repacked_without_loss(reconvert, logits, tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

@@ -138,8 +138,6 @@ typedef struct hx_reordering {
     int64_t unit;
 } hx_reordering;
 
-#define HX_CHECKPOINT_MXFP4 ((hx_type)39)
-
 enum { HX_MAX_SOURCES = 5 };
 
 typedef struct hx_planned_tensor {

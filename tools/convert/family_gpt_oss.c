@@ -36,7 +36,7 @@ static void plan_expert_matrix(hx_planner *p, hx_planned_tensor *tensor, int64_t
     const int64_t rows = step * tensor->shape[1];
     const int64_t experts = tensor->shape[2];
     if (p->model->has_mxfp4_experts) {
-        tensor->type = HX_CHECKPOINT_MXFP4;
+        tensor->type = HX_MXFP4;
         tensor->keeps_type = true;
         tensor->sources[0] = (hx_source){
             name, {experts, rows, columns}, first * columns, {1, step * columns, rows * columns}};

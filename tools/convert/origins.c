@@ -101,7 +101,7 @@ static hx_status check_mxfp4(const hx_origin *origin, const hx_source *source) {
 
 hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_planned_tensor *tensor,
                          int64_t expert, hx_origin *origin) {
-    const bool is_mxfp4 = tensor->type == HX_CHECKPOINT_MXFP4;
+    const bool is_mxfp4 = tensor->type == HX_MXFP4;
     const char *ending = is_mxfp4 ? "_blocks" : "";
     for (int i = 0; i < HX_MAX_SOURCES && tensor->sources[i].name; i++) {
         const hx_source source = settle(tensor->sources[i], tensor);
