@@ -9,6 +9,19 @@
 
 enum { BLOCK_BYTES = 64 << 10, ALIGNMENT = 8 };
 
+#ifdef __has_feature
+#define HAS_FEATURE(feature) __has_feature(feature)
+#else
+#define HAS_FEATURE(feature) 0
+#endif
+
+/* AddressSanitizer sees an overrun only past a whole block, so there each piece gets its own. */
+#if defined(__SANITIZE_ADDRESS__) || HAS_FEATURE(address_sanitizer)
+enum { LARGEST_SHARED_PIECE = 0 };
+#else
+enum { LARGEST_SHARED_PIECE = BLOCK_BYTES / 8 };
+#endif
+
 const hx_limits hx_template_limits = {
     .steps = 100000000,
     .depth = 256,
@@ -89,8 +102,8 @@ void *hx_take(hx_heap *h, int64_t count, size_t size) {
     }
     const size_t bytes = (size_t)hx_round_up(hx_max(count * (int64_t)size, 1), ALIGNMENT);
     h->bytes += (int64_t)bytes;
-    if (bytes > BLOCK_BYTES / 8) {
-        return add_block(h, bytes);
+    if (bytes > LARGEST_SHARED_PIECE) {
+        return add_block(h, (size_t)count * size);
     }
     if (bytes > h->free_bytes) {
         h->free_space = add_block(h, BLOCK_BYTES);

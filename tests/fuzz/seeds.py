@@ -1,7 +1,6 @@
 """Writes small valid inputs for each fuzzer to start from: seeds.py FOLDER."""
 
 import json
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -17,6 +16,17 @@ ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe", "granitemoe"]
 MODEL_TYPES = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "granitemoe"]
 MODEL_TYPES += ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "gpt_oss", "gemma4_text"]
 MODEL_TYPES += ["qwen3_5_text", "qwen3_5_moe_text"]
+REPLIES = [
+    '<think>a</think>b<tool_call>{"name": "f", "arguments": {"s": "\\n"}}</tool_call>',
+    "<tool_call><function=f><parameter=s>\na\n</parameter><parameter=n>1</parameter></function>",
+    "<tool_call>f<arg_key>n</arg_key><arg_value>[1]</arg_value></tool_call>",
+    '<|python_tag|>{"parameters": {}, "name": "f"}<|tool_call|>[{"name": "f"}]',
+    '[THINK]a[/THINK][TOOL_CALLS]f[CALL_ID]1[ARGS]{}[TOOL_CALLS][{"name": "f"}]',
+    "<｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{}\n```<｜tool▁call▁end｜>",
+    "<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{}<|tool_call_end|>",
+    '<|channel>thought a<channel|><|tool_call>call:f{s:<|"|>a<|"|>,n:[1]}<tool_call|>',
+    "<|channel|>analysis<|message|>a<|end|><|start|> to=functions.f<|constrain|>json<|message|>{}",
+]
 
 
 def tensor_shapes(architecture: str) -> dict[str, tuple[int, ...]]:
@@ -87,13 +97,11 @@ def config(model_type: str, rope_type: str) -> dict[str, object]:
 
 
 def write_chat_seeds(root: Path) -> None:
-    """Takes the templates that the Python tests use, and the text between their tags."""
     families = runpy.run_path(str(Path(__file__).parents[1] / "python/families.py"))["FAMILIES"]
     for name, (_, template) in families.items():
         (root / "template" / name).write_text(template)
-        call = template[template.rindex("{% set f =") :].replace("{{ f.name }}", "f")
-        text = re.sub(r"{%.*?%}|{{ *'?|'?[^']*?}}", "", call) + '{"name": "f", "arguments": {}}'
-        (root / "reply" / name).write_text(text)
+    for number, reply in enumerate(REPLIES):
+        (root / "reply" / str(number)).write_text(reply)
 
 
 def main(root: Path) -> None:

@@ -282,11 +282,12 @@ def test_defaults_come_from_the_models_metadata(hexpert, server, tiny, template,
 
 # ---- Batching and the prefix cache ----
 
-KINDS = ["qwen3moe"]
+KINDS = ["qwen3moe", "gemma4-moe", "qwen35moe"]  # plain, with a sliding window, and recurrent
 
 
 @exact
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*KINDS, "deepseek-v3"])
 def test_a_reply_is_the_same_alone_or_in_a_crowded_cache(hexpert, tiny, template, name):
     def ask(server, i):
         messages = [says("system", "S" * 70 * (i % 3)), says("user", f"{i} " * (1 + 3 * i))]
@@ -308,6 +309,7 @@ def test_a_reply_is_the_same_alone_or_in_a_crowded_cache(hexpert, tiny, template
 
 
 @exact
+@pytest.mark.slow
 @pytest.mark.parametrize("opening", ["", "(thinking)"])
 @pytest.mark.parametrize("name", KINDS)
 def test_each_of_twenty_turns_reads_only_its_new_tokens(hexpert, tiny, template, name, opening):

@@ -169,6 +169,7 @@ def test_failures_name_their_cause(driver):
         assert cause in driver(template=text, variables=VARIABLES)["error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", EXCESSES, ids=range(len(EXCESSES)))
 def test_limits(driver, text):
     assert EXCESSES[text] in driver(template=text, variables={})["error"]

@@ -110,6 +110,19 @@ static void read_sampling(reading *r) {
     read_biases(r);
 }
 
+/* How many of the likeliest tokens to report, or -1 for no log-probabilities at all. */
+static int64_t read_logprobs(const hx_fields *f, bool is_chat) {
+    if (!is_chat && !json_is_boolean(hx_field_value(f, "logprobs"))) {
+        return hx_field_integer(f, "logprobs", 0, HX_MAX_TOP_LOGPROBS, -1);
+    }
+    const int64_t top = hx_field_integer(f, "top_logprobs", 0, HX_MAX_TOP_LOGPROBS, 0);
+    const bool wanted = hx_field_flag(f, "logprobs", false);
+    if (top > 0 && !wanted) {
+        hx_fault_set(f->fault, 400, "invalid_value", "`top_logprobs` needs `logprobs` to be true");
+    }
+    return wanted ? top : -1;
+}
+
 static void read_settings(reading *r) {
     const hx_fields *f = &r->fields;
     hx_order *order = r->order;
@@ -122,15 +135,7 @@ static void read_settings(reading *r) {
     order->stream_usage = hx_field_flag(&(hx_fields){hx_field_value(f, "stream_options"), f->fault},
                                         "include_usage", false);
     order->choices_per_prompt = hx_field_integer(f, "n", 1, HX_MAX_CHOICES, 1);
-    order->top_logprobs =
-        hx_field_integer(f, is_chat ? "top_logprobs" : "logprobs", 0, HX_MAX_TOP_LOGPROBS, -1);
-    if (is_chat && hx_field_flag(f, "logprobs", false)) {
-        order->top_logprobs = hx_max(order->top_logprobs, 0);
-    } else if (is_chat && order->top_logprobs > 0) {
-        hx_fault_set(f->fault, 400, "invalid_value", "`top_logprobs` needs `logprobs` to be true");
-    } else if (is_chat) {
-        order->top_logprobs = -1;
-    }
+    order->top_logprobs = read_logprobs(f, is_chat);
     /* OpenAI's default for /v1/completions is 16. Some clients send -1 for no limit. */
     r->max_tokens = hx_field_integer(f, "max_tokens", -1, INT32_MAX, is_chat ? -1 : 16);
     r->max_tokens = hx_field_integer(f, "max_completion_tokens", 1, INT32_MAX, r->max_tokens);
