@@ -24,7 +24,7 @@ INLINE words long_index(words lows, int byte, words tops, int top, int width) {
 
 /* Puts seven signs on top of their digits: the product lays four copies of them end to end. */
 INLINE words seven_signs(words source, int first) {
-    return bits_at(source, first, 7) * 0x01020408 & SIGN_BITS;
+    return bits_at(source, first, 7) * pinned((words){0} + 0x01020408) & SIGN_BITS;
 }
 
 /* The second product counts the signs in its top nibble. */
@@ -70,7 +70,8 @@ INLINE words spread_triples(words packed) {
     return odd((apart | apart << 5) & 7 * EACH_BYTE);
 }
 
-void TIER(expand_iq2_xxs)(blocks from, expansion *restrict out) {
+void TIER(expand_iq2_xxs)(const char *const *rows, int64_t offset, expansion *restrict out) {
+    const blocks from = {rows, .offset = offset};
     const uint32_t *book = hx_codebook_entries() + HX_BOOK_IQ2_XXS;
     words raw[MOST_WORDS];
     read_words(from, AT(iq2_xxs, groups), 16, raw);
@@ -84,7 +85,8 @@ void TIER(expand_iq2_xxs)(blocks from, expansion *restrict out) {
     }
 }
 
-void TIER(expand_iq2_xs)(blocks from, expansion *restrict out) {
+void TIER(expand_iq2_xs)(const char *const *rows, int64_t offset, expansion *restrict out) {
+    const blocks from = {rows, .offset = offset};
     const uint32_t *book = hx_codebook_entries() + HX_BOOK_IQ2_XS;
     words raw[MOST_WORDS];
     read_words(from, AT(iq2_xs, picks), 18, raw);
@@ -99,7 +101,8 @@ void TIER(expand_iq2_xs)(blocks from, expansion *restrict out) {
     }
 }
 
-void TIER(expand_iq2_s)(blocks from, expansion *restrict out) {
+void TIER(expand_iq2_s)(const char *const *rows, int64_t offset, expansion *restrict out) {
+    const blocks from = {rows, .offset = offset};
     const uint32_t *book = hx_codebook_entries() + HX_BOOK_IQ2_S;
     words raw[MOST_WORDS];
     read_words(from, AT(iq2_s, indices), 20, raw);
@@ -114,7 +117,8 @@ void TIER(expand_iq2_s)(blocks from, expansion *restrict out) {
     }
 }
 
-void TIER(expand_iq3_xxs)(blocks from, expansion *restrict out) {
+void TIER(expand_iq3_xxs)(const char *const *rows, int64_t offset, expansion *restrict out) {
+    const blocks from = {rows, .offset = offset};
     const uint32_t *book = hx_codebook_entries() + HX_BOOK_IQ3_XXS;
     words raw[MOST_WORDS];
     read_words(from, AT(iq3_xxs, indices), 24, raw);
@@ -130,7 +134,8 @@ void TIER(expand_iq3_xxs)(blocks from, expansion *restrict out) {
     }
 }
 
-void TIER(expand_iq3_s)(blocks from, expansion *restrict out) {
+void TIER(expand_iq3_s)(const char *const *rows, int64_t offset, expansion *restrict out) {
+    const blocks from = {rows, .offset = offset};
     const uint32_t *book = hx_codebook_entries() + HX_BOOK_IQ3_S;
     words raw[MOST_WORDS];
     read_words(from, AT(iq3_s, indices), 27, raw);
@@ -148,7 +153,8 @@ void TIER(expand_iq3_s)(blocks from, expansion *restrict out) {
     }
 }
 
-void TIER(expand_iq1_s)(blocks from, expansion *restrict out) {
+void TIER(expand_iq1_s)(const char *const *rows, int64_t offset, expansion *restrict out) {
+    const blocks from = {rows, .offset = offset};
     const uint32_t *book = hx_codebook_entries() + HX_BOOK_IQ1;
     words raw[MOST_WORDS];
     read_words(from, AT(iq1_s, indices), 12, raw);
@@ -167,7 +173,8 @@ void TIER(expand_iq1_s)(blocks from, expansion *restrict out) {
     }
 }
 
-void TIER(expand_iq1_m)(blocks from, expansion *restrict out) {
+void TIER(expand_iq1_m)(const char *const *rows, int64_t offset, expansion *restrict out) {
+    const blocks from = {rows, .offset = offset};
     const uint32_t *book = hx_codebook_entries() + HX_BOOK_IQ1;
     words raw[MOST_WORDS];
     read_words(from, AT(iq1_m, indices), 14, raw);

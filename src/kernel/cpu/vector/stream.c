@@ -16,12 +16,12 @@ INLINE ints add_half(arithmetic kind, ints sum, sixteen codes, const int8_t *inp
     return sum;
 }
 
-INLINE floats stream_whole(const unpacker *format, floats total, blocks from,
+INLINE floats stream_whole(const unpacker *format, floats total, blocks start,
                            const hx_input_block *input, int groups) {
     (void)groups;
     const arithmetic kind = arithmetic_of(format);
     expansion room;
-    from = prepared(format, from, &room);
+    const blocks from = prepared(format, start, &room);
     const sub_blocks subs = format->subs(from);
     const block_scales scales = scales_of(format, from);
     ints products = {0};
@@ -38,11 +38,12 @@ INLINE floats stream_whole(const unpacker *format, floats total, blocks from,
     return add_whole_block(kind, total, products, min_pairs, &scales, input);
 }
 
-INLINE floats stream_groups(const unpacker *format, floats total, blocks from,
+INLINE floats stream_groups(const unpacker *format, floats total, blocks start,
                             const hx_input_block *input, int groups) {
     const arithmetic kind = arithmetic_of(format);
     const int block_groups = small_block_groups(format);
-    for (int group = 0; group < groups; from.offset += format->block_bytes) {
+    for (int64_t group = 0, offset = 0; group < groups; offset += format->block_bytes) {
+        const blocks from = moved_on(start, offset);
         UNROLLED for (int own = 0; own < block_groups; own++, group++) {
             ints products = {0};
             UNROLLED for (int half = 0; half < 2; half++) {
@@ -50,7 +51,7 @@ INLINE floats stream_groups(const unpacker *format, floats total, blocks from,
                                     input->codes + group * HX_GROUP + 16 * half, (words){0});
             }
             const block_scales scales = scales_of(format, from);
-            total = add_group(kind, total, products, &scales, input, group);
+            total = add_group(kind, total, products, &scales, input, (int)group);
         }
     }
     return total;

@@ -9,9 +9,9 @@ INLINE void store_half(sixteen codes, int group, int half, strip *out, prefetche
     }
 }
 
-INLINE void unpack_whole(const unpacker *format, blocks from, strip *out, prefetcher *ahead) {
+INLINE void unpack_whole(const unpacker *format, blocks start, strip *out, prefetcher *ahead) {
     expansion room;
-    from = prepared(format, from, &room);
+    const blocks from = prepared(format, start, &room);
     const sub_blocks subs = format->subs(from);
     out->scales[0] = scales_of(format, from);
     widen_mins(format, &subs, out->min_pairs);
@@ -25,14 +25,15 @@ INLINE void unpack_whole(const unpacker *format, blocks from, strip *out, prefet
     }
 }
 
-INLINE void unpack_groups(const unpacker *format, blocks from, int groups, strip *out,
+INLINE void unpack_groups(const unpacker *format, blocks start, int groups, strip *out,
                           prefetcher *ahead) {
     const int block_groups = small_block_groups(format);
-    for (int group = 0; group < groups; from.offset += format->block_bytes) {
+    for (int64_t group = 0, offset = 0; group < groups; offset += format->block_bytes) {
+        const blocks from = moved_on(start, offset);
         UNROLLED for (int own = 0; own < block_groups; own++, group++) {
             out->scales[group] = scales_of(format, from);
             UNROLLED for (int half = 0; half < 2; half++) {
-                store_half(codes_of(format, from, own, half), group, half, out, ahead);
+                store_half(codes_of(format, from, own, half), (int)group, half, out, ahead);
             }
         }
     }

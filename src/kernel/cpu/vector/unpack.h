@@ -53,12 +53,17 @@ typedef struct unpacker {
     int sub_values; /* how many values share a sub-scale */
     bool signed_subs;
     bool two_groups; /* blocks of 64 */
-    void (*expand)(blocks from, expansion *restrict out);
+    void (*expand)(const char *const *rows, int64_t offset, expansion *restrict out);
 } unpacker;
 
 #define AT(name, member) ((int)offsetof(hx_block_##name, member))
 
 enum { EACH_BYTE = 0x01010101 };
+
+/* Kernels make a new value for each block, since GCC keeps one that changes in memory. */
+INLINE blocks moved_on(blocks from, int64_t bytes) {
+    return (blocks){from.rows, from.offset + bytes, false, NULL};
+}
 
 INLINE sixteen read_at(blocks from, int at) {
     sixteen read = {0};
@@ -312,16 +317,15 @@ INLINE sub_blocks subs_iq4_xs(blocks from) {
 /* ---- Codebooks, after expand.c -------------------------------------------------------------- */
 
 #define DECLARE_EXPAND(NAME, name, values)                                                         \
-    void TIER(expand_##name)(blocks from, expansion *restrict out);
+    void TIER(expand_##name)(const char *const *rows, int64_t offset, expansion *restrict out);
 HX_CODEBOOK_FORMATS(DECLARE_EXPAND)
 
 /* Kernels call this on each block of 256 before they unpack it. */
 INLINE blocks prepared(const unpacker *format, blocks from, expansion *room) {
     if (format->expand) {
-        format->expand(from, room);
-        from.expanded = room;
+        format->expand(from.rows, from.offset, room);
     }
-    return from;
+    return (blocks){from.rows, from.offset, false, room};
 }
 
 /* The codes of each sign and digit. A code is the level, halved where the levels allow, plus a
