@@ -126,8 +126,29 @@ INLINE words look_up(const int8_t table[16], words nibbles) {
                                       (__m256i)nibbles);
 }
 
-INLINE words gather(const void *table, words index) {
-    return (words)_mm256_i32gather_epi32(table, (__m256i)index, 4);
+/* The instruction wants its mask written out. */
+INLINE __m256i blend_lane(__m256i others, __m256i own, int lane) {
+#define BLEND_IF(n) lane == (n) ? _mm256_blend_epi32(others, own, 1 << (n)):
+    return BLEND_IF(1) BLEND_IF(2) BLEND_IF(3) BLEND_IF(4) BLEND_IF(5) BLEND_IF(6) BLEND_IF(7) own;
+#undef BLEND_IF
+}
+
+/* On Zen 3 this takes two thirds of the gather instruction's time. The asm has each index loaded
+ * by itself and keeps the lanes in order, without which the compiler runs out of registers. */
+#define gather_fields gather_by_blending
+INLINE void gather_by_blending(const uint32_t *table, const words *indices, int width, words *out) {
+    const uint8_t *field = (const uint8_t *)indices;
+    __asm__("" : "+r"(field));
+    UNROLLED for (int lane = 0; lane < LANES; lane++) {
+        UNROLLED for (int i = 0; i < 32 / width; i++, field += width / 8) {
+            uint16_t wide = 0;
+            memcpy(&wide, field, (size_t)width / 8);
+            const __m256i entry = _mm256_set1_epi32((int)table[width == 8 ? *field : wide]);
+            __m256i found = blend_lane(lane == 0 ? entry : (__m256i)out[i], entry, lane);
+            __asm__ volatile("" : "+x"(found));
+            out[i] = (words)found;
+        }
+    }
 }
 
 INLINE shorts multiply_bytes(words codes, words inputs) {

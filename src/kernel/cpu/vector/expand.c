@@ -16,10 +16,50 @@ INLINE words bits_at(words source, int first, int width) {
     return first + width == 32 ? source >> first : source >> first & ((1U << width) - 1);
 }
 
-/* An index of a byte, with the `width` bits at `top` in another word above it. */
-INLINE words long_index(words lows, int byte, words tops, int top, int width) {
-    const words moved = top < 8 ? tops << (8 - top) : tops >> (top - 8);
-    return bits_at(lows, 8 * byte, 8) | (moved & ((1U << width) - 1) << 8);
+#ifndef gather_fields
+/* Looks up each field of 8 or 16 bits. */
+INLINE void gather_fields(const uint32_t *table, const words *indices, int width, words *out) {
+    UNROLLED for (int i = 0; i < 32 / width; i++) {
+        out[i] = gather(table, bits_at(*indices, i * width, width));
+    }
+}
+#endif
+
+/* The entries of four indices: a word of bytes, or two words of 16-bit ones. */
+INLINE sixteen look_up_four(const uint32_t *book, const words *indices, int width) {
+    sixteen entries;
+    UNROLLED for (int i = 0; i < width / 8; i++) {
+        gather_fields(book, indices + i, width, entries.quads + 2 * i);
+    }
+    return entries;
+}
+
+/* For entries of four digits, which make a run in pairs. */
+INLINE sixteen look_up_eight(const uint32_t *book, const words *indices, int width) {
+    sixteen runs;
+    UNROLLED for (int64_t half = 0; half < 2; half++) {
+        const sixteen four = look_up_four(book, indices + half * width / 8, width);
+        runs.quads[2 * half] = four.quads[0] | four.quads[1] << 4;
+        runs.quads[2 * half + 1] = four.quads[2] | four.quads[3] << 4;
+    }
+    return runs;
+}
+
+/* Makes 16-bit indices of words of bytes, and of the fields of `width` bits that lie `apart` in
+ * `tops`. The product shifts two neighbouring fields by different amounts. */
+INLINE void join_indices(const words *lows, int count, const words *tops, int width, int apart,
+                         words *out) {
+    const shorts shifts = (shorts)pinned((words){0} + (1U << 8 | 1U << (24 - apart)));
+    UNROLLED for (int i = 0; i < count; i++) {
+        const int at = (apart == 3 ? 16 : 4 * apart) * i; /* four fields of 3 bits take 16 */
+        const words half = bits_at(tops[at / 32], at % 32 / 16 * 16, 16);
+        const words twice = half | half << 16;
+        UNROLLED for (int pair = 0; pair < 2; pair++) {
+            const shorts moved = (shorts)(twice >> (at % 16 + 2 * pair * apart)) * shifts;
+            out[2 * i + pair] =
+                widened_pair(lows[i], pair) | ((words)moved & ((1U << width) - 1) * 0x01000100);
+        }
+    }
 }
 
 /* Puts seven signs on top of their digits: the product lays four copies of them end to end. */
@@ -78,9 +118,9 @@ void TIER(expand_iq2_xxs)(const char *const *rows, int64_t offset, expansion *re
     take_top_nibbles(raw + 1, 2, out);
     out->scales = centred(widen_f16(first_word(from), 0) * 0.125F, IQ2_CENTRE);
     ROLLED for (int64_t group = 0; group < HX_BLOCK_GROUPS; group++) {
+        const sixteen runs = look_up_four(book, raw + 2 * group, 8);
         UNROLLED for (int run = 0; run < RUNS; run++) {
-            out->nibbles[group][run] = gather(book, bits_at(raw[2 * group], 8 * run, 8)) |
-                                       even_signs(raw[2 * group + 1], 7 * run);
+            out->nibbles[group][run] = runs.quads[run] | even_signs(raw[2 * group + 1], 7 * run);
         }
     }
 }
@@ -92,11 +132,15 @@ void TIER(expand_iq2_xs)(const char *const *rows, int64_t offset, expansion *res
     read_words(from, AT(iq2_xs, picks), 18, raw);
     take_nibbles(raw + 16, 2, out);
     out->scales = centred(widen_f16(first_word(from), 0) * 0.125F, IQ2_CENTRE);
+    words indices[16];
+    UNROLLED for (int i = 0; i < 16; i++) {
+        indices[i] = raw[i] & 0x01ff01ff;
+    }
     ROLLED for (int64_t group = 0; group < HX_BLOCK_GROUPS; group++) {
+        const sixteen runs = look_up_four(book, indices + 2 * group, 16);
         UNROLLED for (int run = 0; run < RUNS; run++) {
-            const words picks = raw[2 * group + run / 2];
             out->nibbles[group][run] =
-                gather(book, bits_at(picks, run % 2 * 16, 9)) | even_signs(picks, run % 2 * 16 + 9);
+                runs.quads[run] | even_signs(raw[2 * group + run / 2], run % 2 * 16 + 9);
         }
     }
 }
@@ -108,11 +152,12 @@ void TIER(expand_iq2_s)(const char *const *rows, int64_t offset, expansion *rest
     read_words(from, AT(iq2_s, indices), 20, raw);
     take_nibbles(raw + 18, 2, out);
     out->scales = centred(widen_f16(first_word(from), 0) * 0.125F, IQ2_CENTRE);
-    ROLLED for (uint32_t group = 0; group < HX_BLOCK_GROUPS; group++) {
-        const words tops = raw[16 + group / 4] >> group % 4 * 8;
+    words indices[16];
+    join_indices(raw, 8, raw + 16, 2, 2, indices);
+    ROLLED for (int64_t group = 0; group < HX_BLOCK_GROUPS; group++) {
+        const sixteen runs = look_up_four(book, indices + 2 * group, 16);
         UNROLLED for (int run = 0; run < RUNS; run++) {
-            out->nibbles[group][run] = gather(book, long_index(raw[group], run, tops, 2 * run, 2)) |
-                                       stored_signs(raw[8 + group], run);
+            out->nibbles[group][run] = runs.quads[run] | stored_signs(raw[8 + group], run);
         }
     }
 }
@@ -125,11 +170,9 @@ void TIER(expand_iq3_xxs)(const char *const *rows, int64_t offset, expansion *re
     take_top_nibbles(raw + 16, 1, out);
     out->scales = centred(widen_f16(first_word(from), 0) * 0.5F, IQ3_XXS_CENTRE);
     ROLLED for (int64_t group = 0; group < HX_BLOCK_GROUPS; group++) {
+        const sixteen runs = look_up_eight(book, raw + 2 * group, 8);
         UNROLLED for (int run = 0; run < RUNS; run++) {
-            const words indices = raw[2 * group + run / 2];
-            out->nibbles[group][run] = gather(book, bits_at(indices, run % 2 * 16, 8)) |
-                                       gather(book, bits_at(indices, run % 2 * 16 + 8, 8)) << 4 |
-                                       even_signs(raw[16 + group], 7 * run);
+            out->nibbles[group][run] = runs.quads[run] | even_signs(raw[16 + group], 7 * run);
         }
     }
 }
@@ -141,14 +184,12 @@ void TIER(expand_iq3_s)(const char *const *rows, int64_t offset, expansion *rest
     read_words(from, AT(iq3_s, indices), 27, raw);
     take_nibbles(raw + 26, 1, out);
     out->scales = centred(widen_f16(first_word(from), 0) * 2, 7.5F);
-    ROLLED for (size_t group = 0; group < HX_BLOCK_GROUPS; group++) {
-        const words tops = raw[16 + group / 4] >> (uint32_t)(group % 4 * 8);
+    words indices[32];
+    join_indices(raw, 16, raw + 16, 1, 1, indices);
+    ROLLED for (int64_t group = 0; group < HX_BLOCK_GROUPS; group++) {
+        const sixteen runs = look_up_eight(book, indices + 4 * group, 16);
         UNROLLED for (int run = 0; run < RUNS; run++) {
-            const words lows = raw[2 * group + run / 2];
-            out->nibbles[group][run] =
-                gather(book, long_index(lows, run % 2 * 2, tops, 2 * run, 1)) |
-                gather(book, long_index(lows, run % 2 * 2 + 1, tops, 2 * run + 1, 1)) << 4 |
-                stored_signs(raw[18 + group], run);
+            out->nibbles[group][run] = runs.quads[run] | stored_signs(raw[18 + group], run);
         }
     }
 }
@@ -164,11 +205,13 @@ void TIER(expand_iq1_s)(const char *const *rows, int64_t offset, expansion *rest
         out->sub_scales.quads[quad] = odd(((low | low >> 8) & 0xffff) | (high | high >> 8) << 16);
     }
     out->scales = centred(widen_f16(first_word(from), 0) * 0.25F, 4.5F);
-    ROLLED for (uint32_t group = 0; group < HX_BLOCK_GROUPS; group++) {
-        const words own = raw[8 + group / 2] >> group % 2 * 16;
+    words indices[16];
+    join_indices(raw, 8, raw + 8, 3, 3, indices);
+    ROLLED for (int64_t group = 0; group < HX_BLOCK_GROUPS; group++) {
+        const sixteen runs = look_up_four(book, indices + 2 * group, 16);
+        const words own = raw[8 + group / 2] >> (uint32_t)(group % 2 * 16);
         UNROLLED for (int run = 0; run < RUNS; run++) {
-            out->nibbles[group][run] =
-                gather(book, long_index(raw[group], run, own, 3 * run, 3)) | common_sign(own, 15);
+            out->nibbles[group][run] = runs.quads[run] | common_sign(own, 15);
         }
     }
 }
@@ -184,11 +227,13 @@ void TIER(expand_iq1_m)(const char *const *rows, int64_t offset, expansion *rest
         scale |= bits_at(raw[12 + i / 2], i % 2 * 16 + 12, 4) << 4 * i;
     }
     out->scales = centred(widen_f16(scale, 0) * 0.25F, 4.5F);
-    ROLLED for (uint32_t group = 0; group < HX_BLOCK_GROUPS; group++) {
-        const words tops = raw[8 + group / 2] >> group % 2 * 16;
+    words indices[16];
+    join_indices(raw, 8, raw + 8, 3, 4, indices);
+    ROLLED for (int64_t group = 0; group < HX_BLOCK_GROUPS; group++) {
+        const sixteen runs = look_up_four(book, indices + 2 * group, 16);
+        const words tops = raw[8 + group / 2] >> (uint32_t)(group % 2 * 16);
         UNROLLED for (int run = 0; run < RUNS; run++) {
-            out->nibbles[group][run] = gather(book, long_index(raw[group], run, tops, 4 * run, 3)) |
-                                       common_sign(tops, 4 * run + 3);
+            out->nibbles[group][run] = runs.quads[run] | common_sign(tops, 4 * run + 3);
         }
     }
 }

@@ -32,6 +32,7 @@ INLINE floats stream_whole(const unpacker *format, floats total, blocks start,
         products = add_half(kind, products, codes_of(format, from, group, half),
                             input->codes + group * HX_GROUP + 16 * half,
                             sub_scale_of(format, &subs, group, half));
+        products = format->code_bits < 6 ? products : (ints)pinned((words)products);
     }
     shorts min_pairs[HX_BLOCK_GROUPS];
     widen_mins(format, &subs, min_pairs);

@@ -121,9 +121,14 @@ INLINE sixteen looked_up(const int8_t levels[16], sixteen nibbles) {
     return nibbles;
 }
 
+/* The two bytes in one half of each word, as 16 bits each. */
+INLINE words widened_pair(words packed, int half) {
+    return (words)pick_bytes(packed, 2 * half, 2 * half + 1, false) & 0x00ff00ff;
+}
+
 /* The four nibbles in one half of each word, a byte each. */
 INLINE words spread_nibbles(words packed, int half) {
-    const words apart = (words)pick_bytes(packed, 2 * half, 2 * half + 1, false) & 0x00ff00ff;
+    const words apart = widened_pair(packed, half);
     return (apart | apart << 4) & 15 * EACH_BYTE;
 }
 
