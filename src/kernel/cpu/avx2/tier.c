@@ -51,11 +51,12 @@ INLINE floats add_q4_k(const unpacker *format, floats total, blocks from,
 }
 
 /* Their nibbles end the block. */
-INLINE floats add_q4_0_or_1(const unpacker *format, floats total, blocks from,
+INLINE floats add_q4_0_or_1(const unpacker *format, floats total, blocks start,
                             const hx_input_block *input, int groups) {
     const arithmetic kind = arithmetic_of(format);
     const int at = format->block_bytes - 16;
-    for (int group = 0; group < groups; group++, from.offset += format->block_bytes) {
+    for (int group = 0; group < groups; group++) {
+        const blocks from = moved_on(start, (int64_t)group * format->block_bytes);
         const shorts chain =
             multiply_nibbles(from, (int[]){at, at}, (int[]){0, 1}, input->codes + group * HX_GROUP);
         const block_scales scales = format->scales(from);
@@ -63,6 +64,64 @@ INLINE floats add_q4_0_or_1(const unpacker *format, floats total, blocks from,
                           input, group);
     }
     return total;
+}
+
+/* ---- Nibbles that stand for levels ---------------------------------------------------------- */
+
+/* A group's products. Signed levels take the inputs' signs, so that the rows share the rest. */
+INLINE ints multiply_levels(const unpacker *format, blocks from, int at, const int8_t *inputs) {
+    const bool is_signed = format->code_bits == 8;
+    __m256i rows[4];
+    UNROLLED for (int i = 0; i < 4; i++) {
+        shorts halves[2];
+        UNROLLED for (int half = 0; half < 2; half++) {
+            const __m256i x = _mm256_broadcastsi128_si256(load_128(inputs + (half ? 16 : 0)));
+            const words codes =
+                look_up(is_signed ? IQ4_LEVELS : MXFP4_CODES, nibbles_of(from, i, at, half));
+            halves[half] = is_signed ? multiply_bytes((words)_mm256_abs_epi8(x),
+                                                      (words)_mm256_sign_epi8((__m256i)codes, x))
+                                     : multiply_bytes(codes, (words)x);
+        }
+        const shorts ones = (shorts){0} + 1;
+        const ints wide = dot_shorts(dot_shorts((ints){0}, halves[0], ones), halves[1], ones);
+        rows[i] = is_signed ? (__m256i)wide : (__m256i)(halves[0] + halves[1]);
+    }
+    __m256i twos[2];
+    UNROLLED for (int64_t i = 0; i < 2; i++) {
+        const __m256i low = _mm256_unpacklo_epi32(rows[2 * i], rows[2 * i + 1]);
+        const __m256i high = _mm256_unpackhi_epi32(rows[2 * i], rows[2 * i + 1]);
+        twos[i] = is_signed ? _mm256_add_epi32(low, high)
+                            : _mm256_madd_epi16(_mm256_add_epi16(low, high), _mm256_set1_epi16(1));
+    }
+    return (ints)_mm256_add_epi32(_mm256_unpacklo_epi64(twos[0], twos[1]),
+                                  _mm256_unpackhi_epi64(twos[0], twos[1]));
+}
+
+INLINE floats add_small_levels(const unpacker *format, floats total, blocks start,
+                               const hx_input_block *input, int groups) {
+    for (int group = 0; group < groups; group++) {
+        const blocks from = moved_on(start, (int64_t)group * format->block_bytes);
+        const ints products = multiply_levels(format, from, format->block_bytes - 16,
+                                              input->codes + group * HX_GROUP);
+        const block_scales scales = format->scales(from);
+        total = add_group(arithmetic_of(format), total, products, &scales, input, group);
+    }
+    return total;
+}
+
+INLINE floats add_iq4_xs(const unpacker *format, floats total, blocks from,
+                         const hx_input_block *input, int groups) {
+    (void)groups;
+    const sub_blocks subs = format->subs(from);
+    ints products = {0};
+    UNROLLED for (int group = 0; group < HX_BLOCK_GROUPS; group++) {
+        const ints sub_scale = (ints)sub_scale_of(format, &subs, group, 0) >> 16;
+        products += sub_scale * multiply_levels(format, from, AT(iq4_xs, nibbles) + 16 * group,
+                                                input->codes + group * HX_GROUP);
+        products = (ints)pinned((words)products);
+    }
+    const block_scales scales = format->scales(from);
+    return add_whole_block(arithmetic_of(format), total, products, NULL, &scales, input);
 }
 
 /* ---- Q6_K: 30 cycles a block on Zen 3, against 37 ------------------------------------------- */
@@ -120,6 +179,9 @@ INLINE floats add_q6_k(const unpacker *format, floats total, blocks from,
 #define SPECIAL_CASES(X)                                                                           \
     X(Q4_0, q4_0, add_q4_0_or_1)                                                                   \
     X(Q4_1, q4_1, add_q4_0_or_1)                                                                   \
+    X(MXFP4, mxfp4, add_small_levels)                                                              \
+    X(IQ4_NL, iq4_nl, add_small_levels)                                                            \
+    X(IQ4_XS, iq4_xs, add_iq4_xs)                                                                  \
     X(Q4_K, q4_k, add_q4_k)                                                                        \
     X(Q6_K, q6_k, add_q6_k)
 

@@ -182,11 +182,11 @@ INLINE sixteen codes_iq4_nl(blocks from, int group, int half) {
 }
 
 #define ABOUT_12(level) 12 + (level),
+static const int8_t MXFP4_CODES[] = {HX_MXFP4_LEVELS(ABOUT_12)};
 
 INLINE sixteen codes_mxfp4(blocks from, int group, int half) {
-    static const int8_t CODES[] = {HX_MXFP4_LEVELS(ABOUT_12)};
     (void)group;
-    return looked_up(CODES, field(from, AT(mxfp4, nibbles), 4 * half, 4, 0));
+    return looked_up(MXFP4_CODES, field(from, AT(mxfp4, nibbles), 4 * half, 4, 0));
 }
 
 /* The exponent 0, whose weights are all under 2^-124, gives 0. */
