@@ -22,10 +22,10 @@ static bool has_avx512(void) {
 }
 
 static bool has_amx(void) {
-    enum { TILES_OF_BYTES = 3 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    enum { BF16_TILES_AND_BYTES = 13 << 22, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
     unsigned leaf[4] = {0};
     __get_cpuid_count(7, 0, &leaf[0], &leaf[1], &leaf[2], &leaf[3]);
-    return (leaf[3] & TILES_OF_BYTES) == TILES_OF_BYTES &&
+    return (leaf[3] & BF16_TILES_AND_BYTES) == BF16_TILES_AND_BYTES &&
            syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
 }
 

@@ -8,7 +8,7 @@ enum {
     HX_CPU_AVX2 = 1 << 0,   /* with FMA and F16C */
     HX_CPU_AVX512 = 1 << 1, /* F, BW, DQ, VL and VNNI */
     HX_CPU_AVX512_BF16 = 1 << 2,
-    HX_CPU_AMX = 1 << 3, /* tiles of bytes */
+    HX_CPU_AMX = 1 << 3, /* tiles of bytes and of BF16 */
     HX_CPU_DOTPROD = 1 << 4,
     HX_CPU_I8MM = 1 << 5,
 };

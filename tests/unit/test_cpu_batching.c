@@ -6,6 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include <cmocka.h>
 
@@ -37,17 +38,23 @@ static bool is_moderate(hx_type type, const void *block, int64_t count) {
     return sum > 0.01F * (float)count && sum < (float)count;
 }
 
-/* Random bytes, drawn again for each block until its values are of a moderate size. */
+/* Picked from a stock of random blocks, each drawn again until its values are of a moderate size.
+ */
 static void *random_blocks(hx_type type, int64_t count) {
     const hx_format *format = hx_format_of(type);
-    const int64_t bytes = hx_type_bytes(type, count);
-    uint8_t *blocks = test_malloc((size_t)bytes);
-    for (uint8_t *block = blocks; block < blocks + bytes; block += format->block_bytes) {
+    const size_t size = (size_t)format->block_bytes;
+    const size_t stock = format->block_values == 1 ? 1000 : 20;
+    const size_t total = (size_t)(count / format->block_values);
+    uint8_t *blocks = test_malloc(total * size);
+    for (uint8_t *block = blocks; block < blocks + stock * size; block += size) {
         do {
-            for (int32_t i = 0; i < format->block_bytes; i++) {
+            for (size_t i = 0; i < size; i++) {
                 block[i] = (uint8_t)next_random();
             }
         } while (!is_moderate(type, block, format->block_values));
+    }
+    for (size_t i = stock; i < total; i++) {
+        memcpy(blocks + i * size, blocks + next_random() % stock * size, size);
     }
     return blocks;
 }

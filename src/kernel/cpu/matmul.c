@@ -230,7 +230,7 @@ static const char *weights_of(const step *now) {
 static void multiply_tile(const hx_cpu_table *table, hx_type type, const hx_tile *tile) {
     if (tile->tokens == 1) {
         table->matmul_one_token[type](tile);
-    } else if (table->matmul_many_tokens[type] && tile->tokens >= table->many_tokens) {
+    } else if (table->matmul_many_tokens[type] && tile->tokens >= HX_MANY_TOKENS) {
         table->matmul_many_tokens[type](tile);
     } else {
         table->matmul[type](tile);

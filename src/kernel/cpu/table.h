@@ -13,6 +13,7 @@ enum {
     HX_TILE_ROWS = 64,        /* the most rows of weights in a tile */
     HX_TALL_TILE_ROWS = 1024, /* or in a tile of one token */
     HX_TILE_TOKENS = 128,
+    HX_MANY_TOKENS = 12,
     HX_TILE_RESULTS = HX_TILE_TOKENS * HX_TILE_ROWS, /* which leaves a tall tile room to spare */
     HX_KEY_TILE = 32,                                /* the keys that attention converts together */
     HX_SEGMENT_KEYS = 256,
@@ -104,9 +105,8 @@ typedef struct hx_survey {
 typedef struct hx_cpu_table {
     void (*matmul[HX_TYPE_LIMIT])(const hx_tile *tile);
     void (*matmul_one_token[HX_TYPE_LIMIT])(const hx_tile *tile);
-    /* Optional, for `many_tokens` and more. */
+    /* Optional, for HX_MANY_TOKENS and more. */
     void (*matmul_many_tokens[HX_TYPE_LIMIT])(const hx_tile *tile);
-    int64_t many_tokens;
     bool takes_bf16_inputs; /* with BF16 weights */
     /* `span` values share a scale: 32 or 256. */
     void (*quantize)(const float *values, int64_t count, int64_t span, hx_input_block *blocks);
