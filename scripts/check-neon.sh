@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Cross-compiles the kernels for 64-bit Arm, and checks both NEON tiers under qemu-user.
-# Usage: check-neon.sh [HARNESS ARGUMENTS]   (default: --quick)
+# Usage: check-neon.sh [HARNESS ARGUMENTS]
+#
+# Emulation is slow, so without arguments it takes a part of the quick cases of every family.
 set -euo pipefail
 
 cd "$(dirname "$0")/.."
 build="build-neon"
-(($#)) || set -- --quick
 scripts/packages.sh build arm
 cmake -B $build -G Ninja --log-level=WARNING -DHX_KERNELS_ONLY=ON -DHX_TESTS=ON -DHX_WERROR=ON \
     -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
@@ -32,5 +33,16 @@ expect_best_tier() {
 expect_best_tier cortex-a72 portable
 expect_best_tier neoverse-n1 neon
 expect_best_tier max neon-i8mm
-harness neoverse-n1 --tier neon "$@"
-harness max --tier neon-i8mm --filter matmul/ "$@" # all else is the tier below
+if (($#)); then
+    harness neoverse-n1 --tier neon "$@"
+    harness max --tier neon-i8mm "$@"
+    exit
+fi
+for cases in closed-form/ small/delta rope/ sample/logits attention/{F16+F16,BF16+BF16,Q4_0+Q4_0} \
+    attention/Q8_0+Q8_0 matmul/; do
+    harness neoverse-n1 --tier neon --quick --filter "$cases"
+done
+# This tier adds only the products of unpacked weights: one format for each of their arithmetics.
+for format in Q4_0 Q8_0 Q4_K Q6_K IQ4_XS; do
+    harness max --tier neon-i8mm --quick --filter matmul/$format
+done

@@ -163,11 +163,14 @@ INLINE floats add_group(arithmetic kind, floats total, ints products, const bloc
 
 /* ---- One token ------------------------------------------------------------------------------ */
 
-/* A short lead: on Zen 3, one of a whole row reads a fifth slower. */
+/* On Zen 3, a lead of a whole row reads a fifth slower, and so does taking one lane at a time. */
 INLINE void prefetch_lanes(const unpacker *format, blocks from) {
     enum { LEAD_BYTES = 384 };
-    UNROLLED for (int lane = 0; lane < LANES; lane++) {
-        prefetch(from.rows[lane] + from.offset + LEAD_BYTES, stretch_bytes(format));
+    const int bytes = stretch_bytes(format);
+    UNROLLED for (int at = 0; at < bytes; at += HX_CACHE_LINE) {
+        UNROLLED for (int lane = 0; lane < LANES; lane++) {
+            __builtin_prefetch(from.rows[lane] + from.offset + LEAD_BYTES + at);
+        }
     }
 }
 
