@@ -22,11 +22,14 @@ struct Signal {
                      : "memory");
     }
 
+    HX_DEVICE void arrive() {
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
     HX_DEVICE void arrive_as_warp() {
         __syncwarp();
         if (lane_id() == 0) {
-            asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this))
-                         : "memory");
+            arrive();
         }
     }
 
@@ -68,13 +71,7 @@ struct Signal {
     /* Waits for the end of a round, counted from 0. Round -1 is over from the start. */
     HX_DEVICE void await(int round) {
         asm volatile("{ .reg .pred over; again:"
-
-#if __CUDA_ARCH__ >= 900
                      "mbarrier.try_wait.parity.shared.b64 over, [%0], %1;"
-#else
-                     "mbarrier.test_wait.parity.shared.b64 over, [%0], %1;"
-#endif
-
                      "@!over bra again; }" ::"r"(shared_address(this)),
                      "r"(round & 1)
                      : "memory");

@@ -13,14 +13,19 @@ HX_DEVICE int skew_of(const char *source) {
 
 /* The aligned chunks that hold some bytes. Where those are the `last` of their matrix, the final
  * chunk may not be read whole, and is the rest. */
-struct Span {
+struct alignas(16) Span {
     const char *start;
-    int whole_bytes, rest_bytes;
+    int whole_bytes;
+    int16_t rest_bytes;
+    int16_t skew;
 
-    HX_DEVICE Span(const char *source, int bytes, bool last)
-        : start(source - skew_of(source)),
-          whole_bytes((skew_of(source) + bytes + (last ? 0 : 15)) & ~15),
-          rest_bytes(bytes > 0 ? skew_of(source) + bytes - whole_bytes : 0) {}
+    HX_DEVICE Span(const char *source, int bytes, bool last) {
+        const int end = skew_of(source) + bytes;
+        start = source - skew_of(source);
+        whole_bytes = (end + (last ? 0 : 15)) & ~15;
+        rest_bytes = (int16_t)(bytes > 0 ? end - whole_bytes : 0);
+        skew = (int16_t)skew_of(source);
+    }
 
     HX_DEVICE void copy_rest(char *target) const {
         if (rest_bytes > 0) {

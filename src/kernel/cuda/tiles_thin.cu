@@ -3,7 +3,7 @@
  * Each warp has one slice of the columns, and keeps that slice of the input in registers from first
  * to last. It works through the tile's rows in strips of 16, unpacking weights to F16 as the tensor
  * cores' A operand. The warps meet only at the end, to add their sums. Any instruction that the
- * loop spends on something else shows in the time, so each format has its own. */
+ * loop spends on something else shows in the time, so each format has a loop of its own. */
 #include "kernel/cuda/lane_weights.cuh"
 #include "kernel/cuda/strip.cuh"
 #include "kernel/cuda/tiles.cuh"
@@ -23,12 +23,17 @@ constexpr int LANE_GROUPS = SLICE / GROUP / 4;
 
 constexpr int STAGES = 2; /* strips that shared memory holds at once */
 
-/* How a part's strips lie in shared memory: as pieces, each of which is one copy and keeps its
- * offset from a multiple of 16. A piece is eight whole rows, or else one row or a split of it. */
+/* How a part's strips lie in shared memory: as pieces, each of which is one copy. A piece is eight
+ * whole rows, or else one row or a split of it. */
 struct Pieces {
-    int row_bits;
+    int bits; /* a strip has 2^bits */
     int stride;
     int slice_bytes;
+    Divisor crew; /* the threads that copy one, if the copy engine doesn't */
+
+    HX_DEVICE int rows() const {
+        return STRIP_ROWS >> bits;
+    }
 };
 
 struct Thin {
@@ -37,27 +42,20 @@ struct Thin {
     int warps;
     int strips; /* of a whole tile */
     int octets;
-    int stage_bytes;
     bool bulk;
-    bool prefetches;
+    int stage_bytes;
+    int partials_at, stages_at; /* in shared memory; the table of sums replaces the stages */
 };
 
-/* Shared memory has these, then each warp's sums for each strip, and then the stages, which the
- * table of sums replaces at the end. */
+/* The start of shared memory. A Span follows for each piece of each strip. */
 struct alignas(16) Notes {
     SlotInfo info[THIN_TILE];
     Signal filled[STAGES];
     Signal emptied[STAGES];
     unsigned readers[STAGES];
-
-    /* For each half of a strip, the first one's first byte. */
-    const char *sources[2];
-    int rows_left[2]; /* from there to the matrix's end */
-    int row_bytes;
-    int split_bytes;
 };
 
-/* Of one strip and one octet. */
+/* A warp's sums for one strip and one octet. */
 struct Partial {
     float4 sums[WARP];
 };
@@ -66,12 +64,17 @@ constexpr int TABLE_BYTES = THIN_TILE * SUMS_STRIDE * sizeof(float);
 
 extern __shared__ Notes shared[];
 
-HX_DEVICE Partial *partials_of(const Thin &thin, int warp) {
-    return reinterpret_cast<Partial *>(shared + 1) + warp * thin.strips * thin.octets;
+HX_DEVICE Span *spans() {
+    return reinterpret_cast<Span *>(shared + 1);
 }
 
-HX_DEVICE char *stage_of(const Thin &thin, int stage) {
-    return reinterpret_cast<char *>(partials_of(thin, thin.warps)) + stage * thin.stage_bytes;
+HX_DEVICE Partial *partials_of(const Thin &thin, int warp) {
+    return reinterpret_cast<Partial *>(reinterpret_cast<char *>(shared) + thin.partials_at) +
+           warp * thin.strips * thin.octets;
+}
+
+HX_DEVICE char *stage_of(const Thin &thin, unsigned strip) {
+    return reinterpret_cast<char *>(shared) + thin.stages_at + strip % STAGES * thin.stage_bytes;
 }
 
 /* A strip is two halves of eight rows: neighbours, or the same rows of gate and up. */
@@ -79,79 +82,118 @@ HX_DEVICE int strip_step(const Tiled &job) {
     return job.fused_gate ? STRIP_ROWS / 2 : STRIP_ROWS;
 }
 
+/* A tile, with its slices of the columns. */
+struct ThinTile : Tile {
+    int first_slice, slices, strips;
+
+    HX_DEVICE explicit ThinTile(const Tiled &job)
+        : Tile(job, blockIdx.x), first_slice(split_bound(job, job.padded_columns / SLICE, 0)),
+          slices(split_bound(job, job.padded_columns / SLICE, 1) - first_slice) {
+        const int rows = min(job.tile_rows, (int)job.args.weights[part].rows - first_row);
+        strips = job.fused_gate ? (rows + 7) / 8 : (rows + STRIP_ROWS - 1) / STRIP_ROWS;
+    }
+
+    /* Rows past the matrix are left as they are: they spoil only their own sums, which are never
+     * written. */
+    HX_DEVICE Span span_of(const Thin &thin, int strip, int piece) const {
+        const Tiled &job = thin.tiled;
+        const Pieces &pieces = thin.pieces[part];
+        const int own_row = piece * pieces.rows(), row_bytes = job.row_bytes[part];
+        const hx_weights &weights = job.args.weights[job.fused_gate ? own_row / 8 : part];
+        const int row = first_row + strip * strip_step(job) + (own_row & (strip_step(job) - 1));
+        const int rows_left = (int)weights.rows - row,
+                  first_byte = first_slice * pieces.slice_bytes;
+        return {expert_weights(weights, slots.expert) + (int64_t)row * row_bytes + first_byte,
+                max(min(rows_left, pieces.rows()), 0) *
+                    min(slices * pieces.slice_bytes, row_bytes - first_byte),
+                rows_left <= pieces.rows()};
+    }
+};
+
 /* ---- Copying -------------------------------------------------------------------------------- */
 
-/* Rows past the matrix are left as they are: they spoil only their own sums, which are never
- * written. */
-HX_DEVICE Span span_of_piece(const Pieces &pieces, int index, int rows_on) {
-    const int row = index << pieces.row_bits, half = row / 8;
-    rows_on += row % 8;
-    const int rows_left = shared->rows_left[half] - rows_on;
-    const int rows = min(rows_left, 1 << pieces.row_bits);
-    return {shared->sources[half] + (int64_t)rows_on * shared->row_bytes,
-            max(rows, 0) * shared->split_bytes, rows >= rows_left};
+/* Without the copy engine, the whole block copies. Past the last strip, that is an empty batch. */
+HX_DEVICE void copy_together(const Thin &thin, const Pieces &pieces, int strip, int strips) {
+    if (strip < strips) {
+        int piece = threadIdx.x;
+        settle(piece); /* or what follows from it would hold registers all along */
+        const int thread = pieces.crew.split_off(piece);
+        Span(spans()[(strip << pieces.bits) + piece])
+            .copy_together(stage_of(thin, strip) + piece * pieces.stride, thread,
+                           pieces.crew.value);
+    }
+    commit_copies();
 }
 
-/* Either one warp has the copy engine copy a strip, or all of the `slices` warps copy it. */
-HX_DEVICE void start_copy(const Thin &thin, int part, int slices, int rows_on, int stage) {
-    const Pieces &pieces = thin.pieces[part];
+HX_DEVICE void copy_in_bulk([[maybe_unused]] const Thin &thin,
+                            [[maybe_unused]] const Pieces &pieces, [[maybe_unused]] unsigned strip,
+                            [[maybe_unused]] int piece) {
+#if __CUDA_ARCH__ >= 900
+    Span(spans()[(strip << pieces.bits) + piece])
+        .copy_in_bulk(stage_of(thin, strip) + piece * pieces.stride,
+                      shared->filled[strip % STAGES]);
+#endif
+}
+
+/* The whole block lists the copies, and starts the first. */
+HX_DEVICE void fill_stages(const Thin &thin, const ThinTile &tile) {
+    const Pieces &pieces = thin.pieces[tile.part];
+#pragma unroll 1
+    for (int i = threadIdx.x; i < tile.strips << pieces.bits; i += (int)blockDim.x) {
+        const int strip = i >> pieces.bits, piece = i - (strip << pieces.bits);
+        spans()[i] = tile.span_of(thin, strip, piece);
+        if (thin.bulk && strip < STAGES) {
+            copy_in_bulk(thin, pieces, strip, piece);
+        }
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int strip = 0; strip < STAGES && !thin.bulk; strip++) {
+        copy_together(thin, pieces, strip, tile.strips);
+    }
+}
+
+HX_DEVICE void prepare_signals([[maybe_unused]] const Thin &thin, [[maybe_unused]] int part) {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x < STAGES) {
+        shared->filled[threadIdx.x].expect(1 << thin.pieces[part].bits);
+        shared->emptied[threadIdx.x].expect(blockDim.x);
+        shared->readers[threadIdx.x] = 0;
+    }
+    __syncthreads();
+#endif
+}
+
+HX_DEVICE void await_strip([[maybe_unused]] const Thin &thin, [[maybe_unused]] unsigned strip) {
 #if __CUDA_ARCH__ >= 900
     if (thin.bulk) {
-        if (lane_id() < STRIP_ROWS >> pieces.row_bits) {
-            span_of_piece(pieces, lane_id(), rows_on)
-                .copy_in_bulk(stage_of(thin, stage) + lane_id() * pieces.stride,
-                              shared->filled[stage]);
+        return shared->filled[strip % STAGES].await(strip / STAGES);
+    }
+#endif
+    await_older_copies<STAGES - 1>();
+    __syncthreads();
+}
+
+/* Has a later strip take this one's stage. The copy engine needs just one warp for that: the last
+ * to leave, which has no one to wait for. */
+HX_DEVICE void replace_strip(const Thin &thin, const Pieces &pieces, unsigned strip, int strips) {
+#if __CUDA_ARCH__ >= 900
+    if (thin.bulk) {
+        const unsigned stage = strip % STAGES, last = thin.warps - 1;
+        if (strip + STAGES < strips) {
+            shared->emptied[stage].arrive();
+            const bool is_last = lane_id() == 0 && atomicInc(shared->readers + stage, last) == last;
+            if (__any_sync(ALL_LANES, is_last) && lane_id() >> pieces.bits == 0) {
+                shared->emptied[stage].await(strip / STAGES);
+                copy_in_bulk(thin, pieces, strip + STAGES, lane_id());
+            }
+            __syncwarp();
         }
         return;
     }
 #endif
-    const unsigned crew = slices * WARP / STRIP_ROWS << pieces.row_bits, piece = threadIdx.x / crew;
-    span_of_piece(pieces, piece, rows_on)
-        .copy_together(stage_of(thin, stage) + piece * pieces.stride, threadIdx.x % crew, crew);
-    shared->filled[stage].arrive_after_copies();
-}
-
-HX_DEVICE void prepare_signals(const Thin &thin, const Tile &tile, int slices) {
-    if (threadIdx.x < STAGES) {
-        shared->filled[threadIdx.x].expect(thin.bulk ? STRIP_ROWS >> thin.pieces[tile.part].row_bits
-                                                     : slices * WARP);
-        shared->emptied[threadIdx.x].expect(slices);
-        shared->readers[threadIdx.x] = 0;
-    }
-}
-
-HX_DEVICE void locate_strips(const Thin &thin, const Tile &tile, int first_slice, int slices) {
-    const Tiled &job = thin.tiled;
-    if (threadIdx.x < 2) {
-        const hx_weights &weights = job.args.weights[job.fused_gate ? threadIdx.x : tile.part];
-        const int row = tile.first_row + (job.fused_gate ? 0 : 8 * threadIdx.x);
-        const int row_bytes = job.row_bytes[tile.part],
-                  slice_bytes = thin.pieces[tile.part].slice_bytes;
-        shared->sources[threadIdx.x] = expert_weights(weights, tile.slots.expert) +
-                                       (int64_t)row * row_bytes + first_slice * slice_bytes;
-        shared->rows_left[threadIdx.x] = (int)weights.rows - row;
-        if (threadIdx.x == 0) {
-            shared->row_bytes = row_bytes;
-            shared->split_bytes = min(slices * slice_bytes, row_bytes - first_slice * slice_bytes);
-        }
-    }
-}
-
-/* Tells whether this warp has a part in filling the stage that `strip` leaves, and if so waits
- * until all have left it. The copy engine needs just one warp: the last, which has no one to wait
- * for. */
-HX_DEVICE bool claim_stage(const Thin &thin, int strip, int slices) {
-    if (strip < 0) {
-        return !thin.bulk || warp_id() == (strip == -1 ? slices - 1 : 0);
-    }
-    const unsigned stage = strip % STAGES, last = slices - 1;
-    shared->emptied[stage].arrive_as_warp();
-    if (thin.bulk && !__any_sync(ALL_LANES, lane_id() == 0 &&
-                                                atomicInc(shared->readers + stage, last) == last)) {
-        return false;
-    }
-    shared->emptied[stage].await(strip / STAGES);
-    return true;
+    __syncthreads();
+    copy_together(thin, pieces, strip + STAGES, strips);
 }
 
 /* ---- Multiplying ---------------------------------------------------------------------------- */
@@ -161,24 +203,21 @@ HX_DEVICE bool claim_stage(const Thin &thin, int strip, int slices) {
 template <int OCTETS>
 class Slice {
     uint4 input[OCTETS][4 * LANE_GROUPS];
-    int groups; /* from its start to the row's end */
-    int quarter = lane_id() % 4;
+    int groups;     /* from its start to the row's end */
     int rows_at[2]; /* in a stage, but for their skews */
-    int skews[2];   /* in the first strip */
 
     template <typename F>
-    HX_DEVICE void multiply_strip(const char *stage, int bytes_on, Partial *partials) const {
-        constexpr bool ALIGNED = F::BLOCK_VALUES == 1 || sizeof(typename F::Block) % 16 == 0;
+    HX_DEVICE void multiply_strip(const char *stage, const int (&skews)[2],
+                                  Partial *partials) const {
         float sums[OCTETS][4] = {};
 #pragma unroll
         for (int group = 0; group < LANE_GROUPS; group++) {
             /* Past the end of a row the input is 0, so any finite weights will do. */
-            const int index = LANE_GROUPS * (quarter & 3) + group;
+            const int index = LANE_GROUPS * (threadIdx.x % 4) + group;
             LaneWeights<F> weights[2];
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                weights[half].load(stage + rows_at[half] +
-                                       (ALIGNED ? 0 : (skews[half] + bytes_on) & 15),
+                weights[half].load(stage + rows_at[half] + skews[half],
                                    F::BLOCK_VALUES == SLICE ? index : min(index, groups - 1));
             }
 #pragma unroll
@@ -205,7 +244,7 @@ class Slice {
         groups = ((int)job.args.columns - index * SLICE) / GROUP;
 #pragma unroll
         for (int octet = 0; octet < OCTETS; octet++) {
-            const bool exists = 8 * octet + lane_id() / 4 < tile.slots.count && groups > 0;
+            const bool exists = 8 * octet + lane_id() / 4 < tile.slots.count;
             const int64_t row = job.input_row(exists ? slots[octet] : 0);
             const uint4 *source = reinterpret_cast<const uint4 *>(
                 job.halves + row * job.padded_columns + index * SLICE);
@@ -216,29 +255,33 @@ class Slice {
         }
     }
 
-    HX_DEVICE void locate_rows(const Pieces &pieces) {
+    HX_DEVICE void locate_rows(const Pieces &pieces, int row_bytes, int index) {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const int row = 8 * half + lane_id() / 4, within = row & ((1 << pieces.row_bits) - 1);
-            rows_at[half] = (row >> pieces.row_bits) * pieces.stride + within * shared->row_bytes +
-                            warp_id() * pieces.slice_bytes;
-            skews[half] = (int)reinterpret_cast<uintptr_t>(shared->sources[half]) +
-                          (row % 8 - within) * shared->row_bytes;
+            const int row = 8 * half + lane_id() / 4;
+            rows_at[half] = (row << pieces.bits) / STRIP_ROWS * pieces.stride +
+                            (row & (pieces.rows() - 1)) * row_bytes + index * pieces.slice_bytes;
         }
     }
 
-    HX_DEVICE void multiply(const Thin &thin, int part, unsigned strip) {
-        const Tiled &job = thin.tiled;
-        /* Or every format's addresses would be worked out once, and hold registers all along. */
-        settle(groups, rows_at[0], rows_at[1], quarter);
-        with_tensor_format(job.args.weights[part].type, [&](auto format) {
-            using F = decltype(format);
-            if constexpr (OCTETS > 1 || !F::HAS_CODEBOOK) {
-                multiply_strip<F>(stage_of(thin, strip % STAGES),
-                                  strip * strip_step(job) * job.row_bytes[part],
-                                  partials_of(thin, warp_id()) + strip * OCTETS);
+    template <typename F>
+    HX_DEVICE void multiply(const Thin &thin, const Pieces &pieces, int strips) const {
+        constexpr bool ALIGNED = F::BLOCK_VALUES == 1 || sizeof(typename F::Block) % 16 == 0;
+#pragma unroll 1
+        for (int strip = 0; strip < strips; strip++) {
+            int skews[2] = {};
+#pragma unroll
+            for (int half = 0; half < 2 && !ALIGNED; half++) {
+                skews[half] = spans()[((strip * STRIP_ROWS + 8 * half + threadIdx.x % WARP / 4)
+                                       << pieces.bits) /
+                                      STRIP_ROWS]
+                                  .skew;
             }
-        });
+            await_strip(thin, strip);
+            multiply_strip<F>(stage_of(thin, strip), skews,
+                              partials_of(thin, warp_id()) + strip * OCTETS);
+            replace_strip(thin, pieces, strip, strips);
+        }
     }
 };
 
@@ -265,49 +308,34 @@ HX_DEVICE void tabulate(const Thin &thin, float *table, int slices, int count) {
     }
 }
 
-HX_DEVICE int rows_of(const Tiled &job, const Tile &tile) {
-    return min(job.tile_rows, (int)job.args.weights[tile.part].rows - tile.first_row);
-}
-
-/* Leaves the sums of the block's warps in shared memory, and the slots' factors. */
+/* In a split with fewer slices than the block has warps, the spare one repeats the last. */
 template <int OCTETS>
-HX_DEVICE void multiply(const Thin &thin, const Tile &tile, int first_slice, int slices,
-                        const int (&slots)[OCTETS]) {
+HX_DEVICE void multiply(const Thin &thin, const ThinTile &tile, const int (&slots)[OCTETS]) {
     const Tiled &job = thin.tiled;
+    const int index = min(warp_id(), tile.slices - 1);
     Slice<OCTETS> slice;
-    slice.load_input(job, tile, first_slice + warp_id(), slots);
-    locate_strips(thin, tile, first_slice, slices);
-    __syncthreads();
-    if (warp_id() >= slices) {
-        return;
+    slice.load_input(job, tile, tile.first_slice + index, slots);
+    if (job.tiles) {
+        fill_stages(thin, tile);
     }
-    slice.locate_rows(thin.pieces[tile.part]);
-    const int rows = rows_of(job, tile), step = strip_step(job);
-#pragma unroll 1
-    for (int strip = -STAGES; strip * step < rows; strip++) { /* the first turns only copy */
-        const int stage = strip & (STAGES - 1);
-        if (strip >= 0) {
-            shared->filled[stage].await(strip / STAGES);
-            slice.multiply(thin, tile.part, strip);
+    slice.locate_rows(thin.pieces[tile.part], job.row_bytes[tile.part], index);
+    with_tensor_format(job.args.weights[tile.part].type, [&](auto format) {
+        using F = decltype(format);
+        if constexpr (OCTETS > 1 || !F::HAS_CODEBOOK) {
+            slice.template multiply<F>(thin, thin.pieces[tile.part], tile.strips);
         }
-        if ((strip + STAGES) * step < rows && claim_stage(thin, strip, slices)) {
-            start_copy(thin, tile.part, slices, (strip + STAGES) * step, stage);
-        }
-    }
+    });
 }
 
 template <int OCTETS>
 __global__ void __launch_bounds__(resident_warps(OCTETS) * WARP, 1)
     thin_tile_kernel(const __grid_constant__ Thin thin, uint64_t *clock) {
     const Tiled &job = thin.tiled;
-    Tile tile(job, blockIdx.x);
-    if (thin.prefetches && tile.first == 0 && tile.split == 0 && warp_id() <= job.fused_gate) {
-        prefetch_by_warp(tile.weight_row(job, warp_id(), 0),
-                         rows_of(job, tile) * job.row_bytes[tile.part]);
+    ThinTile tile(job);
+    prepare_signals(thin, tile.part);
+    if (!job.tiles) { /* the kernel ahead is ours, and has waited for whatever wrote the weights */
+        fill_stages(thin, tile);
     }
-    const int first_slice = tile.split_bound(job, job.padded_columns / SLICE, 0);
-    const int slices = tile.split_bound(job, job.padded_columns / SLICE, 1) - first_slice;
-    prepare_signals(thin, tile, slices);
     await_inputs(thin, clock);
     int slots[OCTETS];
 #pragma unroll
@@ -326,12 +354,12 @@ __global__ void __launch_bounds__(resident_warps(OCTETS) * WARP, 1)
                         tile.used(job));
     }
     if (tile.used(job)) {
-        multiply(thin, tile, first_slice, slices, slots);
+        multiply(thin, tile, slots);
     }
     await_copies();
     __syncthreads();
     float *table = reinterpret_cast<float *>(stage_of(thin, 0));
-    tabulate(thin, table, tile.used(job) ? slices : 0, count);
+    tabulate(thin, table, tile.used(job) ? tile.slices : 0, count);
     __syncthreads();
     write_tile<0>(job, tile, table, shared->info, count);
 }
@@ -346,7 +374,9 @@ Pieces pieces_of(const Tiled &job, int part, int splits, int warps) {
     const bool together =
         splits == 1 && (job.row_bytes[part] % 64 != 0 || format->block_bytes % 16 == 0);
     const int64_t bytes = together ? 8 * job.row_bytes[part] : warps * slice_bytes;
-    return {together ? 3 : 0, (int)(hx_ceil_div(bytes + 15, 16) | 1) * 16, slice_bytes};
+    const int bits = together ? 1 : 4;
+    return {bits, (int)(hx_ceil_div(bytes + 15, 16) | 1) * 16, slice_bytes,
+            Divisor::of(warps * WARP >> bits)};
 }
 
 Thin plan(const Tiled &job, int splits, int strips) {
@@ -354,19 +384,21 @@ Thin plan(const Tiled &job, int splits, int strips) {
     thin.warps = (int)hx_ceil_div(job.padded_columns / SLICE, splits);
     thin.strips = strips;
     thin.octets = job.tile_slots / 8;
+    int64_t most_pieces = 0;
     for (int part = 0; part < HX_MATMUL_MAX_PARTS; part++) {
         if (suits_tensor_cores(job.args, part)) {
             const Pieces &pieces = thin.pieces[part] = pieces_of(job, part, splits, thin.warps);
-            thin.stage_bytes =
-                (int)hx_max(thin.stage_bytes, (STRIP_ROWS >> pieces.row_bits) * pieces.stride);
+            thin.stage_bytes = (int)hx_max(thin.stage_bytes, pieces.stride << pieces.bits);
+            most_pieces = hx_max(most_pieces, strips << pieces.bits);
         }
     }
+    thin.partials_at = (int)(sizeof(Notes) + most_pieces * sizeof(Span));
+    thin.stages_at = thin.partials_at + thin.warps * strips * thin.octets * (int)sizeof(Partial);
     return thin;
 }
 
 size_t shared_bytes(const Thin &thin) {
-    return sizeof(Notes) + thin.warps * thin.strips * thin.octets * sizeof(Partial) +
-           hx_max(hx_min(STAGES, thin.strips) * thin.stage_bytes, TABLE_BYTES);
+    return thin.stages_at + hx_max(hx_min(STAGES, thin.strips) * thin.stage_bytes, TABLE_BYTES);
 }
 
 /* With fewer, too much of a block's time goes to starting and ending. */
@@ -402,7 +434,6 @@ hx_status multiply_thin_tiles(hx_queue *queue, const Tiled &job) {
     Thin thin = plan(job, job.splits.value, job.tile_rows * (job.fused_gate ? 2 : 1) / STRIP_ROWS);
     const int64_t blocks = (int64_t)job.most_tiles * job.splits.value * job.row_tiles.value;
     thin.bulk = gpu_of(queue).hopper;
-    thin.prefetches = !job.tiles && blocks <= 2 * gpu_of(queue).multiprocessors;
     return launch(queue, thin.octets == 1 ? thin_tile_kernel<1> : thin_tile_kernel<2>,
                   {blocks, thin.warps * WARP, shared_bytes(thin)}, thin);
 }
