@@ -1,10 +1,11 @@
 # A thin front for CMake and scripts/.
 #
-#   make         build/hexpert, with CUDA if there is a GPU and nvcc; CUDA=1 or CUDA=0 decides it
-#   make demo    download a small model, and print its answer to a question, and its speed
-#   make test    run the C and Python tests
-#   make lint    check format, static analysis and types
-#   make setup   install what all of these need; each also installs its own part
+#   make          build/hexpert, with CUDA if there is a GPU and nvcc; CUDA=1 or CUDA=0 decides it
+#   make demo     download a small model, and print its answer to a question, and its speed
+#   make test     run the C and Python tests
+#   make lint     check format, static analysis and types
+#   make release  build-release/hexpert, with code for every supported card
+#   make setup    install what all of these need; each also installs its own part
 
 BUILD ?= build
 JOBS ?= $(shell nproc)
@@ -19,13 +20,16 @@ configure = cmake -B $(BUILD) --log-level=WARNING $(cuda_flags) $(CMAKE_FLAGS)
 compile = cmake --build $(BUILD) -j $(JOBS)
 export CMAKE_GENERATOR ?= Ninja
 
-.PHONY: all demo test test-programs lint setup clean
+.PHONY: all release demo test test-programs lint setup clean
 .NOTPARALLEL:
 
 all:
 	@scripts/packages.sh build
 	$(configure)
 	$(compile) --target hexpert
+
+release:
+	$(MAKE) BUILD=build-release CUDA=1 CMAKE_FLAGS='-DHX_CUDA_ARCHITECTURES="80;86;89;90;120"'
 
 demo: all
 	$(BUILD)/hexpert run $(DEMO_MODEL) -p "What is photosynthesis?" -n 128 --temp 0

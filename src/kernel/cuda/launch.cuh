@@ -66,6 +66,15 @@ struct Grid {
     size_t shared_bytes;
 };
 
+/* Blocks that start early would pile up on whichever multiprocessors are free first. Where there
+ * is one for each, asking for over half of the shared memory keeps them apart. */
+inline Grid spread_out(Grid grid, const Gpu &gpu) {
+    if (gpu.hopper && grid.blocks <= gpu.multiprocessors) {
+        grid.shared_bytes = hx_max(grid.shared_bytes, gpu.most_shared_bytes / 2 + 1024);
+    }
+    return grid;
+}
+
 hx_status launch_untyped(const hx_queue *queue, const void *kernel, const Grid &grid,
                          const void *argument);
 

@@ -56,7 +56,7 @@ HX_DEVICE float sum_by_crew(const float (&parts)[THREADS]) {
 
 __global__ void __launch_bounds__(THREADS, 2)
     small_kernel(const __grid_constant__ Small job, uint64_t *clock) {
-    __shared__ __align__(16) float parts[TOKENS][ROWS + 1][THREADS];
+    extern __shared__ __align__(16) float parts[][ROWS + 1][THREADS];
     const hx_matmul_args &args = job.args;
     const hx_weights &weights = args.weights[0];
     int patch = blockIdx.x;
@@ -103,8 +103,9 @@ bool try_small_matmul(hx_queue *queue, const hx_matmul_args &args, hx_status *st
     }
     *status = hx_queue_claim(queue, &queue->workspace);
     if (*status == HX_OK) {
-        *status =
-            launch(queue, small_kernel, {blocks, THREADS}, Small{args, Divisor::of(row_patches)});
+        const Grid grid = {blocks, THREADS, TOKENS * (ROWS + 1) * THREADS * sizeof(float)};
+        *status = launch(queue, small_kernel, spread_out(grid, gpu_of(queue)),
+                         Small{args, Divisor::of(row_patches)});
     }
     return true;
 }
