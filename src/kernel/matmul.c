@@ -51,6 +51,13 @@ hx_status hx_matmul(hx_queue *queue, const hx_matmul_args *args) {
     return hx_end_call(queue, queue->backend->matmul(queue, &own));
 }
 
+hx_status hx_matmul_beside(hx_queue *queue, const hx_matmul_args *args) {
+    queue->beside = true;
+    const hx_status status = hx_matmul(queue, args);
+    queue->beside = false;
+    return status;
+}
+
 static hx_status check_selection(hx_route_args *args) {
     args->groups = args->groups == 0 ? 1 : args->groups;
     HX_TRY(hx_check_range(args->groups, 1, HX_MAX_GROUPS, "groups"));

@@ -82,11 +82,12 @@ typedef struct scratch {
 
 static scratch lay_out(const hx_moe_args *args, hx_arena *arena) {
     scratch taken;
-    taken.logits = HX_ARENA_ARRAY(arena, float, args->tokens * args->router.rows);
+    taken.logits =
+        HX_ARENA_ARRAY(arena, float, args->tokens *(args->router.rows + args->shared_gate.rows));
     taken.hidden =
         HX_ARENA_ARRAY(arena, float, args->tokens * args->top_k * args->routed.gate.rows);
     taken.shared_hidden = HX_ARENA_ARRAY(arena, float, args->tokens * args->shared.gate.rows);
-    taken.shared_gates = HX_ARENA_ARRAY(arena, float, args->tokens * args->shared_gate.rows);
+    taken.shared_gates = taken.logits ? taken.logits + args->tokens * args->router.rows : NULL;
     return taken;
 }
 
@@ -130,8 +131,15 @@ static hx_status run_routed(hx_queue *queue, const hx_moe_args *args, hx_matmul_
     return hx_matmul(queue, &call);
 }
 
+/* One token's logits have no stride to keep, so the shared expert's gate can follow them. */
+static bool gates_with_router(const hx_queue *queue, const hx_moe_args *args) {
+    return args->tokens == 1 && !queue->exact && args->router.rows != 0 &&
+           args->shared_gate.rows != 0;
+}
+
 static hx_status run_router(hx_queue *queue, const hx_moe_args *args, float *logits) {
-    const hx_matmul_args router = from_input(args, args->router, logits);
+    hx_matmul_args router = from_input(args, args->router, logits);
+    router.weights[1] = gates_with_router(queue, args) ? args->shared_gate : (hx_weights){0};
     HX_TRY(hx_matmul(queue, &router));
     hx_route_args route = *args->routing;
     route.logits = logits;
@@ -140,12 +148,12 @@ static hx_status run_router(hx_queue *queue, const hx_moe_args *args, float *log
 
 static hx_status start_shared(hx_queue *queue, const hx_moe_args *args, const scratch *memory) {
     const hx_matmul_args inward = gate_and_up(args, &args->shared, memory->shared_hidden);
-    HX_TRY(hx_matmul(queue, &inward));
+    HX_TRY((args->router.rows != 0 ? hx_matmul_beside : hx_matmul)(queue, &inward));
     if (args->shared_gate.rows == 0) {
         return HX_OK;
     }
     const hx_matmul_args gate = from_input(args, args->shared_gate, memory->shared_gates);
-    HX_TRY(hx_matmul(queue, &gate));
+    HX_TRY(gates_with_router(queue, args) ? HX_OK : hx_matmul(queue, &gate));
     const int64_t size = args->shared.gate.rows;
     const hx_elementwise_args gating = {
         .size = sizeof gating,
@@ -169,10 +177,12 @@ static hx_status run_steps(hx_queue *queue, const hx_moe_args *args, const scrat
     hx_matmul_args outward = down(args, &args->routed, memory->hidden);
     outward.input_per_slot = true;
     outward.slot_weights = args->slot_weights;
-    HX_TRY(run_routed(queue, args, outward));
-    outward = down(args, &args->shared, memory->shared_hidden);
-    outward.accumulate = true;
-    return has_shared ? hx_matmul(queue, &outward) : HX_OK;
+    const hx_matmul_args shared = down(args, &args->shared, memory->shared_hidden);
+    if (has_shared) {
+        HX_TRY((args->accumulate ? hx_matmul_beside : hx_matmul)(queue, &shared));
+        outward.accumulate = true;
+    }
+    return run_routed(queue, args, outward);
 }
 
 /* The steps are measured first, so that none runs if a later one would lack workspace. */

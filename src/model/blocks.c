@@ -1,6 +1,15 @@
 /* The steps that several blocks have in common. */
 #include "model/blocks.h"
 
+#include "kernel/backend.h"
+
+void hx_multiply(hx_pass *pass, bool beside, hx_matmul_args args) {
+    args.size = sizeof args;
+    if (pass->status == HX_OK) {
+        pass->status = (beside ? hx_matmul_beside : hx_matmul)(pass->queue, &args);
+    }
+}
+
 hx_weights hx_linear_view(const hx_pass *pass, hx_linear linear) {
     const hx_weight *weight = linear.weight;
     if (!weight) {

@@ -88,6 +88,9 @@ void hx_add_layer_input(hx_pass *pass, const hx_layer_input_block *block, float 
         }                                                                                          \
     } while (0)
 
+/* HX_RUN of hx_matmul, or if `beside` of hx_matmul_beside. */
+void hx_multiply(hx_pass *pass, bool beside, hx_matmul_args args);
+
 static inline void hx_raise(int64_t *value, int64_t least) {
     *value = hx_max(*value, least);
 }

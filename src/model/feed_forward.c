@@ -135,32 +135,34 @@ static hx_experts unit_view(const hx_pass *pass, const hx_gated_unit *unit) {
                         hx_linear_view(pass, unit->down)};
 }
 
-/* Adds to the residual stream, or replaces any other target. */
-static void run_dense(hx_pass *pass, const hx_gated_unit *unit, float *target) {
-    const hx_experts weights = unit_view(pass, unit);
+static void gate_and_up(hx_pass *pass, const hx_gated_unit *unit, bool beside) {
     hx_profile_mark(pass->profile, "gate and up",
                     hx_linear_bytes(unit->gate) + hx_linear_bytes(unit->up));
-    HX_RUN(pass, hx_matmul,
-           {
-               .weights = {weights.gate, weights.up},
-               .activation = pass->model->activation,
-               .columns = pass->model->info.width,
-               .tokens = pass->rows,
-               .input = hx_rows(pass->residual),
-               .input_norm = hx_norm_view(pass, unit->norm),
-               .output = hx_rows(pass->activations.hidden),
-           });
+    hx_multiply(pass, beside,
+                (hx_matmul_args){
+                    .weights = {hx_linear_view(pass, unit->gate), hx_linear_view(pass, unit->up)},
+                    .activation = pass->model->activation,
+                    .columns = pass->model->info.width,
+                    .tokens = pass->rows,
+                    .input = hx_rows(pass->residual),
+                    .input_norm = hx_norm_view(pass, unit->norm),
+                    .output = hx_rows(pass->activations.hidden),
+                });
+}
+
+/* Adds to the residual stream, or replaces any other target. */
+static void down(hx_pass *pass, const hx_gated_unit *unit, bool beside, float *target) {
     hx_profile_mark(pass->profile, "down", hx_linear_bytes(unit->down));
-    HX_RUN(pass, hx_matmul,
-           {
-               .weights = {weights.down},
-               .columns = weights.gate.rows,
-               .tokens = pass->rows,
-               .input = hx_rows(pass->activations.hidden),
-               .output = hx_rows(target),
-               .output_scale = pass->model->scales.residual,
-               .accumulate = target == pass->residual,
-           });
+    hx_multiply(pass, beside,
+                (hx_matmul_args){
+                    .weights = {hx_linear_view(pass, unit->down)},
+                    .columns = unit->down.weight->columns,
+                    .tokens = pass->rows,
+                    .input = hx_rows(pass->activations.hidden),
+                    .output = hx_rows(target),
+                    .output_scale = pass->model->scales.residual,
+                    .accumulate = target == pass->residual,
+                });
 }
 
 static hx_route_args routing_of(const hx_pass *pass, const hx_feed_forward_block *block) {
@@ -197,7 +199,8 @@ static double expected_bytes(const hx_pass *pass, const hx_feed_forward_block *b
 }
 
 void hx_gated_feed_forward(hx_pass *pass, const hx_feed_forward_block *block) {
-    run_dense(pass, &block->dense, pass->residual);
+    gate_and_up(pass, &block->dense, false);
+    down(pass, &block->dense, false, pass->residual);
 }
 
 void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
@@ -213,8 +216,8 @@ void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
     HX_RUN(pass, hx_moe, args);
 }
 
-/* For a router that has a norm of its own. */
-static void route_apart(hx_pass *pass, const hx_feed_forward_block *block) {
+/* These two serve a router that has a norm of its own. */
+static void score_experts(hx_pass *pass, const hx_feed_forward_block *block) {
     const hx_activations *buffers = &pass->activations;
     hx_profile_mark(pass->profile, "router", hx_linear_bytes(block->router));
     HX_RUN(pass, hx_matmul,
@@ -227,6 +230,10 @@ static void route_apart(hx_pass *pass, const hx_feed_forward_block *block) {
                .output = hx_rows(buffers->router_logits),
                .output_scale = pass->model->scales.router,
            });
+}
+
+static void route(hx_pass *pass, const hx_feed_forward_block *block) {
+    const hx_activations *buffers = &pass->activations;
     hx_route_args args = routing_of(pass, block);
     args.logits = buffers->router_logits;
     args.tokens = pass->rows;
@@ -238,9 +245,14 @@ static void route_apart(hx_pass *pass, const hx_feed_forward_block *block) {
 
 void hx_normed_feed_forward(hx_pass *pass, const hx_feed_forward_block *block, float scale) {
     float *const *results = pass->activations.branches;
-    run_dense(pass, &block->dense, results[0]);
-    if (block->router.weight) {
-        route_apart(pass, block);
+    if (!block->router.weight) {
+        gate_and_up(pass, &block->dense, false);
+        down(pass, &block->dense, false, results[0]);
+    } else { /* routing leaves most of a GPU idle, so the dense unit runs beside it */
+        score_experts(pass, block);
+        gate_and_up(pass, &block->dense, true);
+        route(pass, block);
+        down(pass, &block->dense, true, results[0]);
         hx_profile_mark(pass->profile, "experts", expected_bytes(pass, block));
         HX_RUN(pass, hx_moe, experts_of(pass, block, results[1]));
     }

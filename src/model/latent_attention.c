@@ -105,21 +105,21 @@ static void rotate_and_store(hx_pass *pass, const hx_latent_block *block, const 
 /* ---- Absorbed ------------------------------------------------------------------------------- */
 
 /* The heads are the experts, and each token has a slot for every one. */
-static void map_each_head(hx_pass *pass, const char *stage, hx_linear map, hx_matrix input,
-                          hx_matrix output) {
+static void map_each_head(hx_pass *pass, const char *stage, bool beside, hx_linear map,
+                          hx_matrix input, hx_matrix output) {
     hx_profile_mark(pass->profile, stage, hx_linear_bytes(map));
-    HX_RUN(pass, hx_matmul,
-           {
-               .weights = {hx_linear_view(pass, map)},
-               .columns = map.weight->columns,
-               .experts = pass->model->info.heads,
-               .tokens = pass->rows,
-               .input = input,
-               .input_per_slot = true,
-               .expert_ids = pass->activations.head_ids,
-               .top_k = pass->model->info.heads,
-               .output = output,
-           });
+    hx_multiply(pass, beside,
+                (hx_matmul_args){
+                    .weights = {hx_linear_view(pass, map)},
+                    .columns = map.weight->columns,
+                    .experts = pass->model->info.heads,
+                    .tokens = pass->rows,
+                    .input = input,
+                    .input_per_slot = true,
+                    .expert_ids = pass->activations.head_ids,
+                    .top_k = pass->model->info.heads,
+                    .output = output,
+                });
 }
 
 static void attend_absorbed(hx_pass *pass, const hx_latent_block *block) {
@@ -134,7 +134,8 @@ static void attend_absorbed(hx_pass *pass, const hx_latent_block *block) {
     const projections from = project_down(pass, block, pass->rows > 1);
     rotate_and_store(pass, block, &from, hx_heads(buffers->absorbed + rank, heads * size, size));
     if (hx_is_needed(pass, &block->output)) {
-        map_each_head(pass, "absorb", block->absorb,
+        /* The rotation ahead of it has the other parts of both rows. */
+        map_each_head(pass, "absorb", true, block->absorb,
                       hx_spaced_rows(from.queries, model->info.head_size),
                       hx_spaced_rows(buffers->absorbed, size));
         hx_attention_args args = hx_attention_on_batch(pass, &pass->batch.pages);
@@ -146,7 +147,7 @@ static void attend_absorbed(hx_pass *pass, const hx_latent_block *block) {
         args.value_size = rank;
         hx_profile_mark(pass->profile, "attention", (double)(pass->keys * cache->k.token_stride));
         HX_RUN(pass, hx_attention, args);
-        map_each_head(pass, "value up", block->v_up, hx_rows(buffers->attended),
+        map_each_head(pass, "value up", false, block->v_up, hx_rows(buffers->attended),
                       hx_rows(buffers->qkv));
     }
     hx_add_mixer_output(pass, &block->output, buffers->qkv);

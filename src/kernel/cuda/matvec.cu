@@ -23,6 +23,7 @@ struct Matvec {
     int gated;                          /* 1 with an activation, else 0 */
     int slots;                          /* that one output sums */
     bool biased;
+    bool beside; /* as in hx_matmul_beside */
     Divisor output_rows;
     Divisor slots_per_input;
 
@@ -254,6 +255,18 @@ HX_DEVICE float combine_sources(const Matvec &job, const float *results) {
     return sum * job.args.output_scale;
 }
 
+/* In place of await_inputs, for a kernel that needs only what came before the one ahead. That has
+ * ended, since the one ahead lets others start only after its own wait. */
+HX_DEVICE void start_beside(uint64_t *clock) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+    __threadfence(); /* drops what this multiprocessor has cached of the input */
+#endif
+    if (clock && blockIdx.x == 0 && threadIdx.x == 0) {
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(*clock));
+    }
+}
+
 template <bool PLAIN>
 __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
     matvec_kernel(const __grid_constant__ Matvec job, uint64_t *clock) {
@@ -277,7 +290,7 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
         prefetch_by_warp(args.input_norm.weight, (int)args.columns * 4);
     }
     job.codebooks.make(shared);
-    await_inputs(job, clock);
+    job.beside ? start_beside(clock) : await_inputs(job, clock);
 
     const int expert = strip.bytes <= 0 ? -1 : args.expert_ids ? *strip.expert_id : 0;
     eight.fetch(args);
@@ -292,7 +305,8 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
                 args.weights[strip.part].bias[expert * args.weights[strip.part].rows + strip.row];
         }
     }
-    const float earlier = args.accumulate && writes ? load_value(output, output_type, 0) : 0;
+    float earlier =
+        args.accumulate && writes && !job.beside ? load_value(output, output_type, 0) : 0;
     stage_input(job, shared, first_input, eight);
     __syncthreads();
 
@@ -307,6 +321,10 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
         results[threadIdx.x >> job.lane_bits] = result;
     }
     __syncthreads();
+    if (job.beside && (args.accumulate || blockIdx.x == 0)) { /* so that we end after it */
+        await_inputs(job, nullptr);
+        earlier = args.accumulate && writes ? load_value(output, output_type, 0) : 0;
+    }
     if (writes) {
         store_value(output, output_type, 0, earlier + combine_sources(job, results + threadIdx.x));
     }
@@ -416,11 +434,12 @@ bool try_matvec(hx_queue *queue, const hx_matmul_args &args, hx_status *status) 
     Matvec job = {args};
     const Gpu &gpu = gpu_of(queue);
     job.bulk = gpu.hopper;
+    job.beside = gpu.hopper && queue->beside;
     Grid grid = plan(job, gpu.multiprocessors);
     if (grid.blocks == 0) {
         return false;
     }
-    if (gpu.hopper && grid.blocks <= gpu.multiprocessors) {
+    if (gpu.hopper && !job.beside && grid.blocks <= gpu.multiprocessors) {
         /* Blocks that start early would pile up on whichever multiprocessors are free first. Asking
          * for over half of the shared memory gives each its own. */
         grid.shared_bytes = hx_max(grid.shared_bytes, gpu.most_shared_bytes / 2 + 1024);
