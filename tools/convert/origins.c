@@ -103,7 +103,7 @@ hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_planned_tenso
                          int64_t expert, hx_origin *origin) {
     const bool is_mxfp4 = tensor->type == HX_MXFP4;
     const char *ending = is_mxfp4 ? "_blocks" : "";
-    for (int i = 0; i < HX_MAX_SOURCES && tensor->sources[i].name; i++) {
+    for (int i = 0; i == 0 || (i < HX_MAX_SOURCES && tensor->sources[i].name); i++) {
         const hx_source source = settle(tensor->sources[i], tensor);
         const words name = spell(source.name, tensor->layer, expert, ending);
         *origin = (hx_origin){
