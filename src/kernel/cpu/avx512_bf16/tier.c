@@ -1,5 +1,5 @@
 /* The AVX-512 tier with BF16: weights of that type are multiplied as they lie, two in each lane, by
- * inputs that are rounded to it. */
+ * inputs that are rounded to it. That halves the instructions, though Xeons gain nothing by it. */
 #include "kernel/cpu/vector/dots.h"
 
 INLINE floats load_pairs(hx_type type, const void *row, size_t at) {

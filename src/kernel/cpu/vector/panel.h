@@ -11,12 +11,15 @@ enum {
     PANEL_ROWS = VECTORS * LANES,
 };
 
-struct stretch {
+/* A panel, and the part of a tile that it stands for. */
+typedef struct stretch {
     const hx_tile *tile;
     const strip *strips; /* [VECTORS] */
     int64_t row;
     int64_t index; /* of the input block */
-};
+} stretch;
+
+typedef void multiply_function(const stretch *place, prefetcher *restrict ahead);
 
 /* May put the codes of a fresh strip in another order. */
 INLINE void arrange_codes(strip *own, int groups);
@@ -90,9 +93,8 @@ INLINE void multiply(arithmetic kind, const stretch *place, prefetcher *ahead) {
     }
 }
 
-static void run_tile(const hx_tile *tile, arithmetic kind, unpack_function *unpack_strip,
+static void run_tile(const hx_tile *tile, unpack_function *unpack_strip,
                      multiply_function *multiply_panel) {
-    (void)kind;
     const int64_t passes = tile->tokens / TOKENS + tile->tokens % TOKENS;
     const int64_t prefetches = tile->columns / HX_GROUP * (VECTORS * UNPACKING_PREFETCHES + passes);
     prefetcher ahead = {.step = hx_ceil_div(PANEL_ROWS * tile->row_bytes, prefetches)};
@@ -113,5 +115,24 @@ static void run_tile(const hx_tile *tile, arithmetic kind, unpack_function *unpa
         }
     }
 }
+
+/* DEFINE_MATMULS makes a function for each format. Formats of one arithmetic share a copy of
+ * `multiply`, and the copies that none asks for are dropped. */
+#define SPECIALIZATION(whole, sub_values, code_bits)                                               \
+    static __attribute__((noinline)) void multiply_##whole##_##sub_values##_##code_bits(           \
+        const stretch *place, prefetcher *restrict ahead) {                                        \
+        multiply((arithmetic){whole, sub_values, code_bits}, place, ahead);                        \
+    }
+#define SELECTION(is_whole, values, bits)                                                          \
+    kind.whole == (is_whole) && kind.sub_values == (values) && kind.code_bits == (bits)            \
+        ? multiply_##is_whole##_##values##_##bits                                                  \
+        :
+#define ENTRY(NAME, name, block_values)                                                            \
+    static void matmul_##name(const hx_tile *tile) {                                               \
+        const arithmetic kind = arithmetic_of(&UNPACK_##name);                                     \
+        run_tile(tile, TIER(unpack_##name), FOR_ARITHMETICS(SELECTION) NULL);                      \
+    }
+#define DEFINE_MATMULS FOR_ARITHMETICS(SPECIALIZATION) HX_QUANTIZED_FORMATS(ENTRY)
+#define FILL_MATMUL(NAME, name, block_values) table->matmul[HX_##NAME] = matmul_##name;
 
 #endif

@@ -35,28 +35,4 @@ typedef void unpack_function(const char *const rows[LANES], int64_t index, int g
 #define DECLARE_UNPACK(NAME, name, block_values) unpack_function TIER(unpack_##name);
 HX_QUANTIZED_FORMATS(DECLARE_UNPACK)
 
-/* Some columns of some rows, once they are unpacked: each kernel has its own. */
-typedef struct stretch stretch;
-typedef void multiply_function(const stretch *place, prefetcher *restrict ahead);
-
-/* A kernel supplies the template multiply(kind, place, ahead) and run_tile(tile, kind, unpack,
- * multiply). DEFINE_MATMULS then makes a function for each format. Formats of one arithmetic share
- * a copy of the template, and the copies that none asks for are dropped. */
-#define SPECIALIZATION(whole, sub_values, code_bits)                                               \
-    static __attribute__((noinline)) void multiply_##whole##_##sub_values##_##code_bits(           \
-        const stretch *place, prefetcher *restrict ahead) {                                        \
-        multiply((arithmetic){whole, sub_values, code_bits}, place, ahead);                        \
-    }
-#define SELECTION(is_whole, values, bits)                                                          \
-    kind.whole == (is_whole) && kind.sub_values == (values) && kind.code_bits == (bits)            \
-        ? multiply_##is_whole##_##values##_##bits                                                  \
-        :
-#define ENTRY(NAME, name, block_values)                                                            \
-    static void matmul_##name(const hx_tile *tile) {                                               \
-        const arithmetic kind = arithmetic_of(&UNPACK_##name);                                     \
-        run_tile(tile, kind, TIER(unpack_##name), FOR_ARITHMETICS(SELECTION) NULL);                \
-    }
-#define DEFINE_MATMULS FOR_ARITHMETICS(SPECIALIZATION) HX_QUANTIZED_FORMATS(ENTRY)
-#define FILL_MATMUL(NAME, name, block_values) table->matmul[HX_##NAME] = matmul_##name;
-
 #endif
