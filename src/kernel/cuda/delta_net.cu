@@ -115,11 +115,19 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
         channels[part].locate(args, head, part, index);
         prefetch(args.convolution + channels[part].column * args.taps);
     }
+    prefetch(args.decay_rates + head);
+    prefetch(args.decay_biases + head);
+    if (args.norm.weight) {
+        prefetch(args.norm.weight + index);
+    }
     prefetch_state(args, sequence, head);
     await_inputs(args, clock);
 
     const hx_delta_run run = hx_delta_run_of(&args, sequence, head);
-    if (!has_work(args, run, head)) {
+    if (!run.memory || run.tokens == 0) {
+        for (int i = threadIdx.x; i < run.tokens * size / 4; i += blockDim.x) {
+            store_outputs(args, run.first + 4 * i / size, head, 4 * i % size, {});
+        }
         return;
     }
 #pragma unroll
@@ -134,8 +142,8 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
         for (int part = 0; part < HX_DELTA_PARTS; part++) {
             inputs[part] = element(args.qkv, token, channels[part].column);
         }
-        const float decay = decay_of(args, token, head), beta = beta_of(args, token, head);
-        const Quad factors = output_factors(args, token, head, first_value);
+        const Gates gates(args, token, head);
+        const OutputFactors factors(args, token, head, first_value);
 #pragma unroll
         for (int part = 0; part < HX_DELTA_PARTS; part++) {
             const float value = channels[part].mix(inputs[part]);
@@ -144,10 +152,10 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
             }
         }
         __syncthreads();
-        const Quad outputs = cells.step(mixed, size, first_value, decay, beta);
+        const Quad outputs = cells.step(mixed, size, first_value, gates.decay(), gates.beta());
         const float factor = norm_factor(args.norm, sum_strips(squares, outputs, size), size);
         if (lane_id() < ROW_LANES) {
-            store_outputs(args, token, head, first_value, outputs * factors * factor);
+            store_outputs(args, token, head, first_value, outputs * factors.product() * factor);
         }
     }
     cells.store(run, size);

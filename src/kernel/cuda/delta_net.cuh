@@ -59,38 +59,46 @@ struct Channel {
     }
 };
 
-HX_DEVICE float decay_of(const hx_delta_net_args &args, int token, int head) {
-    const float drive = element(args.alpha, token, head) + args.decay_biases[head];
-    return expf(args.decay_rates[head] * (drive > 20 ? drive : log1pf(expf(drive))));
-}
+/* These two load first and compute later, so that no load waits for the one before. */
+struct Gates {
+    float alpha, raw_beta, rate, bias;
 
-HX_DEVICE float beta_of(const hx_delta_net_args &args, int token, int head) {
-    return activate(HX_ACTIVATION_SIGMOID, element(args.beta, token, head), 1);
-}
+    HX_DEVICE Gates(const hx_delta_net_args &args, int token, int head)
+        : alpha(element(args.alpha, token, head)), raw_beta(element(args.beta, token, head)),
+          rate(args.decay_rates[head]), bias(args.decay_biases[head]) {}
 
-/* What four of a head's normalized outputs are multiplied by: the norm's weights and the gate. */
-HX_DEVICE Quad output_factors(const hx_delta_net_args &args, int token, int head, int first) {
-    const int size = (int)args.head_size;
-    const Quad gates = load_quad(hx_matrix_row(&args.gate, token), args.gate.type,
-                                 head * size + first, (head + 1) * size);
-    const Quad weights = apply_norm_weights(args.norm, {1, 1, 1, 1}, first, size);
-    return activate(HX_ACTIVATION_SILU, gates, weights);
-}
+    HX_DEVICE float decay() const {
+        const float drive = alpha + bias;
+        return expf(rate * (drive > 20 ? drive : log1pf(expf(drive))));
+    }
+
+    HX_DEVICE float beta() const {
+        return activate(HX_ACTIVATION_SIGMOID, raw_beta, 1);
+    }
+};
+
+/* What four of a head's normalized outputs are multiplied by. */
+struct OutputFactors {
+    Quad gates, weights;
+
+    HX_DEVICE OutputFactors(const hx_delta_net_args &args, int token, int head, int first) {
+        const int size = (int)args.head_size;
+        gates = load_quad(hx_matrix_row(&args.gate, token), args.gate.type, head * size + first,
+                          (head + 1) * size);
+        weights =
+            args.norm.weight ? load_quad(args.norm.weight, HX_F32, first, size) : Quad{1, 1, 1, 1};
+    }
+
+    HX_DEVICE Quad product() const {
+        return activate(HX_ACTIVATION_SILU, gates, weights);
+    }
+};
 
 HX_DEVICE void store_outputs(const hx_delta_net_args &args, int token, int head, int first,
                              const Quad &values) {
     const int size = (int)args.head_size;
     store_quad(hx_matrix_row(&args.output, token), args.output.type, head * size + first,
                (head + 1) * size, values);
-}
-
-/* Tells whether a block has a memory to work on. If its sequence has no slot, writes the zeros. */
-HX_DEVICE bool has_work(const hx_delta_net_args &args, const hx_delta_run &run, int head) {
-    const int quads = (int)args.head_size / 4;
-    for (int i = threadIdx.x; !run.memory && i < run.tokens * quads; i += blockDim.x) {
-        store_outputs(args, run.first + i / quads, head, i % quads * 4, {});
-    }
-    return run.memory && run.tokens > 0;
 }
 
 hx_status delta_net_in_chunks(hx_queue *queue, const hx_delta_net_args &args);

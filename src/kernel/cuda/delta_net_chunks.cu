@@ -7,7 +7,8 @@
  * out T for all chunks at once, and a second carries S through them:
  *     outputs = g Q S + A U, where A[t][s] = d[t][s] (q[t].k[s]) for s <= t
  *     S = g[last] S + K' (d[last] U)
- * Each operand is the sum of two BF16 parts, so products keep 16 bits. */
+ * A third normalizes and gates the outputs. Each operand is the sum of two BF16 parts, so products
+ * keep 16 bits. */
 #include "kernel/cuda/delta_net.cuh"
 
 namespace hx {
@@ -17,7 +18,10 @@ constexpr int CHUNK = 16;
 constexpr int THREADS = CHUNK * CHUNK;
 constexpr int SIZE = HX_DELTA_MAX_SIZE;
 constexpr int STEPS = SIZE / 16; /* of the tensor cores, along a head */
-static_assert(THREADS / WARP == SIZE / HX_DELTA_STRIP, "each strip has a warp");
+constexpr int STRIP_WARPS = 4;   /* of a block that carries memory: one for each tensor core */
+constexpr int BLOCK_VALUES = STRIP_WARPS * HX_DELTA_STRIP;
+constexpr int HEAD_BLOCKS = SIZE / BLOCK_VALUES;
+constexpr int STAGES = 3;
 
 /* A row for each token. The padding keeps rows in different banks. */
 template <int COLUMNS>
@@ -25,16 +29,28 @@ struct Operand {
     uint32_t parts[2][CHUNK][COLUMNS / 2 + 4];
 };
 
-/* All that the second kernel needs of a chunk, as it lies in shared memory. Tokens past the end of
- * a sequence are zeros that do not decay. Columns past the head's size are zeros too. */
-struct alignas(16) Chunk {
+/* What relates a chunk's tokens. Those past the end of a sequence are zeros that do not decay.
+ * Columns past the head's size are zeros too. */
+struct alignas(16) Relations {
     Operand<SIZE> queries;
     Operand<SIZE> keys;
     Operand<CHUNK> solver;    /* T */
     Operand<CHUNK> attention; /* A */
-    float values[CHUNK][SIZE + 4];
-    float from_start[CHUNK]; /* g */
-    float to_end[CHUNK];     /* d[last] */
+    float from_start[CHUNK];  /* g */
+    float to_end[CHUNK];      /* d[last] */
+};
+
+/* One block's share of v, and later of the outputs. */
+struct alignas(16) Values {
+    float rows[CHUNK][BLOCK_VALUES + 4];
+};
+
+struct Chunk : Relations {
+    Values values[HEAD_BLOCKS];
+
+    HX_DEVICE float *value(int token, int index) {
+        return &values[index / BLOCK_VALUES].rows[token][index % BLOCK_VALUES];
+    }
 };
 
 struct Job {
@@ -46,6 +62,25 @@ struct Job {
 HX_DEVICE int first_chunk_of(const hx_delta_net_args &args, int sequence) {
     return hx_delta_first_token(&args, sequence) / CHUNK + sequence;
 }
+
+/* The chunk of a block, in the kernels that have a block for each. It may be a spare one. */
+struct Place {
+    int head;
+    int start; /* in the sequence's tokens */
+    hx_delta_run run;
+
+    HX_DEVICE explicit Place(const hx_delta_net_args &args) {
+        const int chunk = blockIdx.x / (int)args.value_heads;
+        int sequence = 0;
+        for (int end = (int)args.sequences; end - sequence > 1;) {
+            const int middle = (sequence + end) / 2;
+            (first_chunk_of(args, middle) <= chunk ? sequence : end) = middle;
+        }
+        head = blockIdx.x % (int)args.value_heads;
+        start = (chunk - first_chunk_of(args, sequence)) * CHUNK;
+        run = hx_delta_run_of(&args, sequence, head);
+    }
+};
 
 HX_DEVICE void split_pair(float low, float high, uint32_t &leading, uint32_t &rest) {
     leading = pack_pair<true>(low, high);
@@ -60,24 +95,15 @@ HX_DEVICE void put_pair(Operand<COLUMNS> &operand, int row, int pair, float low,
 
 /* ---- Preparing a chunk ---------------------------------------------------------------------- */
 
-struct alignas(16) Bench {
+struct alignas(16) Draft {
     float mixed[HX_DELTA_PARTS][CHUNK][SIZE + 4];
     float system[CHUNK][CHUNK]; /* the coefficients of earlier u */
     float decays[CHUNK];
     float betas[CHUNK];
 };
 
-HX_DEVICE int sequence_of(const hx_delta_net_args &args, int chunk) {
-    int low = 0;
-    for (int high = (int)args.sequences; high - low > 1;) {
-        const int middle = (low + high) / 2;
-        (first_chunk_of(args, middle) <= chunk ? low : high) = middle;
-    }
-    return low;
-}
-
 HX_DEVICE void mix_chunk(const hx_delta_net_args &args, const hx_delta_run &run, int head,
-                         int start, Bench &bench) {
+                         int start, Draft &draft) {
     const int tokens = min(run.tokens - start, CHUNK), first = run.first + start;
     for (int place = threadIdx.x; place < HX_DELTA_PARTS * SIZE; place += THREADS) {
         const int part = place / SIZE, index = place % SIZE;
@@ -97,25 +123,26 @@ HX_DEVICE void mix_chunk(const hx_delta_net_args &args, const hx_delta_run &run,
         });
 #pragma unroll
         for (int t = 0; t < CHUNK; t++) {
-            bench.mixed[part][t][index] = t < count ? channel.mix(inputs[t]) : 0;
+            draft.mixed[part][t][index] = t < count ? channel.mix(inputs[t]) : 0;
         }
     }
     const int t = THREADS - 1 - threadIdx.x; /* the last warp had less to mix */
     if (t < CHUNK) {
-        bench.decays[t] = t < tokens ? decay_of(args, first + t, head) : 1;
-        bench.betas[t] = t < tokens ? beta_of(args, first + t, head) : 0;
+        const Gates gates(args, first + min(t, tokens - 1), head);
+        draft.decays[t] = t < tokens ? gates.decay() : 1;
+        draft.betas[t] = t < tokens ? gates.beta() : 0;
     }
 }
 
 /* The thread for tokens t and s writes their entries, and its share of token t's rows. */
-HX_DEVICE void relate_tokens(Bench &bench, int size, Chunk &chunk) {
+HX_DEVICE void relate_tokens(Draft &draft, int size, Chunk &chunk) {
     const int t = threadIdx.x / CHUNK, s = threadIdx.x % CHUNK;
-    const float *query = bench.mixed[HX_DELTA_Q][t], *key = bench.mixed[HX_DELTA_K][t];
+    const float *query = draft.mixed[HX_DELTA_Q][t], *key = draft.mixed[HX_DELTA_K][t];
     float qq = 0, kk = 0, qk = 0;
 #pragma unroll 4
     for (int i = 0; i < size; i += 4) {
         const Quad own = load_aligned_quad(query, HX_F32, i);
-        const Quad other = load_aligned_quad(bench.mixed[HX_DELTA_K][s], HX_F32, i);
+        const Quad other = load_aligned_quad(draft.mixed[HX_DELTA_K][s], HX_F32, i);
         qq = dot(own, own, qq), qk = dot(own, other, qk);
         kk = dot(load_aligned_quad(key, HX_F32, i), other, kk);
     }
@@ -127,17 +154,17 @@ HX_DEVICE void relate_tokens(Bench &bench, int size, Chunk &chunk) {
     const float query_factor = rsqrtf((qq + HX_DELTA_EPSILON) * (float)size);
     float decay = 1; /* a product, since differences of logarithms would lose digits */
     for (int i = s + 1; i <= t; i++) {
-        decay *= bench.decays[i];
+        decay *= draft.decays[i];
     }
     const float weight = decay * key_factors[s];
-    bench.system[t][s] = s < t ? bench.betas[t] * key_factors[t] * weight * kk : 0;
+    draft.system[t][s] = s < t ? draft.betas[t] * key_factors[t] * weight * kk : 0;
     const float attention = s <= t ? query_factor * weight * qk : 0;
     const float next = __shfl_down_sync(ALL_LANES, attention, 1);
     if (s % 2 == 0) {
         put_pair(chunk.attention, t, s / 2, attention, next);
     }
     if (s == 0) {
-        chunk.from_start[t] = decay * bench.decays[0];
+        chunk.from_start[t] = decay * draft.decays[0];
     }
     if (t == CHUNK - 1) {
         chunk.to_end[s] = decay;
@@ -147,21 +174,21 @@ HX_DEVICE void relate_tokens(Bench &bench, int size, Chunk &chunk) {
         const int i = 2 * pair;
         put_pair(chunk.queries, t, pair, query[i] * query_factor, query[i + 1] * query_factor);
         put_pair(chunk.keys, t, pair, key[i] * key_factors[t], key[i + 1] * key_factors[t]);
-        reinterpret_cast<float2 *>(chunk.values[t])[pair] =
-            reinterpret_cast<const float2 *>(bench.mixed[HX_DELTA_V][t])[pair];
+        *reinterpret_cast<float2 *>(chunk.value(t, i)) =
+            reinterpret_cast<const float2 *>(draft.mixed[HX_DELTA_V][t])[pair];
     }
 }
 
 /* Forward substitution, with a lane for each column of T. A whole warp calls this. */
-HX_DEVICE void solve(const Bench &bench, Chunk &chunk) {
+HX_DEVICE void solve(const Draft &draft, Chunk &chunk) {
     const int s = lane_id() % CHUNK;
     float column[CHUNK];
 #pragma unroll
     for (int t = 0; t < CHUNK; t++) {
-        column[t] = t == s ? bench.betas[t] : 0;
+        column[t] = t == s ? draft.betas[t] : 0;
 #pragma unroll
         for (int earlier = 0; earlier < t; earlier++) {
-            column[t] -= bench.system[t][earlier] * column[earlier];
+            column[t] -= draft.system[t][earlier] * column[earlier];
         }
         const float next = __shfl_down_sync(ALL_LANES, column[t], 1);
         if (lane_id() < CHUNK && s % 2 == 0) {
@@ -170,25 +197,21 @@ HX_DEVICE void solve(const Bench &bench, Chunk &chunk) {
     }
 }
 
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 3)
     prepare_kernel(const __grid_constant__ Job job, uint64_t *clock) {
-    __shared__ Bench bench;
+    __shared__ Draft draft;
     const hx_delta_net_args &args = job.args;
-    const int number = blockIdx.x / (int)args.value_heads;
-    const int head = blockIdx.x % (int)args.value_heads;
     await_inputs(job, clock);
-    const int sequence = sequence_of(args, number);
-    const hx_delta_run run = hx_delta_run_of(&args, sequence, head);
-    const int start = (number - first_chunk_of(args, sequence)) * CHUNK;
-    if (!run.memory || start >= run.tokens) {
+    const Place place(args);
+    if (!place.run.memory || place.start >= place.run.tokens) {
         return;
     }
-    mix_chunk(args, run, head, start, bench);
+    mix_chunk(args, place.run, place.head, place.start, draft);
     __syncthreads();
-    relate_tokens(bench, (int)args.head_size, job.chunks[blockIdx.x]);
+    relate_tokens(draft, (int)args.head_size, job.chunks[blockIdx.x]);
     __syncthreads();
     if (warp_id() == 0) {
-        solve(bench, job.chunks[blockIdx.x]);
+        solve(draft, job.chunks[blockIdx.x]);
     }
 }
 
@@ -248,8 +271,15 @@ HX_DEVICE void multiply(Tile &sum, const Factor &left, const Operand<COLUMNS> &r
     }
 }
 
-/* Takes a warp's strip through a chunk, and leaves its outputs in place of its values. */
-HX_DEVICE void carry(Tile (&memory)[STEPS], Chunk &chunk) {
+/* A chunk in shared memory. */
+struct Stage {
+    Relations relations;
+    Values values;
+};
+
+/* Takes a warp's strip through a chunk. */
+HX_DEVICE void carry(Tile (&memory)[STEPS], const Stage &stage, Values &results) {
+    const Relations &chunk = stage.relations;
     const int first_value = warp_id() * HX_DELTA_STRIP;
     Tile recalled = {}, outputs = {}, changes = {};
 #pragma unroll
@@ -259,7 +289,7 @@ HX_DEVICE void carry(Tile (&memory)[STEPS], Chunk &chunk) {
         multiply<Over::COLUMNS>(outputs, part, chunk.queries, step);
     }
     recalled.for_each([&](float &cell, int value, int t) {
-        cell = chunk.values[t][first_value + value] - chunk.from_start[t] * cell;
+        cell = stage.values.rows[t][first_value + value] - chunk.from_start[t] * cell;
     });
     multiply<Over::COLUMNS>(changes, Factor(recalled), chunk.solver, 0);
     outputs.for_each([&](float &cell, int, int t) { cell *= chunk.from_start[t]; });
@@ -279,109 +309,110 @@ HX_DEVICE void carry(Tile (&memory)[STEPS], Chunk &chunk) {
         }
     }
     outputs.for_each(
-        [&](float cell, int value, int t) { chunk.values[t][first_value + value] = cell; });
+        [&](float cell, int value, int t) { results.rows[t][first_value + value] = cell; });
 }
 
 /* Calls `visit(cell, stored)` for the lane's cells that lie within the head. */
 template <typename Visit>
 HX_DEVICE void visit_memory(Tile (&memory)[STEPS], const hx_delta_run &run, int size, Visit visit) {
-    float *strip = run.memory + warp_id() * HX_DELTA_STRIP * size;
+    const int strip = blockIdx.x % HEAD_BLOCKS * STRIP_WARPS + warp_id();
+    float *cells = run.memory + strip * HX_DELTA_STRIP * size;
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
-        if (max(step, warp_id()) < size / 16) {
+        if (max(step, strip) < size / 16) {
             memory[step].for_each([&](float &cell, int value, int key) {
-                visit(cell, strip[(16 * step + key) * HX_DELTA_STRIP + value]);
+                visit(cell, cells[(16 * step + key) * HX_DELTA_STRIP + value]);
             });
         }
     }
 }
 
-HX_DEVICE void fetch_chunk(Chunk &target, const Chunk &source) {
-    for (int i = threadIdx.x; i < sizeof(Chunk) / 16; i += THREADS) {
-        copy_async(reinterpret_cast<uint4 *>(&target) + i,
-                   reinterpret_cast<const uint4 *>(&source) + i);
+template <typename T>
+HX_DEVICE void fetch(T &target, const T &source) {
+#pragma unroll
+    for (int first = 0; first < sizeof(T) / 16; first += STRIP_WARPS * WARP) {
+        if (const int i = first + threadIdx.x; i < sizeof(T) / 16) {
+            copy_async(reinterpret_cast<uint4 *>(&target) + i,
+                       reinterpret_cast<const uint4 *>(&source) + i);
+        }
     }
 }
 
-/* Sixteen threads share a token, and each has two quads of its outputs. */
-struct Finisher {
-    int token;
-    int size; /* 0 past the sequence's end */
-    Quad factors[2];
-
-    HX_DEVICE static int first_value(int i) {
-        return 4 * (threadIdx.x % CHUNK + i * CHUNK);
-    }
-
-    HX_DEVICE Finisher(const hx_delta_net_args &args, const hx_delta_run &run, int head,
-                       int start) {
-        token = run.first + start + threadIdx.x / CHUNK;
-        size = token < run.first + run.tokens ? (int)args.head_size : 0;
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            factors[i] =
-                first_value(i) < size ? output_factors(args, token, head, first_value(i)) : Quad{};
-        }
-    }
-
-    HX_DEVICE void finish(const hx_delta_net_args &args, int head, const Chunk &chunk) const {
-        Quad outputs[2];
-        load_aligned_quads(outputs, chunk.values[threadIdx.x / CHUNK], HX_F32, first_value(0),
-                           4 * CHUNK);
-        const float squares = dot(outputs[0], outputs[0], dot(outputs[1], outputs[1]));
-        const float factor = norm_factor(args.norm, sum_lanes(squares, CHUNK), (int)args.head_size);
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            if (first_value(i) < size) {
-                store_outputs(args, token, head, first_value(i), outputs[i] * factors[i] * factor);
-            }
-        }
-    }
-};
-
-/* Has the next chunk's gates on their way while this one is multiplied. */
-HX_DEVICE void prefetch_gates(const hx_delta_net_args &args, const hx_delta_run &run, int head,
-                              int start) {
-    const int token = min(start + (int)threadIdx.x / CHUNK, run.tokens - 1);
-    const int column =
-        head * (int)args.head_size + threadIdx.x % CHUNK * (int)args.head_size / CHUNK;
-    prefetch(hx_matrix_row(&args.gate, run.first + token) +
-             column * (args.gate.type == HX_F32 ? 4 : 2));
-}
-
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(STRIP_WARPS *WARP)
     carry_kernel(const __grid_constant__ Job job, uint64_t *clock) {
-    extern __shared__ Chunk stages[];
+    extern __shared__ Stage stages[];
     const hx_delta_net_args &args = job.args;
     const int size = (int)args.head_size, heads = (int)args.value_heads;
-    const int sequence = blockIdx.x / heads, head = blockIdx.x % heads;
+    const int share = blockIdx.x % HEAD_BLOCKS;
+    const int sequence = blockIdx.x / HEAD_BLOCKS / heads, head = blockIdx.x / HEAD_BLOCKS % heads;
     await_inputs(job, clock);
     const hx_delta_run run = hx_delta_run_of(&args, sequence, head);
-    if (!has_work(args, run, head)) {
+    if (!run.memory || run.tokens == 0 || share * BLOCK_VALUES >= size) {
         return;
     }
-    const Chunk *next = job.chunks + (int64_t)first_chunk_of(args, sequence) * heads + head;
-    fetch_chunk(stages[0], *next);
+    const int count = (run.tokens + CHUNK - 1) / CHUNK;
+    Chunk *chunks = job.chunks + (int64_t)first_chunk_of(args, sequence) * heads + head;
+    const auto start_copy = [&](int number) {
+        if (number < count) {
+            fetch<Relations>(stages[number % STAGES].relations, chunks[number * heads]);
+            fetch(stages[number % STAGES].values, chunks[number * heads].values[share]);
+        }
+        commit_copies();
+    };
+#pragma unroll 1
+    for (int number = 0; number < STAGES - 1; number++) {
+        start_copy(number);
+    }
     Tile memory[STEPS] = {};
     if (!run.fresh) {
         visit_memory(memory, run, size, [](float &cell, float stored) { cell = stored; });
     }
-    for (int start = 0, stage = 0; start < run.tokens; start += CHUNK, stage ^= 1) {
-        const Finisher finisher(args, run, head, start);
-        await_copies();
+    for (int number = 0; number < count; number++) {
+        await_older_copies<STAGES - 2>();
         __syncthreads();
-        if (start + CHUNK < run.tokens) {
-            fetch_chunk(stages[stage ^ 1], *(next += heads));
-            prefetch_gates(args, run, head, start + CHUNK);
-        }
-        carry(memory, stages[stage]);
-        __syncthreads();
-        finisher.finish(args, head, stages[stage]);
+        start_copy(number + STAGES - 1);
+        carry(memory, stages[number % STAGES], chunks[number * heads].values[share]);
     }
     visit_memory(memory, run, size, [](float cell, float &stored) { stored = cell; });
-    for (int place = threadIdx.x; place < HX_DELTA_PARTS * size; place += THREADS) {
+}
+
+/* ---- Finishing a chunk ---------------------------------------------------------------------- */
+
+/* Sixteen threads share a token. The block of a sequence's first chunk also renews the history. */
+__global__ void __launch_bounds__(THREADS)
+    finish_kernel(const __grid_constant__ Job job, uint64_t *clock) {
+    const hx_delta_net_args &args = job.args;
+    const int size = (int)args.head_size, t = threadIdx.x / CHUNK;
+    await_inputs(job, clock);
+    const Place place(args);
+    const hx_delta_run &run = place.run;
+    const int token = run.first + place.start + t;
+    const int end = place.start + t < run.tokens ? size : 0;
+    constexpr int QUADS = SIZE / 4 / CHUNK;
+    const auto first_of = [](int quad) { return 4 * (int)(threadIdx.x % CHUNK + quad * CHUNK); };
+    Quad outputs[QUADS] = {};
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < QUADS; i++) {
+        if (run.memory && first_of(i) < end) {
+            const Quad raw =
+                load_aligned_quad(job.chunks[blockIdx.x].value(t, first_of(i)), HX_F32, 0);
+            outputs[i] = raw * OutputFactors(args, token, place.head, first_of(i)).product();
+            squares = dot(raw, raw, squares);
+        }
+    }
+    const float factor = norm_factor(args.norm, sum_lanes(squares, CHUNK), size);
+#pragma unroll
+    for (int i = 0; i < QUADS; i++) {
+        if (first_of(i) < end) {
+            store_outputs(args, token, place.head, first_of(i),
+                          run.memory ? outputs[i] * factor : Quad{});
+        }
+    }
+    const bool renews = run.memory && run.tokens > 0 && place.start == 0;
+    for (int i = threadIdx.x; renews && i < HX_DELTA_PARTS * size; i += THREADS) {
         Channel channel;
-        channel.locate(args, head, place / size, place % size);
+        channel.locate(args, place.head, i / size, i % size);
         channel.seek(args, run, run.tokens);
         channel.remember(args, run);
     }
@@ -395,8 +426,10 @@ hx_status delta_net_in_chunks(hx_queue *queue, const hx_delta_net_args &args) {
     const Job job = {args, HX_ARENA_ARRAY(&arena, Chunk, chunks)};
     HX_TRY(hx_queue_claim(queue, &arena));
     HX_TRY(launch(queue, prepare_kernel, {chunks, THREADS}, job));
-    return launch(queue, carry_kernel,
-                  {args.sequences * args.value_heads, THREADS, 2 * sizeof(Chunk)}, job);
+    const int64_t carriers = args.sequences * args.value_heads * HEAD_BLOCKS;
+    HX_TRY(
+        launch(queue, carry_kernel, {carriers, STRIP_WARPS * WARP, STAGES * sizeof(Stage)}, job));
+    return launch(queue, finish_kernel, {chunks, THREADS}, job);
 }
 
 } // namespace hx

@@ -28,6 +28,8 @@ struct Matvec {
     Divisor slots_per_input;
 
     int lane_bits;  /* 2^lane_bits lanes share a row */
+    int lane_shift; /* where those bits start in a lane's number */
+    int row_shift;  /* and where the others do */
     Divisor strips; /* of each source */
     int strip_bytes;
     bool bulk; /* Hopper's copy engine moves the strips */
@@ -45,6 +47,12 @@ struct Matvec {
     }
     __host__ __device__ int strip_rows() const {
         return WARP >> lane_bits;
+    }
+    HX_DEVICE int row_in_strip() const {
+        return lane_id() >> row_shift & (strip_rows() - 1);
+    }
+    HX_DEVICE int lane_in_row() const {
+        return lane_id() >> lane_shift & ((1 << lane_bits) - 1);
     }
     __host__ __device__ int run_length() const {
         return strips.value * strip_rows();
@@ -90,7 +98,7 @@ struct Strip {
         const hx_weights &weights = job.args.weights[part];
         const int rows =
             summand < job.slots ? min(job.strip_rows(), (int)weights.rows - first_row) : 0;
-        const int own_row = min(lane_id() >> job.lane_bits, rows - 1);
+        const int own_row = min(job.row_in_strip(), rows - 1);
         const int input_row = job.inputs == 1 ? 0 : summand;
 
         bytes = rows * job.row_bytes[part];
@@ -133,13 +141,18 @@ struct Strip {
     HX_DEVICE float multiply(const Matvec &job, const char *shared) const {
         const int columns = (int)job.args.columns;
         const int lanes = 1 << job.lane_bits;
-        const int lane = lane_id() & (lanes - 1);
+        const int lane = job.lane_in_row();
         const char *weights = shared + row_at, *input = shared + input_at;
-        const float sum = is_float()
-                              ? dot_floats(weights, (hx_type)type, input, columns, lane, lanes)
-                              : dot_quantized(weights, (hx_type)type, input, columns, lane, lanes,
-                                              job.codebooks.books(shared));
-        return sum_lanes(sum, lanes);
+        float sum = is_float() ? dot_floats(weights, (hx_type)type, input, columns, lane, lanes)
+                               : dot_quantized(weights, (hx_type)type, input, columns, lane, lanes,
+                                               job.codebooks.books(shared));
+#pragma unroll
+        for (int distance = WARP / 2; distance > 0; distance /= 2) {
+            if (distance & (lanes - 1) << job.lane_shift) {
+                sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+            }
+        }
+        return sum;
     }
 };
 
@@ -289,7 +302,7 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
     if (args.input_norm.weight && blockIdx.x == 0 && warp_id() == 0) {
         prefetch_by_warp(args.input_norm.weight, (int)args.columns * 4);
     }
-    job.codebooks.make(shared);
+    job.codebooks.start(shared);
     job.beside ? start_beside(clock) : await_inputs(job, clock);
 
     const int expert = strip.bytes <= 0 ? -1 : args.expert_ids ? *strip.expert_id : 0;
@@ -308,6 +321,7 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
     float earlier =
         args.accumulate && writes && !job.beside ? load_value(output, output_type, 0) : 0;
     stage_input(job, shared, first_input, eight);
+    job.codebooks.await();
     __syncthreads();
 
     float result = 0;
@@ -317,8 +331,8 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
         result = (strip.multiply(job, shared) * factor + bias) * slot_weight;
     }
     float *results = reinterpret_cast<float *>(shared + job.results_at);
-    if (strip.bytes > 0 && (lane_id() & ((1 << job.lane_bits) - 1)) == 0) {
-        results[threadIdx.x >> job.lane_bits] = result;
+    if (strip.bytes > 0 && job.lane_in_row() == 0) {
+        results[warp_id() * job.strip_rows() + job.row_in_strip()] = result;
     }
     __syncthreads();
     if (job.beside && (args.accumulate || blockIdx.x == 0)) { /* so that we end after it */
@@ -332,16 +346,29 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 2)
 
 /* ---- Planning ------------------------------------------------------------------------------- */
 
-/* A lane takes about 256 weights, and fewer of the wide formats. */
-void choose_lanes(Matvec &job) {
-    constexpr int LANE_BYTES = 272;
+/* A lane takes about 256 weights, and fewer of the wide formats. Where there are strips to spare,
+ * it takes more, as a block would otherwise spend its time on the input. */
+void choose_lanes(Matvec &job, int multiprocessors) {
+    constexpr int LANE_BYTES = 272, MOST_LANE_BYTES = 400, SPARE_STRIPS = 3 * MAX_WARPS;
     const int64_t widest = hx_max(job.row_bytes[0], hx_max(job.row_bytes[1], job.row_bytes[2]));
     const int64_t lanes =
         hx_max(hx_ceil_div(job.args.columns, HX_MAX_BLOCK_VALUES), hx_ceil_div(widest, LANE_BYTES));
     while (1 << job.lane_bits < hx_min(lanes, WARP)) {
         job.lane_bits++;
     }
+    const int64_t rows = job.output_rows.value * job.sources() * hx_matmul_width(&job.args);
+    const int64_t room = PORTABLE_SHARED_BYTES * 7 / 8 - (int64_t)job.inputs * job.groups_bytes();
+    while (job.lane_bits > 0 && 2 * widest <= MOST_LANE_BYTES << job.lane_bits &&
+           2 * job.sources() * job.strip_rows() * widest <= room &&
+           rows >= (int64_t)SPARE_STRIPS * multiprocessors * job.strip_rows()) {
+        job.lane_bits--;
+    }
     job.strip_bytes = (int)hx_round_up(job.strip_rows() * widest + 15, 16);
+
+    /* Codebooks keep shared memory busy, and neighbours that read the same input halve its cost. */
+    const bool rows_first = codebook_of(job.args.weights[0].type).end > 0;
+    job.lane_shift = rows_first ? __builtin_ctz(job.strip_rows()) : 0;
+    job.row_shift = rows_first ? 0 : job.lane_bits;
 }
 
 /* The strips of each source in a block: so many that every multiprocessor gets the same number of
@@ -414,7 +441,7 @@ Grid plan(Matvec &job, int multiprocessors) {
         job.row_bytes[part] = (int)hx_type_bytes(args.weights[part].type, args.columns);
         job.biased |= args.weights[part].bias != nullptr;
     }
-    choose_lanes(job);
+    choose_lanes(job, multiprocessors);
     for (int64_t strips = choose_strips(job, multiprocessors); strips > 0; strips--) {
         job.strips = Divisor::of(strips);
         const int shared_bytes = lay_out_shared(job);

@@ -24,32 +24,61 @@ struct Term {
     Quad weights;
 };
 
-/* The same columns of everything. The sum has weights, but no values until they are worked out. */
+/* The same columns of everything. PLAIN rows are whole, aligned quads of F32, and with no branch
+ * between them, their loads are in flight together. */
+template <bool PLAIN>
 struct Terms {
     Term input, addend, second;
     Quad sum_weights;
 
     HX_DEVICE Terms(const hx_add_norm_args &args, int first) {
         const int end = (int)args.columns;
+        const auto load = [&](bool exists, const void *row, hx_type type, float otherwise) {
+            if (!exists || first >= end) {
+                return Quad{otherwise, otherwise, otherwise, otherwise};
+            }
+            return PLAIN ? load_aligned_quad(row, HX_F32, first) : load_quad(row, type, first, end);
+        };
         const auto values = [&](const hx_matrix &matrix) {
-            return matrix.data
-                       ? load_quad(hx_matrix_row(&matrix, blockIdx.x), matrix.type, first, end)
-                       : Quad{};
+            return load(matrix.data, hx_matrix_row(&matrix, blockIdx.x), matrix.type, 0);
         };
         const auto weights = [&](const hx_norm &norm) {
-            return apply_norm_weights(norm, {1, 1, 1, 1}, first, end);
+            return load(norm.weight, norm.weight, HX_F32, 1);
         };
         input = {values(args.input), weights(args.norm)};
         addend = {values(args.addend), weights(args.addend_norm)};
         second = {values(args.second_addend), weights(args.second_norm)};
         sum_weights = weights(args.sum_norm);
     }
+
+    static HX_DEVICE void store(const hx_matrix &matrix, int first, int end, const Quad &values) {
+        char *row = hx_matrix_row(&matrix, blockIdx.x);
+        if (!PLAIN) {
+            store_quad(row, matrix.type, first, end, values);
+        } else if (first < end) {
+            reinterpret_cast<Quad *>(row)[first / 4] = values;
+        }
+    }
 };
+
+bool is_plain(const hx_add_norm_args &args) {
+    uintptr_t placement = args.columns * sizeof(float);
+    for (const hx_matrix &matrix : {args.input, args.addend, args.second_addend, args.output}) {
+        placement |=
+            reinterpret_cast<uintptr_t>(matrix.data) | matrix.row_stride | (matrix.type != HX_F32);
+    }
+    for (const hx_norm &norm : {args.norm, args.addend_norm, args.second_norm, args.sum_norm}) {
+        placement |= reinterpret_cast<uintptr_t>(norm.weight);
+    }
+    return placement % sizeof(Quad) == 0;
+}
 
 /* A thread keeps its first four columns in registers, so that a row of up to 4,096 waits for memory
  * once. It reads any others again in each pass, and only what it wrote itself. */
+template <bool PLAIN>
 __global__ void __launch_bounds__(MOST_THREADS)
     add_norm_kernel(const __grid_constant__ hx_add_norm_args args, uint64_t *clock) {
+    using Terms = hx::Terms<PLAIN>;
     __shared__ float partials[4][WARP];
     const int columns = (int)args.columns, own_first = 4 * threadIdx.x;
     for (const float *weights : {args.norm.weight, args.addend_norm.weight, args.second_norm.weight,
@@ -92,15 +121,13 @@ __global__ void __launch_bounds__(MOST_THREADS)
         const float sum = factor_of(args.sum_norm, 2, sum_of);
         for_each([&](Terms &t, int first) {
             t.input.values = (t.input.values + sum_of(t) * t.sum_weights * sum) * args.scale;
-            store_quad(hx_matrix_row(&args.input, blockIdx.x), args.input.type, first, columns,
-                       t.input.values);
+            Terms::store(args.input, first, columns, t.input.values);
         });
     }
     if (args.norm.weight) {
         const float factor = factor_of(args.norm, 3, [](const Terms &t) { return t.input.values; });
         for_each([&](const Terms &t, int first) {
-            store_quad(hx_matrix_row(&args.output, blockIdx.x), args.output.type, first, columns,
-                       t.input.values * t.input.weights * factor);
+            Terms::store(args.output, first, columns, t.input.values * t.input.weights * factor);
         });
     }
 }
@@ -142,7 +169,8 @@ __global__ void __launch_bounds__(ELEMENTWISE_THREADS)
 
 hx_status add_norm(hx_queue *queue, const hx_add_norm_args *args) {
     const int64_t threads = hx_min(hx_round_up(hx_ceil_div(args->columns, 4), WARP), MOST_THREADS);
-    return launch(queue, add_norm_kernel, {args->rows, (int)threads}, *args);
+    return launch(queue, is_plain(*args) ? add_norm_kernel<true> : add_norm_kernel<false>,
+                  {args->rows, (int)threads}, *args);
 }
 
 hx_status elementwise(hx_queue *queue, const hx_elementwise_args *args) {

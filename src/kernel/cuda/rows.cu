@@ -15,15 +15,18 @@ struct Gather {
     bool quantized;
 };
 
-/* Unpacking a block of odd size reads a little past it, so that takes a copy. */
+/* Some formats read a little past their block, so they unpack a copy. */
 template <typename F>
 HX_DEVICE auto group_in_bounds(const char *row, int index) {
     using Block = typename F::Block;
-    if constexpr (sizeof(Block) % 2 == 1) {
-        static_assert(F::BLOCK_VALUES == GROUP);
-        Words<sizeof(Block) / 4 + 1> copy = {};
-        memcpy(&copy, row + index * sizeof(Block), sizeof(Block));
-        return F::group(&copy, 0);
+    if constexpr (sizeof(Block) % 2 == 1 || F::HAS_CODEBOOK) {
+        constexpr int GROUPS = F::BLOCK_VALUES / GROUP;
+        alignas(8) Words<sizeof(Block) / 4 + 2> copy = {};
+#pragma unroll 1
+        for (int i = 0; i < sizeof(Block); i++) {
+            reinterpret_cast<char *>(&copy)[i] = row[index / GROUPS * sizeof(Block) + i];
+        }
+        return F::group(&copy, index % GROUPS);
     } else {
         return F::group(row, index);
     }

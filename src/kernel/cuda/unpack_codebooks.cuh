@@ -59,14 +59,20 @@ struct CodebookCopy {
         return 4 * (range.end - range.first);
     }
 
-    /* The whole block calls this, and passes a barrier before it unpacks. It needs no wait. */
-    HX_DEVICE void make(char *shared) const {
+    /* The whole block calls these two, and passes a barrier before it unpacks. The copy may start
+     * ahead of the wait for the previous kernel. */
+    HX_DEVICE void start(char *shared) const {
 #pragma unroll 1
         for (int entry = range.first + 4 * threadIdx.x; entry < range.end;
              entry += 4 * blockDim.x) {
             copy_async(shared + at + 4 * (entry - range.first), CODEBOOKS.entries + entry);
         }
-        await_copies();
+    }
+
+    HX_DEVICE void await() const {
+        if (range.end > 0) {
+            await_copies();
+        }
     }
 
     HX_DEVICE const uint32_t *books(const char *shared) const {
@@ -75,6 +81,17 @@ struct CodebookCopy {
 };
 
 using BookGroup = Group<64, false>;
+
+/* Word `index` of a field of a block that has a scale and then whole words. Each comes from two
+ * aligned words, which it shares with its neighbours; the last may reach past the block. */
+template <typename Block>
+HX_DEVICE uint32_t word_of(const Block &block, const void *field, int index) {
+    const char *first = reinterpret_cast<const char *>(&block) + sizeof block.scale;
+    const int skew = (int)(reinterpret_cast<uintptr_t>(first) & 2);
+    const uint32_t *aligned =
+        reinterpret_cast<const uint32_t *>(static_cast<const char *>(field) - skew);
+    return __funnelshift_r(aligned[index], aligned[index + 1], 8 * skew);
+}
 
 HX_DEVICE uint32_t byte_of(uint32_t word, int index) {
     return permute(word, 0, 0x4440 + index);
@@ -121,40 +138,42 @@ HX_DEVICE void set_iq2_run(BookGroup &group, int run, uint32_t entry, uint32_t s
 }
 
 HX_DEVICE auto unpack(const hx_block_iq2_xxs &block, int index, const uint32_t *book) {
-    const Words<2> own = load_words<2>(block, &block.groups[index]);
+    const uint32_t indices = word_of(block, block.groups, 2 * index);
+    const uint32_t signs = word_of(block, block.groups, 2 * index + 1);
     BookGroup group;
 #pragma unroll
     for (int run = 0; run < 4; run++) {
-        set_iq2_run(group, run, book[byte_of(own.at[0], run)],
-                    even_signs(own.at[1] >> 7 * run & 127));
+        set_iq2_run(group, run, book[byte_of(indices, run)], even_signs(signs >> 7 * run & 127));
     }
-    group.set_scale(odd_multiple(to_float(block.scale) * 0.125F, own.at[1] >> 28));
+    group.set_scale(odd_multiple(to_float(block.scale) * 0.125F, signs >> 28));
     return group;
 }
 
 HX_DEVICE auto unpack(const hx_block_iq2_xs &block, int index, const uint32_t *book) {
-    const Words<2> picks = load_words<2>(block, block.picks + 4 * index);
     BookGroup group;
 #pragma unroll
     for (int run = 0; run < 4; run++) {
-        const uint32_t pick = picks.at[run / 2] >> run % 2 * 16;
+        const uint32_t pick = word_of(block, block.picks, 2 * index + run / 2) >> run % 2 * 16;
         set_iq2_run(group, run, book[pick & 511], even_signs(pick >> 9 & 127));
     }
-    set_half_scales(group, to_float(block.scale) * 0.125F, block.sub_scales[index]);
+    set_half_scales(group, to_float(block.scale) * 0.125F,
+                    byte_of(word_of(block, block.sub_scales, index >> 2), index & 3));
     return group;
 }
 
 HX_DEVICE auto unpack(const hx_block_iq2_s &block, int index, const uint32_t *book) {
-    const uint32_t lows = load_words<1>(block, block.indices + 4 * index).at[0];
-    const uint32_t signs = load_words<1>(block, block.signs + 4 * index).at[0];
-    const uint32_t pairs = block.index_tops[index] * 0x1001U;
+    const uint32_t lows = word_of(block, block.indices, index);
+    const uint32_t signs = word_of(block, block.signs, index);
+    const uint32_t pairs =
+        byte_of(word_of(block, block.index_tops, index >> 2), index & 3) * 0x1001U;
     const uint32_t tops = (pairs | pairs << 6) & 0x03030303U;
     BookGroup group;
 #pragma unroll
     for (int run = 0; run < 4; run++) {
         set_iq2_run(group, run, book[index_of(lows, tops, run)], stored_signs(signs, run));
     }
-    set_half_scales(group, to_float(block.scale) * 0.125F, block.sub_scales[index]);
+    set_half_scales(group, to_float(block.scale) * 0.125F,
+                    byte_of(word_of(block, block.sub_scales, index >> 2), index & 3));
     return group;
 }
 
@@ -166,13 +185,13 @@ HX_DEVICE uint32_t negative_bytes(uint32_t signs, int which) {
 }
 
 HX_DEVICE auto unpack(const hx_block_iq3_xxs &block, int index, const uint32_t *book) {
-    const Words<2> indices = load_words<2>(block, block.indices + 8 * index);
-    const uint32_t signs = load_words<1>(block, block.signs[index]).at[0];
+    const uint32_t signs = word_of(block, block.signs, index);
     BookGroup group;
 #pragma unroll
     for (int i = 0; i < 8; i++) {
         /* The levels are 8 * digit + 4, but for the last, which is 2 more. */
-        const uint32_t digits = book[byte_of(indices.at[i / 4], i % 4)];
+        const uint32_t digits =
+            book[byte_of(word_of(block, block.indices, 2 * index + i / 4), i % 4)];
         const uint32_t above = (8 * digits + (BookGroup::ZERO + 4) * EACH_BYTE) |
                                ((digits + EACH_BYTE) >> 2 & 2 * EACH_BYTE);
         const uint32_t negative = negative_bytes(even_signs(signs >> i / 2 * 7 & 127), i % 2);
@@ -183,20 +202,20 @@ HX_DEVICE auto unpack(const hx_block_iq3_xxs &block, int index, const uint32_t *
 }
 
 HX_DEVICE auto unpack(const hx_block_iq3_s &block, int index, const uint32_t *book) {
-    const Words<2> lows = load_words<2>(block, block.indices + 8 * index);
-    const uint32_t signs = load_words<1>(block, block.signs + 4 * index).at[0];
-    const uint32_t tops = block.index_tops[index];
+    const uint32_t signs = word_of(block, block.signs, index);
+    const uint32_t tops = byte_of(word_of(block, block.index_tops, index >> 2), index & 3);
     BookGroup group;
 #pragma unroll
     for (int i = 0; i < 8; i++) {
         const uint32_t four_tops = (tops >> i / 4 * 4 & 15) * 0x00204081U & EACH_BYTE;
-        const uint32_t digits = book[index_of(lows.at[i / 4], four_tops, i % 4)];
+        const uint32_t digits =
+            book[index_of(word_of(block, block.indices, 2 * index + i / 4), four_tops, i % 4)];
         /* The levels are odd, so flipping all bits but the lowest mirrors a code about 64. */
         group.codes[i] = (2 * digits + (BookGroup::ZERO + 1) * EACH_BYTE) ^
                          126 * negative_bytes(stored_signs(signs, i / 2), i % 2);
     }
     group.set_scale(
-        odd_multiple(to_float(block.scale), block.sub_scales[index / 2] >> index % 2 * 4 & 15));
+        odd_multiple(to_float(block.scale), word_of(block, block.sub_scales, 0) >> 4 * index & 15));
     return group;
 }
 
@@ -209,23 +228,25 @@ HX_DEVICE void set_iq1_run(BookGroup &group, int run, uint32_t entry, uint32_t s
 }
 
 HX_DEVICE auto unpack(const hx_block_iq1_s &block, int index, const uint32_t *book) {
-    const uint32_t lows = load_words<1>(block, block.indices + 4 * index).at[0];
-    const uint32_t own = block.groups[index];
+    const uint32_t lows = word_of(block, block.indices, index);
+    const uint32_t own = word_of(block, block.groups, index >> 1) >> (index & 1) * 16;
     /* Fields 0 and 2 stay or move up by 10 bits, and fields 1 and 3 by 5 or 15. */
     const uint32_t tops =
         ((own & 0x1c7) * 0x401 & 0x00070007U) | ((own & 0xe38) * 0x8020 & 0x07000700U);
     BookGroup group;
 #pragma unroll
     for (int run = 0; run < 4; run++) {
-        set_iq1_run(group, run, book[index_of(lows, tops, run)], own >> 15);
+        set_iq1_run(group, run, book[index_of(lows, tops, run)], own >> 15 & 1);
     }
     group.set_scale(odd_multiple(to_float(block.scale) * 0.125F, own >> 12 & 7));
     return group;
 }
 
 HX_DEVICE auto unpack(const hx_block_iq1_m &block, int index, const uint32_t *book) {
-    const uint32_t lows = load_words<1>(block, block.indices + 4 * index).at[0];
-    const uint32_t nibbles = byte_pair(block.index_tops, index);
+    const Words<2> indices = load_words<2>(block, block.indices + (index >> 1) * 8);
+    const uint32_t lows = index & 1 ? indices.at[1] : indices.at[0];
+    const Words<2> all_tops = load_words<2>(block, block.index_tops + (index >> 2) * 8);
+    const uint32_t nibbles = (index & 2 ? all_tops.at[1] : all_tops.at[0]) >> (index & 1) * 16;
     const uint32_t tops = permute(nibbles, nibbles >> 4, 0x5140) & 0x07070707U;
     BookGroup group;
 #pragma unroll
