@@ -56,6 +56,8 @@ static const hx_matmul_case GPU_CASES[] = {
     {{HX_Q4_K, HX_Q4_K}, {256, 256}, 512, 256, 128, 8, .options = GATE_UP | HX_WITH_NORM},
     {{HX_Q6_K}, {512}, 256, 1024, 32, 4, .options = DOWN | HX_ACCUMULATE},
     {{HX_Q4_K, HX_Q4_K, HX_Q6_K}, {2048, 256, 256}, 256, 2100, 0, 0, .options = HX_WITH_NORM},
+    {{HX_IQ1_S, HX_IQ1_S}, {2050, 2050}, 1792, 1, 8, 8, .options = GATE_UP},
+    {{HX_IQ3_XXS}, {7171}, 1024, 1, 8, 8, .options = DOWN},
     {{HX_Q4_K}, {2048}, 4096, 32, 0, 0, .options = HX_ACCUMULATE},
     /* Thin tiles of many strips, which pass through their stages several times. */
     {{HX_Q4_K, HX_Q4_K},

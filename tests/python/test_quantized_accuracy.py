@@ -18,6 +18,8 @@ from texts import PROSE
 from tiny_models import hexpert_logits, row_errors
 
 FORMATS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+# The smaller IQ formats need an importance matrix, and take many seconds to set up.
+FORMATS += ["IQ4_NL", "IQ4_XS", "IQ3_S"]
 IDS = np.random.default_rng(0).integers(2, tiny_models.VOCABULARY, 192).tolist()
 # From 32 tokens up, a llama.cpp with BLAS leaves its quantized kernels for plain F32.
 LLAMA_CPP_PREFILL = 31

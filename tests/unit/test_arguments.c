@@ -129,6 +129,10 @@ static void test_route(void **state) {
     REFUSED(hx_route, args.weight_scale = NAN, "weight_scale");
     REFUSED(hx_route, args.logits = NULL, "logits");
     REFUSED(hx_route, args.expert_ids = NULL, "expert_ids");
+    REFUSED(hx_route, args.groups = 3, "groups must divide");
+    REFUSED(hx_route, (args.groups = 4, args.groups_used = 1), "groups_used");
+    REFUSED(hx_route, (args.groups = 4, args.groups_by_best_two = true), "groups_by_best_two");
+    REFUSED(hx_route, (args.experts = 1025, args.selection_bias = zeros), "selection bias");
 }
 
 static void test_attention(void **state) {
@@ -218,6 +222,7 @@ static void test_rope(void **state) {
     REFUSED(hx_rope, args.frequency_divisors = DIVISORS, "frequency divisor");
     REFUSED(hx_rope, args.magnitude = INFINITY, "magnitude");
     REFUSED(hx_rope, args.k_norm.epsilon = -1, "k_norm.epsilon");
+    REFUSED(hx_rope, args.q_output = ((hx_tensor){.data = output, .type = HX_F16}), "q_output");
     REFUSED(hx_rope, args.cache_slots = ids, "k_cache is F32");
     REFUSED(hx_rope, (args.cache_slots = ids, args.page_size = 0), "page_size");
 }
@@ -285,6 +290,21 @@ static void test_add_norm(void **state) {
     REFUSED(hx_add_norm, args.columns = 0, "columns");
     REFUSED(hx_add_norm, args.norm.weight = NULL, "norm.weight");
     REFUSED(hx_add_norm, args.addend = ((hx_matrix){.data = zeros, .row_stride = 4}), "addend");
+    REFUSED(hx_add_norm, args.scale = 2, "need an addend");
+    REFUSED(hx_add_norm, args.second_norm = args.norm, "needs second_addend");
+}
+
+static void test_elementwise(void **state) {
+    (void)state;
+    const hx_elementwise_args valid = {
+        .size = sizeof valid, .tokens = 1, .head_size = 8, .values = {.data = output}};
+    hx_elementwise_args args = valid;
+    assert_int_equal(hx_elementwise(queue, &args), HX_OK);
+    REFUSED(hx_elementwise, args.head_size = 0, "head_size");
+    REFUSED(hx_elementwise, args.tokens = 2, "stride of 0");
+    REFUSED(hx_elementwise, args.activation = HX_ACTIVATION_SIGMOID, "gates.data");
+    REFUSED(hx_elementwise, args.gates.data = zeros, "needs an activation");
+    REFUSED(hx_elementwise, args.soft_cap = NAN, "soft_cap");
 }
 
 static void test_struct_sizes(void **state) {
@@ -415,7 +435,7 @@ int main(void) {
         TEST(test_matmul), TEST(test_route),    TEST(test_attention),    TEST(test_team),
         TEST(test_merge),  TEST(test_rope),     TEST(test_top_p),        TEST(test_logits),
         TEST(test_gather), TEST(test_add_norm), TEST(test_struct_sizes), TEST(test_workspace),
-        TEST(test_queues), TEST(test_moe),
+        TEST(test_queues), TEST(test_moe),      TEST(test_elementwise),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
