@@ -44,7 +44,7 @@ static void assign(scope *s, const hx_node *target, hx_value value) {
     hx_heap *h = s->heap;
     if (target->kind == HX_NODE_NAME) {
         hx_store(h, s->variables, hx_string(target->name), value);
-    } else if (target->kind == HX_NODE_ATTRIBUTE) {
+    } else if (target->a) { /* a.name */
         const hx_value owner = evaluate(s, target->a);
         if (owner.kind != HX_NAMESPACE) {
             hx_refuse_value(h, owner, "a namespace");
