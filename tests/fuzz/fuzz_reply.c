@@ -1,5 +1,6 @@
-/* The parser of reasoning and tool calls, under every convention. Its pieces must be UTF-8, in a
- * possible order, and the same whether the reply comes whole or a byte at a time. */
+/* The parser of reasoning and tool calls. The first byte picks a convention, and the rest is a
+ * reply. Its pieces must be UTF-8, in a possible order, and the same whether it comes whole or a
+ * byte at a time. */
 #include <stdio.h>
 #include <string.h>
 #include <utf8proc.h>
@@ -72,17 +73,17 @@ static void parse(const hx_reply_form *form, const uint8_t *data, size_t size, s
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    for (size_t i = 0; i < HX_COUNT_OF(SIGNS); i++) {
-        const hx_reply_form form = {hx_convention_of(SIGNS[i]), size % 5 == 0, size % 7 == 0,
-                                    TOOLS};
-        record whole = {0};
-        record bytewise = {0};
-        parse(&form, data, size, size, &whole);
-        parse(&form, data, size, 1, &bytewise);
-        EXPECT(whole.length == bytewise.length &&
-               memcmp(whole.text, bytewise.text, whole.length) == 0);
-        free(whole.text);
-        free(bytewise.text);
+    if (size < 2) {
+        return 0;
     }
+    const hx_convention *convention = hx_convention_of(SIGNS[data[0] % HX_COUNT_OF(SIGNS)]);
+    const hx_reply_form form = {convention, size % 5 == 0, size % 7 == 0, TOOLS};
+    record whole = {0};
+    record bytewise = {0};
+    parse(&form, data + 1, size - 1, size - 1, &whole);
+    parse(&form, data + 1, size - 1, 1, &bytewise);
+    EXPECT(whole.length == bytewise.length && memcmp(whole.text, bytewise.text, whole.length) == 0);
+    free(whole.text);
+    free(bytewise.text);
     return 0;
 }

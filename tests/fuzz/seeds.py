@@ -101,7 +101,8 @@ def write_chat_seeds(root: Path) -> None:
     for name, (_, template) in families.items():
         (root / "template" / name).write_text(template)
     for number, reply in enumerate(REPLIES):
-        (root / "reply" / str(number)).write_text(reply)
+        for convention in range(10):
+            (root / "reply" / f"{number}-{convention}").write_text(chr(convention) + reply)
 
 
 def main(root: Path) -> None:
