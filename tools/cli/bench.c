@@ -4,8 +4,9 @@
 #include <stdlib.h>
 
 #include "cli/timing.h"
+#include "model/pass.h"
 
-enum { MAX_CASES = 256, PAGE_TOKENS = 64 };
+enum { MAX_CASES = 256 };
 
 typedef struct bench {
     hx_session session;
@@ -97,7 +98,7 @@ static hx_status start_engine(bench *b) {
     hx_engine_args args = hx_session_engine_args(&b->session, longest);
     HX_REQUIRE(args.context >= longest, "the cases need a --ctx of %" PRId64, longest);
     args.sequences = sequences;
-    args.cache_tokens = longest + (sequences - 1) * hx_round_up(longest_of_several, PAGE_TOKENS);
+    args.cache_tokens = longest + (sequences - 1) * hx_round_up(longest_of_several, HX_PAGE_TOKENS);
     return hx_session_start(&b->session, args);
 }
 
