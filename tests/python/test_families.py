@@ -77,6 +77,7 @@ def in_the_old_layout(path, target, model, keep_new=False):
     return rewrite(path, target, keys, tensors)
 
 
+@pytest.mark.slow
 def test_long_prefill_expands_the_cache(dense_latent, logits):
     path, model = dense_latent
     absorbed, expanded = (logits(path, "--batch", batch, count=700) for batch in (100, 370))
@@ -100,6 +101,7 @@ def test_the_old_layout_is_as_accurate_when_quantized(hexpert, llama_cpp, dense_
 
 
 @pytest.mark.parametrize("count", [24, 400])
+@pytest.mark.slow
 def test_a_quantized_latent_cache_stays_close(dense_latent, logits, count):
     path, model = dense_latent
     expected = tiny_models.logits_of(model, IDS[:count])
