@@ -134,12 +134,13 @@ static hx_attention_scratch load_queries(const attention *job, const hx_bundle *
         hx_piece_of(job->scores, thread),
         hx_piece_of(job->tile, thread),
     };
+    static const float ZEROS[HX_GROUP];
     const int64_t padded = hx_round_up(args->key_size, HX_GROUP);
     for (int64_t row = 0; row < bundle->rows; row++) {
         float *q = scratch.q + row * HX_QUERY_STRIDE;
         job->table->decode(args->q.type, hx_row_in(&args->q, bundle, row), q, args->key_size);
         job->table->scale(q, q, args->scale, NULL, args->key_size);
-        memset(q + args->key_size, 0, (size_t)(padded - args->key_size) * sizeof *q);
+        job->table->decode(HX_F32, ZEROS, q + args->key_size, padded - args->key_size);
         if (job->table->prepare_query) {
             job->table->prepare_query(q, padded);
         }

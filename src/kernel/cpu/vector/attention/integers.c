@@ -96,7 +96,7 @@ INLINE floats power_of_two(ints exponent, floats witness) {
 }
 
 INLINE void measure(hx_type type, cache_tile *tile, tile_units *out) {
-    const float largest_code = type == HX_Q8_0 ? 128 : type == HX_Q4_0 ? 8 : 1;
+    const float largest_code = type == HX_Q8_0 ? 128.0F : type == HX_Q4_0 ? 8.0F : 1.0F;
     for (int first = 0; first < HX_KEY_TILE; first += LANES) {
         floats square[LANES];
         ROLLED for (int i = 0; i < LANES; i++) {
