@@ -59,7 +59,7 @@ static scorer scorer_of_all(const hx_route_args *args, const float *logits) {
 
 static void drop_worse_groups(const hx_route_args *args, float *keys) {
     const int64_t size = args->experts / args->groups;
-    float merits[HX_MAX_GROUPS];
+    float merits[HX_MAX_GROUPS] = {0};
     int32_t ids[HX_MAX_GROUPS] = {0};
     float best[HX_MAX_GROUPS] = {0};
     for (int64_t group = 0; group < args->groups; group++) {
@@ -75,7 +75,9 @@ static void drop_worse_groups(const hx_route_args *args, float *keys) {
 }
 
 /* Every key starts above -infinity, which is kept for the experts of dropped groups. */
-static void rank_by_score(const hx_route_args *args, const float *logits, float *keys) {
+static void pick_by_score(const hx_route_args *args, const float *logits, int32_t *ids,
+                          float *best) {
+    float keys[HX_MAX_SCORED_EXPERTS] = {0};
     const scorer all = scorer_of_all(args, logits);
     for (int64_t expert = 0; expert < args->experts; expert++) {
         const double score = score_of(args->scoring, logit_of(logits, expert), all.largest);
@@ -85,6 +87,7 @@ static void rank_by_score(const hx_route_args *args, const float *logits, float 
     if (args->groups > 1) {
         drop_worse_groups(args, keys);
     }
+    pick_best(keys, args->experts, args->top_k, ids, best);
 }
 
 static void route_token(const hx_cpu_table *table, const void *context, int64_t token,
@@ -95,12 +98,11 @@ static void route_token(const hx_cpu_table *table, const void *context, int64_t 
     const float *logits = args->logits + token * args->experts;
     int32_t *ids = args->expert_ids + token * args->top_k;
     float *weights = args->slot_weights + token * args->top_k;
-    float keys[HX_MAX_SCORED_EXPERTS];
-    const bool by_score = hx_ranks_by_score(args);
-    if (by_score) {
-        rank_by_score(args, logits, keys);
+    if (hx_ranks_by_score(args)) {
+        pick_by_score(args, logits, ids, weights);
+    } else {
+        pick_best(logits, args->experts, args->top_k, ids, weights);
     }
-    pick_best(by_score ? keys : logits, args->experts, args->top_k, ids, weights);
 
     for (int64_t slot = 0; slot < args->top_k; slot++) {
         weights[slot] = logit_of(logits, ids[slot]);

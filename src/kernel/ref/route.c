@@ -71,12 +71,14 @@ static void rank_by_score(const hx_route_args *args, const float *logits, float 
         merits[group] =
             own[best] + (args->groups_by_best_two ? own[next_expert(own, size, best)] : 0);
     }
-    for (int64_t expert = 0; args->groups > 1 && expert < args->experts; expert++) {
+    for (int64_t group = 0; args->groups > 1 && group < args->groups; group++) {
         int64_t better = 0;
-        for (int64_t group = 0; group < args->groups; group++) {
-            better += ranks_before(merits, group, expert / size);
+        for (int64_t other = 0; other < args->groups; other++) {
+            better += ranks_before(merits, other, group);
         }
-        keys[expert] = better < args->groups_used ? keys[expert] : -INFINITY;
+        for (int64_t i = 0; better >= args->groups_used && i < size; i++) {
+            keys[group * size + i] = -INFINITY;
+        }
     }
 }
 
