@@ -4,6 +4,8 @@
 
 enum { RUNS = HX_GROUP / 8, SIGN_BITS = 0x08888888, MOST_WORDS = 27 };
 
+typedef uint16_t halves __attribute__((vector_size(sizeof(words))));
+
 /* Reads `count` words of each lane's block. */
 INLINE void read_words(blocks from, int at, int count, words *out) {
     ROLLED for (int i = 0; i < count; i += 4) {
@@ -49,13 +51,13 @@ INLINE sixteen look_up_eight(const uint32_t *book, const words *indices, int wid
  * `tops`. The product shifts two neighbouring fields by different amounts. */
 INLINE void join_indices(const words *lows, int count, const words *tops, int width, int apart,
                          words *out) {
-    const shorts shifts = (shorts)pinned((words){0} + (1U << 8 | 1U << (24 - apart)));
+    const halves shifts = (halves)pinned((words){0} + (1U << 8 | 1U << (24 - apart)));
     UNROLLED for (int i = 0; i < count; i++) {
         const int at = (apart == 3 ? 16 : 4 * apart) * i; /* four fields of 3 bits take 16 */
         const words half = bits_at(tops[at / 32], at % 32 / 16 * 16, 16);
         const words twice = half | half << 16;
         UNROLLED for (int pair = 0; pair < 2; pair++) {
-            const shorts moved = (shorts)(twice >> (at % 16 + 2 * pair * apart)) * shifts;
+            const halves moved = (halves)(twice >> (at % 16 + 2 * pair * apart)) * shifts;
             out[2 * i + pair] =
                 widened_pair(lows[i], pair) | ((words)moved & ((1U << width) - 1) * 0x01000100);
         }
