@@ -6,7 +6,7 @@ namespace {
 
 /* The matvec kernel reads an expert once for every slot that names it. That beats grouping while
  * slots seldom share an expert, or while the repeats take less time than the tiles' extra
- * launches.  */
+ * launches. Summed slots give it more input to stage, so they leave it sooner. */
 bool suits_matvec(const hx_matmul_args &args) {
     constexpr int64_t CHEAP_BYTES = 32 << 20;
     const int64_t slots = args.tokens * args.top_k;

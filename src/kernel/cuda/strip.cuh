@@ -54,7 +54,7 @@ struct alignas(16) Span {
 /* A warp's one copy. */
 struct StripCopier {
     Signal *signal;
-    bool bulk; /* Hopper's copy engine makes them */
+    bool bulk; /* Hopper's copy engine makes it */
 
     HX_DEVICE void prepare() const {
 #if __CUDA_ARCH__ >= 900
