@@ -16,6 +16,14 @@ static const char *prompt_of(EditLine *line) {
     return editor->continues ? ". " : "> ";
 }
 
+static unsigned char abandon_line(EditLine *line, int key) {
+    (void)key;
+    hx_line_editor *editor = NULL;
+    el_get(line, EL_CLIENTDATA, &editor);
+    editor->abandoned = true;
+    return CC_EOF;
+}
+
 hx_status hx_line_editor_open(hx_line_editor *editor) {
     /* In any other locale, libedit would drop or garble what is not ASCII. */
     if (!setlocale(LC_CTYPE, "") || strcmp(nl_langinfo(CODESET), "UTF-8") != 0) {
@@ -38,6 +46,10 @@ hx_status hx_line_editor_open(hx_line_editor *editor) {
     el_set(editor->line, EL_BIND, "^W", "ed-delete-prev-word", NULL);
     el_set(editor->line, EL_BIND, "^R", "em-inc-search-prev", NULL);
     el_set(editor->line, EL_BIND, "\\e[3~", "ed-delete-next-char", NULL);
+    /* Ctrl-C is read as a key, since a signal that came between two reads would be missed. */
+    el_set(editor->line, EL_SETTY, "-d", "-intr", NULL);
+    el_set(editor->line, EL_ADDFN, "abandon-line", "Start the message again", abandon_line);
+    el_set(editor->line, EL_BIND, "^C", "abandon-line", NULL);
     el_source(editor->line, NULL);
     return HX_OK;
 }
@@ -64,9 +76,11 @@ static bool is_pasting(const hx_line_editor *editor) {
 static int read_lines(hx_line_editor *editor, FILE *out) {
     for (editor->continues = false;; editor->continues = true) {
         int count = 0;
+        editor->abandoned = false;
+        el_set(editor->line, EL_PREP_TERM, 1); /* before the prompt invites keys */
         const char *line = el_gets(editor->line, &count);
         if (!line) {
-            const bool interrupted = count < 0 && errno == EINTR;
+            const bool interrupted = editor->abandoned || (count < 0 && errno == EINTR);
             fputc('\n', stderr);
             return interrupted ? -1 : editor->continues;
         }

@@ -9,6 +9,7 @@
 typedef struct hx_line_editor {
     EditLine *line;
     History *history;
+    bool abandoned; /* by Ctrl-C */
     bool continues; /* a message that has more lines */
 } hx_line_editor;
 

@@ -65,7 +65,8 @@ static const struct {
     void (*fill)(hx_cpu_table *table);
 } TIERS[] = {
     {"portable", 0, hx_portable_fill},
-#if defined(__x86_64__)
+#if defined(HX_PORTABLE_ONLY)
+#elif defined(__x86_64__)
     {"avx2", HX_CPU_AVX2, hx_avx2_fill},
     {"avx512", HX_CPU_AVX512, hx_avx512_fill},
     {"avx512-bf16", HX_CPU_AVX512_BF16, hx_avx512_bf16_fill},

@@ -23,7 +23,10 @@ function(hx_add_cpu_tier tier)
 endfunction()
 
 hx_add_cpu_tier(portable ATTENTION floats)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(HX_FUZZ) # the fuzzers run no kernels, and the other tiers take minutes to compile
+    target_compile_options(hexpert_portable PRIVATE -fno-sanitize=all)
+    target_compile_definitions(hexpert_kernels PRIVATE HX_PORTABLE_ONLY)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set(avx2 -mavx2 -mfma -mf16c)
     set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
     hx_add_cpu_tier(avx2 ATTENTION integers FLAGS ${avx2})
