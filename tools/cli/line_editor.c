@@ -16,7 +16,7 @@ static const char *prompt_of(EditLine *line) {
     return editor->continues ? ". " : "> ";
 }
 
-static unsigned char abandon_line(EditLine *line, int key) {
+static unsigned char abandon_line(EditLine *line, wint_t key) {
     (void)key;
     hx_line_editor *editor = NULL;
     el_get(line, EL_CLIENTDATA, &editor);
@@ -48,7 +48,8 @@ hx_status hx_line_editor_open(hx_line_editor *editor) {
     el_set(editor->line, EL_BIND, "\\e[3~", "ed-delete-next-char", NULL);
     /* Ctrl-C is read as a key, since a signal that came between two reads would be missed. */
     el_set(editor->line, EL_SETTY, "-d", "-intr", NULL);
-    el_set(editor->line, EL_ADDFN, "abandon-line", "Start the message again", abandon_line);
+    /* el_set would leak its copies of these names. */
+    el_wset(editor->line, EL_ADDFN, L"abandon-line", L"Start the message again", abandon_line);
     el_set(editor->line, EL_BIND, "^C", "abandon-line", NULL);
     el_source(editor->line, NULL);
     return HX_OK;
