@@ -289,6 +289,28 @@ typedef struct hx_moe_args {
 
 HX_API hx_status hx_moe(hx_queue *queue, const hx_moe_args *args);
 
+/* Slots listed by expert in padded blocks, the form in which vLLM passes its routing around. The
+ * experts follow in rising order, each with its slots in rising order, and then with the value
+ * `slots` up to a whole block. Unused slots are left out. */
+typedef struct hx_slot_blocks_args {
+    size_t size;
+    int64_t slots;
+    int32_t *expert_ids; /* [slots] */
+    int64_t experts;     /* up to 8,192; only grouping reads it */
+    int64_t block_size;
+    int64_t capacity;       /* grouping needs slots + min(slots, experts) * (block_size - 1) */
+    int32_t *list;          /* [capacity]; `slots` from `length` on */
+    int32_t *block_experts; /* [capacity / block_size, rounded up]; -1 for blocks past `length` */
+    int32_t *length;        /* [1]: how much of the list the experts take */
+} hx_slot_blocks_args;
+
+/* Reads `expert_ids`, and writes the other three arrays. */
+HX_API hx_status hx_group_slots(hx_queue *queue, const hx_slot_blocks_args *args);
+
+/* Writes `expert_ids` from the other three, with -1 for a slot that is not listed. The list may be
+ * in any order, and names a slot at most once. */
+HX_API hx_status hx_ungroup_slots(hx_queue *queue, const hx_slot_blocks_args *args);
+
 /* ---- Attention ------------------------------------------------------------------------------ */
 
 /* Softmax attention over a batch of sequences. A sequence's queries stand at its last positions:

@@ -49,6 +49,8 @@ typedef struct hx_backend {
     hx_status (*sample_logits)(hx_queue *queue, const hx_sample_logits_args *args);
 
     hx_status (*route)(hx_queue *queue, const hx_route_args *args);
+    hx_status (*group_slots)(hx_queue *queue, const hx_slot_blocks_args *args);
+    hx_status (*ungroup_slots)(hx_queue *queue, const hx_slot_blocks_args *args);
     hx_status (*attention_merge)(hx_queue *queue, const hx_attention_merge_args *args);
     hx_status (*rope)(hx_queue *queue, const hx_rope_args *args);
     hx_status (*gather)(hx_queue *queue, const hx_gather_args *args);

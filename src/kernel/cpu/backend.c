@@ -5,6 +5,7 @@
 
 #include "base/cpu_features.h"
 #include "kernel/cpu/cpu.h"
+#include "kernel/ref/reference.h"
 
 /* ---- Rows as tasks -------------------------------------------------------------------------- */
 
@@ -119,6 +120,8 @@ static const hx_backend CPU = {
     .sample_top_p = hx_cpu_sample_top_p,
     .sample_logits = hx_cpu_sample_logits,
     .route = hx_cpu_route,
+    .group_slots = hx_ref_group_slots,
+    .ungroup_slots = hx_ref_ungroup_slots,
     .attention_merge = hx_cpu_attention_merge,
     .rope = hx_cpu_rope,
     .gather = hx_cpu_gather,

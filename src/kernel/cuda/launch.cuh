@@ -102,6 +102,8 @@ extern const hx_device_functions device_functions;
 hx_status matmul(hx_queue *queue, const hx_matmul_args *args);
 
 hx_status route(hx_queue *queue, const hx_route_args *args);
+hx_status group_slots(hx_queue *queue, const hx_slot_blocks_args *args);
+hx_status ungroup_slots(hx_queue *queue, const hx_slot_blocks_args *args);
 hx_status attention(hx_queue *queue, const hx_attention_args *args);
 hx_status attention_merge(hx_queue *queue, const hx_attention_merge_args *args);
 hx_status delta_net(hx_queue *queue, const hx_delta_net_args *args);

@@ -8,6 +8,8 @@
 
 hx_status hx_ref_matmul(hx_queue *queue, const hx_matmul_args *args);
 hx_status hx_ref_route(hx_queue *queue, const hx_route_args *args);
+hx_status hx_ref_group_slots(hx_queue *queue, const hx_slot_blocks_args *args);
+hx_status hx_ref_ungroup_slots(hx_queue *queue, const hx_slot_blocks_args *args);
 hx_status hx_ref_attention(hx_queue *queue, const hx_attention_args *args);
 hx_status hx_ref_attention_on_team(hx_queue *queue, const hx_attention_args *args,
                                    const hx_team *team);
