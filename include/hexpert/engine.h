@@ -69,6 +69,13 @@ HX_API bool hx_token_is_end(const hx_model *model, int32_t token);
  * engine at a time. */
 typedef struct hx_engine hx_engine;
 
+/* Where the routed experts live, if the queue is a GPU's. The CPU computes those in RAM. */
+typedef enum hx_expert_placement {
+    HX_EXPERTS_AUTO = 0, /* as many as fit on the GPU, which keeps those that are picked most */
+    HX_EXPERTS_CPU = 1,  /* all in RAM */
+    HX_EXPERTS_GPU = 2,  /* all on the GPU, or no engine is made */
+} hx_expert_placement;
+
 typedef struct hx_engine_args {
     size_t size;
     const hx_model *model; /* must outlive the engine */
@@ -80,6 +87,12 @@ typedef struct hx_engine_args {
     int64_t batch;         /* tokens in a step; 0 means 512 on the CPU and 4,096 on CUDA */
     bool no_graphs;        /* launches every kernel on its own, even in small steps */
     bool exact;            /* computes a token in the same way however its text is cut into steps */
+
+    /* These matter only on a GPU. With `exact`, no expert moves or streams. */
+    hx_expert_placement experts;
+    int64_t gpu_memory; /* a cap in bytes, the driver's share included; 0 allows all that is free */
+    hx_queue *cpu_queue; /* computes the experts in RAM; lent like `queue`; NULL makes one */
+    int64_t stream_from; /* steps of this many tokens copy them to the GPU; 0 measures it */
 } hx_engine_args;
 
 HX_API hx_status hx_engine_create(const hx_engine_args *args, hx_engine **engine);
@@ -93,10 +106,22 @@ typedef struct hx_engine_info {
     int64_t cache_tokens;
     hx_type cache_type;
     int64_t batch;
-    int64_t weight_bytes;
+    int64_t weight_bytes;   /* on the queue's device, with the experts that are there */
     int64_t cache_bytes;    /* on the CPU, only the part in use takes up RAM */
     int64_t buffer_bytes;   /* activations; the kernels' workspace is added as steps need it */
     int64_t sequence_bytes; /* the share of the cache that each sequence adds: windows and states */
+    int64_t reserve_bytes;  /* left for the workspace and, on a GPU, for the driver */
+    int64_t spare_bytes;    /* of the device's, after all these; negative if they don't fit */
+    bool paged;             /* RAM is too small, so steps read weights from the file */
+
+    /* These are 0 unless a GPU's engine has experts in RAM. They count experts over all layers. */
+    int64_t ram_experts; /* all of them, since the GPU's are copies that come and go */
+    int64_t ram_bytes;
+    int64_t gpu_experts;
+    int64_t gpu_expert_bytes;
+    int64_t stream_from; /* 0 if no step streams, or in a plan if it has yet to be measured */
+    int64_t picks;       /* by the routers so far, in steps that did not stream */
+    int64_t hits;        /* the picks whose expert was on the GPU */
 } hx_engine_info;
 
 /* Both fill `info`, whose `size` the caller has set. Planning allocates and loads nothing. */
@@ -173,6 +198,10 @@ typedef struct hx_feed {
  * The exception is a recurrent model's step that is accepted but fails on the device or in a
  * receiver: that empties the fed sequences, whose states may have moved on. */
 HX_API hx_status hx_engine_step(hx_engine *engine, const hx_feed *feeds, int64_t count);
+
+/* Has the step under way, if any, fail with HX_ERROR_CANCELLED at the next layer that the CPU has a
+ * part in. Any thread may call it, and so may a signal handler. */
+HX_API void hx_engine_cancel(hx_engine *engine);
 
 /* ---- Chat ----------------------------------------------------------------------------------- */
 

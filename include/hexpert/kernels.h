@@ -36,6 +36,7 @@ typedef enum hx_status {
     HX_ERROR_IO = 6,          /* a file could not be read or written */
     HX_ERROR_DATA = 7,        /* a file or text is damaged or inconsistent */
     HX_ERROR_FULL = 8,        /* a sequence or the cache has no room for more tokens */
+    HX_ERROR_CANCELLED = 9,   /* hx_engine_cancel stopped the step */
 } hx_status;
 
 /* Describes the calling thread's latest failure. The text lasts until its next one. */
@@ -217,6 +218,12 @@ typedef struct hx_matmul_args {
     hx_matrix output;   /* a row per slot, or per token with `slot_weights`; apart from the input */
     float output_scale; /* multiplies the result; 0 means 1 */
     bool accumulate;    /* adds the result to the output instead of replacing it */
+
+    /* For weights and biases that hold only some of the experts, as in expert parallelism. Expert
+     * e is their entry expert_map[e]. If that is outside [0, local_experts), its slots are unused.
+     */
+    const int32_t *expert_map; /* [experts], optional */
+    int64_t local_experts;     /* at least 1 with a map, and 0 without */
 } hx_matmul_args;
 
 HX_API hx_status hx_matmul(hx_queue *queue, const hx_matmul_args *args);
@@ -285,6 +292,10 @@ typedef struct hx_moe_args {
     hx_matrix output;   /* [tokens, width]; may be the input */
     float output_scale; /* multiplies the result; 0 means 1 */
     bool accumulate;    /* adds the result to the output instead of replacing it */
+
+    /* As in hx_matmul_args, for `routed`. The router and the ids still count all the experts. */
+    const int32_t *expert_map;
+    int64_t local_experts;
 } hx_moe_args;
 
 HX_API hx_status hx_moe(hx_queue *queue, const hx_moe_args *args);

@@ -4,6 +4,7 @@
 
 #include "base/arena.h"
 #include "base/status.h"
+#include "kernel/handoff.h"
 
 HX_BEGIN_C
 
@@ -30,6 +31,15 @@ typedef struct hx_device_functions {
     hx_status (*end_graph)(hx_queue *queue, hx_graph **graph); /* also after a failed operation */
     hx_status (*launch_graph)(hx_queue *queue, hx_graph *graph);
     void (*free_graph)(hx_graph *graph);
+    /* Opens another queue on the same device, whose work runs beside this one's. */
+    hx_status (*open_side)(const hx_queue *queue, hx_queue **side);
+    /* Has the queue's later work wait for all that `other` has been given so far. */
+    hx_status (*follow)(hx_queue *queue, hx_queue *other);
+    /* Like `wait`, but only looks. */
+    hx_status (*poll)(hx_queue *queue, bool *is_idle);
+    /* Makes whole pages of the caller's memory as quick to copy from as staging memory. */
+    hx_status (*pin)(hx_queue *queue, void *memory, size_t bytes);
+    void (*unpin)(hx_queue *queue, void *memory);
 } hx_device_functions;
 
 /* An operation gets arguments that are checked, not empty, and have every "0 means ..." default
@@ -59,6 +69,13 @@ typedef struct hx_backend {
 
     /* Reads aligned memory once, as fast as the device can: the yardstick of bandwidth. */
     hx_status (*read_through)(hx_queue *queue, const void *memory, size_t bytes);
+
+    /* The two ends of a hand-off; NULL on the CPU. */
+    hx_status (*post)(hx_queue *queue, const hx_handoff *handoff);
+    hx_status (*collect)(hx_queue *queue, const hx_handoff *handoff);
+
+    /* Optional, on the host: memcpy on all the queue's threads. */
+    void (*copy_in_pieces)(hx_queue *queue, void *target, const void *source, size_t bytes);
 } hx_backend;
 
 struct hx_queue {
@@ -68,6 +85,10 @@ struct hx_queue {
     int32_t threads;
     const char *tier;
     char name[256];
+
+    /* Estimates of what a GPU's driver takes: already, and later for code, graphs and rounding. */
+    int64_t driver_bytes;
+    int64_t driver_margin;
 
     hx_arena workspace; /* nothing is ever taken from this one: an operation carves up a copy */
     size_t *measured;   /* set while operations only measure */
@@ -87,7 +108,7 @@ hx_status hx_matmul_beside(hx_queue *queue, const hx_matmul_args *args);
  * queue measures, it records the size and fails, which the caller of the back end forgives. */
 hx_status hx_queue_claim(const hx_queue *queue, const hx_arena *taken);
 
-/* Each fills in a zeroed queue, from `backend` to `name`, or fails and leaves nothing to close. */
+/* Each fills in a zeroed queue, up to the workspace, or fails and leaves nothing to close. */
 hx_status hx_reference_open(hx_queue *queue);
 hx_status hx_cpu_open(hx_queue *queue, const hx_queue_args *args);
 hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args);

@@ -29,6 +29,7 @@ hx_status hx_check_weights(const hx_queue *queue, hx_weights *weights, int64_t c
                            const char *name);
 
 hx_status hx_check_slots(int64_t tokens, int64_t top_k);
+hx_status hx_check_expert_map(const int32_t *map, int64_t local_experts);
 
 /* All but the pointers and the number of experts. It fills in the defaults. */
 hx_status hx_check_route_settings(hx_route_args *args);

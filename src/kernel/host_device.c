@@ -21,8 +21,13 @@ static void host_free(hx_queue *queue, void *memory) {
 }
 
 static hx_status host_copy(hx_queue *queue, void *target, const void *source, size_t bytes) {
-    (void)queue;
-    memmove(target, source, bytes);
+    const bool apart = (uintptr_t)target - (uintptr_t)source >= bytes &&
+                       (uintptr_t)source - (uintptr_t)target >= bytes;
+    if (apart && queue->backend->copy_in_pieces) {
+        queue->backend->copy_in_pieces(queue, target, source, bytes);
+    } else {
+        memmove(target, source, bytes);
+    }
     return HX_OK;
 }
 

@@ -8,6 +8,11 @@ hx_status hx_check_slots(int64_t tokens, int64_t top_k) {
     return hx_check_range(tokens * top_k, 0, HX_MAX_COUNT, "tokens * top_k");
 }
 
+hx_status hx_check_expert_map(const int32_t *map, int64_t local_experts) {
+    HX_REQUIRE(map || local_experts == 0, "local_experts needs an expert_map");
+    return map ? hx_check_range(local_experts, 1, HX_MAX_COUNT, "local_experts") : HX_OK;
+}
+
 static hx_status check_parts(const hx_queue *queue, hx_matmul_args *args) {
     static const char *const NAMES[HX_MATMUL_MAX_PARTS] = {"weights[0]", "weights[1]",
                                                            "weights[2]"};
@@ -29,6 +34,9 @@ static hx_status check_matmul(const hx_queue *queue, hx_matmul_args *args) {
     HX_TRY(hx_check_range(args->experts, 1, HX_MAX_LENGTH, "experts"));
     HX_REQUIRE(args->expert_ids || (args->experts == 1 && args->top_k == 1 && !args->slot_weights),
                "expert_ids is NULL, which rules out several experts, top_k and slot_weights");
+    HX_REQUIRE(args->expert_ids || !args->expert_map, "expert_map needs expert_ids");
+    HX_TRY(hx_check_expert_map(args->expert_map, args->local_experts));
+    args->local_experts = args->expert_map ? args->local_experts : args->experts;
     HX_TRY(check_parts(queue, args));
     HX_TRY(hx_check_norm(&args->input_norm, "input_norm"));
     HX_TRY(hx_check_scale(&args->output_scale, 1, "output_scale"));

@@ -48,6 +48,7 @@ static hx_status check_moe(const hx_queue *queue, hx_moe_args *args) {
         hx_check_range(args->activation, HX_ACTIVATION_SILU, HX_ACTIVATION_SIGMOID, "activation"));
     HX_REQUIRE(args->expert_ids && args->slot_weights,
                "the layer needs expert_ids and slot_weights");
+    HX_TRY(hx_check_expert_map(args->expert_map, args->local_experts));
     HX_TRY(check_all_weights(queue, args));
     HX_TRY(hx_check_norm(&args->input_norm, "input_norm"));
     HX_TRY(hx_check_scale(&args->output_scale, 1, "output_scale"));
@@ -128,6 +129,8 @@ static hx_status run_routed(hx_queue *queue, const hx_moe_args *args, hx_matmul_
     call.experts = args->experts;
     call.expert_ids = args->expert_ids;
     call.top_k = args->top_k;
+    call.expert_map = args->expert_map;
+    call.local_experts = args->local_experts;
     return hx_matmul(queue, &call);
 }
 

@@ -50,6 +50,14 @@ HX_SHARED int64_t hx_matmul_width(const hx_matmul_args *args) {
     return width;
 }
 
+/* Where an expert stands in the weights, or `local_experts` if the id names none that they hold. */
+HX_SHARED int32_t hx_place_of(const hx_matmul_args *args, int32_t id) {
+    if (args->expert_map) {
+        id = (uint32_t)id < (uint32_t)args->experts ? args->expert_map[id] : -1;
+    }
+    return (uint32_t)id < (uint32_t)args->local_experts ? id : (int32_t)args->local_experts;
+}
+
 /* Whether experts rank by score plus bias, and not by logit. */
 HX_SHARED bool hx_ranks_by_score(const hx_route_args *args) {
     return args->selection_bias || args->groups > 1;

@@ -10,8 +10,9 @@
 #include "kernel/ref/reference.h"
 
 static const char *const OPTION_NAMES[] = {
-    "silu",   "gelu",  "norm",      "bias",   "scale", "accumulate", "per-slot", "weighted",
-    "unused", "twice", "staircase", "spaced", "far",   "outliers",   "lossless", "clamps",
+    "silu",     "gelu",     "norm",     "bias",   "scale",     "accumulate",
+    "per-slot", "weighted", "unused",   "twice",  "staircase", "spaced",
+    "far",      "outliers", "lossless", "clamps", "mapped",
 };
 
 static hx_weights make_weights(hx_trial *trial, const hx_matmul_case *shape, int part) {
@@ -171,6 +172,30 @@ static void make_args(hx_trial *trial, const hx_matmul_case *shape, hx_matmul_ar
     make_input(trial, shape, args);
 }
 
+/* Gives a copy of the arguments in which the experts stand scattered among three times as many. An
+ * id that was out of range names an absent expert, or stays as it is. */
+static hx_matmul_args with_map(hx_trial *trial, hx_matmul_args args) {
+    const int64_t slots = args.tokens * args.top_k;
+    const int32_t held = (int32_t)args.experts;
+    int32_t *map = HX_TRIAL_ARRAY(trial, "expert_map", HX_INPUT, int32_t, 3 * args.experts);
+    int32_t *ids = HX_TRIAL_ARRAY(trial, "global_ids", HX_INPUT, int32_t, slots);
+    hx_fill_shuffled(&trial->dice, map, 3 * args.experts);
+    for (int64_t slot = 0; slot < slots; slot++) {
+        ids[slot] = args.expert_ids[slot];
+    }
+    for (int32_t id = 0; id < 3 * held; id++) {
+        map[id] -= held;
+        for (int64_t slot = 0; slot < slots; slot++) {
+            ids[slot] = args.expert_ids[slot] == map[id] ? id : ids[slot];
+        }
+    }
+    args.expert_ids = ids;
+    args.expert_map = map;
+    args.experts = 3 * args.experts;
+    args.local_experts = held;
+    return args;
+}
+
 static bool begin(hx_trial *trial, const hx_session *session, const hx_matmul_case *shape) {
     char types[32] = "";
     char rows[64] = "";
@@ -208,6 +233,7 @@ void hx_try_matmul(const hx_session *session, const hx_matmul_case *shape) {
     if (args->accumulate) {
         hx_trial_fill_matrix(&trial, &args->output, rows, width);
     }
+    const hx_matmul_args tried = shape->options & HX_MAPPED ? with_map(&trial, *args) : *args;
     hx_trial_solve(&trial);
     float *noise = hx_matmul_noise(&trial, shape->options & HX_LOSSLESS);
     for (int64_t row = 0; row < rows; row++) {
@@ -216,6 +242,7 @@ void hx_try_matmul(const hx_session *session, const hx_matmul_case *shape) {
                                                  .count = width,
                                                  .spreads = noise + row * width});
     }
+    *args = tried;
     hx_trial_finish(&trial);
     free(noise);
 }

@@ -5,6 +5,7 @@
 enum {
     GATE_UP = HX_WITH_SILU,
     DOWN = HX_PER_SLOT | HX_WEIGHTED,
+    SHARDED = HX_MAPPED | HX_UNUSED_SLOTS | HX_WITH_BIAS,
     RANDOM_CASES = 150,
 };
 
@@ -19,6 +20,11 @@ static const hx_matmul_case SPECIAL_CASES[] = {
     {{HX_F16}, {8}, 32, 50, 5000, 3, .options = HX_WITH_BIAS},
     {{HX_Q4_K}, {16}, 256, 2, 70, 70, .options = DOWN, .quick = true},
     {{HX_Q6_K}, {16}, 256, 40, 1, 1, .options = HX_WEIGHTED, .quick = true},
+    {{HX_Q4_K, HX_Q4_K}, {24, 24}, 256, 1, 5, 4, .options = GATE_UP | SHARDED, .quick = true},
+    {{HX_Q6_K}, {24}, 256, 3, 40, 4, .options = DOWN | SHARDED},
+    {{HX_Q8_0, HX_Q4_0}, {33, 33}, 96, 21, 7, 3, .options = GATE_UP | SHARDED, .quick = true},
+    {{HX_Q4_K}, {64}, 256, 400, 3, 2, .options = DOWN | HX_MAPPED | HX_UNUSED_SLOTS},
+    {{HX_F32}, {20}, 40, 90, 2000, 3, .options = DOWN | SHARDED},
     {{HX_Q4_K}, {24}, 256, 1, 4, 4, .options = HX_FAR_EXPERTS, .quick = true},
     {{HX_Q4_K}, {24}, 256, 130, 4, 2, .options = HX_FAR_EXPERTS},
     {{HX_Q5_0}, {24}, 96, 9, 4, 2, .options = HX_FAR_EXPERTS | DOWN},

@@ -34,13 +34,14 @@ void hx_cpu_for_rows(const hx_queue *queue, int64_t rows, int64_t row_cost,
     hx_pool_for(cpu->pool, hx_ceil_div(rows, job.rows_per_task), run_rows, &job);
 }
 
-/* ---- Bandwidth ------------------------------------------------------------------------------ */
+/* ---- Reading and copying -------------------------------------------------------------------- */
 
 enum { READ_PIECE = 1 << 21 };
 
 typedef struct span {
     const char *memory;
     int64_t bytes;
+    char *target; /* of a copy */
 } span;
 
 static void read_piece(const hx_cpu_table *table, const void *context, int64_t piece,
@@ -52,9 +53,23 @@ static void read_piece(const hx_cpu_table *table, const void *context, int64_t p
 }
 
 static hx_status read_through(hx_queue *queue, const void *memory, size_t bytes) {
-    const span whole = {memory, (int64_t)bytes};
+    const span whole = {memory, (int64_t)bytes, NULL};
     hx_cpu_for_rows(queue, hx_ceil_div(whole.bytes, READ_PIECE), READ_PIECE, read_piece, &whole);
     return HX_OK;
+}
+
+static void copy_piece(void *context, int64_t piece, int32_t thread) {
+    (void)thread;
+    const span *whole = context;
+    const int64_t start = piece * READ_PIECE;
+    memcpy(whole->target + start, whole->memory + start,
+           (size_t)hx_min(whole->bytes - start, READ_PIECE));
+}
+
+static void copy_in_pieces(hx_queue *queue, void *target, const void *source, size_t bytes) {
+    const hx_cpu *cpu = queue->state;
+    span whole = {source, (int64_t)bytes, target};
+    hx_pool_for(cpu->pool, hx_ceil_div(whole.bytes, READ_PIECE), copy_piece, &whole);
 }
 
 /* ---- Tiers ---------------------------------------------------------------------------------- */
@@ -128,6 +143,7 @@ static const hx_backend CPU = {
     .add_norm = hx_cpu_add_norm,
     .elementwise = hx_cpu_elementwise,
     .read_through = read_through,
+    .copy_in_pieces = copy_in_pieces,
 };
 
 hx_status hx_cpu_open(hx_queue *queue, const hx_queue_args *args) {

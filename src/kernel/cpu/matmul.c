@@ -16,7 +16,7 @@ enum {
 };
 
 typedef struct crowd {
-    int32_t expert; /* the count of experts, for unused slots */
+    int32_t expert; /* its place in the weights; their count, for unused slots */
     int32_t first;  /* in the sorted slots */
     int32_t count;
 } crowd;
@@ -117,8 +117,8 @@ static void prepare_input(const hx_cpu_table *table, const void *context, int64_
 /* ---- Planning ------------------------------------------------------------------------------- */
 
 static int64_t expert_of(const hx_matmul_args *args, int64_t slot) {
-    const int64_t id = args->expert_ids ? args->expert_ids[slot] : 0;
-    return id >= 0 && id < args->experts ? id : args->experts;
+    const int32_t id = args->expert_ids ? args->expert_ids[slot] : 0;
+    return hx_place_of(args, id) < args->local_experts ? id : args->experts;
 }
 
 /* A stable counting sort. */
@@ -155,7 +155,7 @@ static void form_crowds(matmul *job) {
         while (first < job->expert_ends[expert]) {
             const int64_t left = job->expert_ends[expert] - first;
             const int32_t count = (int32_t)hx_ceil_div(left, hx_ceil_div(left, limit));
-            job->crowds[job->crowd_count++] = (crowd){expert, first, count};
+            job->crowds[job->crowd_count++] = (crowd){hx_place_of(job->args, expert), first, count};
             first += count;
         }
     }
@@ -218,7 +218,7 @@ static step step_at(const matmul *job, int64_t unit, int64_t end) {
 /* ---- Running -------------------------------------------------------------------------------- */
 
 static bool is_used(const matmul *job, const step *now) {
-    return now->crowd->expert < job->args->experts;
+    return now->crowd->expert < job->args->local_experts;
 }
 
 static const char *weights_of(const step *now) {

@@ -87,6 +87,39 @@ void free_graph(hx_graph *graph) {
     }
 }
 
+hx_status open_side(const hx_queue *queue, hx_queue **side) {
+    const hx_queue_args args = {sizeof args, HX_DEVICE_CUDA, gpu_of(queue).index};
+    return hx_queue_create(&args, side);
+}
+
+hx_status follow(hx_queue *queue, hx_queue *other) {
+    Gpu &gpu = gpu_of(queue);
+    const DeviceScope scope(gpu.index);
+    if (!gpu.event) {
+        HX_TRY(check(cudaEventCreateWithFlags(&gpu.event, cudaEventDisableTiming),
+                     "creating an event"));
+    }
+    HX_TRY(check(cudaEventRecord(gpu.event, gpu_of(other).stream), "marking a stream"));
+    return check(cudaStreamWaitEvent(gpu.stream, gpu.event), "ordering two streams");
+}
+
+hx_status poll(hx_queue *queue, bool *is_idle) {
+    const DeviceScope scope(gpu_of(queue).index);
+    const cudaError_t error = cudaStreamQuery(gpu_of(queue).stream);
+    *is_idle = error == cudaSuccess;
+    return error == cudaErrorNotReady ? HX_OK : check(error, "running kernels");
+}
+
+hx_status pin(hx_queue *queue, void *address, size_t bytes) {
+    const DeviceScope scope(gpu_of(queue).index);
+    return check(cudaHostRegister(address, bytes, cudaHostRegisterDefault), "pinning host memory");
+}
+
+void unpin(hx_queue *queue, void *address) {
+    const DeviceScope scope(gpu_of(queue).index);
+    cudaHostUnregister(address);
+}
+
 /* Two kernels share a multiprocessor only if they agree on how it divides its cache, so all ask
  * for the most shared memory. The limit is the same for every launch, lest threads race on it. */
 hx_status allow_shared_memory(const Gpu &gpu, const void *kernel, size_t bytes) {
@@ -116,6 +149,11 @@ const hx_device_functions device_functions = {
     .end_graph = end_graph,
     .launch_graph = launch_graph,
     .free_graph = free_graph,
+    .open_side = open_side,
+    .follow = follow,
+    .poll = poll,
+    .pin = pin,
+    .unpin = unpin,
 };
 
 hx_status launch_untyped(const hx_queue *queue, const void *kernel, const Grid &grid,

@@ -21,6 +21,7 @@ struct Gpu {
     bool hopper;           /* the Hopper tier is in use */
     cudaStream_t stream;
     cudaStream_t own_stream;
+    cudaEvent_t event; /* by which it follows another queue; made on first use */
 
     uint64_t *clock; /* for the next kernel to fill */
 };
@@ -114,6 +115,8 @@ hx_status gather(hx_queue *queue, const hx_gather_args *args);
 hx_status add_norm(hx_queue *queue, const hx_add_norm_args *args);
 hx_status elementwise(hx_queue *queue, const hx_elementwise_args *args);
 hx_status read_through(hx_queue *queue, const void *memory, size_t bytes);
+hx_status post(hx_queue *queue, const hx_handoff *handoff);
+hx_status collect(hx_queue *queue, const hx_handoff *handoff);
 
 } // namespace hx
 

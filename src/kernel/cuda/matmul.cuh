@@ -27,9 +27,9 @@ inline bool has_aligned_floats(const hx_matmul_args &args) {
     return args.input.type == HX_F32 && args.output.type == HX_F32 && placement % 16 == 0;
 }
 
-/* A slot's expert, or `experts` if it is unused. */
-HX_DEVICE int expert_of(const hx_matmul_args &args, int slot) {
-    return args.expert_ids ? (int)min((unsigned)args.expert_ids[slot], (unsigned)args.experts) : 0;
+/* Where a slot's expert stands in the weights, or `local_experts` if the slot is unused. */
+HX_DEVICE int place_of(const hx_matmul_args &args, int slot) {
+    return args.expert_ids ? hx_place_of(&args, args.expert_ids[slot]) : 0;
 }
 
 /* Where a part's results start when the parts stand side by side. */

@@ -256,9 +256,10 @@ __global__ void __launch_bounds__(MATVEC_WARPS *WARP, 2)
     job.codebooks.start(shared);
     job.beside ? start_beside(clock) : await_inputs(job, clock);
 
-    const int expert = strip.bytes <= 0 ? -1 : args.expert_ids ? *strip.expert_id : 0;
+    const int id = strip.bytes <= 0 ? -1 : args.expert_ids ? *strip.expert_id : 0;
     eight.fetch(args);
-    const bool used = (unsigned)expert < (unsigned)args.experts;
+    const int expert = hx_place_of(&args, id);
+    const bool used = expert < (int)args.local_experts;
     float slot_weight = 1;
     float bias = 0;
     if (used) {

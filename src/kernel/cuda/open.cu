@@ -11,11 +11,19 @@ namespace {
 const char *const TIERS[] = {"portable", "hopper"};
 constexpr int HOPPER_TIER = 1;
 
+/* CUDA does not tell what a context takes. It has a fixed part, and a stack for each thread. */
+constexpr int64_t CONTEXT_BYTES = 288 << 20;
+constexpr int64_t STACK_BYTES = 1024;
+constexpr int64_t DRIVER_MARGIN = 256 << 20;
+
 __global__ void probe_kernel() {}
 
 void close_queue(hx_queue *queue) {
     const DeviceScope scope(gpu_of(queue).index);
     cudaStreamDestroy(gpu_of(queue).own_stream);
+    if (gpu_of(queue).event) {
+        cudaEventDestroy(gpu_of(queue).event);
+    }
     free(queue->state);
 }
 
@@ -38,6 +46,8 @@ const hx_backend BACKEND = {
     .add_norm = add_norm,
     .elementwise = elementwise,
     .read_through = read_through,
+    .post = post,
+    .collect = collect,
 };
 
 hx_status find_gpu(int index, cudaDeviceProp *properties) {
@@ -125,6 +135,9 @@ hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args) {
     queue->device = HX_DEVICE_CUDA;
     queue->threads = 1;
     queue->tier = TIERS[tier];
+    queue->driver_bytes = CONTEXT_BYTES + STACK_BYTES * properties.multiProcessorCount *
+                                              properties.maxThreadsPerMultiProcessor;
+    queue->driver_margin = DRIVER_MARGIN;
     snprintf(queue->name, sizeof queue->name, "%s", properties.name);
     return HX_OK;
 }

@@ -22,8 +22,8 @@ HX_DEVICE Quad sum_results(const Tiled &job, int first_slot, int slots, int part
     const hx_matmul_args &args = job.args;
     Quad sum = {};
     for (int slot = first_slot; slot < first_slot + slots; slot++) {
-        const int expert = expert_of(args, slot);
-        if (expert == args.experts) {
+        const int expert = place_of(args, slot);
+        if (expert == args.local_experts) {
             continue;
         }
         Quad result = part_result(job, slot, expert, part, row);
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(THREADS)
     } else if (bare && job.splits.value == 1) {
         sum = sum_products(products, job.product_width, summed, [&](int i) {
             const float weight = args.slot_weights[slot + i];
-            return (unsigned)args.expert_ids[slot + i] < (unsigned)args.experts ? weight : 0;
+            return hx_place_of(&args, args.expert_ids[slot + i]) < args.local_experts ? weight : 0;
         });
     } else {
         sum = sum_results(job, slot, summed, part, row);

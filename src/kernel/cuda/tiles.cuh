@@ -17,7 +17,7 @@ constexpr int FLOAT_TILE = 32; /* the piece of a tile that one block of the floa
 
 /* Some slots of one expert. */
 struct alignas(8) SlotTile {
-    int expert;
+    int expert; /* its place in the weights */
     int count;
 };
 
@@ -118,7 +118,7 @@ struct Tile {
 
     /* Unused slots have tiles too, which multiply nothing and write zeros. */
     HX_DEVICE bool used(const Tiled &job) const {
-        return slots.expert < job.args.experts;
+        return slots.expert < job.args.local_experts;
     }
 
     /* Where this tile's split starts (which = 0) or ends (1) among `count` pieces of a row. */
@@ -154,7 +154,7 @@ struct alignas(8) SlotInfo {
 
 HX_DEVICE Quad bias_quad(const hx_matmul_args &args, int part, int expert, int row) {
     const hx_weights &weights = args.weights[part];
-    return weights.bias && expert < args.experts
+    return weights.bias && expert < args.local_experts
                ? load_quad(weights.bias + expert * weights.rows, HX_F32, row, (int)weights.rows)
                : Quad{};
 }

@@ -20,12 +20,13 @@ HX_DEVICE void list_tiles(const Tiled &job, int *counters, int groups) {
         const int tile_count = (count + job.tile_slots - 1) >> (__ffs(job.tile_slots) - 1);
         const Scanned<int> tiles = scan_block(tile_count);
         const int first = tiles_before + tiles.before;
+        const int place = hx_place_of(&job.args, expert);
         if (expert < groups) {
             counters[expert] = first * job.tile_slots;
         }
 #pragma unroll 1
         for (int i = 0; i < tile_count; i++) {
-            job.tiles[first + i] = {expert, min(job.tile_slots, count - i * job.tile_slots)};
+            job.tiles[first + i] = {place, min(job.tile_slots, count - i * job.tile_slots)};
         }
         tiles_before += tiles.total;
     }
@@ -44,7 +45,8 @@ struct SlotBatch {
     HX_DEVICE SlotBatch(const Tiled &job, int first) : first(first) {
 #pragma unroll
         for (int i = 0; i < SIZE; i++) {
-            experts[i] = expert_of(job.args, min(first + i * (int)blockDim.x, job.slots - 1));
+            const int id = job.args.expert_ids[min(first + i * (int)blockDim.x, job.slots - 1)];
+            experts[i] = min((unsigned)id, (unsigned)job.args.experts);
         }
     }
 
@@ -69,7 +71,7 @@ HX_DEVICE void sort_slots(const Tiled &job, int *counters) {
             SlotBatch(job, first).for_each(job, visit);
         }
     };
-    const int groups = (int)job.args.experts + 1; /* the last holds the unused slots */
+    const int groups = (int)job.args.experts + 1; /* the last is for ids out of range */
 #pragma unroll 1
     for (int expert = threadIdx.x; expert < groups; expert += (int)blockDim.x) {
         counters[expert] = 0;

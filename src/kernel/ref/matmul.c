@@ -20,8 +20,14 @@ static int64_t expert_of(const hx_matmul_args *args, int64_t slot) {
     return args->expert_ids ? args->expert_ids[slot] : 0;
 }
 
+static int64_t place_of(const hx_matmul_args *args, int64_t expert) {
+    return args->expert_map ? args->expert_map[expert] : expert;
+}
+
 static bool is_used(const hx_matmul_args *args, int64_t slot) {
-    return expert_of(args, slot) >= 0 && expert_of(args, slot) < args->experts;
+    const int64_t expert = expert_of(args, slot);
+    return expert >= 0 && expert < args->experts && place_of(args, expert) >= 0 &&
+           place_of(args, expert) < args->local_experts;
 }
 
 static int64_t input_row_of(const hx_matmul_args *args, int64_t slot) {
@@ -52,9 +58,10 @@ static void multiply(const matmul *job, const hx_weights *weights, int64_t row, 
         if (job->first_slot[expert] == NO_SLOT) {
             continue;
         }
-        hx_ref_read(weights->type, data + expert * weights->expert_stride, job->weight_row,
+        const int64_t place = place_of(args, expert);
+        hx_ref_read(weights->type, data + place * weights->expert_stride, job->weight_row,
                     args->columns);
-        const double bias = weights->bias ? weights->bias[expert * weights->rows + row] : 0;
+        const double bias = weights->bias ? weights->bias[place * weights->rows + row] : 0;
         for (int64_t slot = job->first_slot[expert]; slot != NO_SLOT; slot = job->next_slot[slot]) {
             const double *input = job->inputs + input_row_of(args, slot) * args->columns;
             results[slot] = hx_ref_dot(job->weight_row, input, args->columns) + bias;

@@ -1,0 +1,118 @@
+/* The GPU's side of a hand-off: a block for each token, which reads and writes host memory. */
+#include "kernel/cuda/launch.cuh"
+#include "kernel/cuda/ptx.cuh"
+
+namespace hx {
+namespace {
+
+constexpr int THREADS = 512;
+constexpr uint64_t PATIENCE_NS = 5000000000;
+
+/* Also a barrier for the block. */
+HX_DEVICE bool picks_absent_expert(const hx_handoff &job) {
+    bool absent = false;
+    for (int k = threadIdx.x; k < job.top_k; k += THREADS) {
+        absent |= job.expert_map[job.expert_ids[blockIdx.x * job.top_k + k]] < 0;
+    }
+    return __syncthreads_or(absent);
+}
+
+/* Calls visit(offset) for this thread's values of the token's row, `Value` at a time. */
+template <typename Value, typename Visit>
+HX_DEVICE void for_own_values(const hx_handoff &job, Visit visit) {
+    constexpr int STEP = sizeof(Value) / sizeof(float);
+    for (int column = threadIdx.x * STEP; column < job.width; column += THREADS * STEP) {
+        visit(((int64_t)blockIdx.x * job.width + column) / STEP);
+    }
+}
+
+template <typename Value>
+__global__ void __launch_bounds__(THREADS)
+    post_kernel(const __grid_constant__ hx_handoff job, uint64_t *clock) {
+    await_inputs(job, clock);
+    const bool is_needed = picks_absent_expert(job);
+    for (int k = threadIdx.x; k < job.top_k; k += THREADS) {
+        const int slot = blockIdx.x * job.top_k + k;
+        job.mailbox.expert_ids[slot] = job.expert_ids[slot];
+        if (is_needed) {
+            job.mailbox.slot_weights[slot] = job.slot_weights[slot];
+        }
+    }
+    if (is_needed) {
+        for_own_values<Value>(job, [&](int64_t at) {
+            reinterpret_cast<Value *>(job.mailbox.inputs)[at] =
+                reinterpret_cast<const Value *>(job.input)[at];
+        });
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        asm volatile("st.release.sys.b32 [%0], %1;" ::"l"(job.mailbox.posted + blockIdx.x),
+                     "r"(job.turn)
+                     : "memory");
+    }
+}
+
+HX_DEVICE uint64_t nanoseconds() {
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+/* A look crosses the bus and back, so it takes both fields at once. */
+HX_DEVICE void await_answer(const hx_handoff &job) {
+    const uint64_t start = nanoseconds();
+    for (;;) {
+        uint64_t both;
+        asm volatile("ld.acquire.sys.b64 %0, [%1];"
+                     : "=l"(both)
+                     : "l"(job.mailbox.answer)
+                     : "memory");
+        const int32_t turn = (int32_t)both;
+        if (turn >= job.turn || both >> 32) {
+            return;
+        }
+        if (turn == HX_TURN_NOT_LISTENING && nanoseconds() - start > PATIENCE_NS) {
+            *static_cast<volatile int32_t *>(&job.mailbox.answer->gave_up) = 1;
+            return;
+        }
+    }
+}
+
+HX_DEVICE float sum(float a, float b) {
+    return a + b;
+}
+
+HX_DEVICE float4 sum(const float4 &a, const float4 &b) {
+    return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+template <typename Value>
+__global__ void __launch_bounds__(THREADS)
+    collect_kernel(const __grid_constant__ hx_handoff job, uint64_t *clock) {
+    await_inputs(job, clock);
+    const bool is_needed = picks_absent_expert(job);
+    if (is_needed && threadIdx.x == 0) {
+        await_answer(job);
+    }
+    __syncthreads();
+    for_own_values<Value>(job, [&](int64_t at) {
+        Value *output = reinterpret_cast<Value *>(job.output) + at;
+        const Value *result = reinterpret_cast<const Value *>(job.mailbox.results) + at;
+        *output =
+            sum(job.output_is_unset ? Value{} : *output, is_needed ? __ldcv(result) : Value{});
+    });
+}
+
+} // namespace
+
+hx_status post(hx_queue *queue, const hx_handoff *handoff) {
+    return launch(queue, handoff->width % 4 ? post_kernel<float> : post_kernel<float4>,
+                  {handoff->tokens, THREADS}, *handoff);
+}
+
+hx_status collect(hx_queue *queue, const hx_handoff *handoff) {
+    return launch(queue, handoff->width % 4 ? collect_kernel<float> : collect_kernel<float4>,
+                  {handoff->tokens, THREADS}, *handoff);
+}
+
+} // namespace hx

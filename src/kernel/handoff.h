@@ -1,0 +1,48 @@
+/* How a GPU hands the experts that it lacks to the CPU in the middle of a stream or a graph, and
+ * takes their results back. Both sides poll staging memory, so no call to the driver is needed. */
+#ifndef HX_KERNEL_HANDOFF_H
+#define HX_KERNEL_HANDOFF_H
+
+#include <stdint.h>
+
+/* Hand-offs are numbered from 1 within a step: these are their turns. */
+enum {
+    /* The host is still in the call that launches the work. A debugger can keep it there until the
+     * work has ended, so in this state alone the GPU gives up waiting. */
+    HX_TURN_NOT_LISTENING = -1,
+    HX_TURN_ALL = INT32_MAX, /* lets the GPU run to its end, with results that are worthless */
+};
+
+typedef struct hx_answer {
+    int32_t turn;    /* the latest whose results are there */
+    int32_t gave_up; /* set by the GPU */
+} hx_answer;
+
+/* In staging memory. Only a token that picks an absent expert has weights, an input and a result,
+ * and only then does the GPU wait. So it can be many turns ahead, and each turn has its own ids. */
+typedef struct hx_mailbox {
+    int32_t *posted;     /* [tokens]: the latest turn that is there for each */
+    int32_t *expert_ids; /* [tokens, top_k] */
+    float *slot_weights; /* [tokens, top_k] */
+    float *inputs;       /* [tokens, width] */
+    float *results;      /* [tokens, width] */
+    hx_answer *answer;
+} hx_mailbox;
+
+typedef struct hx_handoff {
+    hx_mailbox mailbox;
+    int32_t turn;
+    int32_t tokens;
+    int32_t width;
+    int32_t top_k;
+
+    /* On the device. */
+    const int32_t *expert_ids; /* all within the map */
+    const float *slot_weights;
+    const int32_t *expert_map; /* negative for an absent expert */
+    const float *input;
+    float *output;           /* the results are added to it */
+    int32_t output_is_unset; /* so it counts as 0 */
+} hx_handoff;
+
+#endif
