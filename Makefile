@@ -1,6 +1,9 @@
 # A thin front for CMake and scripts/.
 #
-#   make          build/hexpert, with CUDA if there is a GPU and nvcc; CUDA=1 or CUDA=0 decides it
+#   make          build/hexpert and the libraries, with CUDA if there is a GPU and nvcc;
+#                 CUDA=1 or CUDA=0 decides it
+#   make install  install them in /usr/local, or in PREFIX
+#   make package  a .deb and a tarball of them, in build/
 #   make demo     download a small model, and print its answer to a question, and its speed
 #   make test     run the C and Python tests
 #   make lint     check format, static analysis and types
@@ -8,25 +11,31 @@
 #   make setup    install what all of these need; each also installs its own part
 
 BUILD ?= build
+PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
-NVCC ?= $(shell command -v nvcc || ls /usr/local/cuda/bin/nvcc 2>/dev/null)
-CUDA ?= $(if $(and $(NVCC),$(shell nvidia-smi -L 2>/dev/null | grep GPU)),1,0)
+CUDA ?= AUTO
 CMAKE_FLAGS ?=
 PYTEST_FLAGS ?=
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct:q8_0
 
-cuda_flags = $(if $(filter 1,$(CUDA)),-DHX_CUDA=ON $(NVCC:%=-DCMAKE_CUDA_COMPILER=%),-DHX_CUDA=OFF)
-configure = cmake -B $(BUILD) --log-level=WARNING $(cuda_flags) $(CMAKE_FLAGS)
+configure = cmake -B $(BUILD) --log-level=WARNING -DHX_CUDA=$(CUDA) $(CMAKE_FLAGS)
 compile = cmake --build $(BUILD) -j $(JOBS)
 export CMAKE_GENERATOR ?= Ninja
 
-.PHONY: all release demo test test-programs lint setup clean
+.PHONY: all install package release demo test test-programs lint setup clean
 .NOTPARALLEL:
 
 all:
 	@scripts/packages.sh build
 	$(configure)
-	$(compile) --target hexpert
+	$(compile) --target hexpert hexpert_engine_shared
+
+install: all
+	cmake --install $(BUILD) --prefix $(PREFIX)
+
+package: all
+	@scripts/packages.sh package
+	cd $(BUILD) && cpack
 
 release:
 	$(MAKE) BUILD=build-release CUDA=1 CMAKE_FLAGS='-DHX_CUDA_ARCHITECTURES="80;86;89;90;120"'

@@ -30,6 +30,16 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>")
 
 find_package(Threads REQUIRED)
 
+find_program(HX_NVCC nvcc PATHS /usr/local/cuda/bin) # the toolkit leaves it off the PATH
+if(HX_CUDA STREQUAL AUTO)
+    execute_process(COMMAND nvidia-smi -L OUTPUT_VARIABLE gpus ERROR_QUIET)
+    if(gpus MATCHES GPU AND (HX_NVCC OR CMAKE_CUDA_COMPILER))
+        set(HX_CUDA ON)
+    else()
+        set(HX_CUDA OFF)
+    endif()
+endif()
+
 # Adds the C files of some folders to a target.
 function(hx_add_folders target)
     foreach(folder IN LISTS ARGN)
@@ -38,12 +48,11 @@ function(hx_add_folders target)
     endforeach()
 endfunction()
 
-# Links a small library, from its static archive if there is one, so that the program can be
-# copied to another machine.
-function(hx_link_small target name package)
+# Sets HX_LIBRARY_name to a small library, preferring its static archive, so that what we build can
+# be copied to another machine.
+function(hx_find_small name package)
     find_library(HX_LIBRARY_${name} NAMES lib${name}.a ${name})
     if(NOT HX_LIBRARY_${name})
         message(FATAL_ERROR "lib${name} is missing: install ${package}, or run `make setup`")
     endif()
-    target_link_libraries(${target} PUBLIC ${HX_LIBRARY_${name}})
 endfunction()

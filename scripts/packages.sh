@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian or Ubuntu packages that are missing, and says so first.
-# Usage: packages.sh build|test|lint|arm|fuzz...
+# Usage: packages.sh build|package|test|lint|arm|fuzz...
 #
 # If it cannot install, it names what is missing and lets the build try anyway.
 set -euo pipefail
@@ -20,6 +20,8 @@ build libedit-dev          has_header histedit.h
 build libcurl4-openssl-dev has_header curl/curl.h
 build libssl-dev           has_header openssl/evp.h
 build ca-certificates      test -d /etc/ssl/certs -a -n "$(ls /etc/ssl/certs 2>/dev/null)"
+package dpkg-dev           has_command dpkg-shlibdeps
+package file               has_command file
 test  libcmocka-dev        has_header cmocka.h
 test  python3-venv         python3 -c 'import ensurepip, venv'
 lint  clang-format         has_command clang-format

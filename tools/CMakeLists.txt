@@ -2,8 +2,8 @@
 add_library(hexpert_tools STATIC)
 hx_add_folders(hexpert_tools convert hub scheduler)
 target_include_directories(hexpert_tools PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(hexpert_tools PUBLIC hexpert_engine ${CMAKE_DL_LIBS})
-hx_link_small(hexpert_tools jansson libjansson-dev)
+hx_find_small(jansson libjansson-dev)
+target_link_libraries(hexpert_tools PUBLIC hexpert_engine ${HX_LIBRARY_jansson} ${CMAKE_DL_LIBS})
 
 # Downloads load these two libraries at run time, so the build needs only their headers.
 find_path(HX_CURL_HEADERS curl/curl.h)
@@ -13,11 +13,12 @@ if(NOT HX_CURL_HEADERS OR NOT HX_CRYPTO_HEADERS)
 endif()
 target_include_directories(hexpert_tools SYSTEM PUBLIC ${HX_CURL_HEADERS} ${HX_CRYPTO_HEADERS})
 
+# It links the static libraries, whose private functions it uses.
 add_executable(hexpert)
 hx_add_folders(hexpert cli server)
-target_link_libraries(hexpert PRIVATE hexpert_tools)
-hx_link_small(hexpert event libevent-dev)
-hx_link_small(hexpert edit libedit-dev)
+hx_find_small(event libevent-dev)
+hx_find_small(edit libedit-dev)
+target_link_libraries(hexpert PRIVATE hexpert_tools ${HX_LIBRARY_event} ${HX_LIBRARY_edit})
 # What libedit's static archive needs, where the system has them.
 foreach(name tinfo bsd md)
     find_library(HX_LIBRARY_${name} NAMES lib${name}.a ${name})

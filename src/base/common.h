@@ -19,6 +19,10 @@
 #define HX_SHARED static inline
 #endif
 
+/* A private function of the kernel library that the engine calls. The shared library exports it
+ * under a symbol version that only the engine of the same release asks for. */
+#define HX_INTERNAL __attribute__((visibility("default")))
+
 #define HX_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
 HX_SHARED int64_t hx_min(int64_t a, int64_t b) {

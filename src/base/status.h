@@ -8,7 +8,7 @@
 HX_BEGIN_C
 
 /* Sets the calling thread's message. The arguments may include hx_last_error(), to add context. */
-void hx_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
+HX_INTERNAL void hx_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* Records a message that names the cause and the mend, and gives `status`. It is a macro so that
  * static analysis sees which status comes back. */
@@ -31,10 +31,11 @@ void hx_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)))
 
 /* Copies a caller's size-prefixed struct into this build's version of it. Fields that the caller
  * lacks become zero; fields that this build lacks must be zero. */
-hx_status hx_read_args(void *own, size_t own_size, const void *given, const char *name);
+HX_INTERNAL hx_status hx_read_args(void *own, size_t own_size, const void *given, const char *name);
 
 /* The reverse, for a struct that the library fills: writes no more than the caller's `size`. */
-hx_status hx_write_result(void *given, const void *own, size_t own_size, const char *name);
+HX_INTERNAL hx_status hx_write_result(void *given, const void *own, size_t own_size,
+                                      const char *name);
 
 HX_END_C
 

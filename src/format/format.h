@@ -21,7 +21,7 @@ extern const hx_format hx_formats[];
 extern const size_t hx_format_count;
 
 /* NULL for a number that is no supported type. */
-const hx_format *hx_format_of(hx_type type);
+HX_INTERNAL const hx_format *hx_format_of(hx_type type);
 
 static inline bool hx_type_is_float(hx_type type) {
     return type == HX_F32 || type == HX_F16 || type == HX_BF16;
@@ -32,10 +32,10 @@ static inline bool hx_type_is_cacheable(hx_type type) {
 }
 
 /* Decodes `count` values, a whole number of blocks. */
-void hx_decode(hx_type type, const void *blocks, float *values, int64_t count);
+HX_INTERNAL void hx_decode(hx_type type, const void *blocks, float *values, int64_t count);
 
 /* Encodes `count` values by plain rounding, in a float or cacheable type. */
-void hx_encode(hx_type type, const float *values, void *blocks, int64_t count);
+HX_INTERNAL void hx_encode(hx_type type, const float *values, void *blocks, int64_t count);
 
 /* Any bytes are a valid block, so made-up weights are random bytes with their scale set by this. A
  * `second` other than 0 goes to the offset or the scale of minimums, which the format must have. */

@@ -102,7 +102,7 @@ struct hx_queue {
 /* hx_matmul, which a GPU may run beside the operation just before it. That one must have had work
  * to do, and not be of this kind itself. It must write nothing that this one reads as input, and
  * unless this one accumulates, touch none of its output. */
-hx_status hx_matmul_beside(hx_queue *queue, const hx_matmul_args *args);
+HX_INTERNAL hx_status hx_matmul_beside(hx_queue *queue, const hx_matmul_args *args);
 
 /* Succeeds if an operation may now run in what it took from its copy of the workspace. While the
  * queue measures, it records the size and fails, which the caller of the back end forgives. */

@@ -1,4 +1,4 @@
-hx_add_folders(hexpert_kernels kernel/cpu)
+hx_add_folders(hexpert_kernels_objects kernel/cpu)
 
 # A tier is the C files of its folder, compiled against the simd.h of its BASE. A tier that is its
 # own base also gets vector/, with attention in `floats` or `integers`. Nothing else gets a tier's
@@ -19,13 +19,13 @@ function(hx_add_cpu_tier tier)
         target_compile_definitions(hexpert_${tier} PRIVATE HX_INSTRUMENTED)
         target_compile_options(hexpert_${tier} PRIVATE -O1 -g1 -fno-sanitize-address-use-after-scope)
     endif()
-    target_sources(hexpert_kernels PRIVATE $<TARGET_OBJECTS:hexpert_${tier}>)
+    hx_add_objects(hexpert_kernels hexpert_${tier})
 endfunction()
 
 hx_add_cpu_tier(portable ATTENTION floats)
 if(HX_FUZZ) # the fuzzers run no kernels, and the other tiers take minutes to compile
     target_compile_options(hexpert_portable PRIVATE -fno-sanitize=all)
-    target_compile_definitions(hexpert_kernels PRIVATE HX_PORTABLE_ONLY)
+    target_compile_definitions(hexpert_kernels_objects PRIVATE HX_PORTABLE_ONLY)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set(avx2 -mavx2 -mfma -mf16c)
     set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)

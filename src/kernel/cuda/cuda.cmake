@@ -6,8 +6,12 @@ set(HX_CUDA_ARCHITECTURES "80;90" CACHE STRING
 
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+if(HX_NVCC AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    set(CMAKE_CUDA_COMPILER ${HX_NVCC} CACHE FILEPATH "CUDA compiler")
+endif()
 enable_language(CUDA)
 find_package(CUDAToolkit 12 REQUIRED)
+set(CMAKE_CUDA_IMPLICIT_LINK_LIBRARIES "") # or the C++ library would come along
 
 set(hopper_code -gencode=arch=compute_90a,code=sm_90a)
 set(portable_code)
@@ -40,7 +44,7 @@ if(HX_WERROR)
     target_compile_options(hexpert_cuda PRIVATE -Werror=all-warnings -Xcompiler=-Werror)
 endif()
 
-target_sources(hexpert_kernels PRIVATE $<TARGET_OBJECTS:hexpert_cuda>)
-set_target_properties(hexpert_kernels PROPERTIES LINKER_LANGUAGE C)
+hx_add_objects(hexpert_kernels hexpert_cuda)
 set_source_files_properties(kernel/queue.c PROPERTIES COMPILE_DEFINITIONS HX_WITH_CUDA)
 target_link_libraries(hexpert_kernels PUBLIC CUDA::cudart_static)
+target_link_libraries(hexpert_kernels_shared PRIVATE CUDA::cudart_static)

@@ -1,0 +1,51 @@
+# What `cmake --install` puts in place. An installed tree may be moved as a whole.
+
+if(SKBUILD) # the Python wheel
+    install(TARGETS hexpert_kernels_shared hexpert_engine_shared DESTINATION hexpert/lib)
+    install(TARGETS hexpert DESTINATION ${SKBUILD_SCRIPTS_DIR})
+    return()
+endif()
+
+include(CMakePackageConfigHelpers)
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/hexpert)
+
+# Installs both forms of a library, its header and its pkg-config file.
+function(hx_install_library name)
+    cmake_parse_arguments(PARSE_ARGV 1 arg "" "DESCRIPTION;REQUIRES;STATIC_LIBS" "")
+    install(TARGETS hexpert_${name}_shared EXPORT shared
+        INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+    install(TARGETS hexpert_${name} EXPORT static INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+    install(FILES include/hexpert/${name}.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/hexpert)
+
+    file(RELATIVE_PATH to_headers
+        ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+    configure_file(cmake/library.pc.in hexpert-${name}.pc @ONLY)
+    install(FILES ${PROJECT_BINARY_DIR}/hexpert-${name}.pc
+        DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endfunction()
+
+set(kernels_need "-pthread -lm")
+if(HX_CUDA)
+    get_filename_component(cuda_folder ${CUDA_cudart_static_LIBRARY} DIRECTORY)
+    set(kernels_need "-L${cuda_folder} -lcudart_static -ldl -lrt ${kernels_need}")
+endif()
+hx_install_library(kernels STATIC_LIBS ${kernels_need}
+    DESCRIPTION "Quantized MoE matmul, attention, RoPE and sampling, on CPUs and NVIDIA GPUs")
+if(NOT HX_KERNELS_ONLY)
+    hx_install_library(engine STATIC_LIBS "-lpcre2-8 -lutf8proc"
+        REQUIRES "hexpert-kernels = ${PROJECT_VERSION}" DESCRIPTION "Runs GGUF language models")
+    install(TARGETS hexpert)
+endif()
+
+foreach(form shared static)
+    install(EXPORT ${form} NAMESPACE hexpert:: FILE hexpert-${form}.cmake
+        DESTINATION ${package_folder})
+endforeach()
+configure_file(cmake/hexpert-config.cmake.in hexpert-config.cmake @ONLY)
+write_basic_package_version_file(hexpert-config-version.cmake COMPATIBILITY SameMajorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/hexpert-config.cmake
+    ${PROJECT_BINARY_DIR}/hexpert-config-version.cmake DESTINATION ${package_folder})
+
+install(FILES LICENSE README.md TYPE DOC)
+install(DIRECTORY docs examples TYPE DOC PATTERN __pycache__ EXCLUDE)
+include(cmake/Package.cmake)
