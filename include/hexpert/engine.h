@@ -1,6 +1,10 @@
 /* The hexpert engine: runs a GGUF language model over many sequences at once, on a queue of the
- * kernel library. Statuses, errors and size-prefixed structs work as in kernels.h. Every pointer
- * here addresses host memory. */
+ * kernel library. Statuses, errors, size-prefixed structs and what later releases may change are as
+ * in kernels.h. Every pointer here addresses host memory.
+ *
+ * A function that makes a handle stores it through its last argument, or NULL on failure. The one
+ * that closes or destroys the handle takes NULL too. A function that fills an `info` needs its
+ * `size` set, and the texts and arrays in it last as long as the handle. */
 #ifndef HEXPERT_ENGINE_H
 #define HEXPERT_ENGINE_H
 
@@ -15,49 +19,48 @@ extern "C" {
 /* A checked, mapped file. It never changes, so threads and engines may share one. */
 typedef struct hx_model hx_model;
 
-/* Takes a GGUF file, or any shard of a split one. It reads no weights. */
+/* `path` names a GGUF file, or any shard of a split one. No weights are read yet. */
 HX_API hx_status hx_model_open(const char *path, hx_model **model);
 HX_API void hx_model_close(hx_model *model);
 
 typedef struct hx_model_info {
     size_t size;
-    const char *architecture;
-    int64_t layers;
-    int64_t width;
-    int64_t heads;
-    int64_t kv_heads; /* this and the next: the largest, where layers differ */
-    int64_t head_size;
-    int64_t hidden_width; /* of the feed-forward block, or of one expert */
-    int64_t experts;      /* 0 in a dense model */
-    int64_t experts_used;
-    int64_t vocabulary;
-    int64_t context; /* the length that it was trained for */
-    int64_t parameters;
-    int64_t dense_bytes;  /* of the weights that every token reads in full */
-    int64_t expert_bytes; /* of all experts */
-    int32_t bos_token;    /* -1 if there is none */
-    bool adds_bos;        /* whether the model wants its texts to start with that token */
-    int64_t window;       /* how many tokens its sliding-window layers see; 0 if it has none */
-    bool recurrent;       /* whether some layers keep a state in place of keys and values */
+    const char *architecture; /* GGUF's name for it, such as "qwen3moe" */
+    int64_t layers;           /* that are run */
+    int64_t width;            /* of the residual stream */
+    int64_t heads;            /* of attention's queries */
+    int64_t kv_heads;         /* this and the next: the largest, where layers differ */
+    int64_t head_size;        /* of a key */
+    int64_t hidden_width;     /* of the feed-forward block, or of one expert */
+    int64_t experts;          /* 0 in a dense model */
+    int64_t experts_used;     /* by each token, in each layer */
+    int64_t vocabulary;       /* token ids run from 0 to one less */
+    int64_t context;          /* the length that it was trained for */
+    int64_t parameters;       /* values in all its weights */
+    int64_t dense_bytes;      /* of the weights that every token reads in full */
+    int64_t expert_bytes;     /* of all experts */
+    int32_t bos_token;        /* -1 if there is none */
+    bool adds_bos;            /* whether the model wants its texts to start with that token */
+    int64_t window;           /* how many tokens its sliding-window layers see; 0 if it has none */
+    bool recurrent;           /* whether some layers keep a state in place of keys and values */
 } hx_model_info;
 
-/* Fills `info`, whose `size` the caller has set. */
 HX_API hx_status hx_model_describe(const hx_model *model, hx_model_info *info);
 
 typedef struct hx_tokenize_args {
     size_t size;
-    const char *text; /* any bytes */
-    size_t length;
+    const char *text;   /* any bytes */
+    size_t length;      /* in bytes */
     bool no_bos;        /* leaves out the beginning-of-sequence token that the model may want */
     bool parse_control; /* reads <|im_end|> and the like as control tokens, and not as text */
 } hx_tokenize_args;
 
-/* The caller passes `*tokens` to free(). */
+/* Sets `*tokens` to a new array of `*count` ids, which the caller passes to free(). */
 HX_API hx_status hx_tokenize(const hx_model *model, const hx_tokenize_args *args, int32_t **tokens,
                              int64_t *count);
 
-/* The bytes that a token adds to a text: not terminated, and maybe part of a UTF-8 character.
- * Control tokens and unknown ids add none. */
+/* The `*length` bytes that a token adds to a text: not terminated, maybe part of a UTF-8 character,
+ * and owned by the model. Control tokens and unknown ids add none. */
 HX_API const char *hx_token_text(const hx_model *model, int32_t token, size_t *length);
 
 /* Whether the token ends a text or a turn. */
@@ -89,7 +92,7 @@ typedef struct hx_engine_args {
     bool exact;            /* computes a token in the same way however its text is cut into steps */
 
     /* These matter only on a GPU. With `exact`, no expert moves or streams. */
-    hx_expert_placement experts;
+    hx_expert_placement experts; /* 0 means as many on the GPU as fit */
     int64_t gpu_memory; /* a cap in bytes, the driver's share included; 0 allows all that is free */
     hx_queue *cpu_queue; /* computes the experts in RAM; lent like `queue`; NULL makes one */
     int64_t stream_from; /* steps of this many tokens copy them to the GPU; 0 measures it */
@@ -101,7 +104,7 @@ HX_API void hx_engine_destroy(hx_engine *engine);
 /* The arguments with their defaults settled, and the memory that follows from them. */
 typedef struct hx_engine_info {
     size_t size;
-    int64_t sequences;
+    int64_t sequences; /* this and the next four: as in hx_engine_args */
     int64_t context;
     int64_t cache_tokens;
     hx_type cache_type;
@@ -115,17 +118,18 @@ typedef struct hx_engine_info {
     bool paged;             /* RAM is too small, so steps read weights from the file */
 
     /* These are 0 unless a GPU's engine has experts in RAM. They count experts over all layers. */
-    int64_t ram_experts; /* all of them, since the GPU's are copies that come and go */
-    int64_t ram_bytes;
-    int64_t gpu_experts;
-    int64_t gpu_expert_bytes;
-    int64_t stream_from; /* 0 if no step streams, or in a plan if it has yet to be measured */
-    int64_t picks;       /* by the routers so far, in steps that did not stream */
-    int64_t hits;        /* the picks whose expert was on the GPU */
+    int64_t ram_experts;      /* all of them, since the GPU's are copies that come and go */
+    int64_t ram_bytes;        /* that those take */
+    int64_t gpu_experts;      /* that the GPU has room for */
+    int64_t gpu_expert_bytes; /* that those take */
+    int64_t stream_from;      /* 0 if no step streams, or in a plan if it has yet to be measured */
+    int64_t picks;            /* by the routers so far, in steps that did not stream */
+    int64_t hits;             /* the picks whose expert was on the GPU */
 } hx_engine_info;
 
-/* Both fill `info`, whose `size` the caller has set. Planning allocates and loads nothing. */
+/* Describes the engine that `args` would give, but allocates and loads nothing. */
 HX_API hx_status hx_engine_plan(const hx_engine_args *args, hx_engine_info *info);
+
 HX_API hx_status hx_engine_describe(const hx_engine *engine, hx_engine_info *info);
 
 /* ---- Sequences and steps -------------------------------------------------------------------- */
@@ -153,50 +157,51 @@ HX_API int64_t hx_cache_room(const hx_engine *engine);
  * sequence. A step has room if its feeds' costs add up to no more than hx_cache_room. */
 HX_API int64_t hx_sequence_cost(const hx_engine *engine, int64_t sequence, int64_t count);
 
-#define HX_MAX_HISTORY 32768
+#define HX_MAX_HISTORY 32768 /* tokens that a feed's penalties look back on */
 
+/* Added to a token's logit before the draw. */
 typedef struct hx_token_bias {
-    int32_t token;
-    float bias; /* finite, or -infinity to ban the token */
+    int32_t token; /* an id of the vocabulary */
+    float bias;    /* finite, or -infinity to ban the token */
 } hx_token_bias;
 
 /* Tokens to append to one sequence, and what is wanted back. */
 typedef struct hx_feed {
     size_t size;
-    int64_t sequence;
-    const int32_t *tokens;
-    int64_t count;
+    int64_t sequence;      /* one of the engine's */
+    const int32_t *tokens; /* [count] */
+    int64_t count;         /* at least 1 */
 
     /* If given, gets a token drawn to follow the last, or -1 if the logits are not numbers. The
      * random draw depends on the seed and the position alone. */
     int32_t *sampled;
     float temperature; /* 0 gives the best token */
     int32_t top_k;     /* each of these three keeps all tokens when 0 */
-    float top_p;
-    float min_p;
-    uint64_t seed;
+    float top_p;       /* from 0 to 1 */
+    float min_p;       /* likewise */
+    uint64_t seed;     /* any number */
 
     /* The logits that follow each of the last `logit_rows` tokens go to `receive_logits` in order.
      * A row, [vocabulary], lasts until it returns. It must not use the engine, and any status but
      * HX_OK fails the step. */
     int64_t logit_rows;
     hx_status (*receive_logits)(void *receiver, const float *logits);
-    void *receiver;
+    void *receiver; /* passed to `receive_logits` */
 
     /* These shape the draw, biases first, and leave the logits that are handed back alone. */
-    const hx_token_bias *biases;
-    int64_t bias_count;
-    const int32_t *history; /* the tokens that penalties fall on; the last HX_MAX_HISTORY count */
-    int64_t history_length;
+    const hx_token_bias *biases; /* [bias_count] */
+    int64_t bias_count;          /* may be 0 */
+    const int32_t *history;   /* the tokens that penalties fall on; the last HX_MAX_HISTORY count */
+    int64_t history_length;   /* tokens in `history` */
     float repetition_penalty; /* as in hx_sample_logits; each is off when 0 */
-    float presence_penalty;
-    float frequency_penalty;
+    float presence_penalty;   /* subtracted once */
+    float frequency_penalty;  /* and for each occurrence */
 } hx_feed;
 
-/* Runs the model once over feeds for different sequences, with up to `batch` tokens between them,
- * and waits for the results. After a failure, such as HX_ERROR_FULL, every sequence is as it was.
- * The exception is a recurrent model's step that is accepted but fails on the device or in a
- * receiver: that empties the fed sequences, whose states may have moved on. */
+/* Runs the model once over an array of `count` feeds for different sequences, with up to `batch`
+ * tokens between them, and waits for the results. After a failure, such as HX_ERROR_FULL, every
+ * sequence is as it was. The exception is a recurrent model's step that is accepted but fails on
+ * the device or in a receiver: that empties the fed sequences, whose states may have moved on. */
 HX_API hx_status hx_engine_step(hx_engine *engine, const hx_feed *feeds, int64_t count);
 
 /* Has the step under way, if any, fail with HX_ERROR_CANCELLED at the next layer that the CPU has a
@@ -206,7 +211,7 @@ HX_API void hx_engine_cancel(hx_engine *engine);
 /* ---- Chat ----------------------------------------------------------------------------------- */
 
 /* The settings that the model's file advises. Where it is silent, the temperature is 0.8, top_p is
- * 0.95, and the others are off. */
+ * 0.95, and the others are off. Each goes into the field of hx_feed that has its name. */
 typedef struct hx_sampling_info {
     size_t size;
     float temperature;
@@ -221,27 +226,26 @@ HX_API hx_status hx_model_sampling(const hx_model *model, hx_sampling_info *info
 /* A chat template, ready to apply. It never changes, so threads may share one. */
 typedef struct hx_chat hx_chat;
 
-/* Takes Jinja text, or NULL for the model's own template. The model must outlive the chat. */
+/* `template_text` is Jinja, or NULL for the model's own. The model must outlive the chat. */
 HX_API hx_status hx_chat_create(const hx_model *model, const char *template_text, hx_chat **chat);
 HX_API void hx_chat_destroy(hx_chat *chat);
 
 /* A conversation as tokens. Only the template's own text yields control tokens. */
 typedef struct hx_prompt hx_prompt;
 
-/* `request` is a JSON object as OpenAI's chat API takes it. These fields count: messages, tools,
- * tool_choice, parallel_tool_calls, reasoning_effort, chat_template_kwargs and
+/* `request` is `length` bytes of JSON: an object as OpenAI's chat API takes it. These fields count:
+ * messages, tools, tool_choice, parallel_tool_calls, reasoning_effort, chat_template_kwargs and
  * add_generation_prompt. An error about a field starts with its name in backquotes. */
 HX_API hx_status hx_prompt_create(const hx_chat *chat, const char *request, size_t length,
                                   hx_prompt **prompt);
 HX_API void hx_prompt_destroy(hx_prompt *prompt);
 
-/* The arrays belong to the prompt. */
 typedef struct hx_prompt_info {
     size_t size;
-    const int32_t *tokens;
-    int64_t count;
+    const int32_t *tokens;     /* [count], to feed to a sequence */
+    int64_t count;             /* in the whole prompt */
     const int64_t *boundaries; /* rising lengths, at which later prompts are likely to part ways */
-    int64_t boundary_count;
+    int64_t boundary_count;    /* entries in `boundaries` */
 } hx_prompt_info;
 
 HX_API hx_status hx_prompt_describe(const hx_prompt *prompt, hx_prompt_info *info);
@@ -249,15 +253,15 @@ HX_API hx_status hx_prompt_describe(const hx_prompt *prompt, hx_prompt_info *inf
 /* Turns generated tokens into pieces of valid UTF-8, with U+FFFD for bytes that are not. */
 typedef struct hx_reply hx_reply;
 
-#define HX_MAX_STOPS 32
-#define HX_MAX_STOP_BYTES 256
+#define HX_MAX_STOPS 32       /* stop strings of a reply */
+#define HX_MAX_STOP_BYTES 256 /* in each */
 
 typedef struct hx_reply_args {
     size_t size;
     const hx_model *model;    /* must outlive the reply */
     const hx_prompt *prompt;  /* what it answers; without one, all text is content */
     const char *const *stops; /* the content ends before the first of these */
-    int64_t stop_count;
+    int64_t stop_count;       /* entries in `stops`, each of 1 byte or more */
 } hx_reply_args;
 
 HX_API hx_status hx_reply_create(const hx_reply_args *args, hx_reply **reply);
@@ -269,16 +273,18 @@ HX_API hx_status hx_reply_add(hx_reply *reply, int32_t token);
 /* Says that no token will follow, which lets out the text that was held back. */
 HX_API hx_status hx_reply_cut_off(hx_reply *reply);
 
+/* Skip a kind of piece that is not listed here. */
 typedef enum hx_piece {
-    HX_PIECE_NONE = 0, /* nothing more until the next token */
-    HX_PIECE_CONTENT = 1,
-    HX_PIECE_REASONING = 2,
+    HX_PIECE_NONE = 0,      /* nothing more until the next token */
+    HX_PIECE_CONTENT = 1,   /* text for the user */
+    HX_PIECE_REASONING = 2, /* what the model thinks before it answers */
     HX_PIECE_CALL = 3,      /* a tool call begins, and the text is its whole name */
     HX_PIECE_ARGUMENTS = 4, /* more of the latest call's JSON */
     HX_PIECE_END = 5,       /* an end token, a stop string, or the close of the only call allowed */
 } hx_piece;
 
-/* Takes the next piece. Its text is not terminated, and lasts until a token is added. */
+/* Gives the kind of the next piece, and sets `*text` to its `*length` bytes. They are not
+ * terminated, and last until a token is added. */
 HX_API hx_piece hx_reply_next(hx_reply *reply, const char **text, size_t *length);
 
 #ifdef __cplusplus
