@@ -22,7 +22,7 @@ configure = cmake -B $(BUILD) --log-level=WARNING -DHX_CUDA=$(CUDA) $(CMAKE_FLAG
 compile = cmake --build $(BUILD) -j $(JOBS)
 export CMAKE_GENERATOR ?= Ninja
 
-.PHONY: all install package release demo test test-programs lint setup clean
+.PHONY: all install package release demo test test-programs record-interface lint setup clean
 .NOTPARALLEL:
 
 all:
@@ -50,6 +50,10 @@ test-programs:
 
 test: test-programs
 	@scripts/test.sh $(BUILD) $(PYTEST_FLAGS)
+
+record-interface: all
+	@scripts/packages.sh test
+	python3 scripts/interface.py record $(BUILD)/src
 
 lint:
 	@scripts/packages.sh build test lint

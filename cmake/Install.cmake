@@ -1,6 +1,16 @@
 # What `cmake --install` puts in place. An installed tree may be moved as a whole.
 
+# The licences of the libraries inside ours ask that their notices go along.
+function(hx_install_notices folder)
+    get_property(packages GLOBAL PROPERTY HX_SWALLOWED)
+    foreach(package IN LISTS packages)
+        install(FILES /usr/share/doc/${package}/copyright DESTINATION ${folder}/notices
+            RENAME ${package}.txt OPTIONAL)
+    endforeach()
+endfunction()
+
 if(SKBUILD) # the Python wheel
+    hx_install_notices(hexpert/lib)
     install(TARGETS hexpert_kernels_shared hexpert_engine_shared DESTINATION hexpert/lib)
     install(TARGETS hexpert DESTINATION ${SKBUILD_SCRIPTS_DIR})
     return()
@@ -48,4 +58,5 @@ install(FILES ${PROJECT_BINARY_DIR}/hexpert-config.cmake
 
 install(FILES LICENSE README.md TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC PATTERN __pycache__ EXCLUDE)
+hx_install_notices(${CMAKE_INSTALL_DOCDIR})
 include(cmake/Package.cmake)

@@ -49,10 +49,12 @@ function(hx_add_folders target)
 endfunction()
 
 # Sets HX_LIBRARY_name to a small library, preferring its static archive, so that what we build can
-# be copied to another machine.
+# be copied to another machine. The packages of those archives are listed in HX_SWALLOWED.
 function(hx_find_small name package)
     find_library(HX_LIBRARY_${name} NAMES lib${name}.a ${name})
-    if(NOT HX_LIBRARY_${name})
+    if(HX_LIBRARY_${name} MATCHES "\\.a$")
+        set_property(GLOBAL APPEND PROPERTY HX_SWALLOWED ${package})
+    elseif(NOT HX_LIBRARY_${name} AND NOT OPTIONAL IN_LIST ARGN)
         message(FATAL_ERROR "lib${name} is missing: install ${package}, or run `make setup`")
     endif()
 endfunction()

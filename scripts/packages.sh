@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian or Ubuntu packages that are missing, and says so first.
-# Usage: packages.sh build|package|test|lint|arm|fuzz...
+# Usage: packages.sh build|package|test|lint|ci|arm|fuzz...
 #
 # If it cannot install, it names what is missing and lets the build try anyway.
 set -euo pipefail
@@ -23,10 +23,14 @@ build ca-certificates      test -d /etc/ssl/certs -a -n "$(ls /etc/ssl/certs 2>/
 package dpkg-dev           has_command dpkg-shlibdeps
 package file               has_command file
 test  libcmocka-dev        has_header cmocka.h
+test  pkgconf              has_command pkg-config
+test  abigail-tools        has_command abidiff
 test  python3-venv         python3 -c 'import ensurepip, venv'
 lint  clang-format         has_command clang-format
 lint  clang-tidy           has_command clang-tidy
 lint  shellcheck           has_command shellcheck
+ci    ccache               has_command ccache
+ci    git                  has_command git
 arm   gcc-aarch64-linux-gnu has_command aarch64-linux-gnu-gcc
 arm   libc6-dev-arm64-cross test -e /usr/aarch64-linux-gnu/lib/libc.a
 arm   qemu-user            has_command qemu-aarch64

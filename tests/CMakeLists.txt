@@ -34,7 +34,8 @@ target_link_libraries(decode_blocks PRIVATE hexpert_kernels)
 add_executable(chat_driver python/chat_driver.c)
 target_link_libraries(chat_driver PRIVATE hexpert_engine)
 
-# Compiled here too, so that warnings and static analysis reach the fuzzers without clang.
-file(GLOB fuzzers CONFIGURE_DEPENDS fuzz/fuzz_*.c)
-add_library(fuzzer_objects OBJECT ${fuzzers})
-target_link_libraries(fuzzer_objects PRIVATE hexpert_tools)
+# Compiled here too, so that warnings and static analysis reach the examples, and the fuzzers
+# without clang.
+file(GLOB others CONFIGURE_DEPENDS fuzz/fuzz_*.c ${PROJECT_SOURCE_DIR}/examples/*.c)
+add_library(other_objects OBJECT ${others})
+target_link_libraries(other_objects PRIVATE hexpert_tools)

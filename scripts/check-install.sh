@@ -1,0 +1,83 @@
+#!/usr/bin/env bash
+# Installs hexpert outside the checkout in one of the ways that users do, and has it generate text.
+# Usage: check-install.sh wheel|git|deb|tarball BUILD
+#
+# The last two take what `make package` left in BUILD. The first two compile everything, which costs
+# little if ccache holds a build with the same flags in a folder just below the checkout.
+set -euo pipefail
+
+way=$1
+build=$(realpath "$2")
+root=$(realpath "$(dirname "$0")/..")
+python=$("$root/scripts/python-env.sh")
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+
+# The first run downloads the model, with the program that it installed.
+export HEXPERT_CACHE=$build/models
+model=HuggingFaceTB/SmolLM2-135M-Instruct:q8_0
+question="What is the capital of France?"
+
+expect_answer() {
+    local answer
+    answer=$("$@")
+    echo "$answer"
+    [[ $answer == *Paris* ]]
+}
+
+check_program() {
+    expect_answer "$1" run $model -p "$question" -n 32 --temp 0
+}
+
+# Builds one level below the sources, so that ccache sees the same relative paths as in BUILD.
+pip_build() {
+    CC=cc HEXPERT_CUDA=OFF TMPDIR=$work venv/bin/pip "$@" --quiet -C build-dir=build-wheel
+}
+
+check_python() {
+    check_program venv/bin/hexpert
+    expect_answer venv/bin/python - "$(find "$HEXPERT_CACHE" -name '*.gguf')" "$question" <<'END'
+import sys, hexpert
+messages = [{"role": "user", "content": sys.argv[2]}]
+print("".join(hexpert.Model(sys.argv[1]).chat(messages, max_tokens=32, temperature=0)))
+END
+}
+
+case $way in
+wheel)
+    "$python" -m venv venv
+    CCACHE_BASEDIR=$root pip_build wheel --no-deps "$root"
+    venv/bin/pip install --quiet hexpert-*.whl
+    check_python
+    ;;
+git)
+    "$python" -m venv venv
+    CCACHE_BASEDIR=$work pip_build install "git+file://$root"
+    check_python
+    ;;
+deb)
+    deb=$(echo "$build"/hexpert_*.deb)
+    if ((EUID == 0)) && ! dpkg --status hexpert &>/dev/null; then
+        trap 'dpkg --purge hexpert; rm -rf "$work"' EXIT
+        apt-get install -qq -y --no-remove "$deb"
+        check_program /usr/bin/hexpert
+        read -ra flags < <(pkg-config --cflags --libs hexpert-engine)
+        cc /usr/share/doc/hexpert/examples/chat.c "${flags[@]}"
+        expect_answer ./a.out "$(find "$HEXPERT_CACHE" -name '*.gguf')"
+    else
+        echo "Not root, or hexpert is installed already, so the .deb is only unpacked"
+        apt-get install -qq --simulate "$deb"
+        dpkg --extract "$deb" .
+        check_program usr/bin/hexpert
+    fi
+    ;;
+tarball)
+    tar -xf "$build"/hexpert-*.tar.gz --strip-components 1
+    check_program bin/hexpert
+    ;;
+*)
+    echo "$way is none of wheel, git, deb and tarball" >&2
+    exit 2
+    ;;
+esac
