@@ -39,8 +39,8 @@ check_python() {
     check_program venv/bin/hexpert
     expect_answer venv/bin/python - "$(find "$HEXPERT_CACHE" -name '*.gguf')" "$question" <<'END'
 import sys, hexpert
-messages = [{"role": "user", "content": sys.argv[2]}]
-print("".join(hexpert.Model(sys.argv[1]).chat(messages, max_tokens=32, temperature=0)))
+greedy = hexpert.Sampling(temperature=0)
+print("".join(hexpert.Model(sys.argv[1]).chat(sys.argv[2], max_tokens=32, sampling=greedy)))
 END
 }
 

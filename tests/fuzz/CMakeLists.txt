@@ -1,4 +1,4 @@
-# Each fuzz_*.c is a libFuzzer program. docs/files.md says how to run them.
+# Each fuzz_*.c is a libFuzzer program. docs/testing.md says how to run them.
 file(GLOB fuzzers CONFIGURE_DEPENDS fuzz_*.c)
 foreach(source IN LISTS fuzzers)
     get_filename_component(name ${source} NAME_WE)
