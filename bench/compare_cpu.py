@@ -69,12 +69,13 @@ def time_hexpert(options: argparse.Namespace, model: Path) -> Speeds:
     command += ["-t", options.threads, "-r", options.runs, "-p", options.prompt]
     command += ["-n", options.tokens, "-d", ",".join(map(str, options.depths))]
     command += ["--cpu-tier", options.tier] if options.tier else []
-    cases = records_from(*command)[0]["cases"]
+    cases = records_from(*command, *options.our_options)[0]["cases"]
     return {Case(model, case["depth"], case["phase"]): case["tok_s"] for case in cases}
 
 
 def peer_settings(options: argparse.Namespace, model: Path) -> list[object]:
-    return ["-m", model, "-t", options.threads, "-ctk", options.kv, "-ctv", options.kv]
+    cache = ["-ctk", options.kv, "-ctv", options.kv]
+    return ["-m", model, "-t", options.threads, *cache, *options.peer_options]
 
 
 def time_peer_from_start(options: argparse.Namespace, model: Path) -> Speeds:
@@ -142,6 +143,8 @@ def read_options() -> argparse.Namespace:
         "llama-sweep-bench in the same folder",
     )
     add("--peer-switches", nargs="*", default=["rtr"], help="without their dashes (default: rtr)")
+    add("--peer-options", type=shlex.split, default=[], help="more for its command line")
+    add("--our-options", type=shlex.split, default=[], help="such as '--device cuda --experts cpu'")
     add("--hexpert", type=absolute, default=BUILT_HEXPERT, help="default: build/hexpert")
     add("--tier", help="hexpert's CPU tier (default: the fastest)")
     add("-t", "--threads", type=int, required=True)

@@ -33,6 +33,12 @@ add_executable(decode_blocks python/decode_blocks.c)
 target_link_libraries(decode_blocks PRIVATE hexpert_kernels)
 add_executable(chat_driver python/chat_driver.c)
 target_link_libraries(chat_driver PRIVATE hexpert_engine)
+add_executable(placement_driver python/placement_driver.c)
+target_link_libraries(placement_driver PRIVATE test_helpers)
+add_executable(replay_routing ../bench/replay_routing.c)
+target_link_libraries(replay_routing PRIVATE hexpert_engine)
+add_executable(time_handoff ../bench/time_handoff.c)
+target_link_libraries(time_handoff PRIVATE hexpert_kernels)
 
 # Compiled here too, so that warnings and static analysis reach the examples, and the fuzzers
 # without clang.

@@ -9,8 +9,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "base/limits.h"
+#include "base/spin.h"
 
 enum {
     CACHE_LINE = 64,
@@ -29,28 +31,14 @@ typedef struct event {
     atomic_int sleepers;
 } event;
 
-static void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
-static int64_t now_ns(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
 static bool spin_for(event *awaited, unsigned seen) {
-    const int64_t start = now_ns();
-    for (int64_t waited = 0; waited < SLEEP_AFTER_NS; waited = now_ns() - start) {
+    const int64_t start = hx_nanoseconds();
+    for (int64_t waited = 0; waited < SLEEP_AFTER_NS; waited = hx_nanoseconds() - start) {
         for (int spin = 0; spin < SPINS_PER_CLOCK_READ; spin++) {
             if (atomic_load(&awaited->count) != seen) {
                 return true;
             }
-            relax();
+            hx_relax();
         }
         if (waited > YIELD_AFTER_NS) {
             sched_yield();

@@ -9,13 +9,6 @@ HX_BEGIN_C
 /* One thread gives a pool its jobs at a time, and a job starts no other on the same pool. */
 typedef struct hx_pool hx_pool;
 
-/* How many threads the affinity mask and the cgroup quota let this process keep busy. */
-int32_t hx_default_threads(void);
-
-/* The CPUs' worth of time, rounded up, that cgroup v1 or v2 allows; 0 if there is no limit.
- * `membership` is a file like /proc/self/cgroup, and `root` a folder like /sys/fs/cgroup. */
-int32_t hx_cgroup_cpus(const char *membership, const char *root);
-
 /* `threads` includes the caller's own; 0 takes hx_default_threads(). */
 hx_status hx_pool_create(int32_t threads, hx_pool **pool);
 void hx_pool_destroy(hx_pool *pool);

@@ -1,21 +1,10 @@
-/* Plans an engine's sizes, and builds it. */
-#include <inttypes.h>
+/* An engine's memory, and its making. */
 #include <stdlib.h>
 
+#include "engine/plan.h"
 #include "engine/state.h"
 
-enum {
-    CPU_BATCH = 512,
-    GPU_BATCH = 4096,
-    DEFAULT_CONTEXT = 32768,
-    LEAST_DEFAULT_CONTEXT = 2048,
-    LEAST_LOGIT_ROWS = 64,
-    WORKSPACE_ALLOWANCE = 512 << 20,
-    MAX_SEQUENCES = 4096,
-    MAX_BATCH = 1 << 16,
-    MAX_CONTEXT = 1 << 24,
-    MAX_CACHE_TOKENS = 1 << 30,
-};
+enum { LEAST_LOGIT_ROWS = 64 };
 
 /* ---- Layout --------------------------------------------------------------------------------- */
 
@@ -78,105 +67,100 @@ static hx_exchange lay_out_exchange(const hx_model *model, const hx_engine_info 
     return exchange;
 }
 
-/* ---- Planning ------------------------------------------------------------------------------- */
+static void lay_out_buffers(hx_engine *engine, hx_arena *arena) {
+    engine->device = lay_out_exchange(engine->model, &engine->plan, arena);
+    engine->activations = hx_lay_out_activations(engine->model, &engine->plan, arena);
+}
 
-static hx_status check_count(int64_t value, int64_t most, const char *name) {
-    HX_REQUIRE(value >= 0 && value <= most, "%s is %" PRId64 "; the limit is %" PRId64, name, value,
-               most);
+int64_t hx_buffer_bytes(const hx_model *model, const hx_engine_info *plan) {
+    hx_arena arena = {0};
+    lay_out_buffers(&(hx_engine){.model = model, .plan = *plan}, &arena);
+    return (int64_t)arena.used;
+}
+
+static void settle(hx_engine *engine, const hx_engine_args *args, const hx_engine_info *plan) {
+    engine->model = args->model;
+    engine->queue = engine->launcher.queue = args->queue;
+    engine->plan = *plan;
+    engine->no_graphs = args->no_graphs;
+    engine->exact = args->exact;
+    engine->logit_rows = logit_rows(plan);
+}
+
+/* ---- Estimating the workspace --------------------------------------------------------------- */
+
+/* Measuring checks addresses and follows none, so one place can stand for all memory. */
+static void give_phantom_memory(hx_engine *engine, void *phantom) {
+    const hx_model *model = engine->model;
+    lay_out_buffers(engine, &(hx_arena){.base = phantom, .capacity = SIZE_MAX});
+    for (int64_t i = 0; i < model->weight_count; i++) {
+        engine->placement.addresses[i] = phantom;
+    }
+    for (int64_t layer = 0; layer < model->info.layers; layer++) {
+        engine->placement.caches[layer] =
+            hx_view_cache(&model->layers[layer].cache, engine->plan.cache_type, phantom);
+    }
+    engine->pages.stocks[HX_STOCK_FULL].count =
+        hx_stock_count(&model->info, &engine->plan, HX_STOCK_FULL);
+}
+
+static hx_status measure_full_step(hx_engine *engine, int64_t tokens, int64_t sequences) {
+    const int64_t context = engine->plan.context;
+    tokens = hx_min(tokens, sequences * context);
+    const hx_work_shape shape = {
+        .batch = {tokens, sequences, hx_min(tokens - sequences + 1, context),
+                  hx_round_up(context, HX_PAGE_TOKENS), tokens},
+        .samples = true,
+        .history = HX_MAX_HISTORY,
+    };
+    return hx_measure_step(engine, &shape);
+}
+
+static hx_status measure_full_steps(hx_engine *engine) {
+    for (int64_t tokens = engine->plan.batch; tokens > 0; tokens /= 2) {
+        HX_TRY(measure_full_step(engine, tokens, 1));
+        HX_TRY(measure_full_step(engine, tokens, hx_min(tokens, engine->plan.sequences)));
+    }
     return HX_OK;
 }
 
-static hx_status read_engine_args(const hx_engine_args *given, hx_engine_args *args) {
-    HX_TRY(hx_read_args(args, sizeof *args, given, "hx_engine_args"));
-    HX_REQUIRE(args->model && args->queue, "an engine needs a model and a queue");
-    HX_TRY(check_count(args->sequences, MAX_SEQUENCES, "the number of sequences"));
-    HX_TRY(check_count(args->context, MAX_CONTEXT, "the context"));
-    HX_TRY(check_count(args->cache_tokens, MAX_CACHE_TOKENS, "the number of cached tokens"));
-    HX_TRY(check_count(args->batch, MAX_BATCH, "the batch"));
-    args->sequences = hx_max(args->sequences, 1);
-    args->cache_type = args->cache_type == 0 ? HX_F16 : args->cache_type;
-    if (args->batch == 0) {
-        args->batch = args->queue->device == HX_DEVICE_CPU ? CPU_BATCH : GPU_BATCH;
+hx_status hx_estimate_workspace(const hx_engine_args *args, const hx_engine_info *plan,
+                                int64_t *bytes) {
+    static _Alignas(HX_ALIGNMENT) char phantom;
+    hx_engine engine = {0};
+    hx_placement *placement = &engine.placement;
+    settle(&engine, args, plan);
+    placement->addresses = calloc((size_t)args->model->weight_count, sizeof *placement->addresses);
+    placement->caches = calloc((size_t)args->model->info.layers, sizeof *placement->caches);
+    size_t needed = 0;
+    hx_status status = HX_OK;
+    if (placement->addresses && placement->caches) {
+        give_phantom_memory(&engine, &phantom);
+        hx_queue_measure(args->queue, &needed);
+        status = measure_full_steps(&engine);
+        hx_queue_measure(args->queue, NULL);
+    } else {
+        status = HX_FAIL(HX_ERROR_MEMORY, "no memory to plan an engine");
     }
-    return hx_check_cache_type(args->model, args->cache_type);
-}
-
-static hx_engine_info plan_for_context(const hx_engine_args *args, int64_t context) {
-    const int64_t all_full = args->sequences * hx_round_up(context, HX_PAGE_TOKENS);
-    const int64_t asked = hx_round_up(args->cache_tokens, HX_PAGE_TOKENS);
-    hx_engine_info plan = {
-        .sequences = args->sequences,
-        .context = context,
-        .cache_tokens = asked ? hx_min(asked, all_full) : all_full,
-        .cache_type = args->cache_type,
-        .batch = hx_min(args->batch, args->sequences * context),
-        .weight_bytes = hx_weight_bytes(args->model),
-    };
-    for (hx_stock_kind kind = 0; kind < HX_STOCK_KINDS; kind++) {
-        const hx_model_info *model = &args->model->info;
-        const int64_t bytes = hx_page_bytes(args->model, plan.cache_type, kind);
-        const int64_t pages = hx_stock_count(model, &plan, kind);
-        plan.cache_bytes += hx_min(pages, hx_pages_for(MAX_CACHE_TOKENS)) * bytes;
-        plan.sequence_bytes += hx_min(hx_stock_per_sequence(model, kind), pages) * bytes;
-    }
-    hx_arena buffers = {0};
-    lay_out_exchange(args->model, &plan, &buffers);
-    hx_lay_out_activations(args->model, &plan, &buffers);
-    plan.buffer_bytes = (int64_t)buffers.used;
-    return plan;
-}
-
-static int64_t total_bytes(const hx_engine_info *plan) {
-    return plan->weight_bytes + plan->cache_bytes + plan->buffer_bytes;
-}
-
-static hx_status make_plan(const hx_engine_args *args, hx_engine_info *plan,
-                           hx_queue_info *device) {
-    *device = (hx_queue_info){.size = sizeof *device};
-    HX_TRY(hx_queue_describe(args->queue, device));
-    const int64_t usual = hx_min(args->model->info.context, DEFAULT_CONTEXT);
-    *plan = plan_for_context(args, args->context ? args->context : usual);
-    while (!args->context && plan->context / 2 >= LEAST_DEFAULT_CONTEXT &&
-           total_bytes(plan) + WORKSPACE_ALLOWANCE > (int64_t)device->free_memory) {
-        *plan = plan_for_context(args, plan->context / 2);
-    }
-    return check_count(plan->cache_tokens, MAX_CACHE_TOKENS, "sequences times context");
-}
-
-hx_status hx_engine_plan(const hx_engine_args *args, hx_engine_info *info) {
-    hx_engine_args own;
-    hx_engine_info plan;
-    hx_queue_info device;
-    HX_TRY(read_engine_args(args, &own));
-    HX_TRY(make_plan(&own, &plan, &device));
-    return hx_write_result(info, &plan, sizeof plan, "hx_engine_info");
+    free(placement->addresses);
+    free(placement->caches);
+    *bytes = hx_round_up((int64_t)needed, HX_WORKSPACE_STEP);
+    return status;
 }
 
 /* ---- Building ------------------------------------------------------------------------------- */
 
-static hx_status report_shortage(const hx_engine_info *plan, const hx_queue_info *device) {
-    const bool hopeless =
-        device->device != HX_DEVICE_CPU && plan->weight_bytes >= (int64_t)device->free_memory;
-    return HX_FAIL(HX_ERROR_MEMORY,
-                   "the model needs %" PRId64 " MiB (weights %" PRId64 ", cache %" PRId64
-                   ", buffers %" PRId64 ") and %s has %" PRIu64 " MiB free; use %s",
-                   total_bytes(plan) >> 20, plan->weight_bytes >> 20, plan->cache_bytes >> 20,
-                   plan->buffer_bytes >> 20, device->name, device->free_memory >> 20,
-                   hopeless ? "--device cpu, or a smaller quantization"
-                            : "a smaller --ctx or --batch, or --kv q8_0");
-}
-
 static hx_status allocate_buffers(hx_engine *engine) {
     const hx_engine_info *plan = &engine->plan;
-    hx_arena arena = {.capacity = (size_t)plan->buffer_bytes};
+    const size_t bytes = (size_t)hx_buffer_bytes(engine->model, plan);
     void *memory = NULL;
-    HX_TRY(hx_alloc(engine->queue, arena.capacity, &memory));
-    arena.base = memory;
-    engine->device = lay_out_exchange(engine->model, plan, &arena);
-    hx_arena staging = {.capacity = arena.used};
-    engine->activations = hx_lay_out_activations(engine->model, plan, &arena);
+    HX_TRY(hx_alloc(engine->queue, bytes, &memory));
+    lay_out_buffers(engine, &(hx_arena){.base = memory, .capacity = bytes});
     HX_TRY(hx_prepare_activations(engine->model, plan, &engine->activations, engine->queue));
 
+    hx_arena staging = {0};
+    lay_out_exchange(engine->model, plan, &staging);
+    staging = (hx_arena){.capacity = staging.used};
     HX_TRY(engine->queue->backend->device->alloc_staging(engine->queue, staging.capacity, &memory));
     staging.base = memory;
     engine->host = lay_out_exchange(engine->model, plan, &staging);
@@ -187,38 +171,43 @@ static hx_status allocate_buffers(hx_engine *engine) {
     return engine->feeds && engine->is_fed && engine->outputs ? HX_OK : HX_ERROR_MEMORY;
 }
 
-/* The weights come last, since only they take long: a shortage shows before the wait. */
-static hx_status build(hx_engine *engine) {
-    const hx_engine_info *plan = &engine->plan;
+static hx_status place_all_but_experts_in_ram(hx_engine *engine, const hx_plan *plan) {
+    const bool is_split = plan->info.ram_experts > 0;
     HX_TRY(allocate_buffers(engine));
-    HX_TRY(hx_place_cache(&engine->placement, engine->model, engine->queue, plan));
-    HX_TRY(hx_pages_init(&engine->pages, &engine->model->info, plan));
-    return hx_place_weights(&engine->placement, engine->model, engine->queue);
+    HX_TRY(hx_place_cache(&engine->placement, engine->model, engine->queue, &engine->plan));
+    HX_TRY(hx_pages_init(&engine->pages, &engine->model->info, &engine->plan));
+    HX_TRY(is_split ? hx_split_create(&plan->args, &plan->split, &engine->split) : HX_OK);
+    return hx_place_weights(&engine->placement, engine->model, engine->queue, is_split);
+}
+
+/* The weights come last, since only they take long: a shortage shows before the wait. Without a cap
+ * the device has the last word, since the plan's reserve is an estimate. */
+static hx_status build(hx_engine *engine, const hx_plan *plan) {
+    if (plan->args.gpu_memory > 0 && plan->info.spare_bytes < 0) {
+        return hx_report_shortage(plan);
+    }
+    const hx_status status = place_all_but_experts_in_ram(engine, plan);
+    HX_TRY(status == HX_ERROR_MEMORY ? hx_report_shortage(plan) : status);
+    return engine->split ? hx_split_load(engine->split, engine->placement.addresses, &engine->plan)
+                         : HX_OK;
 }
 
 hx_status hx_engine_create(const hx_engine_args *args, hx_engine **engine) {
-    hx_engine_args own;
-    hx_engine_info plan;
-    hx_queue_info device;
+    hx_plan plan;
     HX_REQUIRE(engine, "hx_engine_create needs somewhere to put the engine");
     *engine = NULL;
-    HX_TRY(read_engine_args(args, &own));
-    HX_TRY(make_plan(&own, &plan, &device));
+    HX_TRY(hx_make_plan(args, &plan));
 
     hx_engine *created = calloc(1, sizeof *created);
     if (!created) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for an engine");
     }
-    created->model = own.model;
-    created->queue = created->launcher.queue = own.queue;
-    created->plan = plan;
-    created->no_graphs = own.no_graphs;
-    created->exact = own.exact;
-    created->logit_rows = logit_rows(&plan);
-    const hx_status status = build(created);
+    settle(created, &plan.args, &plan.info);
+    created->launcher.workspace_limit = (size_t)plan.workspace_limit;
+    const hx_status status = build(created, &plan);
     if (status != HX_OK) {
         hx_engine_destroy(created);
-        return status == HX_ERROR_MEMORY ? report_shortage(&plan, &device) : status;
+        return status;
     }
     *engine = created;
     return HX_OK;
@@ -229,6 +218,7 @@ void hx_engine_destroy(hx_engine *engine) {
         return;
     }
     hx_launcher_free(&engine->launcher);
+    hx_split_destroy(engine->split);
     hx_placement_free(&engine->placement, engine->model, engine->queue);
     hx_pages_free(&engine->pages);
     hx_free(engine->queue, engine->device.memory);

@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-enum { WORKSPACE_STEP = 1 << 20 };
-
 static void drop_graph(const hx_launcher *launcher, hx_known_work *known) {
     if (known->graph) {
         launcher->queue->backend->device->free_graph(known->graph);
@@ -31,13 +29,19 @@ void hx_launcher_free(hx_launcher *launcher) {
 static hx_status fit_workspace(hx_launcher *launcher, const hx_work *work) {
     size_t needed = 0;
     hx_queue_measure(launcher->queue, &needed);
-    const hx_status status = work->enqueue(work->context);
+    const hx_status status = work->enqueue(work->context, false);
     hx_queue_measure(launcher->queue, NULL);
     if (status != HX_OK || needed <= launcher->workspace_bytes) {
         return status;
     }
+    needed = (size_t)hx_round_up((int64_t)needed, HX_WORKSPACE_STEP);
+    if (launcher->workspace_limit > 0 && needed > launcher->workspace_limit) {
+        return HX_FAIL(HX_ERROR_MEMORY,
+                       "a step needs %zu MiB of workspace and --gpu-memory leaves %zu MiB for it; "
+                       "use a smaller --batch",
+                       needed >> 20, launcher->workspace_limit >> 20);
+    }
     hx_launcher_free(launcher);
-    needed = (size_t)hx_round_up((int64_t)needed, WORKSPACE_STEP);
     const hx_status allocated = hx_alloc(launcher->queue, needed, &launcher->workspace);
     if (allocated == HX_ERROR_MEMORY) {
         hx_queue_info device = {.size = sizeof device};
@@ -74,7 +78,7 @@ static hx_status capture(hx_queue *queue, const hx_work *work, hx_graph **graph)
     const hx_device_functions *device = queue->backend->device;
     hx_graph *captured = NULL;
     HX_TRY(device->begin_graph(queue));
-    const hx_status enqueued = work->enqueue(work->context);
+    const hx_status enqueued = work->enqueue(work->context, true);
     const hx_status ended = device->end_graph(queue, &captured);
     if (ended != HX_OK) {
         return ended;
@@ -99,12 +103,13 @@ static hx_status start(hx_launcher *launcher, const hx_work *work) {
     }
     HX_TRY(hx_queue_set_workspace(queue, launcher->workspace, launcher->workspace_bytes));
     if (!known || !work->wants_graph) {
-        return work->enqueue(work->context);
+        return work->enqueue(work->context, false);
     }
     if (!known->graph) {
         HX_TRY(capture(queue, work, &known->graph));
     }
-    return queue->backend->device->launch_graph(queue, known->graph);
+    HX_TRY(queue->backend->device->launch_graph(queue, known->graph));
+    return work->accompany(work->context);
 }
 
 hx_status hx_launch(hx_launcher *launcher, const hx_work *work) {

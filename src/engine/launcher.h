@@ -17,7 +17,7 @@ typedef struct hx_work_shape {
     int32_t history; /* a bound on the tokens that penalties fall on */
 } hx_work_shape;
 
-enum { HX_REMEMBERED_SHAPES = 32 };
+enum { HX_REMEMBERED_SHAPES = 32, HX_WORKSPACE_STEP = 1 << 20 };
 
 typedef struct hx_known_work {
     hx_work_shape shape;
@@ -25,9 +25,10 @@ typedef struct hx_known_work {
     uint64_t last_use; /* 0 in an empty entry */
 } hx_known_work;
 
-/* Start with `queue` set and the rest zero. */
+/* Start with the first two set and the rest zero. */
 typedef struct hx_launcher {
     hx_queue *queue;
+    size_t workspace_limit; /* 0 for none */
     void *workspace;
     size_t workspace_bytes;
     hx_known_work known[HX_REMEMBERED_SHAPES];
@@ -37,7 +38,8 @@ typedef struct hx_launcher {
 typedef struct hx_work {
     hx_work_shape shape;
     bool wants_graph;
-    hx_status (*enqueue)(void *context); /* does nothing but call the queue */
+    hx_status (*enqueue)(void *context, bool for_graph); /* for one, it only calls the queue */
+    hx_status (*accompany)(void *context); /* the host's part while a graph of it runs */
     void *context;
 } hx_work;
 

@@ -8,17 +8,25 @@
 
 /* ---- Weights -------------------------------------------------------------------------------- */
 
-int64_t hx_weight_bytes(const hx_model *model) {
+static bool is_left_out(const hx_weight *weight, bool split) {
+    return split && weight->use == HX_USE_SOME_EXPERTS;
+}
+
+int64_t hx_weight_bytes(const hx_model *model, bool split) {
     int64_t bytes = 0;
-    for (int64_t i = 0; i < model->weight_count; i++) {
-        bytes += hx_round_up(model->weights[i].bytes, HX_ALIGNMENT);
+    for (const hx_weight *w = model->weights; w < model->weights + model->weight_count; w++) {
+        bytes += is_left_out(w, split) ? 0 : hx_round_up(w->bytes, HX_ALIGNMENT);
     }
     return bytes;
 }
 
-static bool usable_in_place(const hx_weight *weight, const hx_queue *queue) {
-    return queue->device == HX_DEVICE_CPU && !weight->recipe && weight->piece_count == 1 &&
+bool hx_is_usable_in_file(const hx_weight *weight) {
+    return !weight->recipe && weight->piece_count == 1 &&
            (uintptr_t)weight->pieces[0]->data % sizeof(float) == 0;
+}
+
+static bool usable_in_place(const hx_weight *weight, const hx_queue *queue) {
+    return queue->device == HX_DEVICE_CPU && hx_is_usable_in_file(weight);
 }
 
 /* Each piece leaves this process's memory once it has arrived, so the model is never held twice. */
@@ -49,14 +57,21 @@ static hx_status derive_weight(const hx_model *model, hx_queue *queue, const hx_
     return status;
 }
 
-hx_status hx_place_weights(hx_placement *placement, const hx_model *model, hx_queue *queue) {
+hx_status hx_upload_weight(const hx_model *model, hx_queue *queue, const hx_weight *weight,
+                           void *target) {
+    return (weight->recipe ? derive_weight : copy_weight)(model, queue, weight, target);
+}
+
+hx_status hx_place_weights(hx_placement *placement, const hx_model *model, hx_queue *queue,
+                           bool split) {
     placement->addresses = calloc((size_t)model->weight_count, sizeof *placement->addresses);
     if (!placement->addresses) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for the weights' addresses");
     }
     hx_arena needed = {0};
     for (int64_t i = 0; i < model->weight_count; i++) {
-        if (!usable_in_place(&model->weights[i], queue)) {
+        if (!usable_in_place(&model->weights[i], queue) &&
+            !is_left_out(&model->weights[i], split)) {
             hx_arena_take(&needed, (size_t)model->weights[i].bytes);
         }
     }
@@ -67,11 +82,11 @@ hx_status hx_place_weights(hx_placement *placement, const hx_model *model, hx_qu
         const hx_weight *weight = &model->weights[i];
         if (usable_in_place(weight, queue)) {
             placement->addresses[i] = weight->pieces[0]->data;
-            continue;
+        } else if (!is_left_out(weight, split)) {
+            void *target = hx_arena_take(&copies, (size_t)weight->bytes);
+            placement->addresses[i] = target;
+            HX_TRY(hx_upload_weight(model, queue, weight, target));
         }
-        char *target = hx_arena_take(&copies, (size_t)weight->bytes);
-        placement->addresses[i] = target;
-        HX_TRY((weight->recipe ? derive_weight : copy_weight)(model, queue, weight, target));
     }
     return HX_OK;
 }
@@ -118,6 +133,16 @@ hx_status hx_check_cache_type(const hx_model *model, hx_type type) {
     return HX_OK;
 }
 
+hx_layer_cache hx_view_cache(const hx_cache_shape *shape, hx_type type, void *memory) {
+    hx_layer_cache cache = {.k = page_layout(shape, type)};
+    cache.k.data = memory;
+    if (shape->kind == HX_CACHE_FULL || shape->kind == HX_CACHE_WINDOW) {
+        cache.v = cache.k;
+        cache.v.data = (char *)memory + cache.k.batch_stride / 2;
+    }
+    return cache;
+}
+
 hx_status hx_place_cache(hx_placement *placement, const hx_model *model, hx_queue *queue,
                          const hx_engine_info *plan) {
     placement->caches = calloc((size_t)model->info.layers, sizeof *placement->caches);
@@ -127,15 +152,10 @@ hx_status hx_place_cache(hx_placement *placement, const hx_model *model, hx_queu
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
         const hx_cache_shape *shape = &model->layers[layer].cache;
         const int64_t pages = hx_stock_count(&model->info, plan, stock_of(shape));
-        hx_layer_cache *cache = &placement->caches[layer];
-        cache->k = page_layout(shape, plan->cache_type);
-        if (shape->kind != HX_CACHE_NONE) {
-            HX_TRY(hx_alloc(queue, (size_t)(pages * cache->k.batch_stride), &cache->k.data));
-        }
-        if (shape->kind == HX_CACHE_FULL || shape->kind == HX_CACHE_WINDOW) {
-            cache->v = cache->k;
-            cache->v.data = (char *)cache->k.data + cache->k.batch_stride / 2;
-        }
+        const int64_t bytes = pages * page_layout(shape, plan->cache_type).batch_stride;
+        void *memory = NULL;
+        HX_TRY(shape->kind == HX_CACHE_NONE ? HX_OK : hx_alloc(queue, (size_t)bytes, &memory));
+        placement->caches[layer] = hx_view_cache(shape, plan->cache_type, memory);
     }
     return HX_OK;
 }

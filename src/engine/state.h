@@ -5,6 +5,7 @@
 #include "engine/launcher.h"
 #include "engine/pages.h"
 #include "engine/placement.h"
+#include "engine/split/split.h"
 
 /* All that a step sends to the device. It is laid out twice in the same way, in staging memory and
  * on the device, and crosses in one copy. */
@@ -56,7 +57,10 @@ struct hx_engine {
     hx_profile *profile; /* while stages are timed */
     int64_t logit_rows;  /* how many are held at once */
 
+    atomic_bool cancelled;
+
     hx_placement placement;
+    hx_split *split; /* if some experts are in RAM */
     hx_pages pages;
     hx_launcher launcher;
     hx_exchange host;
@@ -68,6 +72,17 @@ struct hx_engine {
     bool *is_fed;       /* [sequences] */
     hx_output *outputs; /* [batch] */
 };
+
+/* The device's exchange memory and activations. */
+int64_t hx_buffer_bytes(const hx_model *model, const hx_engine_info *plan);
+
+/* The most workspace that a sample of the possible steps needs. It allocates nothing on the device.
+ */
+hx_status hx_estimate_workspace(const hx_engine_args *args, const hx_engine_info *plan,
+                                int64_t *bytes);
+
+/* Issues the operations of a step, to a queue that only measures them. */
+hx_status hx_measure_step(hx_engine *engine, const hx_work_shape *shape);
 
 hx_status hx_check_sequence(const hx_engine *engine, int64_t sequence);
 

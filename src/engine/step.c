@@ -174,7 +174,7 @@ static int64_t keys_within(const step *s, int64_t window) {
 }
 
 /* Depends on the step's shape alone, so that a graph of it serves any step of that shape. */
-static hx_status enqueue(void *context) {
+static hx_status enqueue(void *context, bool for_graph) {
     const step *s = context;
     const hx_engine *engine = s->engine;
     hx_arena arena = engine->device.input;
@@ -189,9 +189,13 @@ static hx_status enqueue(void *context) {
         .shape = s->shape.batch,
         .batch = input.batch,
         .exact = engine->exact,
+        .for_graph = for_graph,
+        .cancelled = &engine->cancelled,
+        .run_experts = hx_split_run,
+        .split = engine->split,
         .profile = engine->profile,
-        .keys = keys_within(s, engine->plan.context),
-        .window_keys = keys_within(s, engine->model->info.window),
+        .keys = engine->profile ? keys_within(s, engine->plan.context) : 0,
+        .window_keys = engine->profile ? keys_within(s, engine->model->info.window) : 0,
     };
     HX_TRY(hx_profile_begin(engine->profile));
     if (s->shape.first_output == 0) {
@@ -208,6 +212,35 @@ static hx_status enqueue(void *context) {
         HX_TRY(hx_enqueue_draws(engine, &s->shape, &input, rows));
     }
     return hx_profile_end(engine->profile);
+}
+
+hx_status hx_measure_step(hx_engine *engine, const hx_work_shape *shape) {
+    engine->queue->exact = engine->exact;
+    const hx_status status = enqueue(&(step){engine, *shape}, false);
+    engine->queue->exact = false;
+    return status;
+}
+
+static hx_status accompany(void *context) {
+    const step *s = context;
+    hx_split *split = s->engine->split;
+    return split && s->shape.first_output == 0 ? hx_split_accompany(split) : HX_OK;
+}
+
+/* Only a step's first launch runs the layers. */
+static hx_status launch(step *s) {
+    hx_engine *engine = s->engine;
+    const hx_batch_shape *batch = &s->shape.batch;
+    hx_work work = {s->shape, !engine->no_graphs && suits_graph(engine, batch), enqueue, accompany,
+                    s};
+    if (!engine->split || s->shape.first_output > 0) {
+        return hx_launch(&engine->launcher, &work);
+    }
+    work.wants_graph &= !hx_split_streams(engine->split, batch->tokens);
+    hx_status status = hx_split_begin(engine->split, batch, &engine->cancelled);
+    status = status == HX_OK ? hx_launch(&engine->launcher, &work) : status;
+    const hx_status ended = hx_split_end(engine->split, &engine->plan);
+    return ended != HX_OK ? ended : status;
 }
 
 static hx_status deliver(const step *s) {
@@ -227,11 +260,11 @@ static hx_status deliver(const step *s) {
 
 static hx_status run(step *s) {
     hx_engine *engine = s->engine;
-    const bool wants_graph = !engine->no_graphs && suits_graph(engine, &s->shape.batch);
+
     write_input(s);
     do {
         hx_write_draw_rows(engine, &s->shape, outputs_in_launch(s));
-        HX_TRY(hx_launch(&engine->launcher, &(hx_work){s->shape, wants_graph, enqueue, s}));
+        HX_TRY(launch(s));
         if (engine->profile) {
             hx_profile_collect(engine->profile);
             hx_launcher_drop_graphs(&engine->launcher); /* a replay would leave no marks */
@@ -262,6 +295,7 @@ hx_status hx_engine_step(hx_engine *engine, const hx_feed *feeds, int64_t count)
     if (count == 0) {
         return HX_OK;
     }
+    atomic_store(&engine->cancelled, false);
     HX_TRY(read_feeds(engine, feeds, count));
     step s = {engine, shape_of_feeds(engine, count)};
     HX_REQUIRE(s.shape.batch.tokens <= engine->plan.batch,
@@ -273,4 +307,10 @@ hx_status hx_engine_step(hx_engine *engine, const hx_feed *feeds, int64_t count)
     engine->queue->exact = false;
     settle_sequences(&s, status);
     return status;
+}
+
+void hx_engine_cancel(hx_engine *engine) {
+    if (engine) {
+        atomic_store(&engine->cancelled, true);
+    }
 }

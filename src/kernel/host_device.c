@@ -2,9 +2,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "base/limits.h"
+#include "base/spin.h"
 #include "kernel/backend.h"
 
 static hx_status host_alloc(hx_queue *queue, size_t bytes, void **memory) {
@@ -59,14 +60,15 @@ static hx_status host_memory(const hx_queue *queue, uint64_t *total, uint64_t *a
     const uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
     *total = page * (uint64_t)sysconf(_SC_PHYS_PAGES);
     *available = available_memory(page * (uint64_t)sysconf(_SC_AVPHYS_PAGES));
+    const uint64_t limit = (uint64_t)hx_cgroup_memory(HX_OWN_CGROUPS, HX_CGROUP_ROOT);
+    *total = limit > 0 && limit < *total ? limit : *total;
+    *available = *available < *total ? *available : *total;
     return HX_OK;
 }
 
 static void host_clock_next(hx_queue *queue, uint64_t *nanoseconds) {
     (void)queue;
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    *nanoseconds = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+    *nanoseconds = (uint64_t)hx_nanoseconds();
 }
 
 const hx_device_functions hx_host_device = {

@@ -78,6 +78,7 @@ hx_attention_args hx_attention_on_batch(const hx_pass *pass, const hx_page_map *
 
 void hx_load_mixer_output(hx_loader *loader, hx_mixer_output *output, const char *name,
                           hx_extent columns) {
+
     output->layer = loader->layer;
     output->projection = hx_load_linear(loader, name, columns, hx_model_width(loader));
     hx_raise(&loader->model->row_widths.qkv, columns.length);
@@ -87,7 +88,7 @@ void hx_load_mixer_output(hx_loader *loader, hx_mixer_output *output, const char
 void hx_add_mixer_output(hx_pass *pass, const hx_mixer_output *output, float *mixed) {
     const hx_activations *buffers = &pass->activations;
     const int64_t columns = output->projection.weight->columns;
-    if (output->layer == pass->model->info.layers - 1 && pass->shape.outputs < pass->shape.tokens) {
+    if (hx_feed_forward_rows(pass->model, &pass->shape, pass->layer) < pass->rows) {
         float *picked = mixed == buffers->qkv ? buffers->attended : buffers->qkv;
         hx_pick_outputs(pass, mixed, columns, picked);
         hx_keep_only_outputs(pass);

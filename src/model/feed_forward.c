@@ -173,11 +173,11 @@ static hx_route_args routing_of(const hx_pass *pass, const hx_feed_forward_block
     return args;
 }
 
-/* The routed experts alone, with a target as above. */
-static hx_moe_args experts_of(const hx_pass *pass, const hx_feed_forward_block *block,
-                              float *target) {
+hx_moe_args hx_routed_experts(const hx_pass *pass, float *target) {
     const hx_model *model = pass->model;
+    const hx_feed_forward_block *block = &model->layers[pass->layer].feed_forward;
     return (hx_moe_args){
+        .size = sizeof(hx_moe_args),
         .tokens = pass->rows,
         .width = model->info.width,
         .input = hx_rows(pass->residual),
@@ -203,20 +203,7 @@ void hx_gated_feed_forward(hx_pass *pass, const hx_feed_forward_block *block) {
     down(pass, &block->dense, false, pass->residual);
 }
 
-void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
-    const hx_route_args routing = routing_of(pass, block);
-    hx_moe_args args = experts_of(pass, block, pass->residual);
-    args.router = hx_linear_view(pass, block->router);
-    args.routing = &routing;
-    args.shared = unit_view(pass, &block->dense);
-    args.shared_gate = hx_linear_view(pass, block->dense_gate);
-    hx_profile_mark(pass->profile, "experts",
-                    hx_linear_bytes(block->router) + expected_bytes(pass, block) +
-                        unit_bytes(&block->dense));
-    HX_RUN(pass, hx_moe, args);
-}
-
-/* These two serve a router that has a norm of its own. */
+/* These two serve where hx_moe can't route: with a norm of the router's own, or experts in RAM. */
 static void score_experts(hx_pass *pass, const hx_feed_forward_block *block) {
     const hx_activations *buffers = &pass->activations;
     hx_profile_mark(pass->profile, "router", hx_linear_bytes(block->router));
@@ -226,7 +213,8 @@ static void score_experts(hx_pass *pass, const hx_feed_forward_block *block) {
                .columns = pass->model->info.width,
                .tokens = pass->rows,
                .input = hx_rows(pass->residual),
-               .input_norm = hx_norm_view(pass, block->router_norm),
+               .input_norm = hx_norm_view(pass, block->router_norm ? block->router_norm
+                                                                   : block->experts.norm),
                .output = hx_rows(buffers->router_logits),
                .output_scale = pass->model->scales.router,
            });
@@ -243,6 +231,31 @@ static void route(hx_pass *pass, const hx_feed_forward_block *block) {
     HX_RUN(pass, hx_route, args);
 }
 
+static void run_experts(hx_pass *pass, const hx_moe_args *args) {
+    if (pass->status == HX_OK) {
+        pass->status =
+            pass->split ? pass->run_experts(pass->split, pass, args) : hx_moe(pass->queue, args);
+    }
+}
+
+void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
+    const hx_route_args routing = routing_of(pass, block);
+    hx_moe_args args = hx_routed_experts(pass, pass->residual);
+    args.shared = unit_view(pass, &block->dense);
+    args.shared_gate = hx_linear_view(pass, block->dense_gate);
+    double bytes = expected_bytes(pass, block) + unit_bytes(&block->dense);
+    if (pass->split) {
+        score_experts(pass, block);
+        route(pass, block);
+    } else {
+        args.router = hx_linear_view(pass, block->router);
+        args.routing = &routing;
+        bytes += hx_linear_bytes(block->router);
+    }
+    hx_profile_mark(pass->profile, "experts", bytes);
+    run_experts(pass, &args);
+}
+
 void hx_normed_feed_forward(hx_pass *pass, const hx_feed_forward_block *block, float scale) {
     float *const *results = pass->activations.branches;
     if (!block->router.weight) {
@@ -254,7 +267,8 @@ void hx_normed_feed_forward(hx_pass *pass, const hx_feed_forward_block *block, f
         route(pass, block);
         down(pass, &block->dense, true, results[0]);
         hx_profile_mark(pass->profile, "experts", expected_bytes(pass, block));
-        HX_RUN(pass, hx_moe, experts_of(pass, block, results[1]));
+        const hx_moe_args args = hx_routed_experts(pass, results[1]);
+        run_experts(pass, &args);
     }
     hx_profile_mark(pass->profile, "norm and add", 0);
     HX_RUN(pass, hx_add_norm,

@@ -9,6 +9,14 @@ double hx_expert_share(const hx_model_info *info, int64_t tokens) {
     return 1 - pow(1 - chance, (double)tokens);
 }
 
+hx_status hx_check_cancelled(const atomic_bool *cancelled) {
+    return atomic_load(cancelled) ? HX_FAIL(HX_ERROR_CANCELLED, "the step was cancelled") : HX_OK;
+}
+
+int64_t hx_feed_forward_rows(const hx_model *model, const hx_batch_shape *shape, int64_t layer) {
+    return layer == model->info.layers - 1 ? shape->outputs : shape->tokens;
+}
+
 static int64_t head_id_count(const hx_model *model, const hx_engine_info *plan) {
     return model->latent.kv_rank > 0 ? plan->batch * model->info.heads : 0;
 }
@@ -95,8 +103,10 @@ hx_status hx_model_forward(hx_pass *pass) {
                .output = hx_rows(pass->residual),
                .scale = model->scales.embedding,
            });
-    for (int64_t layer = 0; layer < model->info.layers; layer++) {
-        model->architecture->run_layer(pass, &model->layers[layer]);
+    for (pass->layer = 0; pass->status == HX_OK && pass->layer < model->info.layers;
+         pass->layer++) {
+        pass->status = hx_check_cancelled(pass->cancelled);
+        model->architecture->run_layer(pass, &model->layers[pass->layer]);
     }
     hx_keep_only_outputs(pass);
     return pass->status;

@@ -2,6 +2,8 @@
 #ifndef HX_MODEL_PASS_H
 #define HX_MODEL_PASS_H
 
+#include <stdatomic.h>
+
 #include "base/arena.h"
 #include "model/model.h"
 #include "model/profile.h"
@@ -72,8 +74,10 @@ hx_activations hx_lay_out_activations(const hx_model *model, const hx_engine_inf
 hx_status hx_prepare_activations(const hx_model *model, const hx_engine_info *plan,
                                  const hx_activations *activations, hx_queue *queue);
 
+typedef struct hx_pass hx_pass;
+
 /* The arrays that it points to are on the queue's device. */
-typedef struct hx_pass {
+struct hx_pass {
     const hx_model *model;
     hx_queue *queue;
     const void *const *addresses; /* of the weights, by index */
@@ -82,7 +86,13 @@ typedef struct hx_pass {
     hx_activations activations;
     hx_batch_shape shape;
     hx_batch batch;
-    bool exact; /* as in hx_engine_args */
+    bool exact;     /* as in hx_engine_args */
+    bool for_graph; /* it is being recorded, so nothing runs yet */
+    const atomic_bool *cancelled;
+
+    /* If some experts are in RAM, this takes the place of hx_moe. It gets the routing done. */
+    hx_status (*run_experts)(void *split, const hx_pass *pass, const hx_moe_args *args);
+    void *split;
 
     /* For the optional profile: how many keys the batch's sequences hold, and how many of them are
      * in their windows. */
@@ -90,11 +100,22 @@ typedef struct hx_pass {
     int64_t keys;
     int64_t window_keys;
 
-    /* The model's own: the rows still being worked on, and the first failure. */
+    /* The model's own: the layer and the rows that are being worked on, and the first failure. */
+    int64_t layer;
     float *residual;
     int64_t rows;
     hx_status status;
-} hx_pass;
+};
+
+/* Fails if the step has been cancelled. */
+hx_status hx_check_cancelled(const atomic_bool *cancelled);
+
+/* How many rows reach a layer's feed-forward block. In the last, only those that need logits do. */
+int64_t hx_feed_forward_rows(const hx_model *model, const hx_batch_shape *shape, int64_t layer);
+
+/* The routed experts of the pass's layer, on its rows and the picks in its activations. They add to
+ * the residual stream, or replace any other target. */
+hx_moe_args hx_routed_experts(const hx_pass *pass, float *target);
 
 /* The share of the experts that some tokens are expected to name between them, if routing is even.
  */

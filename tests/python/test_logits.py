@@ -5,6 +5,7 @@ These tests need no network, and no package beyond torch, transformers, tokenize
 
 import functools
 import json
+import subprocess
 from types import SimpleNamespace
 
 import numpy as np
@@ -36,7 +37,7 @@ def tiny(hexpert, tmp_path_factory):
             return hexpert_logits(hexpert, path(quant), ids, folder / "logits.npy", *options)
 
         expected = tiny_models.logits_of(model, ids)
-        return SimpleNamespace(model=model, path=path, logits=logits, expected=expected)
+        return SimpleNamespace(model=model, ids=ids, path=path, logits=logits, expected=expected)
 
     return prepare
 
@@ -84,6 +85,60 @@ def test_exact_bits_do_not_depend_on_the_batch(tiny, name):
     )
     assert np.isfinite(whole).all()
     assert all(logits.tobytes() == whole.tobytes() for logits in cut)
+
+
+# ---- Experts in RAM. Without a GPU, a fake one runs the engine's side of it. ----
+
+WITH_EXPERTS = [name for name, (_, keys) in MODELS.items() if any("expert" in key for key in keys)]
+NEVER = 1000
+PLACEMENTS = {  # the share of experts on the GPU, the step that streams, and the size of the steps
+    "cpu-decode": (0, NEVER, 1),
+    "cpu-streamed": (0, 2, 37),
+    "moving-decode": (0.4, NEVER, 1),
+    "moving-batches": (0.4, NEVER, 7),
+    "cached-streamed": (0.3, 3, 37),
+}
+
+
+def placed_logits(hexpert, case, quant, share, stream_from, chunk, *options):
+    gpu = "cuda" if DEVICE == "cuda" else "eager" if share else "fake"
+    driver = hexpert.path.with_name("placement_driver")
+    command = [str(w) for w in (driver, case.path(quant), gpu, share, stream_from, chunk, *options)]
+    done = subprocess.run(command, input=np.int32(case.ids).tobytes(), capture_output=True)
+    assert done.returncode == 0, done.stderr
+    in_ram, on_gpu, picks, hits = map(int, done.stderr.split())
+    assert int(share * in_ram) <= on_gpu < in_ram
+    if stream_from == NEVER:
+        assert (hits > 0) == (share > 0) and hits < picks
+    else:
+        assert picks < TOKENS  # only the last, short step is handed off
+    return np.frombuffer(done.stdout, np.float32).reshape(TOKENS, -1)
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_logits_match_transformers_in_every_placement(hexpert, tiny, name, placement):
+    logits = placed_logits(hexpert, tiny(name), "f32", *PLACEMENTS[placement])
+    assert row_errors(logits, tiny(name).expected).max() < TOLERANCE
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_layers_of_different_formats_agree_in_every_placement(hexpert, tiny, placement):
+    """Each device rounds activations in its own way, so this compares their errors."""
+    case = tiny("qwen3moe")
+    placed = placed_logits(hexpert, case, "q4_k_m", *PLACEMENTS[placement])
+    whole = case.logits(quant="q4_k_m")
+    assert np.median(row_errors(placed, whole)) < np.median(row_errors(whole, case.expected)) / 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_exact_bits_hold_with_experts_in_ram(hexpert, tiny, name):
+    cut, single = (
+        placed_logits(hexpert, tiny(name), "q8_0", 0.4, NEVER, n, "exact") for n in (37, 1)
+    )
+    assert np.isfinite(cut).all()
+    assert cut.tobytes() == single.tobytes()
 
 
 def greedy_continuation(model, ids, count):

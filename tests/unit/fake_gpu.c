@@ -7,34 +7,12 @@
 
 #include <cmocka.h>
 
-#include "kernel/backend.h"
+#include "fake_streams.h"
 
-enum { MAX_TASKS = 160, MAX_BLOCKS = 16 };
-
-typedef struct task {
-    hx_status (*run)(const struct task *t);
-    union {
-        hx_matmul_args matmul;
-        hx_attention_args attention;
-        hx_sample_logits_args sample_logits;
-        hx_route_args route;
-        hx_rope_args rope;
-        hx_gather_args gather;
-        hx_add_norm_args add_norm;
-        hx_elementwise_args elementwise;
-        hx_delta_net_args delta_net;
-        struct {
-            void *target;
-            const void *source;
-            size_t bytes;
-        } copy;
-    };
-    int workspace; /* the serial number of its block */
-} task;
+enum { MAX_BLOCKS = 32, POLLS_FOR_A_COPY = 3, REFERENCE_WORKSPACE = 16 << 20 };
 
 struct hx_graph {
-    task tasks[MAX_TASKS];
-    int count;
+    fake_stream recorded;
 };
 
 typedef struct block {
@@ -46,7 +24,10 @@ typedef struct block {
 
 fake_gpu_state fake_gpu;
 static hx_queue *reference;
-static hx_graph stream;
+static hx_queue *main_queue;
+static fake_stream main_stream;
+static fake_stream side_stream;
+static bool has_failed;
 static hx_graph *capture;
 static block blocks[MAX_BLOCKS];
 
@@ -78,6 +59,7 @@ static hx_status take_block(size_t bytes, bool staging, void **memory) {
     HX_TRY(hx_alloc(reference, bytes, memory));
     *b = (block){memset(*memory, 0xff, bytes), bytes, staging, ++serial};
     fake_gpu.used += staging ? 0 : bytes;
+    fake_gpu.most_used = (size_t)hx_max((int64_t)fake_gpu.most_used, (int64_t)fake_gpu.used);
     return HX_OK;
 }
 
@@ -94,7 +76,8 @@ static hx_status alloc_staging(hx_queue *queue, size_t bytes, void **memory) {
 static void free_block(hx_queue *queue, void *memory) {
     (void)queue;
     block *b = block_at(memory);
-    assert_int_equal(stream.count, 0);
+    assert_true(fake_stream_run(&main_stream, main_stream.end));
+    assert_true(fake_stream_run(&side_stream, side_stream.end));
     fake_gpu.used -= b->staging ? 0 : b->bytes;
     *b = (block){0};
     hx_free(reference, memory);
@@ -107,36 +90,79 @@ static hx_status report_memory(const hx_queue *queue, uint64_t *total, uint64_t 
     return HX_OK;
 }
 
-/* ---- The stream and graphs ------------------------------------------------------------------ */
+static hx_status pin(hx_queue *queue, void *memory, size_t bytes) {
+    (void)queue;
+    assert_int_equal((uintptr_t)memory % 4096 + fake_gpu.pinned, 0);
+    fake_gpu.pinned = bytes;
+    return HX_OK;
+}
+
+static void unpin(hx_queue *queue, void *memory) {
+    (void)queue;
+    (void)memory;
+    assert_int_equal(side_stream.next, side_stream.end);
+    fake_gpu.pinned = 0;
+}
+
+/* ---- Streams and graphs --------------------------------------------------------------------- */
 
 static int workspace_of(const hx_queue *queue) {
     return queue->workspace.base ? block_at(queue->workspace.base)->serial : 0;
 }
 
-static void append(hx_graph *list, const task *t) {
-    assert_true(list->count < MAX_TASKS);
-    list->tasks[list->count++] = *t;
-}
-
-static hx_status enqueue(hx_queue *queue, task *t, size_t workspace) {
+static hx_status enqueue(hx_queue *queue, fake_task *t, size_t workspace) {
     hx_arena taken = queue->workspace;
     hx_arena_take(&taken, workspace);
     HX_TRY(hx_queue_claim(queue, &taken));
-    t->workspace = workspace_of(queue);
+    t->workspace = workspace > 0 ? workspace_of(queue) : 0;
     fake_gpu.operations += !capture;
-    append(capture ? capture : &stream, t);
+    assert_true(!capture || queue == main_queue);
+    fake_stream_append(capture ? &capture->recorded : queue->state, t);
+    main_stream.eager = fake_gpu.eager_side ? &side_stream : NULL;
+    if (fake_gpu.eager_side) {
+        fake_stream_run_freely(&side_stream);
+    }
     return HX_OK;
 }
 
-static hx_status run_stream(hx_queue *queue) {
-    assert_null(capture);
-    fake_gpu.waits++;
-    for (int i = 0; i < stream.count; i++) {
-        assert_int_equal(stream.tasks[i].workspace, workspace_of(queue));
-        assert_int_equal(stream.tasks[i].run(&stream.tasks[i]), HX_OK);
+static hx_status report_failure(void) {
+    if (!has_failed) {
+        return HX_OK;
     }
-    stream.count = 0;
-    return HX_OK;
+    fake_stream_clear(&main_stream);
+    fake_stream_clear(&side_stream);
+    return HX_FAIL(HX_ERROR_DEVICE, "the fake GPU failed");
+}
+
+static hx_status wait_for(hx_queue *queue) {
+    fake_stream *stream = queue->state;
+    assert_null(capture);
+    fake_gpu.waits += queue == main_queue;
+    assert_true(fake_stream_run(stream, stream->end) || has_failed);
+    return report_failure();
+}
+
+static hx_status look_at(hx_queue *queue, bool *is_idle) {
+    static int side_polls;
+    fake_stream *stream = queue->state;
+    if (queue == main_queue || ++side_polls % POLLS_FOR_A_COPY == 0) {
+        fake_stream_run(stream, stream->end);
+    }
+    *is_idle = stream->next == stream->end;
+    return report_failure();
+}
+
+static hx_status follow(hx_queue *queue, hx_queue *other) {
+    fake_stream *stream = other->state;
+    return enqueue(queue, &(fake_task){.after = {stream, stream->end}}, 0);
+}
+
+static hx_status open_side(const hx_queue *queue, hx_queue **side) {
+    *side = malloc(sizeof **side);
+    if (*side) {
+        **side = (hx_queue){queue->backend, &side_stream, .device = queue->device};
+    }
+    return *side ? HX_OK : HX_ERROR_MEMORY;
 }
 
 static hx_status begin_graph(hx_queue *queue) {
@@ -158,27 +184,33 @@ static hx_status end_graph(hx_queue *queue, hx_graph **graph) {
 static hx_status launch_graph(hx_queue *queue, hx_graph *graph) {
     (void)queue;
     fake_gpu.launches++;
-    for (int i = 0; i < graph->count; i++) {
-        append(&stream, &graph->tasks[i]);
+    for (int64_t i = 0; i < graph->recorded.end; i++) {
+        fake_stream_append(&main_stream, &graph->recorded.tasks[i]);
+    }
+    if (fake_gpu.launches_block) {
+        assert_true(fake_stream_run(&main_stream, main_stream.end));
     }
     return HX_OK;
 }
 
 static void free_graph(hx_graph *graph) {
     fake_gpu.live_graphs--;
+    fake_stream_clear(&graph->recorded);
     free(graph);
 }
 
 /* ---- Operations ----------------------------------------------------------------------------- */
 
-static hx_status run_copy(const task *t) {
-    return hx_copy(reference, t->copy.target, t->copy.source, t->copy.bytes);
+static bool run_copy(const fake_task *t) {
+    memcpy(t->copy.target, t->copy.source, t->copy.bytes);
+    return true;
 }
 
 static hx_status enqueue_copy(hx_queue *queue, void *target, const void *source, size_t bytes) {
     assert_true(is_on_device(target) || is_on_device(source));
     assert_true(!capture || (block_at(target) && block_at(source)));
-    return enqueue(queue, &(task){run_copy, .copy = {target, source, bytes}}, 0);
+    fake_gpu.side_bytes += queue == main_queue ? 0 : bytes;
+    return enqueue(queue, &(fake_task){run_copy, .copy = {target, source, bytes}}, 0);
 }
 
 static hx_status attention_status(const hx_queue *queue) {
@@ -187,9 +219,11 @@ static hx_status attention_status(const hx_queue *queue) {
                : HX_OK;
 }
 
-#define OPERATION(name, status, workspace, ...)                                                    \
-    static hx_status run_##name(const task *t) {                                                   \
-        return hx_##name(reference, &t->name);                                                     \
+#define OPERATION(name, status, bytes, ...)                                                        \
+    static bool run_##name(const fake_task *t) {                                                   \
+        assert_true(t->workspace == 0 || t->workspace == workspace_of(main_queue));                \
+        assert_int_equal(hx_##name(reference, &t->name), HX_OK);                                   \
+        return true;                                                                               \
     }                                                                                              \
     static hx_status enqueue_##name(hx_queue *queue, const hx_##name##_args *args) {               \
         const void *const addresses[] = {__VA_ARGS__};                                             \
@@ -197,12 +231,13 @@ static hx_status attention_status(const hx_queue *queue) {
             assert_true(queue->measured || !addresses[i] || is_on_device(addresses[i]));           \
         }                                                                                          \
         HX_TRY(status);                                                                            \
-        return enqueue(queue, &(task){run_##name, .name = *args}, workspace);                      \
+        return enqueue(queue, &(fake_task){run_##name, .name = *args}, bytes);                     \
     }
 
 OPERATION(matmul, HX_OK, args->tokens == FAKE_GPU_HUNGRY_TOKENS ? FAKE_GPU_HUNGRY_BYTES : 1,
           args->weights[0].data, args->weights[1].data, args->weights[2].data, args->input.data,
-          args->input_norm.weight, args->expert_ids, args->slot_weights, args->output.data)
+          args->input_norm.weight, args->expert_ids, args->slot_weights, args->expert_map,
+          args->weights[0].bias, args->output.data)
 OPERATION(attention, attention_status(queue), 1, args->q.data, args->k.data, args->v.data,
           args->output.data, args->query_starts, args->key_counts, args->page_table)
 OPERATION(sample_logits, HX_OK, 1, args->logits, args->temperature, args->top_k, args->top_p,
@@ -216,8 +251,79 @@ OPERATION(elementwise, HX_OK, 0, args->values.data, args->gates.data)
 OPERATION(delta_net, HX_OK, 1, args->qkv.data, args->convolution, args->states, args->state_slots,
           args->lengths, args->token_starts)
 
+/* The reference gets the arguments as a caller gives them, without that default filled in. */
+static hx_status enqueue_settled_matmul(hx_queue *queue, const hx_matmul_args *args) {
+    hx_matmul_args given = *args;
+    given.local_experts = given.expert_map ? given.local_experts : 0;
+    return enqueue_matmul(queue, &given);
+}
+
+/* ---- Hand-offs ------------------------------------------------------------------------------ */
+
+static bool picks_absent_expert(const hx_handoff *h, int64_t token) {
+    bool absent = false;
+    for (int64_t slot = token * h->top_k; slot < (token + 1) * h->top_k; slot++) {
+        absent |= h->expert_map[h->expert_ids[slot]] < 0;
+    }
+    return absent;
+}
+
+static bool run_post(const fake_task *t) {
+    const hx_handoff *h = &t->handoff;
+    has_failed |= fake_gpu.posts_to_live > 0 && --fake_gpu.posts_to_live == 0;
+    for (int64_t token = 0; !has_failed && token < h->tokens; token++) {
+        const int64_t slot = token * h->top_k;
+        const int64_t row = token * h->width;
+        memcpy(h->mailbox.expert_ids + slot, h->expert_ids + slot, sizeof(int32_t) * h->top_k);
+        if (picks_absent_expert(h, token)) {
+            memcpy(h->mailbox.slot_weights + slot, h->slot_weights + slot,
+                   sizeof(float) * h->top_k);
+            memcpy(h->mailbox.inputs + row, h->input + row, sizeof(float) * h->width);
+        }
+        h->mailbox.posted[token] = h->turn;
+    }
+    if (fake_gpu.on_post) {
+        fake_gpu.on_post();
+    }
+    return !has_failed;
+}
+
+static bool run_collect(const fake_task *t) {
+    const hx_handoff *h = &t->handoff;
+    hx_answer *answer = h->mailbox.answer;
+    for (int64_t token = 0; token < h->tokens; token++) {
+        if (picks_absent_expert(h, token) && answer->turn < h->turn) {
+            answer->gave_up |= answer->turn == HX_TURN_NOT_LISTENING;
+            if (!answer->gave_up) {
+                return false;
+            }
+        }
+    }
+    for (int64_t i = 0; i < (int64_t)h->tokens * h->width; i++) {
+        const float result = picks_absent_expert(h, i / h->width) ? h->mailbox.results[i] : 0;
+        h->output[i] = (h->output_is_unset ? 0 : h->output[i]) + result;
+    }
+    return true;
+}
+
+static hx_status enqueue_post(hx_queue *queue, const hx_handoff *handoff) {
+    assert_true(block_at(handoff->mailbox.inputs) && is_on_device(handoff->expert_map));
+    return enqueue(queue, &(fake_task){run_post, .handoff = *handoff}, 0);
+}
+
+static hx_status enqueue_collect(hx_queue *queue, const hx_handoff *handoff) {
+    return enqueue(queue, &(fake_task){run_collect, .handoff = *handoff}, 0);
+}
+
+/* ---- Life ----------------------------------------------------------------------------------- */
+
 static void check_nothing_is_left(hx_queue *queue) {
-    (void)queue;
+    if (queue != main_queue) {
+        return;
+    }
+    fake_stream_clear(&main_stream);
+    fake_stream_clear(&side_stream);
+    assert_int_equal(fake_gpu.pinned, 0);
     assert_int_equal(fake_gpu.live_graphs, 0);
     for (int i = 0; i < MAX_BLOCKS; i++) {
         assert_null(blocks[i].memory);
@@ -226,23 +332,32 @@ static void check_nothing_is_left(hx_queue *queue) {
 }
 
 hx_queue *fake_gpu_create(void) {
+    return fake_gpu_create_on("reference");
+}
+
+hx_queue *fake_gpu_create_on(const char *tier) {
     static const hx_device_functions DEVICE = {
         .alloc = alloc_device,
         .free = free_block,
         .alloc_staging = alloc_staging,
         .free_staging = free_block,
         .copy = enqueue_copy,
-        .wait = run_stream,
+        .wait = wait_for,
         .memory = report_memory,
         .begin_graph = begin_graph,
         .end_graph = end_graph,
         .launch_graph = launch_graph,
         .free_graph = free_graph,
+        .open_side = open_side,
+        .follow = follow,
+        .poll = look_at,
+        .pin = pin,
+        .unpin = unpin,
     };
     static const hx_backend BACKEND = {
         .device = &DEVICE,
         .close = check_nothing_is_left,
-        .matmul = enqueue_matmul,
+        .matmul = enqueue_settled_matmul,
         .attention = enqueue_attention,
         .sample_logits = enqueue_sample_logits,
         .route = enqueue_route,
@@ -251,15 +366,18 @@ hx_queue *fake_gpu_create(void) {
         .add_norm = enqueue_add_norm,
         .elementwise = enqueue_elementwise,
         .delta_net = enqueue_delta_net,
+        .post = enqueue_post,
+        .collect = enqueue_collect,
     };
-    static _Alignas(HX_ALIGNMENT) char workspace[1 << 20];
-    const hx_queue_args args = {.size = sizeof args, .device = HX_DEVICE_CPU, .tier = "reference"};
+    static _Alignas(HX_ALIGNMENT) char workspace[REFERENCE_WORKSPACE];
+    const hx_queue_args args = {sizeof args, HX_DEVICE_CPU, .threads = 1, .tier = tier};
     assert_int_equal(hx_queue_create(&args, &reference), HX_OK);
     assert_int_equal(hx_queue_set_workspace(reference, workspace, sizeof workspace), HX_OK);
     fake_gpu = (fake_gpu_state){.capacity = 1 << 30};
-    hx_queue *queue = malloc(sizeof *queue);
-    if (queue) {
-        *queue = (hx_queue){.backend = &BACKEND, .device = HX_DEVICE_CUDA, .name = "Fake"};
+    has_failed = false;
+    main_queue = malloc(sizeof *main_queue);
+    if (main_queue) {
+        *main_queue = (hx_queue){&BACKEND, &main_stream, .device = HX_DEVICE_CUDA, .name = "Fake"};
     }
-    return queue;
+    return main_queue;
 }

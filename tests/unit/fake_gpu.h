@@ -1,6 +1,7 @@
 /* A queue that behaves as a GPU's does, on top of the reference tier. Work runs only when it is
- * waited for, fresh memory holds NaN, and it has graphs. It fails the test if an operation gets
- * host memory, a graph outlives its workspace, or anything is left when it is destroyed. */
+ * waited for or polled, fresh memory holds NaN, and it has graphs and a side stream. It fails the
+ * test if an operation gets host memory, a graph outlives its workspace, a wait could never end, or
+ * anything is left when it is destroyed. */
 #ifndef HX_TESTS_FAKE_GPU_H
 #define HX_TESTS_FAKE_GPU_H
 
@@ -13,17 +14,27 @@ typedef struct fake_gpu_state {
     /* For the test to set. */
     size_t capacity;
     bool fail_attention;
+    bool eager_side;     /* the side stream runs as early as it may, instead of as late */
+    bool launches_block; /* until their graph has ended, as under a debugger */
+    int posts_to_live;   /* if set, the device fails before it makes that post */
+    void (*on_post)(void);
 
     size_t used;
-    int operations; /* enqueued one by one, copies included */
+    size_t most_used;
+    size_t pinned;
+    size_t side_bytes; /* copied there */
+    int operations;    /* enqueued one by one, copies included */
     int captures;
     int launches;
-    int waits;
+    int waits; /* for the main stream */
     int live_graphs;
 } fake_gpu_state;
 
 /* There is one at a time. */
 extern fake_gpu_state fake_gpu;
 hx_queue *fake_gpu_create(void);
+
+/* On another tier of the CPU; NULL is the fastest. */
+hx_queue *fake_gpu_create_on(const char *tier);
 
 #endif

@@ -170,11 +170,12 @@ static void a_shortage_names_the_need_and_the_mend(void **state) {
     hx_engine *engine = NULL;
     fake_gpu.capacity = 12 << 20;
     assert_int_equal(hx_engine_create(&args, &engine), HX_ERROR_MEMORY);
-    assert_string_equal(hx_last_error(),
-                        "the model needs 16 MiB (weights 0, cache 16, buffers 0) and Fake has 12 "
-                        "MiB free; use a smaller --ctx or --batch, or --kv q8_0");
+    assert_string_equal(
+        hx_last_error(),
+        "the model needs 17 MiB (weights 0, cache 16, buffers and reserve 1) and Fake "
+        "has room for 12 MiB; use a smaller --ctx or --batch, or --kv q8_0");
     args.context = 1;
-    fake_gpu.capacity = 64 << 10;
+    fake_gpu.capacity = 32 << 10;
     assert_int_equal(hx_engine_create(&args, &engine), HX_ERROR_MEMORY);
     assert_non_null(strstr(hx_last_error(), "--device cpu"));
     assert_null(engine);
@@ -184,7 +185,7 @@ static void a_shortage_names_the_need_and_the_mend(void **state) {
 static void the_default_context_shrinks_to_fit(void **state) {
     const hx_engine_args args = {sizeof args, *state, fake_gpu_create(), .sequences = 256};
     hx_engine_info plan = {.size = sizeof plan};
-    fake_gpu.capacity = (size_t)1200 << 20; /* 32,768 tokens each would take 2 GiB */
+    fake_gpu.capacity = (size_t)1000 << 20; /* 32,768 tokens each would take 2 GiB */
     assert_int_equal(hx_engine_plan(&args, &plan), HX_OK);
     assert_int_equal(plan.context, 8192);
     assert_int_equal(plan.batch, 4096);

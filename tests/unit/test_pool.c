@@ -16,6 +16,7 @@
 
 #include <cmocka.h>
 
+#include "base/limits.h"
 #include "base/pool.h"
 
 enum { MOST_THREADS = 61, MOST_TASKS = 200, PAST_SPINNING_US = 3000 };

@@ -12,7 +12,7 @@
 #include "gguf/writer.h"
 #include "kernel/random.h"
 
-enum { LAYERS = 2, WIDTH = 32, HEADS = 2, HEAD = 32, EXPERTS = 4, HIDDEN = 16 };
+enum { LAYERS = TOY_LAYERS, EXPERTS = TOY_EXPERTS, WIDTH = 32, HEADS = 2, HEAD = 32, HIDDEN = 16 };
 
 typedef struct toy_tensor {
     const char *name;

@@ -5,6 +5,7 @@
 #include "hexpert/engine.h"
 
 enum { TOY_VOCABULARY = 50, TOY_CONTEXT = 1 << 20, TOY_MAX_TOKENS = 640 };
+enum { TOY_LAYERS = 2, TOY_EXPERTS = 4 };
 
 /* Group fixtures for cmocka: the state is the hx_model. */
 int toy_model_set_up(void **state);

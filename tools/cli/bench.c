@@ -139,6 +139,10 @@ static void print_row(const bench *b, const hx_timing *c) {
     printf("%-8s %7" PRId64 " %7" PRId64 " %8" PRId64 " %11.1f %9.1f %9.1f %8.1f%%\n",
            c->decode ? "decode" : "prefill", c->tokens, c->depth, c->sequences, c->rate,
            c->deviation, c->bytes_per_token / 1e6, 100 * bandwidth_share(b, c));
+    if (c->picks > 0) {
+        printf("    the GPU held %.1f%% of the experts picked\n",
+               100 * (double)c->hits / (double)c->picks);
+    }
     print_stages(&c->stages);
 }
 
@@ -158,11 +162,12 @@ static hx_status print_json(const bench *b) {
     for (const hx_timing *c = b->cases; c < b->cases + b->count; c++) {
         json_array_append_new(
             cases,
-            json_pack("{ss sI sI sI sf sf sf sf so}", "phase", c->decode ? "decode" : "prefill",
-                      "tokens", (json_int_t)c->tokens, "depth", (json_int_t)c->depth, "parallel",
-                      (json_int_t)c->sequences, "tok_s", c->rate, "tok_s_stddev", c->deviation,
-                      "bytes_per_token", c->bytes_per_token, "bandwidth_share",
-                      bandwidth_share(b, c), "stages", stages_json(&c->stages)));
+            json_pack("{ss sI sI sI sf sf sf sf sI sI so}", "phase",
+                      c->decode ? "decode" : "prefill", "tokens", (json_int_t)c->tokens, "depth",
+                      (json_int_t)c->depth, "parallel", (json_int_t)c->sequences, "tok_s", c->rate,
+                      "tok_s_stddev", c->deviation, "bytes_per_token", c->bytes_per_token,
+                      "bandwidth_share", bandwidth_share(b, c), "picks", (json_int_t)c->picks,
+                      "hits", (json_int_t)c->hits, "stages", stages_json(&c->stages)));
     }
     json_t *report = json_pack(
         "{so so ss ss si ss sI sI sf so}", "prefill_tok_s", headline(b, false), "decode_tok_s",

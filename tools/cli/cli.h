@@ -42,6 +42,7 @@ typedef struct hx_option {
     const char **text;
     int64_t *integer;
     hx_integers *integers;
+    int64_t *bytes; /* from a size such as 8G */
     double *real;
     int *choice; /* gets an index into `value`, which lists the choices: "auto|cpu|cuda" */
 

@@ -2,25 +2,10 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "cli/plan_report.h"
 #include "cli/session.h"
 #include "format/format.h"
 #include "model/model.h"
-
-typedef struct size_text {
-    char text[32];
-} size_text;
-
-static size_text in_units(int64_t bytes) {
-    static const char *const UNITS[] = {"KiB", "MiB", "GiB"};
-    size_t unit = 0;
-    double value = (double)bytes / 1024;
-    for (; value >= 1024 && unit + 1 < HX_COUNT_OF(UNITS); unit++) {
-        value /= 1024;
-    }
-    size_text size;
-    snprintf(size.text, sizeof size.text, "%.1f %s", value, UNITS[unit]);
-    return size;
-}
 
 static void print_device(const hx_queue_info *device, bool in_use) {
     const bool cpu = device->device == HX_DEVICE_CPU;
@@ -32,8 +17,8 @@ static void print_device(const hx_queue_info *device, bool in_use) {
     for (int32_t i = 0; hx_tier_name(device->device, i); i++) {
         printf("%s %s", i ? "," : "", hx_tier_name(device->device, i));
     }
-    printf(")\n  memory      %s free", in_units((int64_t)device->free_memory).text);
-    printf(" of %s\n", in_units((int64_t)device->total_memory).text);
+    printf(")\n  memory      %s free", hx_in_units((int64_t)device->free_memory).text);
+    printf(" of %s\n", hx_in_units((int64_t)device->total_memory).text);
 }
 
 static void print_other_device(const hx_session *session) {
@@ -76,20 +61,10 @@ static void print_formats(const hx_model *model) {
             bytes += model->pieces[i]->type == format->type ? model->pieces[i]->bytes : 0;
         }
         if (tensors > 0) {
-            printf("  %-12s%s in %" PRId64 " tensor%s\n", format->name, in_units(bytes).text,
+            printf("  %-12s%s in %" PRId64 " tensor%s\n", format->name, hx_in_units(bytes).text,
                    tensors, tensors == 1 ? "" : "s");
         }
     }
-}
-
-static void print_memory(const hx_engine_info *plan) {
-    printf("Memory        %s\n",
-           in_units(plan->weight_bytes + plan->cache_bytes + plan->buffer_bytes).text);
-    printf("  weights     %s\n", in_units(plan->weight_bytes).text);
-    printf("  cache       %s for %" PRId64 " tokens in %s\n", in_units(plan->cache_bytes).text,
-           plan->context, hx_type_name(plan->cache_type));
-    printf("  buffers     %s for steps of %" PRId64 " tokens\n", in_units(plan->buffer_bytes).text,
-           plan->batch);
 }
 
 static hx_status describe(hx_session *session) {
@@ -105,7 +80,7 @@ static hx_status describe(hx_session *session) {
     if (session->model) {
         print_shape(&session->shape);
         print_formats(session->model);
-        print_memory(&plan);
+        hx_print_plan(stdout, &session->processor, &plan);
     }
     return HX_OK;
 }
@@ -121,7 +96,7 @@ static hx_status run(const hx_call *call) {
 
 const hx_command hx_info_command = {
     .name = "info",
-    .summary = "Show the devices, and a model's shape, formats and memory needs",
+    .summary = "Show the devices, and a model's shape, formats and placement",
     .example = "hexpert info model.gguf --ctx 8192 --kv q8_0",
     .run = run,
 };

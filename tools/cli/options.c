@@ -116,6 +116,22 @@ static double read_real(const hx_call *call, const hx_option *option, const char
     return value;
 }
 
+/* The units are powers of 1,024, as on a card's box. */
+static int64_t read_size(const hx_call *call, const hx_option *option, const char *word) {
+    static const char *const UNITS[] = {"K", "KB", "KiB", "M", "MB", "MiB",
+                                        "G", "GB", "GiB", "T", "TB", "TiB"};
+    char *end = NULL;
+    const double number = strtod(word, &end);
+    for (size_t i = 0; i < HX_COUNT_OF(UNITS); i++) {
+        const double bytes = number * (double)((int64_t)1024 << 10 * (i / 3));
+        if (strcasecmp(end, UNITS[i]) == 0 && bytes >= 1 && bytes < 0x1p62) {
+            return (int64_t)bytes;
+        }
+    }
+    hx_usage_error(call, "%s takes a size with its unit, such as 8G or 7500M, not `%.40s`",
+                   option->name, word);
+}
+
 static int read_choice(const hx_call *call, const hx_option *option, const char *word) {
     const char *choice = option->value;
     for (int index = 0; *choice; index++) {
@@ -135,6 +151,8 @@ static void store(const hx_call *call, const hx_option *option, const char *word
         *option->integer = read_integer(call, option, &word);
     } else if (option->integers) {
         read_integers(call, option, word);
+    } else if (option->bytes) {
+        *option->bytes = read_size(call, option, word);
     } else if (option->real) {
         *option->real = read_real(call, option, word);
     } else if (option->choice) {

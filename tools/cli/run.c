@@ -43,10 +43,12 @@ typedef struct turn {
 } turn;
 
 static volatile sig_atomic_t interrupted;
+static hx_engine *_Atomic prefilling; /* only such steps are long enough to cut short */
 
 static void on_interrupt(int number) {
     (void)number;
     interrupted = 1;
+    hx_engine_cancel(prefilling);
 }
 
 static void parse(conversation *c, const hx_call *call) {
@@ -159,9 +161,12 @@ static hx_status generate(conversation *c, turn *t) {
     const double start = hx_seconds();
     interrupted = 0;
     hx_scheduler_add(&c->scheduler, &t->job);
+    prefilling = c->session.engine;
     while (hx_scheduler_step(&c->scheduler)) {
+        prefilling = job->length > job->prompt_length ? NULL : c->session.engine;
         t->job.cancelled = interrupted || t->status != HX_OK;
     }
+    prefilling = NULL;
     const double end = hx_seconds();
     t->status = t->status == HX_OK ? hx_reply_cut_off(t->reply) : t->status;
     t->status = t->status == HX_OK ? print_pieces(t) : t->status;

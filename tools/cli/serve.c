@@ -14,7 +14,7 @@ enum {
     CPU_CONTEXTS = 4, /* on the CPU the cache is RAM that others want too */
     LEAST_CACHE_TOKENS = 16384,
     MOST_CACHE_TOKENS = 1 << 30,
-    GPU_RESERVE = 1 << 30, /* for the workspace and graphs */
+
     CPU_CHUNK = 64,
     GPU_CHUNK = 1024,
 };
@@ -86,15 +86,23 @@ static const char *public_name(const char *model) {
 
 /* ---- Sizing --------------------------------------------------------------------------------- */
 
-static bool fits(const service *s, const hx_engine_info *plan) {
+/* Beside an engine for one request `alone`, a larger cache may push no expert into RAM where none
+ * was, and elsewhere up to a quarter of those that were on the GPU. */
+static bool fits(const service *s, const hx_engine_info *plan, const hx_engine_info *alone) {
     const hx_queue_info *device = &s->session.processor;
-    const int64_t left = (int64_t)device->free_memory - plan->weight_bytes - plan->buffer_bytes;
-    return plan->cache_bytes <= (device->device == HX_DEVICE_CPU ? left / 2 : left - GPU_RESERVE);
+    if (device->device == HX_DEVICE_CPU) {
+        const int64_t left = (int64_t)device->free_memory - plan->weight_bytes - plan->buffer_bytes;
+        return plan->cache_bytes <= left / 2;
+    }
+    return plan->spare_bytes >= 0 && plan->ram_experts == alone->ram_experts &&
+           4 * plan->gpu_experts >= 3 * alone->gpu_experts &&
+           plan->buffer_bytes >= alone->buffer_bytes;
 }
 
 /* Shrinks whichever takes more, the sequences' own states or the shared pages, until they fit or
  * are at what the user asked for. */
-static hx_status shrink_to_fit(const service *s, hx_engine_args *args) {
+static hx_status shrink_to_fit(const service *s, const hx_engine_info *alone,
+                               hx_engine_args *args) {
     const int64_t least_sequences = hx_max(s->settings.parallel, 1) + LEAST_SPARE_SEQUENCES;
     const int64_t least_tokens = s->cache_tokens ? s->cache_tokens : args->context;
     for (;;) {
@@ -102,7 +110,7 @@ static hx_status shrink_to_fit(const service *s, hx_engine_args *args) {
         HX_TRY(hx_engine_plan(args, &plan));
         const bool spare_states = plan.sequence_bytes > 0 && args->sequences > least_sequences;
         const bool spare_pages = args->cache_tokens > least_tokens;
-        if (fits(s, &plan) || (!spare_states && !spare_pages)) {
+        if (fits(s, &plan, alone) || (!spare_states && !spare_pages)) {
             return HX_OK;
         }
         if (spare_states &&
@@ -132,13 +140,14 @@ static hx_status start_engine(service *s) {
                             : hx_min(hx_max(usual_tokens, LEAST_CACHE_TOKENS), MOST_CACHE_TOKENS);
     args.sequences = parallel + SPARE_SEQUENCES;
     args.exact |= on_cpu;
-    HX_TRY(shrink_to_fit(s, &args));
+    HX_TRY(shrink_to_fit(s, &alone, &args));
     HX_TRY(hx_session_start(session, args));
     settings->engine = session->engine;
     if (!settings->parallel) {
         settings->parallel = hx_min(parallel, args.sequences / 2);
     }
-    settings->chunk = settings->chunk ? settings->chunk : on_cpu ? CPU_CHUNK : GPU_CHUNK;
+    const bool cpu_prefills = on_cpu || (session->plan.ram_experts && !session->plan.stream_from);
+    settings->chunk = settings->chunk ? settings->chunk : cpu_prefills ? CPU_CHUNK : GPU_CHUNK;
     return HX_OK;
 }
 

@@ -4,8 +4,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
+#include "base/spin.h"
+#include "cli/plan_report.h"
 #include "hub/resolve.h"
 
 hx_option hx_model_option(hx_session *session, bool required) {
@@ -29,6 +30,12 @@ void hx_session_parse(hx_session *session, const hx_call *call, const hx_option 
          .help = "format of the cached keys and values (default f16)"},
         {"--batch", .value = "N", .integer = &session->batch, .min = 1, .max = 1 << 16,
          .help = "tokens per step (default: 512 on the CPU, 4096 on CUDA)"},
+        {"--gpu-memory", .value = "SIZE", .bytes = &session->gpu_memory,
+         .help = "the most to take, such as 8G (default: all that is free)"},
+        {"--experts", .value = "auto|cpu|gpu", .choice = &session->experts,
+         .help = "where they live (default: on the GPU as far as they fit)"},
+        {"--stream-from", .value = "N", .integer = &session->stream_from, .min = 1, .max = 1 << 30,
+         .help = "steps of N tokens copy experts to the GPU (default: measured)"},
         {"--cpu-tier", .value = "NAME", .text = &session->cpu_tier,
          .help = "force a tier of CPU kernels; `hexpert info` lists them"},
         {"--cuda-tier", .value = "NAME", .text = &session->cuda_tier,
@@ -42,29 +49,37 @@ void hx_session_parse(hx_session *session, const hx_call *call, const hx_option 
     hx_parse_options(call, own, common);
 }
 
-/* Under `--device auto`, naming a tier for one device alone picks that device. */
+/* Under `--device auto`, naming a tier for one device alone picks that device, and so does asking
+ * for all experts on the GPU. */
 static hx_device chosen_device(const hx_session *session) {
     static const hx_device DEVICES[] = {HX_DEVICE_AUTO, HX_DEVICE_CPU, HX_DEVICE_CUDA};
-    if (DEVICES[session->device] != HX_DEVICE_AUTO || (!session->cpu_tier && !session->cuda_tier)) {
+    const bool wants_gpu = session->cuda_tier || session->experts == HX_EXPERTS_GPU;
+    if (DEVICES[session->device] != HX_DEVICE_AUTO || (!session->cpu_tier && !wants_gpu)) {
         return DEVICES[session->device];
     }
-    if (session->cpu_tier && session->cuda_tier) {
+    if (session->cpu_tier && wants_gpu) {
         return hx_tier_name(HX_DEVICE_CUDA, 0) ? HX_DEVICE_CUDA : HX_DEVICE_CPU;
     }
-    return session->cuda_tier ? HX_DEVICE_CUDA : HX_DEVICE_CPU;
+    return wants_gpu ? HX_DEVICE_CUDA : HX_DEVICE_CPU;
 }
 
-hx_status hx_session_open(hx_session *session) {
-    const hx_device device = chosen_device(session);
+static hx_status open_queue(const hx_session *session, hx_device device, hx_queue **queue) {
     const hx_queue_args args = {
         .size = sizeof args,
         .device = device,
         .threads = (int32_t)session->threads,
         .tier = device == HX_DEVICE_CUDA ? session->cuda_tier : session->cpu_tier,
     };
-    HX_TRY(hx_queue_create(&args, &session->queue));
+    return hx_queue_create(&args, queue);
+}
+
+hx_status hx_session_open(hx_session *session) {
+    HX_TRY(open_queue(session, chosen_device(session), &session->queue));
     session->processor.size = sizeof session->processor;
     HX_TRY(hx_queue_describe(session->queue, &session->processor));
+    if (session->processor.device != HX_DEVICE_CPU) {
+        HX_TRY(open_queue(session, HX_DEVICE_CPU, &session->cpu_queue));
+    }
     if (!session->model_name) {
         return HX_OK;
     }
@@ -88,13 +103,23 @@ hx_engine_args hx_session_engine_args(const hx_session *session, int64_t context
         .batch = session->batch,
         .no_graphs = session->no_graphs,
         .exact = session->exact,
+        .experts = (hx_expert_placement)session->experts,
+        .gpu_memory = session->gpu_memory,
+        .cpu_queue = session->cpu_queue,
+        .stream_from = session->stream_from,
     };
 }
 
 hx_status hx_session_start(hx_session *session, hx_engine_args args) {
-    HX_TRY(hx_engine_create(&args, &session->engine));
     session->plan.size = sizeof session->plan;
+    HX_TRY(hx_engine_plan(&args, &session->plan));
+    hx_announce_plan(stderr, &session->processor, &session->plan);
+    HX_TRY(hx_engine_create(&args, &session->engine));
     HX_TRY(hx_engine_describe(session->engine, &session->plan));
+    if (session->plan.stream_from > 0) {
+        fprintf(stderr, "  streamed    to the GPU in steps of %" PRId64 " tokens or more\n",
+                session->plan.stream_from);
+    }
     if (session->plan.context > session->shape.context) {
         fprintf(stderr,
                 "warning: the context of %" PRId64 " tokens is beyond the %" PRId64
@@ -128,6 +153,7 @@ hx_status hx_session_feed(const hx_session *session, hx_feed feed) {
 void hx_session_close(hx_session *session) {
     hx_engine_destroy(session->engine);
     hx_model_close(session->model);
+    hx_queue_destroy(session->cpu_queue);
     hx_queue_destroy(session->queue);
 }
 
@@ -158,7 +184,5 @@ hx_status hx_check_sampled(int32_t token) {
 }
 
 double hx_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+    return (double)hx_nanoseconds() * 1e-9;
 }

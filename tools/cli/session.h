@@ -17,8 +17,12 @@ typedef struct hx_session {
     const char *cuda_tier;
     bool no_graphs;
     bool exact;
+    int experts;
+    int64_t gpu_memory;
+    int64_t stream_from;
 
     hx_queue *queue;
+    hx_queue *cpu_queue; /* beside a GPU's */
     hx_queue_info processor;
     hx_model *model;
     hx_model_info shape;

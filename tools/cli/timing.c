@@ -28,7 +28,8 @@ static hx_status fastest_read(hx_queue *queue, const void *memory, size_t bytes,
 
 hx_status hx_measure_bandwidth(const hx_session *session, double *bandwidth) {
     const bool cpu = session->processor.device == HX_DEVICE_CPU;
-    const int64_t free_mib = (int64_t)(session->processor.free_memory >> 20);
+    const int64_t cap = !cpu && session->gpu_memory ? session->gpu_memory / 2 : INT64_MAX;
+    const int64_t free_mib = hx_min((int64_t)session->processor.free_memory, cap) >> 20;
     const size_t bytes = (size_t)hx_max(hx_min(cpu ? 384 : 2048, free_mib / 2), 1) << 20;
     void *memory = NULL;
     HX_TRY(hx_alloc(session->queue, bytes, &memory));
@@ -153,8 +154,11 @@ static hx_status profile_run(const trial *t, hx_stages *stages) {
 static hx_status time_runs(const trial *t, int64_t runs, hx_timing *timing) {
     double sum = 0;
     double squares = 0;
+    hx_engine_info before = {.size = sizeof before};
+    hx_engine_info after = before;
     for (int64_t run = -1; run < runs; run++) {
         HX_TRY(prepare_run(t));
+        HX_TRY(hx_engine_describe(t->session->engine, &before));
         const double start = hx_seconds();
         HX_TRY(timing->decode ? decode(t) : prefill(t));
         const double rate = (double)(timing->tokens * timing->sequences) / (hx_seconds() - start);
@@ -163,6 +167,9 @@ static hx_status time_runs(const trial *t, int64_t runs, hx_timing *timing) {
             squares += rate * rate;
         }
     }
+    HX_TRY(hx_engine_describe(t->session->engine, &after));
+    timing->picks = after.picks - before.picks;
+    timing->hits = after.hits - before.hits;
     timing->rate = sum / (double)runs;
     timing->deviation = sqrt(fmax(squares - sum * timing->rate, 0) / (double)hx_max(runs - 1, 1));
     timing->bytes_per_token = bytes_per_token(t->session, timing);

@@ -16,6 +16,8 @@ typedef struct hx_timing {
     double rate;      /* tokens a second over all sequences: the mean of the runs */
     double deviation; /* their standard deviation */
     double bytes_per_token;
+    int64_t picks; /* these two as in hx_engine_info, in the last run */
+    int64_t hits;
     hx_stages stages;
 } hx_timing;
 

@@ -273,6 +273,9 @@ bool hx_scheduler_step(hx_scheduler *s) {
     for (int64_t i = 0; i < feeds; i++) {
         if (status == HX_OK) {
             advance(s, s->fed[i], &s->feeds[i]);
+        } else if (status == HX_ERROR_CANCELLED) { /* a recurrent model has lost the text */
+            stop_running(s, s->fed[i], s->cache.runner.rewinds);
+            s->fed[i]->on_done(s->fed[i], HX_JOB_CANCELLED);
         } else {
             finish(s, s->fed[i], HX_JOB_FAILED);
         }

@@ -1,12 +1,14 @@
-/* How many threads this process can keep busy. */
+#include "base/limits.h"
+
 #include <limits.h>
 #include <sched.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "base/pool.h"
+typedef int64_t limit_reader(const char *folder);
 
 /* Reads the two numbers that a small file starts with. What is missing or is no number gives 0. */
 static void read_numbers(const char *folder, const char *name, int64_t numbers[2]) {
@@ -37,27 +39,37 @@ static int64_t quota_of(const char *folder) {
     return quota[0] > 0 && quota[1] > 0 ? (quota[0] - 1) / quota[1] + 1 : 0;
 }
 
+static int64_t memory_of(const char *folder) {
+    int64_t limit[2];
+    read_numbers(folder, "memory.max", limit);
+    if (limit[0] <= 0) {
+        read_numbers(folder, "memory.limit_in_bytes", limit);
+    }
+    return limit[0];
+}
+
 static int64_t tighter(int64_t limit, int64_t other) {
     return limit > 0 && other > 0 ? hx_min(limit, other) : hx_max(limit, other);
 }
 
 /* Every group up to the mount point counts. In a container the mount point is often the process's
  * own group, and the folders that `group` names are missing. */
-static int64_t quota_along(const char *root, const char *controllers, const char *group) {
+static int64_t limit_along(limit_reader *limit_of, const char *root, const char *controllers,
+                           const char *group) {
     char folder[PATH_MAX];
     const size_t mount_length = strlen(root) + 1 + strlen(controllers);
     if (snprintf(folder, sizeof folder, "%s/%s%s", root, controllers, group) >= PATH_MAX) {
         return 0;
     }
-    int64_t limit = quota_of(folder);
+    int64_t limit = limit_of(folder);
     for (char *slash; (slash = strrchr(folder + mount_length, '/'));) {
         *slash = '\0';
-        limit = tighter(limit, quota_of(folder));
+        limit = tighter(limit, limit_of(folder));
     }
     return limit;
 }
 
-int32_t hx_cgroup_cpus(const char *membership, const char *root) {
+static int64_t tightest(limit_reader *limit_of, const char *membership, const char *root) {
     FILE *file = fopen(membership, "re");
     if (!file) {
         return 0;
@@ -70,11 +82,19 @@ int32_t hx_cgroup_cpus(const char *membership, const char *root) {
         const char *controllers = strsep(&rest, ":");
         const char *group = strsep(&rest, "\n");
         if (group) {
-            limit = tighter(limit, quota_along(root, controllers, group));
+            limit = tighter(limit, limit_along(limit_of, root, controllers, group));
         }
     }
     fclose(file);
-    return (int32_t)hx_min(limit, INT32_MAX);
+    return limit;
+}
+
+int32_t hx_cgroup_cpus(const char *membership, const char *root) {
+    return (int32_t)hx_min(tightest(quota_of, membership, root), INT32_MAX);
+}
+
+int64_t hx_cgroup_memory(const char *membership, const char *root) {
+    return tightest(memory_of, membership, root);
 }
 
 int32_t hx_default_threads(void) {
@@ -82,5 +102,5 @@ int32_t hx_default_threads(void) {
     const int64_t cpus = sched_getaffinity(0, sizeof allowed, &allowed) == 0
                              ? CPU_COUNT(&allowed)
                              : hx_min(sysconf(_SC_NPROCESSORS_ONLN), CPU_SETSIZE);
-    return (int32_t)tighter(hx_max(cpus, 1), hx_cgroup_cpus("/proc/self/cgroup", "/sys/fs/cgroup"));
+    return (int32_t)tighter(hx_max(cpus, 1), hx_cgroup_cpus(HX_OWN_CGROUPS, HX_CGROUP_ROOT));
 }

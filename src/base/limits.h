@@ -1,0 +1,18 @@
+/* How much of the machine this process may use. */
+#ifndef HX_BASE_LIMITS_H
+#define HX_BASE_LIMITS_H
+
+#include "base/common.h"
+
+#define HX_OWN_CGROUPS "/proc/self/cgroup"
+#define HX_CGROUP_ROOT "/sys/fs/cgroup"
+
+/* How many threads the affinity mask and the cgroup quota let this process keep busy. */
+int32_t hx_default_threads(void);
+
+/* What cgroup v1 or v2 allows: CPUs' worth of time, rounded up, and bytes. Each is 0 if there is no
+ * limit. `membership` and `root` are like the two paths above. */
+int32_t hx_cgroup_cpus(const char *membership, const char *root);
+int64_t hx_cgroup_memory(const char *membership, const char *root);
+
+#endif

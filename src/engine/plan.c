@@ -1,0 +1,270 @@
+#include "engine/plan.h"
+
+#include <inttypes.h>
+
+#include "engine/split/shelves.h"
+#include "engine/state.h"
+
+enum {
+    CPU_BATCH = 512,
+    GPU_BATCH = 4096,
+    DEFAULT_CONTEXT = 32768,
+    LEAST_DEFAULT_CONTEXT = 2048,
+    LEAST_CONTEXT_BEFORE_SPLITTING = 8192,
+    CPU_WORKSPACE = 512 << 20,
+    RAM_FOR_OTHERS = 1 << 30, /* experts that are pinned must leave the system some */
+    MAX_SEQUENCES = 4096,
+    MAX_BATCH = 1 << 16,
+    MAX_CONTEXT = 1 << 24,
+    MAX_CACHE_TOKENS = 1 << 30,
+};
+
+/* ---- Arguments ------------------------------------------------------------------------------ */
+
+static hx_status check_count(int64_t value, int64_t most, const char *name) {
+    HX_REQUIRE(value >= 0 && value <= most, "%s is %" PRId64 "; the limit is %" PRId64, name, value,
+               most);
+    return HX_OK;
+}
+
+static bool is_on_gpu(const hx_engine_args *args) {
+    return args->queue->device != HX_DEVICE_CPU;
+}
+
+static hx_status check_placement(hx_engine_args *args) {
+    HX_TRY(check_count(args->experts, HX_EXPERTS_GPU, "experts"));
+    HX_TRY(check_count(args->stream_from, INT32_MAX, "stream_from"));
+    HX_REQUIRE(args->gpu_memory >= 0, "gpu_memory is negative; use 0 for all that is free");
+    HX_REQUIRE(!args->cpu_queue || args->cpu_queue->device == HX_DEVICE_CPU,
+               "cpu_queue must be a queue of the CPU");
+    args->gpu_memory = is_on_gpu(args) ? args->gpu_memory : 0;
+    return HX_OK;
+}
+
+static hx_status read_engine_args(const hx_engine_args *given, hx_engine_args *args) {
+    HX_TRY(hx_read_args(args, sizeof *args, given, "hx_engine_args"));
+    HX_REQUIRE(args->model && args->queue, "an engine needs a model and a queue");
+    HX_TRY(check_count(args->sequences, MAX_SEQUENCES, "the number of sequences"));
+    HX_TRY(check_count(args->context, MAX_CONTEXT, "the context"));
+    HX_TRY(check_count(args->cache_tokens, MAX_CACHE_TOKENS, "the number of cached tokens"));
+    HX_TRY(check_count(args->batch, MAX_BATCH, "the batch"));
+    HX_TRY(check_placement(args));
+    args->sequences = hx_max(args->sequences, 1);
+    args->cache_type = args->cache_type == 0 ? HX_F16 : args->cache_type;
+    if (args->batch == 0) {
+        args->batch = is_on_gpu(args) ? GPU_BATCH : CPU_BATCH;
+    }
+    return hx_check_cache_type(args->model, args->cache_type);
+}
+
+/* ---- A whole model on one device ------------------------------------------------------------ */
+
+static void size_cache(const hx_engine_args *args, hx_engine_info *info) {
+    const int64_t all_full = args->sequences * hx_round_up(info->context, HX_PAGE_TOKENS);
+    const int64_t asked = hx_round_up(args->cache_tokens, HX_PAGE_TOKENS);
+    info->cache_tokens = asked ? hx_min(asked, all_full) : all_full;
+    for (hx_stock_kind kind = 0; kind < HX_STOCK_KINDS; kind++) {
+        const hx_model_info *model = &args->model->info;
+        const int64_t bytes = hx_page_bytes(args->model, info->cache_type, kind);
+        const int64_t pages = hx_stock_count(model, info, kind);
+        info->cache_bytes += hx_min(pages, hx_pages_for(MAX_CACHE_TOKENS)) * bytes;
+        info->sequence_bytes += hx_min(hx_stock_per_sequence(model, kind), pages) * bytes;
+    }
+}
+
+/* The workspace is measured on a sample of shapes, so part of the driver's margin backs it. */
+static hx_status size_reserve(hx_plan *plan) {
+    const hx_queue *queue = plan->args.queue;
+    int64_t workspace = CPU_WORKSPACE;
+    if (is_on_gpu(&plan->args) && plan->info.cache_tokens <= MAX_CACHE_TOKENS) {
+        HX_TRY(hx_estimate_workspace(&plan->args, &plan->info, &workspace));
+    }
+    plan->workspace_limit = plan->args.gpu_memory ? workspace + queue->driver_margin / 2 : 0;
+    plan->info.reserve_bytes = workspace + queue->driver_bytes + queue->driver_margin;
+    return HX_OK;
+}
+
+static int64_t total_bytes(const hx_engine_info *info) {
+    return info->weight_bytes + info->cache_bytes + info->buffer_bytes + info->reserve_bytes;
+}
+
+static hx_status plan_whole(hx_plan *plan, int64_t context) {
+    const hx_engine_args *args = &plan->args;
+    hx_engine_info *info = &plan->info;
+    *info = (hx_engine_info){
+        .sequences = args->sequences,
+        .context = context,
+        .cache_type = args->cache_type,
+        .batch = hx_min(args->batch, args->sequences * context),
+        .weight_bytes = hx_weight_bytes(args->model, false),
+    };
+    size_cache(args, info);
+    info->buffer_bytes = hx_buffer_bytes(args->model, info);
+    HX_TRY(size_reserve(plan));
+    info->spare_bytes = plan->available - total_bytes(info);
+    return HX_OK;
+}
+
+/* ---- Experts in RAM ------------------------------------------------------------------------- */
+
+/* Two waves of half a layer keep the bus busy. Smaller ones cost the GPU more passes, but leave
+ * more room for the cache. */
+static int64_t choose_wave_bytes(const hx_plan *plan, int64_t largest_expert, int64_t room) {
+    const int64_t experts = plan->args.model->info.experts;
+    const int64_t padding = (int64_t)HX_MOST_EXPERT_PARTS * HX_ALIGNMENT;
+    const int64_t fewest = hx_ceil_div(experts, HX_MOST_WAVES - 1);
+    const int64_t fitting = (room / 2 - padding) / largest_expert;
+    const int64_t fair = plan->args.experts == HX_EXPERTS_CPU ? fitting : fitting / 4;
+    const int64_t count = hx_max(hx_min(fair, hx_ceil_div(experts, 2)), fewest);
+    const bool streams = !plan->args.exact && plan->info.batch > 1 &&
+                         plan->args.stream_from <= plan->info.batch && count <= fitting;
+    return streams ? count * largest_expert + padding : 0;
+}
+
+static void size_split(hx_plan *plan, int64_t room) {
+    const hx_model *model = plan->args.model;
+    int64_t largest_expert = 1;
+    int64_t padding = 0;
+    for (int64_t layer = 0; layer < model->info.layers; layer++) {
+        const hx_expert_parts parts = hx_parts_of(model, layer);
+        largest_expert = hx_max(largest_expert, parts.total_bytes);
+        padding += hx_shelf_of(model, layer) == layer ? parts.count * HX_ALIGNMENT : 0;
+    }
+    hx_split_sizes *sizes = &plan->split;
+    *sizes = (hx_split_sizes){.batch = plan->info.batch, .wave_bytes = 1};
+    const int64_t for_waves = room - hx_split_bytes(model, sizes);
+    sizes->wave_bytes = choose_wave_bytes(plan, largest_expert, for_waves);
+    const int64_t for_shelves = hx_max(room - hx_split_bytes(model, sizes) - padding, 0);
+    if (plan->args.experts != HX_EXPERTS_CPU) {
+        sizes->share = (double)for_shelves / (double)model->info.expert_bytes;
+    }
+}
+
+static void count_experts(hx_plan *plan) {
+    const hx_model *model = plan->args.model;
+    hx_engine_info *info = &plan->info;
+    for (int32_t layer = 0; layer < model->info.layers; layer++) {
+        const int32_t shelf = hx_shelf_of(model, layer);
+        const int64_t places =
+            shelf == layer ? hx_places_on_shelf(model, shelf, plan->split.share) : 0;
+        info->ram_experts += shelf == HX_NO_SHELF ? 0 : model->info.experts;
+        info->gpu_experts += places;
+        info->gpu_expert_bytes += places * hx_parts_of(model, layer).total_bytes;
+    }
+    info->ram_bytes = model->info.expert_bytes;
+}
+
+/* What is spare beside all that must be on the GPU goes to waves and shelves. */
+static hx_status plan_split(hx_plan *plan, int64_t context) {
+    const hx_model *model = plan->args.model;
+    hx_engine_info *info = &plan->info;
+    HX_TRY(plan_whole(plan, context));
+    info->weight_bytes = hx_weight_bytes(model, true);
+    size_split(plan,
+               hx_min(plan->available - total_bytes(info),
+                      plan->args.experts == HX_EXPERTS_CPU ? INT64_MAX : model->info.expert_bytes));
+    count_experts(plan);
+    info->weight_bytes += info->gpu_expert_bytes;
+    info->buffer_bytes += hx_split_bytes(model, &plan->split) - info->gpu_expert_bytes;
+    info->spare_bytes = plan->available - total_bytes(info);
+    info->stream_from = plan->split.wave_bytes > 0 ? plan->args.stream_from : 0;
+    return HX_OK;
+}
+
+static hx_status find_free_ram(const hx_engine_args *args, int64_t *bytes) {
+    const hx_queue_args one_thread = {sizeof one_thread, HX_DEVICE_CPU, .threads = 1};
+    hx_queue_info cpu = {.size = sizeof cpu};
+    hx_queue *own = NULL;
+    HX_TRY(args->cpu_queue ? HX_OK : hx_queue_create(&one_thread, &own));
+    const hx_status status = hx_queue_describe(own ? own : args->cpu_queue, &cpu);
+    hx_queue_destroy(own);
+    *bytes = (int64_t)cpu.free_memory;
+    return status;
+}
+
+/* ---- Choosing ------------------------------------------------------------------------------- */
+
+static bool fits(const hx_engine_info *info) {
+    return info->spare_bytes >= 0;
+}
+
+/* A context that was not asked for should not take more than it leaves to experts. */
+static bool is_balanced(const hx_engine_info *info) {
+    return info->spare_bytes + info->gpu_expert_bytes >= info->cache_bytes;
+}
+
+/* Halves the default context until the plan is good enough. */
+static hx_status shrink(hx_plan *plan, hx_status (*make)(hx_plan *, int64_t context),
+                        bool (*is_good)(const hx_engine_info *), int64_t least_context) {
+    const int64_t asked = plan->args.context;
+    HX_TRY(make(plan, asked ? asked : hx_min(plan->args.model->info.context, DEFAULT_CONTEXT)));
+    while (!asked && !is_good(&plan->info) && plan->info.context / 2 >= least_context) {
+        HX_TRY(make(plan, plan->info.context / 2));
+    }
+    return HX_OK;
+}
+
+static hx_status choose(hx_plan *plan) {
+    const hx_engine_args *args = &plan->args;
+    if (!is_on_gpu(args) || args->model->info.expert_bytes == 0 ||
+        args->experts == HX_EXPERTS_GPU) {
+        HX_TRY(shrink(plan, plan_whole, fits, LEAST_DEFAULT_CONTEXT));
+        plan->info.paged = !is_on_gpu(args) && plan->info.weight_bytes > plan->available;
+        return HX_OK;
+    }
+    if (args->experts == HX_EXPERTS_AUTO) {
+        HX_TRY(shrink(plan, plan_whole, fits, LEAST_CONTEXT_BEFORE_SPLITTING));
+        if (fits(&plan->info)) {
+            return HX_OK;
+        }
+    }
+    int64_t free_ram = 0;
+    HX_TRY(shrink(plan, plan_split, is_balanced, LEAST_DEFAULT_CONTEXT));
+    HX_TRY(find_free_ram(args, &free_ram));
+    plan->info.paged = plan->info.ram_bytes + RAM_FOR_OTHERS > free_ram;
+    return HX_OK;
+}
+
+hx_status hx_make_plan(const hx_engine_args *args, hx_plan *plan) {
+    hx_queue_info device = {.size = sizeof device};
+    *plan = (hx_plan){0};
+    HX_TRY(read_engine_args(args, &plan->args));
+    HX_TRY(hx_queue_describe(plan->args.queue, &device));
+    plan->device_name = device.name;
+    plan->available = (int64_t)device.free_memory + plan->args.queue->driver_bytes;
+    if (plan->args.gpu_memory > 0) {
+        plan->available = hx_min(plan->available, plan->args.gpu_memory);
+    }
+    HX_TRY(choose(plan));
+    return check_count(plan->info.cache_tokens, MAX_CACHE_TOKENS, "sequences times context");
+}
+
+hx_status hx_engine_plan(const hx_engine_args *args, hx_engine_info *info) {
+    hx_plan plan;
+    HX_TRY(hx_make_plan(args, &plan));
+    return hx_write_result(info, &plan.info, sizeof plan.info, "hx_engine_info");
+}
+
+static const char *mend_for_shortage(const hx_plan *plan) {
+    const hx_engine_args *args = &plan->args;
+    if (args->experts == HX_EXPERTS_GPU && is_on_gpu(args) && args->model->info.expert_bytes > 0) {
+        return "--experts auto, which keeps some in RAM";
+    }
+    const int64_t least = plan->info.weight_bytes + args->queue->driver_bytes;
+    return is_on_gpu(args) && least + args->queue->driver_margin >= plan->available
+               ? "--device cpu, or a smaller quantization"
+               : "a smaller --ctx or --batch, or --kv q8_0";
+}
+
+hx_status hx_report_shortage(const hx_plan *plan) {
+    const hx_engine_info *info = &plan->info;
+    const bool is_capped = plan->available == plan->args.gpu_memory;
+    return HX_FAIL(HX_ERROR_MEMORY,
+                   "the model needs %" PRId64 " MiB (weights %" PRId64 ", cache %" PRId64
+                   ", buffers and reserve %" PRId64 ") and %s %s %" PRId64 " MiB; use %s",
+                   total_bytes(info) >> 20, info->weight_bytes >> 20, info->cache_bytes >> 20,
+                   (info->buffer_bytes + info->reserve_bytes) >> 20,
+                   is_capped ? "--gpu-memory" : plan->device_name,
+                   is_capped ? "allows" : "has room for", plan->available >> 20,
+                   mend_for_shortage(plan));
+}

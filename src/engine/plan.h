@@ -1,0 +1,22 @@
+/* Decides an engine's sizes, and where its weights go, from the memory that is free. */
+#ifndef HX_ENGINE_PLAN_H
+#define HX_ENGINE_PLAN_H
+
+#include "engine/split/split.h"
+
+typedef struct hx_plan {
+    hx_engine_args args; /* checked, with their defaults */
+    hx_engine_info info;
+    hx_split_sizes split;    /* if info.ram_experts is not 0 */
+    int64_t workspace_limit; /* 0 if there is no cap to keep */
+
+    const char *device_name;
+    int64_t available; /* of the device's memory */
+} hx_plan;
+
+hx_status hx_make_plan(const hx_engine_args *args, hx_plan *plan);
+
+/* Fails with what the plan needs, what there is, and how to need less. */
+hx_status hx_report_shortage(const hx_plan *plan);
+
+#endif

@@ -1,0 +1,117 @@
+#include "engine/split/ram.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "engine/placement.h"
+#include "engine/split/shelves.h"
+
+/* Gives a weight its address, and fills it once `arena` has memory. */
+static hx_status place(hx_ram_experts *ram, const hx_weight *weight, bool paged, hx_arena *arena) {
+    if (paged && hx_is_usable_in_file(weight)) {
+        ram->addresses[weight->index] = weight->pieces[0]->data;
+        return HX_OK;
+    }
+    void *target = hx_arena_take(arena, (size_t)weight->bytes);
+    ram->addresses[weight->index] = target;
+    return target ? hx_upload_weight(ram->model, ram->cpu, weight, target) : HX_OK;
+}
+
+static hx_status place_all(hx_ram_experts *ram, bool paged, hx_arena *arena) {
+    for (int64_t layer = 0; layer < ram->model->info.layers; layer++) {
+        const hx_expert_parts parts = hx_parts_of(ram->model, layer);
+        for (int i = 0; i < parts.count; i++) {
+            HX_TRY(place(ram, parts.weights[i], paged, arena));
+        }
+        const hx_weight *norm = ram->model->layers[layer].feed_forward.experts.norm;
+        HX_TRY(norm ? place(ram, norm, false, arena) : HX_OK);
+    }
+    return HX_OK;
+}
+
+/* Whole pages, since pinning goes by them, and huge ones, which both pin and read faster. */
+static hx_status map_memory(hx_ram_experts *ram, size_t bytes) {
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) {
+        return HX_FAIL(HX_ERROR_MEMORY,
+                       "the experts need %zu MiB of RAM, which the system refused; use a smaller "
+                       "quantization",
+                       bytes >> 20);
+    }
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    ram->memory = memory;
+    ram->bytes = bytes;
+    return HX_OK;
+}
+
+hx_status hx_ram_load(hx_ram_experts *ram, bool paged) {
+    if (!ram->cpu) {
+        const hx_queue_args args = {.size = sizeof args, .device = HX_DEVICE_CPU};
+        HX_TRY(hx_queue_create(&args, &ram->own_cpu));
+        ram->cpu = ram->own_cpu;
+    }
+    ram->addresses = calloc((size_t)ram->model->weight_count, sizeof *ram->addresses);
+    if (!ram->addresses) {
+        return HX_FAIL(HX_ERROR_MEMORY, "no memory for the experts' addresses");
+    }
+    hx_arena needed = {0};
+    HX_TRY(place_all(ram, paged, &needed));
+    HX_TRY(map_memory(ram, needed.used));
+    HX_TRY(place_all(ram, paged, &(hx_arena){.base = ram->memory, .capacity = ram->bytes}));
+    /* Some systems limit pinning. Copies to the GPU are then slower, and that is measured. */
+    ram->is_pinned = ram->gpu->backend->device->pin(ram->gpu, ram->memory, ram->bytes) == HX_OK;
+    return HX_OK;
+}
+
+void hx_ram_free(hx_ram_experts *ram) {
+    if (ram->is_pinned) {
+        ram->gpu->backend->device->unpin(ram->gpu, ram->memory);
+    }
+    if (ram->memory) {
+        munmap(ram->memory, ram->bytes);
+    }
+    if (ram->workspace) {
+        hx_queue_set_workspace(ram->cpu, NULL, 0);
+        hx_free(ram->cpu, ram->workspace);
+    }
+    hx_queue_destroy(ram->own_cpu);
+    free(ram->addresses);
+}
+
+static hx_status run(const hx_ram_experts *ram, const hx_moe_args *args) {
+    HX_TRY(hx_queue_set_workspace(ram->cpu, ram->workspace, ram->workspace_bytes));
+    return hx_moe(ram->cpu, args);
+}
+
+static hx_status grow_workspace(hx_ram_experts *ram, const hx_moe_args *args) {
+    size_t needed = 0;
+    hx_queue_measure(ram->cpu, &needed);
+    const hx_status status = hx_moe(ram->cpu, args);
+    hx_queue_measure(ram->cpu, NULL);
+    HX_TRY(status);
+    hx_free(ram->cpu, ram->workspace);
+    ram->workspace_bytes = 0;
+    HX_TRY(hx_queue_set_workspace(ram->cpu, NULL, 0));
+    HX_TRY(hx_alloc(ram->cpu, needed, &ram->workspace));
+    ram->workspace_bytes = needed;
+    return HX_OK;
+}
+
+hx_status hx_ram_compute(hx_ram_experts *ram, int64_t layer, int64_t tokens,
+                         const hx_mailbox *mailbox) {
+    const hx_pass pass = {
+        .model = ram->model,
+        .addresses = ram->addresses,
+        .activations = {.expert_ids = mailbox->expert_ids, .slot_weights = mailbox->slot_weights},
+        .layer = layer,
+        .residual = mailbox->inputs,
+        .rows = tokens,
+    };
+    const hx_moe_args args = hx_routed_experts(&pass, mailbox->results);
+    const hx_status status = run(ram, &args);
+    if (status != HX_ERROR_WORKSPACE) {
+        return status;
+    }
+    HX_TRY(grow_workspace(ram, &args));
+    return run(ram, &args);
+}

@@ -1,0 +1,32 @@
+/* All of a model's routed experts in RAM, and the CPU that computes them there. */
+#ifndef HX_ENGINE_SPLIT_RAM_H
+#define HX_ENGINE_SPLIT_RAM_H
+
+#include "kernel/backend.h"
+#include "model/pass.h"
+
+/* Start it with `model`, `gpu` and any `cpu` of the caller's, and free it also after a failure. */
+typedef struct hx_ram_experts {
+    const hx_model *model;
+    hx_queue *gpu;
+    hx_queue *cpu;
+    hx_queue *own_cpu;
+
+    const void **addresses; /* by index, of the experts' weights and the norms before them */
+    void *memory;
+    size_t bytes;
+    bool is_pinned;
+    void *workspace;
+    size_t workspace_bytes;
+} hx_ram_experts;
+
+/* Copies the experts out of the file, to memory that the GPU reads at the full speed of the bus. If
+ * `paged`, they stay in the file where they can. */
+hx_status hx_ram_load(hx_ram_experts *ram, bool paged);
+void hx_ram_free(hx_ram_experts *ram);
+
+/* Fills a mailbox's results from its ids, weights and inputs. */
+hx_status hx_ram_compute(hx_ram_experts *ram, int64_t layer, int64_t tokens,
+                         const hx_mailbox *mailbox);
+
+#endif

@@ -1,0 +1,83 @@
+#include "engine/split/shelves.h"
+
+#include <string.h>
+
+hx_expert_parts hx_parts_of(const hx_model *model, int64_t layer) {
+    const hx_gated_unit *unit = &model->layers[layer].feed_forward.experts;
+    const hx_weight *up = unit->up.weight == unit->gate.weight ? NULL : unit->up.weight;
+    const hx_weight *const all[HX_MOST_EXPERT_PARTS] = {
+        unit->gate.weight, up, unit->down.weight, unit->gate.bias, unit->up.bias, unit->down.bias};
+    hx_expert_parts parts = {0};
+    for (size_t i = 0; i < HX_COUNT_OF(all); i++) {
+        if (all[i]) {
+            parts.weights[parts.count] = all[i];
+            parts.bytes[parts.count] = all[i]->bytes / model->info.experts;
+            parts.total_bytes += parts.bytes[parts.count++];
+        }
+    }
+    return parts;
+}
+
+static bool has_sizes(const hx_model *model, int64_t layer, const hx_expert_parts *wanted) {
+    return memcmp(hx_parts_of(model, layer).bytes, wanted->bytes, sizeof wanted->bytes) == 0;
+}
+
+int32_t hx_shelf_of(const hx_model *model, int64_t layer) {
+    const hx_expert_parts parts = hx_parts_of(model, layer);
+    int32_t first = 0;
+    while (!has_sizes(model, first, &parts)) {
+        first++;
+    }
+    return parts.count > 0 ? first : HX_NO_SHELF;
+}
+
+int64_t hx_layers_on_shelf(const hx_model *model, int32_t shelf) {
+    const hx_expert_parts parts = hx_parts_of(model, shelf);
+    int64_t count = 0;
+    for (int64_t layer = shelf; layer < model->info.layers; layer++) {
+        count += has_sizes(model, layer, &parts);
+    }
+    return count;
+}
+
+int64_t hx_places_on_shelf(const hx_model *model, int32_t shelf, double share) {
+    return (int64_t)(share * (double)(hx_layers_on_shelf(model, shelf) * model->info.experts));
+}
+
+void hx_lay_out_places(const hx_expert_parts *parts, int64_t places, hx_arena *arena,
+                       const void **addresses) {
+    for (int i = 0; i < parts->count; i++) {
+        const void *address = hx_arena_take(arena, (size_t)(places * parts->bytes[i]));
+        if (addresses) {
+            addresses[parts->weights[i]->index] = address;
+        }
+    }
+}
+
+void hx_lay_out_shelves(const hx_model *model, double share, hx_arena *arena,
+                        const void **addresses) {
+    for (int64_t layer = 0; layer < model->info.layers; layer++) {
+        const int32_t shelf = hx_shelf_of(model, layer);
+        const hx_expert_parts parts = hx_parts_of(model, layer);
+        if (shelf == layer) {
+            hx_lay_out_places(&parts, hx_places_on_shelf(model, shelf, share), arena, addresses);
+        } else if (shelf != HX_NO_SHELF && addresses) {
+            const hx_expert_parts first = hx_parts_of(model, shelf);
+            for (int i = 0; i < parts.count; i++) {
+                addresses[parts.weights[i]->index] = addresses[first.weights[i]->index];
+            }
+        }
+    }
+}
+
+hx_status hx_copy_experts(hx_queue *queue, const hx_expert_parts *parts, const void *const *targets,
+                          const void *const *sources, hx_expert_run run) {
+    for (int i = 0; i < parts->count; i++) {
+        const int64_t index = parts->weights[i]->index;
+        const int64_t bytes = parts->bytes[i];
+        HX_TRY(hx_copy(queue, (char *)targets[index] + run.place * bytes,
+                       (const char *)sources[index] + run.expert * bytes,
+                       (size_t)(run.count * bytes)));
+    }
+    return HX_OK;
+}

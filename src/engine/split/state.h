@@ -1,0 +1,102 @@
+/* The inside of a split. */
+#ifndef HX_ENGINE_SPLIT_STATE_H
+#define HX_ENGINE_SPLIT_STATE_H
+
+#include "engine/split/cache.h"
+#include "engine/split/ram.h"
+#include "engine/split/split.h"
+
+/* The host waits for the GPU once a layer, so no more maps than this can be on their way. */
+enum { HX_STAGED_MAPS = HX_MOST_WAVES + 3 };
+
+/* Experts stream in waves, through two buffers in turn: one fills while the other is computed. */
+typedef struct hx_waves {
+    char *buffers[2];
+    int32_t *maps[2];       /* [experts] */
+    float *input;           /* a layer's, which its first wave's results may overwrite */
+    int32_t *staged_maps;   /* [HX_STAGED_MAPS, experts], in staging memory */
+    const void **addresses; /* by weight, within a buffer */
+    bool *is_wanted;        /* [experts], and not yet sent */
+
+    int64_t sent; /* how many waves ever were; the last is described here */
+    int64_t layer;
+    int64_t count;
+} hx_waves;
+
+struct hx_split {
+    const hx_model *model;
+    hx_queue *gpu;
+    hx_queue *side; /* for the copies that run beside the GPU's work */
+    hx_split_sizes sizes;
+    bool is_fixed;
+    int64_t stream_from; /* 0 for never */
+
+    void *device_memory;
+    void *staging_memory;
+    void *host_memory;
+    const void *const *addresses; /* the GPU's */
+
+    hx_ram_experts ram;
+    hx_expert_cache cache; /* its places are in staging memory, and change only between steps */
+    int64_t *shelf_places; /* [layers] */
+    int32_t *device_places;
+    bool places_changed;
+    int64_t moves_sent;
+
+    hx_mailbox mailbox; /* with the ids of all layers */
+    hx_waves waves;
+
+    /* Of the step under way. */
+    hx_batch_shape shape;
+    const atomic_bool *cancelled;
+    int64_t picks;
+    int64_t misses;
+};
+
+static inline int32_t *hx_places_in(const hx_split *split, int64_t layer) {
+    return split->cache.places + layer * split->cache.experts;
+}
+
+/* The next layer that has experts and tokens for them in this step, or the count of layers. */
+int64_t hx_next_expert_layer(const hx_split *split, int64_t layer);
+
+/* Enqueues the experts that the GPU holds, and any shared one. Then `args` describes what the
+ * others must add. */
+hx_status hx_run_present_experts(const hx_split *split, int64_t layer, hx_moe_args *args);
+
+/* Starts the copy of one expert that the cache wants moved, if there is one. */
+hx_status hx_send_a_move(hx_split *split);
+
+/* ---- handing_off.c -------------------------------------------------------------------------- */
+
+hx_mailbox hx_mailbox_of(const hx_split *split, int64_t layer);
+void hx_clear_mailbox(hx_split *split);
+hx_status hx_hand_off(hx_split *split, int64_t layer, bool for_graph, hx_moe_args args);
+
+/* ---- streaming.c ---------------------------------------------------------------------------- */
+
+/* How many of a layer's experts fit in a wave. */
+int64_t hx_wave_capacity(const hx_split *split, const hx_expert_parts *parts);
+
+/* Sends the first wave of the next layer from `layer` on, if that one streams. */
+hx_status hx_stream_ahead(hx_split *split, int64_t layer);
+hx_status hx_stream(hx_split *split, int64_t layer, hx_moe_args args);
+
+/* ---- break_even.c --------------------------------------------------------------------------- */
+
+/* Seconds for one expert. */
+typedef struct hx_expert_costs {
+    double first_token; /* on the CPU, which then mostly reads it */
+    double next_token;
+    double copy;
+} hx_expert_costs;
+
+/* The fewest tokens for which streaming is quicker than the CPU, or 0 if up to `batch` it never is.
+ * A layer lacks `absent` experts, and a wave holds `capacity`. */
+int64_t hx_break_even(const hx_model_info *model, const hx_expert_costs *costs, double absent,
+                      int64_t capacity, int64_t batch);
+
+/* Times the CPU and the bus, and sets `stream_from`. */
+hx_status hx_measure_break_even(hx_split *split);
+
+#endif

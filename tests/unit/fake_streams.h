@@ -1,0 +1,57 @@
+/* The fake GPU's two streams: lists of tasks that run in order, and can wait for each other. */
+#ifndef HX_TESTS_FAKE_STREAMS_H
+#define HX_TESTS_FAKE_STREAMS_H
+
+#include "kernel/backend.h"
+
+typedef struct fake_stream fake_stream;
+
+typedef struct fake_task {
+    /* Gives false, and does nothing, if it must wait for the host. NULL only waits for `after`. */
+    bool (*run)(const struct fake_task *task);
+    union {
+        hx_matmul_args matmul;
+        hx_attention_args attention;
+        hx_sample_logits_args sample_logits;
+        hx_route_args route;
+        hx_rope_args rope;
+        hx_gather_args gather;
+        hx_add_norm_args add_norm;
+        hx_elementwise_args elementwise;
+        hx_delta_net_args delta_net;
+        hx_handoff handoff;
+        struct {
+            void *target;
+            const void *source;
+            size_t bytes;
+        } copy;
+        struct {
+            fake_stream *stream;
+            int64_t position;
+        } after;
+    };
+    int workspace; /* the serial number of its block, if it uses one */
+} fake_task;
+
+/* A graph is one that never runs. */
+struct fake_stream {
+    fake_task *tasks;
+    int64_t first; /* the position of tasks[0]; positions count all tasks ever */
+    int64_t next;
+    int64_t end;
+    fake_stream *eager; /* another, which runs whenever it can */
+};
+
+void fake_stream_append(fake_stream *stream, const fake_task *task);
+
+/* Runs up to a position, and as much of the other stream as that needs. Gives false if a task
+ * waits for the host. */
+bool fake_stream_run(fake_stream *stream, int64_t position);
+
+/* Runs what needs nothing more of the other stream. */
+void fake_stream_run_freely(fake_stream *stream);
+
+/* Forgets the tasks that are left. */
+void fake_stream_clear(fake_stream *stream);
+
+#endif

@@ -1,0 +1,39 @@
+#include "placing.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include <cmocka.h>
+
+hx_engine_info plan_of(hx_engine_args args) {
+    hx_engine_info plan = {.size = sizeof plan};
+    args.size = sizeof args;
+    assert_int_equal(hx_engine_plan(&args, &plan), HX_OK);
+    return plan;
+}
+
+hx_engine_info info_of(const hx_engine *engine) {
+    hx_engine_info info = {.size = sizeof info};
+    assert_int_equal(hx_engine_describe(engine, &info), HX_OK);
+    return info;
+}
+
+static bool suffices(hx_engine_args args, int64_t experts) {
+    const hx_engine_info plan = plan_of(args);
+    const bool streams = plan.stream_from == args.stream_from || args.stream_from > plan.batch;
+    return plan.ram_experts == 0 || (plan.gpu_experts >= experts && streams);
+}
+
+hx_engine_args with_gpu_experts(hx_engine_args args, int64_t experts) {
+    if (experts == 0) {
+        args.experts = HX_EXPERTS_CPU;
+        return args;
+    }
+    int64_t enough = (int64_t)1 << 40;
+    for (int64_t too_little = 0; enough - too_little > 1;) {
+        args.gpu_memory = (too_little + enough) / 2;
+        *(suffices(args, experts) ? &enough : &too_little) = args.gpu_memory;
+    }
+    args.gpu_memory = enough;
+    return args;
+}

@@ -1,0 +1,234 @@
+/* Where experts go, without running any: the planner, the cache's policy and the break-even. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+#include "engine/split/state.h"
+#include "fake_gpu.h"
+#include "kernel/random.h"
+#include "placing.h"
+#include "toy_model.h"
+
+/* ---- The planner ---------------------------------------------------------------------------- */
+
+enum { ALL = TOY_LAYERS * TOY_EXPERTS, MIB = 1 << 20 };
+
+static hx_engine_args small_engine(void **state) {
+    return (hx_engine_args){sizeof(hx_engine_args), *state,     fake_gpu_create(),
+                            .context = 64,          .batch = 2, .stream_from = 2};
+}
+
+static int64_t total_of(hx_engine_info plan) {
+    return plan.weight_bytes + plan.cache_bytes + plan.buffer_bytes + plan.reserve_bytes;
+}
+
+static void experts_fill_what_is_left_under_every_limit(void **state) {
+    hx_engine_args args = small_engine(state);
+    args.queue->driver_bytes = 3 * MIB;
+    const hx_engine_info whole = plan_of(args);
+    const int64_t expert = plan_of(with_gpu_experts(args, 0)).ram_bytes / ALL;
+    assert_int_equal(whole.ram_experts, 0);
+    for (int64_t limit = total_of(whole) - 1, last = ALL; last > 0; limit -= 100) {
+        fake_gpu.capacity = 1 << 30;
+        args.gpu_memory = limit;
+        const hx_engine_info capped = plan_of(args);
+        assert_int_equal(capped.ram_experts, ALL);
+        assert_int_equal(total_of(capped) + capped.spare_bytes, limit);
+        assert_in_range(capped.spare_bytes, 0, expert + 1024);
+        assert_int_equal(capped.gpu_expert_bytes, capped.gpu_experts * expert);
+
+        fake_gpu.capacity = (size_t)(limit - args.queue->driver_bytes);
+        args.gpu_memory = 0;
+        last = plan_of(args).gpu_experts;
+        assert_int_equal(last, capped.gpu_experts);
+    }
+    assert_int_equal(fake_gpu.most_used, 0);
+    hx_queue_destroy(args.queue);
+}
+
+static void the_placement_can_be_forced(void **state) {
+    hx_engine_args args = small_engine(state);
+    args.experts = HX_EXPERTS_CPU;
+    const hx_engine_info in_ram = plan_of(args);
+    assert_true(in_ram.ram_experts == ALL && in_ram.gpu_experts == 0 && in_ram.stream_from == 2);
+
+    args.experts = HX_EXPERTS_GPU;
+    args.gpu_memory = total_of(plan_of(args)) - 1;
+    hx_engine *engine = NULL;
+    assert_int_equal(plan_of(args).ram_experts, 0);
+    assert_int_equal(hx_engine_create(&args, &engine), HX_ERROR_MEMORY);
+    assert_non_null(strstr(hx_last_error(), "--gpu-memory allows 1 MiB; use --experts auto"));
+    assert_int_equal(fake_gpu.most_used, 0);
+    hx_queue_destroy(args.queue);
+}
+
+static void a_cap_too_low_for_the_rest_is_refused(void **state) {
+    hx_engine_args args = small_engine(state);
+    hx_engine *engine = NULL;
+    args.gpu_memory = 1000;
+    assert_true(plan_of(args).spare_bytes < 0);
+    assert_int_equal(hx_engine_create(&args, &engine), HX_ERROR_MEMORY);
+    assert_non_null(strstr(hx_last_error(), "use --device cpu"));
+    assert_int_equal(fake_gpu.most_used, 0);
+    hx_queue_destroy(args.queue);
+}
+
+static void bad_placements_are_refused(void **state) {
+    const hx_engine_args good = small_engine(state);
+    hx_engine_args bad[] = {good, good, good, good};
+    bad[0].experts = (hx_expert_placement)3;
+    bad[1].gpu_memory = -1;
+    bad[2].cpu_queue = good.queue;
+    bad[3].stream_from = -1;
+    for (size_t i = 0; i < HX_COUNT_OF(bad); i++) {
+        hx_engine_info plan = {.size = sizeof plan};
+        assert_int_equal(hx_engine_plan(&bad[i], &plan), HX_ERROR_ARGUMENT);
+    }
+    hx_queue_destroy(good.queue);
+}
+
+/* ---- The cache ------------------------------------------------------------------------------ */
+
+enum { LAYERS = 5, EXPERTS = 64, TOP_K = 4, HOT = 8 };
+
+/* Layer 1 is dense, and layer 3 has a shelf to itself. */
+typedef struct bookkeeping {
+    hx_expert_cache cache;
+    int32_t shelves[LAYERS];
+    int32_t places[LAYERS * EXPERTS];
+    float scores[LAYERS * EXPERTS];
+    int64_t counts[LAYERS]; /* of each shelf's places */
+    int64_t moves;
+    uint64_t draws;
+} bookkeeping;
+
+static void stock(bookkeeping *b, int64_t shared_places, int64_t own_places) {
+    *b = (bookkeeping){
+        .cache = {LAYERS, EXPERTS, b->shelves, b->places, b->scores},
+        .shelves = {0, HX_NO_SHELF, 0, 3, 0},
+        .counts = {shared_places, 0, 0, own_places},
+    };
+    memset(b->places, HX_ABSENT, sizeof b->places);
+    hx_cache_stock_shelf(&b->cache, 0, shared_places);
+    hx_cache_stock_shelf(&b->cache, 3, own_places);
+}
+
+/* Every place is held by one expert of its shelf, or awaits one. */
+static void check_places(const bookkeeping *b) {
+    int holders[LAYERS][LAYERS * EXPERTS] = {{0}};
+    for (int i = 0; i < LAYERS * EXPERTS; i++) {
+        if (b->places[i] != HX_ABSENT) {
+            holders[b->shelves[i / EXPERTS]][b->places[i]]++;
+        }
+    }
+    for (const hx_move *m = b->cache.moves; m < b->cache.moves + b->cache.move_count; m++) {
+        assert_int_equal(b->places[m->layer * EXPERTS + m->expert], HX_ABSENT);
+        holders[b->shelves[m->layer]][m->place]++;
+    }
+    for (int i = 0; i < LAYERS * LAYERS * EXPERTS; i++) {
+        const int shelf = i / (LAYERS * EXPERTS);
+        const int place = i % (LAYERS * EXPERTS);
+        assert_int_equal(holders[shelf][place], place < b->counts[shelf]);
+    }
+}
+
+/* Each layer picks evenly among `spreads[layer]` experts from `first` on. Gives the hit rate. */
+static double decode(bookkeeping *b, int tokens, int first, const int spreads[LAYERS]) {
+    int64_t picks = 0;
+    int64_t misses = 0;
+    for (int token = 0; token < tokens; token++) {
+        hx_cache_end_moves(&b->cache);
+        hx_cache_start_moves(&b->cache, LAYERS);
+        b->moves += b->cache.move_count;
+        check_places(b);
+        hx_cache_age(&b->cache, 1);
+        for (int layer = 0; layer < LAYERS; layer++) {
+            int32_t ids[TOP_K];
+            for (int k = 0; spreads[layer] > 0 && k < TOP_K; k++) {
+                ids[k] = first + (int32_t)(hx_random_uniform(7, b->draws++) * spreads[layer]);
+            }
+            picks += spreads[layer] > 0 ? TOP_K : 0;
+            misses += spreads[layer] > 0 ? hx_cache_note(&b->cache, layer, ids, 1, TOP_K) : 0;
+        }
+    }
+    return 1 - (double)misses / (double)picks;
+}
+
+static void the_cache_learns_a_routing_and_then_rests(void **state) {
+    (void)state;
+    const int spreads[LAYERS] = {HOT, 0, HOT, HOT, HOT};
+    bookkeeping b;
+    stock(&b, (int64_t)3 * HOT, HOT);
+    for (int first = 50; first > 0; first -= 20) {
+        assert_true(decode(&b, 5, first, spreads) < 0.2);
+        decode(&b, 500, first, spreads);
+        b.moves = 0;
+        assert_true(decode(&b, 100, first, spreads) == 1);
+        assert_int_equal(b.moves, 0);
+    }
+}
+
+static void places_go_to_the_layers_that_need_them(void **state) {
+    (void)state;
+    const int spreads[LAYERS] = {2, 0, 2, 2, 20};
+    bookkeeping b;
+    stock(&b, 24, 2);
+    decode(&b, 1000, 30, spreads);
+    assert_true(decode(&b, 100, 30, spreads) == 1);
+}
+
+static void even_routing_costs_few_moves(void **state) {
+    (void)state;
+    const int spreads[LAYERS] = {EXPERTS, 0, EXPERTS, EXPERTS, EXPERTS};
+    bookkeeping b;
+    stock(&b, 48, 16);
+    const double hits = decode(&b, 1000, 0, spreads);
+    assert_true(hits > 0.22 && hits < 0.28);
+    assert_true((double)b.moves <= (1 - hits) * 1000 * 4 * TOP_K / 16);
+}
+
+static void a_long_prompt_does_not_outweigh_its_reply(void **state) {
+    (void)state;
+    static int32_t ids[4096 * TOP_K];
+    const int spreads[LAYERS] = {0, 0, 0, 2, 0};
+    bookkeeping b;
+    stock(&b, 0, 2);
+    for (size_t i = 0; i < HX_COUNT_OF(ids); i++) {
+        ids[i] = (int32_t)(i % 2);
+    }
+    hx_cache_note(&b.cache, 3, ids, 4096, TOP_K);
+    decode(&b, 100, 40, spreads);
+    assert_true(decode(&b, 10, 40, spreads) == 1);
+}
+
+/* ---- The break-even ------------------------------------------------------------------------- */
+
+static void streaming_starts_where_the_bus_is_quicker(void **state) {
+    (void)state;
+    const hx_model_info model = {.experts = 128, .experts_used = 8};
+    /* With all in use, 128 * (40 + 2 * (tokens / 16 - 1)) us pass 128 * 100 + 150 at 506 tokens. */
+    hx_expert_costs costs = {.first_token = 40e-6, .next_token = 2e-6, .copy = 100e-6};
+    assert_int_equal(hx_break_even(&model, &costs, 128, 64, 4096), 506);
+    assert_int_equal(hx_break_even(&model, &costs, 128, 64, 505), 0);
+
+    /* A quick bus still loses in decode, since its first wave is a guess. */
+    costs.copy = 20e-6;
+    assert_in_range(hx_break_even(&model, &costs, 128, 64, 4096), 5, 10);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(experts_fill_what_is_left_under_every_limit),
+        cmocka_unit_test(the_placement_can_be_forced),
+        cmocka_unit_test(a_cap_too_low_for_the_rest_is_refused),
+        cmocka_unit_test(bad_placements_are_refused),
+        cmocka_unit_test(the_cache_learns_a_routing_and_then_rests),
+        cmocka_unit_test(places_go_to_the_layers_that_need_them),
+        cmocka_unit_test(even_routing_costs_few_moves),
+        cmocka_unit_test(a_long_prompt_does_not_outweigh_its_reply),
+        cmocka_unit_test(streaming_starts_where_the_bus_is_quicker),
+    };
+    return cmocka_run_group_tests(tests, toy_model_set_up, toy_model_tear_down);
+}

@@ -1,0 +1,71 @@
+#include "cli/plan_report.h"
+
+#include <inttypes.h>
+
+#include "base/common.h"
+
+hx_size_text hx_in_units(int64_t bytes) {
+    static const char *const UNITS[] = {"KiB", "MiB", "GiB"};
+    size_t unit = 0;
+    double value = (double)bytes / 1024;
+    for (; value >= 1024 && unit + 1 < HX_COUNT_OF(UNITS); unit++) {
+        value /= 1024;
+    }
+    hx_size_text size;
+    snprintf(size.text, sizeof size.text, "%.1f %s", value, UNITS[unit]);
+    return size;
+}
+
+static int64_t total_of(const hx_queue_info *device, const hx_engine_info *plan) {
+    const int64_t reserve = device->device == HX_DEVICE_CPU ? 0 : plan->reserve_bytes;
+    return plan->weight_bytes + plan->cache_bytes + plan->buffer_bytes + reserve;
+}
+
+static void warn_if_paged(FILE *stream, const hx_engine_info *plan) {
+    if (plan->paged) {
+        fprintf(stream,
+                "warning: %s of weights don't fit in the free RAM, so they are read from the file "
+                "as needed, which is slow; a smaller quantization would be quicker\n",
+                hx_in_units(plan->ram_experts ? plan->ram_bytes : plan->weight_bytes).text);
+    }
+}
+
+void hx_print_plan(FILE *stream, const hx_queue_info *device, const hx_engine_info *plan) {
+    const bool on_gpu = device->device != HX_DEVICE_CPU;
+    fprintf(stream, "%-14s%s\n", on_gpu ? "GPU memory" : "Memory",
+            hx_in_units(total_of(device, plan)).text);
+    fprintf(stream, "  weights     %s\n",
+            hx_in_units(plan->weight_bytes - plan->gpu_expert_bytes).text);
+    if (plan->ram_experts > 0) {
+        fprintf(stream, "  experts     %s for %" PRId64 " of %" PRId64 "\n",
+                hx_in_units(plan->gpu_expert_bytes).text, plan->gpu_experts, plan->ram_experts);
+    }
+    fprintf(stream, "  cache       %s for %" PRId64 " tokens in %s\n",
+            hx_in_units(plan->cache_bytes).text, plan->context, hx_type_name(plan->cache_type));
+    fprintf(stream, "  buffers     %s for steps of %" PRId64 " tokens\n",
+            hx_in_units(plan->buffer_bytes).text, plan->batch);
+    if (on_gpu) {
+        fprintf(stream, "  reserve     %s for the workspace and the driver\n",
+                hx_in_units(plan->reserve_bytes).text);
+    }
+    if (plan->ram_experts > 0) {
+        fprintf(stream, "RAM           %s for all experts\n", hx_in_units(plan->ram_bytes).text);
+    }
+    if (on_gpu && plan->spare_bytes < 0) {
+        fprintf(stream, "warning: that is %s more than the GPU can give\n",
+                hx_in_units(-plan->spare_bytes).text);
+    }
+    warn_if_paged(stream, plan);
+}
+
+void hx_announce_plan(FILE *stream, const hx_queue_info *device, const hx_engine_info *plan) {
+    if (plan->ram_experts > 0) {
+        hx_print_plan(stream, device, plan);
+        return;
+    }
+    if (device->device != HX_DEVICE_CPU && plan->spare_bytes >= 0) {
+        fprintf(stream, "all on %s: %s, with a context of %" PRId64 " tokens\n", device->name,
+                hx_in_units(total_of(device, plan)).text, plan->context);
+    }
+    warn_if_paged(stream, plan);
+}

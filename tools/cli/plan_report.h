@@ -1,0 +1,22 @@
+/* Tells where an engine's memory goes. */
+#ifndef HX_CLI_PLAN_REPORT_H
+#define HX_CLI_PLAN_REPORT_H
+
+#include <stdio.h>
+
+#include "hexpert/engine.h"
+
+typedef struct hx_size_text {
+    char text[32];
+} hx_size_text;
+
+/* Such as "17.3 GiB". */
+hx_size_text hx_in_units(int64_t bytes);
+
+/* Every part, a line each. */
+void hx_print_plan(FILE *stream, const hx_queue_info *device, const hx_engine_info *plan);
+
+/* What a user should know before the wait for the weights: nothing, on a CPU with enough RAM. */
+void hx_announce_plan(FILE *stream, const hx_queue_info *device, const hx_engine_info *plan);
+
+#endif
