@@ -12,6 +12,7 @@ import tiny_models
 from gguf_edit import rewrite
 
 COMMANDS = ["complete", "bench", "logits", "perplexity", "info", "tokenize", "convert", "synth"]
+COMMANDS += ["download"]
 
 
 @pytest.fixture(scope="module")

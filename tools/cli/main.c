@@ -16,6 +16,7 @@
     /* commands on text */ \
     X(tokenize) \
     /* commands that write a model */ \
+    X(download) \
     X(convert) \
     X(synth) \
     /* end of the list */
