@@ -1,0 +1,33 @@
+"""Finds a model's GGUF file. Downloading and converting are left to the hexpert program."""
+
+import errno
+import os
+import shutil
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+
+def _program() -> str:
+    """The one that came with the libraries, whose environment need not be on the PATH."""
+    if folder := os.environ.get("HEXPERT_LIBRARY_DIR"):
+        candidates = [Path(folder).resolve().parent / "hexpert"]
+    else:
+        files = metadata.files("hexpert") or []
+        candidates = [Path(file.locate()) for file in files if file.name == "hexpert"]
+    found = next((str(path) for path in candidates if path.is_file()), shutil.which("hexpert"))
+    if not found:
+        raise FileNotFoundError("the hexpert program is not on the PATH; give a GGUF file instead")
+    return found
+
+
+def local_file(model: str | os.PathLike[str]) -> bytes:
+    name = os.fspath(model)
+    if os.path.isfile(name):
+        return os.fsencode(name)
+    if name.endswith(".gguf") and ":" not in name and not os.path.exists(name):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
+    result = subprocess.run([_program(), "download", "--", name], stdout=subprocess.PIPE)
+    if result.returncode != 0:
+        raise OSError(f"cannot get {name}; the hexpert program has printed why")
+    return result.stdout.removesuffix(b"\n")

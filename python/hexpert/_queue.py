@@ -1,0 +1,44 @@
+"""The queues that the operators run on: one for each device, shared by all threads."""
+
+import os
+import threading
+from ctypes import byref, c_void_p
+
+from . import _structs as c
+from ._library import create, kernels
+
+AUTO, CPU, CUDA = 0, 1, 2
+ALIGNMENT = 256
+
+
+def open_queue(device: int, gpu_index: int, threads: int) -> c_void_p:
+    args = c.sized(c.hx_queue_args, device=device, gpu_index=gpu_index, threads=threads)
+    return create(kernels().hx_queue_create, byref(args))
+
+
+class Queue:
+    """A device's hx_queue, opened on first use. All but `reset` needs its lock."""
+
+    def __init__(self, device: int, gpu_index: int = 0) -> None:
+        self.device, self.gpu_index, self.threads = device, gpu_index, 0
+        self._forget()
+        # A child has none of the threads, neither those of the queue nor one that held the lock.
+        os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self.lock = threading.Lock()
+        self.handle: c_void_p | None = None
+
+    def open(self) -> c_void_p:
+        self.handle = open_queue(self.device, self.gpu_index, self.threads)
+        return self.handle
+
+    def reset(self, threads: int) -> None:
+        with self.lock:
+            replacement = open_queue(self.device, self.gpu_index, threads)
+            previous, self.handle, self.threads = self.handle, replacement, threads
+            kernels().hx_queue_destroy(previous)
+
+    def prepare(self, size: int) -> tuple[int, object]:
+        """Readies the queue for a call. Gives aligned memory, and an owner to hold during it."""
+        raise NotImplementedError

@@ -1,0 +1,113 @@
+"""What the operators need of PyTorch. _numpy.py has the same functions for NumPy."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+
+from ._library import kernels
+from ._numpy import HOST
+from ._plan import Result
+from ._queue import CUDA, Queue
+from ._view import Late, View
+
+KIND = "a PyTorch tensor"
+ARRAY = torch.Tensor
+
+_LIBRARY = cast(Any, torch.library.Library)("hexpert", "DEF")
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_jit_tracer = torch._C._get_tracing_state
+
+
+class GpuQueue(Queue):
+    """Each call takes its memory from PyTorch's allocator, which keeps it apart from other streams,
+    and alive for a graph that captures the call."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__(CUDA, index)
+        self._allocate = functools.partial(
+            torch.empty, dtype=torch.uint8, device=torch.device("cuda", index)
+        )
+        self._current_stream = torch._C._cuda_getCurrentRawStream
+        self._set_stream = kernels().hx_queue_set_stream
+
+    def prepare(self, size: int) -> tuple[int, object]:
+        self._set_stream(self.handle, self._current_stream(self.gpu_index))
+        if size == 0:
+            return 0, None
+        memory = self._allocate(size)
+        return memory.data_ptr(), memory
+
+
+_gpu_queue = functools.cache(GpuQueue)
+
+
+def signatures(arrays: tuple[Any, ...]) -> list[object]:
+    return [None if a is None else (a.shape, a.stride(), a.dtype, a.device) for a in arrays]
+
+
+def addresses(arrays: Any) -> list[int]:
+    return [0 if a is None else a.data_ptr() for a in arrays]
+
+
+def describe(name: str, address: Late, array: Any) -> View:
+    size = array.element_size()
+    strides = tuple(size * stride for stride in array.stride())
+    dtype = str(array.dtype).removeprefix("torch.")
+    return View(name, address, tuple(array.shape), strides, dtype, size, size)
+
+
+def queue_for(arrays: dict[str, Any], written: tuple[str, ...]) -> Queue:
+    first, device = next((name, array.device) for name, array in arrays.items())
+    for name, array in arrays.items():
+        if array.device != device:
+            raise ValueError(f"{name} is on {array.device}, but {first} is on {device}")
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{first} is on {device}; it must be on the CPU or a CUDA device")
+    return HOST if device.type == "cpu" else _gpu_queue(device.index)
+
+
+def allocator(result: Result, like: Any) -> Callable[[], Any]:
+    dtype = getattr(torch, result.dtype)
+    return functools.partial(torch.empty, result.shape, dtype=dtype, device=like.device)
+
+
+def full(like: Any, length: int, value: float, dtype: str) -> Any:
+    return torch.full((length,), value, dtype=getattr(torch, dtype), device=like.device)
+
+
+def random_seeds(like: Any, length: int) -> Any:
+    """Drawn on the device, so that each replay of a graph gets new ones."""
+    return torch.randint(2**63 - 1, (length,), dtype=torch.int64, device=like.device)
+
+
+def mark_written(arrays: list[Any]) -> None:
+    """Lets autograd notice if it has saved one of these for a backward pass."""
+    torch.autograd.graph.increment_version(arrays)
+
+
+def narrowed(indices: Any) -> Any:
+    """For the drop-ins, whose originals also take int64. Anything else is left to be refused."""
+    is_wide = isinstance(indices, torch.Tensor) and indices.dtype is torch.int64
+    return indices.to(torch.int32, memory_format=torch.contiguous_format) if is_wide else indices
+
+
+def is_traced(first: Any) -> bool:
+    """Whether a call must be seen by the dispatcher. Others skip it, and its microseconds."""
+    return bool(
+        torch.compiler.is_compiling()
+        or type(first).__torch_dispatch__ is not _PLAIN_DISPATCH
+        or _dispatch_modes()
+        or _jit_tracer()
+        or first.is_meta
+    )
+
+
+def register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"hexpert::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.hexpert, name).default

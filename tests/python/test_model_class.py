@@ -1,0 +1,201 @@
+"""hexpert.Model: on scripted models for its replies, and against transformers for its tokens."""
+
+import concurrent.futures
+import functools
+import gc
+import multiprocessing
+
+import pytest
+import tiny_models
+import torch
+from operator_references import DEVICE
+from serving import write_scripted_model
+
+from hexpert import Model, Sampling
+
+pytestmark = pytest.mark.slow
+GREEDY = Sampling(temperature=0)
+SCRIPTS = {
+    "think": [b"<think>", b"Hm", b"</think>\n\n", b"Hi \xc3", b"\xa9 there"],
+    "call": [
+        b"<tool_call>\n",
+        b'{"name": "now", "arguments": {"zone"',
+        b': "UTC"}}',
+        b"\n</tool_call>",
+    ],
+    "done": [b"It is noon"],
+}
+TEMPLATE = """
+{%- for m in messages %}{{ m.role }}:{{ m.content }}
+{%- for call in m.tool_calls or [] %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>{% endfor %}<|endoftext|>{% endfor %}
+{%- if add_generation_prompt %}assistant:{{ script }}{% endif %}"""
+load = functools.partial(Model, device=DEVICE, threads=1)
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    return write_scripted_model(tmp_path_factory.mktemp("a é") / "model.gguf", SCRIPTS, TEMPLATE)
+
+
+@pytest.fixture(scope="module", params=["qwen3moe", "qwen35"])
+def tiny(request, hexpert, tmp_path_factory):
+    """A plain model and a recurrent one, as transformers has them and as a GGUF file."""
+    folder = tmp_path_factory.mktemp(request.param)
+    original = tiny_models.build(request.param, folder)
+    hexpert("convert", folder, folder / "f32.gguf", "--quant", "f32")
+    return original, folder / "f32.gguf"
+
+
+def test_tokens_are_those_of_transformers(tiny):
+    original, path = tiny
+    with load(path) as model:
+        text = "that é😀\r\n\0 tea"
+        prompt = tiny_models.make_tokenizer().encode(text)
+        assert model.tokenize(text) == prompt and model.detokenize(prompt) == text
+        assert model.tokenize(tiny_models.EOS, bos=False, special=True) == [tiny_models.EOS_ID]
+        assert tiny_models.EOS_ID not in model.tokenize(tiny_models.EOS)
+        assert (model.info.vocabulary, model.device) == (tiny_models.VOCABULARY, DEVICE)
+
+        reply = model.generate(text, max_tokens=12, sampling=GREEDY)
+        assert "".join(reply) == model.detokenize(reply.tokens) and reply.finish_reason == "length"
+    logits = torch.tensor(tiny_models.logits_of(original, prompt + reply.tokens))[-13:-1]
+    assert (logits.amax(dim=1) - logits[range(12), reply.tokens] < 0.01 * logits.std()).all()
+
+
+def finished(reply):
+    reply.message()
+    return reply.tokens
+
+
+def test_replies_may_be_abandoned_take_turns_or_run_in_threads(tiny):
+    prompts = [[5, 6, 7] * 200, [5, 6, 7] * 100 + [9], [8]]
+
+    def start(model, prompt):
+        return model.generate(prompt, max_tokens=10, sampling=Sampling(temperature=1, seed=3))
+
+    options = {"context": 640, "exact": True}
+    expected = [finished(start(load(tiny[1], **options), prompt)) for prompt in prompts]
+    model = load(tiny[1], **options)
+    next(start(model, prompts[1]))
+    replies = [start(model, prompt) for prompt in prompts]
+    for reply in replies * 3:
+        next(reply, None)
+    assert [finished(reply) for reply in replies] == expected
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda prompt: finished(start(model, prompt)), prompts)) == expected
+
+
+def test_seeds_and_penalties(tiny):
+    model = load(tiny[1])
+
+    def tokens(**settings):
+        return tuple(finished(model.generate("a", max_tokens=30, sampling=Sampling(**settings))))
+
+    assert tokens(seed=1) == tokens(seed=1)
+    assert len({tokens(seed=1), tokens(seed=2), tokens(), tokens()}) == 4
+    assert tokens(temperature=0) == tokens(top_p=0) == tokens(top_k=1) == tokens(min_p=1)
+
+
+def test_a_penalty_falls_on_the_reply_alone(scripted):
+    sampling = Sampling(temperature=0, presence_penalty=1e3)
+    text = "".join(load(scripted, context=64).generate("x", max_tokens=2, sampling=sampling))
+    assert text == "x"
+
+
+def test_reasoning_is_kept_apart_and_characters_whole(scripted):
+    model = load(scripted, context=256)
+    ask = functools.partial(model.chat, "Hello", chat_template_kwargs={"script": "@think@"})
+    assert list(ask()) == ["Hi ", "é there"]
+    assert next(ask().pieces()) == ("reasoning", "Hm")
+    reply = ask(stop=["é th", "zz"])
+    assert reply.message() == {"role": "assistant", "content": "Hi ", "reasoning_content": "Hm"}
+    assert reply.finish_reason == "stop"
+    assert "".join(ask(max_tokens=4)) == "Hi \ufffd" and list(ask(max_tokens=0)) == []
+
+
+def test_a_tool_call_and_its_result(scripted):
+    model = load(scripted, context=512)
+    tools = [{"type": "function", "function": {"name": "now", "parameters": {"type": "object"}}}]
+    messages = [{"role": "user", "content": "Time? <|endoftext|>"}]
+    reply = model.chat(messages, tools=tools, chat_template_kwargs={"script": "@call@"})
+    assert "Time? <|endoftext|>" in model.detokenize(reply.prompt_tokens), "it must stay text"
+    (call,) = (message := reply.message())["tool_calls"]
+    assert call["function"] == {"name": "now", "arguments": '{"zone": "UTC"}'}
+    assert reply.finish_reason == "tool_calls"
+    messages += [message, {"role": "tool", "tool_call_id": call["id"], "content": "12:00"}]
+    answer = model.chat(messages, tools=tools, chat_template_kwargs={"script": "@done@"})
+    assert "".join(answer) == "It is noon" and '"UTC"' in model.detokenize(answer.prompt_tokens)
+    assert "".join(load(scripted, context=64, chat_template="@done@").chat("a")) == "It is noon"
+
+
+def test_the_end_of_the_context(scripted):
+    model = load(scripted, context=64)
+    reply = model.generate("x" * 60)
+    assert ("".join(reply), reply.finish_reason) == ("x" * 5, "length")
+    with pytest.raises(ValueError, match="the prompt has 65 tokens, and the context holds 64"):
+        model.generate("x" * 65)
+
+
+def test_a_reply_outlives_its_model_but_not_its_closing(scripted):
+    reply = load(scripted, context=64).generate("x")
+    gc.collect()
+    assert next(reply) == "x"
+    with load(scripted, context=64) as model:
+        reply = model.generate("x")
+    for use in (lambda: next(reply), lambda: model.tokenize("a"), lambda: model.chat("a")):
+        with pytest.raises(ValueError, match="the model is closed"):
+            use()
+    model.close()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_gets_an_error_and_no_hang(scripted):
+    model = Model(scripted, device="cpu", threads=2, context=64)
+
+    def child():
+        with pytest.raises(RuntimeError, match="after a fork"):
+            next(model.generate("x"))
+        model.close()
+        assert next(Model(scripted, device="cpu", threads=2, context=64).generate("y")) == "y"
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0 and next(model.generate("x")) == "x"
+
+
+def test_a_folder_is_converted_into_the_cache(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("HEXPERT_CACHE", str(tmp_path))
+    assert load(f"{tiny[1].parent}:q8_0").info == load(tiny[1]).info
+    assert len(list(tmp_path.rglob("*.gguf"))) == 1
+    with pytest.raises(OSError, match="cannot get"):
+        load(tmp_path)
+
+
+def test_bad_input(scripted, tmp_path):
+    model, page = load(scripted, context=64), tmp_path / "page.gguf"
+    page.write_text("<!DOCTYPE html><html></html>")
+    for action, kind, message in [
+        (lambda: load(tmp_path / "none.gguf"), FileNotFoundError, "none.gguf"),
+        (lambda: load(page), ValueError, "HTML"),
+        (lambda: load(scripted, device="gpu"), ValueError, "device is 'gpu'"),
+        (lambda: load(scripted, threads=2**32 + 1), ValueError, "threads is 4294967297"),
+        (lambda: load(scripted, cache_type="q4_k"), ValueError, "cache_type is 'q4_k'"),
+        (
+            lambda: load(scripted, context=64, chat_template="{% if %}").chat("a"),
+            ValueError,
+            "line 1",
+        ),
+        (lambda: model.generate([2**32]), ValueError, "an id in prompt is 4294967296"),
+        (lambda: model.generate(["a"]), TypeError, "an id in prompt is str"),
+        (lambda: model.generate(""), ValueError, "the prompt is empty"),
+        (lambda: model.generate("a", stop="a\0b"), ValueError, "stop holds a NUL"),
+        (lambda: model.generate("a", max_tokens=-1), ValueError, "max_tokens is -1"),
+        (lambda: next(model.generate("a", sampling=Sampling(top_p=2))), ValueError, "top_p"),
+        (lambda: model.chat([{"content": "a"}]), ValueError, "role"),
+    ]:
+        with pytest.raises(kind, match=message):
+            action()
+    assert next(model.generate("x")) == "x"
