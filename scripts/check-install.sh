@@ -37,7 +37,7 @@ pip_build() {
 
 check_python() {
     check_program venv/bin/hexpert
-    expect_answer venv/bin/python - "$(find "$HEXPERT_CACHE" -name '*.gguf')" "$question" <<'END'
+    expect_answer venv/bin/python - $model "$question" <<'END'
 import sys, hexpert
 greedy = hexpert.Sampling(temperature=0)
 print("".join(hexpert.Model(sys.argv[1]).chat(sys.argv[2], max_tokens=32, sampling=greedy)))
@@ -64,7 +64,7 @@ deb)
         check_program /usr/bin/hexpert
         read -ra flags < <(pkg-config --cflags --libs hexpert-engine)
         cc /usr/share/doc/hexpert/examples/chat.c "${flags[@]}"
-        expect_answer ./a.out "$(find "$HEXPERT_CACHE" -name '*.gguf')"
+        expect_answer ./a.out "$(/usr/bin/hexpert download $model)"
     else
         echo "Not root, or hexpert is installed already, so the .deb is only unpacked"
         apt-get install -qq --simulate "$deb"

@@ -35,6 +35,6 @@ check clang-format on_files '\.(c|h|cu|cuh)$' clang-format --dry-run --Werror
 check clang-tidy tidy
 check ruff "$python" -m ruff check --quiet .
 check 'ruff format' "$python" -m ruff format --quiet --diff .
-check mypy on_files '^\./(bench|python|scripts|tests/fuzz|tools)/.*\.py$' "$python" -m mypy
+check mypy on_files '^\./(bench|examples|python|scripts|tests/fuzz|tools)/.*\.py$' "$python" -m mypy
 check shellcheck shellcheck scripts/*.sh .ci/run
 exit $status
