@@ -209,9 +209,13 @@ static void streaming_starts_where_the_bus_is_quicker(void **state) {
     (void)state;
     const hx_model_info model = {.experts = 128, .experts_used = 8};
     /* With all in use, 128 * (40 + 2 * (tokens / 16 - 1)) us pass 128 * 100 + 150 at 506 tokens. */
-    hx_expert_costs costs = {.first_token = 40e-6, .next_token = 2e-6, .copy = 100e-6};
+    hx_expert_costs costs = {100e-6, {40e-6, 42e-6, 46e-6, 54e-6, 70e-6, 102e-6}, 6};
     assert_int_equal(hx_break_even(&model, &costs, 128, 64, 4096), 506);
     assert_int_equal(hx_break_even(&model, &costs, 128, 64, 505), 0);
+
+    /* Beyond the last crowd, 70 us for 16 tokens reach 101.17 just below 370 tokens. */
+    costs.count = 5;
+    assert_int_equal(hx_break_even(&model, &costs, 128, 64, 4096), 370);
 
     /* A quick bus still loses in decode, since its first wave is a guess. */
     costs.copy = 20e-6;

@@ -5,14 +5,20 @@
 #include "base/spin.h"
 #include "engine/split/state.h"
 
-enum {
-    SAMPLE_BYTES = 256 << 20, /* more than a CPU's caches hold */
-    CROWD = 16,               /* tokens for each expert, in the second sample */
-    ROUNDS = 3,
-};
+enum { SAMPLE_BYTES = 128 << 20, ROUNDS = 3 };
 
 /* A streamed layer has a wait, and launches that no graph makes. */
 static const double LAYER_SECONDS = 150e-6;
+
+/* Runs straight between the measured crowds, and beyond the last in proportion. */
+static double cpu_cost(const hx_expert_costs *costs, double crowd) {
+    int below = 0;
+    for (; below + 1 < costs->count && crowd >= 2; below++) {
+        crowd /= 2;
+    }
+    const double next = below + 1 < costs->count ? costs->cpu[below + 1] : 2 * costs->cpu[below];
+    return costs->cpu[below] + (crowd - 1) * (next - costs->cpu[below]);
+}
 
 int64_t hx_break_even(const hx_model_info *model, const hx_expert_costs *costs, double absent,
                       int64_t capacity, int64_t batch) {
@@ -20,72 +26,85 @@ int64_t hx_break_even(const hx_model_info *model, const hx_expert_costs *costs, 
     for (int64_t tokens = 2; tokens <= batch; tokens++) {
         const double used = hx_expert_share(model, tokens);
         const double picks = (double)(tokens * model->experts_used) / (double)model->experts;
-        const double cpu =
-            absent * (used * costs->first_token + (picks - used) * costs->next_token);
-        if (cpu > (guessed + (absent - guessed) * used) * costs->copy + LAYER_SECONDS) {
+        const double streamed = guessed + (absent - guessed) * used;
+        if (absent * used * cpu_cost(costs, picks / used) >
+            streamed * costs->copy + LAYER_SECONDS) {
             return tokens;
         }
     }
     return 0;
 }
 
-static void keep_shorter(double *seconds, int64_t start) {
-    *seconds = fmin(*seconds, (double)(hx_nanoseconds() - start) * 1e-9);
+/* ---- Measuring ------------------------------------------------------------------------------ */
+
+/* The first experts of a layer. */
+typedef struct sample {
+    hx_split *split;
+    int64_t layer;
+    int64_t experts;
+    bool moves_on; /* to another layer each time, since a CPU's caches may hold a whole sample */
+} sample;
+
+static void move_on(sample *s) {
+    const hx_expert_cache *cache = &s->split->cache;
+    const int32_t shelf = cache->shelves[s->layer];
+    do {
+        s->layer = (s->layer + s->moves_on) % cache->layers;
+    } while (cache->shelves[s->layer] != shelf);
 }
 
-/* The tokens' picks go round the first `experts`. */
-static hx_status time_cpu(hx_split *split, int64_t layer, int64_t experts, int64_t tokens,
-                          double *seconds) {
-    const hx_mailbox mailbox = hx_mailbox_of(split, layer);
-    for (int64_t slot = 0; slot < tokens * split->model->info.experts_used; slot++) {
-        mailbox.expert_ids[slot] = (int32_t)(slot % experts);
+static hx_status compute(const sample *s, int64_t crowd) {
+    const hx_mailbox mailbox = hx_mailbox_of(s->split, s->layer);
+    for (int64_t slot = 0; slot < s->experts * crowd; slot++) {
+        mailbox.expert_ids[slot] = (int32_t)(slot % s->experts);
     }
-    const int64_t start = hx_nanoseconds();
-    HX_TRY(hx_ram_compute(&split->ram, layer, tokens, &mailbox));
-    keep_shorter(seconds, start);
-    return HX_OK;
+    const int64_t tokens = s->experts * crowd / s->split->model->info.experts_used;
+    return hx_ram_compute(&s->split->ram, s->layer, tokens, &mailbox);
 }
 
-static hx_status time_bus(hx_split *split, const hx_expert_parts *parts, int64_t experts,
-                          double *seconds) {
+static hx_status copy(const sample *s) {
+    hx_split *split = s->split;
+    const hx_expert_parts parts = hx_parts_of(split->model, s->layer);
     hx_arena buffer = {split->waves.buffers[0], (size_t)split->sizes.wave_bytes, 0};
-    hx_lay_out_places(parts, experts, &buffer, split->waves.addresses);
-    const int64_t start = hx_nanoseconds();
-    HX_TRY(hx_copy_experts(split->side, parts, split->waves.addresses, split->ram.addresses,
-                           (hx_expert_run){.count = experts}));
-    HX_TRY(hx_queue_wait(split->side));
-    keep_shorter(seconds, start);
+    hx_lay_out_places(&parts, s->experts, &buffer, split->waves.addresses);
+    HX_TRY(hx_copy_experts(split->side, &parts, split->waves.addresses, split->ram.addresses,
+                           (hx_expert_run){.count = s->experts}));
+    return hx_queue_wait(split->side);
+}
+
+/* The median for one expert, with `crowd` tokens each on the CPU, or if that is 0 on the bus. */
+static hx_status time_sample(sample *s, int64_t crowd, double *seconds) {
+    double times[ROUNDS];
+    for (int round = 0; round < ROUNDS; round++) {
+        move_on(s);
+        const int64_t start = hx_nanoseconds();
+        HX_TRY(crowd > 0 ? compute(s, crowd) : copy(s));
+        times[round] = (double)(hx_nanoseconds() - start) * 1e-9 / (double)s->experts;
+    }
+    *seconds = fmax(fmin(times[0], times[1]), fmin(fmax(times[0], times[1]), times[2]));
     return HX_OK;
 }
 
-hx_status hx_measure_break_even(hx_split *split) {
+/* Experts that are paged in would time the disk, so there the sample stays where it is. */
+hx_status hx_measure_break_even(hx_split *split, bool paged) {
     const hx_model_info *info = &split->model->info;
-    int64_t layer = 0;
-    while (split->cache.shelves[layer] == HX_NO_SHELF) {
-        layer++;
+    sample s = {split, .moves_on = !paged};
+    while (split->cache.shelves[s.layer] == HX_NO_SHELF) {
+        s.layer++;
     }
-    const hx_expert_parts parts = hx_parts_of(split->model, layer);
+    const hx_expert_parts parts = hx_parts_of(split->model, s.layer);
     const int64_t capacity = hx_wave_capacity(split, &parts);
-    const int64_t sample = hx_min(hx_ceil_div(SAMPLE_BYTES, parts.total_bytes), info->experts);
-    const int64_t few = hx_max(hx_min(sample / info->experts_used, split->sizes.batch / 2), 1);
-    const int64_t many = hx_min(few * CROWD, split->sizes.batch);
-    const int64_t experts = few * info->experts_used;
-    const int64_t copied = hx_min(experts, capacity);
+    const int64_t wanted = hx_min(hx_ceil_div(SAMPLE_BYTES, parts.total_bytes), info->experts);
+    hx_expert_costs costs = {0};
+    s.experts = hx_min(wanted, capacity);
+    HX_TRY(time_sample(&s, 0, &costs.copy));
 
-    double alone = INFINITY;
-    double crowded = INFINITY;
-    double copying = INFINITY;
-    for (int round = 0; round < ROUNDS; round++) {
-        HX_TRY(time_cpu(split, layer, experts, many, &crowded));
-        HX_TRY(time_cpu(split, layer, experts, few, &alone));
-        HX_TRY(time_bus(split, &parts, copied, &copying));
-    }
-    const hx_expert_costs costs = {
-        .first_token = alone / (double)experts,
-        .next_token =
-            fmax(crowded - alone, 0) / (double)hx_max((many - few) * info->experts_used, 1),
-        .copy = copying / (double)copied,
-    };
+    const int64_t tokens = hx_max(hx_min(wanted / info->experts_used, split->sizes.batch), 1);
+    s.experts = tokens * info->experts_used;
+    do {
+        HX_TRY(time_sample(&s, (int64_t)1 << costs.count, &costs.cpu[costs.count]));
+    } while (costs.cpu[costs.count++] < 2 * costs.copy && costs.count < HX_MOST_CROWDS &&
+             tokens << costs.count <= split->sizes.batch);
     const double absent = (1 - split->sizes.share) * (double)info->experts;
     split->stream_from = hx_break_even(info, &costs, absent, capacity, split->sizes.batch);
     return HX_OK;

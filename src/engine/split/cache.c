@@ -9,7 +9,7 @@ enum {
     MISSES_PER_MOVE = 16,
 };
 
-static const float HALF_LIFE = 32; /* in tokens */
+static const float HALF_LIFE = 64; /* in tokens */
 static const float LEAD = 2;       /* in picks; without it, equals would keep changing places */
 static const float NEGLIGIBLE = 1e-6F;
 

@@ -136,7 +136,7 @@ hx_status hx_split_load(hx_split *split, const void **addresses, hx_engine_info 
     HX_TRY(upload_first_experts(split));
     split->stream_from = plan->stream_from;
     if (split->stream_from == 0 && split->sizes.wave_bytes > 0) {
-        HX_TRY(hx_measure_break_even(split));
+        HX_TRY(hx_measure_break_even(split, plan->paged));
     }
     plan->stream_from = split->stream_from;
     return HX_OK;

@@ -84,11 +84,13 @@ hx_status hx_stream(hx_split *split, int64_t layer, hx_moe_args args);
 
 /* ---- break_even.c --------------------------------------------------------------------------- */
 
+enum { HX_MOST_CROWDS = 8 };
+
 /* Seconds for one expert. */
 typedef struct hx_expert_costs {
-    double first_token; /* on the CPU, which then mostly reads it */
-    double next_token;
     double copy;
+    double cpu[HX_MOST_CROWDS]; /* for 1, 2, 4, ... tokens, which may take different kernels */
+    int count;
 } hx_expert_costs;
 
 /* The fewest tokens for which streaming is quicker than the CPU, or 0 if up to `batch` it never is.
@@ -97,6 +99,6 @@ int64_t hx_break_even(const hx_model_info *model, const hx_expert_costs *costs, 
                       int64_t capacity, int64_t batch);
 
 /* Times the CPU and the bus, and sets `stream_from`. */
-hx_status hx_measure_break_even(hx_split *split);
+hx_status hx_measure_break_even(hx_split *split, bool paged);
 
 #endif

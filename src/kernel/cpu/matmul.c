@@ -13,6 +13,8 @@ enum {
     BAND_OVERHEAD = 16, /* passing over its inputs costs a band about as much as so many rows */
     TASKS_PER_THREAD = 12,
     TASKS_PER_THREAD_FOR_ONE = 4,
+    MOST_SLOTS_SUMMED_LATER = 32, /* of a token */
+    SUMMED_COLUMNS = 256,
 };
 
 typedef struct crowd {
@@ -50,6 +52,7 @@ typedef struct matmul {
     hx_per_thread input_row;
     hx_per_thread results; /* of two tiles */
     hx_per_thread totals;  /* laid out as a tile's results, for all tokens; with slot weights */
+    float *kept;           /* [sorted slots, width], if the slots are summed afterwards */
 } matmul;
 
 /* A unit, or for a crowd of one a few that lie end to end. */
@@ -161,10 +164,21 @@ static void form_crowds(matmul *job) {
     }
 }
 
-/* With slot weights, a unit is a band of every crowd, which one thread sums in order of experts: a
- * token's sum then depends neither on the threads nor on the other tokens. */
+/* Where most experts have one token, a band of each is too short a read to stream well. Then the
+ * slots' results are kept, and summed in a second pass. */
+static bool sums_later(const hx_matmul_args *args) {
+    return args->slot_weights && args->top_k <= MOST_SLOTS_SUMMED_LATER &&
+           args->tokens * args->top_k <= args->experts;
+}
+
+/* Otherwise, a unit is a band of every crowd, which one thread sums. Both sum in order of experts:
+ * a token's sum then depends neither on the threads nor on the other tokens. */
+static bool sums_at_once(const matmul *job) {
+    return job->args->slot_weights && !sums_later(job->args);
+}
+
 static int64_t unit_count(const matmul *job) {
-    return job->args->slot_weights ? job->band_count : job->band_count * job->crowd_count;
+    return sums_at_once(job) ? job->band_count : job->band_count * job->crowd_count;
 }
 
 /* Gives the time that the busiest thread takes, in rows. */
@@ -208,7 +222,7 @@ static step step_at(const matmul *job, int64_t unit, int64_t end) {
         found.row -= hx_round_up(found.part->weights->rows, job->band_rows);
         found.column += found.part->weights->rows;
     }
-    const bool tall = job->args->slot_weights ? is_one_token(job) : found.crowd->count == 1;
+    const bool tall = sums_at_once(job) ? is_one_token(job) : found.crowd->count == 1;
     const int64_t most = hx_min((tall ? end - unit : 1) * job->band_rows, HX_TALL_TILE_ROWS);
     found.rows = hx_min(found.part->weights->rows - found.row, most);
     found.column += found.row;
@@ -333,6 +347,44 @@ static void write_weighted_sums(const matmul *job, step now, const step *next, i
     }
 }
 
+static void keep_each_slot(const matmul *job, step now, const step *next, int32_t thread) {
+    float *results = hx_piece_of(job->results, thread);
+    compute(job, &now, next, results);
+    for (int32_t i = 0; i < now.crowd->count; i++) {
+        memcpy(job->kept + (now.crowd->first + i) * hx_matmul_width(job->args) + now.column,
+               results + i * HX_TILE_ROWS, (size_t)now.rows * sizeof *results);
+    }
+}
+
+/* The token's slot that follows `place` among the sorted ones, or -1. */
+static int32_t slot_after(const matmul *job, int64_t token, int32_t place) {
+    const int32_t top_k = (int32_t)job->args->top_k;
+    int32_t found = -1;
+    for (int32_t slot = (int32_t)token * top_k; slot < (token + 1) * top_k; slot++) {
+        const bool is_sooner = found < 0 || job->places[slot] < job->places[found];
+        found = job->places[slot] > place && is_sooner ? slot : found;
+    }
+    return found;
+}
+
+static void sum_kept(void *context, int64_t task, int32_t thread) {
+    (void)thread;
+    const matmul *job = context;
+    const hx_matmul_args *args = job->args;
+    const int64_t width = hx_matmul_width(args);
+    const int64_t token = task % args->tokens;
+    const int64_t column = task / args->tokens * SUMMED_COLUMNS;
+    const step piece = {.column = column, .rows = hx_min(width - column, SUMMED_COLUMNS)};
+    float total[SUMMED_COLUMNS] = {0};
+    for (int32_t slot = slot_after(job, token, -1);
+         slot >= 0 && expert_of(args, slot) < args->experts;
+         slot = slot_after(job, token, job->places[slot])) {
+        job->table->mix(total, 1, job->kept + job->places[slot] * width + column,
+                        args->slot_weights[slot], piece.rows);
+    }
+    write_band(job, &piece, token, total);
+}
+
 static void run_task(void *context, int64_t task, int32_t thread) {
     const matmul *job = context;
     const int64_t end = first_unit_of(job, task + 1);
@@ -340,7 +392,11 @@ static void run_task(void *context, int64_t task, int32_t thread) {
         const step now = step_at(job, unit, end);
         unit += hx_ceil_div(now.rows, job->band_rows);
         const step next = unit < end ? step_at(job, unit, end) : now;
-        (job->args->slot_weights ? write_weighted_sums : write_each_slot)(job, now, &next, thread);
+        if (sums_at_once(job)) {
+            write_weighted_sums(job, now, &next, thread);
+        } else {
+            (job->args->slot_weights ? keep_each_slot : write_each_slot)(job, now, &next, thread);
+        }
     }
 }
 
@@ -350,10 +406,11 @@ hx_status hx_cpu_matmul(hx_queue *queue, const hx_matmul_args *args) {
     const int64_t slots = args->tokens * args->top_k;
     const int64_t most_crowds =
         hx_max(hx_min(args->experts + 1, slots) + slots / FEWEST_IN_FULL_CROWD, args->top_k);
-    const int64_t totals =
-        args->slot_weights ? hx_max(args->tokens * HX_TILE_ROWS, HX_TALL_TILE_ROWS) : 0;
 
     matmul job = {.table = &cpu->table, .args = args, .part_count = hx_matmul_parts(args)};
+    const int64_t totals =
+        sums_at_once(&job) ? hx_max(args->tokens * HX_TILE_ROWS, HX_TALL_TILE_ROWS) : 0;
+    const int64_t width = hx_matmul_width(args);
     hx_arena arena = queue->workspace;
     for (int index = 0; index < job.part_count; index++) {
         lay_out_part(&job, index, &arena);
@@ -365,6 +422,7 @@ hx_status hx_cpu_matmul(hx_queue *queue, const hx_matmul_args *args) {
     job.input_row = hx_take_per_thread(&arena, threads, (size_t)args->columns * sizeof(float));
     job.results = hx_take_per_thread(&arena, threads, sizeof(float) * 2 * HX_TILE_RESULTS);
     job.totals = hx_take_per_thread(&arena, threads, sizeof(float) * (size_t)totals);
+    job.kept = HX_ARENA_ARRAY(&arena, float, sums_later(args) ? slots *width : 0);
     HX_TRY(hx_queue_claim(queue, &arena));
 
     sort_slots(&job);
@@ -372,5 +430,8 @@ hx_status hx_cpu_matmul(hx_queue *queue, const hx_matmul_args *args) {
     plan_tasks(&job, threads);
     hx_cpu_for_rows(queue, input_rows_of(args), args->columns, prepare_input, &job);
     hx_pool_for(cpu->pool, job.task_count, run_task, &job);
+    if (sums_later(args)) {
+        hx_pool_for(cpu->pool, args->tokens * hx_ceil_div(width, SUMMED_COLUMNS), sum_kept, &job);
+    }
     return HX_OK;
 }
