@@ -50,16 +50,13 @@ def replayed(calls: list[Call]) -> float:
     return 1e6 * statistics.median(times)
 
 
-def issued(call: Call, count: int = 100) -> float:
+def issued(call: Call, count: int = 50) -> float:
     """Microseconds of the host for a call. The count is too low to fill the driver's queue."""
-    times = []
-    for _ in range(25):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        times.append((time.perf_counter() - start) / count)
-    return 1e6 * statistics.median(times)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return 1e6 * (time.perf_counter() - start) / count
 
 
 def library_part(call: Call) -> Call:
@@ -67,9 +64,9 @@ def library_part(call: Call) -> Call:
     plans: list[Plan] = []
     run: Any = Plan.run
 
-    def note(plan: Plan, values: list[int]) -> None:
+    def note(plan: Plan, operands: object) -> None:
         plans.append(plan)
-        run(plan, values)
+        run(plan, operands)
 
     Plan.run = note  # type: ignore[method-assign, assignment]
     call()
@@ -120,6 +117,7 @@ def sample_calls(layers: list[torch.Tensor]) -> dict[str, Call]:
     experts = ops.Experts(gate, up, ops.Weights(layers[2].view(EXPERTS, COLUMNS, -1), Type.Q4_K))
     dense, query, cache = layers[0][0], q[None], half(1, 1024, 4, 128)
     probs, top_p, position = torch.rand(1, 151936).softmax(dim=1), torch.ones(1), ids[0, :1]
+    router, routing = torch.randn(EXPERTS, COLUMNS), ops.Routing(TOP_K)
     return {
         "ggml_moe_a8, 512 tokens": moe_call(x, layers[0], ids),
         "ggml_moe_a8_vec": lambda: vllm.ggml_moe_a8_vec(token, layers[0], slots, 8, 12, ROWS, 1),
@@ -128,6 +126,7 @@ def sample_calls(layers: list[torch.Tensor]) -> dict[str, Call]:
         "apply_rope_pos_ids_inplace": lambda: flashinfer.apply_rope_pos_ids_inplace(q, k, position),
         "ops.matmul": lambda: ops.matmul(token, gate, slots),
         "ops.moe": lambda: ops.moe(token, experts, slots, shares),
+        "ops.moe with its router": lambda: ops.moe(token, experts, router=router, routing=routing),
         "ops.attention": lambda: ops.attention(query, cache, cache),
         "ops.rope": lambda: ops.rope(q, k, position),
         "ops.sample_top_p": lambda: ops.sample_top_p(probs, top_p, seed=1),
@@ -136,8 +135,12 @@ def sample_calls(layers: list[torch.Tensor]) -> dict[str, Call]:
 
 def time_calls(calls: dict[str, Call]) -> None:
     print(f"\n{'Host, us':28}  from Python   in C   added")
-    for name, call in calls.items():
-        whole, bare = issued(call), issued(library_part(call))
+    rounds: dict[str, list[tuple[float, float]]] = {name: [] for name in calls}
+    for _ in range(100):  # in turns, so that a busy moment of the host falls on all alike
+        for name, call in calls.items():
+            rounds[name].append((issued(call), issued(library_part(call))))
+    for name, times in rounds.items():
+        whole, bare = map(statistics.median, zip(*times, strict=True))
         print(f"{name:28} {whole:12.1f} {bare:6.1f} {whole - bare:7.1f}")
 
 

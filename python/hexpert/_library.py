@@ -119,6 +119,7 @@ def check(status: int) -> None:
     """Raises the calling thread's latest failure, unless the status is HX_OK."""
     if status != 0:
         message = kernels().hx_last_error().decode(errors="replace")
+        message = message.replace("rebuild with `make CUDA=1`", "reinstall with HEXPERT_CUDA=ON")
         raise _EXCEPTIONS.get(status, RuntimeError)(message)
 
 

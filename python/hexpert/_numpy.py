@@ -1,6 +1,5 @@
 """What the operators need of NumPy. _torch.py has the same functions for PyTorch."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,11 +21,11 @@ class HostQueue(Queue):
         self._memory = np.empty(0, np.uint8)
         self._start = 0
 
-    def prepare(self, size: int) -> tuple[int, object]:
+    def prepare(self, size: int) -> int:
         if self._memory.size < size + ALIGNMENT:
             memory = np.empty(size + ALIGNMENT, np.uint8)
             self._memory, self._start = memory, -(-memory.ctypes.data // ALIGNMENT) * ALIGNMENT
-        return self._start, None
+        return self._start
 
 
 HOST = HostQueue()
@@ -36,8 +35,8 @@ def signatures(arrays: tuple[Any, ...]) -> list[object]:
     return [None if a is None else (a.shape, a.strides, a.dtype, a.flags.num) for a in arrays]
 
 
-def addresses(arrays: Any) -> list[int]:
-    return [0 if a is None else a.ctypes.data for a in arrays]
+def address_of(array: Any) -> int:
+    return int(array.ctypes.data)
 
 
 def describe(name: str, address: Late, array: Any) -> View:
@@ -54,8 +53,9 @@ def queue_for(arrays: dict[str, Any], written: tuple[str, ...]) -> Queue:
     return HOST
 
 
-def allocator(result: Result, like: Any) -> Callable[[], Any]:
-    return functools.partial(np.empty, result.shape, np.dtype(result.dtype))
+def allocator(result: Result, like: Any) -> Callable[[Any], Any]:
+    dtype = np.dtype(result.dtype)
+    return lambda _: np.empty(result.shape, dtype)
 
 
 def full(like: Any, length: int, value: float, dtype: str) -> Any:

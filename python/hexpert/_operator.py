@@ -3,7 +3,6 @@
 The function's annotations give the operator's parameters, and its schema in PyTorch. A named tuple
 stands for its fields, so callers pass one unpacked."""
 
-import functools
 import numbers
 import typing
 from collections.abc import Callable, Iterator, Sequence
@@ -78,41 +77,44 @@ class Operator:
         def where(test: Callable[[Parameter], bool]) -> list[int]:
             return [index for index, parameter in enumerate(self._flat) if test(parameter)]
 
-        arrays, late = where(lambda p: p.kind is Array), where(lambda p: p.kind is Late)
-        self._sources = {index: Late(source) for source, index in enumerate(arrays + late)}
-        self._arrays, self._late = _getter(arrays), late
+        self._arrays = _getter(where(lambda p: p.kind is Array))
         self._settings = _getter(where(lambda p: p.kind not in (Array, Late)))
+        self._late = where(lambda p: p.kind is Late)
         self._written = where(lambda p: p.name in writes)
         if _torch:
-            name, run = planner.__name__.lstrip("_"), functools.partial(self._run, _torch)
+            name, run = planner.__name__.lstrip("_"), lambda *args: self._run(_torch, args)
             self.registered = _torch.register(name, self._schema(), run, self._trace)
 
     def __call__(self, *args: Any) -> Any:
-        backend = backend_of(args[0], self._flat[0].name)
-        if backend is _torch and _torch.is_traced(args[0]):
-            return self.registered(*args)
-        return self._run(backend, *args)
+        first = args[0]
+        if _torch and isinstance(first, _torch.ARRAY):
+            return self.registered(*args) if _torch.is_traced(first) else self._run(_torch, args)
+        return self._run(backend_of(first, self._flat[0].name), args)
 
-    def _run(self, backend: Any, *args: Any) -> Any:
-        arrays = self._arrays(args)
+    def _run(self, backend: Any, args: tuple[Any, ...]) -> Any:
         try:
-            key: object = (self._settings(args), *backend.signatures(arrays))
+            key: object = (self._settings(args), *backend.signatures(self._arrays(args)))
             plan = self._plans.get(key)
         except (AttributeError, TypeError):  # planning names the argument, if one is at fault
             key = plan = None
+        first = args[0]
         if plan is None:
+            if getattr(first, "is_meta", False):
+                return self._trace(*args)
             plan = self._plan(backend, args, key)
-        if plan.host_checks:
-            plan.check_values(arrays)
-
-        results = [allocate() for allocate in plan.allocators]
-        values = backend.addresses(arrays)
         for index in self._late:
-            values.append(self._setting(self._flat[index], args[index]) % 2**64)
-        plan.run(values + backend.addresses(results))
+            if type(word := args[index]) is not int or not -(2**63) <= word < 2**63:
+                args = (*args[:index], self._setting(self._flat[index], word), *args[index + 1 :])
+
+        if self._returns == "Tensor":
+            result = plan.allocators[0](first)
+            plan.run((*args, result))
+            return result
+        results = [allocate(first) for allocate in plan.allocators]
+        plan.run((*args, *results))
         if self._written:
             backend.mark_written([args[i] for i in self._written if args[i] is not None])
-        return results[0] if self._returns == "Tensor" else results or None
+        return results or None
 
     def _plan(self, backend: Any, args: tuple[Any, ...], key: object) -> Plan:
         arrays, checked = {}, []
@@ -125,11 +127,14 @@ class Operator:
                 arrays[parameter.name] = given
             else:
                 found, first = type(given).__name__, self._flat[0].name
-                raise TypeError(f"{parameter.name} is {found}, but {first} is {backend.KIND}")
+                raise TypeError(
+                    f"{parameter.name} is {found}; it must be {backend.KIND}, as {first} is"
+                )
             checked.append(given)
         queue = backend.queue_for(arrays, self._writes)
         described = self._describe(backend, checked)
-        plan = Plan(queue, [v for v in described if isinstance(v, View)], len(self._sources))
+        views = [view for view in described if isinstance(view, View)]
+        plan = Plan(queue, backend.address_of, views, len(args))
         self._planner(plan, *self._regroup(described))
         plan.allocators = [backend.allocator(result, args[0]) for result in plan.results]
         if key is not None:
@@ -152,12 +157,11 @@ class Operator:
 
     def _describe(self, backend: Any, args: Sequence[Any]) -> list[Any]:
         described = list(args)
-        for index, source in self._sources.items():
-            parameter = self._flat[index]
-            if parameter.kind is Late:
-                described[index] = source
-            elif args[index] is not None:
-                described[index] = backend.describe(parameter.name, source, args[index])
+        for index, (name, kind, _, _) in enumerate(self._flat):
+            if kind is Late:
+                described[index] = Late("integer", index)
+            elif kind is Array and args[index] is not None:
+                described[index] = backend.describe(name, Late("array", index), args[index])
         return described
 
     def _regroup(self, flat: list[Any]) -> Iterator[Any]:
@@ -173,7 +177,7 @@ class Operator:
         try:
             self._planner(ShapesOnly(), *self._regroup(self._describe(_torch, args)))
         except Traced as traced:
-            results = [_torch.allocator(result, args[0])() for result in traced.args]
+            results = [_torch.allocator(result, args[0])(args[0]) for result in traced.args]
         return results[0] if self._returns == "Tensor" else results or None
 
     def _schema(self) -> str:

@@ -13,7 +13,7 @@ from ._queue import ALIGNMENT, CUDA, Queue
 from ._view import Fields, Late, View
 
 ITEM_SIZES = {"float32": 4, "int32": 4, "float16": 2, "bfloat16": 2}
-SCRATCH = -1  # the last of a call's values
+Patch = tuple[memoryview, int, int]
 
 
 class Result(NamedTuple):
@@ -22,23 +22,27 @@ class Result(NamedTuple):
 
 
 class Plan:
-    """A call's values are its arrays' addresses, its late integers, its results' addresses and the
-    address of its scratch memory, in that order."""
+    """It runs on a call's operands: the arguments, followed by the results."""
 
-    def __init__(self, queue: Queue, views: list[View], first_result: int) -> None:
+    def __init__(
+        self, queue: Queue, address_of: Callable[[Any], int], views: list[View], arguments: int
+    ) -> None:
         self.queue = queue
         self.on_gpu = queue.device == CUDA
-        self.allocators: list[Callable[[], Any]] = []
         self.results: list[Result] = []
-        self.host_checks: list[tuple[Callable[..., None], list[View | None]]] = []
-        self._views = views
-        self._first_result = first_result
+        self.allocators: list[Callable[[Any], Any]] = []
         self.calls: list[tuple[Any, ctypes.c_void_p]] = []
-        self._patches: list[tuple[memoryview, int, int, int]] = []
+        self._address_of = address_of
+        self._views = views
+        self._first_result = arguments
+        self._host_checks: list[tuple[Callable[..., None], tuple[View | None, ...]]] = []
+        # A patch is a struct as words, the index of one, and a Late's place.
+        self._array_patches: list[Patch] = []
+        self._integer_patches: list[Patch] = []
+        self._scratch_patches: list[Patch] = []
         self._kept: list[object] = []
         self._scratch_size = 0
         self._workspace_size = 0
-        self._set_workspace = kernels().hx_queue_set_workspace
 
     # ---- Making ----
 
@@ -50,12 +54,12 @@ class Plan:
         for index, (shape, dtype) in enumerate(results):
             size = ITEM_SIZES[dtype]
             strides = tuple(size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-            address = Late(self._first_result + index)
+            address = Late("array", self._first_result + index)
             views.append(View("the result", address, shape, strides, dtype, size))
         return views
 
     def scratch(self, size: int) -> Late:
-        address = Late(SCRATCH, self._scratch_size)
+        address = Late("scratch", self._scratch_size)
         self._scratch_size += -(-size // ALIGNMENT) * ALIGNMENT
         return address
 
@@ -75,7 +79,7 @@ class Plan:
         for name, value in fields.items():
             offset = start + getattr(type(struct), name).offset
             if isinstance(value, Late):
-                self._patches.append((words, offset // 8, *value))
+                getattr(self, f"_{value.kind}_patches").append((words, offset // 8, value.place))
             elif isinstance(value, dict):
                 self._fill(getattr(struct, name), value, words, offset)
             elif isinstance(value, list):
@@ -94,38 +98,49 @@ class Plan:
         """Has the function see those arrays' values before each run. On a GPU, that would have to
         wait for them."""
         if not self.on_gpu:
-            self.host_checks.append((function, list(views)))
+            self._host_checks.append((function, views))
 
     # ---- Running ----
 
-    def check_values(self, arrays: tuple[Any, ...]) -> None:
-        for function, views in self.host_checks:
-            function(*[view and np.asarray(arrays[view.address.source]) for view in views])
-
-    def run(self, values: list[int]) -> None:
-        values.append(0)
+    def run(self, operands: tuple[Any, ...]) -> None:
+        for function, views in self._host_checks:
+            function(*[view and np.asarray(operands[view.address.place]) for view in views])
+        address_of = self._address_of
         with self.queue.lock:
-            status = self._attempt(values)
+            for words, index, place in self._array_patches:
+                words[index] = address_of(operands[place])
+            for words, index, place in self._integer_patches:
+                words[index] = operands[place] % 2**64
+            status = self._attempt()
             if status == ERROR_WORKSPACE:
                 self._measure()
-                status = self._attempt(values)
-        if status == ERROR_ARGUMENT:
-            for view in self._views:
-                if values[view.address.source] % view.alignment != 0:
-                    raise view.refuse(f"must start at a multiple of {view.alignment} bytes")
-        check(status)
+                status = self._attempt()
+        if status != 0:
+            self._fail(status, operands)
 
-    def _attempt(self, values: list[int]) -> int:
+    def _attempt(self) -> int:
         queue = self.queue
         handle = queue.handle or queue.open()
-        values[SCRATCH], _owner = queue.prepare(self._scratch_size + self._workspace_size)
-        self._set_workspace(handle, values[SCRATCH] + self._scratch_size, self._workspace_size)
-        for words, index, source, offset in self._patches:
-            words[index] = values[source] + offset
-        for function, args in self.calls:
-            if status := function(handle, args):
-                return int(status)
-        return 0
+        memory = queue.prepare(self._scratch_size + self._workspace_size)
+        try:
+            workspace = (memory + self._scratch_size, self._workspace_size)
+            if workspace != queue.workspace:
+                queue.set_workspace(workspace)
+            for words, index, offset in self._scratch_patches:
+                words[index] = memory + offset
+            for function, args in self.calls:
+                if status := function(handle, args):
+                    return int(status)
+            return 0
+        finally:
+            if memory and self.on_gpu:
+                queue.release(memory)
+
+    def _fail(self, status: int, operands: tuple[Any, ...]) -> None:
+        for view in self._views if status == ERROR_ARGUMENT else ():
+            if self._address_of(operands[view.address.place]) % view.alignment != 0:
+                raise view.refuse(f"must start at a multiple of {view.alignment} bytes")
+        check(status)
 
     def _measure(self) -> None:
         size = ctypes.c_size_t(self._workspace_size)

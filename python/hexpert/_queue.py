@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from ctypes import byref, c_void_p
 
 from . import _structs as c
@@ -19,6 +20,9 @@ def open_queue(device: int, gpu_index: int, threads: int) -> c_void_p:
 class Queue:
     """A device's hx_queue, opened on first use. All but `reset` needs its lock."""
 
+    release: Callable[[int], None]
+    """Takes back a GPU's memory once the call is enqueued."""
+
     def __init__(self, device: int, gpu_index: int = 0) -> None:
         self.device, self.gpu_index, self.threads = device, gpu_index, 0
         self._forget()
@@ -27,18 +31,35 @@ class Queue:
 
     def _forget(self) -> None:
         self.lock = threading.Lock()
-        self.handle: c_void_p | None = None
+        self._take(None)
+
+    def _take(self, handle: c_void_p | None) -> None:
+        self.handle = handle
+        # What the library was last told, since telling it again would cost a microsecond.
+        self.stream: int | None = None
+        self.workspace: tuple[int, int] | None = None
 
     def open(self) -> c_void_p:
-        self.handle = open_queue(self.device, self.gpu_index, self.threads)
-        return self.handle
+        self._take(handle := open_queue(self.device, self.gpu_index, self.threads))
+        return handle
 
     def reset(self, threads: int) -> None:
         with self.lock:
             replacement = open_queue(self.device, self.gpu_index, threads)
-            previous, self.handle, self.threads = self.handle, replacement, threads
+            previous, self.threads = self.handle, threads
+            self._take(replacement)
             kernels().hx_queue_destroy(previous)
 
-    def prepare(self, size: int) -> tuple[int, object]:
-        """Readies the queue for a call. Gives aligned memory, and an owner to hold during it."""
+    def set_stream(self, stream: int) -> None:
+        self.stream = None  # in case of an interrupt
+        kernels().hx_queue_set_stream(self.handle, stream)
+        self.stream = stream
+
+    def set_workspace(self, workspace: tuple[int, int]) -> None:
+        self.workspace = None
+        kernels().hx_queue_set_workspace(self.handle, *workspace)
+        self.workspace = workspace
+
+    def prepare(self, size: int) -> int:
+        """Readies the queue for a call, and gives it aligned memory."""
         raise NotImplementedError

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any, cast
 
 import torch
 
-from ._library import kernels
 from ._numpy import HOST
 from ._plan import Result
 from ._queue import CUDA, Queue
@@ -17,6 +17,7 @@ ARRAY = torch.Tensor
 
 _LIBRARY = cast(Any, torch.library.Library)("hexpert", "DEF")
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_is_compiling = torch.compiler.is_dynamo_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracer = torch._C._get_tracing_state
 
@@ -27,29 +28,35 @@ class GpuQueue(Queue):
 
     def __init__(self, index: int) -> None:
         super().__init__(CUDA, index)
-        self._allocate = functools.partial(
-            torch.empty, dtype=torch.uint8, device=torch.device("cuda", index)
-        )
+        # The functions behind torch.cuda's current_stream and caching_allocator_alloc, which
+        # themselves take longer than a whole call.
+        self._current_device = torch._C._cuda_getDevice
         self._current_stream = torch._C._cuda_getCurrentRawStream
-        self._set_stream = kernels().hx_queue_set_stream
+        self._allocate = torch._C._cuda_cudaCachingAllocator_raw_alloc
+        self.release = torch._C._cuda_cudaCachingAllocator_raw_delete
 
-    def prepare(self, size: int) -> tuple[int, object]:
-        self._set_stream(self.handle, self._current_stream(self.gpu_index))
+    def prepare(self, size: int) -> int:
+        stream = self._current_stream(self.gpu_index)
+        if stream != self.stream:
+            self.set_stream(stream)
         if size == 0:
-            return 0, None
-        memory = self._allocate(size)
-        return memory.data_ptr(), memory
+            return 0
+        if self._current_device() == self.gpu_index:
+            return self._allocate(size, stream)
+        return int(torch.cuda.caching_allocator_alloc(size, self.gpu_index, stream))
 
 
 _gpu_queue = functools.cache(GpuQueue)
 
 
 def signatures(arrays: tuple[Any, ...]) -> list[object]:
-    return [None if a is None else (a.shape, a.stride(), a.dtype, a.device) for a in arrays]
+    return [
+        None if a is None else (a.shape, a.is_contiguous() or a.stride(), a.dtype, a.device)
+        for a in arrays
+    ]
 
 
-def addresses(arrays: Any) -> list[int]:
-    return [0 if a is None else a.data_ptr() for a in arrays]
+address_of = torch.Tensor.data_ptr
 
 
 def describe(name: str, address: Late, array: Any) -> View:
@@ -69,9 +76,12 @@ def queue_for(arrays: dict[str, Any], written: tuple[str, ...]) -> Queue:
     return HOST if device.type == "cpu" else _gpu_queue(device.index)
 
 
-def allocator(result: Result, like: Any) -> Callable[[], Any]:
+def allocator(result: Result, like: Any) -> Callable[[Any], Any]:
+    """Takes a call's first array. Every argument that PyTorch need not parse saves time."""
     dtype = getattr(torch, result.dtype)
-    return functools.partial(torch.empty, result.shape, dtype=dtype, device=like.device)
+    return methodcaller(
+        "new_empty", *result.shape, **{} if dtype is like.dtype else {"dtype": dtype}
+    )
 
 
 def full(like: Any, length: int, value: float, dtype: str) -> Any:
@@ -94,14 +104,13 @@ def narrowed(indices: Any) -> Any:
     return indices.to(torch.int32, memory_format=torch.contiguous_format) if is_wide else indices
 
 
-def is_traced(first: Any) -> bool:
+def is_traced(first: Any) -> object:
     """Whether a call must be seen by the dispatcher. Others skip it, and its microseconds."""
-    return bool(
-        torch.compiler.is_compiling()
+    return (
+        _is_compiling()
         or type(first).__torch_dispatch__ is not _PLAIN_DISPATCH
         or _dispatch_modes()
         or _jit_tracer()
-        or first.is_meta
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from ._library import Type, kernels
 from ._settings import either
@@ -28,11 +28,13 @@ ArrayT = TypeVar("ArrayT", bound=Array)
 
 
 class Late(NamedTuple):
-    """Eight bytes that are known only when a plan runs: one of that call's values, plus an offset.
-    As a parameter of an operator, it is an integer that may change without making a new plan."""
+    """Eight bytes that are known only when a plan runs: the address of an array, an integer, or an
+    address in scratch memory. As the type of an operator's parameter, it is an integer that may
+    change without a new plan."""
 
-    source: int
-    offset: int = 0
+    kind: Literal["array", "integer", "scratch"]
+    place: int
+    """Among a call's arguments and then its results; or the offset in scratch memory."""
 
 
 def format_named(name: str, number: int) -> Type:
@@ -40,6 +42,10 @@ def format_named(name: str, number: int) -> Type:
         return Type(int(number))
     except ValueError:
         raise ValueError(f"{name} is {number}, which is no supported GGUF type") from None
+
+
+def alignment_of(kind: Type) -> int:
+    return {Type.F32: 4, Type.MXFP4: 1}.get(kind, 2)
 
 
 def float_named(name: str, dtype: str) -> str:
@@ -142,7 +148,7 @@ class View:
         found, values = format_named(name, number), self.row_values(number, name)
         if kernels().hx_type_bytes(found, values) != self.shape[-1]:
             raise self.refuse(f"has rows of {self.shape[-1]} bytes: no whole {found.name} blocks")
-        self.alignment = {Type.F32: 4, Type.MXFP4: 1}.get(found, 2)
+        self.alignment = alignment_of(found)
         return found, values
 
     def tensor(self, kind: Type | None = None, written: bool = False) -> Fields:

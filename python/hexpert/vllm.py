@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from . import _structs as c
-from ._library import Type, kernels
+from ._library import kernels
 from ._operator import dtype_name, operator
 from ._plan import Plan, Result
 from ._settings import at_least
 from ._torch import narrowed
-from ._view import Fields, Late, View, float_named, format_named
+from ._view import FLOATS, Fields, Late, View, alignment_of, float_named, format_named
 from .ops._matmul import GPU_ALIGNMENT, Weights, weights_fields
 
 __all__ = [
@@ -57,7 +57,7 @@ def _call_experts(
 def _ggml_dequantize(plan: Plan, W: View, quant_type: int, m: int, n: int, dtype: str) -> None:
     (output,) = plan.returns(Result((m, n), float_named("dtype", dtype)))
     kind = format_named("quant_type", quant_type)
-    W.expect_dtype("uint8" if kind not in (Type.F32, Type.F16, Type.BF16) else W.dtype)
+    W.expect_dtype("uint8", *[name for name, same in FLOATS.items() if same == kind])
     # As in vLLM, m and n only shape the result: W is one run of m * n values.
     values = at_least("m", m, 0) * at_least("n", n, 0)
     size, needed = W.packed_size(len(W.shape)), kernels().hx_type_bytes(kind, values)
@@ -65,7 +65,7 @@ def _ggml_dequantize(plan: Plan, W: View, quant_type: int, m: int, n: int, dtype
         raise W.refuse(
             f"has {size} bytes, which do not hold m * n = {values} in {kind.name} blocks"
         )
-    W.alignment = GPU_ALIGNMENT if plan.on_gpu else W.alignment
+    W.alignment = GPU_ALIGNMENT if plan.on_gpu else alignment_of(kind)
     columns = math.gcd(values, 8192)
     plan.call(
         "hx_gather",

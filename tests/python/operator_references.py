@@ -84,7 +84,7 @@ def activations(*shape, dtype=torch.float32):
     """Values that 8-bit blocks and every float type hold exactly, so that their rounding can't hide
     a small error."""
     codes = torch.randint(-60, 61, shape)
-    codes[..., 5::32] = 127 * (2 * torch.randint_like(codes[..., 5::32], 2) - 1)
+    codes[..., 5::16] = 127 * (2 * torch.randint_like(codes[..., 5::16], 2) - 1)
     return (codes / 32).to(DEVICE, dtype)
 
 

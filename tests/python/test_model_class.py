@@ -174,6 +174,11 @@ def test_a_folder_is_converted_into_the_cache(tiny, tmp_path, monkeypatch):
         load(tmp_path)
 
 
+def test_a_missing_gpu_is_an_error_that_names_the_mend(scripted):
+    with pytest.raises((RuntimeError, ValueError), match="HEXPERT_CUDA=ON|driver|no GPU 99"):
+        load(scripted, device="cuda:99")
+
+
 def test_bad_input(scripted, tmp_path):
     model, page = load(scripted, context=64), tmp_path / "page.gguf"
     page.write_text("<!DOCTYPE html><html></html>")

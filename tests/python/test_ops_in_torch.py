@@ -1,6 +1,7 @@
 """The operators as citizens of PyTorch: tracing, compiling, graphs, streams, threads and forks."""
 
 import concurrent.futures
+import functools
 import multiprocessing
 import os
 import runpy
@@ -59,6 +60,7 @@ class Block:
         return [
             qkv,
             summed,
+            ops.moe(x, self.experts, ids, shares),
             *ops.merge_attention(parts, lse),
             ops.dequantize(ops.Weights(W[0], kind), ids),
             ops.sample_logits(shares, top_k=2, seed=2**64 - 1, offset=tokens),
@@ -235,21 +237,26 @@ def test_thread_counts_and_a_forked_child_give_the_same_bits():
         ops.set_num_threads(0)
 
 
+def run_as_rank(path, arguments, rank, ranks):
+    torch.set_num_threads(1)
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo")
+    sys.argv[1:] = arguments
+    runpy.run_path(path, run_name="__main__")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_the_expert_parallel_example_matches_one_process(ranks, tmp_path):
-    path, output = ROOT / "examples/expert_parallel.py", tmp_path / "result.pt"
-    command = [sys.executable, path, "--output", output]
-    command += ["--init-method", (tmp_path / "store").as_uri()]
-    settings = {"WORLD_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    processes = [
-        subprocess.Popen(command, env=PYTHON_ENVIRONMENT | settings | {"RANK": str(rank)})
-        for rank in range(ranks)
-    ]
-    try:
-        assert [process.wait(300) for process in processes] == [0] * ranks
-    finally:
-        for process in processes:
-            process.kill()
+    """The ranks are forked, which saves each the seconds that importing PyTorch takes."""
+    path, output = str(ROOT / "examples/expert_parallel.py"), tmp_path / "result.pt"
+    arguments = ["--output", str(output), "--init-method", (tmp_path / "store").as_uri()]
+    fork = functools.partial(multiprocessing.get_context("fork").Process, daemon=True)
+    processes = [fork(target=run_as_rank, args=(path, arguments, i, ranks)) for i in range(ranks)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(120)
+    assert [process.exitcode for process in processes] == [0] * ranks
 
     example, cpu = runpy.run_path(path), torch.device("cpu")
     x, router = example["load_inputs"](cpu)

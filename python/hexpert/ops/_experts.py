@@ -93,6 +93,56 @@ def _experts_fields(
     return {"gate": gate, "up": up, "down": down}
 
 
+def _layer_fields(
+    plan: Plan,
+    x: View,
+    experts: tuple[Weights, Weights, Weights],
+    activation: str,
+    expert_map: View | None,
+) -> Fields:
+    tokens, width = x.expect(("tokens", "width"))
+    (output,) = plan.returns(Result(x.shape, float_named("x", x.dtype)))
+    held = view(experts[0].data).expect(("experts", "hidden", "width"))[0]
+    return {
+        "tokens": tokens,
+        "width": width,
+        "input": x.matrix(),
+        "routed": _experts_fields(plan, experts, (held,), width),
+        "experts": expert_map.expect(("all experts",))[0] if expert_map else held,
+        "activation": choose("activation", activation, ACTIVATIONS),
+        "output": output.matrix(),
+        "expert_map": optional(expert_map, "int32", ("all experts",)),
+        "local_experts": expert_map and held,
+    }
+
+
+def _slots_fields(expert_ids: View, slot_weights: View, tokens: int) -> Fields:
+    return {
+        "expert_ids": expert_ids.packed("int32", (tokens, "top_k")),
+        "slot_weights": slot_weights.packed("float32", expert_ids.shape),
+        "top_k": expert_ids.shape[1],
+    }
+
+
+@operator()
+def _routed_experts(
+    plan: Plan,
+    x: View,
+    gate: Weights,
+    up: Weights,
+    down: Weights,
+    activation: str,
+    expert_map: View | None,
+    expert_ids: View,
+    slot_weights: View,
+) -> None:
+    """The commonest form of the layer has an operator of its own, since a call's cost grows with
+    the parameters, even with those that are None."""
+    fields = _layer_fields(plan, x, (gate, up, down), activation, expert_map)
+    fields |= _slots_fields(expert_ids, slot_weights, x.shape[0])
+    plan.call("hx_moe", c.hx_moe_args, **fields)
+
+
 @operator()
 def _moe(
     plan: Plan,
@@ -100,23 +150,19 @@ def _moe(
     gate: Weights,
     up: Weights,
     down: Weights,
+    activation: str,
+    expert_map: View | None,
     expert_ids: View | None,
     slot_weights: View | None,
     router: Weights | None,
     routing: Routing | None,
-    activation: str,
     shared_gate: Weights | None,
     shared_up: Weights | None,
     shared_down: Weights | None,
     shared_router: Weights | None,
-    expert_map: View | None,
 ) -> None:
-    tokens, width = x.expect(("tokens", "width"))
-    (output,) = plan.returns(Result(x.shape, float_named("x", x.dtype)))
-
-    held = view(gate.data).expect(("experts", "hidden", "width"))[0]
-    experts = expert_map.expect(("all experts",))[0] if expert_map else held
-    fields: Fields = {}
+    fields = _layer_fields(plan, x, (gate, up, down), activation, expert_map)
+    (tokens, width), experts = x.shape, fields["experts"]
     if router and routing and not expert_ids and not slot_weights:
         fields["router"] = weights_fields(plan, router, (), experts, width)
         fields["routing"] = plan.struct(c.hx_route_args, **_routing_fields(routing, experts))
@@ -124,9 +170,7 @@ def _moe(
         fields["expert_ids"] = plan.scratch(4 * tokens * routing.top_k)
         fields["slot_weights"] = plan.scratch(4 * tokens * routing.top_k)
     elif expert_ids and slot_weights and not router and not routing:
-        fields["expert_ids"] = expert_ids.packed("int32", (tokens, "top_k"))
-        fields["slot_weights"] = slot_weights.packed("float32", expert_ids.shape)
-        fields["top_k"] = expert_ids.shape[1]
+        fields |= _slots_fields(expert_ids, slot_weights, tokens)
     else:
         raise ValueError("give either expert_ids and slot_weights, or router and routing")
     if shared_gate and shared_up and shared_down:
@@ -134,26 +178,14 @@ def _moe(
         fields["shared_gate"] = shared_router and weights_fields(plan, shared_router, (), 1, width)
     elif shared_gate or shared_up or shared_down or shared_router:
         raise ValueError("shared needs its gate, up and down, and shared_router needs shared")
-    plan.call(
-        "hx_moe",
-        c.hx_moe_args,
-        tokens=tokens,
-        width=width,
-        input=x.matrix(),
-        routed=_experts_fields(plan, (gate, up, down), (held,), width),
-        experts=experts,
-        activation=choose("activation", activation, ACTIVATIONS),
-        output=output.matrix(),
-        expert_map=optional(expert_map, "int32", (experts,)),
-        local_experts=expert_map and held,
-        **fields,
-    )
+    plan.call("hx_moe", c.hx_moe_args, **fields)
 
 
 def _unpacked_experts(experts: Experts, name: str) -> tuple[Any, ...]:
-    if not isinstance(experts, tuple) or len(experts) != 3 or isinstance(experts, Weights):
+    if not isinstance(experts, Experts):
         raise TypeError(f"{name} is {type(experts).__name__}; it must be Experts(gate, up, down)")
-    return (*unpacked(experts[0]), *unpacked(experts[1]), *unpacked(experts[2]))
+    gate, up, down = experts
+    return unpacked(gate) + unpacked(up) + unpacked(down)
 
 
 def moe(
@@ -184,16 +216,18 @@ def moe(
         expert_map: [all experts], when `experts` holds only some: each one's index there, or -1.
             The ids and the router then count all experts, and the others add nothing.
     """
-    result: ArrayT = _moe(
-        x,
-        *_unpacked_experts(experts, "experts"),
-        expert_ids,
-        slot_weights,
-        *unpacked(router),
-        *((None,) * 8 if routing is None else _unpacked_routing(routing)),
-        activation,
-        *((None,) * 9 if shared is None else _unpacked_experts(shared, "shared")),
-        *unpacked(shared_router),
-        expert_map,
-    )
+    layer = (x, *_unpacked_experts(experts, "experts"), activation, expert_map)
+    result: ArrayT
+    if router is None and routing is None and shared is None and shared_router is None:
+        result = _routed_experts(*layer, expert_ids, slot_weights)
+    else:
+        result = _moe(
+            *layer,
+            expert_ids,
+            slot_weights,
+            *unpacked(router),
+            *((None,) * 8 if routing is None else _unpacked_routing(routing)),
+            *((None,) * 9 if shared is None else _unpacked_experts(shared, "shared")),
+            *unpacked(shared_router),
+        )
     return result
