@@ -185,7 +185,7 @@ def _unpacked_experts(experts: Experts, name: str) -> tuple[Any, ...]:
     if not isinstance(experts, Experts):
         raise TypeError(f"{name} is {type(experts).__name__}; it must be Experts(gate, up, down)")
     gate, up, down = experts
-    return unpacked(gate) + unpacked(up) + unpacked(down)
+    return (*unpacked(gate), *unpacked(up), *unpacked(down))
 
 
 def moe(
