@@ -53,8 +53,8 @@ static hx_status time_run(hx_queue *queue, hx_graph *graph, host_side *host, int
 static hx_status time_handoffs(hx_queue *queue, int32_t width, device_side *device,
                                host_side *host) {
     const hx_handoff handoff = {
-        .mailbox = {&host->posted, host->first.expert_ids, host->first.slot_weights, host->inputs,
-                    host->results, &host->answer},
+        .mailbox = {&host->posted, host->first.expert_ids, NULL, host->first.slot_weights,
+                    host->inputs, host->results, &host->answer},
         .tokens = 1,
         .width = width,
         .top_k = TOP_K,

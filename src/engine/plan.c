@@ -116,9 +116,7 @@ static int64_t choose_wave_bytes(const hx_plan *plan, int64_t largest_expert, in
     const int64_t fitting = (room / 2 - padding) / largest_expert;
     const int64_t fair = plan->args.experts == HX_EXPERTS_CPU ? fitting : fitting / 4;
     const int64_t count = hx_max(hx_min(fair, hx_ceil_div(experts, 2)), fewest);
-    const bool streams = !plan->args.exact && plan->info.batch > 1 &&
-                         plan->args.stream_from <= plan->info.batch && count <= fitting;
-    return streams ? count * largest_expert + padding : 0;
+    return !plan->args.exact && count <= fitting ? count * largest_expert + padding : 0;
 }
 
 static void size_split(hx_plan *plan, int64_t room) {

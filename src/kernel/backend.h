@@ -70,8 +70,9 @@ typedef struct hx_backend {
     /* Reads aligned memory once, as fast as the device can: the yardstick of bandwidth. */
     hx_status (*read_through)(hx_queue *queue, const void *memory, size_t bytes);
 
-    /* The two ends of a hand-off; NULL on the CPU. */
+    /* The steps of a hand-off, of which the last two wait for their turn. NULL on the CPU. */
     hx_status (*post)(hx_queue *queue, const hx_handoff *handoff);
+    hx_status (*borrow)(hx_queue *queue, const hx_handoff *handoff);
     hx_status (*collect)(hx_queue *queue, const hx_handoff *handoff);
 
     /* Optional, on the host: memcpy on all the queue's threads. */

@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-/* Hand-offs are numbered from 1 within a step: these are their turns. */
+/* Posts and answers have turns, which rise from 1 within a step. */
 enum {
     /* The host is still in the call that launches the work. A debugger can keep it there until the
      * work has ended, so in this state alone the GPU gives up waiting. */
@@ -14,18 +14,19 @@ enum {
 };
 
 typedef struct hx_answer {
-    int32_t turn;    /* the latest whose results are there */
+    int32_t turn;    /* of the latest */
     int32_t gave_up; /* set by the GPU */
 } hx_answer;
 
 /* In staging memory. Only a token that picks an absent expert has weights, an input and a result,
  * and only then does the GPU wait. So it can be many turns ahead, and each turn has its own ids. */
 typedef struct hx_mailbox {
-    int32_t *posted;     /* [tokens]: the latest turn that is there for each */
-    int32_t *expert_ids; /* [tokens, top_k] */
-    float *slot_weights; /* [tokens, top_k] */
-    float *inputs;       /* [tokens, width] */
-    float *results;      /* [tokens, width] */
+    int32_t *posted;       /* [tokens]: the latest turn that is there for each */
+    int32_t *expert_ids;   /* [tokens, top_k] */
+    int32_t *borrowed_ids; /* [tokens, top_k]: those that the host leaves to the GPU after all */
+    float *slot_weights;   /* [tokens, top_k] */
+    float *inputs;         /* [tokens, width] */
+    float *results;        /* [tokens, width] */
     hx_answer *answer;
 } hx_mailbox;
 
@@ -41,6 +42,8 @@ typedef struct hx_handoff {
     const float *slot_weights;
     const int32_t *expert_map; /* negative for an absent expert */
     const float *input;
+    float *kept_input;       /* optional: posting also copies the input here */
+    int32_t *borrowed_ids;   /* borrowing copies them here, or -1 for a token without any */
     float *output;           /* the results are added to it */
     int32_t output_is_unset; /* so it counts as 0 */
 } hx_handoff;

@@ -1,6 +1,6 @@
 /* Runs a model with a share of its experts on the GPU, a real one or the fake.
  *
- *   placement_driver MODEL cuda|fake|eager SHARE STREAM_FROM CHUNK [exact] < ids > logits
+ *   placement_driver MODEL cuda|fake|eager SHARE STREAM_FROM CHUNK [exact|borrow] < ids > logits
  *
  * It reads int32 token ids and feeds them CHUNK at a time. It writes their logits as float32, and
  * to stderr the engine's counts of experts in RAM and on the GPU, of picks and of hits. */
@@ -63,11 +63,12 @@ int main(int count, char **words) {
     hx_engine_args args = {sizeof args, model, open_gpu(words[2]), .context = tokens};
     args.stream_from = strtoll(words[4], NULL, 10);
     args.batch = strtoll(words[5], NULL, 10);
-    args.exact = count > 6;
+    args.exact = count > 6 && strcmp(words[6], "exact") == 0;
     const double all = (double)plan_of(with_gpu_experts(args, 0)).ram_experts;
     args = with_gpu_experts(args, (int64_t)(strtod(words[3], NULL) * all));
     hx_engine *engine = NULL;
     must(hx_engine_create(&args, &engine));
+    set_borrowing(engine, count > 6 && !args.exact);
     feed_in_chunks(engine, &shape, ids, tokens, args.batch);
 
     const hx_engine_info info = info_of(engine);

@@ -94,8 +94,9 @@ NEVER = 1000
 PLACEMENTS = {  # the share of experts on the GPU, the step that streams, and the size of the steps
     "cpu-decode": (0, NEVER, 1),
     "cpu-streamed": (0, 2, 37),
-    "moving-decode": (0.4, NEVER, 1),
     "moving-batches": (0.4, NEVER, 7),
+    "borrowed-decode": (0.3, NEVER, 1, "borrow"),
+    "borrowed-batches": (0, NEVER, 23, "borrow"),
     "cached-streamed": (0.3, 3, 37),
 }
 

@@ -28,6 +28,7 @@ static hx_queue *main_queue;
 static fake_stream main_stream;
 static fake_stream side_stream;
 static bool has_failed;
+static const char *pinned_memory;
 static hx_graph *capture;
 static block blocks[MAX_BLOCKS];
 
@@ -44,6 +45,10 @@ static block *block_at(const void *address) {
 
 static bool is_on_device(const void *address) {
     return block_at(address) && !block_at(address)->staging;
+}
+
+static bool can_reach(const void *address) {
+    return is_on_device(address) || (uintptr_t)address - (uintptr_t)pinned_memory < fake_gpu.pinned;
 }
 
 static hx_status take_block(size_t bytes, bool staging, void **memory) {
@@ -93,6 +98,7 @@ static hx_status report_memory(const hx_queue *queue, uint64_t *total, uint64_t 
 static hx_status pin(hx_queue *queue, void *memory, size_t bytes) {
     (void)queue;
     assert_int_equal((uintptr_t)memory % 4096 + fake_gpu.pinned, 0);
+    pinned_memory = memory;
     fake_gpu.pinned = bytes;
     return HX_OK;
 }
@@ -228,7 +234,7 @@ static hx_status attention_status(const hx_queue *queue) {
     static hx_status enqueue_##name(hx_queue *queue, const hx_##name##_args *args) {               \
         const void *const addresses[] = {__VA_ARGS__};                                             \
         for (size_t i = 0; i < HX_COUNT_OF(addresses); i++) {                                      \
-            assert_true(queue->measured || !addresses[i] || is_on_device(addresses[i]));           \
+            assert_true(queue->measured || !addresses[i] || can_reach(addresses[i]));              \
         }                                                                                          \
         HX_TRY(status);                                                                            \
         return enqueue(queue, &(fake_task){run_##name, .name = *args}, bytes);                     \
@@ -279,6 +285,9 @@ static bool run_post(const fake_task *t) {
             memcpy(h->mailbox.slot_weights + slot, h->slot_weights + slot,
                    sizeof(float) * h->top_k);
             memcpy(h->mailbox.inputs + row, h->input + row, sizeof(float) * h->width);
+            if (h->kept_input) {
+                memcpy(h->kept_input + row, h->input + row, sizeof(float) * h->width);
+            }
         }
         h->mailbox.posted[token] = h->turn;
     }
@@ -288,8 +297,7 @@ static bool run_post(const fake_task *t) {
     return !has_failed;
 }
 
-static bool run_collect(const fake_task *t) {
-    const hx_handoff *h = &t->handoff;
+static bool has_answer(const hx_handoff *h) {
     hx_answer *answer = h->mailbox.answer;
     for (int64_t token = 0; token < h->tokens; token++) {
         if (picks_absent_expert(h, token) && answer->turn < h->turn) {
@@ -298,6 +306,27 @@ static bool run_collect(const fake_task *t) {
                 return false;
             }
         }
+    }
+    return true;
+}
+
+static bool run_borrow(const fake_task *t) {
+    const hx_handoff *h = &t->handoff;
+    if (!has_answer(h)) {
+        return false;
+    }
+    for (int32_t slot = 0; slot < h->tokens * h->top_k; slot++) {
+        const bool is_needed = picks_absent_expert(h, slot / h->top_k);
+        h->borrowed_ids[slot] = is_needed ? h->mailbox.borrowed_ids[slot] : -1;
+        fake_gpu.borrowed += h->borrowed_ids[slot] >= 0;
+    }
+    return true;
+}
+
+static bool run_collect(const fake_task *t) {
+    const hx_handoff *h = &t->handoff;
+    if (!has_answer(h)) {
+        return false;
     }
     for (int64_t i = 0; i < (int64_t)h->tokens * h->width; i++) {
         const float result = picks_absent_expert(h, i / h->width) ? h->mailbox.results[i] : 0;
@@ -309,6 +338,10 @@ static bool run_collect(const fake_task *t) {
 static hx_status enqueue_post(hx_queue *queue, const hx_handoff *handoff) {
     assert_true(block_at(handoff->mailbox.inputs) && is_on_device(handoff->expert_map));
     return enqueue(queue, &(fake_task){run_post, .handoff = *handoff}, 0);
+}
+
+static hx_status enqueue_borrow(hx_queue *queue, const hx_handoff *handoff) {
+    return enqueue(queue, &(fake_task){run_borrow, .handoff = *handoff}, 0);
 }
 
 static hx_status enqueue_collect(hx_queue *queue, const hx_handoff *handoff) {
@@ -367,6 +400,7 @@ hx_queue *fake_gpu_create_on(const char *tier) {
         .elementwise = enqueue_elementwise,
         .delta_net = enqueue_delta_net,
         .post = enqueue_post,
+        .borrow = enqueue_borrow,
         .collect = enqueue_collect,
     };
     static _Alignas(HX_ALIGNMENT) char workspace[REFERENCE_WORKSPACE];

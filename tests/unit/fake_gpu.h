@@ -24,6 +24,7 @@ typedef struct fake_gpu_state {
     size_t pinned;
     size_t side_bytes; /* copied there */
     int operations;    /* enqueued one by one, copies included */
+    int borrowed;      /* slots */
     int captures;
     int launches;
     int waits; /* for the main stream */

@@ -5,6 +5,9 @@
 
 #include <cmocka.h>
 
+#include "engine/split/state.h"
+#include "engine/state.h"
+
 hx_engine_info plan_of(hx_engine_args args) {
     hx_engine_info plan = {.size = sizeof plan};
     args.size = sizeof args;
@@ -20,7 +23,7 @@ hx_engine_info info_of(const hx_engine *engine) {
 
 static bool suffices(hx_engine_args args, int64_t experts) {
     const hx_engine_info plan = plan_of(args);
-    const bool streams = plan.stream_from == args.stream_from || args.stream_from > plan.batch;
+    const bool streams = plan.stream_from == args.stream_from || args.exact;
     return plan.ram_experts == 0 || (plan.gpu_experts >= experts && streams);
 }
 
@@ -36,4 +39,8 @@ hx_engine_args with_gpu_experts(hx_engine_args args, int64_t experts) {
     }
     args.gpu_memory = enough;
     return args;
+}
+
+void set_borrowing(hx_engine *engine, bool pays) {
+    engine->split->costs = (hx_expert_costs){pays ? 0.1 : 1e6, {1}, 1};
 }

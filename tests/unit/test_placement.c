@@ -203,7 +203,7 @@ static void a_long_prompt_does_not_outweigh_its_reply(void **state) {
     assert_true(decode(&b, 10, 40, spreads) == 1);
 }
 
-/* ---- The break-even ------------------------------------------------------------------------- */
+/* ---- Costs ---------------------------------------------------------------------------------- */
 
 static void streaming_starts_where_the_bus_is_quicker(void **state) {
     (void)state;
@@ -218,8 +218,24 @@ static void streaming_starts_where_the_bus_is_quicker(void **state) {
     assert_int_equal(hx_break_even(&model, &costs, 128, 64, 4096), 370);
 
     /* A quick bus still loses in decode, since its first wave is a guess. */
-    costs.copy = 20e-6;
+    costs.bus = 20e-6;
     assert_in_range(hx_break_even(&model, &costs, 128, 64, 4096), 5, 10);
+}
+
+static void the_gpu_borrows_whole_experts_while_it_ends_first(void **state) {
+    (void)state;
+    enum { SLOTS = 10 };
+    const hx_expert_costs costs = {60e-6, {40e-6, 50e-6}, 2};
+    int32_t crowds[EXPERTS] = {0};
+    int32_t borrowed[SLOTS];
+    /* Of the CPU's 290 us, two experts leave it 200 and the GPU 140. Three would leave 160 and 200.
+     */
+    int32_t ids[SLOTS] = {5, -1, 9, 3, 5, 0, 8, 7, 63, -1};
+    hx_choose_borrowed(&costs, ids, borrowed, SLOTS, crowds);
+    assert_memory_equal(ids, ((int32_t[]){-1, -1, -1, 3, -1, 0, 8, 7, 63, -1}), sizeof ids);
+    assert_memory_equal(borrowed, ((int32_t[]){5, -1, 9, -1, 5, -1, -1, -1, -1, -1}), sizeof ids);
+    assert_memory_equal(crowds, (int32_t[EXPERTS]){0}, sizeof crowds);
+    assert_true(hx_borrowing_pays(&costs, 3.1) && !hx_borrowing_pays(&costs, 2.9));
 }
 
 int main(void) {
@@ -233,6 +249,7 @@ int main(void) {
         cmocka_unit_test(even_routing_costs_few_moves),
         cmocka_unit_test(a_long_prompt_does_not_outweigh_its_reply),
         cmocka_unit_test(streaming_starts_where_the_bus_is_quicker),
+        cmocka_unit_test(the_gpu_borrows_whole_experts_while_it_ends_first),
     };
     return cmocka_run_group_tests(tests, toy_model_set_up, toy_model_tear_down);
 }

@@ -46,6 +46,7 @@ static rig set_up(hx_engine_args args, int64_t gpu_experts) {
     args = with_gpu_experts(args, gpu_experts);
     const rig r = {args, toy_engine(args), toy_text_new(0)};
     assert_int_equal(info_of(r.engine).ram_experts, TOY_LAYERS * TOY_EXPERTS);
+    set_borrowing(r.engine, true);
     return r;
 }
 
@@ -87,15 +88,17 @@ static void compare_with_cpu_and_take_down(rig r) {
 /* ---- Results -------------------------------------------------------------------------------- */
 
 static void every_placement_agrees_with_the_cpu_and_keeps_its_cap(void **state) {
-    for (int variant = 0; variant < 8; variant++) {
+    for (int variant = 0; variant < 16; variant++) {
         for (int64_t experts = 0; experts <= 5; experts += experts + 1) {
             hx_engine_args args = usual_args(state, variant & 1 ? STREAMED : NEVER);
             args.no_graphs = variant & 2;
             fake_gpu.eager_side = variant & 4;
             const rig r = set_up(args, experts);
+            set_borrowing(r.engine, variant & 8);
             run_rounds(r, ROUNDS);
+            assert_int_equal(fake_gpu.borrowed > 0, (variant & 8) != 0);
             assert_true(experts == 0 || fake_gpu.most_used <= (size_t)r.args.gpu_memory);
-            assert_int_equal(info_of(r.engine).stream_from, variant & 1 ? STREAMED : 0);
+
             compare_with_cpu_and_take_down(r);
         }
     }
@@ -215,6 +218,7 @@ static void experts_that_ram_cannot_hold_stay_in_the_file(void **state) {
     assert_true(plan_of((hx_engine_args){.model = *state, .queue = args.cpu_queue}).paged);
     assert_true(fake_gpu.pinned < (size_t)roomy.ram_bytes / 10);
     run_rounds(r, ROUNDS);
+    assert_int_equal(fake_gpu.borrowed, 0);
     compare_with_cpu_and_take_down(r);
 }
 

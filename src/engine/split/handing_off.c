@@ -7,8 +7,9 @@
 
 enum { SPINS_PER_POLL = 4096 };
 
-static int32_t turn_of(int64_t layer) {
-    return (int32_t)layer + 1;
+/* A layer is answered twice: with what the GPU may borrow, and with the CPU's results. */
+static int32_t first_turn(int64_t layer) {
+    return 2 * (int32_t)layer + 1;
 }
 
 hx_mailbox hx_mailbox_of(const hx_split *split, int64_t layer) {
@@ -46,33 +47,67 @@ static hx_status await_post(const hx_split *split, int64_t token, int32_t turn) 
     return HX_OK;
 }
 
-static hx_status serve(hx_split *split, int64_t layer) {
+/* It goes by the misses that a step of this size can expect, since a graph must hold for any. */
+static bool borrows(const hx_split *split, int64_t tokens) {
+    const hx_model_info *info = &split->model->info;
+    const double picked = hx_expert_share(info, tokens) * (double)info->experts;
+    return split->may_borrow && hx_borrowing_pays(&split->costs, (1 - split->sizes.share) * picked);
+}
+
+/* Waits for a layer's picks, and leaves in them only those that the CPU is to compute. */
+static hx_status share_out(hx_split *split, int64_t layer, bool *has_work) {
     const int64_t tokens = hx_feed_forward_rows(split->model, &split->shape, layer);
     const int64_t top_k = split->model->info.experts_used;
-    const hx_mailbox mailbox = hx_mailbox_of(split, layer);
+    const int32_t *places = hx_places_in(split, layer);
+    int32_t *ids = hx_mailbox_of(split, layer).expert_ids;
     HX_TRY(hx_check_cancelled(split->cancelled));
     for (int64_t token = 0; token < tokens; token++) {
-        HX_TRY(await_post(split, token, turn_of(layer)));
+        HX_TRY(await_post(split, token, first_turn(layer)));
     }
-    const int64_t misses = hx_cache_note(&split->cache, layer, mailbox.expert_ids, tokens, top_k);
+    const int64_t misses = hx_cache_note(&split->cache, layer, ids, tokens, top_k);
     split->picks += tokens * top_k;
     split->misses += misses;
-    if (misses > 0) {
-        const int32_t *places = hx_places_in(split, layer);
-        for (int32_t *id = mailbox.expert_ids; id < mailbox.expert_ids + tokens * top_k; id++) {
-            *id = places[*id] == HX_ABSENT ? *id : -1;
-        }
+    *has_work = misses > 0;
+    for (int64_t slot = 0; slot < tokens * top_k; slot++) {
+        ids[slot] = places[ids[slot]] == HX_ABSENT ? ids[slot] : -1;
+    }
+    if (misses > 0 && borrows(split, tokens)) {
+        hx_choose_borrowed(&split->costs, ids, split->mailbox.borrowed_ids, tokens * top_k,
+                           split->crowds);
+        answer(split, first_turn(layer));
+    }
+    return HX_OK;
+}
+
+static hx_status do_own_share(hx_split *split, int64_t layer, bool has_work) {
+    if (has_work) {
+        const int64_t tokens = hx_feed_forward_rows(split->model, &split->shape, layer);
+        const hx_mailbox mailbox = hx_mailbox_of(split, layer);
         HX_TRY(hx_ram_compute(&split->ram, layer, tokens, &mailbox));
-        answer(split, turn_of(layer));
+        answer(split, first_turn(layer) + 1);
     }
     return hx_send_a_move(split); /* now, since the CPU idles through the next attention */
 }
 
+static hx_status run_borrowed(const hx_split *split, int64_t layer, const hx_handoff *handoff,
+                              hx_moe_args *args) {
+    HX_TRY(split->gpu->backend->borrow(split->gpu, handoff));
+    args->routed = hx_experts_at(split->model, layer, split->ram.addresses);
+    args->input.data = handoff->kept_input;
+    args->expert_ids = handoff->borrowed_ids;
+    args->expert_map = NULL;
+    args->local_experts = 0;
+    HX_TRY(hx_moe(split->gpu, args));
+    args->accumulate = true;
+    return HX_OK;
+}
+
+/* Outside a graph, a launch can block until earlier kernels end. So there the host answers before
+ * it launches a kernel that waits for the answer. */
 hx_status hx_hand_off(hx_split *split, int64_t layer, bool for_graph, hx_moe_args args) {
-    const hx_backend *backend = split->gpu->backend;
     hx_handoff handoff = {
         .mailbox = hx_mailbox_of(split, layer),
-        .turn = turn_of(layer),
+        .turn = first_turn(layer),
         .tokens = (int32_t)args.tokens,
         .width = (int32_t)args.width,
         .top_k = (int32_t)args.top_k,
@@ -80,24 +115,34 @@ hx_status hx_hand_off(hx_split *split, int64_t layer, bool for_graph, hx_moe_arg
         .slot_weights = args.slot_weights,
         .expert_map = split->device_places + layer * args.experts,
         .input = args.input.data,
+        .kept_input = borrows(split, args.tokens) ? split->kept_input : NULL,
+        .borrowed_ids = split->borrowed_ids,
         .output = args.output.data,
     };
-    HX_TRY(backend->post(split->gpu, &handoff));
+    bool has_work = false;
+    HX_TRY(split->gpu->backend->post(split->gpu, &handoff));
     HX_TRY(hx_run_present_experts(split, layer, &args));
+    HX_TRY(for_graph ? HX_OK : share_out(split, layer, &has_work));
+    HX_TRY(handoff.kept_input ? run_borrowed(split, layer, &handoff, &args) : HX_OK);
+    HX_TRY(for_graph ? HX_OK : do_own_share(split, layer, has_work));
+    handoff.turn++;
     handoff.output_is_unset = !args.accumulate;
-    /* Outside a graph, a launch can block until earlier kernels end, so none is left to wait. */
-    HX_TRY(for_graph ? HX_OK : serve(split, layer));
-    return backend->collect(split->gpu, &handoff);
+    return split->gpu->backend->collect(split->gpu, &handoff);
+}
+
+static hx_status serve_layers(hx_split *split) {
+    for (int64_t layer = hx_next_expert_layer(split, 0); layer < split->cache.layers;
+         layer = hx_next_expert_layer(split, layer + 1)) {
+        bool has_work = false;
+        HX_TRY(share_out(split, layer, &has_work));
+        HX_TRY(do_own_share(split, layer, has_work));
+    }
+    return HX_OK;
 }
 
 hx_status hx_split_accompany(hx_split *split) {
-    hx_status status = HX_OK;
     answer(split, 0);
-    for (int64_t layer = hx_next_expert_layer(split, 0);
-         status == HX_OK && layer < split->cache.layers;
-         layer = hx_next_expert_layer(split, layer + 1)) {
-        status = serve(split, layer);
-    }
+    const hx_status status = serve_layers(split);
     answer(split, HX_TURN_ALL);
     return status;
 }

@@ -70,6 +70,11 @@ void hx_lay_out_shelves(const hx_model *model, double share, hx_arena *arena,
     }
 }
 
+hx_experts hx_experts_at(const hx_model *model, int64_t layer, const void *const *addresses) {
+    const hx_pass pass = {.model = model, .addresses = addresses, .layer = layer};
+    return hx_routed_experts(&pass, NULL).routed;
+}
+
 hx_status hx_copy_experts(hx_queue *queue, const hx_expert_parts *parts, const void *const *targets,
                           const void *const *sources, hx_expert_run run) {
     for (int i = 0; i < parts->count; i++) {

@@ -3,8 +3,7 @@
 #ifndef HX_ENGINE_SPLIT_SHELVES_H
 #define HX_ENGINE_SPLIT_SHELVES_H
 
-#include "base/arena.h"
-#include "model/model.h"
+#include "model/pass.h"
 
 enum { HX_MOST_EXPERT_PARTS = 6, HX_NO_SHELF = -1 };
 
@@ -31,6 +30,9 @@ void hx_lay_out_places(const hx_expert_parts *parts, int64_t places, hx_arena *a
                        const void **addresses);
 void hx_lay_out_shelves(const hx_model *model, double share, hx_arena *arena,
                         const void **addresses);
+
+/* A layer's experts as the kernels take them, if their weights are at these addresses. */
+hx_experts hx_experts_at(const hx_model *model, int64_t layer, const void *const *addresses);
 
 /* Neighbouring experts of a layer, and the neighbouring places that they go to. */
 typedef struct hx_expert_run {

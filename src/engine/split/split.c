@@ -18,7 +18,8 @@ static void lay_out_device(hx_split *split, hx_arena *arena) {
         split->waves.buffers[i] = hx_arena_take(arena, (size_t)split->sizes.wave_bytes);
         split->waves.maps[i] = HX_ARENA_ARRAY(arena, int32_t, info->experts);
     }
-    split->waves.input = HX_ARENA_ARRAY(arena, float, split->sizes.batch * info->width);
+    split->kept_input = HX_ARENA_ARRAY(arena, float, split->sizes.batch * info->width);
+    split->borrowed_ids = HX_ARENA_ARRAY(arena, int32_t, split->sizes.batch * info->experts_used);
 }
 
 static void lay_out_staging(hx_split *split, hx_arena *arena) {
@@ -29,6 +30,7 @@ static void lay_out_staging(hx_split *split, hx_arena *arena) {
     split->waves.staged_maps = HX_ARENA_ARRAY(arena, int32_t, HX_STAGED_MAPS * info->experts);
     split->mailbox.posted = HX_ARENA_ARRAY(arena, int32_t, tokens);
     split->mailbox.expert_ids = HX_ARENA_ARRAY(arena, int32_t, info->layers * slots);
+    split->mailbox.borrowed_ids = HX_ARENA_ARRAY(arena, int32_t, slots);
     split->mailbox.slot_weights = HX_ARENA_ARRAY(arena, float, slots);
     split->mailbox.inputs = HX_ARENA_ARRAY(arena, float, tokens * info->width);
     split->mailbox.results = HX_ARENA_ARRAY(arena, float, tokens * info->width);
@@ -41,6 +43,7 @@ static void lay_out_host(hx_split *split, hx_arena *arena) {
     split->cache.scores = HX_ARENA_ARRAY(arena, float, info->layers * info->experts);
     split->shelf_places = HX_ARENA_ARRAY(arena, int64_t, info->layers);
     split->waves.addresses = HX_ARENA_ARRAY(arena, const void *, split->model->weight_count);
+    split->crowds = HX_ARENA_ARRAY(arena, int32_t, info->experts);
     split->waves.is_wanted = HX_ARENA_ARRAY(arena, bool, info->experts);
 }
 
@@ -135,8 +138,9 @@ hx_status hx_split_load(hx_split *split, const void **addresses, hx_engine_info 
     HX_TRY(hx_ram_load(&split->ram, plan->paged));
     HX_TRY(upload_first_experts(split));
     split->stream_from = plan->stream_from;
-    if (split->stream_from == 0 && split->sizes.wave_bytes > 0) {
-        HX_TRY(hx_measure_break_even(split, plan->paged));
+    if (split->sizes.wave_bytes > 0) {
+        split->may_borrow = split->ram.is_pinned && !plan->paged;
+        HX_TRY(hx_measure_costs(split, plan->paged));
     }
     plan->stream_from = split->stream_from;
     return HX_OK;

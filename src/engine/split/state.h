@@ -3,6 +3,7 @@
 #define HX_ENGINE_SPLIT_STATE_H
 
 #include "engine/split/cache.h"
+#include "engine/split/costs.h"
 #include "engine/split/ram.h"
 #include "engine/split/split.h"
 
@@ -12,8 +13,8 @@ enum { HX_STAGED_MAPS = HX_MOST_WAVES + 3 };
 /* Experts stream in waves, through two buffers in turn: one fills while the other is computed. */
 typedef struct hx_waves {
     char *buffers[2];
-    int32_t *maps[2];       /* [experts] */
-    float *input;           /* a layer's, which its first wave's results may overwrite */
+    int32_t *maps[2]; /* [experts] */
+
     int32_t *staged_maps;   /* [HX_STAGED_MAPS, experts], in staging memory */
     const void **addresses; /* by weight, within a buffer */
     bool *is_wanted;        /* [experts], and not yet sent */
@@ -30,6 +31,8 @@ struct hx_split {
     hx_split_sizes sizes;
     bool is_fixed;
     int64_t stream_from; /* 0 for never */
+    hx_expert_costs costs;
+    bool may_borrow;
 
     void *device_memory;
     void *staging_memory;
@@ -43,7 +46,10 @@ struct hx_split {
     bool places_changed;
     int64_t moves_sent;
 
-    hx_mailbox mailbox; /* with the ids of all layers */
+    hx_mailbox mailbox;    /* with the ids of all layers */
+    int32_t *crowds;       /* [experts], for hx_choose_borrowed */
+    int32_t *borrowed_ids; /* on the GPU, as is the next */
+    float *kept_input; /* a layer's, for the experts that run once results have been added to it */
     hx_waves waves;
 
     /* Of the step under way. */
@@ -82,23 +88,9 @@ int64_t hx_wave_capacity(const hx_split *split, const hx_expert_parts *parts);
 hx_status hx_stream_ahead(hx_split *split, int64_t layer);
 hx_status hx_stream(hx_split *split, int64_t layer, hx_moe_args args);
 
-/* ---- break_even.c --------------------------------------------------------------------------- */
+/* ---- measuring.c ---------------------------------------------------------------------------- */
 
-enum { HX_MOST_CROWDS = 8 };
-
-/* Seconds for one expert. */
-typedef struct hx_expert_costs {
-    double copy;
-    double cpu[HX_MOST_CROWDS]; /* for 1, 2, 4, ... tokens, which may take different kernels */
-    int count;
-} hx_expert_costs;
-
-/* The fewest tokens for which streaming is quicker than the CPU, or 0 if up to `batch` it never is.
- * A layer lacks `absent` experts, and a wave holds `capacity`. */
-int64_t hx_break_even(const hx_model_info *model, const hx_expert_costs *costs, double absent,
-                      int64_t capacity, int64_t batch);
-
-/* Times the CPU and the bus, and sets `stream_from`. */
-hx_status hx_measure_break_even(hx_split *split, bool paged);
+/* Fills `costs`, and `stream_from` unless it is set. It needs the waves' buffers. */
+hx_status hx_measure_costs(hx_split *split, bool paged);
 
 #endif

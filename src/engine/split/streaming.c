@@ -90,9 +90,7 @@ static hx_status learn_picks(hx_split *split, int64_t layer, const hx_moe_args *
 
 static hx_moe_args with_last_wave(const hx_split *split, hx_moe_args args) {
     const hx_waves *waves = &split->waves;
-    const hx_pass pass = {
-        .model = split->model, .addresses = waves->addresses, .layer = waves->layer};
-    args.routed = hx_routed_experts(&pass, NULL).routed;
+    args.routed = hx_experts_at(split->model, waves->layer, waves->addresses);
     args.expert_map = waves->maps[waves->sent % 2];
     args.local_experts = waves->count;
     return args;
@@ -102,9 +100,9 @@ hx_status hx_stream(hx_split *split, int64_t layer, hx_moe_args args) {
     hx_waves *waves = &split->waves;
     HX_TRY(hx_check_cancelled(split->cancelled));
     HX_TRY(learn_picks(split, layer, &args));
-    HX_TRY(hx_copy(split->gpu, waves->input, args.input.data,
+    HX_TRY(hx_copy(split->gpu, split->kept_input, args.input.data,
                    (size_t)(args.tokens * args.width) * sizeof(float)));
-    args.input.data = waves->input;
+    args.input.data = split->kept_input;
     HX_TRY(hx_run_present_experts(split, layer, &args));
     /* A wave's copy follows the work on the wave before the last, whose buffer it takes. */
     for (bool more = true; more;) {

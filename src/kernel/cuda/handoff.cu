@@ -40,8 +40,11 @@ __global__ void __launch_bounds__(THREADS)
     }
     if (is_needed) {
         for_own_values<Value>(job, [&](int64_t at) {
-            reinterpret_cast<Value *>(job.mailbox.inputs)[at] =
-                reinterpret_cast<const Value *>(job.input)[at];
+            const Value value = reinterpret_cast<const Value *>(job.input)[at];
+            reinterpret_cast<Value *>(job.mailbox.inputs)[at] = value;
+            if (job.kept_input) {
+                reinterpret_cast<Value *>(job.kept_input)[at] = value;
+            }
         });
     }
     __syncthreads();
@@ -78,6 +81,26 @@ HX_DEVICE void await_answer(const hx_handoff &job) {
     }
 }
 
+/* Gives whether the token has an answer to wait for. */
+HX_DEVICE bool await_turn(const hx_handoff &job, uint64_t *clock) {
+    await_inputs(job, clock);
+    const bool is_needed = picks_absent_expert(job);
+    if (is_needed && threadIdx.x == 0) {
+        await_answer(job);
+    }
+    __syncthreads();
+    return is_needed;
+}
+
+__global__ void __launch_bounds__(THREADS)
+    borrow_kernel(const __grid_constant__ hx_handoff job, uint64_t *clock) {
+    const bool is_needed = await_turn(job, clock);
+    for (int k = threadIdx.x; k < job.top_k; k += THREADS) {
+        const int slot = blockIdx.x * job.top_k + k;
+        job.borrowed_ids[slot] = is_needed ? __ldcv(job.mailbox.borrowed_ids + slot) : -1;
+    }
+}
+
 HX_DEVICE float sum(float a, float b) {
     return a + b;
 }
@@ -89,12 +112,7 @@ HX_DEVICE float4 sum(const float4 &a, const float4 &b) {
 template <typename Value>
 __global__ void __launch_bounds__(THREADS)
     collect_kernel(const __grid_constant__ hx_handoff job, uint64_t *clock) {
-    await_inputs(job, clock);
-    const bool is_needed = picks_absent_expert(job);
-    if (is_needed && threadIdx.x == 0) {
-        await_answer(job);
-    }
-    __syncthreads();
+    const bool is_needed = await_turn(job, clock);
     for_own_values<Value>(job, [&](int64_t at) {
         Value *output = reinterpret_cast<Value *>(job.output) + at;
         const Value *result = reinterpret_cast<const Value *>(job.mailbox.results) + at;
@@ -108,6 +126,10 @@ __global__ void __launch_bounds__(THREADS)
 hx_status post(hx_queue *queue, const hx_handoff *handoff) {
     return launch(queue, handoff->width % 4 ? post_kernel<float> : post_kernel<float4>,
                   {handoff->tokens, THREADS}, *handoff);
+}
+
+hx_status borrow(hx_queue *queue, const hx_handoff *handoff) {
+    return launch(queue, borrow_kernel, {handoff->tokens, THREADS}, *handoff);
 }
 
 hx_status collect(hx_queue *queue, const hx_handoff *handoff) {

@@ -116,6 +116,7 @@ hx_status add_norm(hx_queue *queue, const hx_add_norm_args *args);
 hx_status elementwise(hx_queue *queue, const hx_elementwise_args *args);
 hx_status read_through(hx_queue *queue, const void *memory, size_t bytes);
 hx_status post(hx_queue *queue, const hx_handoff *handoff);
+hx_status borrow(hx_queue *queue, const hx_handoff *handoff);
 hx_status collect(hx_queue *queue, const hx_handoff *handoff);
 
 } // namespace hx

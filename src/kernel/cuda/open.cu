@@ -47,6 +47,7 @@ const hx_backend BACKEND = {
     .elementwise = elementwise,
     .read_through = read_through,
     .post = post,
+    .borrow = borrow,
     .collect = collect,
 };
 

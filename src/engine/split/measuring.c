@@ -1,41 +1,10 @@
-/* From how many tokens on it is quicker to copy experts to the GPU than to have the CPU compute
- * them. Both rates differ tenfold between machines, so they are measured. */
+/* Times the CPU and the bus on some experts. Both rates differ tenfold between machines. */
 #include <math.h>
 
 #include "base/spin.h"
 #include "engine/split/state.h"
 
 enum { SAMPLE_BYTES = 128 << 20, ROUNDS = 3 };
-
-/* A streamed layer has a wait, and launches that no graph makes. */
-static const double LAYER_SECONDS = 150e-6;
-
-/* Runs straight between the measured crowds, and beyond the last in proportion. */
-static double cpu_cost(const hx_expert_costs *costs, double crowd) {
-    int below = 0;
-    for (; below + 1 < costs->count && crowd >= 2; below++) {
-        crowd /= 2;
-    }
-    const double next = below + 1 < costs->count ? costs->cpu[below + 1] : 2 * costs->cpu[below];
-    return costs->cpu[below] + (crowd - 1) * (next - costs->cpu[below]);
-}
-
-int64_t hx_break_even(const hx_model_info *model, const hx_expert_costs *costs, double absent,
-                      int64_t capacity, int64_t batch) {
-    const double guessed = fmin(absent, (double)capacity);
-    for (int64_t tokens = 2; tokens <= batch; tokens++) {
-        const double used = hx_expert_share(model, tokens);
-        const double picks = (double)(tokens * model->experts_used) / (double)model->experts;
-        const double streamed = guessed + (absent - guessed) * used;
-        if (absent * used * cpu_cost(costs, picks / used) >
-            streamed * costs->copy + LAYER_SECONDS) {
-            return tokens;
-        }
-    }
-    return 0;
-}
-
-/* ---- Measuring ------------------------------------------------------------------------------ */
 
 /* The first experts of a layer. */
 typedef struct sample {
@@ -86,7 +55,7 @@ static hx_status time_sample(sample *s, int64_t crowd, double *seconds) {
 }
 
 /* Experts that are paged in would time the disk, so there the sample stays where it is. */
-hx_status hx_measure_break_even(hx_split *split, bool paged) {
+hx_status hx_measure_costs(hx_split *split, bool paged) {
     const hx_model_info *info = &split->model->info;
     sample s = {split, .moves_on = !paged};
     while (split->cache.shelves[s.layer] == HX_NO_SHELF) {
@@ -95,17 +64,19 @@ hx_status hx_measure_break_even(hx_split *split, bool paged) {
     const hx_expert_parts parts = hx_parts_of(split->model, s.layer);
     const int64_t capacity = hx_wave_capacity(split, &parts);
     const int64_t wanted = hx_min(hx_ceil_div(SAMPLE_BYTES, parts.total_bytes), info->experts);
-    hx_expert_costs costs = {0};
+    hx_expert_costs *costs = &split->costs;
     s.experts = hx_min(wanted, capacity);
-    HX_TRY(time_sample(&s, 0, &costs.copy));
+    HX_TRY(time_sample(&s, 0, &costs->bus));
 
     const int64_t tokens = hx_max(hx_min(wanted / info->experts_used, split->sizes.batch), 1);
     s.experts = tokens * info->experts_used;
     do {
-        HX_TRY(time_sample(&s, (int64_t)1 << costs.count, &costs.cpu[costs.count]));
-    } while (costs.cpu[costs.count++] < 2 * costs.copy && costs.count < HX_MOST_CROWDS &&
-             tokens << costs.count <= split->sizes.batch);
+        HX_TRY(time_sample(&s, (int64_t)1 << costs->count, &costs->cpu[costs->count]));
+    } while (costs->cpu[costs->count++] < 2 * costs->bus && costs->count < HX_MOST_CROWDS &&
+             tokens << costs->count <= split->sizes.batch);
     const double absent = (1 - split->sizes.share) * (double)info->experts;
-    split->stream_from = hx_break_even(info, &costs, absent, capacity, split->sizes.batch);
+    if (split->stream_from == 0) {
+        split->stream_from = hx_break_even(info, costs, absent, capacity, split->sizes.batch);
+    }
     return HX_OK;
 }
