@@ -11,6 +11,8 @@ from operator import itemgetter
 from types import NoneType, UnionType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from . import _numpy
 from ._plan import Plan, ShapesOnly, Traced
 from ._view import Array, Late, View
@@ -20,16 +22,18 @@ if find_spec("torch"):
     from . import _torch
 
 MOST_PLANS = 4096  # of one operator; past that, it starts afresh
+RECENT_PLANS = 8  # enough for the different matrices of a layer
 
 # A parameter's type in a schema, and what Python may pass for it.
 _SETTINGS: dict[object, tuple[str, Any]] = {
     int: ("SymInt", numbers.Integral),
     Late: ("SymInt", numbers.Integral),
     float: ("float", numbers.Real),
-    bool: ("bool", numbers.Integral),
+    bool: ("bool", (numbers.Integral, np.bool_)),
     str: ("str", str),
     tuple[float, ...]: ("float[]", (tuple, list)),
 }
+Getter = Callable[[Sequence[Any]], tuple[Any, ...]]
 
 
 class Parameter(NamedTuple):
@@ -52,11 +56,22 @@ def _parameters(owner: Any, prefix: str = "", optional: bool = False) -> Iterato
             yield Parameter(label, kind, optional or is_union, list(fields))
 
 
-def _getter(indices: list[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+def _getter(indices: list[int]) -> Getter:
     """itemgetter, but with a tuple for any number of indices."""
     if len(indices) > 1:
         return itemgetter(*indices)
     return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
+
+
+class Recognizer(NamedTuple):
+    """Tells whether a call fits a plan, for much less than making and looking up a key."""
+
+    others_of: Getter
+    others: tuple[Any, ...]
+    """The settings, and None for each array that is left out."""
+    tensors_of: Getter
+    fits: Callable[..., bool]
+    plan: Plan
 
 
 def backend_of(array: object, name: str) -> Any:
@@ -73,6 +88,8 @@ class Operator:
         self._nested = list(_parameters(planner))
         self._flat = [field for p in self._nested for field in p.fields or [p]]
         self._plans: dict[object, Plan] = {}
+        self._recognizers: dict[Plan, Recognizer] = {}
+        self._recent: tuple[Recognizer, ...] = ()
 
         def where(test: Callable[[Parameter], bool]) -> list[int]:
             return [index for index, parameter in enumerate(self._flat) if test(parameter)]
@@ -92,16 +109,18 @@ class Operator:
         return self._run(backend_of(first, self._flat[0].name), args)
 
     def _run(self, backend: Any, args: tuple[Any, ...]) -> Any:
+        first, plan = args[0], None
         try:
-            key: object = (self._settings(args), *backend.signatures(self._arrays(args)))
-            plan = self._plans.get(key)
-        except (AttributeError, TypeError):  # planning names the argument, if one is at fault
-            key = plan = None
-        first = args[0]
+            for others_of, others, tensors_of, fits, recent in self._recent:
+                if others_of(args) == others and fits(*tensors_of(args)):
+                    plan = recent
+                    break
+        except (ValueError, RuntimeError):  # an array, where none was expected, can't be compared
+            pass
         if plan is None:
             if getattr(first, "is_meta", False):
                 return self._trace(*args)
-            plan = self._plan(backend, args, key)
+            plan = self._look_up(backend, args)
         for index in self._late:
             if type(word := args[index]) is not int or not -(2**63) <= word < 2**63:
                 args = (*args[:index], self._setting(self._flat[index], word), *args[index + 1 :])
@@ -116,7 +135,33 @@ class Operator:
             backend.mark_written([args[i] for i in self._written if args[i] is not None])
         return results or None
 
-    def _plan(self, backend: Any, args: tuple[Any, ...], key: object) -> Plan:
+    def _look_up(self, backend: Any, args: tuple[Any, ...]) -> Plan:
+        try:
+            key = (self._settings(args), *backend.signatures(self._arrays(args)))
+            plan = self._plans.get(key)
+        except (AttributeError, TypeError):  # planning names the argument, if one is at fault
+            return self._plan(backend, args)
+        if plan is None:
+            if len(self._plans) >= MOST_PLANS:
+                self._plans, self._recognizers = {}, {}
+            plan = self._plans[key] = self._plan(backend, args)
+        if backend is _torch and _torch.TensorGuards:
+            self._recent = (self._recognizer(plan, args), *self._recent[: RECENT_PLANS - 1])
+        return plan
+
+    def _recognizer(self, plan: Plan, args: tuple[Any, ...]) -> Recognizer:
+        """A guard is stricter than a key, so a plan may need a new one: in inference mode, say."""
+        known = self._recognizers.get(plan)
+        if known is None or not known.fits(*known.tensors_of(args)):
+            given = [i for i, p in enumerate(self._flat) if p.kind is Array and args[i] is not None]
+            others_of = _getter([i for i in range(len(args)) if i not in given + self._late])
+            tensors_of = _getter(given)
+            fits = _torch.guard(tensors_of(args))
+            known = Recognizer(others_of, others_of(args), tensors_of, fits, plan)
+            self._recognizers[plan] = known
+        return known
+
+    def _plan(self, backend: Any, args: tuple[Any, ...]) -> Plan:
         arrays, checked = {}, []
         for parameter, given in zip(self._flat, args, strict=True):
             if given is None and parameter.optional:
@@ -137,20 +182,15 @@ class Operator:
         plan = Plan(queue, backend.address_of, views, len(args))
         self._planner(plan, *self._regroup(described))
         plan.allocators = [backend.allocator(result, args[0]) for result in plan.results]
-        if key is not None:
-            if len(self._plans) >= MOST_PLANS:
-                self._plans.clear()
-            self._plans[key] = plan
         return plan
 
     @staticmethod
     def _setting(parameter: Parameter, given: Any) -> Any:
         name, kind = parameter.name, parameter.kind
-        if type(given) is not int or kind not in (int, Late):
-            if not isinstance(given, _SETTINGS[kind][1]):
-                wanted = "int" if kind is Late else kind.__name__
-                raise TypeError(f"{name} is {type(given).__name__}; it must be {wanted}")
-            given = int(given) if kind is Late else kind(given)
+        if not isinstance(given, _SETTINGS[kind][1]):
+            wanted = "int" if kind is Late else kind.__name__
+            raise TypeError(f"{name} is {type(given).__name__}; it must be {wanted}")
+        given = int(given) if kind is Late else kind(given)
         if kind in (int, Late) and not -(2**63) <= given < 2**63:
             raise ValueError(f"{name} is {given}, which does not fit 64 bits")
         return given

@@ -16,6 +16,8 @@ KIND = "a PyTorch tensor"
 ARRAY = torch.Tensor
 
 _LIBRARY = cast(Any, torch.library.Library)("hexpert", "DEF")
+# What torch.compile checks its inputs with. It is not public, and calls only cost more without it.
+TensorGuards: Any = getattr(getattr(torch._C._dynamo, "guards", None), "TensorGuards", None)
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _is_compiling = torch.compiler.is_dynamo_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -54,6 +56,12 @@ def signatures(arrays: tuple[Any, ...]) -> list[object]:
         None if a is None else (a.shape, a.is_contiguous() or a.stride(), a.dtype, a.device)
         for a in arrays
     ]
+
+
+def guard(tensors: tuple[Any, ...]) -> Any:
+    """A function that tells whether tensors have the signatures of these."""
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 address_of = torch.Tensor.data_ptr

@@ -138,6 +138,23 @@ def test_meta_tensors_and_autograd():
         ops.rope(randn(2, 1, 8))
 
 
+@pytest.mark.parametrize("guarded", [True, False])
+def test_calls_that_differ_in_one_way_never_share_a_plan(guarded, monkeypatch):
+    """The calls take turns, so that each meets the recent plans of the others."""
+    if not guarded:
+        monkeypatch.setattr("hexpert._torch.TensorGuards", None)
+    x, weights, bias = randn(6, 64), randn(8, 32), randn(8)
+    layouts = [x[:3, :32], x[:3, :32].contiguous(), x[::2, :32], x[:2, :32], x[:3, :32].half()]
+    cases = [(rows, added) for rows in layouts for added in (None, bias)]
+    for mode in (torch.no_grad, torch.inference_mode):
+        for rows, added in cases + cases[::-1]:
+            with mode():
+                result = ops.matmul(rows, ops.Weights(weights, bias=added), dtype=torch.float32)
+            assert_near(result, rows.float() @ weights.T + (0 if added is None else added), 1e-5)
+    with pytest.raises(TypeError, match="weights.bias is ndarray"):
+        ops.matmul(x[:3, :32], ops.Weights(weights, bias=bias.cpu().numpy()), dtype=torch.float32)
+
+
 def captured(function, *arguments):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
