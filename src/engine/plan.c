@@ -8,6 +8,7 @@
 enum {
     CPU_BATCH = 512,
     GPU_BATCH = 4096,
+    LEAST_DEFAULT_BATCH = 256,
     DEFAULT_CONTEXT = 32768,
     LEAST_DEFAULT_CONTEXT = 2048,
     LEAST_CONTEXT_BEFORE_SPLITTING = 8192,
@@ -51,9 +52,6 @@ static hx_status read_engine_args(const hx_engine_args *given, hx_engine_args *a
     HX_TRY(check_placement(args));
     args->sequences = hx_max(args->sequences, 1);
     args->cache_type = args->cache_type == 0 ? HX_F16 : args->cache_type;
-    if (args->batch == 0) {
-        args->batch = is_on_gpu(args) ? GPU_BATCH : CPU_BATCH;
-    }
     return hx_check_cache_type(args->model, args->cache_type);
 }
 
@@ -95,7 +93,7 @@ static hx_status plan_whole(hx_plan *plan, int64_t context) {
         .sequences = args->sequences,
         .context = context,
         .cache_type = args->cache_type,
-        .batch = hx_min(args->batch, args->sequences * context),
+        .batch = hx_min(plan->most_batch, args->sequences * context),
         .weight_bytes = hx_weight_bytes(args->model, false),
     };
     size_cache(args, info);
@@ -218,6 +216,10 @@ static hx_status choose(hx_plan *plan) {
     }
     int64_t free_ram = 0;
     HX_TRY(shrink(plan, plan_split, is_balanced, LEAST_DEFAULT_CONTEXT));
+    while (!args->batch && !fits(&plan->info) && plan->info.batch / 2 >= LEAST_DEFAULT_BATCH) {
+        plan->most_batch = plan->info.batch / 2;
+        HX_TRY(plan_split(plan, plan->info.context));
+    }
     HX_TRY(find_free_ram(args, &free_ram));
     plan->info.paged = plan->info.ram_bytes + RAM_FOR_OTHERS > free_ram;
     return HX_OK;
@@ -228,6 +230,8 @@ hx_status hx_make_plan(const hx_engine_args *args, hx_plan *plan) {
     *plan = (hx_plan){0};
     HX_TRY(read_engine_args(args, &plan->args));
     HX_TRY(hx_queue_describe(plan->args.queue, &device));
+    const int64_t usual_batch = is_on_gpu(&plan->args) ? GPU_BATCH : CPU_BATCH;
+    plan->most_batch = plan->args.batch ? plan->args.batch : usual_batch;
     plan->device_name = device.name;
     plan->available = (int64_t)device.free_memory + plan->args.queue->driver_bytes;
     if (plan->args.gpu_memory > 0) {

@@ -5,11 +5,12 @@
 #include "engine/split/split.h"
 
 typedef struct hx_plan {
-    hx_engine_args args; /* checked, with their defaults */
+    hx_engine_args args; /* checked; `info` has the sizes that they leave open */
     hx_engine_info info;
     hx_split_sizes split;    /* if info.ram_experts is not 0 */
     int64_t workspace_limit; /* 0 if there is no cap to keep */
 
+    int64_t most_batch;
     const char *device_name;
     int64_t available; /* of the device's memory */
 } hx_plan;

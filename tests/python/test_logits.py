@@ -116,6 +116,7 @@ def placed_logits(hexpert, case, quant, share, stream_from, chunk, *options):
     return np.frombuffer(done.stdout, np.float32).reshape(TOKENS, -1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("name", WITH_EXPERTS)
 def test_logits_match_transformers_in_every_placement(hexpert, tiny, name, placement):

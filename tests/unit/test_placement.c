@@ -48,6 +48,20 @@ static void experts_fill_what_is_left_under_every_limit(void **state) {
     hx_queue_destroy(args.queue);
 }
 
+static void defaults_shrink_to_suit_a_small_card(void **state) {
+    hx_engine_args args = {sizeof args, *state, fake_gpu_create(), .experts = HX_EXPERTS_CPU};
+    const hx_engine_info roomy = plan_of(args);
+    assert_true(roomy.context == 32768 && roomy.batch == 4096);
+
+    args.gpu_memory = total_of(roomy) + roomy.cache_bytes / 2; /* the cache takes over half */
+    assert_true(plan_of(args).context == 16384 && plan_of(args).batch == 4096);
+
+    args.gpu_memory = total_of(roomy) - roomy.cache_bytes - roomy.buffer_bytes / 4;
+    const hx_engine_info tight = plan_of(args);
+    assert_true(tight.context == 2048 && tight.batch < 2048 && tight.spare_bytes >= 0);
+    hx_queue_destroy(args.queue);
+}
+
 static void the_placement_can_be_forced(void **state) {
     hx_engine_args args = small_engine(state);
     args.experts = HX_EXPERTS_CPU;
@@ -241,6 +255,7 @@ static void the_gpu_borrows_whole_experts_while_it_ends_first(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(experts_fill_what_is_left_under_every_limit),
+        cmocka_unit_test(defaults_shrink_to_suit_a_small_card),
         cmocka_unit_test(the_placement_can_be_forced),
         cmocka_unit_test(a_cap_too_low_for_the_rest_is_refused),
         cmocka_unit_test(bad_placements_are_refused),
