@@ -305,7 +305,10 @@ def test_a_reply_is_the_same_alone_or_in_a_crowded_cache(hexpert, tiny, template
         with blocker, ThreadPoolExecutor(16) as pool:
             assert list(pool.map(lambda i: ask(server, i % 8), range(16))) == alone * 2
         assert server.metric("preemptions_total") > 0
-        assert server.metric("cached_tokens_total") > 0
+        # Whether the crowd left anything in the cache for long enough is a matter of timing.
+        cached = server.metric("cached_tokens_total")
+        assert [ask(server, 5), ask(server, 5)] == [alone[5]] * 2
+        assert server.metric("cached_tokens_total") > cached
 
 
 @exact
