@@ -144,6 +144,14 @@ def time_calls(calls: dict[str, Call]) -> None:
         print(f"{name:28} {whole:12.1f} {bare:6.1f} {whole - bare:7.1f}")
 
 
+def time_planning(weights: torch.Tensor) -> None:
+    x = torch.randn(500, COLUMNS, dtype=torch.float16, device="cuda")
+    ids = random_ids(500).cuda()
+    calls = [moe_call(x[:tokens], weights, ids[:tokens]) for tokens in range(400, 500)]
+    first = statistics.median(issued(call, 1) for call in calls)
+    print(f"{'ggml_moe_a8, a new shape':28} {first:12.1f}")
+
+
 def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
@@ -155,6 +163,7 @@ def main() -> None:
         time_sampling()
         calls = sample_calls(layers)
     time_calls(calls)
+    time_planning(layers[0])
 
 
 if __name__ == "__main__":

@@ -60,6 +60,9 @@ def signatures(arrays: tuple[Any, ...]) -> list[object]:
 
 def guard(tensors: tuple[Any, ...]) -> Any:
     """A function that tells whether tensors have the signatures of these."""
+    if len(set(map(id, tensors))) < len(tensors):  # one guard refuses a tensor that comes twice
+        each = [guard((tensor,)) for tensor in tensors]
+        return lambda *given: all([fits(t) for fits, t in zip(each, given, strict=True)])
     sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
     return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 

@@ -155,6 +155,12 @@ def test_calls_that_differ_in_one_way_never_share_a_plan(guarded, monkeypatch):
         ops.matmul(x[:3, :32], ops.Weights(weights, bias=bias.cpu().numpy()), dtype=torch.float32)
 
 
+def test_a_tensor_may_come_twice():
+    x, other = randn(2, 4, 32)
+    for weights in (x, x, other, other[:3], x):
+        assert_near(ops.matmul(x, weights), x @ weights.T, 1e-5)
+
+
 def captured(function, *arguments):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
