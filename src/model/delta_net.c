@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "format/format.h"
+#include "kernel/backend.h"
 #include "model/blocks.h"
 
 enum { MAX_TAPS = 4 };
@@ -89,14 +90,38 @@ void hx_load_delta_net(hx_loader *loader, hx_layer *layer) {
     hx_raise(&model->row_widths.qkv, row_width(net));
 }
 
+static double row_bytes_of(hx_linear linear) {
+    return hx_linear_bytes(linear) / (double)linear.weight->rows;
+}
+
+/* In decode a GPU sizes all its strips for the widest rows. Those of alpha and beta are few and
+ * often the widest, so there they run beside the others. */
+static void project(hx_pass *pass, const hx_delta_net_block *block, float *alpha) {
+    const bool apart = pass->queue->device != HX_DEVICE_CPU && !pass->exact && pass->rows == 1 &&
+                       row_bytes_of(block->alpha_beta) > row_bytes_of(block->qkv);
+    hx_project(pass, "delta inputs", block->norm,
+               (hx_linear[]){block->qkv, block->gate, apart ? (hx_linear){0} : block->alpha_beta},
+               pass->activations.qkv);
+    if (apart) {
+        hx_multiply(pass, true,
+                    (hx_matmul_args){
+                        .weights = {hx_linear_view(pass, block->alpha_beta)},
+                        .columns = pass->model->info.width,
+                        .tokens = 1,
+                        .input = hx_rows(pass->residual),
+                        .input_norm = hx_norm_view(pass, block->norm),
+                        .output = hx_rows(alpha),
+                    });
+    }
+}
+
 void hx_gated_delta_net(hx_pass *pass, const hx_delta_net_block *block) {
     const hx_tensor *states = &pass->caches[block->output.layer].k;
     hx_delta_net_args args = pass->model->delta_net;
     float *qkv = pass->activations.qkv;
     float *gate = qkv + qkv_width(&args);
     float *alpha = gate + gate_width(&args);
-    hx_project(pass, "delta inputs", block->norm,
-               (hx_linear[]){block->qkv, block->gate, block->alpha_beta}, qkv);
+    project(pass, block, alpha);
 
     args.sequences = pass->shape.sequences;
     args.max_tokens = pass->shape.max_queries;

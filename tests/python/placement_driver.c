@@ -1,13 +1,17 @@
 /* Runs a model with a share of its experts on the GPU, a real one or the fake.
  *
- *   placement_driver MODEL cuda|fake|eager SHARE STREAM_FROM CHUNK [exact|borrow] < ids > logits
+ *   placement_driver MODEL cuda|fake|eager SHARE STREAM_FROM CHUNK [exact|borrow|cancel] < ids >
+ * logits
  *
  * It reads int32 token ids and feeds them CHUNK at a time. It writes their logits as float32, and
- * to stderr the engine's counts of experts in RAM and on the GPU, of picks and of hits. */
+ * to stderr the engine's counts of experts in RAM and on the GPU, of picks and of hits, and how
+ * many steps were cancelled. `cancel` borrows too, and has a timer go off during each step. */
 #include <inttypes.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/time.h>
 
 #include "../unit/fake_gpu.h"
 #include "../unit/placing.h"
@@ -39,14 +43,30 @@ static hx_status write_row(void *shape, const float *logits) {
     return fwrite(logits, sizeof *logits, count, stdout) == count ? HX_OK : HX_ERROR_IO;
 }
 
-static void feed_in_chunks(hx_engine *engine, hx_model_info *shape, const int32_t *ids,
-                           int64_t count, int64_t chunk) {
+static hx_engine *engine;
+static int64_t cancellations;
+
+static void on_timer(int number) {
+    (void)number;
+    hx_engine_cancel(engine);
+}
+
+static void feed_in_chunks(hx_model_info *shape, const int32_t *ids, int64_t count, int64_t chunk,
+                           bool cancels) {
+    sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_timer, .sa_flags = SA_RESTART}, NULL);
     for (int64_t done = 0; done < count; done += chunk) {
         const int64_t rows = hx_min(chunk, count - done);
         const hx_feed feed = {sizeof feed,        .tokens = ids + done,        .count = rows,
                               .logit_rows = rows, .receive_logits = write_row, .receiver = shape};
-        must(hx_engine_step(engine, &feed, 1));
+        const struct itimerval soon = {.it_value.tv_usec = cancels ? 10 + done * 37 % 300 : 0};
+        setitimer(ITIMER_REAL, &soon, NULL);
+        hx_status status = HX_OK;
+        while ((status = hx_engine_step(engine, &feed, 1)) == HX_ERROR_CANCELLED) {
+            cancellations++;
+        }
+        must(status);
     }
+    setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL);
 }
 
 int main(int count, char **words) {
@@ -66,14 +86,14 @@ int main(int count, char **words) {
     args.exact = count > 6 && strcmp(words[6], "exact") == 0;
     const double all = (double)plan_of(with_gpu_experts(args, 0)).ram_experts;
     args = with_gpu_experts(args, (int64_t)(strtod(words[3], NULL) * all));
-    hx_engine *engine = NULL;
+
     must(hx_engine_create(&args, &engine));
     set_borrowing(engine, count > 6 && !args.exact);
-    feed_in_chunks(engine, &shape, ids, tokens, args.batch);
+    feed_in_chunks(&shape, ids, tokens, args.batch, count > 6 && strcmp(words[6], "cancel") == 0);
 
     const hx_engine_info info = info_of(engine);
-    fprintf(stderr, "%" PRId64 " %" PRId64 " %" PRId64 " %" PRId64 "\n", info.ram_experts,
-            info.gpu_experts, info.picks, info.hits);
+    fprintf(stderr, "%" PRId64 " %" PRId64 " %" PRId64 " %" PRId64 " %" PRId64 "\n",
+            info.ram_experts, info.gpu_experts, info.picks, info.hits, cancellations);
     hx_engine_destroy(engine);
     hx_queue_destroy(args.queue);
     hx_model_close(model);

@@ -51,6 +51,11 @@ def test_help_has_an_example(hexpert, command):
         ("complete m -p a --top-p=1.5", "--top-p takes a number"),
         ("complete m -p a --no-graphs=1", "takes no value"),
         ("info --kv q3", "f16|q8_0|q4_0"),
+        ("info --gpu-memory 8", "such as 8G"),
+        ("info --gpu-memory=-8G", "such as 8G"),
+        ("info --gpu-memory nanG", "such as 8G"),
+        ("info --gpu-memory 1e30T", "such as 8G"),
+        ("info --experts ram", "auto|cpu|gpu"),
         ("info -t 0", "--threads"),
         ("logits m --ids 1,,2 -o x", "comma-separated"),
         ("logits m --ids 1, -o x", "comma-separated"),
@@ -205,3 +210,11 @@ def test_info_gives_the_shape_and_the_memory(hexpert, model):
     assert "2 of width 256" in text
     assert "8 query and 2 key-value, of size 64" in text
     assert f"{4096 * 2 * 2 * 2 * 68 / 2**20:.1f} MiB for 4096 tokens in Q8_0" in text
+
+
+def test_limits_on_a_gpu_leave_the_cpu_alone(hexpert, model):
+    def plan(*options):
+        return hexpert("info", model, "--device", "cpu", *options).stdout.partition("Memory")[2]
+
+    assert "weights" in plan()
+    assert plan("--gpu-memory", "1.5kib", "--experts", "cpu", "--stream-from", 9) == plan()

@@ -107,7 +107,8 @@ def placed_logits(hexpert, case, quant, share, stream_from, chunk, *options):
     command = [str(w) for w in (driver, case.path(quant), gpu, share, stream_from, chunk, *options)]
     done = subprocess.run(command, input=np.int32(case.ids).tobytes(), capture_output=True)
     assert done.returncode == 0, done.stderr
-    in_ram, on_gpu, picks, hits = map(int, done.stderr.split())
+    in_ram, on_gpu, picks, hits, cancellations = map(int, done.stderr.split())
+    assert (cancellations > 0) == ("cancel" in options)
     assert int(share * in_ram) <= on_gpu < in_ram
     if stream_from == NEVER:
         assert (hits > 0) == (share > 0) and hits < picks
@@ -131,6 +132,12 @@ def test_layers_of_different_formats_agree_in_every_placement(hexpert, tiny, pla
     placed = placed_logits(hexpert, case, "q4_k_m", *PLACEMENTS[placement])
     whole = case.logits(quant="q4_k_m")
     assert np.median(row_errors(placed, whole)) < np.median(row_errors(whole, case.expected)) / 3
+
+
+@pytest.mark.parametrize(("stream_from", "chunk"), [(NEVER, 1), (3, 4)])
+def test_steps_with_experts_in_ram_can_be_cancelled_and_repeated(hexpert, tiny, stream_from, chunk):
+    logits = placed_logits(hexpert, tiny("qwen3moe"), "f32", 0.3, stream_from, chunk, "cancel")
+    assert row_errors(logits, tiny("qwen3moe").expected).max() < TOLERANCE
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ static struct {
     int32_t tokens[MAX_PAGES][PAGE];
     int holders[MAX_PAGES];
     sequence sequences[MAX_SEQUENCES];
-    bool fails;
+    hx_status failure;
 } fake;
 
 int32_t fake_next_token(const int32_t *tokens, int64_t count, uint64_t seed) {
@@ -97,10 +97,13 @@ static void append(sequence *s, int32_t token) {
 }
 
 static hx_status step(hx_engine *engine, const hx_feed *feeds, int64_t count) {
-    (void)engine;
-    if (fake.fails) {
-        fake.fails = false;
-        return HX_FAIL(HX_ERROR_DEVICE, "the fake device failed");
+    const hx_status failure = fake.failure;
+    fake.failure = HX_OK;
+    if (failure != HX_OK) {
+        for (int64_t i = 0; fake.kind == FAKE_RECURRENT && i < count; i++) {
+            copy(engine, feeds[i].sequence, feeds[i].sequence, 0);
+        }
+        return HX_FAIL(failure, "the fake step failed");
     }
     int64_t total = 0;
     for (const hx_feed *feed = feeds; feed < feeds + count; feed++) {
@@ -134,6 +137,6 @@ hx_runner fake_runner(fake_kind kind, int64_t sequences, int64_t cache_tokens) {
                        reusable, copy, room,      cost,         step,       is_end};
 }
 
-void fake_fail_next_step(void) {
-    fake.fails = true;
+void fake_fail_next_step(hx_status status) {
+    fake.failure = status;
 }

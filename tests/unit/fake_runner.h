@@ -15,6 +15,6 @@ hx_runner fake_runner(fake_kind kind, int64_t sequences, int64_t cache_tokens);
 /* The token that follows a text. */
 int32_t fake_next_token(const int32_t *tokens, int64_t count, uint64_t seed);
 
-void fake_fail_next_step(void);
+void fake_fail_next_step(hx_status status);
 
 #endif

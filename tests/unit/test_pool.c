@@ -208,6 +208,14 @@ static void cgroup_quotas_are_read(void **state) {
     put_file(root, "cpu,cpuacct/cpu.cfs_quota_us", "200000\n");
     assert_int_equal(cpus_for(root, "3:memory:/x\n2:cpu,cpuacct:/hidden/by/a/container\n"), 4);
 
+    char membership[PATH_MAX];
+    snprintf(membership, sizeof membership, "%s/membership", root);
+    put_file(root, "membership", "0::/outer/loose\n");
+    put_file(root, "outer/loose/memory.max", "max\n");
+    assert_int_equal(hx_cgroup_memory(membership, root), 0);
+    put_file(root, "outer/memory.max", "8589934592\n");
+    assert_int_equal(hx_cgroup_memory(membership, root), 8589934592);
+
     assert_int_equal(nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
     assert_int_equal(hx_cgroup_cpus(root, root), 0);
 }

@@ -138,10 +138,25 @@ static void a_failed_step_fails_only_its_own_jobs(void **state) {
     add(&s, &texts[0], NULL, 0, 5, 9);
     add(&s, &texts[1], &texts[0], 5, 0, 9);
     hx_scheduler_step(&s);
-    fake_fail_next_step();
+    fake_fail_next_step(HX_ERROR_DEVICE);
     run(&s);
     assert_true(texts[0].outcome == HX_JOB_FAILED && texts[1].outcome == HX_JOB_AT_LIMIT);
     hx_scheduler_free(&s);
+}
+
+static void a_cancelled_step_keeps_what_the_engine_keeps(void **state) {
+    (void)state;
+    for (fake_kind kind = 0; kind < FAKE_KINDS; kind++) {
+        hx_scheduler s = start(kind, 2, 1, ROOMY);
+        add(&s, &texts[0], NULL, 0, (int64_t)3 * FAKE_BATCH, 9);
+        hx_scheduler_step(&s);
+        fake_fail_next_step(HX_ERROR_CANCELLED);
+        run(&s);
+        assert_int_equal(texts[0].outcome, HX_JOB_CANCELLED);
+        add(&s, &texts[1], &texts[0], (int64_t)3 * FAKE_BATCH, 0, 1);
+        assert_int_equal(run(&s), (kind == FAKE_PLAIN ? 2 : 3) * FAKE_BATCH);
+        hx_scheduler_free(&s);
+    }
 }
 
 /* Odd turns replay the reply as it was generated. Even ones part from it just before its start, as
@@ -223,6 +238,7 @@ int main(void) {
         cmocka_unit_test(a_long_prompt_holds_up_nobody),
         cmocka_unit_test(cancelling_takes_one_step_and_touches_no_other_job),
         cmocka_unit_test(a_failed_step_fails_only_its_own_jobs),
+        cmocka_unit_test(a_cancelled_step_keeps_what_the_engine_keeps),
         cmocka_unit_test(each_turn_reads_only_what_is_new),
         cmocka_unit_test(twins_read_their_prompt_once),
         cmocka_unit_test(a_long_conversation_keeps_its_system_prompt_and_spares_others),
