@@ -74,6 +74,7 @@ typedef struct hx_backend {
     hx_status (*post)(hx_queue *queue, const hx_handoff *handoff);
     hx_status (*borrow)(hx_queue *queue, const hx_handoff *handoff);
     hx_status (*collect)(hx_queue *queue, const hx_handoff *handoff);
+    hx_status (*fetch)(hx_queue *queue, const hx_fetch *fetch);
 
     /* Optional, on the host: memcpy on all the queue's threads. */
     void (*copy_in_pieces)(hx_queue *queue, void *target, const void *source, size_t bytes);

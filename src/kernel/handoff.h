@@ -48,4 +48,18 @@ typedef struct hx_handoff {
     int32_t output_is_unset; /* so it counts as 0 */
 } hx_handoff;
 
+enum { HX_MOST_EXPERT_PARTS = 6 };
+
+/* Copies each slot's expert, unless its id is negative, from pinned RAM to the next free place.
+ * Addresses and sizes are multiples of 16. */
+typedef struct hx_fetch {
+    const int32_t *expert_ids; /* [slots] */
+    int32_t *places;           /* out: [slots], with -1 where the id is negative */
+    int32_t slots;
+    int32_t parts;
+    const void *sources[HX_MOST_EXPERT_PARTS];
+    void *targets[HX_MOST_EXPERT_PARTS];
+    int64_t bytes[HX_MOST_EXPERT_PARTS]; /* of one expert */
+} hx_fetch;
+
 #endif

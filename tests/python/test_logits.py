@@ -96,7 +96,7 @@ PLACEMENTS = {  # the share of experts on the GPU, the step that streams, and th
     "cpu-streamed": (0, 2, 37),
     "moving-batches": (0.4, NEVER, 7),
     "borrowed-decode": (0.3, NEVER, 1, "borrow"),
-    "borrowed-batches": (0, NEVER, 23, "borrow"),
+    "borrowed-pairs": (0, NEVER, 2, "borrow"),
     "cached-streamed": (0.3, 3, 37),
 }
 

@@ -47,10 +47,6 @@ static bool is_on_device(const void *address) {
     return block_at(address) && !block_at(address)->staging;
 }
 
-static bool can_reach(const void *address) {
-    return is_on_device(address) || (uintptr_t)address - (uintptr_t)pinned_memory < fake_gpu.pinned;
-}
-
 static hx_status take_block(size_t bytes, bool staging, void **memory) {
     static int serial;
     assert_null(capture);
@@ -234,7 +230,7 @@ static hx_status attention_status(const hx_queue *queue) {
     static hx_status enqueue_##name(hx_queue *queue, const hx_##name##_args *args) {               \
         const void *const addresses[] = {__VA_ARGS__};                                             \
         for (size_t i = 0; i < HX_COUNT_OF(addresses); i++) {                                      \
-            assert_true(queue->measured || !addresses[i] || can_reach(addresses[i]));              \
+            assert_true(queue->measured || !addresses[i] || is_on_device(addresses[i]));           \
         }                                                                                          \
         HX_TRY(status);                                                                            \
         return enqueue(queue, &(fake_task){run_##name, .name = *args}, bytes);                     \
@@ -335,6 +331,24 @@ static bool run_collect(const fake_task *t) {
     return true;
 }
 
+static bool run_fetch(const fake_task *t) {
+    const hx_fetch *f = &t->fetch;
+    for (int32_t slot = 0, place = 0; slot < f->slots; slot++) {
+        const int32_t expert = f->expert_ids[slot];
+        f->places[slot] = expert < 0 ? -1 : place++;
+        for (int i = 0; expert >= 0 && i < f->parts; i++) {
+            memcpy((char *)f->targets[i] + f->places[slot] * f->bytes[i],
+                   (const char *)f->sources[i] + expert * f->bytes[i], (size_t)f->bytes[i]);
+        }
+    }
+    return true;
+}
+
+static hx_status enqueue_fetch(hx_queue *queue, const hx_fetch *fetch) {
+    assert_true((uintptr_t)fetch->sources[0] - (uintptr_t)pinned_memory < fake_gpu.pinned);
+    return enqueue(queue, &(fake_task){run_fetch, .fetch = *fetch}, 0);
+}
+
 static hx_status enqueue_post(hx_queue *queue, const hx_handoff *handoff) {
     assert_true(block_at(handoff->mailbox.inputs) && is_on_device(handoff->expert_map));
     return enqueue(queue, &(fake_task){run_post, .handoff = *handoff}, 0);
@@ -402,6 +416,7 @@ hx_queue *fake_gpu_create_on(const char *tier) {
         .post = enqueue_post,
         .borrow = enqueue_borrow,
         .collect = enqueue_collect,
+        .fetch = enqueue_fetch,
     };
     static _Alignas(HX_ALIGNMENT) char workspace[REFERENCE_WORKSPACE];
     const hx_queue_args args = {sizeof args, HX_DEVICE_CPU, .threads = 1, .tier = tier};

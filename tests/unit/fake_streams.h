@@ -20,6 +20,7 @@ typedef struct fake_task {
         hx_elementwise_args elementwise;
         hx_delta_net_args delta_net;
         hx_handoff handoff;
+        hx_fetch fetch;
         struct {
             void *target;
             const void *source;

@@ -42,5 +42,5 @@ hx_engine_args with_gpu_experts(hx_engine_args args, int64_t experts) {
 }
 
 void set_borrowing(hx_engine *engine, bool pays) {
-    engine->split->costs = (hx_expert_costs){pays ? 0.1 : 1e6, {1}, 1};
+    engine->split->costs = (hx_expert_costs){.fetch = pays ? 0.1 : 1e6, .cpu = {1}, .count = 1};
 }

@@ -223,7 +223,7 @@ static void streaming_starts_where_the_bus_is_quicker(void **state) {
     (void)state;
     const hx_model_info model = {.experts = 128, .experts_used = 8};
     /* With all in use, 128 * (40 + 2 * (tokens / 16 - 1)) us pass 128 * 100 + 150 at 506 tokens. */
-    hx_expert_costs costs = {100e-6, {40e-6, 42e-6, 46e-6, 54e-6, 70e-6, 102e-6}, 6};
+    hx_expert_costs costs = {100e-6, 0, {40e-6, 42e-6, 46e-6, 54e-6, 70e-6, 102e-6}, 6};
     assert_int_equal(hx_break_even(&model, &costs, 128, 64, 4096), 506);
     assert_int_equal(hx_break_even(&model, &costs, 128, 64, 505), 0);
 
@@ -236,20 +236,17 @@ static void streaming_starts_where_the_bus_is_quicker(void **state) {
     assert_in_range(hx_break_even(&model, &costs, 128, 64, 4096), 5, 10);
 }
 
-static void the_gpu_borrows_whole_experts_while_it_ends_first(void **state) {
+static void the_gpu_borrows_what_it_can_finish_first(void **state) {
     (void)state;
-    enum { SLOTS = 10 };
-    const hx_expert_costs costs = {60e-6, {40e-6, 50e-6}, 2};
-    int32_t crowds[EXPERTS] = {0};
-    int32_t borrowed[SLOTS];
-    /* Of the CPU's 290 us, two experts leave it 200 and the GPU 140. Three would leave 160 and 200.
+    hx_expert_costs costs = {.fetch = 60e-6, .cpu = {40e-6}, .count = 1};
+    /* Of 8, two take the GPU 25 + 120 us and leave the CPU 240. Three would take 205 and leave 200.
      */
-    int32_t ids[SLOTS] = {5, -1, 9, 3, 5, 0, 8, 7, 63, -1};
-    hx_choose_borrowed(&costs, ids, borrowed, SLOTS, crowds);
-    assert_memory_equal(ids, ((int32_t[]){-1, -1, -1, 3, -1, 0, 8, 7, 63, -1}), sizeof ids);
-    assert_memory_equal(borrowed, ((int32_t[]){5, -1, 9, -1, 5, -1, -1, -1, -1, -1}), sizeof ids);
-    assert_memory_equal(crowds, (int32_t[EXPERTS]){0}, sizeof crowds);
-    assert_true(hx_borrowing_pays(&costs, 3.1) && !hx_borrowing_pays(&costs, 2.9));
+    assert_int_equal(hx_count_to_borrow(&costs, 8), 2);
+    assert_int_equal(hx_count_to_borrow(&costs, 3), 0);
+    costs.fetch = 1e-9;
+    assert_int_equal(hx_count_to_borrow(&costs, 8), 7);
+    costs.fetch = 0;
+    assert_int_equal(hx_count_to_borrow(&costs, 8), 0);
 }
 
 int main(void) {
@@ -264,7 +261,7 @@ int main(void) {
         cmocka_unit_test(even_routing_costs_few_moves),
         cmocka_unit_test(a_long_prompt_does_not_outweigh_its_reply),
         cmocka_unit_test(streaming_starts_where_the_bus_is_quicker),
-        cmocka_unit_test(the_gpu_borrows_whole_experts_while_it_ends_first),
+        cmocka_unit_test(the_gpu_borrows_what_it_can_finish_first),
     };
     return cmocka_run_group_tests(tests, toy_model_set_up, toy_model_tear_down);
 }

@@ -5,8 +5,8 @@
 /* A streamed layer has a wait, and launches that no graph makes. */
 static const double LAYER_SECONDS = 150e-6;
 
-/* The GPU starts on what it borrows only after its own experts. */
-static const double BORROWING_SECONDS = 20e-6;
+/* The GPU fetches after it has computed its own experts, and then computes again. */
+static const double BORROWING_SECONDS = 25e-6;
 
 /* Runs straight between the measured crowds, and beyond the last in proportion. */
 static double cpu_cost(const hx_expert_costs *costs, double crowd) {
@@ -32,35 +32,7 @@ int64_t hx_break_even(const hx_model_info *model, const hx_expert_costs *costs, 
     return 0;
 }
 
-bool hx_borrowing_pays(const hx_expert_costs *costs, double experts) {
-    return costs->count > 0 && BORROWING_SECONDS + costs->bus <= (experts - 1) * costs->cpu[0];
-}
-
-void hx_choose_borrowed(const hx_expert_costs *costs, int32_t *ids, int32_t *borrowed,
-                        int64_t slots, int32_t *crowds) {
-    enum { BORROWED = -1, KEPT = 0 }; /* what a crowd becomes once it is decided */
-    double on_cpu = 0;
-    for (int64_t slot = 0; slot < slots; slot++) {
-        if (ids[slot] >= 0) {
-            const int32_t before = crowds[ids[slot]]++;
-            on_cpu += cpu_cost(costs, before + 1) - (before > 0 ? cpu_cost(costs, before) : 0);
-        }
-    }
-    double on_bus = BORROWING_SECONDS;
-    for (int64_t slot = 0; slot < slots; slot++) {
-        int32_t *crowd = ids[slot] >= 0 ? &crowds[ids[slot]] : &(int32_t){KEPT};
-        if (*crowd > 0 && on_bus + costs->bus <= on_cpu - cpu_cost(costs, *crowd)) {
-            on_bus += costs->bus;
-            on_cpu -= cpu_cost(costs, *crowd);
-            *crowd = BORROWED;
-        }
-        *crowd = *crowd == BORROWED ? BORROWED : KEPT;
-        borrowed[slot] = *crowd == BORROWED ? ids[slot] : -1;
-    }
-    for (int64_t slot = 0; slot < slots; slot++) {
-        if (borrowed[slot] >= 0) {
-            crowds[borrowed[slot]] = 0;
-            ids[slot] = -1;
-        }
-    }
+int64_t hx_count_to_borrow(const hx_expert_costs *costs, double absent) {
+    const double alone = absent * costs->cpu[0] - BORROWING_SECONDS;
+    return costs->fetch > 0 && alone > 0 ? (int64_t)(alone / (costs->fetch + costs->cpu[0])) : 0;
 }

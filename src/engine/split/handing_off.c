@@ -47,11 +47,22 @@ static hx_status await_post(const hx_split *split, int64_t token, int32_t turn) 
     return HX_OK;
 }
 
-/* It goes by the misses that a step of this size can expect, since a graph must hold for any. */
+/* It goes by the misses that a step of this size can expect, since a graph must hold for any. In
+ * larger steps slots share experts, which would be fetched once for each. */
 static bool borrows(const hx_split *split, int64_t tokens) {
     const hx_model_info *info = &split->model->info;
-    const double picked = hx_expert_share(info, tokens) * (double)info->experts;
-    return split->may_borrow && hx_borrowing_pays(&split->costs, (1 - split->sizes.share) * picked);
+    const int64_t slots = tokens * info->experts_used;
+    return split->most_borrowed > 0 && (tokens == 1 || 2 * slots <= info->experts) &&
+           hx_count_to_borrow(&split->costs, (1 - split->sizes.share) * (double)slots) > 0;
+}
+
+static void lend(const hx_split *split, int32_t *ids, int64_t slots, int64_t misses) {
+    int64_t left = hx_min(hx_count_to_borrow(&split->costs, (double)misses), split->most_borrowed);
+    for (int64_t slot = 0; slot < slots; slot++) {
+        const bool goes = ids[slot] >= 0 && left-- > 0;
+        split->mailbox.borrowed_ids[slot] = goes ? ids[slot] : -1;
+        ids[slot] = goes ? -1 : ids[slot];
+    }
 }
 
 /* Waits for a layer's picks, and leaves in them only those that the CPU is to compute. */
@@ -72,8 +83,7 @@ static hx_status share_out(hx_split *split, int64_t layer, bool *has_work) {
         ids[slot] = places[ids[slot]] == HX_ABSENT ? ids[slot] : -1;
     }
     if (misses > 0 && borrows(split, tokens)) {
-        hx_choose_borrowed(&split->costs, ids, split->mailbox.borrowed_ids, tokens * top_k,
-                           split->crowds);
+        lend(split, ids, tokens * top_k, misses);
         answer(split, first_turn(layer));
     }
     return HX_OK;
@@ -89,12 +99,30 @@ static hx_status do_own_share(hx_split *split, int64_t layer, bool has_work) {
     return hx_send_a_move(split); /* now, since the CPU idles through the next attention */
 }
 
-static hx_status run_borrowed(const hx_split *split, int64_t layer, const hx_handoff *handoff,
+hx_status hx_fetch_borrowed(hx_split *split, hx_queue *queue, int64_t layer, int64_t slots) {
+    const hx_expert_parts parts = hx_parts_of(split->model, layer);
+    hx_arena buffer = {split->waves.buffers[0], (size_t)split->sizes.wave_bytes, 0};
+    hx_lay_out_places(&parts, split->most_borrowed, &buffer, split->waves.addresses);
+    hx_fetch fetch = {.expert_ids = split->borrowed_ids,
+                      .places = split->borrowed_places,
+                      .slots = (int32_t)slots,
+                      .parts = parts.count};
+    for (int i = 0; i < parts.count; i++) {
+        fetch.sources[i] = split->ram.addresses[parts.weights[i]->index];
+        fetch.targets[i] = (void *)split->waves.addresses[parts.weights[i]->index];
+        fetch.bytes[i] = parts.bytes[i];
+    }
+    return queue->backend->fetch(queue, &fetch);
+}
+
+/* No wave is on its way: only a step's last layer can be handed off after others have streamed. */
+static hx_status run_borrowed(hx_split *split, int64_t layer, const hx_handoff *handoff,
                               hx_moe_args *args) {
     HX_TRY(split->gpu->backend->borrow(split->gpu, handoff));
-    args->routed = hx_experts_at(split->model, layer, split->ram.addresses);
+    HX_TRY(hx_fetch_borrowed(split, split->gpu, layer, args->tokens * args->top_k));
+    args->routed = hx_experts_at(split->model, layer, split->waves.addresses);
     args->input.data = handoff->kept_input;
-    args->expert_ids = handoff->borrowed_ids;
+    args->expert_ids = split->borrowed_places;
     args->expert_map = NULL;
     args->local_experts = 0;
     HX_TRY(hx_moe(split->gpu, args));

@@ -11,6 +11,7 @@ typedef struct sample {
     hx_split *split;
     int64_t layer;
     int64_t experts;
+    int64_t crowd; /* tokens for each, on the CPU */
     bool moves_on; /* to another layer each time, since a CPU's caches may hold a whole sample */
 } sample;
 
@@ -22,7 +23,8 @@ static void move_on(sample *s) {
     } while (cache->shelves[s->layer] != shelf);
 }
 
-static hx_status compute(const sample *s, int64_t crowd) {
+static hx_status compute(const sample *s) {
+    const int64_t crowd = s->crowd;
     const hx_mailbox mailbox = hx_mailbox_of(s->split, s->layer);
     for (int64_t slot = 0; slot < s->experts * crowd; slot++) {
         mailbox.expert_ids[slot] = (int32_t)(slot % s->experts);
@@ -41,13 +43,24 @@ static hx_status copy(const sample *s) {
     return hx_queue_wait(split->side);
 }
 
-/* The median for one expert, with `crowd` tokens each on the CPU, or if that is 0 on the bus. */
-static hx_status time_sample(sample *s, int64_t crowd, double *seconds) {
+static hx_status fetch(const sample *s) {
+    hx_split *split = s->split;
+    int32_t *ids = split->mailbox.borrowed_ids;
+    for (int32_t expert = 0; expert < s->experts; expert++) {
+        ids[expert] = expert;
+    }
+    HX_TRY(hx_copy(split->side, split->borrowed_ids, ids, (size_t)s->experts * sizeof *ids));
+    HX_TRY(hx_fetch_borrowed(split, split->side, s->layer, s->experts));
+    return hx_queue_wait(split->side);
+}
+
+/* The median for one expert. */
+static hx_status time_sample(sample *s, hx_status (*work)(const sample *), double *seconds) {
     double times[ROUNDS];
     for (int round = 0; round < ROUNDS; round++) {
         move_on(s);
         const int64_t start = hx_nanoseconds();
-        HX_TRY(crowd > 0 ? compute(s, crowd) : copy(s));
+        HX_TRY(work(s));
         times[round] = (double)(hx_nanoseconds() - start) * 1e-9 / (double)s->experts;
     }
     *seconds = fmax(fmin(times[0], times[1]), fmin(fmax(times[0], times[1]), times[2]));
@@ -66,12 +79,15 @@ hx_status hx_measure_costs(hx_split *split, bool paged) {
     const int64_t wanted = hx_min(hx_ceil_div(SAMPLE_BYTES, parts.total_bytes), info->experts);
     hx_expert_costs *costs = &split->costs;
     s.experts = hx_min(wanted, capacity);
-    HX_TRY(time_sample(&s, 0, &costs->bus));
+    HX_TRY(time_sample(&s, copy, &costs->bus));
+    s.experts = hx_min(wanted, split->most_borrowed);
+    HX_TRY(s.experts > 0 ? time_sample(&s, fetch, &costs->fetch) : HX_OK);
 
     const int64_t tokens = hx_max(hx_min(wanted / info->experts_used, split->sizes.batch), 1);
     s.experts = tokens * info->experts_used;
     do {
-        HX_TRY(time_sample(&s, (int64_t)1 << costs->count, &costs->cpu[costs->count]));
+        s.crowd = (int64_t)1 << costs->count;
+        HX_TRY(time_sample(&s, compute, &costs->cpu[costs->count]));
     } while (costs->cpu[costs->count++] < 2 * costs->bus && costs->count < HX_MOST_CROWDS &&
              tokens << costs->count <= split->sizes.batch);
     const double absent = (1 - split->sizes.share) * (double)info->experts;

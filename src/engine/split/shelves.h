@@ -3,9 +3,10 @@
 #ifndef HX_ENGINE_SPLIT_SHELVES_H
 #define HX_ENGINE_SPLIT_SHELVES_H
 
+#include "kernel/handoff.h"
 #include "model/pass.h"
 
-enum { HX_MOST_EXPERT_PARTS = 6, HX_NO_SHELF = -1 };
+enum { HX_NO_SHELF = -1 };
 
 /* The weights and biases that hold a layer's routed experts, and one expert's share of each. */
 typedef struct hx_expert_parts {

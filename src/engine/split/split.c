@@ -19,7 +19,8 @@ static void lay_out_device(hx_split *split, hx_arena *arena) {
         split->waves.maps[i] = HX_ARENA_ARRAY(arena, int32_t, info->experts);
     }
     split->kept_input = HX_ARENA_ARRAY(arena, float, split->sizes.batch * info->width);
-    split->borrowed_ids = HX_ARENA_ARRAY(arena, int32_t, split->sizes.batch * info->experts_used);
+    split->borrowed_ids = HX_ARENA_ARRAY(arena, int32_t, info->experts);
+    split->borrowed_places = HX_ARENA_ARRAY(arena, int32_t, info->experts);
 }
 
 static void lay_out_staging(hx_split *split, hx_arena *arena) {
@@ -30,7 +31,7 @@ static void lay_out_staging(hx_split *split, hx_arena *arena) {
     split->waves.staged_maps = HX_ARENA_ARRAY(arena, int32_t, HX_STAGED_MAPS * info->experts);
     split->mailbox.posted = HX_ARENA_ARRAY(arena, int32_t, tokens);
     split->mailbox.expert_ids = HX_ARENA_ARRAY(arena, int32_t, info->layers * slots);
-    split->mailbox.borrowed_ids = HX_ARENA_ARRAY(arena, int32_t, slots);
+    split->mailbox.borrowed_ids = HX_ARENA_ARRAY(arena, int32_t, info->experts);
     split->mailbox.slot_weights = HX_ARENA_ARRAY(arena, float, slots);
     split->mailbox.inputs = HX_ARENA_ARRAY(arena, float, tokens * info->width);
     split->mailbox.results = HX_ARENA_ARRAY(arena, float, tokens * info->width);
@@ -43,7 +44,7 @@ static void lay_out_host(hx_split *split, hx_arena *arena) {
     split->cache.scores = HX_ARENA_ARRAY(arena, float, info->layers * info->experts);
     split->shelf_places = HX_ARENA_ARRAY(arena, int64_t, info->layers);
     split->waves.addresses = HX_ARENA_ARRAY(arena, const void *, split->model->weight_count);
-    split->crowds = HX_ARENA_ARRAY(arena, int32_t, info->experts);
+
     split->waves.is_wanted = HX_ARENA_ARRAY(arena, bool, info->experts);
 }
 
@@ -130,6 +131,17 @@ static hx_status upload_first_experts(const hx_split *split) {
     return hx_queue_wait(split->side);
 }
 
+static int64_t most_borrowed(const hx_split *split) {
+    int64_t most = split->cache.experts;
+    for (int64_t layer = 0; layer < split->cache.layers; layer++) {
+        const hx_expert_parts parts = hx_parts_of(split->model, layer);
+        for (int i = 0; i < parts.count; i++) {
+            most = parts.bytes[i] % 16 == 0 ? hx_min(most, hx_wave_capacity(split, &parts)) : 0;
+        }
+    }
+    return most;
+}
+
 hx_status hx_split_load(hx_split *split, const void **addresses, hx_engine_info *plan) {
     hx_arena shelves = {.base = split->device_memory, .capacity = SIZE_MAX};
     hx_lay_out_shelves(split->model, split->sizes.share, &shelves, addresses);
@@ -139,7 +151,7 @@ hx_status hx_split_load(hx_split *split, const void **addresses, hx_engine_info 
     HX_TRY(upload_first_experts(split));
     split->stream_from = plan->stream_from;
     if (split->sizes.wave_bytes > 0) {
-        split->may_borrow = split->ram.is_pinned && !plan->paged;
+        split->most_borrowed = split->ram.is_pinned && !plan->paged ? most_borrowed(split) : 0;
         HX_TRY(hx_measure_costs(split, plan->paged));
     }
     plan->stream_from = split->stream_from;

@@ -32,7 +32,7 @@ struct hx_split {
     bool is_fixed;
     int64_t stream_from; /* 0 for never */
     hx_expert_costs costs;
-    bool may_borrow;
+    int64_t most_borrowed; /* in a layer: they go to a wave's buffer */
 
     void *device_memory;
     void *staging_memory;
@@ -47,8 +47,8 @@ struct hx_split {
     int64_t moves_sent;
 
     hx_mailbox mailbox;    /* with the ids of all layers */
-    int32_t *crowds;       /* [experts], for hx_choose_borrowed */
-    int32_t *borrowed_ids; /* on the GPU, as is the next */
+    int32_t *borrowed_ids; /* on the GPU, as are the next two */
+    int32_t *borrowed_places;
     float *kept_input; /* a layer's, for the experts that run once results have been added to it */
     hx_waves waves;
 
@@ -76,6 +76,10 @@ hx_status hx_send_a_move(hx_split *split);
 /* ---- handing_off.c -------------------------------------------------------------------------- */
 
 hx_mailbox hx_mailbox_of(const hx_split *split, int64_t layer);
+
+/* Has a queue fetch the experts of `borrowed_ids`, and notes where in the waves' addresses. */
+hx_status hx_fetch_borrowed(hx_split *split, hx_queue *queue, int64_t layer, int64_t slots);
+
 void hx_clear_mailbox(hx_split *split);
 hx_status hx_hand_off(hx_split *split, int64_t layer, bool for_graph, hx_moe_args args);
 

@@ -121,7 +121,42 @@ __global__ void __launch_bounds__(THREADS)
     });
 }
 
+/* The bus is quick only for long requests, so each read asks for all the lines around it. */
+HX_DEVICE uint4 read_over_bus(const uint4 *source) {
+    uint4 value;
+    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "l"(source));
+    return value;
+}
+
+__global__ void __launch_bounds__(THREADS)
+    fetch_kernel(const __grid_constant__ hx_fetch job, uint64_t *clock) {
+    await_inputs(job, clock);
+    const int64_t first = blockIdx.x * THREADS + threadIdx.x;
+    for (int slot = 0, place = 0; slot < job.slots; slot++) {
+        const int expert = job.expert_ids[slot];
+        if (first == 0) {
+            job.places[slot] = expert < 0 ? -1 : place;
+        }
+        for (int part = 0; expert >= 0 && part < job.parts; part++) {
+            const int64_t count = job.bytes[part] / sizeof(uint4);
+            const uint4 *source = static_cast<const uint4 *>(job.sources[part]) + expert * count;
+            uint4 *target = static_cast<uint4 *>(job.targets[part]) + place * count;
+            for (int64_t i = first; i < count; i += gridDim.x * THREADS) {
+                target[i] = read_over_bus(source + i);
+            }
+        }
+        place += expert >= 0;
+    }
+}
+
 } // namespace
+
+hx_status fetch(hx_queue *queue, const hx_fetch *fetch) {
+    constexpr int BLOCKS = 32; /* with 256 KiB on its way, the bus never idles */
+    return launch(queue, fetch_kernel, {BLOCKS, THREADS}, *fetch);
+}
 
 hx_status post(hx_queue *queue, const hx_handoff *handoff) {
     return launch(queue, handoff->width % 4 ? post_kernel<float> : post_kernel<float4>,

@@ -118,6 +118,7 @@ hx_status read_through(hx_queue *queue, const void *memory, size_t bytes);
 hx_status post(hx_queue *queue, const hx_handoff *handoff);
 hx_status borrow(hx_queue *queue, const hx_handoff *handoff);
 hx_status collect(hx_queue *queue, const hx_handoff *handoff);
+hx_status fetch(hx_queue *queue, const hx_fetch *fetch);
 
 } // namespace hx
 

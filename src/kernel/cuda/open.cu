@@ -49,6 +49,7 @@ const hx_backend BACKEND = {
     .post = post,
     .borrow = borrow,
     .collect = collect,
+    .fetch = fetch,
 };
 
 hx_status find_gpu(int index, cudaDeviceProp *properties) {
