@@ -189,6 +189,10 @@ static bool is_balanced(const hx_engine_info *info) {
     return info->spare_bytes + info->gpu_expert_bytes >= info->cache_bytes;
 }
 
+static bool is_cramped(const hx_plan *plan) {
+    return !fits(&plan->info) || (plan->split.wave_bytes == 0 && !plan->args.exact);
+}
+
 /* Halves the default context until the plan is good enough. */
 static hx_status shrink(hx_plan *plan, hx_status (*make)(hx_plan *, int64_t context),
                         bool (*is_good)(const hx_engine_info *), int64_t least_context) {
@@ -216,7 +220,7 @@ static hx_status choose(hx_plan *plan) {
     }
     int64_t free_ram = 0;
     HX_TRY(shrink(plan, plan_split, is_balanced, LEAST_DEFAULT_CONTEXT));
-    while (!args->batch && !fits(&plan->info) && plan->info.batch / 2 >= LEAST_DEFAULT_BATCH) {
+    while (!args->batch && is_cramped(plan) && plan->info.batch / 2 >= LEAST_DEFAULT_BATCH) {
         plan->most_batch = plan->info.batch / 2;
         HX_TRY(plan_split(plan, plan->info.context));
     }

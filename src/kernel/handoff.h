@@ -56,6 +56,7 @@ typedef struct hx_fetch {
     const int32_t *expert_ids; /* [slots] */
     int32_t *places;           /* out: [slots], with -1 where the id is negative */
     int32_t slots;
+    int32_t room; /* how many places there are; a cancelled step has stale ids, maybe more */
     int32_t parts;
     const void *sources[HX_MOST_EXPERT_PARTS];
     void *targets[HX_MOST_EXPERT_PARTS];

@@ -334,7 +334,7 @@ static bool run_collect(const fake_task *t) {
 static bool run_fetch(const fake_task *t) {
     const hx_fetch *f = &t->fetch;
     for (int32_t slot = 0, place = 0; slot < f->slots; slot++) {
-        const int32_t expert = f->expert_ids[slot];
+        const int32_t expert = place < f->room ? f->expert_ids[slot] : -1;
         f->places[slot] = expert < 0 ? -1 : place++;
         for (int i = 0; expert >= 0 && i < f->parts; i++) {
             memcpy((char *)f->targets[i] + f->places[slot] * f->bytes[i],

@@ -120,7 +120,7 @@ typedef struct bookkeeping {
 
 static void stock(bookkeeping *b, int64_t shared_places, int64_t own_places) {
     *b = (bookkeeping){
-        .cache = {LAYERS, EXPERTS, b->shelves, b->places, b->scores},
+        .cache = {LAYERS, EXPERTS, b->shelves, b->places, .scores = b->scores},
         .shelves = {0, HX_NO_SHELF, 0, 3, 0},
         .counts = {shared_places, 0, 0, own_places},
     };

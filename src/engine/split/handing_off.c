@@ -103,10 +103,13 @@ hx_status hx_fetch_borrowed(hx_split *split, hx_queue *queue, int64_t layer, int
     const hx_expert_parts parts = hx_parts_of(split->model, layer);
     hx_arena buffer = {split->waves.buffers[0], (size_t)split->sizes.wave_bytes, 0};
     hx_lay_out_places(&parts, split->most_borrowed, &buffer, split->waves.addresses);
-    hx_fetch fetch = {.expert_ids = split->borrowed_ids,
-                      .places = split->borrowed_places,
-                      .slots = (int32_t)slots,
-                      .parts = parts.count};
+    hx_fetch fetch = {
+        .expert_ids = split->borrowed_ids,
+        .places = split->borrowed_places,
+        .slots = (int32_t)slots,
+        .room = (int32_t)split->most_borrowed,
+        .parts = parts.count,
+    };
     for (int i = 0; i < parts.count; i++) {
         fetch.sources[i] = split->ram.addresses[parts.weights[i]->index];
         fetch.targets[i] = (void *)split->waves.addresses[parts.weights[i]->index];

@@ -24,12 +24,12 @@ static void move_on(sample *s) {
 }
 
 static hx_status compute(const sample *s) {
-    const int64_t crowd = s->crowd;
+
     const hx_mailbox mailbox = hx_mailbox_of(s->split, s->layer);
-    for (int64_t slot = 0; slot < s->experts * crowd; slot++) {
+    for (int64_t slot = 0; slot < s->experts * s->crowd; slot++) {
         mailbox.expert_ids[slot] = (int32_t)(slot % s->experts);
     }
-    const int64_t tokens = s->experts * crowd / s->split->model->info.experts_used;
+    const int64_t tokens = s->experts * s->crowd / s->split->model->info.experts_used;
     return hx_ram_compute(&s->split->ram, s->layer, tokens, &mailbox);
 }
 

@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(THREADS)
     await_inputs(job, clock);
     const int64_t first = blockIdx.x * THREADS + threadIdx.x;
     for (int slot = 0, place = 0; slot < job.slots; slot++) {
-        const int expert = job.expert_ids[slot];
+        const int expert = place < job.room ? job.expert_ids[slot] : -1;
         if (first == 0) {
             job.places[slot] = expert < 0 ? -1 : place;
         }
