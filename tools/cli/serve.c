@@ -86,31 +86,35 @@ static const char *public_name(const char *model) {
 
 /* ---- Sizing --------------------------------------------------------------------------------- */
 
-/* Beside an engine for one request `alone`, a larger cache may push no expert into RAM where none
+/* Beside the `least` engine that would do, a larger cache may push no expert into RAM where none
  * was, and elsewhere up to a quarter of those that were on the GPU. */
-static bool fits(const service *s, const hx_engine_info *plan, const hx_engine_info *alone) {
+static bool fits(const service *s, const hx_engine_info *plan, const hx_engine_info *least) {
     const hx_queue_info *device = &s->session.processor;
     if (device->device == HX_DEVICE_CPU) {
         const int64_t left = (int64_t)device->free_memory - plan->weight_bytes - plan->buffer_bytes;
         return plan->cache_bytes <= left / 2;
     }
-    return plan->spare_bytes >= 0 && plan->ram_experts == alone->ram_experts &&
-           4 * plan->gpu_experts >= 3 * alone->gpu_experts &&
-           plan->buffer_bytes >= alone->buffer_bytes;
+    return plan->spare_bytes >= 0 && plan->ram_experts == least->ram_experts &&
+           4 * plan->gpu_experts >= 3 * least->gpu_experts &&
+           plan->buffer_bytes >= least->buffer_bytes;
 }
 
 /* Shrinks whichever takes more, the sequences' own states or the shared pages, until they fit or
  * are at what the user asked for. */
-static hx_status shrink_to_fit(const service *s, const hx_engine_info *alone,
-                               hx_engine_args *args) {
+static hx_status shrink_to_fit(const service *s, bool has_states, hx_engine_args *args) {
     const int64_t least_sequences = hx_max(s->settings.parallel, 1) + LEAST_SPARE_SEQUENCES;
     const int64_t least_tokens = s->cache_tokens ? s->cache_tokens : args->context;
+    hx_engine_args smallest = *args;
+    hx_engine_info least = {.size = sizeof least};
+    smallest.sequences = has_states ? least_sequences : args->sequences;
+    smallest.cache_tokens = least_tokens;
+    HX_TRY(hx_engine_plan(&smallest, &least));
     for (;;) {
         hx_engine_info plan = {.size = sizeof plan};
         HX_TRY(hx_engine_plan(args, &plan));
-        const bool spare_states = plan.sequence_bytes > 0 && args->sequences > least_sequences;
+        const bool spare_states = has_states && args->sequences > least_sequences;
         const bool spare_pages = args->cache_tokens > least_tokens;
-        if (fits(s, &plan, alone) || (!spare_states && !spare_pages)) {
+        if (fits(s, &plan, &least) || (!spare_states && !spare_pages)) {
             return HX_OK;
         }
         if (spare_states &&
@@ -140,7 +144,7 @@ static hx_status start_engine(service *s) {
                             : hx_min(hx_max(usual_tokens, LEAST_CACHE_TOKENS), MOST_CACHE_TOKENS);
     args.sequences = parallel + SPARE_SEQUENCES;
     args.exact |= on_cpu;
-    HX_TRY(shrink_to_fit(s, &alone, &args));
+    HX_TRY(shrink_to_fit(s, alone.sequence_bytes > 0, &args));
     HX_TRY(hx_session_start(session, args));
     settings->engine = session->engine;
     if (!settings->parallel) {
