@@ -143,7 +143,7 @@ def read_options() -> argparse.Namespace:
         "llama-sweep-bench in the same folder",
     )
     add("--peer-switches", nargs="*", default=["rtr"], help="without their dashes (default: rtr)")
-    add("--peer-options", type=shlex.split, default=[], help="more for its command line")
+    add("--peer-options", type=shlex.split, default=[], help="such as ='-ngl 99', with the =")
     add("--our-options", type=shlex.split, default=[], help="such as '--device cuda --experts cpu'")
     add("--hexpert", type=absolute, default=BUILT_HEXPERT, help="default: build/hexpert")
     add("--tier", help="hexpert's CPU tier (default: the fastest)")

@@ -94,10 +94,10 @@ __global__ void __launch_bounds__(THREADS)
     if (bare && !args.slot_weights) {
         sum = sum_products(products, (int64_t)job.slots * job.product_width, job.splits.value,
                            [](int) { return 1.0F; });
-    } else if (bare && job.splits.value == 1) {
+    } else if (bare && job.splits.value == 1 && !args.expert_map) {
         sum = sum_products(products, job.product_width, summed, [&](int i) {
             const float weight = args.slot_weights[slot + i];
-            return hx_place_of(&args, args.expert_ids[slot + i]) < args.local_experts ? weight : 0;
+            return (unsigned)args.expert_ids[slot + i] < (unsigned)args.experts ? weight : 0;
         });
     } else {
         sum = sum_results(job, slot, summed, part, row);
