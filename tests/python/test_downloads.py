@@ -245,7 +245,9 @@ def test_bad_listing_entries(hub, get, changes, message):
 
 
 @pytest.mark.parametrize("name", ["models/typo.gguf", "typo", "a/b/c", "../x", "a/..", "a/b?c", ""])
-def test_a_missing_path_is_not_sent_to_the_server(hub, get, name):
+def test_a_missing_path_is_not_sent_to_the_server(hub, get, name, tmp_path, monkeypatch):
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
     assert "cannot open" in get(name, status=1)
     assert hub.requests == []
 
