@@ -260,7 +260,6 @@ static hx_status deliver(const step *s) {
 
 static hx_status run(step *s) {
     hx_engine *engine = s->engine;
-
     write_input(s);
     do {
         hx_write_draw_rows(engine, &s->shape, outputs_in_launch(s));

@@ -78,7 +78,6 @@ hx_attention_args hx_attention_on_batch(const hx_pass *pass, const hx_page_map *
 
 void hx_load_mixer_output(hx_loader *loader, hx_mixer_output *output, const char *name,
                           hx_extent columns) {
-
     output->layer = loader->layer;
     output->projection = hx_load_linear(loader, name, columns, hx_model_width(loader));
     hx_raise(&loader->model->row_widths.qkv, columns.length);

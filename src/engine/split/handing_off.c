@@ -101,8 +101,7 @@ static hx_status do_own_share(hx_split *split, int64_t layer, bool has_work) {
 
 hx_status hx_fetch_borrowed(hx_split *split, hx_queue *queue, int64_t layer, int64_t slots) {
     const hx_expert_parts parts = hx_parts_of(split->model, layer);
-    hx_arena buffer = {split->waves.buffers[0], (size_t)split->sizes.wave_bytes, 0};
-    hx_lay_out_places(&parts, split->most_borrowed, &buffer, split->waves.addresses);
+    hx_lay_out_wave(split, 0, &parts, split->most_borrowed);
     hx_fetch fetch = {
         .expert_ids = split->borrowed_ids,
         .places = split->borrowed_places,

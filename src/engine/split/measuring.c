@@ -24,7 +24,6 @@ static void move_on(sample *s) {
 }
 
 static hx_status compute(const sample *s) {
-
     const hx_mailbox mailbox = hx_mailbox_of(s->split, s->layer);
     for (int64_t slot = 0; slot < s->experts * s->crowd; slot++) {
         mailbox.expert_ids[slot] = (int32_t)(slot % s->experts);
@@ -36,8 +35,7 @@ static hx_status compute(const sample *s) {
 static hx_status copy(const sample *s) {
     hx_split *split = s->split;
     const hx_expert_parts parts = hx_parts_of(split->model, s->layer);
-    hx_arena buffer = {split->waves.buffers[0], (size_t)split->sizes.wave_bytes, 0};
-    hx_lay_out_places(&parts, s->experts, &buffer, split->waves.addresses);
+    hx_lay_out_wave(split, 0, &parts, s->experts);
     HX_TRY(hx_copy_experts(split->side, &parts, split->waves.addresses, split->ram.addresses,
                            (hx_expert_run){.count = s->experts}));
     return hx_queue_wait(split->side);

@@ -44,7 +44,6 @@ static void lay_out_host(hx_split *split, hx_arena *arena) {
     split->cache.scores = HX_ARENA_ARRAY(arena, float, info->layers * info->experts);
     split->shelf_places = HX_ARENA_ARRAY(arena, int64_t, info->layers);
     split->waves.addresses = HX_ARENA_ARRAY(arena, const void *, split->model->weight_count);
-
     split->waves.is_wanted = HX_ARENA_ARRAY(arena, bool, info->experts);
 }
 

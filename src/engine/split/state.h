@@ -13,8 +13,7 @@ enum { HX_STAGED_MAPS = HX_MOST_WAVES + 3 };
 /* Experts stream in waves, through two buffers in turn: one fills while the other is computed. */
 typedef struct hx_waves {
     char *buffers[2];
-    int32_t *maps[2]; /* [experts] */
-
+    int32_t *maps[2];       /* [experts] */
     int32_t *staged_maps;   /* [HX_STAGED_MAPS, experts], in staging memory */
     const void **addresses; /* by weight, within a buffer */
     bool *is_wanted;        /* [experts], and not yet sent */
@@ -87,6 +86,9 @@ hx_status hx_hand_off(hx_split *split, int64_t layer, bool for_graph, hx_moe_arg
 
 /* How many of a layer's experts fit in a wave. */
 int64_t hx_wave_capacity(const hx_split *split, const hx_expert_parts *parts);
+
+/* Points the waves' addresses at so many places in one of the two buffers. */
+void hx_lay_out_wave(hx_split *split, int64_t buffer, const hx_expert_parts *parts, int64_t places);
 
 /* Sends the first wave of the next layer from `layer` on, if that one streams. */
 hx_status hx_stream_ahead(hx_split *split, int64_t layer);

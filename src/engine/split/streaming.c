@@ -11,6 +11,12 @@ int64_t hx_wave_capacity(const hx_split *split, const hx_expert_parts *parts) {
     return (split->sizes.wave_bytes - (int64_t)parts->count * HX_ALIGNMENT) / parts->total_bytes;
 }
 
+void hx_lay_out_wave(hx_split *split, int64_t buffer, const hx_expert_parts *parts,
+                     int64_t places) {
+    hx_arena arena = {split->waves.buffers[buffer], (size_t)split->sizes.wave_bytes, 0};
+    hx_lay_out_places(parts, places, &arena, split->waves.addresses);
+}
+
 static int32_t *staged_map(const hx_split *split, int64_t wave) {
     return split->waves.staged_maps + wave % HX_STAGED_MAPS * split->cache.experts;
 }
@@ -26,12 +32,6 @@ static int64_t fill_map(hx_split *split, int64_t capacity, int32_t *map) {
     return count;
 }
 
-static void lay_out_last_wave(hx_split *split, const hx_expert_parts *parts) {
-    hx_waves *waves = &split->waves;
-    hx_arena buffer = {waves->buffers[waves->sent % 2], (size_t)split->sizes.wave_bytes, 0};
-    hx_lay_out_places(parts, waves->count, &buffer, waves->addresses);
-}
-
 /* Neighbours go in one copy, since the bus idles between two. */
 static hx_status send_wave(hx_split *split, int64_t layer) {
     hx_waves *waves = &split->waves;
@@ -40,7 +40,7 @@ static hx_status send_wave(hx_split *split, int64_t layer) {
     int32_t *map = staged_map(split, ++waves->sent);
     waves->layer = layer;
     waves->count = fill_map(split, hx_wave_capacity(split, &parts), map);
-    lay_out_last_wave(split, &parts);
+    hx_lay_out_wave(split, waves->sent % 2, &parts, waves->count);
 
     HX_TRY(split->side->backend->device->follow(split->side, split->gpu));
     HX_TRY(hx_copy(split->side, waves->maps[waves->sent % 2], map, (size_t)experts * sizeof *map));
