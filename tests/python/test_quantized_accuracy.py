@@ -86,12 +86,20 @@ def test_a_real_model(hexpert, llama_cpp, smollm, tmp_path):
         file.unlink()
 
 
+def perplexity_from(command):
+    """On busy cores, llama-perplexity often exits before its log's last lines are written."""
+    for _ in range(20):
+        done = subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+        if found := re.search(r"PPL = ([\d.]+) \+/-", done.stdout + done.stderr):
+            return float(found[1])
+    pytest.fail(f"llama-perplexity printed no result:\n{done.stderr[-2000:]}")
+
+
 def test_perplexity_agrees(hexpert, llama_cpp, unquantized, tmp_path):
     text = tmp_path / "text"
     text.write_text(" ".join(f"item {i * i} is the last one." for i in range(60)))
     arguments = [unquantized("qwen2"), "-f", text]
     command = [llama_cpp / "bin/llama-perplexity", "-t", "1", "-c", "256", "-m", *arguments]
-    theirs = subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
-    expected = float(re.search(r"PPL = ([\d.]+)", theirs.stdout + theirs.stderr)[1])
+    expected = perplexity_from(command)
     ours = hexpert("perplexity", *arguments, "--ctx", 256)
     assert float(ours.stdout) == pytest.approx(expected, rel=1e-3)
