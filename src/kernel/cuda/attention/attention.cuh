@@ -1,0 +1,144 @@
+/* What the attention kernels share. */
+#ifndef HX_KERNEL_CUDA_ATTENTION_ATTENTION_CUH
+#define HX_KERNEL_CUDA_ATTENTION_ATTENTION_CUH
+
+#include "kernel/cuda/launch.cuh"
+#include "kernel/cuda/values.cuh"
+
+namespace hx {
+
+struct Attention {
+    hx_attention_args args;
+    Divisor group; /* heads for each KV head */
+    Divisor kv_heads;
+    Divisor row_tiles;
+    Divisor splits;
+    int page_bits;
+    bool bfloat;  /* F16 can't hold every BF16 value, so a BF16 cache is multiplied as BF16 */
+    bool v_is_k;  /* V is the start of K, so one copy serves as both */
+    bool plain_k; /* K can be copied as it is: aligned, and of the tensor cores' type */
+    bool plain_v;
+    bool plain_scores;   /* a score is just a product times a positive scale */
+    bool exact;          /* tiles and splits of keys lie at fixed positions */
+    bool clustered;      /* the splits of a row form a cluster, and merge their own results */
+    float *part_outputs; /* [splits, all queries, heads, value_size], if a merge follows */
+    float *part_log_sum_exp;
+};
+
+/* A kernel, and what each of its blocks takes on. Three families offer one; where a family has
+ * none for a job, `entry` is NULL. */
+struct AttentionKernel {
+    void (*entry)(Attention, uint64_t *);
+    int rows; /* queries times heads */
+    int keys; /* the fewest that are worth a block */
+    int threads;
+    int shared_bytes;
+    int residents; /* how many blocks it takes to keep a multiprocessor busy */
+    bool can_cluster;
+};
+
+AttentionKernel decode_attention(const Attention &job);
+AttentionKernel warpgroup_attention(const Attention &job);
+AttentionKernel general_attention(const Attention &job);
+
+/* The decode kernel can merge a power of two of splits in a cluster, up to this many. */
+constexpr int MOST_CLUSTER_SPLITS = 8;
+
+/* Up to this many rows for each KV head, warps do better to divide the keys than the rows. */
+inline bool has_few_rows(const Attention &job) {
+    return job.exact || job.args.max_queries * job.group.value <= 48;
+}
+
+/* The keys of a split in an exact job. One with a window is not split. */
+constexpr int EXACT_SPLIT_KEYS = 1024;
+
+inline bool is_aligned(const hx_tensor &tensor, int bytes) {
+    const uintptr_t placement = reinterpret_cast<uintptr_t>(tensor.data) | tensor.batch_stride |
+                                tensor.token_stride | tensor.head_stride;
+    return placement % bytes == 0;
+}
+
+inline bool has_aligned_quads(const hx_tensor &tensor) {
+    return is_aligned(tensor, tensor.type == HX_F32 ? 16 : 8);
+}
+
+/* A merge whose output rows, [queries, heads], may lie in a strided tensor. */
+struct Merge {
+    int parts;
+    int rows;
+    int value_size;
+    hx_matrix part_outputs;
+    const float *part_log_sum_exp;
+    hx_tensor output;
+    int heads;
+    int queries_per_batch;
+    float *log_sum_exp;
+};
+
+hx_status merge_parts(hx_queue *queue, const Merge &job);
+
+/* What to subtract from scores whose largest is `top`: never -infinity, which would give NaN. */
+HX_DEVICE float softmax_base(float top) {
+    return top == -INFINITY ? 0 : top;
+}
+
+/* What turns values weighted by a total of `sum` into their mean, or into 0 if there were none. */
+HX_DEVICE float mean_factor(float sum) {
+    return sum == 0 ? 0 : __fdividef(1, sum);
+}
+
+/* A head's sink as a score in base 2. Only the first split counts it. */
+HX_DEVICE float sink_score(const Attention &job, int split, int head) {
+    return job.args.sinks && split == 0 ? job.args.sinks[head] * LOG2_E : -INFINITY;
+}
+
+/* Where one split's result for one query and head goes: to the output, or to the merge. */
+struct ResultRow {
+    void *values;
+    hx_type type;
+    float *log_sum_exp; /* may be NULL */
+
+    ResultRow() = default;
+
+    /* `query` counts through all sequences. */
+    HX_DEVICE ResultRow(const Attention &job, int split, int query, int head, char *output) {
+        const hx_attention_args &args = job.args;
+        const bool partial = job.part_outputs;
+        const int64_t index =
+            ((partial ? split : 0) * args.total_queries + query) * args.heads + head;
+        float *log_sum_exps = partial ? job.part_log_sum_exp : args.log_sum_exp;
+        values = partial ? static_cast<void *>(job.part_outputs + index * args.value_size) : output;
+        type = partial ? HX_F32 : args.output.type;
+        log_sum_exp = log_sum_exps ? log_sum_exps + index : nullptr;
+    }
+
+    HX_DEVICE void set_log_sum_exp(float top, float sum) const {
+        if (log_sum_exp) {
+            *log_sum_exp = (top + __log2f(sum)) * LN_2;
+        }
+    }
+};
+
+/* Starts copying 4, 8 or 16 aligned bytes to shared memory. Unless `wanted`, they become zeros, and
+ * the source is not read. */
+template <int BYTES, bool READ_ONCE = false>
+HX_DEVICE void copy_or_clear(void *target, const void *source, bool wanted) {
+#define HX_COPY(level, hint, policy)                                                               \
+    asm volatile("{ .reg .pred skip; setp.eq.s32 skip, %2, 0;"                                     \
+                 "cp.async." level ".shared.global" hint " [%0], [%1], %3, skip" policy            \
+                 "; }" ::"r"(shared_address(target)),                                              \
+                 "l"(source), "r"((int)wanted), "n"(BYTES), "l"(READ_ONCE ? read_once() : 0)       \
+                 : "memory")
+    if constexpr (BYTES < 16) {
+        HX_COPY("ca", "", "");
+    } else if constexpr (READ_ONCE) {
+        HX_COPY("cg", ".L2::cache_hint", ", %4");
+    } else {
+        HX_COPY("cg", "", "");
+    }
+#undef HX_COPY
+}
+
+} // namespace hx
+
+#endif

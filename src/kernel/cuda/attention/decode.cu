@@ -1,0 +1,430 @@
+/* Attention for one query in each sequence, with the usual caches and no options but a window and
+ * sinks. At short contexts its time is that of one warp's instructions and dependent loads, so it
+ * has few of either.
+ *
+ * A block takes eight heads of one KV head. The warps of all its splits take turns at tiles of
+ * keys, each copying its own, and meet only to merge. Products are transposed, with the heads as
+ * their eight columns, so no part of the tensor cores' work is padding. */
+#include "kernel/cuda/attention/decode_tile.cuh"
+#include "kernel/cuda/signal.cuh"
+
+namespace hx {
+namespace {
+
+constexpr int HEADS = 8;
+constexpr int WARPS = 8;
+static_assert(WARPS == HEADS && MOST_CLUSTER_SPLITS == HEADS, "each merges at least one head");
+
+/* One head's weighted values over some keys, with their top score, in base 2, and total weight. */
+template <int SIZE>
+struct Part {
+    alignas(16) float values[SIZE];
+    float4 softmax; /* the last two are padding */
+};
+
+template <typename Tile>
+struct Shared {
+    union {
+        Tile tiles[2];
+        Part<Tile::SIZE> parts[HEADS];
+    } warps[WARPS];
+    Part<Tile::SIZE> from_splits[HEADS]; /* from each split, for each head that this block merges */
+    Signal splits_done;
+};
+
+/* Remembers the words that a warp has read, one in each lane, to see later if they have changed.
+ * Reads bypass L1, so that a stale word can't linger there. */
+class Readings {
+    const int32_t *place = nullptr;
+    int value = 0;
+
+  public:
+    HX_DEVICE int read(int lane, const int32_t *word) {
+        const int seen = __ldcg(word);
+        place = lane_id() == lane ? word : place;
+        value = lane_id() == lane ? seen : value;
+        return seen;
+    }
+
+    HX_DEVICE bool still_hold() const {
+        return __all_sync(ALL_LANES, !place || __ldcg(place) == value);
+    }
+};
+
+/* Where a tile lies in the cache, and a bit for each of its keys that the query sees. */
+struct TilePlace {
+    const char *keys, *values;
+    uint32_t seen;
+};
+
+/* Which heads and keys a warp takes, and where they lie. */
+struct Share {
+    int sequence, kv_head, split;
+    int first_head, last_head;
+    int merged_head; /* that this warp merges */
+    bool has_query;
+    int first_key, end_key;
+    int tile_key; /* of the first tile */
+    TilePlace tile;
+    const char *query; /* this lane's */
+    ResultRow result;
+    Readings readings;
+
+    HX_DEVICE explicit Share(const Attention &job) {
+        sequence = blockIdx.x;
+        split = job.splits.split_off(sequence);
+        const int row_tile = job.row_tiles.split_off(sequence);
+        kv_head = job.kv_heads.split_off(sequence);
+        first_head = kv_head * job.group.value + row_tile * HEADS;
+        last_head = (kv_head + 1) * job.group.value - 1;
+        merged_head = min(first_head + warp_id(), last_head);
+    }
+
+    /* NULL where there is none to read. */
+    HX_DEVICE const int32_t *page_entry(const Attention &job, int key) const {
+        const hx_attention_args &args = job.args;
+        return args.page_table && key < (int)args.max_keys
+                   ? args.page_table + sequence * args.pages_per_sequence + (key >> job.page_bits)
+                   : nullptr;
+    }
+
+    HX_DEVICE TilePlace place_of(const Attention &job, int key, int page) const {
+        const hx_attention_args &args = job.args;
+        const int token = args.page_table ? key & ((int)args.page_size - 1) : key;
+        const auto keys_before = [=](int end) {
+            return (1U << min(max(end - key, 0), TILE_KEYS)) - 1;
+        };
+        return {hx_tensor_head(&args.k, page, token, kv_head),
+                hx_tensor_head(&args.v, page, token, kv_head),
+                keys_before(end_key) & ~keys_before(first_key)};
+    }
+
+    /* Without a window, none of these reads waits for another. Whatever they give, the next stays
+     * within its array. */
+    HX_DEVICE void locate(const Attention &job) {
+        const hx_attention_args &args = job.args;
+        const int32_t *starts = args.query_starts;
+        const int count =
+            args.key_counts ? readings.read(0, args.key_counts + sequence) : INT32_MAX;
+        const int start = starts ? readings.read(1, starts + sequence) : sequence;
+        const int end = starts ? readings.read(2, starts + sequence + 1) : sequence + 1;
+        const auto read_page = [&] {
+            const int32_t *entry = page_entry(job, tile_key);
+            return entry ? readings.read(3, entry) : sequence;
+        };
+        tile_key = (warp_id() * job.splits.value + split) * TILE_KEYS;
+        int page = read_page();
+        first_key = 0;
+        end_key = max(min(count, (int)args.max_keys), 0);
+        if (args.window && end_key > args.window) {
+            first_key = end_key - (int)args.window;
+            tile_key += first_key & -TILE_KEYS;
+            page = read_page();
+        }
+        tile = place_of(job, tile_key, page);
+
+        const auto head_in = [&](const hx_tensor &tensor, int head) {
+            return hx_tensor_head(&tensor, starts ? 0 : start, starts ? start : 0, head);
+        };
+        has_query = start < end;
+        query = head_in(args.q, min(first_head + lane_id() / 4, last_head));
+        result = {job, split, start, merged_head, head_in(args.output, merged_head)};
+        /* Or the compiler would put the arithmetic off until each is used. */
+        asm volatile("" : "+l"(query), "+l"(result.values), "+l"(result.log_sum_exp));
+    }
+};
+
+/* A warp's online softmax. Lane 4g + q has heads 2q and 2q + 1, at rows g and g + 8. */
+template <typename Tile>
+class WarpDecode {
+    static constexpr int STEPS = Tile::SIZE / 16;
+
+    uint32_t queries[2 * STEPS];
+    float scores[4];
+    float outputs[STEPS][4] = {};
+    float tops[2] = {-INFINITY, -INFINITY};
+    float sums[2] = {}; /* this lane's share */
+
+    template <typename Combine>
+    static HX_DEVICE float reduce_rows(float value, Combine combine) {
+#pragma unroll
+        for (int distance = 4; distance < WARP; distance *= 2) {
+            value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+        }
+        return value;
+    }
+
+    static HX_DEVICE void await_tile() {
+        await_older_copies<1>();
+        __syncwarp();
+    }
+
+    HX_DEVICE void load_queries(const char *query, hx_type query_type) {
+        with_float_type(query_type, [&](hx_type type) {
+#pragma unroll
+            for (int i = 0; i < 2 * STEPS; i++) {
+                const int index = 4 * i + lane_id() % 4;
+                const auto *halves = reinterpret_cast<const uint32_t *>(query);
+                const float2 pair = type == HX_F32 ? reinterpret_cast<const float2 *>(query)[index]
+                                    : type == HX_F16 ? unpack_pair<false>(halves[index])
+                                                     : unpack_pair<true>(halves[index]);
+                queries[i] = pack_pair<Tile::BFLOAT>(pair.x, pair.y);
+            }
+        });
+    }
+
+    /* Two chains of products take half as long as one. */
+    HX_DEVICE void multiply_keys(const Tile &keys, float scale) {
+        float chains[2][4] = {};
+#pragma unroll
+        for (int i = 0; i < STEPS; i++) {
+            uint32_t k[4];
+            keys.template load<false>(k, i);
+            multiply_add<Tile::BFLOAT>(chains[i % 2], k, queries[2 * i], queries[2 * i + 1]);
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            scores[i] = (chains[0][i] + chains[1][i]) * scale;
+        }
+    }
+
+    HX_DEVICE void weigh(uint32_t seen) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            scores[i] = seen >> lane_id() / 4 & 1U << i / 2 * 8 ? scores[i] : -INFINITY;
+        }
+#pragma unroll
+        for (int h = 0; h < 2; h++) {
+            const float top = reduce_rows(fmaxf(tops[h], fmaxf(scores[h], scores[h + 2])),
+                                          [](float a, float b) { return fmaxf(a, b); });
+            const float base = softmax_base(top);
+            const float shrink = fast_exp2(tops[h] - base);
+            tops[h] = top;
+            scores[h] = fast_exp2(scores[h] - base);
+            scores[h + 2] = fast_exp2(scores[h + 2] - base);
+            sums[h] = sums[h] * shrink + scores[h] + scores[h + 2];
+#pragma unroll
+            for (int i = 0; i < 2 * STEPS; i++) {
+                outputs[i / 2][i % 2 * 2 + h] *= shrink;
+            }
+        }
+    }
+
+    HX_DEVICE void multiply_values(const Tile &values) {
+        const uint32_t early = transposed(pack_pair<Tile::BFLOAT>(scores[0], scores[1]));
+        const uint32_t late = transposed(pack_pair<Tile::BFLOAT>(scores[2], scores[3]));
+#pragma unroll
+        for (int i = 0; i < STEPS; i++) {
+            uint32_t v[4];
+            values.template load<true>(v, i);
+            multiply_add<Tile::BFLOAT>(outputs[i], v, early, late);
+        }
+    }
+
+  public:
+    HX_DEVICE void visit_keys(const Attention &job, const Share &share, Tile &keys, Tile &values) {
+        const auto stride = (uint32_t)job.args.k.token_stride;
+        TilePlace tile = share.tile;
+        keys.fetch(tile.keys, stride, tile.seen);
+        values.fetch(tile.values, stride, tile.seen);
+        load_queries(share.query, job.args.q.type);
+#pragma unroll 1
+        for (int key = share.tile_key; tile.seen;) {
+            const uint32_t seen = tile.seen;
+            key += WARPS * TILE_KEYS * job.splits.value;
+            const int32_t *entry = share.page_entry(job, key);
+            const int page = entry ? __ldcg(entry) : share.sequence;
+            await_tile();
+            multiply_keys(keys, job.args.scale * LOG2_E);
+            __syncwarp();
+            tile.seen = 0;
+            if (key < share.end_key) {
+                tile = share.place_of(job, key, page);
+            }
+            keys.fetch(tile.keys, stride, tile.seen);
+            weigh(seen);
+            await_tile();
+            multiply_values(values);
+            __syncwarp();
+            values.fetch(tile.values, stride, tile.seen);
+        }
+    }
+
+    HX_DEVICE void tabulate(Part<Tile::SIZE> (&parts)[HEADS]) const {
+#pragma unroll
+        for (int h = 0; h < 2; h++) {
+            Part<Tile::SIZE> &part = parts[lane_id() % 4 * 2 + h];
+            const float sum = reduce_rows(sums[h], [](float a, float b) { return a + b; });
+#pragma unroll
+            for (int i = 0; i < 2 * STEPS; i++) {
+                part.values[8 * i + lane_id() / 4] = outputs[i / 2][i % 2 * 2 + h];
+            }
+            if (lane_id() < 4) {
+                part.softmax = {tops[h], sum, 0, 0};
+            }
+        }
+    }
+};
+
+/* Four columns of the sum of eight parts and a sink. */
+struct Merged {
+    Quad values = {};
+    float top, sum;
+
+    template <typename PartAt>
+    HX_DEVICE Merged(int column, float sink, PartAt part_at) : top(sink) {
+#pragma unroll
+        for (int i = 0; i < WARPS; i++) {
+            top = fmaxf(top, part_at(i).softmax.x);
+        }
+        const float base = softmax_base(top);
+        sum = fast_exp2(sink - base);
+#pragma unroll
+        for (int i = 0; i < WARPS; i++) {
+            const float factor = fast_exp2(part_at(i).softmax.x - base);
+            sum += factor * part_at(i).softmax.y;
+            values = values + load_aligned_quad(part_at(i).values, HX_F32, column) * factor;
+        }
+    }
+};
+
+/* Warp i sends its head to block i % splits of the cluster, where warp i merges what came. Tells
+ * whether this is such a warp. */
+template <typename Tile>
+HX_DEVICE bool merge_in_cluster(Merged &merged, Shared<Tile> &shared, int splits, int split,
+                                int column) {
+    const int owner = warp_id() & (splits - 1);
+#if __CUDA_ARCH__ >= 900
+    Part<Tile::SIZE> *parts = shared.from_splits + (warp_id() - owner);
+    if (column == 4 * lane_id()) {
+        shared.splits_done.send(owner, parts[split].values + column,
+                                bit_cast<float4>(merged.values));
+    }
+    if (lane_id() == 0) {
+        shared.splits_done.send(owner, &parts[split].softmax, {merged.top, merged.sum, 0, 0});
+    }
+    if (owner == split) {
+        shared.splits_done.await(0);
+        /* Counting each of fewer parts several times is quicker than a test for each. */
+        merged = Merged(
+            column, -INFINITY, [&](int i) -> auto & { return parts[i & (splits - 1)]; });
+        const float once = (float)splits / WARPS;
+        merged.values = merged.values * once;
+        merged.sum *= once;
+    }
+#endif
+    return owner == split;
+}
+
+/* Lengths and pages are seldom the work of the kernel just ahead. So, where a kernel starts early,
+ * it finds and prefetches its first tiles on that guess, and after the wait only has to check it.
+ */
+template <typename Tile>
+HX_DEVICE void prepare(Share &share, Shared<Tile> &shared, const Attention &job, uint64_t *clock) {
+#if __CUDA_ARCH__ >= 900
+    if (job.clustered) {
+        if (threadIdx.x == 0) {
+            shared.splits_done.expect(1);
+        }
+        __syncwarp();
+        if (threadIdx.x == 0) {
+            shared.splits_done.arrive_for_bytes(sizeof shared.from_splits);
+        }
+        __syncwarp();
+        __cluster_barrier_arrive_relaxed();
+    }
+    share.locate(job);
+    Tile *tiles = shared.warps[warp_id()].tiles;
+    const auto stride = (uint32_t)job.args.k.token_stride;
+    tiles[0].prefetch(share.tile.keys, stride, share.tile.seen);
+    tiles[1].prefetch(share.tile.values, stride, share.tile.seen);
+    if (job.clustered) {
+        __cluster_barrier_wait();
+    }
+    constexpr bool GUESSED = true;
+#else
+    constexpr bool GUESSED = false;
+    (void)shared;
+#endif
+    await_inputs(job, clock);
+    if (!GUESSED || __builtin_expect(!share.readings.still_hold(), false)) {
+        share.locate(job);
+    }
+}
+
+template <typename Tile>
+__global__ void __launch_bounds__(WARPS *WARP, 2)
+    decode_kernel(const __grid_constant__ Attention job, uint64_t *clock) {
+    extern __shared__ __align__(16) char memory[];
+    auto &shared = *reinterpret_cast<Shared<Tile> *>(memory);
+    auto &own = shared.warps[warp_id()];
+    Share share(job);
+    prepare(share, shared, job, clock);
+    if (!share.has_query) {
+        return;
+    }
+    WarpDecode<Tile> warp;
+    if (share.tile.seen) {
+        warp.visit_keys(job, share, own.tiles[0], own.tiles[1]);
+    }
+    const float sink = sink_score(job, share.split, share.merged_head);
+    warp.tabulate(own.parts);
+    __syncthreads();
+
+    const int column = 4 * lane_id() % Tile::SIZE;
+    Merged merged(
+        column, sink, [&](int i) -> auto & { return shared.warps[i].parts[warp_id()]; });
+    if (job.clustered && !merge_in_cluster(merged, shared, job.splits.value, share.split, column)) {
+        return;
+    }
+    if (share.merged_head == share.first_head + warp_id() && column == 4 * lane_id()) {
+        store_quad(share.result.values, share.result.type, column, Tile::SIZE,
+                   merged.values * mean_factor(merged.sum));
+        if (column == 0) {
+            share.result.set_log_sum_exp(merged.top, merged.sum);
+        }
+    }
+}
+
+template <hx_type TYPE, int SIZE>
+AttentionKernel offer_for(const hx_attention_args &args) {
+    using Tile = DecodeTile<TYPE, SIZE>;
+    static_assert(sizeof(Shared<Tile>) <= PORTABLE_SHARED_BYTES);
+    if (!is_aligned(args.k, Tile::PIECE_BYTES) || !is_aligned(args.v, Tile::PIECE_BYTES)) {
+        return {};
+    }
+    return {.entry = decode_kernel<Tile>,
+            .rows = HEADS,
+            .keys = WARPS * TILE_KEYS,
+            .threads = WARPS * WARP,
+            .shared_bytes = sizeof(Shared<Tile>),
+            .residents = Tile::QUANTIZED ? 2 : 1,
+            .can_cluster = true};
+}
+
+template <hx_type TYPE>
+AttentionKernel offer(const hx_attention_args &args) {
+    return args.key_size == 128  ? offer_for<TYPE, 128>(args)
+           : args.key_size == 64 ? offer_for<TYPE, 64>(args)
+                                 : AttentionKernel{};
+}
+
+} // namespace
+
+AttentionKernel decode_attention(const Attention &job) {
+    const hx_attention_args &args = job.args;
+    const bool caches_alike = args.k.type == args.v.type && args.key_size == args.value_size &&
+                              args.k.token_stride == args.v.token_stride;
+    const bool tiles_compact = (!args.page_table || args.page_size >= TILE_KEYS) &&
+                               (uint64_t)args.k.token_stride <= INT32_MAX / TILE_KEYS;
+    if (args.max_queries != 1 || !job.plain_scores || !caches_alike || !tiles_compact ||
+        !has_aligned_quads(args.q)) {
+        return {};
+    }
+    return args.k.type == HX_F16    ? offer<HX_F16>(args)
+           : args.k.type == HX_BF16 ? offer<HX_BF16>(args)
+           : args.k.type == HX_Q8_0 ? offer<HX_Q8_0>(args)
+                                    : offer<HX_Q4_0>(args);
+}
+
+} // namespace hx

@@ -1,0 +1,275 @@
+/* Which queries and keys a block of the attention kernel takes, and how they reach shared memory.
+ *
+ * The queries of the heads that share a KV head form the rows of one matrix, query by query, so
+ * those heads read each key once between them, in decode as in prefill. */
+#ifndef HX_KERNEL_CUDA_ATTENTION_TILES_CUH
+#define HX_KERNEL_CUDA_ATTENTION_TILES_CUH
+
+#include "kernel/cuda/attention/attention.cuh"
+#include "kernel/cuda/formats/unpack.cuh"
+
+namespace hx {
+
+constexpr int ATTENTION_THREADS = 4 * WARP;
+
+/* The geometry of a block. Its warps divide the rows, or else the keys and the values. Heads
+ * smaller than KEY_SIZE or VALUE_SIZE are padded with zeros. */
+template <int KEY_SIZE_, int VALUE_SIZE_, int ROWS_, int KEYS_, int VALUE_WARPS_ = 1, int WARPS = 4>
+struct AttentionShape {
+    static constexpr int KEY_SIZE = KEY_SIZE_;
+    static constexpr int VALUE_SIZE = VALUE_SIZE_;
+    static constexpr int ROWS = ROWS_;
+    static constexpr int KEYS = KEYS_;
+    static constexpr int ROW_WARPS = ROWS == 16 ? 1 : WARPS;
+    static constexpr int VALUE_WARPS = VALUE_WARPS_;
+    static constexpr int KEY_WARPS = WARPS / ROW_WARPS / VALUE_WARPS;
+    static constexpr int WARP_ROWS = ROWS / ROW_WARPS;
+    static constexpr int WARP_KEYS = KEYS / KEY_WARPS;
+    static constexpr int WARP_VALUES = VALUE_SIZE / VALUE_WARPS;
+
+    static constexpr int QUERY_BYTES = 2 * ROWS * KEY_SIZE;
+    static constexpr int TILE_BYTES = 2 * KEYS * KEY_SIZE;
+    static constexpr int BUFFERS = QUERY_BYTES + 3 * TILE_BYTES <= PORTABLE_SHARED_BYTES ? 3 : 2;
+    static constexpr int SHARED_BYTES = QUERY_BYTES + BUFFERS * TILE_BYTES;
+};
+
+struct AttentionBlock {
+    int sequence, kv_head, split;
+    int first_row, rows;    /* `rows` counts all of the sequence's */
+    int batch, first_token; /* where the sequence's queries lie in q */
+    int first_query;        /* its place among all queries */
+    int first_position;     /* of its first query */
+    int key_count;
+    int first_key, end_key; /* that this block visits */
+    int open_from, open_to; /* keys that each of its rows sees */
+
+    /* Later rows see more keys, so they start first. */
+    HX_DEVICE AttentionBlock(const Attention &job, int tile_rows) {
+        sequence = blockIdx.x;
+        kv_head = job.kv_heads.split_off(sequence);
+        split = job.splits.split_off(sequence);
+        first_row = (job.row_tiles.value - 1 - job.row_tiles.split_off(sequence)) * tile_rows;
+    }
+
+    HX_DEVICE void read_lengths(const Attention &job) {
+        const hx_attention_args &args = job.args;
+        const int32_t *starts = args.query_starts;
+        key_count = args.key_counts ? args.key_counts[sequence] : (int)args.max_keys;
+        first_query = starts ? starts[sequence] : sequence * (int)args.max_queries;
+        const int queries = starts ? starts[sequence + 1] - first_query : (int)args.max_queries;
+        key_count = max(min(key_count, (int)args.max_keys), 0);
+        rows = queries * job.group.value;
+        batch = starts ? 0 : sequence;
+        first_token = starts ? first_query : 0;
+        first_position = key_count - queries;
+    }
+
+    HX_DEVICE int first_seen(const Attention &job, int query) const {
+        return job.args.window ? max(first_position + query + 1 - (int)job.args.window, 0) : 0;
+    }
+
+    HX_DEVICE int end_seen(const Attention &job, int query) const {
+        return job.args.causal ? max(first_position + query + 1, 0) : key_count;
+    }
+
+    /* Shares the visible keys out among the splits, in whole tiles. */
+    HX_DEVICE void choose_keys(const Attention &job, int tile_rows, int tile_keys) {
+        const int top_query = job.group.divide(first_row);
+        const int bottom_query = job.group.divide(min(first_row + tile_rows, rows) - 1);
+        const int start = first_seen(job, top_query) & (job.exact ? -tile_keys : -1);
+        const int end = end_seen(job, bottom_query);
+        const int tiles = (end - start + tile_keys - 1) / tile_keys;
+        const int share = job.exact && !job.args.window
+                              ? EXACT_SPLIT_KEYS
+                              : job.splits.divide(tiles + job.splits.value - 1) * tile_keys;
+        first_key = start + split * share;
+        end_key = min(first_key + share, end);
+        open_from = first_seen(job, bottom_query);
+        open_to = end_seen(job, top_query);
+    }
+};
+
+/* One row of the block's matrix. Rows past the last repeat it, and are never written. */
+struct QueryRow {
+    int query;
+    int head;
+
+    HX_DEVICE QueryRow(const Attention &job, const AttentionBlock &block, int row) {
+        query = min(block.first_row + row, block.rows - 1);
+        head = block.kv_head * job.group.value + job.group.split_off(query);
+    }
+
+    HX_DEVICE char *in(const hx_tensor &tensor, const AttentionBlock &block) const {
+        return hx_tensor_head(&tensor, block.batch, block.first_token + query, head);
+    }
+
+    HX_DEVICE ResultRow result(const Attention &job, const AttentionBlock &block) const {
+        return {job, block.split, block.first_query + query, head, in(job.args.output, block)};
+    }
+};
+
+constexpr int ROW_LOADERS = 8; /* threads that copy one row */
+constexpr int ROWS_AT_ONCE = ATTENTION_THREADS / ROW_LOADERS;
+
+template <typename Shape, bool BFLOAT>
+HX_DEVICE void load_queries(char *tile, const Attention &job, const AttentionBlock &block) {
+    const hx_attention_args &args = job.args;
+    constexpr int QUADS = Shape::KEY_SIZE / 4 / ROW_LOADERS;
+    const int own = threadIdx.x % ROW_LOADERS;
+#pragma unroll 2
+    for (int first = 0; first < Shape::ROWS; first += ROWS_AT_ONCE) {
+        const int row = first + threadIdx.x / ROW_LOADERS;
+        const char *query = QueryRow(job, block, row).in(args.q, block);
+        const auto store = [&](int quad, const Quad &values) {
+            reinterpret_cast<uint2 *>(tile + swizzled<Shape::ROWS>(row, quad >> 1))[quad & 1] =
+                pack_quad<BFLOAT>(values);
+        };
+        if (args.key_size == Shape::KEY_SIZE && holds_aligned_quads(query, args.q.type)) {
+            Quad quads[QUADS];
+            load_aligned_quads(quads, query, args.q.type, 4 * own, 4 * ROW_LOADERS);
+#pragma unroll
+            for (int i = 0; i < QUADS; i++) {
+                store(own + i * ROW_LOADERS, quads[i]);
+            }
+        } else {
+#pragma unroll 1
+            for (int quad = own; quad < Shape::KEY_SIZE / 4; quad += ROW_LOADERS) {
+                store(quad, load_quad(query, args.q.type, 4 * quad, (int)args.key_size));
+            }
+        }
+    }
+}
+
+HX_DEVICE const char *cached_head(const hx_tensor &cache, const Attention &job,
+                                  const AttentionBlock &block, int key) {
+    const hx_attention_args &args = job.args;
+    if (!args.page_table) {
+        return hx_tensor_head(&cache, block.sequence, key, block.kv_head);
+    }
+    const int page =
+        args.page_table[block.sequence * args.pages_per_sequence + (key >> job.page_bits)];
+    return hx_tensor_head(&cache, page, key & ((int)args.page_size - 1), block.kv_head);
+}
+
+/* Converts 32 values of a cached head to the tensor cores' type, and hands them to
+ * store(chunk, eight values). A NULL head gives zeros. */
+template <bool BFLOAT, typename Store>
+HX_DEVICE void convert_group(const char *head, hx_type type, int index, int size, Store store) {
+    const auto convert_block = [&](const auto &group) {
+        const auto pair = [&](int i) {
+            return pack_pair<BFLOAT>(group.value(2 * i), group.value(2 * i + 1));
+        };
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            store(4 * index + i,
+                  uint4{pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3)});
+        }
+    };
+    const bool inside = head && index * GROUP < size;
+    if (inside && type == HX_Q8_0) {
+        convert_block(unpack(reinterpret_cast<const hx_block_q8_0 *>(head)[index], 0));
+    } else if (inside && type == HX_Q4_0) {
+        convert_block(unpack(reinterpret_cast<const hx_block_q4_0 *>(head)[index], 0));
+    } else {
+        const auto four = [&](int first) {
+            return inside ? pack_quad<BFLOAT>(load_quad(head, type, first, size)) : uint2{};
+        };
+#pragma unroll 1
+        for (int chunk = 4 * index; chunk < 4 * index + 4; chunk++) {
+            const uint2 low = four(8 * chunk), high = four(8 * chunk + 4);
+            store(chunk, uint4{low.x, low.y, high.x, high.y});
+        }
+    }
+}
+
+/* Has four warps fill a tile of K or V, from `first_key` on, once await_room() returns. Whatever
+ * lies past the keys or past a head becomes zeros, without being read. Each lane finds one row, for
+ * all of its warp. */
+template <int KEYS, int SIZE, bool BFLOAT, typename AwaitRoom>
+HX_DEVICE void fill_tile(char *tile, const Attention &job, const AttentionBlock &block,
+                         bool of_values, int first_key, AwaitRoom await_room) {
+    constexpr int WARP_ROWS = KEYS / 4;
+    const hx_tensor &cache = of_values ? job.args.v : job.args.k;
+    const int size = (int)(of_values ? job.args.value_size : job.args.key_size);
+    const int first_row = warp_id() % 4 * WARP_ROWS;
+    const int rows = block.end_key - first_key - first_row;
+    const char *own_head = cached_head(
+        cache, job, block, min(first_key + first_row + lane_id() % WARP_ROWS, block.end_key - 1));
+    await_room();
+    const auto head_of = [=](int row) {
+        return reinterpret_cast<const char *>(
+            __shfl_sync(ALL_LANES, reinterpret_cast<uint64_t>(own_head), row));
+    };
+    tile += swizzled<KEYS>(first_row, 0);
+    if (of_values ? job.plain_v : job.plain_k) {
+#pragma unroll
+        for (int first = 0; first < WARP_ROWS; first += WARP / ROW_LOADERS) {
+            const int row = first + lane_id() / ROW_LOADERS, chunk = lane_id() % ROW_LOADERS;
+            const char *source = head_of(row) + 16 * chunk;
+            char *target = tile + swizzled<KEYS>(row % 8, chunk) + swizzled<KEYS>(first & -8, 0);
+#pragma unroll
+            for (int panel = 0; panel < SIZE / 8; panel += ROW_LOADERS) {
+                copy_or_clear<16>(target + swizzled<KEYS>(0, panel), source + 16 * panel,
+                                  row < rows && 8 * (panel + chunk) < size);
+            }
+        }
+        return;
+    }
+    constexpr int GROUPS = SIZE / GROUP;
+#pragma unroll 1
+    for (int first = 0; first < WARP_ROWS * GROUPS; first += WARP) {
+        const int row = (first + lane_id()) / GROUPS;
+        const char *head = head_of(row);
+        if (row < WARP_ROWS) {
+            convert_group<BFLOAT>(row < rows ? head : nullptr, cache.type,
+                                  (first + lane_id()) % GROUPS, size, [&](int chunk, uint4 values) {
+                                      *reinterpret_cast<uint4 *>(
+                                          tile + swizzled<KEYS>(row, chunk)) = values;
+                                  });
+        }
+    }
+}
+
+/* The block's tiles of K and V, in the order that they are used, passing through a ring of buffers.
+ */
+template <typename Shape, bool BFLOAT>
+class CacheRing {
+    const Attention &job;
+    const AttentionBlock &block;
+    char *buffers;
+    int next_key;
+    bool values_next = false;
+    int newest = Shape::BUFFERS - 1; /* the buffer that was filled last */
+
+  public:
+    HX_DEVICE CacheRing(const Attention &job, const AttentionBlock &block, char *buffers)
+        : job(job), block(block), buffers(buffers), next_key(block.first_key) {
+#pragma unroll 1
+        for (int i = 1; i < Shape::BUFFERS; i++) {
+            refill();
+        }
+    }
+
+    /* Waits for the next tile, and for the block to be done with the one before. */
+    HX_DEVICE const char *take() const {
+        await_older_copies<Shape::BUFFERS - 2>();
+        __syncthreads();
+        return buffers + (newest + 2) % Shape::BUFFERS * Shape::TILE_BYTES;
+    }
+
+    /* Starts filling the buffer that the last take() freed. */
+    HX_DEVICE void refill() {
+        newest = newest + 1 == Shape::BUFFERS ? 0 : newest + 1;
+        if (next_key < block.end_key) {
+            fill_tile<Shape::KEYS, Shape::KEY_SIZE, BFLOAT>(
+                buffers + newest * Shape::TILE_BYTES, job, block, values_next, next_key, [] {});
+        }
+        commit_copies();
+        values_next = !values_next && !job.v_is_k;
+        next_key += values_next ? 0 : Shape::KEYS;
+    }
+};
+
+} // namespace hx
+
+#endif

@@ -1,0 +1,306 @@
+/* Matmul for few slots, in one kernel: norm, quantizing, dot products, activation and slot sum.
+ *
+ * A block makes a run of outputs of one output row. Those come from one or more "sources": a
+ * weight matrix of one slot, so two for gate and up, and one for every slot that is summed. Each
+ * warp copies a strip of rows of one source to shared memory, all at once, and while that is on
+ * its way the block quantizes its input.
+ *
+ * The kernel lasts a few microseconds, in which a warp runs a few hundred instructions. So the host
+ * works out all that it can, and the rest comes before the wait for the previous kernel. */
+#include "kernel/cuda/matmul/matvec.cuh"
+#include "kernel/cuda/matmul/strip.cuh"
+
+namespace hx {
+namespace {
+
+/* Where a block's outputs lie. */
+struct Run {
+    int output_row;
+    int part;
+    int first_row; /* in the part's weights */
+
+    /* Output rows vary fastest, so that slots with the same weights read them at the same time. */
+    HX_DEVICE explicit Run(const Matvec &job) {
+        int run = blockIdx.x;
+        output_row = job.output_rows.split_off(run);
+        part = (run >= job.first_run[1]) + (run >= job.first_run[2]);
+        first_row = (run - job.first_run[part]) * job.run_length();
+    }
+};
+
+/* A warp's rows of one source, and this lane's part in them. Warps that only help with the input
+ * have no rows. Offsets are into shared memory. */
+struct Strip {
+    int bytes;
+    int last; /* the strip ends its matrix */
+    int type;
+    int weighted;             /* the slot's weight goes into this source's results */
+    const char *first_expert; /* the strip's place in expert 0 */
+    const int32_t *expert_id;
+    int part, slot, row;
+    int buffer_at, row_at, input_at;
+
+    HX_DEVICE Strip(const Matvec &job, const Run &run) {
+        int source = warp_id();
+        const int first_row = run.first_row + job.strips.split_off(source) * job.strip_rows();
+        const int summand = source >> job.gated;
+        part = run.part + (source & job.gated);
+        slot = run.output_row * job.slots + summand;
+        const hx_weights &weights = job.args.weights[part];
+        const int rows =
+            summand < job.slots ? min(job.strip_rows(), (int)weights.rows - first_row) : 0;
+        const int own_row = min(job.row_in_strip(), rows - 1);
+        const int input_row = job.inputs == 1 ? 0 : summand;
+
+        bytes = rows * job.row_bytes[part];
+        last = first_row + rows == (int)weights.rows;
+        type = weights.type;
+        weighted = job.args.slot_weights && part == run.part + job.gated;
+        first_expert = expert_weights(weights, 0) + (int64_t)first_row * job.row_bytes[part];
+        expert_id = job.args.expert_ids + slot;
+        row = first_row + own_row;
+        buffer_at = warp_id() * job.strip_bytes;
+        row_at = buffer_at + own_row * job.row_bytes[part];
+        input_at = is_float() ? job.floats_at + input_row * (int)job.args.columns * 4
+                              : job.groups_at + input_row * job.groups_bytes();
+        settle(bytes, last, type, weighted, first_expert, expert_id, part, buffer_at, row_at,
+               input_at);
+    }
+
+    HX_DEVICE bool is_float() const {
+        return type == HX_F32 || type == HX_F16 || type == HX_BF16;
+    }
+
+    static HX_DEVICE StripCopier copier(const Matvec &job, char *shared) {
+        return {reinterpret_cast<Signal *>(shared + job.signals_at) + warp_id(), job.bulk};
+    }
+
+    HX_DEVICE void prepare_copy(const Matvec &job, char *shared) const {
+        copier(job, shared).prepare();
+        if (!job.args.expert_ids) {
+            prefetch_by_warp(first_expert, bytes);
+        }
+    }
+
+    HX_DEVICE void start_copy(const Matvec &job, char *shared, int expert) {
+        const char *source = first_expert + expert * job.args.weights[part].expert_stride;
+        row_at += skew_of(source);
+        copier(job, shared).start(shared + buffer_at, {source, bytes, last != 0});
+    }
+
+    /* The dot product of the row that this lane shares. */
+    HX_DEVICE float multiply(const Matvec &job, const char *shared) const {
+        const int columns = (int)job.args.columns;
+        const int lanes = 1 << job.lane_bits;
+        const int lane = job.lane_in_row();
+        const char *weights = shared + row_at, *input = shared + input_at;
+        float sum = is_float() ? dot_floats(weights, (hx_type)type, input, columns, lane, lanes)
+                               : dot_quantized(weights, (hx_type)type, input, columns, lane, lanes,
+                                               job.codebooks.books(shared));
+#pragma unroll
+        for (int distance = WARP / 2; distance > 0; distance /= 2) {
+            if (distance & (lanes - 1) << job.lane_shift) {
+                sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+            }
+        }
+        return sum;
+    }
+};
+
+/* Eight input values on their way to shared memory. PLAIN rows are aligned F32. */
+template <bool PLAIN>
+struct Eight {
+    int index, wanted, group_at;
+    const char *values;
+    const float *weights;
+    Quad low, high;
+    Quad low_weights, high_weights;
+
+    static HX_DEVICE Quad load(const void *values, hx_type type, int first) {
+        return PLAIN ? load_aligned_quad(values, HX_F32, first)
+                     : load_quad(values, type, first, first + 4);
+    }
+
+    HX_DEVICE void locate(const Matvec &job, int first_input, int new_index) {
+        index = new_index;
+        wanted = index < job.inputs * job.eighths.value;
+        int row = wanted ? index : 0;
+        const int eighth = job.eighths.split_off(row);
+        values = hx_matrix_row(&job.args.input, first_input + row) +
+                 eighth * (PLAIN || job.args.input.type == HX_F32 ? 32 : 16);
+        weights = job.args.input_norm.weight + 8 * eighth;
+        group_at = job.groups_at + row * job.groups_bytes() + input_group_offset(eighth >> 2);
+        settle(wanted, group_at, values, weights);
+    }
+
+    HX_DEVICE void fetch(const hx_matmul_args &args) {
+        low = load(values, args.input.type, 0);
+        high = load(values, args.input.type, 4);
+        if (args.input_norm.weight) {
+            low_weights = load(weights, HX_F32, 0);
+            high_weights = load(weights, HX_F32, 4);
+        }
+    }
+
+    /* Gives the sum of squares. The norm's factor waits for the results, which saves a barrier. */
+    HX_DEVICE float stage(const Matvec &job, char *shared) {
+        float squares = 0;
+        if (job.args.input_norm.weight) {
+            squares = wanted ? dot(low, low) + dot(high, high) : 0;
+            low = low * low_weights;
+            high = high * high_weights;
+        }
+        if (job.floats_at && wanted) {
+            Quad *quads = reinterpret_cast<Quad *>(shared + job.floats_at) + 2 * index;
+            quads[0] = low;
+            quads[1] = high;
+        }
+        if (job.groups_at) {
+            quantize_eight(*reinterpret_cast<InputGroup *>(shared + group_at), wanted, low, high);
+        }
+        return squares;
+    }
+};
+
+/* Stages the input, whose first values each thread has already fetched. */
+template <bool PLAIN>
+HX_DEVICE void stage_input(const Matvec &job, char *shared, int first_input, Eight<PLAIN> &eight) {
+    const int end = job.inputs * job.eighths.value + lane_id();
+    float squares = 0;
+    while (eight.index < end) {
+        squares += eight.stage(job, shared);
+        if (eight.index + (int)blockDim.x >= end) {
+            break;
+        }
+        eight.locate(job, first_input, eight.index + blockDim.x);
+        eight.fetch(job.args);
+    }
+    if (job.args.input_norm.weight) {
+        squares = sum_lanes(squares);
+        if (lane_id() == 0) {
+            reinterpret_cast<float *>(shared + job.squares_at)[warp_id()] = squares;
+        }
+    }
+}
+
+/* The block's missing warps count as 0. */
+HX_DEVICE void clear_squares(const Matvec &job, char *shared) {
+    if (threadIdx.x < MATVEC_WARPS && threadIdx.x * WARP >= blockDim.x) {
+        reinterpret_cast<float *>(shared + job.squares_at)[threadIdx.x] = 0;
+    }
+}
+
+HX_DEVICE float input_factor(const Matvec &job, const char *shared) {
+    if (!job.args.input_norm.weight) {
+        return 1;
+    }
+    const Quad *quads = reinterpret_cast<const Quad *>(shared + job.squares_at);
+    const Quad sums = (quads[0] + quads[1]) + (quads[2] + quads[3]);
+    static_assert(MATVEC_WARPS == 16);
+    return rsqrtf(dot(sums, {1, 1, 1, 1}) * job.inverse_columns + job.args.input_norm.epsilon);
+}
+
+/* One output from the results of its sources, which have their slots' weights in them. */
+HX_DEVICE float combine_sources(const Matvec &job, const float *results) {
+    const int step = job.run_length();
+    float sum = 0;
+    if (job.gated) {
+#pragma unroll 1
+        for (int slot = 0; slot < job.slots; slot++) {
+            sum += activate(job.args.activation, results[2 * slot * step],
+                            results[(2 * slot + 1) * step]);
+        }
+    } else {
+#pragma unroll 4
+        for (int slot = 0; slot < job.slots; slot++) {
+            sum += results[slot * step];
+        }
+    }
+    return sum * job.args.output_scale;
+}
+
+/* In place of await_inputs, for a kernel that needs only what came before the one ahead. That has
+ * ended, since the one ahead lets others start only after its own wait. */
+HX_DEVICE void start_beside(uint64_t *clock) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+    __threadfence(); /* drops what this multiprocessor has cached of the input */
+#endif
+    if (clock && blockIdx.x == 0 && threadIdx.x == 0) {
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(*clock));
+    }
+}
+
+template <bool PLAIN>
+__global__ void __launch_bounds__(MATVEC_WARPS *WARP, 2)
+    matvec_kernel(const __grid_constant__ Matvec job, uint64_t *clock) {
+    extern __shared__ __align__(16) char shared[];
+    const hx_matmul_args &args = job.args;
+    const Run run(job);
+    Strip strip(job, run);
+    const int first_input = job.slots_per_input.divide(run.output_row * job.slots);
+    Eight<PLAIN> eight;
+    eight.locate(job, first_input, threadIdx.x);
+    const hx_type output_type = PLAIN ? HX_F32 : args.output.type;
+    int writes =
+        threadIdx.x < min(job.run_length(), (int)args.weights[run.part].rows - run.first_row);
+    char *output = hx_matrix_row(&args.output, run.output_row) +
+                   (first_column_of(args, run.part) + run.first_row + threadIdx.x) *
+                       (output_type == HX_F32 ? 4 : 2);
+    settle(writes, output);
+    clear_squares(job, shared);
+    strip.prepare_copy(job, shared);
+    if (args.input_norm.weight && blockIdx.x == 0 && warp_id() == 0) {
+        prefetch_by_warp(args.input_norm.weight, (int)args.columns * 4);
+    }
+    job.codebooks.start(shared);
+    job.beside ? start_beside(clock) : await_inputs(job, clock);
+
+    const int id = strip.bytes <= 0 ? -1 : args.expert_ids ? *strip.expert_id : 0;
+    eight.fetch(args);
+    const int expert = hx_place_of(&args, id);
+    const bool used = expert < (int)args.local_experts;
+    float slot_weight = 1;
+    float bias = 0;
+    if (used) {
+        strip.start_copy(job, shared, expert);
+        slot_weight = strip.weighted ? args.slot_weights[strip.slot] : 1;
+        if (job.biased && args.weights[strip.part].bias) {
+            bias =
+                args.weights[strip.part].bias[expert * args.weights[strip.part].rows + strip.row];
+        }
+    }
+    float earlier =
+        args.accumulate && writes && !job.beside ? load_value(output, output_type, 0) : 0;
+    stage_input(job, shared, first_input, eight);
+    job.codebooks.await();
+    __syncthreads();
+
+    float result = 0;
+    if (used) {
+        const float factor = input_factor(job, shared);
+        Strip::copier(job, shared).await();
+        result = (strip.multiply(job, shared) * factor + bias) * slot_weight;
+    }
+    float *results = reinterpret_cast<float *>(shared + job.results_at);
+    if (strip.bytes > 0 && job.lane_in_row() == 0) {
+        results[warp_id() * job.strip_rows() + job.row_in_strip()] = result;
+    }
+    __syncthreads();
+    if (job.beside && (args.accumulate || blockIdx.x == 0)) { /* so that we end after it */
+        await_inputs(job, nullptr);
+        earlier = args.accumulate && writes ? load_value(output, output_type, 0) : 0;
+    }
+    if (writes) {
+        store_value(output, output_type, 0, earlier + combine_sources(job, results + threadIdx.x));
+    }
+}
+
+} // namespace
+
+hx_status launch_matvec(hx_queue *queue, const Matvec &job, const Grid &grid) {
+    return launch(queue, has_aligned_floats(job.args) ? matvec_kernel<true> : matvec_kernel<false>,
+                  grid, job);
+}
+
+} // namespace hx

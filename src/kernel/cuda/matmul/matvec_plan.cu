@@ -1,0 +1,135 @@
+/* Divides a matmul for few slots between the blocks and warps of the matvec kernel. */
+#include "kernel/cuda/matmul/matvec.cuh"
+#include "kernel/cuda/signal.cuh"
+
+namespace hx {
+namespace {
+
+/* A lane takes about 256 weights, and fewer of the wide formats. Where there are strips to spare,
+ * it takes more, as a block would otherwise spend its time on the input. */
+void choose_lanes(Matvec &job, int multiprocessors) {
+    constexpr int LANE_BYTES = 272, MOST_LANE_BYTES = 400, SPARE_STRIPS = 3 * MATVEC_WARPS;
+    const int64_t widest = hx_max(job.row_bytes[0], hx_max(job.row_bytes[1], job.row_bytes[2]));
+    const int64_t lanes =
+        hx_max(hx_ceil_div(job.args.columns, HX_MAX_BLOCK_VALUES), hx_ceil_div(widest, LANE_BYTES));
+    while (1 << job.lane_bits < hx_min(lanes, WARP)) {
+        job.lane_bits++;
+    }
+    const int64_t rows = job.output_rows.value * job.sources() * hx_matmul_width(&job.args);
+    const int64_t room = PORTABLE_SHARED_BYTES * 7 / 8 - (int64_t)job.inputs * job.groups_bytes();
+    while (job.lane_bits > 0 && 2 * widest <= MOST_LANE_BYTES << job.lane_bits &&
+           2 * job.sources() * job.strip_rows() * widest <= room &&
+           rows >= (int64_t)SPARE_STRIPS * multiprocessors * job.strip_rows()) {
+        job.lane_bits--;
+    }
+    job.strip_bytes = (int)hx_round_up(job.strip_rows() * widest + 15, 16);
+
+    /* Codebooks keep shared memory busy, and neighbours that read the same input halve its cost. */
+    const bool rows_first = codebook_of(job.args.weights[0].type).end > 0;
+    job.lane_shift = rows_first ? __builtin_ctz(job.strip_rows()) : 0;
+    job.row_shift = rows_first ? 0 : job.lane_bits;
+}
+
+/* The strips of each source in a block: so many that every multiprocessor gets the same number of
+ * blocks. Where there are many rounds, smaller blocks overlap better. */
+int64_t choose_strips(const Matvec &job, int multiprocessors) {
+    const int64_t strips =
+        job.output_rows.value * hx_ceil_div(hx_matmul_width(&job.args), job.strip_rows());
+    const int64_t each = hx_ceil_div(strips, multiprocessors);
+    const int64_t most = MATVEC_WARPS / job.sources();
+    const int64_t rounds = hx_ceil_div(each, most);
+    return rounds > 4 ? hx_ceil_div(most, 2) : hx_ceil_div(each, rounds);
+}
+
+/* Hands out offsets in a block's shared memory. */
+struct SharedLayout {
+    int used = 0;
+
+    int take(int64_t bytes) {
+        const int at = used;
+        used += (int)hx_round_up(bytes, 16);
+        return at;
+    }
+};
+
+/* Gives the bytes of shared memory. */
+int lay_out_shared(Matvec &job) {
+    bool floats = false;
+    bool groups = false;
+    for (int part = 0; part < hx_matmul_parts(&job.args); part++) {
+        (hx_type_is_float(job.args.weights[part].type) ? floats : groups) = true;
+        job.codebooks.cover(job.args.weights[part].type);
+    }
+    SharedLayout layout = {job.sources() * job.strips.value * job.strip_bytes};
+    job.groups_at = groups ? layout.take(job.inputs * job.groups_bytes()) : 0;
+    job.floats_at = floats ? layout.take(job.inputs * job.args.columns * sizeof(float)) : 0;
+    job.codebooks.at = layout.take(job.codebooks.bytes());
+    job.squares_at = layout.take(MATVEC_WARPS * sizeof(float));
+    job.signals_at = layout.take(MATVEC_WARPS * sizeof(Signal));
+    job.results_at = layout.take(job.sources() * job.run_length() * sizeof(float));
+    return layout.used;
+}
+
+/* Gives the runs in one output row. */
+int number_runs(Matvec &job) {
+    int runs = 0;
+    for (int part = 0; part < HX_MATMUL_MAX_PARTS; part++) {
+        job.first_run[part] = runs;
+        if (part == 0 || (!job.gated && part < hx_matmul_parts(&job.args))) {
+            runs += (int)hx_ceil_div(job.args.weights[part].rows, job.run_length());
+        }
+    }
+    return runs;
+}
+
+/* Gives a grid of no blocks if the shape doesn't fit. */
+Grid plan(Matvec &job, int multiprocessors) {
+    const hx_matmul_args &args = job.args;
+    job.gated = args.activation != HX_ACTIVATION_NONE;
+    job.slots = args.slot_weights ? (int)args.top_k : 1;
+    job.inputs = args.input_per_slot ? job.slots : 1;
+    if (args.columns % GROUP != 0 || args.columns > PORTABLE_SHARED_BYTES ||
+        job.sources() > MATVEC_WARPS || (job.inputs > 1 && args.input_norm.weight)) {
+        return {};
+    }
+    job.output_rows = Divisor::of(args.tokens * args.top_k / job.slots);
+    job.slots_per_input = Divisor::of(args.input_per_slot ? 1 : args.top_k);
+    job.eighths = Divisor::of(args.columns / 8);
+    job.inverse_columns = 1 / (float)args.columns;
+    for (int part = 0; part < hx_matmul_parts(&args); part++) {
+        job.row_bytes[part] = (int)hx_type_bytes(args.weights[part].type, args.columns);
+        job.biased |= args.weights[part].bias != nullptr;
+    }
+    choose_lanes(job, multiprocessors);
+    for (int64_t strips = choose_strips(job, multiprocessors); strips > 0; strips--) {
+        job.strips = Divisor::of(strips);
+        const int shared_bytes = lay_out_shared(job);
+        if (shared_bytes <= PORTABLE_SHARED_BYTES) {
+            const int64_t input_warps =
+                hx_min(hx_ceil_div(job.inputs * job.eighths.value, WARP), MATVEC_WARPS);
+            return {(int64_t)number_runs(job) * job.output_rows.value,
+                    (int)hx_max(input_warps, job.sources() * strips) * WARP, (size_t)shared_bytes};
+        }
+    }
+    return {};
+}
+
+} // namespace
+
+bool try_matvec(hx_queue *queue, const hx_matmul_args &args, hx_status *status) {
+    Matvec job = {args};
+    const Gpu &gpu = gpu_of(queue);
+    job.bulk = gpu.hopper;
+    job.beside = gpu.hopper && queue->beside;
+    const Grid grid = plan(job, gpu.multiprocessors);
+    if (grid.blocks == 0) {
+        return false;
+    }
+    *status = hx_queue_claim(queue, &queue->workspace);
+    if (*status == HX_OK) {
+        *status = launch_matvec(queue, job, job.beside ? grid : spread_out(grid, gpu));
+    }
+    return true;
+}
+
+} // namespace hx

@@ -1,0 +1,252 @@
+/* Matmul for many slots: the plan, and the kernel that comes after the tiles. */
+#include "kernel/cuda/formats/unpack.cuh"
+#include "kernel/cuda/matmul/tiles.cuh"
+
+namespace hx {
+namespace {
+
+constexpr int THREADS = 128;
+
+HX_DEVICE Quad part_result(const Tiled &job, int slot, int expert, int part, int row) {
+    Quad sum = bias_quad(job.args, part, expert, row);
+#pragma unroll 1
+    for (int split = 0; split < job.splits.value; split++) {
+        sum = sum + load_quad(products_of(job, split, slot, part), HX_F32, row,
+                              (int)job.args.weights[part].rows);
+    }
+    return sum;
+}
+
+/* The general way to an output: any number of slots and splits, with biases and an activation. */
+HX_DEVICE Quad sum_results(const Tiled &job, int first_slot, int slots, int part, int row) {
+    const hx_matmul_args &args = job.args;
+    Quad sum = {};
+    for (int slot = first_slot; slot < first_slot + slots; slot++) {
+        const int expert = place_of(args, slot);
+        if (expert == args.local_experts) {
+            continue;
+        }
+        Quad result = part_result(job, slot, expert, part, row);
+        if (args.activation != HX_ACTIVATION_NONE) {
+            result = activate(args.activation, result, part_result(job, slot, expert, 1, row));
+        }
+        sum = sum + result * (args.slot_weights ? args.slot_weights[slot] : 1);
+    }
+    return sum;
+}
+
+/* Sums `count` aligned quads, `stride` floats apart, with eight loads in flight. */
+template <typename WeightOf>
+HX_DEVICE Quad sum_products(const float *first, int64_t stride, int count, WeightOf weight_of) {
+    constexpr int BATCH = 8;
+    Quad sum = {};
+    for (int start = 0; start < count; start += BATCH) {
+        Quad quads[BATCH];
+        float weights[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            quads[i] = start + i < count
+                           ? load_aligned_quad(first + (start + i) * stride, HX_F32, 0)
+                           : Quad{};
+            weights[i] = weight_of(min(start + i, count - 1));
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            sum = sum + quads[i] * weights[i];
+        }
+    }
+    return sum;
+}
+
+__host__ __device__ int output_quads(const hx_matmul_args &args, int part) {
+    const bool stands_alone =
+        part == 0 || (args.activation == HX_ACTIVATION_NONE && part < hx_matmul_parts(&args));
+    return stands_alone ? (int)(args.weights[part].rows + 3) / 4 : 0;
+}
+
+__host__ __device__ int blocks_per_output_row(const hx_matmul_args &args) {
+    return (output_quads(args, 0) + output_quads(args, 1) + output_quads(args, 2) + THREADS - 1) /
+           THREADS;
+}
+
+/* Makes outputs from plain products, four for each thread, always adding in the same order. */
+__global__ void __launch_bounds__(THREADS)
+    finish_kernel(const __grid_constant__ Tiled job, uint64_t *clock) {
+    const hx_matmul_args &args = job.args;
+    const int blocks = blocks_per_output_row(args);
+    const int output_row = blockIdx.x / blocks;
+    int quad = blockIdx.x % blocks * THREADS + threadIdx.x;
+    int part = 0;
+    for (; part < HX_MATMUL_MAX_PARTS && quad >= output_quads(args, part); part++) {
+        quad -= output_quads(args, part);
+    }
+    await_inputs(job, clock);
+    if (part == HX_MATMUL_MAX_PARTS) {
+        return;
+    }
+
+    const int summed = args.slot_weights ? (int)args.top_k : 1;
+    const int slot = output_row * summed, row = 4 * quad;
+    const bool bare =
+        job.plain && args.activation == HX_ACTIVATION_NONE && !args.weights[part].bias;
+    const float *products = products_of(job, 0, slot, part) + row;
+    Quad sum;
+    if (bare && !args.slot_weights) {
+        sum = sum_products(products, (int64_t)job.slots * job.product_width, job.splits.value,
+                           [](int) { return 1.0F; });
+    } else if (bare && job.splits.value == 1 && !args.expert_map) {
+        sum = sum_products(products, job.product_width, summed, [&](int i) {
+            const float weight = args.slot_weights[slot + i];
+            return (unsigned)args.expert_ids[slot + i] < (unsigned)args.experts ? weight : 0;
+        });
+    } else {
+        sum = sum_results(job, slot, summed, part, row);
+    }
+    write_output(args, output_row, part, row, sum);
+}
+
+/* ---- Planning ------------------------------------------------------------------------------- */
+
+bool uses_tensor_cores(const hx_matmul_args &args) {
+    return suits_tensor_cores(args, 0) || suits_tensor_cores(args, 1) ||
+           suits_tensor_cores(args, 2);
+}
+
+/* Those formats are left out of the thinnest kernel, whose registers they would overflow. */
+bool uses_codebooks(const hx_matmul_args &args) {
+    bool uses = false;
+    for (int part = 0; part < hx_matmul_parts(&args); part++) {
+        uses |= codebook_of(args.weights[part].type).end > 0;
+    }
+    return uses;
+}
+
+/* Splits the columns when there are too few tiles to fill the card. */
+int choose_splits(const Tiled &job, const Gpu &gpu, bool exact) {
+    const int multiprocessors = gpu.multiprocessors;
+    const hx_matmul_args &args = job.args;
+    const int64_t tiles = hx_ceil_div(job.product_width, TILE_ROWS) * job.most_tiles;
+    if (!uses_tensor_cores(args)) {
+        const int64_t wanted = exact ? 4 : 2 * multiprocessors / (tiles * float_pieces(job));
+        return (int)hx_max(1, hx_min(hx_min(wanted, 32), args.columns / 64));
+    }
+    if (job.tile_slots <= THIN_TILE) {
+        return fewest_thin_splits(job, gpu);
+    }
+    const int64_t wanted = (job.tile_slots == WIDE_TILE ? 2 : 3) * multiprocessors / tiles;
+    return (int)hx_max(1, hx_min(hx_min(wanted, 16), args.columns / HX_MAX_BLOCK_VALUES));
+}
+
+/* The smallest tile that most experts' slots fit in. A dense matrix too small to fill the card
+ * does better with a few thin tiles than with splits. */
+int choose_tile_slots(const Tiled &job, const Gpu &gpu) {
+    const hx_matmul_args &args = job.args;
+    const bool small = job.product_width < TILE_ROWS * gpu.multiprocessors / 2;
+    const int64_t thin = args.expert_ids                    ? THIN_TILE * 3 / 4
+                         : small && uses_tensor_cores(args) ? 3 * THIN_TILE
+                                                            : THIN_TILE;
+    const int64_t thinnest = uses_codebooks(args) ? 0
+                             : args.expert_ids    ? THIN_TILE / 4
+                                                  : THIN_TILE / 2;
+    return job.slots <= thinnest * args.experts      ? THIN_TILE / 2
+           : job.slots <= thin * args.experts        ? THIN_TILE
+           : job.slots <= NARROW_TILE * args.experts ? NARROW_TILE
+                                                     : WIDE_TILE;
+}
+
+bool writes_whole_quads(const hx_matmul_args &args) {
+    uintptr_t placement = reinterpret_cast<uintptr_t>(args.output.data) | args.output.row_stride;
+    for (int part = 0; part < hx_matmul_parts(&args); part++) {
+        placement |= args.weights[part].rows * sizeof(float);
+    }
+    return args.output.type == HX_F32 && placement % 16 == 0;
+}
+
+Tiled plan(const hx_matmul_args &args, const Gpu &gpu, bool exact, hx_arena *arena) {
+    Tiled job = {args};
+    job.slots = (int)(args.tokens * args.top_k);
+    job.slots_per_input = Divisor::of(args.input_per_slot ? 1 : args.top_k);
+    for (int part = 0; part < hx_matmul_parts(&args); part++) {
+        job.product_width += (int)args.weights[part].rows;
+        job.row_bytes[part] = (int)hx_type_bytes(args.weights[part].type, args.columns);
+    }
+    job.tile_slots = exact ? THIN_TILE : choose_tile_slots(job, gpu);
+    job.most_tiles = (int)hx_ceil_div(job.slots, job.tile_slots);
+    if (args.expert_ids) {
+        job.most_tiles = (int)hx_min(job.slots, job.most_tiles + args.experts);
+        job.order = HX_ARENA_ARRAY(arena, int, (int64_t)job.most_tiles *job.tile_slots);
+        job.tiles = HX_ARENA_ARRAY(arena, SlotTile, job.most_tiles);
+        job.counters =
+            HX_ARENA_ARRAY(arena, int, args.experts < SHARED_COUNTERS ? 0 : args.experts + 1);
+    }
+    const int depth = job.tile_slots <= THIN_TILE ? SLICE : TILE_DEPTH;
+    job.padded_columns = uses_tensor_cores(args) ? (int)hx_round_up(args.columns, depth) : 0;
+    job.halves = HX_ARENA_ARRAY(arena, __half, (int64_t)input_rows(job) * job.padded_columns);
+    job.factors = HX_ARENA_ARRAY(arena, float, input_rows(job));
+    job.float_factors = HX_ARENA_ARRAY(arena, float, input_rows(job));
+    const int splits = choose_splits(job, gpu, exact);
+    job.splits = Divisor::of(splits);
+    job.plain = writes_whole_quads(args);
+
+    const bool gated = args.activation != HX_ACTIVATION_NONE;
+    if (args.slot_weights || splits > 1 ||
+        (gated && args.weights[0].type != args.weights[1].type)) {
+        job.products = HX_ARENA_ARRAY(arena, float, (int64_t)splits *job.slots *job.product_width);
+    } else {
+        job.fused_gate = gated;
+    }
+    return job;
+}
+
+/* The thin kernel serves every format that it can take. The others serve one at a time. */
+bool share_a_launch(const Tiled &job, int part, int other) {
+    const hx_matmul_args &args = job.args;
+    return part < hx_matmul_parts(&args) &&
+           (args.weights[part].type == args.weights[other].type ||
+            (job.tile_slots <= THIN_TILE && suits_tensor_cores(args, part) &&
+             suits_tensor_cores(args, other)));
+}
+
+/* Multiplies all the parts that share a launch with `first`, unless an earlier one does. */
+hx_status multiply_parts_like(hx_queue *queue, Tiled job, int first) {
+    const hx_matmul_args &args = job.args;
+    const Gpu &gpu = gpu_of(queue);
+    const bool thin = job.tile_slots <= THIN_TILE && suits_tensor_cores(args, first);
+    job.tile_rows = (thin ? thin_tile_rows(job, gpu) : TILE_ROWS) / (job.fused_gate ? 2 : 1);
+    int row_tiles = 0;
+    for (int part = 0; part < HX_MATMUL_MAX_PARTS; part++) {
+        const bool alike = share_a_launch(job, part, first);
+        if (alike && part < first) {
+            return HX_OK;
+        }
+        if (alike && (part == 0 || !job.fused_gate)) {
+            row_tiles += (int)hx_ceil_div(args.weights[part].rows, job.tile_rows);
+        }
+        job.end_tile[part] = row_tiles;
+    }
+    job.row_tiles = Divisor::of(row_tiles);
+    const hx_type type = args.weights[first].type;
+    return thin                               ? multiply_thin_tiles(queue, job)
+           : !suits_tensor_cores(args, first) ? multiply_in_float(queue, job)
+           : gpu.hopper                       ? multiply_by_warpgroups(queue, job, type)
+                                              : multiply_by_warps(queue, job, type);
+}
+
+} // namespace
+
+hx_status matmul_by_tiles(hx_queue *queue, const hx_matmul_args &args) {
+    hx_arena arena = queue->workspace;
+    const Tiled job = plan(args, gpu_of(queue), queue->exact, &arena);
+    HX_TRY(hx_queue_claim(queue, &arena));
+    HX_TRY(prepare_tiles(queue, job));
+    for (int part = 0; part < hx_matmul_parts(&args); part++) {
+        HX_TRY(multiply_parts_like(queue, job, part));
+    }
+    if (!job.products) {
+        return HX_OK;
+    }
+    const int64_t output_rows = args.slot_weights ? args.tokens : job.slots;
+    return launch(queue, finish_kernel, {output_rows * blocks_per_output_row(args), THREADS}, job);
+}
+
+} // namespace hx

@@ -1,0 +1,282 @@
+/* Matmul for many slots: the description that its kernels share, and how a tile is written out. */
+#ifndef HX_KERNEL_CUDA_MATMUL_TILES_CUH
+#define HX_KERNEL_CUDA_MATMUL_TILES_CUH
+
+#include "kernel/cuda/matmul/matmul.cuh"
+
+namespace hx {
+
+constexpr int TILE_ROWS = 128; /* of weights, in two halves */
+constexpr int HALF_ROWS = TILE_ROWS / 2;
+constexpr int TILE_DEPTH = 128; /* columns that one step multiplies */
+constexpr int SLICE = 256;      /* columns that one warp of a thin tile multiplies */
+constexpr int THIN_TILE = 16;   /* slots */
+constexpr int NARROW_TILE = 64;
+constexpr int WIDE_TILE = 128;
+constexpr int FLOAT_TILE = 32; /* the piece of a tile that one block of the float kernel takes */
+
+/* Some slots of one expert. */
+struct alignas(8) SlotTile {
+    int expert; /* its place in the weights */
+    int count;
+};
+
+struct Tiled {
+    hx_matmul_args args;
+    int slots;
+    int tile_slots;
+    int most_tiles;
+
+    /* The grouping; NULL for a dense matmul. Tiles past the last have no slots. */
+    int *order; /* [most_tiles, tile_slots] */
+    SlotTile *tiles;
+    int *counters; /* for more experts than shared memory holds */
+
+    /* The input as F16 for the tensor cores, each row scaled to fit, with the factor that undoes
+     * the scaling and completes the norm. Rows are padded to whole steps. */
+    __half *halves;
+    float *factors;
+    float *float_factors; /* the norm's alone, for tiles that read the input as it is */
+    int padded_columns;
+
+    /* If set, tiles write plain products here, [splits, slots, all parts' rows], and a last kernel
+     * makes outputs of them. That serves sums over slots, sums over splits of the columns, and a
+     * gate and up of different types. */
+    float *products;
+    int product_width;
+    Divisor splits;
+
+    bool plain; /* whole, aligned quads of F32 are all that tiles and the last kernel write */
+
+    bool fused_gate; /* the halves of a tile are the same rows of gate and up */
+    int row_bytes[HX_MATMUL_MAX_PARTS];
+
+    /* A launch handles the parts that one kernel suits. */
+    int tile_rows; /* of a part; thin tiles may have fewer than they could hold */
+    Divisor row_tiles;
+    int end_tile[HX_MATMUL_MAX_PARTS];
+
+    Divisor slots_per_input;
+    HX_DEVICE int input_row(int slot) const {
+        return slots_per_input.divide(slot);
+    }
+};
+
+__host__ __device__ inline int float_pieces(const Tiled &job) {
+    return (job.tile_slots + FLOAT_TILE - 1) / FLOAT_TILE;
+}
+
+__host__ __device__ inline int input_rows(const Tiled &job) {
+    return job.args.input_per_slot ? job.slots : (int)job.args.tokens;
+}
+
+/* Groups the slots and converts the input. */
+hx_status prepare_tiles(hx_queue *queue, const Tiled &job);
+
+/* A thin tile holds all its columns at once, so long rows must be split. */
+int fewest_thin_splits(const Tiled &job, const Gpu &gpu);
+int thin_tile_rows(const Tiled &job, const Gpu &gpu);
+hx_status multiply_thin_tiles(hx_queue *queue, const Tiled &job);
+
+hx_status multiply_by_warps(hx_queue *queue, const Tiled &job, hx_type type);
+hx_status multiply_by_warpgroups(hx_queue *queue, const Tiled &job, hx_type type);
+hx_status multiply_in_float(hx_queue *queue, const Tiled &job);
+
+inline bool suits_tensor_cores(const hx_matmul_args &args, int part) {
+    return part < hx_matmul_parts(&args) && args.weights[part].type != HX_F32 &&
+           args.columns % 32 == 0;
+}
+
+/* The most experts whose counters fit in shared memory. */
+constexpr int SHARED_COUNTERS = 4096;
+
+/* What one block multiplies. */
+struct Tile {
+    SlotTile slots;
+    int number; /* of the slots' tile */
+    int first;  /* of its places in the order */
+    int split;
+    int part;
+    int first_row;
+
+    /* Row tiles vary fastest, so that the blocks that run together share their input in L2. */
+    HX_DEVICE Tile(const Tiled &job, int block) : number(block) {
+        const int row_tile = job.row_tiles.split_off(number);
+        split = job.splits.split_off(number);
+        first = number * job.tile_slots;
+        slots = {0, min(job.tile_slots, job.slots - first)};
+        part = (row_tile >= job.end_tile[0]) + (row_tile >= job.end_tile[1]);
+        first_row = (row_tile - (part ? job.end_tile[part - 1] : 0)) * job.tile_rows;
+    }
+
+    /* After the wait, if the slots are grouped. */
+    HX_DEVICE void find_slots(const Tiled &job) {
+        if (job.tiles) {
+            slots = job.tiles[number];
+        }
+    }
+
+    /* Unused slots have tiles too, which multiply nothing and write zeros. */
+    HX_DEVICE bool used(const Tiled &job) const {
+        return slots.expert < job.args.local_experts;
+    }
+
+    /* Where this tile's split starts (which = 0) or ends (1) among `count` pieces of a row. */
+    HX_DEVICE int split_bound(const Tiled &job, int count, int which) const {
+        return job.splits.divide(count * (split + which));
+    }
+
+    HX_DEVICE int slot(const Tiled &job, int index) const {
+        return job.order ? job.order[first + index] : first + index;
+    }
+
+    /* Row `row` of a half. Rows past the matrix repeat its last, and are never written. */
+    HX_DEVICE int row_index(const Tiled &job, int half, int row) const {
+        return min(first_row + row + (job.fused_gate ? 0 : half * HALF_ROWS),
+                   (int)job.args.weights[part].rows - 1);
+    }
+
+    HX_DEVICE const char *weight_row(const Tiled &job, int half, int row) const {
+        const hx_weights &weights = job.args.weights[job.fused_gate ? half : part];
+        return expert_weights(weights, slots.expert) +
+               (int64_t)row_index(job, half, row) * job.row_bytes[part];
+    }
+};
+
+/* A tile's sums pass through shared memory, [slots, SUMS_STRIDE], to be written in whole lines. */
+constexpr int SUMS_STRIDE = TILE_ROWS + 4;
+
+/* What a block knows of each of its slots. */
+struct alignas(8) SlotInfo {
+    int slot;
+    float factor;
+};
+
+HX_DEVICE Quad bias_quad(const hx_matmul_args &args, int part, int expert, int row) {
+    const hx_weights &weights = args.weights[part];
+    return weights.bias && expert < args.local_experts
+               ? load_quad(weights.bias + expert * weights.rows, HX_F32, row, (int)weights.rows)
+               : Quad{};
+}
+
+/* Writes four of a part's results to an output row. */
+HX_DEVICE void write_output(const hx_matmul_args &args, int output_row, int part, int row,
+                            const Quad &result) {
+    const hx_type type = args.output.type;
+    char *output = hx_matrix_row(&args.output, output_row) +
+                   first_column_of(args, part) * (type == HX_F32 ? 4 : 2);
+    const int end = (int)args.weights[part].rows;
+    const Quad scaled = result * args.output_scale;
+    store_quad(output, type, row, end,
+               args.accumulate ? scaled + load_quad(output, type, row, end) : scaled);
+}
+
+HX_DEVICE float *products_of(const Tiled &job, int split, int slot, int part) {
+    return job.products + ((int64_t)split * job.slots + slot) * job.product_width +
+           first_column_of(job.args, part);
+}
+
+/* 2^this threads write the results of one slot. */
+HX_DEVICE int quad_bits(const Tiled &job) {
+    return job.fused_gate ? 4 : 5;
+}
+
+/* A thread's four rows of a tile: makes their results from the sums of a slot. */
+struct TileQuad {
+    int offset;
+    int row;
+    Quad bias = {};
+    Quad up_bias = {};
+
+    HX_DEVICE TileQuad(const Tiled &job, const Tile &tile)
+        : offset(4 * (threadIdx.x & ((1 << quad_bits(job)) - 1))), row(tile.first_row + offset) {
+        if (!job.products) {
+            bias = bias_quad(job.args, tile.part, tile.slots.expert, row);
+        }
+        if (job.fused_gate) {
+            up_bias = bias_quad(job.args, 1, tile.slots.expert, row);
+        }
+    }
+
+    HX_DEVICE Quad result(const Tiled &job, bool gated, const float *sums, float factor) const {
+        const Quad first = load_aligned_quad(sums, HX_F32, offset) * factor + bias;
+        return gated ? activate(job.args.activation, first,
+                                load_aligned_quad(sums + HALF_ROWS, HX_F32, offset) * factor +
+                                    up_bias)
+                     : first;
+    }
+};
+
+/* write_tile() without a branch between a batch's loads, for a fifth of the instructions. */
+template <bool GATED, int THREADS>
+HX_DEVICE void write_plain_tile(const Tiled &job, const Tile &tile, const TileQuad &quad,
+                                const float *sums, const SlotInfo *info, int count) {
+    constexpr int QUADS = (GATED ? HALF_ROWS : TILE_ROWS) / 4;
+    constexpr int STEP = THREADS / QUADS;
+    constexpr int BATCH = 16 / STEP;
+    const hx_matmul_args &args = job.args;
+    float *start = quad.row + (job.products ? products_of(job, tile.split, 0, tile.part)
+                                            : static_cast<float *>(args.output.data) +
+                                                  first_column_of(args, tile.part));
+    const int64_t stride = job.products ? job.product_width : args.output.row_stride / 4;
+    const float scale = job.products ? 1 : args.output_scale;
+    const bool accumulate = args.accumulate && !job.products;
+#pragma unroll 1
+    for (int first = threadIdx.x / QUADS; first < count; first += BATCH * STEP) {
+        SlotInfo own[BATCH];
+        Quad earlier[BATCH] = {};
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            own[i] = info[first + i * STEP < count ? first + i * STEP : first];
+            if (accumulate) {
+                earlier[i] = load_aligned_quad(start + own[i].slot * stride, HX_F32, 0);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            const Quad result =
+                quad.result(job, GATED, sums + (first + i * STEP) * SUMS_STRIDE, own[i].factor);
+            if (first + i * STEP < count) {
+                *reinterpret_cast<float4 *>(start + own[i].slot * stride) =
+                    bit_cast<float4>(result * scale + earlier[i]);
+            }
+        }
+    }
+}
+
+HX_DEVICE void write_any_tile(const Tiled &job, const Tile &tile, const TileQuad &quad,
+                              const float *sums, const SlotInfo *info, int count) {
+#pragma unroll 1
+    for (int i = threadIdx.x >> quad_bits(job); i < count; i += blockDim.x >> quad_bits(job)) {
+        const Quad result =
+            quad.result(job, job.fused_gate, sums + i * SUMS_STRIDE, info[i].factor);
+        if (job.products) {
+            store_quad(products_of(job, tile.split, info[i].slot, tile.part), HX_F32, quad.row,
+                       (int)job.args.weights[tile.part].rows, result);
+        } else {
+            write_output(job.args, info[i].slot, tile.part, quad.row, result);
+        }
+    }
+}
+
+/* Writes out the sums of `count` slots. THREADS is 0 if the size of the block is not fixed. */
+template <int THREADS>
+HX_DEVICE void write_tile(const Tiled &job, const Tile &tile, const float *sums,
+                          const SlotInfo *info, int count) {
+    const TileQuad quad(job, tile);
+    if (quad.offset >= job.tile_rows || quad.row >= (int)job.args.weights[tile.part].rows) {
+        return;
+    }
+    if constexpr (THREADS > 0) {
+        if (job.plain) {
+            return job.fused_gate
+                       ? write_plain_tile<true, THREADS>(job, tile, quad, sums, info, count)
+                       : write_plain_tile<false, THREADS>(job, tile, quad, sums, info, count);
+        }
+    }
+    write_any_tile(job, tile, quad, sums, info, count);
+}
+
+} // namespace hx
+
+#endif

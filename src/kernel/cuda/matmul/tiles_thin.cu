@@ -1,0 +1,441 @@
+/* Thin tiles, of up to 16 slots, whose speed should be that of the memory.
+ *
+ * Each warp has one slice of the columns, and keeps that slice of the input in registers from first
+ * to last. It works through the tile's rows in strips of 16, unpacking weights to F16 as the tensor
+ * cores' A operand. The warps meet only at the end, to add their sums. Any instruction that the
+ * loop spends on something else shows in the time, so each format has a loop of its own. */
+#include "kernel/cuda/matmul/lane_weights.cuh"
+#include "kernel/cuda/matmul/strip.cuh"
+#include "kernel/cuda/matmul/tiles.cuh"
+
+namespace hx {
+namespace {
+
+constexpr int MOST_WARPS = 16;
+constexpr int STRIP_ROWS = 16;
+
+/* The tensor cores take slots eight at a time, and each such octet takes registers. */
+__host__ __device__ constexpr int resident_warps(int octets) {
+    return octets == 1 ? 24 : 16;
+}
+
+constexpr int LANE_GROUPS = SLICE / GROUP / 4;
+
+constexpr int STAGES = 2; /* strips that shared memory holds at once */
+
+/* How a part's strips lie in shared memory: as pieces, each of which is one copy. A piece is eight
+ * whole rows, or else one row or a split of it. */
+struct Pieces {
+    int bits; /* a strip has 2^bits */
+    int stride;
+    int slice_bytes;
+    Divisor crew; /* the threads that copy one, if the copy engine doesn't */
+
+    HX_DEVICE int rows() const {
+        return STRIP_ROWS >> bits;
+    }
+};
+
+struct Thin {
+    Tiled tiled;
+    Pieces pieces[HX_MATMUL_MAX_PARTS];
+    int warps;
+    int strips; /* of a whole tile */
+    int octets;
+    bool bulk;
+    int stage_bytes;
+    int partials_at, stages_at; /* in shared memory; the table of sums replaces the stages */
+};
+
+/* The start of shared memory. A Span follows for each piece of each strip. */
+struct alignas(16) Notes {
+    SlotInfo info[THIN_TILE];
+    Signal filled[STAGES];
+    Signal emptied[STAGES];
+    unsigned readers[STAGES];
+};
+
+/* A warp's sums for one strip and one octet. */
+struct Partial {
+    float4 sums[WARP];
+};
+
+constexpr int TABLE_BYTES = THIN_TILE * SUMS_STRIDE * sizeof(float);
+
+extern __shared__ Notes shared[];
+
+HX_DEVICE Span *spans() {
+    return reinterpret_cast<Span *>(shared + 1);
+}
+
+HX_DEVICE Partial *partials_of(const Thin &thin, int warp) {
+    return reinterpret_cast<Partial *>(reinterpret_cast<char *>(shared) + thin.partials_at) +
+           warp * thin.strips * thin.octets;
+}
+
+HX_DEVICE char *stage_of(const Thin &thin, unsigned strip) {
+    return reinterpret_cast<char *>(shared) + thin.stages_at + strip % STAGES * thin.stage_bytes;
+}
+
+/* A strip is two halves of eight rows: neighbours, or the same rows of gate and up. */
+HX_DEVICE int strip_step(const Tiled &job) {
+    return job.fused_gate ? STRIP_ROWS / 2 : STRIP_ROWS;
+}
+
+/* A tile, with its slices of the columns. */
+struct ThinTile : Tile {
+    int first_slice, slices, strips;
+
+    HX_DEVICE explicit ThinTile(const Tiled &job)
+        : Tile(job, blockIdx.x), first_slice(split_bound(job, job.padded_columns / SLICE, 0)),
+          slices(split_bound(job, job.padded_columns / SLICE, 1) - first_slice) {
+        const int rows = min(job.tile_rows, (int)job.args.weights[part].rows - first_row);
+        strips = job.fused_gate ? (rows + 7) / 8 : (rows + STRIP_ROWS - 1) / STRIP_ROWS;
+    }
+
+    /* Rows past the matrix are left as they are: they spoil only their own sums, which are never
+     * written. */
+    HX_DEVICE Span span_of(const Thin &thin, int strip, int piece) const {
+        const Tiled &job = thin.tiled;
+        const Pieces &pieces = thin.pieces[part];
+        const int own_row = piece * pieces.rows(), row_bytes = job.row_bytes[part];
+        const hx_weights &weights = job.args.weights[job.fused_gate ? own_row / 8 : part];
+        const int row = first_row + strip * strip_step(job) + (own_row & (strip_step(job) - 1));
+        const int rows_left = (int)weights.rows - row,
+                  first_byte = first_slice * pieces.slice_bytes;
+        return {expert_weights(weights, slots.expert) + (int64_t)row * row_bytes + first_byte,
+                max(min(rows_left, pieces.rows()), 0) *
+                    min(slices * pieces.slice_bytes, row_bytes - first_byte),
+                rows_left <= pieces.rows()};
+    }
+};
+
+/* ---- Copying -------------------------------------------------------------------------------- */
+
+/* Without the copy engine, the whole block copies. Past the last strip, that is an empty batch. */
+HX_DEVICE void copy_together(const Thin &thin, const Pieces &pieces, int strip, int strips) {
+    if (strip < strips) {
+        int piece = threadIdx.x;
+        settle(piece); /* or what follows from it would hold registers all along */
+        const int thread = pieces.crew.split_off(piece);
+        Span(spans()[(strip << pieces.bits) + piece])
+            .copy_together(stage_of(thin, strip) + piece * pieces.stride, thread,
+                           pieces.crew.value);
+    }
+    commit_copies();
+}
+
+HX_DEVICE void copy_in_bulk([[maybe_unused]] const Thin &thin,
+                            [[maybe_unused]] const Pieces &pieces, [[maybe_unused]] unsigned strip,
+                            [[maybe_unused]] int piece) {
+#if __CUDA_ARCH__ >= 900
+    Span(spans()[(strip << pieces.bits) + piece])
+        .copy_in_bulk(stage_of(thin, strip) + piece * pieces.stride,
+                      shared->filled[strip % STAGES]);
+#endif
+}
+
+/* The whole block lists the copies, and starts the first. */
+HX_DEVICE void fill_stages(const Thin &thin, const ThinTile &tile) {
+    const Pieces &pieces = thin.pieces[tile.part];
+#pragma unroll 1
+    for (int i = threadIdx.x; i < tile.strips << pieces.bits; i += (int)blockDim.x) {
+        const int strip = i >> pieces.bits, piece = i - (strip << pieces.bits);
+        spans()[i] = tile.span_of(thin, strip, piece);
+        if (thin.bulk && strip < STAGES) {
+            copy_in_bulk(thin, pieces, strip, piece);
+        }
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int strip = 0; strip < STAGES && !thin.bulk; strip++) {
+        copy_together(thin, pieces, strip, tile.strips);
+    }
+}
+
+HX_DEVICE void prepare_signals([[maybe_unused]] const Thin &thin, [[maybe_unused]] int part) {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x < STAGES) {
+        shared->filled[threadIdx.x].expect(1 << thin.pieces[part].bits);
+        shared->emptied[threadIdx.x].expect(blockDim.x);
+        shared->readers[threadIdx.x] = 0;
+    }
+    __syncthreads();
+#endif
+}
+
+HX_DEVICE void await_strip([[maybe_unused]] const Thin &thin, [[maybe_unused]] unsigned strip) {
+#if __CUDA_ARCH__ >= 900
+    if (thin.bulk) {
+        return shared->filled[strip % STAGES].await(strip / STAGES);
+    }
+#endif
+    await_older_copies<STAGES - 1>();
+    __syncthreads();
+}
+
+/* Has a later strip take this one's stage. The copy engine needs just one warp for that: the last
+ * to leave, which has no one to wait for. */
+HX_DEVICE void replace_strip(const Thin &thin, const Pieces &pieces, unsigned strip, int strips) {
+#if __CUDA_ARCH__ >= 900
+    if (thin.bulk) {
+        const unsigned stage = strip % STAGES, last = thin.warps - 1;
+        if (strip + STAGES < strips) {
+            shared->emptied[stage].arrive();
+            const bool is_last = lane_id() == 0 && atomicInc(shared->readers + stage, last) == last;
+            if (__any_sync(ALL_LANES, is_last) && lane_id() >> pieces.bits == 0) {
+                shared->emptied[stage].await(strip / STAGES);
+                copy_in_bulk(thin, pieces, strip + STAGES, lane_id());
+            }
+            __syncwarp();
+        }
+        return;
+    }
+#endif
+    __syncthreads();
+    copy_together(thin, pieces, strip + STAGES, strips);
+}
+
+/* ---- Multiplying ---------------------------------------------------------------------------- */
+
+/* Lane 4g + q has a quarter of the warp's slice: in rows g and g + 8 of each strip, and in the
+ * input of slots g and g + 8. */
+template <int OCTETS>
+class Slice {
+    uint4 input[OCTETS][4 * LANE_GROUPS];
+    int groups;     /* from its start to the row's end */
+    int rows_at[2]; /* in a stage, but for their skews */
+
+    template <typename F>
+    HX_DEVICE void multiply_strip(const char *stage, const int (&skews)[2],
+                                  Partial *partials) const {
+        float sums[OCTETS][4] = {};
+#pragma unroll
+        for (int group = 0; group < LANE_GROUPS; group++) {
+            /* Past the end of a row the input is 0, so any finite weights will do. */
+            const int index = LANE_GROUPS * (threadIdx.x % 4) + group;
+            LaneWeights<F> weights[2];
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                weights[half].load(stage + rows_at[half] + skews[half],
+                                   F::BLOCK_VALUES == SLICE ? index : min(index, groups - 1));
+            }
+#pragma unroll
+            for (int i = 0; i < GROUP / 4; i++) {
+                const uint32_t a[4] = {weights[0].pair(2 * i), weights[1].pair(2 * i),
+                                       weights[0].pair(2 * i + 1), weights[1].pair(2 * i + 1)};
+#pragma unroll
+                for (int octet = 0; octet < OCTETS; octet++) {
+                    const uint4 &b = input[octet][4 * group + i / 2];
+                    multiply_add<false>(sums[octet], a, i % 2 ? b.z : b.x, i % 2 ? b.w : b.y);
+                }
+            }
+        }
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; octet++) {
+            partials[octet].sums[lane_id()] = {sums[octet][0], sums[octet][1], sums[octet][2],
+                                               sums[octet][3]};
+        }
+    }
+
+  public:
+    HX_DEVICE void load_input(const Tiled &job, const Tile &tile, int index,
+                              const int (&slots)[OCTETS]) {
+        groups = ((int)job.args.columns - index * SLICE) / GROUP;
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; octet++) {
+            const bool exists = 8 * octet + lane_id() / 4 < tile.slots.count;
+            const int64_t row = job.input_row(exists ? slots[octet] : 0);
+            const uint4 *source = reinterpret_cast<const uint4 *>(
+                job.halves + row * job.padded_columns + index * SLICE);
+#pragma unroll
+            for (int i = 0; i < 4 * LANE_GROUPS; i++) {
+                input[octet][i] = exists ? __ldcg(source + 4 * i + lane_id() % 4) : uint4{};
+            }
+        }
+    }
+
+    HX_DEVICE void locate_rows(const Pieces &pieces, int row_bytes, int index) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const int row = 8 * half + lane_id() / 4;
+            rows_at[half] = (row << pieces.bits) / STRIP_ROWS * pieces.stride +
+                            (row & (pieces.rows() - 1)) * row_bytes + index * pieces.slice_bytes;
+        }
+    }
+
+    template <typename F>
+    HX_DEVICE void multiply(const Thin &thin, const Pieces &pieces, int strips) const {
+        constexpr bool ALIGNED = F::BLOCK_VALUES == 1 || sizeof(typename F::Block) % 16 == 0;
+#pragma unroll 1
+        for (int strip = 0; strip < strips; strip++) {
+            int skews[2] = {};
+#pragma unroll
+            for (int half = 0; half < 2 && !ALIGNED; half++) {
+                skews[half] = spans()[((strip * STRIP_ROWS + 8 * half + threadIdx.x % WARP / 4)
+                                       << pieces.bits) /
+                                      STRIP_ROWS]
+                                  .skew;
+            }
+            await_strip(thin, strip);
+            multiply_strip<F>(stage_of(thin, strip), skews,
+                              partials_of(thin, warp_id()) + strip * OCTETS);
+            replace_strip(thin, pieces, strip, strips);
+        }
+    }
+};
+
+/* Adds up the sums of the first `slices` warps. */
+HX_DEVICE void tabulate(const Thin &thin, float *table, int slices, int count) {
+    const Tiled &job = thin.tiled;
+    const int lower = job.fused_gate ? HALF_ROWS : 8;
+    const int octet_bits = count > 8;
+#pragma unroll 1
+    for (int piece = warp_id(); piece < thin.strips << octet_bits; piece += thin.warps) {
+        const int strip = piece >> octet_bits, octet = piece & octet_bits;
+        Quad sum = {};
+#pragma unroll 4
+        for (int warp = 0; warp < slices; warp++) {
+            sum = sum + bit_cast<Quad>(
+                            partials_of(thin, warp)[strip * thin.octets + octet].sums[lane_id()]);
+        }
+        float *own = table + (8 * octet + lane_id() % 4 * 2) * SUMS_STRIDE +
+                     strip * strip_step(job) + lane_id() / 4;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            own[i % 2 * SUMS_STRIDE + i / 2 * lower] = sum.at[i];
+        }
+    }
+}
+
+/* In a split with fewer slices than the block has warps, the spare one repeats the last. */
+template <int OCTETS>
+HX_DEVICE void multiply(const Thin &thin, const ThinTile &tile, const int (&slots)[OCTETS]) {
+    const Tiled &job = thin.tiled;
+    const int index = min(warp_id(), tile.slices - 1);
+    Slice<OCTETS> slice;
+    slice.load_input(job, tile, tile.first_slice + index, slots);
+    if (job.tiles) {
+        fill_stages(thin, tile);
+    }
+    slice.locate_rows(thin.pieces[tile.part], job.row_bytes[tile.part], index);
+    with_tensor_format(job.args.weights[tile.part].type, [&](auto format) {
+        using F = decltype(format);
+        if constexpr (OCTETS > 1 || !F::HAS_CODEBOOK) {
+            slice.template multiply<F>(thin, thin.pieces[tile.part], tile.strips);
+        }
+    });
+}
+
+template <int OCTETS>
+__global__ void __launch_bounds__(resident_warps(OCTETS) * WARP, 1)
+    thin_tile_kernel(const __grid_constant__ Thin thin, uint64_t *clock) {
+    const Tiled &job = thin.tiled;
+    ThinTile tile(job);
+    prepare_signals(thin, tile.part);
+    if (!job.tiles) { /* the kernel ahead is ours, and has waited for whatever wrote the weights */
+        fill_stages(thin, tile);
+    }
+    await_inputs(thin, clock);
+    int slots[OCTETS];
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++) {
+        slots[octet] = tile.slot(job, 8 * octet + lane_id() / 4);
+    }
+    const int slot = tile.slot(job, lane_id() % (8 * OCTETS));
+    tile.find_slots(job);
+    const int count = tile.slots.count;
+    if (count == 0) {
+        return;
+    }
+    if (threadIdx.x < count) {
+        shared->info[threadIdx.x].slot = slot;
+        copy_word_async(&shared->info[threadIdx.x].factor, job.factors + job.input_row(slot),
+                        tile.used(job));
+    }
+    if (tile.used(job)) {
+        multiply(thin, tile, slots);
+    }
+    await_copies();
+    __syncthreads();
+    float *table = reinterpret_cast<float *>(stage_of(thin, 0));
+    tabulate(thin, table, tile.used(job) ? tile.slices : 0, count);
+    __syncthreads();
+    write_tile<0>(job, tile, table, shared->info, count);
+}
+
+/* ---- Planning ------------------------------------------------------------------------------- */
+
+/* Whole rows go together unless they would start on the same banks, and are read a word at a time.
+ */
+Pieces pieces_of(const Tiled &job, int part, int splits, int warps) {
+    const hx_format *format = hx_format_of(job.args.weights[part].type);
+    const int slice_bytes = (int)hx_type_bytes(format->type, SLICE);
+    const bool together =
+        splits == 1 && (job.row_bytes[part] % 64 != 0 || format->block_bytes % 16 == 0);
+    const int64_t bytes = together ? 8 * job.row_bytes[part] : warps * slice_bytes;
+    const int bits = together ? 1 : 4;
+    return {bits, (int)(hx_ceil_div(bytes + 15, 16) | 1) * 16, slice_bytes,
+            Divisor::of(warps * WARP >> bits)};
+}
+
+Thin plan(const Tiled &job, int splits, int strips) {
+    Thin thin = {job};
+    thin.warps = (int)hx_ceil_div(job.padded_columns / SLICE, splits);
+    thin.strips = strips;
+    thin.octets = job.tile_slots / 8;
+    int64_t most_pieces = 0;
+    for (int part = 0; part < HX_MATMUL_MAX_PARTS; part++) {
+        if (suits_tensor_cores(job.args, part)) {
+            const Pieces &pieces = thin.pieces[part] = pieces_of(job, part, splits, thin.warps);
+            thin.stage_bytes = (int)hx_max(thin.stage_bytes, pieces.stride << pieces.bits);
+            most_pieces = hx_max(most_pieces, strips << pieces.bits);
+        }
+    }
+    thin.partials_at = (int)(sizeof(Notes) + most_pieces * sizeof(Span));
+    thin.stages_at = thin.partials_at + thin.warps * strips * thin.octets * (int)sizeof(Partial);
+    return thin;
+}
+
+size_t shared_bytes(const Thin &thin) {
+    return thin.stages_at + hx_max(hx_min(STAGES, thin.strips) * thin.stage_bytes, TABLE_BYTES);
+}
+
+/* With fewer, too much of a block's time goes to starting and ending. */
+constexpr int LEAST_STRIPS = 4;
+
+} // namespace
+
+int fewest_thin_splits(const Tiled &job, const Gpu &gpu) {
+    int splits = (int)hx_ceil_div(job.padded_columns, MOST_WARPS * SLICE);
+    while (shared_bytes(plan(job, splits, LEAST_STRIPS)) > shared_limit(gpu)) {
+        splits++;
+    }
+    return splits;
+}
+
+/* As many as leave room for all the blocks that registers allow, unless the card wouldn't be full.
+ */
+int thin_tile_rows(const Tiled &job, const Gpu &gpu) {
+    Thin thin = plan(job, job.splits.value, TILE_ROWS / STRIP_ROWS);
+    const int residents = resident_warps(thin.octets) / thin.warps;
+    while (thin.strips > LEAST_STRIPS &&
+           residents * (shared_bytes(thin) + 1024) > shared_limit(gpu)) {
+        thin.strips -= 2;
+    }
+    const int64_t slot_tiles = job.tiles ? hx_min(job.slots, job.args.experts) : job.most_tiles;
+    const int64_t strips =
+        hx_ceil_div(job.product_width, STRIP_ROWS) * slot_tiles * job.splits.value;
+    return (int)hx_min(hx_ceil_div(strips, gpu.multiprocessors * residents), thin.strips) *
+           STRIP_ROWS;
+}
+
+hx_status multiply_thin_tiles(hx_queue *queue, const Tiled &job) {
+    Thin thin = plan(job, job.splits.value, job.tile_rows * (job.fused_gate ? 2 : 1) / STRIP_ROWS);
+    const int64_t blocks = (int64_t)job.most_tiles * job.splits.value * job.row_tiles.value;
+    thin.bulk = gpu_of(queue).hopper;
+    return launch(queue, thin.octets == 1 ? thin_tile_kernel<1> : thin_tile_kernel<2>,
+                  {blocks, thin.warps * WARP, shared_bytes(thin)}, thin);
+}
+
+} // namespace hx
