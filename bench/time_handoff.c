@@ -5,8 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/arena.h"
 #include "base/spin.h"
-#include "kernel/backend.h"
+#include "kernel/device.h"
 
 enum { TURNS = 200, RUNS = 20, TOP_K = 8, MOST_WIDTH = 1 << 14 };
 
@@ -26,19 +27,19 @@ typedef struct host_side {
 } host_side;
 
 static hx_status record(hx_queue *queue, hx_handoff handoff, hx_graph **graph) {
-    HX_TRY(queue->backend->device->begin_graph(queue));
+    HX_TRY(hx_begin_graph(queue));
     for (handoff.turn = 1; handoff.turn <= TURNS; handoff.turn++) {
-        HX_TRY(queue->backend->post(queue, &handoff));
-        HX_TRY(queue->backend->collect(queue, &handoff));
+        HX_TRY(hx_post_handoff(queue, &handoff));
+        HX_TRY(hx_collect_handoff(queue, &handoff));
     }
-    return queue->backend->device->end_graph(queue, graph);
+    return hx_end_graph(queue, graph);
 }
 
 /* The clock starts at the first post, which leaves the launch out. */
 static hx_status time_run(hx_queue *queue, hx_graph *graph, host_side *host, int64_t *shortest) {
     int64_t start = 0;
     host->posted = host->answer.turn = 0;
-    HX_TRY(queue->backend->device->launch_graph(queue, graph));
+    HX_TRY(hx_launch_graph(queue, graph));
     for (int32_t turn = 1; turn <= TURNS; turn++) {
         while (__atomic_load_n(&host->posted, __ATOMIC_ACQUIRE) < turn) {
             hx_relax();
@@ -77,7 +78,7 @@ static hx_status time_handoffs(hx_queue *queue, int32_t width, device_side *devi
         printf("%.1f us %s\n", (double)shortest / 1000 / (TURNS - 1),
                place < 0 ? "there and back" : "if the GPU holds every expert picked");
     }
-    queue->backend->device->free_graph(graph);
+    hx_free_graph(queue, graph);
     return HX_OK;
 }
 
@@ -89,7 +90,7 @@ static hx_status run(long width) {
     HX_TRY(
         hx_queue_create(&(hx_queue_args){sizeof(hx_queue_args), .device = HX_DEVICE_CUDA}, &queue));
     HX_TRY(hx_alloc(queue, sizeof(device_side), &device));
-    HX_TRY(queue->backend->device->alloc_staging(queue, sizeof(host_side), &host));
+    HX_TRY(hx_alloc_pinned(queue, sizeof(host_side), &host));
     return time_handoffs(queue, (int32_t)width, device, host);
 }
 

@@ -14,6 +14,8 @@
  *   finished when it returns; on CUDA it has been enqueued.
  * - An empty batch succeeds. The same arguments give the same bits on the same tier, and on the
  *   CPU for any number of threads.
+ * - The CPU is batch-invariant: a token's bits don't depend on the rest of its batch. On CUDA that
+ *   takes `exact`, which keeps to the same kernels and splits for any batch, and is slower.
  *
  * Later releases add functions, enum values, and fields at the end of the structs that have a
  * `size`. The other structs never change, and no limit is lowered. */
@@ -237,6 +239,8 @@ typedef struct hx_matmul_args {
      * e is their entry expert_map[e]; outside [0, local_experts), its slots are unused. */
     const int32_t *expert_map; /* [experts], optional */
     int64_t local_experts;     /* at least 1 with a map, and 0 without */
+
+    bool exact; /* batch-invariant on CUDA too */
 } hx_matmul_args;
 
 HX_API hx_status hx_matmul(hx_queue *queue, const hx_matmul_args *args);
@@ -309,6 +313,8 @@ typedef struct hx_moe_args {
     /* As in hx_matmul_args, for `routed`. The router and the ids still count all the experts. */
     const int32_t *expert_map;
     int64_t local_experts;
+
+    bool exact; /* batch-invariant on CUDA too */
 } hx_moe_args;
 
 HX_API hx_status hx_moe(hx_queue *queue, const hx_moe_args *args);
@@ -379,6 +385,10 @@ typedef struct hx_attention_args {
     const float *sinks;        /* [heads], optional: one more score, whose value is 0 */
 
     float *log_sum_exp; /* optional out: [all queries, heads], natural logarithms */
+
+    /* Batch-invariant on CUDA too. A window's pages are then followed from the multiple of 64 keys
+     * before it. */
+    bool exact;
 } hx_attention_args;
 
 HX_API hx_status hx_attention(hx_queue *queue, const hx_attention_args *args);
@@ -456,6 +466,8 @@ typedef struct hx_delta_net_args {
     /* [sequences], optional: each one's length with this call's tokens. A sequence that has no
      * others starts afresh, whatever its slot holds. So does one whose slot is all zeros. */
     const int32_t *lengths;
+
+    bool exact; /* batch-invariant on CUDA too */
 } hx_delta_net_args;
 
 HX_API hx_status hx_delta_net(hx_queue *queue, const hx_delta_net_args *args);
@@ -520,6 +532,8 @@ typedef struct hx_rope_args {
     hx_norm v_norm;     /* over each head, on its way to the cache; `v` stays as it is */
 
     hx_tensor q_output; /* optional, in q's type: takes Q's whole heads, and `q` stays as it is */
+
+    bool exact; /* batch-invariant on CUDA too */
 } hx_rope_args;
 
 HX_API hx_status hx_rope(hx_queue *queue, const hx_rope_args *args);

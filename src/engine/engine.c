@@ -161,7 +161,7 @@ static hx_status allocate_buffers(hx_engine *engine) {
     hx_arena staging = {0};
     lay_out_exchange(engine->model, plan, &staging);
     staging = (hx_arena){.capacity = staging.used};
-    HX_TRY(engine->queue->backend->device->alloc_staging(engine->queue, staging.capacity, &memory));
+    HX_TRY(hx_alloc_pinned(engine->queue, staging.capacity, &memory));
     staging.base = memory;
     engine->host = lay_out_exchange(engine->model, plan, &staging);
 
@@ -223,7 +223,7 @@ void hx_engine_destroy(hx_engine *engine) {
     hx_pages_free(&engine->pages);
     hx_free(engine->queue, engine->device.memory);
     if (engine->host.memory) {
-        engine->queue->backend->device->free_staging(engine->queue, engine->host.memory);
+        hx_free_pinned(engine->queue, engine->host.memory);
     }
     free(engine->feeds);
     free(engine->is_fed);

@@ -3,9 +3,7 @@
 #include <string.h>
 
 static void drop_graph(const hx_launcher *launcher, hx_known_work *known) {
-    if (known->graph) {
-        launcher->queue->backend->device->free_graph(known->graph);
-    }
+    hx_free_graph(launcher->queue, known->graph);
     known->graph = NULL;
 }
 
@@ -75,16 +73,15 @@ static void remember(hx_launcher *launcher, const hx_work_shape *shape) {
 }
 
 static hx_status capture(hx_queue *queue, const hx_work *work, hx_graph **graph) {
-    const hx_device_functions *device = queue->backend->device;
     hx_graph *captured = NULL;
-    HX_TRY(device->begin_graph(queue));
+    HX_TRY(hx_begin_graph(queue));
     const hx_status enqueued = work->enqueue(work->context, true);
-    const hx_status ended = device->end_graph(queue, &captured);
+    const hx_status ended = hx_end_graph(queue, &captured);
     if (ended != HX_OK) {
         return ended;
     }
     if (enqueued != HX_OK) {
-        device->free_graph(captured);
+        hx_free_graph(queue, captured);
         return enqueued;
     }
     *graph = captured;
@@ -108,7 +105,7 @@ static hx_status start(hx_launcher *launcher, const hx_work *work) {
     if (!known->graph) {
         HX_TRY(capture(queue, work, &known->graph));
     }
-    HX_TRY(queue->backend->device->launch_graph(queue, known->graph));
+    HX_TRY(hx_launch_graph(queue, known->graph));
     return work->accompany(work->context);
 }
 

@@ -3,7 +3,7 @@
 #ifndef HX_ENGINE_LAUNCHER_H
 #define HX_ENGINE_LAUNCHER_H
 
-#include "kernel/backend.h"
+#include "kernel/device.h"
 #include "model/pass.h"
 
 /* Work of one shape always issues the same operations on the same addresses. It has no padding,

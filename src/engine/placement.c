@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "format/format.h"
-#include "kernel/backend.h"
+#include "kernel/device.h"
 
 /* ---- Weights -------------------------------------------------------------------------------- */
 
@@ -26,7 +26,7 @@ bool hx_is_usable_in_file(const hx_weight *weight) {
 }
 
 static bool usable_in_place(const hx_weight *weight, const hx_queue *queue) {
-    return queue->device == HX_DEVICE_CPU && hx_is_usable_in_file(weight);
+    return !hx_queue_is_gpu(queue) && hx_is_usable_in_file(weight);
 }
 
 /* Each piece leaves this process's memory once it has arrived, so the model is never held twice. */

@@ -29,14 +29,14 @@ static hx_status check_count(int64_t value, int64_t most, const char *name) {
 }
 
 static bool is_on_gpu(const hx_engine_args *args) {
-    return args->queue->device != HX_DEVICE_CPU;
+    return hx_queue_is_gpu(args->queue);
 }
 
 static hx_status check_placement(hx_engine_args *args) {
     HX_TRY(check_count(args->experts, HX_EXPERTS_GPU, "experts"));
     HX_TRY(check_count(args->stream_from, INT32_MAX, "stream_from"));
     HX_REQUIRE(args->gpu_memory >= 0, "gpu_memory is negative; use 0 for all that is free");
-    HX_REQUIRE(!args->cpu_queue || args->cpu_queue->device == HX_DEVICE_CPU,
+    HX_REQUIRE(!args->cpu_queue || !hx_queue_is_gpu(args->cpu_queue),
                "cpu_queue must be a queue of the CPU");
     args->gpu_memory = is_on_gpu(args) ? args->gpu_memory : 0;
     return HX_OK;
@@ -77,8 +77,10 @@ static hx_status size_reserve(hx_plan *plan) {
     if (is_on_gpu(&plan->args) && plan->info.cache_tokens <= MAX_CACHE_TOKENS) {
         HX_TRY(hx_estimate_workspace(&plan->args, &plan->info, &workspace));
     }
-    plan->workspace_limit = plan->args.gpu_memory ? workspace + queue->driver_margin / 2 : 0;
-    plan->info.reserve_bytes = workspace + queue->driver_bytes + queue->driver_margin;
+    plan->workspace_limit =
+        plan->args.gpu_memory ? workspace + hx_driver_memory_of(queue).margin / 2 : 0;
+    plan->info.reserve_bytes =
+        workspace + hx_driver_memory_of(queue).taken + hx_driver_memory_of(queue).margin;
     return HX_OK;
 }
 
@@ -237,7 +239,7 @@ hx_status hx_make_plan(const hx_engine_args *args, hx_plan *plan) {
     const int64_t usual_batch = is_on_gpu(&plan->args) ? GPU_BATCH : CPU_BATCH;
     plan->most_batch = plan->args.batch ? plan->args.batch : usual_batch;
     plan->device_name = device.name;
-    plan->available = (int64_t)device.free_memory + plan->args.queue->driver_bytes;
+    plan->available = (int64_t)device.free_memory + hx_driver_memory_of(plan->args.queue).taken;
     if (plan->args.gpu_memory > 0) {
         plan->available = hx_min(plan->available, plan->args.gpu_memory);
     }
@@ -256,8 +258,8 @@ static const char *mend_for_shortage(const hx_plan *plan) {
     if (args->experts == HX_EXPERTS_GPU && is_on_gpu(args) && args->model->info.expert_bytes > 0) {
         return "--experts auto, which keeps some in RAM";
     }
-    const int64_t least = plan->info.weight_bytes + args->queue->driver_bytes;
-    return is_on_gpu(args) && least + args->queue->driver_margin >= plan->available
+    const int64_t least = plan->info.weight_bytes + hx_driver_memory_of(args->queue).taken;
+    return is_on_gpu(args) && least + hx_driver_memory_of(args->queue).margin >= plan->available
                ? "--device cpu, or a smaller quantization"
                : "a smaller --ctx or --batch, or --kv q8_0";
 }

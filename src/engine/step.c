@@ -70,7 +70,7 @@ static int64_t outputs_of(const hx_feed *feed) {
 }
 
 static bool suits_graph(const hx_engine *engine, const hx_batch_shape *shape) {
-    return engine->queue->backend->device->begin_graph && shape->tokens <= MAX_GRAPH_TOKENS;
+    return hx_queue_is_gpu(engine->queue) && shape->tokens <= MAX_GRAPH_TOKENS;
 }
 
 /* A loose bound lets many steps share a shape. It ignores `no_graphs`, so that switching graphs
@@ -215,10 +215,7 @@ static hx_status enqueue(void *context, bool for_graph) {
 }
 
 hx_status hx_measure_step(hx_engine *engine, const hx_work_shape *shape) {
-    engine->queue->exact = engine->exact;
-    const hx_status status = enqueue(&(step){engine, *shape}, false);
-    engine->queue->exact = false;
-    return status;
+    return enqueue(&(step){engine, *shape}, false);
 }
 
 static hx_status accompany(void *context) {
@@ -301,9 +298,7 @@ hx_status hx_engine_step(hx_engine *engine, const hx_feed *feeds, int64_t count)
                "a step got %" PRId64 " tokens, and the engine's batch is %" PRId64,
                s.shape.batch.tokens, engine->plan.batch);
     HX_TRY(hx_grow_sequences(engine, engine->feeds, count));
-    engine->queue->exact = engine->exact;
     const hx_status status = run(&s);
-    engine->queue->exact = false;
     settle_sequences(&s, status);
     return status;
 }

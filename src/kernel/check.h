@@ -31,6 +31,13 @@ hx_status hx_check_weights(const hx_queue *queue, hx_weights *weights, int64_t c
 hx_status hx_check_slots(int64_t tokens, int64_t top_k);
 hx_status hx_check_expert_map(const int32_t *map, int64_t local_experts);
 
+/* Checks a plan's arguments, which have tokens, fills in their defaults, and has the back end plan.
+ */
+hx_status hx_plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena);
+
+/* hx_matmul, with `overlaps` as in hx_matmul_plan. */
+hx_status hx_run_matmul(hx_queue *queue, const hx_matmul_args *args, bool overlaps);
+
 /* All but the pointers and the number of experts. It fills in the defaults. */
 hx_status hx_check_route_settings(hx_route_args *args);
 

@@ -74,8 +74,8 @@ static void host_clock_next(hx_queue *queue, uint64_t *nanoseconds) {
 const hx_device_functions hx_host_device = {
     .alloc = host_alloc,
     .free = host_free,
-    .alloc_staging = host_alloc,
-    .free_staging = host_free,
+    .alloc_pinned = host_alloc,
+    .free_pinned = host_free,
     .copy = host_copy,
     .wait = host_wait,
     .memory = host_memory,

@@ -46,24 +46,32 @@ static hx_status check_matmul(const hx_queue *queue, hx_matmul_args *args) {
     return HX_OK;
 }
 
-hx_status hx_matmul(hx_queue *queue, const hx_matmul_args *args) {
-    hx_matmul_args own;
-    HX_TRY(hx_begin_call(queue, &own, sizeof own, args, "hx_matmul_args"));
-    if (own.tokens == 0) {
-        return HX_OK;
-    }
-    own.experts = own.experts == 0 ? 1 : own.experts;
-    own.top_k = own.top_k == 0 && !own.expert_ids ? 1 : own.top_k;
-    HX_TRY(hx_check_slots(own.tokens, own.top_k));
-    HX_TRY(check_matmul(queue, &own));
-    return hx_end_call(queue, queue->backend->matmul(queue, &own));
+hx_status hx_plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena) {
+    hx_matmul_args *args = &plan->args;
+    args->experts = args->experts == 0 ? 1 : args->experts;
+    args->top_k = args->top_k == 0 && !args->expert_ids ? 1 : args->top_k;
+    HX_TRY(hx_check_slots(args->tokens, args->top_k));
+    HX_TRY(check_matmul(queue, args));
+    queue->backend->plan_matmul(queue, plan, arena);
+    return HX_OK;
 }
 
-hx_status hx_matmul_beside(hx_queue *queue, const hx_matmul_args *args) {
-    queue->beside = true;
-    const hx_status status = hx_matmul(queue, args);
-    queue->beside = false;
-    return status;
+hx_status hx_run_matmul(hx_queue *queue, const hx_matmul_args *args, bool overlaps) {
+    hx_matmul_plan plan;
+    plan.overlaps = overlaps;
+    HX_TRY(hx_begin_call(queue, &plan.args, sizeof plan.args, args, "hx_matmul_args"));
+    if (plan.args.tokens == 0) {
+        return HX_OK;
+    }
+    hx_arena arena = queue->workspace;
+    HX_TRY(hx_plan_matmul(queue, &plan, &arena));
+    const hx_status claimed = hx_queue_claim(queue, &arena);
+    return claimed == HX_OK ? queue->backend->run_matmul(queue, &plan)
+                            : hx_end_call(queue, claimed);
+}
+
+hx_status hx_matmul(hx_queue *queue, const hx_matmul_args *args) {
+    return hx_run_matmul(queue, args, false);
 }
 
 static hx_status check_selection(hx_route_args *args) {

@@ -72,7 +72,7 @@ static hx_status settle_routing(const hx_moe_args *args, hx_route_args *route) {
     return args->router.rows != 0 ? hx_check_route_settings(route) : HX_OK;
 }
 
-/* ---- Running -------------------------------------------------------------------------------- */
+/* ---- Planning ------------------------------------------------------------------------------- */
 
 typedef struct scratch {
     float *logits;
@@ -81,14 +81,25 @@ typedef struct scratch {
     float *shared_gates;
 } scratch;
 
+/* Planning refuses NULL and follows no address, so a stand-in serves where the arena is short. */
+static float *take_floats(hx_arena *arena, int64_t count) {
+    static _Alignas(HX_ALIGNMENT) float stand_in;
+    float *taken = HX_ARENA_ARRAY(arena, float, count);
+    return taken ? taken : &stand_in;
+}
+
+/* One token's logits have no stride to keep, so the shared expert's gate can follow them. */
+static bool gates_with_router(const hx_moe_args *args) {
+    return args->tokens == 1 && !args->exact && args->router.rows != 0 &&
+           args->shared_gate.rows != 0;
+}
+
 static scratch lay_out(const hx_moe_args *args, hx_arena *arena) {
     scratch taken;
-    taken.logits =
-        HX_ARENA_ARRAY(arena, float, args->tokens *(args->router.rows + args->shared_gate.rows));
-    taken.hidden =
-        HX_ARENA_ARRAY(arena, float, args->tokens * args->top_k * args->routed.gate.rows);
-    taken.shared_hidden = HX_ARENA_ARRAY(arena, float, args->tokens * args->shared.gate.rows);
-    taken.shared_gates = taken.logits ? taken.logits + args->tokens * args->router.rows : NULL;
+    taken.logits = take_floats(arena, args->tokens * args->router.rows + gates_with_router(args));
+    taken.hidden = take_floats(arena, args->tokens * args->top_k * args->routed.gate.rows);
+    taken.shared_hidden = take_floats(arena, args->tokens * args->shared.gate.rows);
+    taken.shared_gates = take_floats(arena, args->tokens * args->shared_gate.rows);
     return taken;
 }
 
@@ -101,6 +112,7 @@ static hx_matmul_args from_input(const hx_moe_args *args, hx_weights weights, vo
         .input = args->input,
         .input_norm = args->input_norm,
         .output = {.data = output},
+        .exact = args->exact,
     };
 }
 
@@ -122,92 +134,106 @@ static hx_matmul_args down(const hx_moe_args *args, const hx_experts *experts, v
         .output = args->output,
         .output_scale = args->output_scale,
         .accumulate = args->accumulate,
+        .exact = args->exact,
     };
 }
 
-static hx_status run_routed(hx_queue *queue, const hx_moe_args *args, hx_matmul_args call) {
+static hx_matmul_args routed(const hx_moe_args *args, hx_matmul_args call) {
     call.experts = args->experts;
     call.expert_ids = args->expert_ids;
     call.top_k = args->top_k;
     call.expert_map = args->expert_map;
     call.local_experts = args->local_experts;
-    return hx_matmul(queue, &call);
+    return call;
 }
 
-/* One token's logits have no stride to keep, so the shared expert's gate can follow them. */
-static bool gates_with_router(const hx_queue *queue, const hx_moe_args *args) {
-    return args->tokens == 1 && !queue->exact && args->router.rows != 0 &&
-           args->shared_gate.rows != 0;
-}
+/* The layer's matmuls, in the order in which they run. Whatever reads the input comes before
+ * whatever writes the output, which may be the same. */
+enum { ROUTER, SHARED_GATE_UP, SHARED_GATE, GATE_UP, SHARED_DOWN, DOWN, MATMULS };
 
-static hx_status run_router(hx_queue *queue, const hx_moe_args *args, float *logits) {
-    hx_matmul_args router = from_input(args, args->router, logits);
-    router.weights[1] = gates_with_router(queue, args) ? args->shared_gate : (hx_weights){0};
-    HX_TRY(hx_matmul(queue, &router));
-    hx_route_args route = *args->routing;
-    route.logits = logits;
-    return hx_route(queue, &route);
-}
+typedef struct layer {
+    scratch memory;
+    hx_matmul_plan matmuls[MATMULS]; /* one without rows is left out */
+} layer;
 
-static hx_status start_shared(hx_queue *queue, const hx_moe_args *args, const scratch *memory) {
-    const hx_matmul_args inward = gate_and_up(args, &args->shared, memory->shared_hidden);
-    HX_TRY((args->router.rows != 0 ? hx_matmul_beside : hx_matmul)(queue, &inward));
-    if (args->shared_gate.rows == 0) {
-        return HX_OK;
+static void describe_matmuls(const hx_moe_args *args, layer *plan) {
+    const scratch *memory = &plan->memory;
+    hx_matmul_plan *matmuls = plan->matmuls;
+    matmuls[ROUTER].args = from_input(args, args->router, memory->logits);
+    matmuls[SHARED_GATE_UP].args = gate_and_up(args, &args->shared, memory->shared_hidden);
+    matmuls[SHARED_GATE].args = from_input(args, args->shared_gate, memory->shared_gates);
+    matmuls[GATE_UP].args = routed(args, gate_and_up(args, &args->routed, memory->hidden));
+    matmuls[SHARED_DOWN].args = down(args, &args->shared, memory->shared_hidden);
+    matmuls[DOWN].args = routed(args, down(args, &args->routed, memory->hidden));
+    matmuls[DOWN].args.input_per_slot = true;
+    matmuls[DOWN].args.slot_weights = args->slot_weights;
+    matmuls[DOWN].args.accumulate |= args->shared.gate.rows != 0;
+    if (gates_with_router(args)) {
+        matmuls[ROUTER].args.weights[1] = args->shared_gate;
+        matmuls[SHARED_GATE].args.weights[0].rows = 0;
     }
-    const hx_matmul_args gate = from_input(args, args->shared_gate, memory->shared_gates);
-    HX_TRY(gates_with_router(queue, args) ? HX_OK : hx_matmul(queue, &gate));
+    for (int i = 0; i < MATMULS; i++) {
+        matmuls[i].overlaps = (i == SHARED_GATE_UP && args->router.rows != 0) ||
+                              (i == SHARED_DOWN && args->accumulate);
+    }
+}
+
+static bool is_left_out(const hx_matmul_plan *matmul) {
+    return matmul->args.weights[0].rows == 0;
+}
+
+/* The matmuls take turns with the workspace that follows the layer's own. */
+static hx_status plan_layer(const hx_queue *queue, const hx_moe_args *args, layer *plan) {
+    hx_arena own = queue->workspace;
+    plan->memory = lay_out(args, &own);
+    describe_matmuls(args, plan);
+    hx_arena most = own;
+    for (hx_matmul_plan *matmul = plan->matmuls; matmul < plan->matmuls + MATMULS; matmul++) {
+        hx_arena arena = own;
+        HX_TRY(is_left_out(matmul) ? HX_OK : hx_plan_matmul(queue, matmul, &arena));
+        most = arena.used > most.used ? arena : most;
+    }
+    return hx_queue_claim(queue, &most);
+}
+
+/* ---- Running -------------------------------------------------------------------------------- */
+
+static hx_status multiply(hx_queue *queue, const hx_matmul_plan *matmul) {
+    return is_left_out(matmul) ? HX_OK : queue->backend->run_matmul(queue, matmul);
+}
+
+static hx_status route(hx_queue *queue, const hx_moe_args *args, const scratch *memory) {
+    hx_route_args routing = *args->routing;
+    routing.logits = memory->logits;
+    return hx_route(queue, &routing);
+}
+
+static hx_status gate_shared(hx_queue *queue, const hx_moe_args *args, const scratch *memory) {
     const int64_t size = args->shared.gate.rows;
+    float *gates = gates_with_router(args) ? memory->logits + args->experts : memory->shared_gates;
     const hx_elementwise_args gating = {
         .size = sizeof gating,
         .tokens = args->tokens,
         .head_size = size,
         .values = {.data = memory->shared_hidden, .token_stride = size * (int64_t)sizeof(float)},
         .activation = HX_ACTIVATION_SIGMOID,
-        .gates = {.data = memory->shared_gates, .token_stride = sizeof(float)},
+        .gates = {.data = gates, .token_stride = sizeof(float)},
         .one_gate_per_head = true,
     };
     return hx_elementwise(queue, &gating);
 }
 
-/* Whatever reads the input comes before whatever writes the output, which may be the same. */
-static hx_status run_steps(hx_queue *queue, const hx_moe_args *args, const scratch *memory) {
-    const bool has_shared = args->shared.gate.rows != 0;
-    HX_TRY(args->router.rows != 0 ? run_router(queue, args, memory->logits) : HX_OK);
-    HX_TRY(has_shared ? start_shared(queue, args, memory) : HX_OK);
-    HX_TRY(run_routed(queue, args, gate_and_up(args, &args->routed, memory->hidden)));
-
-    hx_matmul_args outward = down(args, &args->routed, memory->hidden);
-    outward.input_per_slot = true;
-    outward.slot_weights = args->slot_weights;
-    const hx_matmul_args shared = down(args, &args->shared, memory->shared_hidden);
-    if (has_shared) {
-        HX_TRY((args->accumulate ? hx_matmul_beside : hx_matmul)(queue, &shared));
-        outward.accumulate = true;
-    }
-    return run_routed(queue, args, outward);
-}
-
-/* The steps are measured first, so that none runs if a later one would lack workspace. */
-static hx_status claim_for_steps(hx_queue *queue, const hx_moe_args *args) {
-    static _Alignas(HX_ALIGNMENT) float unread;
-    size_t *measured = queue->measured;
-    hx_arena needed = queue->workspace;
-    queue->measured = &needed.used;
-    const hx_status status = run_steps(queue, args, &(scratch){&unread, &unread, &unread, &unread});
-    queue->measured = measured;
-    return status == HX_OK ? hx_queue_claim(queue, &needed) : status;
-}
-
 static hx_status run_layer(hx_queue *queue, const hx_moe_args *args) {
-    const hx_arena whole = queue->workspace;
-    const scratch memory = lay_out(args, &queue->workspace);
-    hx_status status = claim_for_steps(queue, args);
-    if (status == HX_OK) {
-        status = run_steps(queue, args, &memory);
-    }
-    queue->workspace = whole;
-    return status;
+    layer plan;
+    HX_TRY(plan_layer(queue, args, &plan));
+    HX_TRY(multiply(queue, &plan.matmuls[ROUTER]));
+    HX_TRY(args->router.rows != 0 ? route(queue, args, &plan.memory) : HX_OK);
+    HX_TRY(multiply(queue, &plan.matmuls[SHARED_GATE_UP]));
+    HX_TRY(multiply(queue, &plan.matmuls[SHARED_GATE]));
+    HX_TRY(args->shared_gate.rows != 0 ? gate_shared(queue, args, &plan.memory) : HX_OK);
+    HX_TRY(multiply(queue, &plan.matmuls[GATE_UP]));
+    HX_TRY(multiply(queue, &plan.matmuls[SHARED_DOWN]));
+    return multiply(queue, &plan.matmuls[DOWN]);
 }
 
 hx_status hx_moe(hx_queue *queue, const hx_moe_args *args) {
@@ -216,9 +242,9 @@ hx_status hx_moe(hx_queue *queue, const hx_moe_args *args) {
     if (own.tokens == 0) {
         return HX_OK;
     }
-    hx_route_args route;
+    hx_route_args routing;
     HX_TRY(check_moe(queue, &own));
-    HX_TRY(settle_routing(&own, &route));
-    own.routing = &route;
+    HX_TRY(settle_routing(&own, &routing));
+    own.routing = &routing;
     return hx_end_call(queue, run_layer(queue, &own));
 }

@@ -1,12 +1,25 @@
 /* The steps that several blocks have in common. */
 #include "model/blocks.h"
 
-#include "kernel/backend.h"
-
-void hx_multiply(hx_pass *pass, bool beside, hx_matmul_args args) {
+static hx_matmul_args complete(const hx_pass *pass, hx_matmul_args args) {
     args.size = sizeof args;
+    args.exact = pass->exact;
+    return args;
+}
+
+void hx_multiply(hx_pass *pass, hx_matmul_args args) {
+    HX_RUN(pass, hx_matmul, complete(pass, args));
+}
+
+void hx_multiply_overlapped(hx_pass *pass, hx_leading_operation first, hx_matmul_args second) {
+    hx_matmul_args first_matmul;
+    if (first.matmul) {
+        first_matmul = complete(pass, *first.matmul);
+        first.matmul = &first_matmul;
+    }
+    second = complete(pass, second);
     if (pass->status == HX_OK) {
-        pass->status = (beside ? hx_matmul_beside : hx_matmul)(pass->queue, &args);
+        pass->status = hx_run_overlapped(pass->queue, first, &second);
     }
 }
 
@@ -30,32 +43,38 @@ double hx_linear_bytes(hx_linear linear) {
     return linear.weight ? share * (double)linear.weight->bytes : 0;
 }
 
-void hx_project(hx_pass *pass, const char *stage, const hx_weight *norm,
-                const hx_linear parts[HX_MATMUL_MAX_PARTS], float *output) {
+hx_matmul_args hx_projection(const hx_pass *pass, const char *stage, const hx_weight *norm,
+                             const hx_linear parts[HX_MATMUL_MAX_PARTS], float *output) {
     hx_profile_mark(pass->profile, stage,
                     hx_linear_bytes(parts[0]) + hx_linear_bytes(parts[1]) +
                         hx_linear_bytes(parts[2]));
-    HX_RUN(pass, hx_matmul,
-           {
-               .weights = {hx_linear_view(pass, parts[0]), hx_linear_view(pass, parts[1]),
-                           hx_linear_view(pass, parts[2])},
-               .columns = pass->model->info.width,
-               .tokens = pass->rows,
-               .input = hx_rows(pass->residual),
-               .input_norm = hx_norm_view(pass, norm),
-               .output = hx_rows(output),
-           });
+    return (hx_matmul_args){
+        .weights = {hx_linear_view(pass, parts[0]), hx_linear_view(pass, parts[1]),
+                    hx_linear_view(pass, parts[2])},
+        .columns = pass->model->info.width,
+        .tokens = pass->rows,
+        .input = hx_rows(pass->residual),
+        .input_norm = hx_norm_view(pass, norm),
+        .output = hx_rows(output),
+    };
+}
+
+void hx_project(hx_pass *pass, const char *stage, const hx_weight *norm,
+                const hx_linear parts[HX_MATMUL_MAX_PARTS], float *output) {
+    hx_multiply(pass, hx_projection(pass, stage, norm, parts, output));
 }
 
 hx_rope_args hx_rope_on_batch(const hx_pass *pass, const hx_rope_args *settings,
                               const hx_page_map *pages) {
     hx_rope_args args = *settings;
+    args.size = sizeof args;
     args.batch = 1;
     args.tokens = pass->shape.tokens;
     args.q_heads = pass->model->info.heads;
     args.positions = pass->batch.positions;
     args.cache_slots = pages->slots;
     args.page_size = HX_PAGE_TOKENS;
+    args.exact = pass->exact;
     return args;
 }
 
@@ -73,6 +92,7 @@ hx_attention_args hx_attention_on_batch(const hx_pass *pass, const hx_page_map *
         .page_size = HX_PAGE_TOKENS,
         .causal = true,
         .scale = pass->model->scales.attention,
+        .exact = pass->exact,
     };
 }
 
@@ -94,16 +114,15 @@ void hx_add_mixer_output(hx_pass *pass, const hx_mixer_output *output, float *mi
         mixed = picked;
     }
     hx_profile_mark(pass->profile, "output", hx_linear_bytes(output->projection));
-    HX_RUN(pass, hx_matmul,
-           {
-               .weights = {hx_linear_view(pass, output->projection)},
-               .columns = columns,
-               .tokens = pass->rows,
-               .input = hx_rows(mixed),
-               .output = hx_rows(output->norm ? buffers->branches[0] : pass->residual),
-               .output_scale = pass->model->scales.residual,
-               .accumulate = !output->norm,
-           });
+    hx_multiply(pass, (hx_matmul_args){
+                          .weights = {hx_linear_view(pass, output->projection)},
+                          .columns = columns,
+                          .tokens = pass->rows,
+                          .input = hx_rows(mixed),
+                          .output = hx_rows(output->norm ? buffers->branches[0] : pass->residual),
+                          .output_scale = pass->model->scales.residual,
+                          .accumulate = !output->norm,
+                      });
     if (output->norm) {
         hx_profile_mark(pass->profile, "norm and add", 0);
         HX_RUN(pass, hx_add_norm,

@@ -3,6 +3,7 @@
 #ifndef HX_MODEL_BLOCKS_H
 #define HX_MODEL_BLOCKS_H
 
+#include "kernel/device.h"
 #include "model/loader.h"
 #include "model/pass.h"
 
@@ -88,8 +89,9 @@ void hx_add_layer_input(hx_pass *pass, const hx_layer_input_block *block, float 
         }                                                                                          \
     } while (0)
 
-/* HX_RUN of hx_matmul, or if `beside` of hx_matmul_beside. */
-void hx_multiply(hx_pass *pass, bool beside, hx_matmul_args args);
+/* HX_RUN of hx_matmul and of hx_run_overlapped, with the pass's `exact` in every matmul. */
+void hx_multiply(hx_pass *pass, hx_matmul_args args);
+void hx_multiply_overlapped(hx_pass *pass, hx_leading_operation first, hx_matmul_args second);
 
 static inline void hx_raise(int64_t *value, int64_t least) {
     *value = hx_max(*value, least);
@@ -128,6 +130,10 @@ static inline hx_tensor hx_heads(float *values, int64_t token_step, int64_t head
 /* Normalizes the residual stream, and writes up to three projections of it side by side. */
 void hx_project(hx_pass *pass, const char *stage, const hx_weight *norm,
                 const hx_linear parts[HX_MATMUL_MAX_PARTS], float *output);
+
+/* Starts that stage, and gives its matmul to the caller to run. */
+hx_matmul_args hx_projection(const hx_pass *pass, const char *stage, const hx_weight *norm,
+                             const hx_linear parts[HX_MATMUL_MAX_PARTS], float *output);
 
 /* Arguments with all that follows from the batch filled in. */
 hx_rope_args hx_rope_on_batch(const hx_pass *pass, const hx_rope_args *settings,

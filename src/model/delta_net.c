@@ -2,7 +2,6 @@
 #include <inttypes.h>
 
 #include "format/format.h"
-#include "kernel/backend.h"
 #include "model/blocks.h"
 
 enum { MAX_TAPS = 4 };
@@ -95,24 +94,21 @@ static double row_bytes_of(hx_linear linear) {
 }
 
 /* In decode a GPU sizes all its strips for the widest rows. Those of alpha and beta are few and
- * often the widest, so there they run beside the others. */
+ * often the widest, so there they are a matmul of their own, which overlaps the other. */
 static void project(hx_pass *pass, const hx_delta_net_block *block, float *alpha) {
-    const bool apart = pass->queue->device != HX_DEVICE_CPU && !pass->exact && pass->rows == 1 &&
-                       row_bytes_of(block->alpha_beta) > row_bytes_of(block->qkv);
-    hx_project(pass, "delta inputs", block->norm,
-               (hx_linear[]){block->qkv, block->gate, apart ? (hx_linear){0} : block->alpha_beta},
-               pass->activations.qkv);
-    if (apart) {
-        hx_multiply(pass, true,
-                    (hx_matmul_args){
-                        .weights = {hx_linear_view(pass, block->alpha_beta)},
-                        .columns = pass->model->info.width,
-                        .tokens = 1,
-                        .input = hx_rows(pass->residual),
-                        .input_norm = hx_norm_view(pass, block->norm),
-                        .output = hx_rows(alpha),
-                    });
+    const hx_linear parts[] = {block->qkv, block->gate, block->alpha_beta};
+    if (!hx_queue_is_gpu(pass->queue) || pass->exact || pass->rows > 1 ||
+        row_bytes_of(block->alpha_beta) <= row_bytes_of(block->qkv)) {
+        hx_project(pass, "delta inputs", block->norm, parts, pass->activations.qkv);
+        return;
     }
+    hx_matmul_args wide =
+        hx_projection(pass, "delta inputs", block->norm, parts, pass->activations.qkv);
+    hx_matmul_args narrow = wide;
+    narrow.weights[0] = wide.weights[2];
+    narrow.weights[1] = narrow.weights[2] = wide.weights[2] = (hx_weights){0};
+    narrow.output = hx_rows(alpha);
+    hx_multiply_overlapped(pass, (hx_leading_operation){.matmul = &wide}, narrow);
 }
 
 void hx_gated_delta_net(hx_pass *pass, const hx_delta_net_block *block) {
@@ -140,6 +136,7 @@ void hx_gated_delta_net(hx_pass *pass, const hx_delta_net_block *block) {
     args.state_stride = states->batch_stride;
     args.state_slots = pass->batch.state_slots;
     args.lengths = pass->batch.key_counts;
+    args.exact = pass->exact;
     hx_profile_mark(pass->profile, "delta rule", (double)(2 * args.sequences * args.state_stride));
     HX_RUN(pass, hx_delta_net, args);
     hx_add_mixer_output(pass, &block->output, pass->activations.attended);

@@ -126,8 +126,12 @@ void hx_load_shared_expert(hx_loader *loader, hx_feed_forward_block *block, hx_e
 
 /* ---- Running -------------------------------------------------------------------------------- */
 
+static double gate_and_up_bytes(const hx_gated_unit *unit) {
+    return hx_linear_bytes(unit->gate) + hx_linear_bytes(unit->up);
+}
+
 static double unit_bytes(const hx_gated_unit *unit) {
-    return hx_linear_bytes(unit->gate) + hx_linear_bytes(unit->up) + hx_linear_bytes(unit->down);
+    return gate_and_up_bytes(unit) + hx_linear_bytes(unit->down);
 }
 
 static hx_experts unit_view(const hx_pass *pass, const hx_gated_unit *unit) {
@@ -135,34 +139,36 @@ static hx_experts unit_view(const hx_pass *pass, const hx_gated_unit *unit) {
                         hx_linear_view(pass, unit->down)};
 }
 
-static void gate_and_up(hx_pass *pass, const hx_gated_unit *unit, bool beside) {
-    hx_profile_mark(pass->profile, "gate and up",
-                    hx_linear_bytes(unit->gate) + hx_linear_bytes(unit->up));
-    hx_multiply(pass, beside,
-                (hx_matmul_args){
-                    .weights = {hx_linear_view(pass, unit->gate), hx_linear_view(pass, unit->up)},
-                    .activation = pass->model->activation,
-                    .columns = pass->model->info.width,
-                    .tokens = pass->rows,
-                    .input = hx_rows(pass->residual),
-                    .input_norm = hx_norm_view(pass, unit->norm),
-                    .output = hx_rows(pass->activations.hidden),
-                });
+static hx_matmul_args gate_and_up(const hx_pass *pass, const hx_gated_unit *unit) {
+    return (hx_matmul_args){
+        .weights = {hx_linear_view(pass, unit->gate), hx_linear_view(pass, unit->up)},
+        .activation = pass->model->activation,
+        .columns = pass->model->info.width,
+        .tokens = pass->rows,
+        .input = hx_rows(pass->residual),
+        .input_norm = hx_norm_view(pass, unit->norm),
+        .output = hx_rows(pass->activations.hidden),
+    };
 }
 
 /* Adds to the residual stream, or replaces any other target. */
-static void down(hx_pass *pass, const hx_gated_unit *unit, bool beside, float *target) {
+static hx_matmul_args down(const hx_pass *pass, const hx_gated_unit *unit, float *target) {
+    return (hx_matmul_args){
+        .weights = {hx_linear_view(pass, unit->down)},
+        .columns = unit->down.weight->columns,
+        .tokens = pass->rows,
+        .input = hx_rows(pass->activations.hidden),
+        .output = hx_rows(target),
+        .output_scale = pass->model->scales.residual,
+        .accumulate = target == pass->residual,
+    };
+}
+
+static void run_dense(hx_pass *pass, const hx_gated_unit *unit, float *target) {
+    hx_profile_mark(pass->profile, "gate and up", gate_and_up_bytes(unit));
+    hx_multiply(pass, gate_and_up(pass, unit));
     hx_profile_mark(pass->profile, "down", hx_linear_bytes(unit->down));
-    hx_multiply(pass, beside,
-                (hx_matmul_args){
-                    .weights = {hx_linear_view(pass, unit->down)},
-                    .columns = unit->down.weight->columns,
-                    .tokens = pass->rows,
-                    .input = hx_rows(pass->activations.hidden),
-                    .output = hx_rows(target),
-                    .output_scale = pass->model->scales.residual,
-                    .accumulate = target == pass->residual,
-                });
+    hx_multiply(pass, down(pass, unit, target));
 }
 
 static hx_route_args routing_of(const hx_pass *pass, const hx_feed_forward_block *block) {
@@ -191,6 +197,7 @@ hx_moe_args hx_routed_experts(const hx_pass *pass, float *target) {
         .output = hx_rows(target),
         .output_scale = model->scales.residual,
         .accumulate = target == pass->residual,
+        .exact = pass->exact,
     };
 }
 
@@ -199,36 +206,45 @@ static double expected_bytes(const hx_pass *pass, const hx_feed_forward_block *b
 }
 
 void hx_gated_feed_forward(hx_pass *pass, const hx_feed_forward_block *block) {
-    gate_and_up(pass, &block->dense, false);
-    down(pass, &block->dense, false, pass->residual);
+    run_dense(pass, &block->dense, pass->residual);
 }
 
-/* These two serve where hx_moe can't route: with a norm of the router's own, or experts in RAM. */
-static void score_experts(hx_pass *pass, const hx_feed_forward_block *block) {
-    const hx_activations *buffers = &pass->activations;
-    hx_profile_mark(pass->profile, "router", hx_linear_bytes(block->router));
-    HX_RUN(pass, hx_matmul,
-           {
-               .weights = {hx_linear_view(pass, block->router)},
-               .columns = pass->model->info.width,
-               .tokens = pass->rows,
-               .input = hx_rows(pass->residual),
-               .input_norm = hx_norm_view(pass, block->router_norm ? block->router_norm
-                                                                   : block->experts.norm),
-               .output = hx_rows(buffers->router_logits),
-               .output_scale = pass->model->scales.router,
-           });
+/* These two serve where hx_moe can't route: with a norm of the router's own, or offloaded experts.
+ */
+static hx_matmul_args router(const hx_pass *pass, const hx_feed_forward_block *block) {
+    return (hx_matmul_args){
+        .weights = {hx_linear_view(pass, block->router)},
+        .columns = pass->model->info.width,
+        .tokens = pass->rows,
+        .input = hx_rows(pass->residual),
+        .input_norm =
+            hx_norm_view(pass, block->router_norm ? block->router_norm : block->experts.norm),
+        .output = hx_rows(pass->activations.router_logits),
+        .output_scale = pass->model->scales.router,
+    };
 }
 
-static void route(hx_pass *pass, const hx_feed_forward_block *block) {
+static hx_route_args top_k(const hx_pass *pass, const hx_feed_forward_block *block) {
     const hx_activations *buffers = &pass->activations;
     hx_route_args args = routing_of(pass, block);
     args.logits = buffers->router_logits;
     args.tokens = pass->rows;
     args.expert_ids = buffers->expert_ids;
     args.slot_weights = buffers->slot_weights;
-    hx_profile_mark(pass->profile, "route", 0);
-    HX_RUN(pass, hx_route, args);
+    return args;
+}
+
+/* Routing leaves most of a GPU idle, so the dense unit overlaps it. */
+static void route_and_run_dense(hx_pass *pass, const hx_feed_forward_block *block, float *target) {
+    const hx_matmul_args scoring = router(pass, block);
+    const hx_route_args picking = top_k(pass, block);
+    hx_profile_mark(pass->profile, "router, gate and up",
+                    hx_linear_bytes(block->router) + gate_and_up_bytes(&block->dense));
+    hx_multiply_overlapped(pass, (hx_leading_operation){.matmul = &scoring},
+                           gate_and_up(pass, &block->dense));
+    hx_profile_mark(pass->profile, "route and down", hx_linear_bytes(block->dense.down));
+    hx_multiply_overlapped(pass, (hx_leading_operation){.route = &picking},
+                           down(pass, &block->dense, target));
 }
 
 static void run_experts(hx_pass *pass, const hx_moe_args *args) {
@@ -245,8 +261,10 @@ void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
     args.shared_gate = hx_linear_view(pass, block->dense_gate);
     double bytes = expected_bytes(pass, block) + unit_bytes(&block->dense);
     if (pass->split) {
-        score_experts(pass, block);
-        route(pass, block);
+        hx_profile_mark(pass->profile, "router", hx_linear_bytes(block->router));
+        hx_multiply(pass, router(pass, block));
+        hx_profile_mark(pass->profile, "route", 0);
+        HX_RUN(pass, hx_route, top_k(pass, block));
     } else {
         args.router = hx_linear_view(pass, block->router);
         args.routing = &routing;
@@ -259,13 +277,9 @@ void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
 void hx_normed_feed_forward(hx_pass *pass, const hx_feed_forward_block *block, float scale) {
     float *const *results = pass->activations.branches;
     if (!block->router.weight) {
-        gate_and_up(pass, &block->dense, false);
-        down(pass, &block->dense, false, results[0]);
-    } else { /* routing leaves most of a GPU idle, so the dense unit runs beside it */
-        score_experts(pass, block);
-        gate_and_up(pass, &block->dense, true);
-        route(pass, block);
-        down(pass, &block->dense, true, results[0]);
+        run_dense(pass, &block->dense, results[0]);
+    } else {
+        route_and_run_dense(pass, block, results[0]);
         hx_profile_mark(pass->profile, "experts", expected_bytes(pass, block));
         const hx_moe_args args = hx_routed_experts(pass, results[1]);
         run_experts(pass, &args);

@@ -68,21 +68,20 @@ static projections project_down(hx_pass *pass, const hx_latent_block *block, boo
     hx_project(pass, "qkv", block->norm, (hx_linear[]){block->q_down, block->kv_down, none},
                latents);
     hx_profile_mark(pass->profile, "query up", hx_linear_bytes(block->q));
-    HX_RUN(pass, hx_matmul,
-           {
-               .weights = {hx_linear_view(pass, block->q)},
-               .columns = q_rank,
-               .tokens = pass->rows,
-               .input = hx_spaced_rows(latents, step),
-               .input_norm = hx_norm_view(pass, block->q_norm),
-               .output = hx_rows(queries),
-           });
+    hx_multiply(pass, (hx_matmul_args){
+                          .weights = {hx_linear_view(pass, block->q)},
+                          .columns = q_rank,
+                          .tokens = pass->rows,
+                          .input = hx_spaced_rows(latents, step),
+                          .input_norm = hx_norm_view(pass, block->q_norm),
+                          .output = hx_rows(queries),
+                      });
     return (projections){queries, query_width, latents + q_rank, step};
 }
 
 /* To hx_rope the rotary part is the key and the latent is the value, which meet in the cache. */
-static void rotate_and_store(hx_pass *pass, const hx_latent_block *block, const projections *from,
-                             hx_tensor q_output) {
+static hx_rope_args rotation(const hx_pass *pass, const hx_latent_block *block,
+                             const projections *from, hx_tensor q_output) {
     const hx_model *model = pass->model;
     const hx_latent_shape *shape = &model->latent;
     const hx_tensor cache = pass->caches[block->output.layer].k;
@@ -98,28 +97,46 @@ static void rotate_and_store(hx_pass *pass, const hx_latent_block *block, const 
     args.v = hx_heads(from->latents, from->latent_step, 0);
     args.v_norm = hx_norm_view(pass, block->kv_norm);
     args.v_cache = cache;
+    return args;
+}
+
+static void rotate_and_store(hx_pass *pass, const hx_latent_block *block, const projections *from) {
     hx_profile_mark(pass->profile, "rope", 0);
-    HX_RUN(pass, hx_rope, args);
+    HX_RUN(pass, hx_rope, rotation(pass, block, from, (hx_tensor){0}));
 }
 
 /* ---- Absorbed ------------------------------------------------------------------------------- */
 
 /* The heads are the experts, and each token has a slot for every one. */
-static void map_each_head(hx_pass *pass, const char *stage, bool beside, hx_linear map,
-                          hx_matrix input, hx_matrix output) {
-    hx_profile_mark(pass->profile, stage, hx_linear_bytes(map));
-    hx_multiply(pass, beside,
-                (hx_matmul_args){
-                    .weights = {hx_linear_view(pass, map)},
-                    .columns = map.weight->columns,
-                    .experts = pass->model->info.heads,
-                    .tokens = pass->rows,
-                    .input = input,
-                    .input_per_slot = true,
-                    .expert_ids = pass->activations.head_ids,
-                    .top_k = pass->model->info.heads,
-                    .output = output,
-                });
+static hx_matmul_args map_each_head(const hx_pass *pass, hx_linear map, hx_matrix input,
+                                    hx_matrix output) {
+    return (hx_matmul_args){
+        .weights = {hx_linear_view(pass, map)},
+        .columns = map.weight->columns,
+        .experts = pass->model->info.heads,
+        .tokens = pass->rows,
+        .input = input,
+        .input_per_slot = true,
+        .expert_ids = pass->activations.head_ids,
+        .top_k = pass->model->info.heads,
+        .output = output,
+    };
+}
+
+/* Each writes its own part of an absorbed query, so the two overlap. */
+static void rotate_and_absorb(hx_pass *pass, const hx_latent_block *block,
+                              const projections *from) {
+    const hx_model *model = pass->model;
+    const int64_t size = cached_size(model);
+    float *absorbed = pass->activations.absorbed;
+    const hx_rope_args rope =
+        rotation(pass, block, from,
+                 hx_heads(absorbed + model->latent.kv_rank, model->info.heads * size, size));
+    hx_profile_mark(pass->profile, "rope and absorb", hx_linear_bytes(block->absorb));
+    hx_multiply_overlapped(pass, (hx_leading_operation){.rope = &rope},
+                           map_each_head(pass, block->absorb,
+                                         hx_spaced_rows(from->queries, model->info.head_size),
+                                         hx_spaced_rows(absorbed, size)));
 }
 
 static void attend_absorbed(hx_pass *pass, const hx_latent_block *block) {
@@ -132,12 +149,10 @@ static void attend_absorbed(hx_pass *pass, const hx_latent_block *block) {
 
     /* A matmul's slots are evenly spaced, so nothing may stand between two tokens' queries. */
     const projections from = project_down(pass, block, pass->rows > 1);
-    rotate_and_store(pass, block, &from, hx_heads(buffers->absorbed + rank, heads * size, size));
-    if (hx_is_needed(pass, &block->output)) {
-        /* The rotation ahead of it has the other parts of both rows. */
-        map_each_head(pass, "absorb", true, block->absorb,
-                      hx_spaced_rows(from.queries, model->info.head_size),
-                      hx_spaced_rows(buffers->absorbed, size));
+    if (!hx_is_needed(pass, &block->output)) {
+        rotate_and_store(pass, block, &from);
+    } else {
+        rotate_and_absorb(pass, block, &from);
         hx_attention_args args = hx_attention_on_batch(pass, &pass->batch.pages);
         args.q = hx_heads(buffers->absorbed, heads * size, size);
         args.k = args.v = cache->k;
@@ -147,8 +162,9 @@ static void attend_absorbed(hx_pass *pass, const hx_latent_block *block) {
         args.value_size = rank;
         hx_profile_mark(pass->profile, "attention", (double)(pass->keys * cache->k.token_stride));
         HX_RUN(pass, hx_attention, args);
-        map_each_head(pass, "value up", false, block->v_up, hx_rows(buffers->attended),
-                      hx_rows(buffers->qkv));
+        hx_profile_mark(pass->profile, "value up", hx_linear_bytes(block->v_up));
+        hx_multiply(pass, map_each_head(pass, block->v_up, hx_rows(buffers->attended),
+                                        hx_rows(buffers->qkv)));
     }
     hx_add_mixer_output(pass, &block->output, buffers->qkv);
 }
@@ -178,14 +194,13 @@ static void expand_and_attend(hx_pass *pass, const hx_latent_block *block, const
     const hx_linear map = {block->expand.weight, .first_row = first * size, .rows = count * size,
                            .expert_rows = model->info.heads * size};
     hx_profile_mark(pass->profile, "expand", hx_linear_bytes(map));
-    HX_RUN(pass, hx_matmul,
-           {
-               .weights = {hx_linear_view(pass, map)},
-               .columns = cached_size(model),
-               .tokens = pass->shape.max_keys,
-               .input = {.data = room->latents, .type = HX_F16},
-               .output = {.data = room->heads, .type = HX_F16},
-           });
+    hx_multiply(pass, (hx_matmul_args){
+                          .weights = {hx_linear_view(pass, map)},
+                          .columns = cached_size(model),
+                          .tokens = pass->shape.max_keys,
+                          .input = {.data = room->latents, .type = HX_F16},
+                          .output = {.data = room->heads, .type = HX_F16},
+                      });
     hx_attention_args args = hx_attention_on_batch(pass, &(hx_page_map){0});
     args.q = hx_heads(from->queries + first * key_size, from->query_step, key_size);
     args.k = args.v = (hx_tensor){room->heads, HX_F16, .token_stride = count * size * HALF_BYTES,
@@ -204,7 +219,7 @@ static void attend_expanded(hx_pass *pass, const hx_latent_block *block) {
     const int64_t heads = pass->model->info.heads;
     const int64_t at_once = pass->activations.expansion.head_capacity / pass->shape.max_keys;
     const projections from = project_down(pass, block, false);
-    rotate_and_store(pass, block, &from, (hx_tensor){0});
+    rotate_and_store(pass, block, &from);
     if (hx_is_needed(pass, &block->output)) {
         gather_latents(pass, &pass->caches[block->output.layer].k);
         for (int64_t first = 0; first < heads; first += at_once) {

@@ -50,15 +50,14 @@ void hx_embed_for_layers(hx_pass *pass) {
                .output = hx_rows(buffers->layer_inputs),
                .scale = sqrtf((float)embedding->width),
            });
-    HX_RUN(pass, hx_matmul,
-           {
-               .weights = {hx_linear_view(pass, embedding->projection)},
-               .columns = model->info.width,
-               .tokens = pass->rows,
-               .input = hx_rows(pass->residual),
-               .output = hx_rows(buffers->qkv),
-               .output_scale = 1 / sqrtf((float)model->info.width),
-           });
+    hx_multiply(pass, (hx_matmul_args){
+                          .weights = {hx_linear_view(pass, embedding->projection)},
+                          .columns = model->info.width,
+                          .tokens = pass->rows,
+                          .input = hx_rows(pass->residual),
+                          .output = hx_rows(buffers->qkv),
+                          .output_scale = 1 / sqrtf((float)model->info.width),
+                      });
     HX_RUN(pass, hx_add_norm,
            {
                .rows = pass->rows * model->info.layers,
@@ -91,14 +90,13 @@ void hx_add_layer_input(hx_pass *pass, const hx_layer_input_block *block, float 
                .activation = model->activation,
                .gates = hx_heads(buffers->hidden, width, 0),
            });
-    HX_RUN(pass, hx_matmul,
-           {
-               .weights = {hx_linear_view(pass, block->projection)},
-               .columns = width,
-               .tokens = pass->rows,
-               .input = hx_spaced_rows(inputs, step),
-               .output = hx_rows(buffers->branches[0]),
-           });
+    hx_multiply(pass, (hx_matmul_args){
+                          .weights = {hx_linear_view(pass, block->projection)},
+                          .columns = width,
+                          .tokens = pass->rows,
+                          .input = hx_spaced_rows(inputs, step),
+                          .output = hx_rows(buffers->branches[0]),
+                      });
     HX_RUN(pass, hx_add_norm,
            {
                .rows = pass->rows,

@@ -115,16 +115,15 @@ hx_status hx_model_forward(hx_pass *pass) {
 hx_status hx_model_logits(hx_pass *pass, int64_t first, int64_t count, float *logits) {
     const hx_model *model = pass->model;
     hx_profile_mark(pass->profile, "logits", hx_linear_bytes(model->output));
-    HX_RUN(pass, hx_matmul,
-           {
-               .weights = {hx_linear_view(pass, model->output)},
-               .columns = model->info.width,
-               .tokens = count,
-               .input = hx_rows(final_residual(pass) + first * model->info.width),
-               .input_norm = hx_norm_view(pass, model->output_norm),
-               .output = hx_rows(logits),
-               .output_scale = model->scales.logits,
-           });
+    hx_multiply(pass, (hx_matmul_args){
+                          .weights = {hx_linear_view(pass, model->output)},
+                          .columns = model->info.width,
+                          .tokens = count,
+                          .input = hx_rows(final_residual(pass) + first * model->info.width),
+                          .input_norm = hx_norm_view(pass, model->output_norm),
+                          .output = hx_rows(logits),
+                          .output_scale = model->scales.logits,
+                      });
     if (model->scales.logit_cap != 0) {
         HX_RUN(pass, hx_elementwise,
                {

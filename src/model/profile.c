@@ -3,7 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernel/backend.h"
+#include "base/arena.h"
+#include "kernel/device.h"
 
 static const size_t CLOCK_BYTES = (HX_MAX_MARKS + 1) * sizeof(uint64_t);
 
@@ -24,7 +25,7 @@ hx_status hx_profile_create(hx_queue *queue, hx_profile **profile) {
     created->queue = queue;
     hx_status status = hx_alloc(queue, CLOCK_BYTES, &created->device_clocks);
     if (status == HX_OK) {
-        status = queue->backend->device->alloc_staging(queue, CLOCK_BYTES, &created->host_clocks);
+        status = hx_alloc_pinned(queue, CLOCK_BYTES, &created->host_clocks);
     }
     if (status != HX_OK) {
         hx_profile_destroy(created);
@@ -35,22 +36,20 @@ hx_status hx_profile_create(hx_queue *queue, hx_profile **profile) {
 }
 
 void hx_profile_destroy(hx_profile *profile) {
-    if (profile && profile->host_clocks) {
-        profile->queue->backend->device->free_staging(profile->queue, profile->host_clocks);
-    }
     if (profile) {
+        hx_free_pinned(profile->queue, profile->host_clocks);
         hx_free(profile->queue, profile->device_clocks);
     }
     free(profile);
 }
 
 static bool is_recording(const hx_profile *profile) {
-    return profile && !profile->queue->measured;
+    return profile && !hx_queue_is_measuring(profile->queue);
 }
 
 static void start_clock(const hx_profile *profile) {
     uint64_t *clocks = profile->device_clocks;
-    profile->queue->backend->device->clock_next(profile->queue, clocks + profile->mark_count);
+    hx_clock_next(profile->queue, clocks + profile->mark_count);
 }
 
 /* A stage with nothing to do launches no kernel, so its clock keeps the 0 that it gets here. */
@@ -77,7 +76,7 @@ hx_status hx_profile_end(hx_profile *profile) {
     }
     hx_queue *queue = profile->queue;
     start_clock(profile);
-    HX_TRY(queue->backend->read_through(queue, profile->device_clocks, HX_ALIGNMENT));
+    HX_TRY(hx_read_through(queue, profile->device_clocks, HX_ALIGNMENT));
     return hx_copy(queue, profile->host_clocks, profile->device_clocks, CLOCK_BYTES);
 }
 

@@ -83,7 +83,7 @@ static hx_status time_steps(stepper *steps, int64_t count, double *seconds) {
     const double start = now();
     for (int64_t i = 0; i < count; i++) {
         HX_TRY(steps->graph
-                   ? queue->backend->device->launch_graph(queue, steps->graph)
+                   ? hx_launch_graph(queue, steps->graph)
                    : hx_call_run(queue, &steps->bench->calls[steps->next++ % steps->count]));
     }
     HX_TRY(hx_queue_wait(queue));
@@ -100,7 +100,7 @@ static hx_status time_call(stepper *steps, double *seconds) {
     }
     HX_TRY(
         hx_queue_set_workspace(bench->queue, hx_bench_take(bench, (int64_t)workspace), workspace));
-    if (bench->queue->backend->device->begin_graph) {
+    if (hx_queue_is_gpu(bench->queue)) {
         HX_TRY(hx_call_run(bench->queue, &bench->calls[0]));
         HX_TRY(hx_call_record(bench->queue, bench->calls, steps->count, &steps->graph));
     }
@@ -121,7 +121,7 @@ void hx_bench_time(hx_bench *bench, int64_t count, int64_t bytes, double flops) 
     double seconds = 0;
     const hx_status status = time_call(&steps, &seconds);
     if (steps.graph) {
-        bench->queue->backend->device->free_graph(steps.graph);
+        hx_free_graph(bench->queue, steps.graph);
     }
     if (status != HX_OK) {
         printf("%-52s failed: %s\n", bench->name, hx_last_error());

@@ -83,9 +83,8 @@ static hx_status run_once(hx_queue *queue, hx_call *call) {
     case HX_CALL_ELEMENTWISE:
         return hx_elementwise(queue, SIZED(call->elementwise));
     default:
-        return queue->measured
-                   ? HX_OK
-                   : queue->backend->read_through(queue, call->read.memory, call->read.bytes);
+        return queue->measured ? HX_OK
+                               : hx_read_through(queue, call->read.memory, call->read.bytes);
     }
 }
 

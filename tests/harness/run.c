@@ -129,7 +129,7 @@ static hx_status run(placement *placed, hx_queue *queue, bool first_run) {
     hx_tally_enter(queue);
     HX_TRY(upload(placed, HX_OUTPUT));
     HX_TRY(give_workspace(placed, first_run));
-    if (!first_run && queue->backend->device->begin_graph) {
+    if (!first_run && hx_queue_is_gpu(queue)) {
         HX_TRY(replay_as_graph(placed));
     } else {
         HX_TRY(hx_call_run(queue, &placed->call));

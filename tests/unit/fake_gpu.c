@@ -69,7 +69,7 @@ static hx_status alloc_device(hx_queue *queue, size_t bytes, void **memory) {
     return take_block(bytes, false, memory);
 }
 
-static hx_status alloc_staging(hx_queue *queue, size_t bytes, void **memory) {
+static hx_status alloc_pinned(hx_queue *queue, size_t bytes, void **memory) {
     (void)queue;
     return take_block(bytes, true, memory);
 }
@@ -236,10 +236,9 @@ static hx_status attention_status(const hx_queue *queue) {
         return enqueue(queue, &(fake_task){run_##name, .name = *args}, bytes);                     \
     }
 
-OPERATION(matmul, HX_OK, args->tokens == FAKE_GPU_HUNGRY_TOKENS ? FAKE_GPU_HUNGRY_BYTES : 1,
-          args->weights[0].data, args->weights[1].data, args->weights[2].data, args->input.data,
-          args->input_norm.weight, args->expert_ids, args->slot_weights, args->expert_map,
-          args->weights[0].bias, args->output.data)
+OPERATION(matmul, HX_OK, 1, args->weights[0].data, args->weights[1].data, args->weights[2].data,
+          args->input.data, args->input_norm.weight, args->expert_ids, args->slot_weights,
+          args->expert_map, args->weights[0].bias, args->output.data)
 OPERATION(attention, attention_status(queue), 1, args->q.data, args->k.data, args->v.data,
           args->output.data, args->query_starts, args->key_counts, args->page_table)
 OPERATION(sample_logits, HX_OK, 1, args->logits, args->temperature, args->top_k, args->top_p,
@@ -253,9 +252,15 @@ OPERATION(elementwise, HX_OK, 0, args->values.data, args->gates.data)
 OPERATION(delta_net, HX_OK, 1, args->qkv.data, args->convolution, args->states, args->state_slots,
           args->lengths, args->token_starts)
 
+static void plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena) {
+    (void)queue;
+    hx_arena_take(arena, plan->args.tokens == FAKE_GPU_HUNGRY_TOKENS ? FAKE_GPU_HUNGRY_BYTES : 1);
+}
+
 /* The reference gets the arguments as a caller gives them, without that default filled in. */
-static hx_status enqueue_settled_matmul(hx_queue *queue, const hx_matmul_args *args) {
-    hx_matmul_args given = *args;
+static hx_status enqueue_planned_matmul(hx_queue *queue, const hx_matmul_plan *plan) {
+    hx_matmul_args given = plan->args;
+    fake_gpu.overlaps += plan->overlaps;
     given.local_experts = given.expert_map ? given.local_experts : 0;
     return enqueue_matmul(queue, &given);
 }
@@ -386,8 +391,8 @@ hx_queue *fake_gpu_create_on(const char *tier) {
     static const hx_device_functions DEVICE = {
         .alloc = alloc_device,
         .free = free_block,
-        .alloc_staging = alloc_staging,
-        .free_staging = free_block,
+        .alloc_pinned = alloc_pinned,
+        .free_pinned = free_block,
         .copy = enqueue_copy,
         .wait = wait_for,
         .memory = report_memory,
@@ -404,7 +409,8 @@ hx_queue *fake_gpu_create_on(const char *tier) {
     static const hx_backend BACKEND = {
         .device = &DEVICE,
         .close = check_nothing_is_left,
-        .matmul = enqueue_settled_matmul,
+        .plan_matmul = plan_matmul,
+        .run_matmul = enqueue_planned_matmul,
         .attention = enqueue_attention,
         .sample_logits = enqueue_sample_logits,
         .route = enqueue_route,
@@ -413,10 +419,10 @@ hx_queue *fake_gpu_create_on(const char *tier) {
         .add_norm = enqueue_add_norm,
         .elementwise = enqueue_elementwise,
         .delta_net = enqueue_delta_net,
-        .post = enqueue_post,
-        .borrow = enqueue_borrow,
-        .collect = enqueue_collect,
-        .fetch = enqueue_fetch,
+        .post_handoff = enqueue_post,
+        .receive_fetch_ids = enqueue_borrow,
+        .collect_handoff = enqueue_collect,
+        .fetch_experts = enqueue_fetch,
     };
     static _Alignas(HX_ALIGNMENT) char workspace[REFERENCE_WORKSPACE];
     const hx_queue_args args = {sizeof args, HX_DEVICE_CPU, .threads = 1, .tier = tier};

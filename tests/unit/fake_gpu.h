@@ -25,6 +25,7 @@ typedef struct fake_gpu_state {
     size_t side_bytes; /* copied there */
     int operations;    /* enqueued one by one, copies included */
     int borrowed;      /* slots */
+    int overlaps;      /* matmuls that may start before the operation ahead has ended */
     int captures;
     int launches;
     int waits; /* for the main stream */

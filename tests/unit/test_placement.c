@@ -7,6 +7,7 @@
 
 #include "engine/split/state.h"
 #include "fake_gpu.h"
+#include "kernel/backend.h"
 #include "kernel/random.h"
 #include "placing.h"
 #include "toy_model.h"
@@ -26,7 +27,7 @@ static int64_t total_of(hx_engine_info plan) {
 
 static void experts_fill_what_is_left_under_every_limit(void **state) {
     hx_engine_args args = small_engine(state);
-    args.queue->driver_bytes = 3 * MIB;
+    args.queue->driver_memory.taken = 3 * MIB;
     const hx_engine_info whole = plan_of(args);
     const int64_t expert = plan_of(with_gpu_experts(args, 0)).ram_bytes / ALL;
     assert_int_equal(whole.ram_experts, 0);
@@ -39,7 +40,7 @@ static void experts_fill_what_is_left_under_every_limit(void **state) {
         assert_in_range(capped.spare_bytes, 0, expert + 1024);
         assert_int_equal(capped.gpu_expert_bytes, capped.gpu_experts * expert);
 
-        fake_gpu.capacity = (size_t)(limit - args.queue->driver_bytes);
+        fake_gpu.capacity = (size_t)(limit - args.queue->driver_memory.taken);
         args.gpu_memory = 0;
         last = plan_of(args).gpu_experts;
         assert_int_equal(last, capped.gpu_experts);

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "engine/profiling.h"
-#include "kernel/backend.h"
+#include "kernel/device.h"
 #include "kernel/random.h"
 #include "model/pass.h"
 
@@ -13,12 +13,12 @@
 
 static hx_status fastest_read(hx_queue *queue, const void *memory, size_t bytes, double *rate) {
     enum { TRIALS = 6 };
-    const int passes = queue->device == HX_DEVICE_CPU ? 1 : 16; /* to outweigh a GPU's latency */
+    const int passes = !hx_queue_is_gpu(queue) ? 1 : 16; /* to outweigh a GPU's latency */
     *rate = 0;
     for (int trial = 0; trial < TRIALS; trial++) {
         const double start = hx_seconds();
         for (int pass = 0; pass < passes; pass++) {
-            HX_TRY(queue->backend->read_through(queue, memory, bytes));
+            HX_TRY(hx_read_through(queue, memory, bytes));
         }
         HX_TRY(hx_queue_wait(queue));
         *rate = fmax(*rate, (double)bytes * passes / (hx_seconds() - start));

@@ -37,7 +37,7 @@ static hx_status await_post(const hx_split *split, int64_t token, int32_t turn) 
     for (int64_t spins = 1; !is_posted(split, token, turn); spins++) {
         bool is_idle = false;
         if (spins % SPINS_PER_POLL == 0) {
-            HX_TRY(split->gpu->backend->device->poll(split->gpu, &is_idle));
+            HX_TRY(hx_queue_poll(split->gpu, &is_idle));
         }
         if (is_idle && !is_posted(split, token, turn)) {
             return HX_FAIL(HX_ERROR_DEVICE, "the GPU ended a step without its hand-off to the CPU");
@@ -114,13 +114,13 @@ hx_status hx_fetch_borrowed(hx_split *split, hx_queue *queue, int64_t layer, int
         fetch.targets[i] = (void *)split->waves.addresses[parts.weights[i]->index];
         fetch.bytes[i] = parts.bytes[i];
     }
-    return queue->backend->fetch(queue, &fetch);
+    return hx_fetch_experts(queue, &fetch);
 }
 
 /* No wave is on its way: only a step's last layer can be handed off after others have streamed. */
 static hx_status run_borrowed(hx_split *split, int64_t layer, const hx_handoff *handoff,
                               hx_moe_args *args) {
-    HX_TRY(split->gpu->backend->borrow(split->gpu, handoff));
+    HX_TRY(hx_receive_fetch_ids(split->gpu, handoff));
     HX_TRY(hx_fetch_borrowed(split, split->gpu, layer, args->tokens * args->top_k));
     args->routed = hx_experts_at(split->model, layer, split->waves.addresses);
     args->input.data = handoff->kept_input;
@@ -150,14 +150,14 @@ hx_status hx_hand_off(hx_split *split, int64_t layer, bool for_graph, hx_moe_arg
         .output = args.output.data,
     };
     bool has_work = false;
-    HX_TRY(split->gpu->backend->post(split->gpu, &handoff));
+    HX_TRY(hx_post_handoff(split->gpu, &handoff));
     HX_TRY(hx_run_present_experts(split, layer, &args));
     HX_TRY(for_graph ? HX_OK : share_out(split, layer, &has_work));
     HX_TRY(handoff.kept_input ? run_borrowed(split, layer, &handoff, &args) : HX_OK);
     HX_TRY(for_graph ? HX_OK : do_own_share(split, layer, has_work));
     handoff.turn++;
     handoff.output_is_unset = !args.accumulate;
-    return split->gpu->backend->collect(split->gpu, &handoff);
+    return hx_collect_handoff(split->gpu, &handoff);
 }
 
 static hx_status serve_layers(hx_split *split) {

@@ -59,13 +59,13 @@ hx_status hx_ram_load(hx_ram_experts *ram, bool paged) {
     HX_TRY(map_memory(ram, needed.used));
     HX_TRY(place_all(ram, paged, &(hx_arena){.base = ram->memory, .capacity = ram->bytes}));
     /* Some systems limit pinning. Copies to the GPU are then slower, and that is measured. */
-    ram->is_pinned = ram->gpu->backend->device->pin(ram->gpu, ram->memory, ram->bytes) == HX_OK;
+    ram->is_pinned = hx_pin(ram->gpu, ram->memory, ram->bytes) == HX_OK;
     return HX_OK;
 }
 
 void hx_ram_free(hx_ram_experts *ram) {
     if (ram->is_pinned) {
-        ram->gpu->backend->device->unpin(ram->gpu, ram->memory);
+        hx_unpin(ram->gpu, ram->memory);
     }
     if (ram->memory) {
         munmap(ram->memory, ram->bytes);

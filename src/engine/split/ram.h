@@ -2,7 +2,7 @@
 #ifndef HX_ENGINE_SPLIT_RAM_H
 #define HX_ENGINE_SPLIT_RAM_H
 
-#include "kernel/backend.h"
+#include "kernel/device.h"
 #include "model/pass.h"
 
 /* Start it with `model`, `gpu` and any `cpu` of the caller's, and free it also after a failure. */

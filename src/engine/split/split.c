@@ -64,7 +64,7 @@ static hx_status allocate(hx_split *split) {
     const size_t staging = size_of(split, lay_out_staging);
     const size_t host = size_of(split, lay_out_host);
     HX_TRY(hx_alloc(split->gpu, device, &split->device_memory));
-    HX_TRY(split->gpu->backend->device->alloc_staging(split->gpu, staging, &split->staging_memory));
+    HX_TRY(hx_alloc_pinned(split->gpu, staging, &split->staging_memory));
     split->host_memory = calloc(1, host);
     if (!split->host_memory) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for the cache of experts");
@@ -73,7 +73,7 @@ static hx_status allocate(hx_split *split) {
     lay_out_device(split, &(hx_arena){.base = split->device_memory, .capacity = device});
     lay_out_staging(split, &(hx_arena){.base = split->staging_memory, .capacity = staging});
     lay_out_host(split, &(hx_arena){.base = split->host_memory, .capacity = host});
-    return split->gpu->backend->device->open_side(split->gpu, &split->side);
+    return hx_queue_open_side(split->gpu, &split->side);
 }
 
 /* ---- Life ----------------------------------------------------------------------------------- */
@@ -168,7 +168,7 @@ void hx_split_destroy(hx_split *split) {
     hx_ram_free(&split->ram);
     hx_free(split->gpu, split->device_memory);
     if (split->staging_memory) {
-        split->gpu->backend->device->free_staging(split->gpu, split->staging_memory);
+        hx_free_pinned(split->gpu, split->staging_memory);
     }
     free(split->host_memory);
     free(split);

@@ -33,7 +33,7 @@ static hx_status review_places(hx_split *split) {
     hx_expert_cache *cache = &split->cache;
     bool have_arrived = cache->move_count == 0;
     if (!have_arrived && split->moves_sent == cache->move_count) {
-        HX_TRY(split->side->backend->device->poll(split->side, &have_arrived));
+        HX_TRY(hx_queue_poll(split->side, &have_arrived));
     }
     if (!have_arrived) {
         return HX_OK;
@@ -83,7 +83,7 @@ hx_status hx_run_present_experts(const hx_split *split, int64_t layer, hx_moe_ar
 
 hx_status hx_split_run(void *context, const hx_pass *pass, const hx_moe_args *args) {
     hx_split *split = context;
-    if (split->gpu->measured || args->tokens == 0) {
+    if (hx_queue_is_measuring(split->gpu) || args->tokens == 0) {
         return hx_moe(split->gpu, args); /* no part of the layer needs more than the whole */
     }
     return hx_split_streams(split, args->tokens)

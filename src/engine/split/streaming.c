@@ -42,7 +42,7 @@ static hx_status send_wave(hx_split *split, int64_t layer) {
     waves->count = fill_map(split, hx_wave_capacity(split, &parts), map);
     hx_lay_out_wave(split, waves->sent % 2, &parts, waves->count);
 
-    HX_TRY(split->side->backend->device->follow(split->side, split->gpu));
+    HX_TRY(hx_queue_follow(split->side, split->gpu));
     HX_TRY(hx_copy(split->side, waves->maps[waves->sent % 2], map, (size_t)experts * sizeof *map));
     for (int64_t first = 0, end = 0; first < experts; first = end + 1) {
         for (end = first; end < experts && map[end] != HX_ABSENT; end++) {
@@ -107,7 +107,7 @@ hx_status hx_stream(hx_split *split, int64_t layer, hx_moe_args args) {
     /* A wave's copy follows the work on the wave before the last, whose buffer it takes. */
     for (bool more = true; more;) {
         const hx_moe_args wave = with_last_wave(split, args);
-        HX_TRY(split->gpu->backend->device->follow(split->gpu, split->side));
+        HX_TRY(hx_queue_follow(split->gpu, split->side));
         more = memchr(waves->is_wanted, true, (size_t)args.experts) != NULL;
         HX_TRY(more ? send_wave(split, layer) : hx_stream_ahead(split, layer + 1));
         if (wave.local_experts > 0) {

@@ -128,7 +128,8 @@ static void close_cpu(hx_queue *queue) {
 static const hx_backend CPU = {
     .device = &hx_host_device,
     .close = close_cpu,
-    .matmul = hx_cpu_matmul,
+    .plan_matmul = hx_cpu_plan_matmul,
+    .run_matmul = hx_cpu_run_matmul,
     .attention = hx_cpu_attention,
     .attention_on_team = hx_cpu_attention_on_team,
     .delta_net = hx_cpu_delta_net,

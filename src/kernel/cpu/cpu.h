@@ -15,7 +15,8 @@ typedef struct hx_cpu {
     hx_pool *pool;
 } hx_cpu;
 
-hx_status hx_cpu_matmul(hx_queue *queue, const hx_matmul_args *args);
+void hx_cpu_plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena);
+hx_status hx_cpu_run_matmul(hx_queue *queue, const hx_matmul_plan *plan);
 hx_status hx_cpu_route(hx_queue *queue, const hx_route_args *args);
 hx_status hx_cpu_attention(hx_queue *queue, const hx_attention_args *args);
 hx_status hx_cpu_attention_on_team(hx_queue *queue, const hx_attention_args *args,

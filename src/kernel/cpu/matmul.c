@@ -400,7 +400,8 @@ static void run_task(void *context, int64_t task, int32_t thread) {
     }
 }
 
-hx_status hx_cpu_matmul(hx_queue *queue, const hx_matmul_args *args) {
+void hx_cpu_plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena) {
+    const hx_matmul_args *args = &plan->args;
     const hx_cpu *cpu = queue->state;
     const int32_t threads = queue->threads;
     const int64_t slots = args->tokens * args->top_k;
@@ -411,23 +412,30 @@ hx_status hx_cpu_matmul(hx_queue *queue, const hx_matmul_args *args) {
     const int64_t totals =
         sums_at_once(&job) ? hx_max(args->tokens * HX_TILE_ROWS, HX_TALL_TILE_ROWS) : 0;
     const int64_t width = hx_matmul_width(args);
-    hx_arena arena = queue->workspace;
     for (int index = 0; index < job.part_count; index++) {
-        lay_out_part(&job, index, &arena);
+        lay_out_part(&job, index, arena);
     }
-    job.expert_ends = HX_ARENA_ARRAY(&arena, int32_t, args->experts + 1);
-    job.sorted_slots = HX_ARENA_ARRAY(&arena, int32_t, slots);
-    job.places = HX_ARENA_ARRAY(&arena, int32_t, slots);
-    job.crowds = HX_ARENA_ARRAY(&arena, crowd, most_crowds);
-    job.input_row = hx_take_per_thread(&arena, threads, (size_t)args->columns * sizeof(float));
-    job.results = hx_take_per_thread(&arena, threads, sizeof(float) * 2 * HX_TILE_RESULTS);
-    job.totals = hx_take_per_thread(&arena, threads, sizeof(float) * (size_t)totals);
-    job.kept = HX_ARENA_ARRAY(&arena, float, sums_later(args) ? slots *width : 0);
-    HX_TRY(hx_queue_claim(queue, &arena));
+    job.expert_ends = HX_ARENA_ARRAY(arena, int32_t, args->experts + 1);
+    job.sorted_slots = HX_ARENA_ARRAY(arena, int32_t, slots);
+    job.places = HX_ARENA_ARRAY(arena, int32_t, slots);
+    job.crowds = HX_ARENA_ARRAY(arena, crowd, most_crowds);
+    job.input_row = hx_take_per_thread(arena, threads, (size_t)args->columns * sizeof(float));
+    job.results = hx_take_per_thread(arena, threads, sizeof(float) * 2 * HX_TILE_RESULTS);
+    job.totals = hx_take_per_thread(arena, threads, sizeof(float) * (size_t)totals);
+    job.kept = HX_ARENA_ARRAY(arena, float, sums_later(args) ? slots *width : 0);
+    _Static_assert(sizeof job <= sizeof plan->job, "the job fits a plan");
+    memcpy(plan->job, &job, sizeof job);
+}
 
+hx_status hx_cpu_run_matmul(hx_queue *queue, const hx_matmul_plan *plan) {
+    const hx_cpu *cpu = queue->state;
+    const hx_matmul_args *args = &plan->args;
+    const int64_t width = hx_matmul_width(args);
+    matmul job;
+    memcpy(&job, plan->job, sizeof job);
     sort_slots(&job);
     form_crowds(&job);
-    plan_tasks(&job, threads);
+    plan_tasks(&job, queue->threads);
     hx_cpu_for_rows(queue, input_rows_of(args), args->columns, prepare_input, &job);
     hx_pool_for(cpu->pool, job.task_count, run_task, &job);
     if (sums_later(args)) {

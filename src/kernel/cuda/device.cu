@@ -28,7 +28,7 @@ void release(hx_queue *queue, void *address) {
     cudaFree(address);
 }
 
-hx_status alloc_staging(hx_queue *queue, size_t bytes, void **address) {
+hx_status alloc_pinned(hx_queue *queue, size_t bytes, void **address) {
     const DeviceScope scope(gpu_of(queue).index);
     return check(cudaMallocHost(address, bytes), "pinning host memory");
 }
@@ -138,8 +138,8 @@ hx_status allow_shared_memory(const Gpu &gpu, const void *kernel, size_t bytes) 
 const hx_device_functions device_functions = {
     .alloc = alloc,
     .free = release,
-    .alloc_staging = alloc_staging,
-    .free_staging = release_staging,
+    .alloc_pinned = alloc_pinned,
+    .free_pinned = release_staging,
     .copy = copy,
     .wait = wait,
     .memory = memory,

@@ -153,21 +153,21 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
-hx_status fetch(hx_queue *queue, const hx_fetch *fetch) {
+hx_status fetch_experts(hx_queue *queue, const hx_fetch *fetch) {
     constexpr int BLOCKS = 32; /* with 256 KiB on its way, the bus never idles */
     return launch(queue, fetch_kernel, {BLOCKS, THREADS}, *fetch);
 }
 
-hx_status post(hx_queue *queue, const hx_handoff *handoff) {
+hx_status post_handoff(hx_queue *queue, const hx_handoff *handoff) {
     return launch(queue, handoff->width % 4 ? post_kernel<float> : post_kernel<float4>,
                   {handoff->tokens, THREADS}, *handoff);
 }
 
-hx_status borrow(hx_queue *queue, const hx_handoff *handoff) {
+hx_status receive_fetch_ids(hx_queue *queue, const hx_handoff *handoff) {
     return launch(queue, borrow_kernel, {handoff->tokens, THREADS}, *handoff);
 }
 
-hx_status collect(hx_queue *queue, const hx_handoff *handoff) {
+hx_status collect_handoff(hx_queue *queue, const hx_handoff *handoff) {
     return launch(queue, handoff->width % 4 ? collect_kernel<float> : collect_kernel<float4>,
                   {handoff->tokens, THREADS}, *handoff);
 }

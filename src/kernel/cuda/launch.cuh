@@ -100,8 +100,8 @@ hx_status launch_in_clusters(const hx_queue *queue, void (*kernel)(Argument, uin
 
 extern const hx_device_functions device_functions;
 
-hx_status matmul(hx_queue *queue, const hx_matmul_args *args);
-
+void plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena);
+hx_status run_matmul(hx_queue *queue, const hx_matmul_plan *plan);
 hx_status route(hx_queue *queue, const hx_route_args *args);
 hx_status group_slots(hx_queue *queue, const hx_slot_blocks_args *args);
 hx_status ungroup_slots(hx_queue *queue, const hx_slot_blocks_args *args);
@@ -115,10 +115,10 @@ hx_status gather(hx_queue *queue, const hx_gather_args *args);
 hx_status add_norm(hx_queue *queue, const hx_add_norm_args *args);
 hx_status elementwise(hx_queue *queue, const hx_elementwise_args *args);
 hx_status read_through(hx_queue *queue, const void *memory, size_t bytes);
-hx_status post(hx_queue *queue, const hx_handoff *handoff);
-hx_status borrow(hx_queue *queue, const hx_handoff *handoff);
-hx_status collect(hx_queue *queue, const hx_handoff *handoff);
-hx_status fetch(hx_queue *queue, const hx_fetch *fetch);
+hx_status post_handoff(hx_queue *queue, const hx_handoff *handoff);
+hx_status receive_fetch_ids(hx_queue *queue, const hx_handoff *handoff);
+hx_status collect_handoff(hx_queue *queue, const hx_handoff *handoff);
+hx_status fetch_experts(hx_queue *queue, const hx_fetch *fetch);
 
 } // namespace hx
 

@@ -30,8 +30,8 @@ void close_queue(hx_queue *queue) {
 const hx_backend BACKEND = {
     .device = &device_functions,
     .close = close_queue,
-    .matmul = matmul,
-
+    .plan_matmul = plan_matmul,
+    .run_matmul = run_matmul,
     .attention = attention,
     .attention_on_team = nullptr,
     .delta_net = delta_net,
@@ -46,10 +46,10 @@ const hx_backend BACKEND = {
     .add_norm = add_norm,
     .elementwise = elementwise,
     .read_through = read_through,
-    .post = post,
-    .borrow = borrow,
-    .collect = collect,
-    .fetch = fetch,
+    .post_handoff = post_handoff,
+    .receive_fetch_ids = receive_fetch_ids,
+    .collect_handoff = collect_handoff,
+    .fetch_experts = fetch_experts,
 };
 
 hx_status find_gpu(int index, cudaDeviceProp *properties) {
@@ -137,9 +137,9 @@ hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args) {
     queue->device = HX_DEVICE_CUDA;
     queue->threads = 1;
     queue->tier = TIERS[tier];
-    queue->driver_bytes = CONTEXT_BYTES + STACK_BYTES * properties.multiProcessorCount *
-                                              properties.maxThreadsPerMultiProcessor;
-    queue->driver_margin = DRIVER_MARGIN;
+    queue->driver_memory.taken = CONTEXT_BYTES + STACK_BYTES * properties.multiProcessorCount *
+                                                     properties.maxThreadsPerMultiProcessor;
+    queue->driver_memory.margin = DRIVER_MARGIN;
     snprintf(queue->name, sizeof queue->name, "%s", properties.name);
     return HX_OK;
 }

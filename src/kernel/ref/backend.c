@@ -14,7 +14,8 @@ static hx_status read_through(hx_queue *queue, const void *memory, size_t bytes)
 
 static const hx_backend REFERENCE = {
     .device = &hx_host_device,
-    .matmul = hx_ref_matmul,
+    .plan_matmul = hx_ref_plan_matmul,
+    .run_matmul = hx_ref_run_matmul,
     .attention = hx_ref_attention,
     .attention_on_team = hx_ref_attention_on_team,
     .delta_net = hx_ref_delta_net,

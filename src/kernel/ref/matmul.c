@@ -1,5 +1,6 @@
 /* Matmul, one column of the output at a time, so that each row of weights is decoded once. */
 #include <math.h>
+#include <string.h>
 
 #include "kernel/ref/reference.h"
 
@@ -113,20 +114,30 @@ static void run_side_by_side(const matmul *job) {
     }
 }
 
-hx_status hx_ref_matmul(hx_queue *queue, const hx_matmul_args *args) {
-    matmul job = {.args = args, .slots = args->tokens * args->top_k};
-    const int64_t input_rows = args->input_per_slot ? job.slots : args->tokens;
-    hx_arena arena = queue->workspace;
-    job.first_slot = HX_ARENA_ARRAY(&arena, int64_t, args->experts);
-    job.next_slot = HX_ARENA_ARRAY(&arena, int64_t, job.slots);
-    job.inputs = HX_ARENA_ARRAY(&arena, double, (input_rows * args->columns));
-    job.weight_row = HX_ARENA_ARRAY(&arena, double, args->columns);
-    job.results = HX_ARENA_ARRAY(&arena, double, job.slots);
-    job.up_results = HX_ARENA_ARRAY(&arena, double, job.slots);
-    HX_TRY(hx_queue_claim(queue, &arena));
+static int64_t input_rows_of(const matmul *job) {
+    return job->args->input_per_slot ? job->slots : job->args->tokens;
+}
 
+void hx_ref_plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena) {
+    (void)queue;
+    const hx_matmul_args *args = &plan->args;
+    matmul job = {.args = args, .slots = args->tokens * args->top_k};
+    job.first_slot = HX_ARENA_ARRAY(arena, int64_t, args->experts);
+    job.next_slot = HX_ARENA_ARRAY(arena, int64_t, job.slots);
+    job.inputs = HX_ARENA_ARRAY(arena, double, (input_rows_of(&job) * args->columns));
+    job.weight_row = HX_ARENA_ARRAY(arena, double, args->columns);
+    job.results = HX_ARENA_ARRAY(arena, double, job.slots);
+    job.up_results = HX_ARENA_ARRAY(arena, double, job.slots);
+    memcpy(plan->job, &job, sizeof job);
+}
+
+hx_status hx_ref_run_matmul(hx_queue *queue, const hx_matmul_plan *plan) {
+    (void)queue;
+    const hx_matmul_args *args = &plan->args;
+    matmul job;
+    memcpy(&job, plan->job, sizeof job);
     chain_slots(&job);
-    for (int64_t row = 0; row < input_rows; row++) {
+    for (int64_t row = 0; row < input_rows_of(&job); row++) {
         double *input = job.inputs + row * args->columns;
         hx_ref_read(args->input.type, hx_matrix_row(&args->input, row), input, args->columns);
         hx_ref_normalize(&args->input_norm, input, args->columns);

@@ -6,7 +6,8 @@
 #include "kernel/backend.h"
 #include "kernel/shapes.h"
 
-hx_status hx_ref_matmul(hx_queue *queue, const hx_matmul_args *args);
+void hx_ref_plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena);
+hx_status hx_ref_run_matmul(hx_queue *queue, const hx_matmul_plan *plan);
 hx_status hx_ref_route(hx_queue *queue, const hx_route_args *args);
 hx_status hx_ref_group_slots(hx_queue *queue, const hx_slot_blocks_args *args);
 hx_status hx_ref_ungroup_slots(hx_queue *queue, const hx_slot_blocks_args *args);

@@ -15,9 +15,8 @@ bool is_view_of_keys(const hx_attention_args &args) {
            args.value_size <= args.key_size;
 }
 
-Attention describe(const hx_attention_args &args, bool exact) {
+Attention describe(const hx_attention_args &args) {
     Attention job = {args};
-    job.exact = exact;
     job.group = Divisor::of(args.heads / args.kv_heads);
     job.kv_heads = Divisor::of(args.kv_heads);
     job.page_bits = args.page_table && args.page_size ? __builtin_ctzll(args.page_size) : 0;
@@ -40,7 +39,7 @@ void choose_splits(Attention &job, const AttentionKernel &kernel, const Gpu &gpu
     constexpr int MAX_SPLITS = 128;
     constexpr int FEW_KEYS = 256;
     const int64_t keys = most_keys_seen(job.args);
-    if (job.exact) {
+    if (job.args.exact) {
         job.splits =
             Divisor::of(job.args.window ? 1 : hx_max(hx_ceil_div(keys, EXACT_SPLIT_KEYS), 1));
         return;
@@ -57,7 +56,7 @@ void choose_splits(Attention &job, const AttentionKernel &kernel, const Gpu &gpu
 }
 
 AttentionKernel choose_kernel(const Attention &job, const Gpu &gpu) {
-    if (job.exact) {
+    if (job.args.exact) {
         return general_attention(job);
     }
     AttentionKernel kernel = decode_attention(job);
@@ -86,7 +85,7 @@ Merge merge_of(const Attention &job) {
 
 hx_status attention(hx_queue *queue, const hx_attention_args *args) {
     const Gpu &gpu = gpu_of(queue);
-    Attention job = describe(*args, queue->exact);
+    Attention job = describe(*args);
     const AttentionKernel kernel = choose_kernel(job, gpu);
     const int64_t rows = hx_min(args->max_queries, args->total_queries) * job.group.value;
     job.row_tiles = Divisor::of(hx_ceil_div(rows, kernel.rows));

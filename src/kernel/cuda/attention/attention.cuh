@@ -19,7 +19,6 @@ struct Attention {
     bool plain_k; /* K can be copied as it is: aligned, and of the tensor cores' type */
     bool plain_v;
     bool plain_scores;   /* a score is just a product times a positive scale */
-    bool exact;          /* tiles and splits of keys lie at fixed positions */
     bool clustered;      /* the splits of a row form a cluster, and merge their own results */
     float *part_outputs; /* [splits, all queries, heads, value_size], if a merge follows */
     float *part_log_sum_exp;
@@ -46,7 +45,7 @@ constexpr int MOST_CLUSTER_SPLITS = 8;
 
 /* Up to this many rows for each KV head, warps do better to divide the keys than the rows. */
 inline bool has_few_rows(const Attention &job) {
-    return job.exact || job.args.max_queries * job.group.value <= 48;
+    return job.args.exact || job.args.max_queries * job.group.value <= 48;
 }
 
 /* The keys of a split in an exact job. One with a window is not split. */

@@ -76,10 +76,10 @@ struct AttentionBlock {
     HX_DEVICE void choose_keys(const Attention &job, int tile_rows, int tile_keys) {
         const int top_query = job.group.divide(first_row);
         const int bottom_query = job.group.divide(min(first_row + tile_rows, rows) - 1);
-        const int start = first_seen(job, top_query) & (job.exact ? -tile_keys : -1);
+        const int start = first_seen(job, top_query) & (job.args.exact ? -tile_keys : -1);
         const int end = end_seen(job, bottom_query);
         const int tiles = (end - start + tile_keys - 1) / tile_keys;
-        const int share = job.exact && !job.args.window
+        const int share = job.args.exact && !job.args.window
                               ? EXACT_SPLIT_KEYS
                               : job.splits.divide(tiles + job.splits.value - 1) * tile_keys;
         first_key = start + split * share;

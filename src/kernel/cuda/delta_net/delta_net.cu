@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
 } // namespace
 
 hx_status delta_net(hx_queue *queue, const hx_delta_net_args *args) {
-    if (args->max_tokens > MOST_STEPS && !queue->exact) {
+    if (args->max_tokens > MOST_STEPS && !args->exact) {
         return delta_net_in_chunks(queue, *args);
     }
     const hx_arena nothing_taken = queue->workspace;

@@ -23,13 +23,22 @@ bool suits_matvec(const hx_matmul_args &args) {
 
 } // namespace
 
-hx_status matmul(hx_queue *queue, const hx_matmul_args *args) {
-    hx_status status = HX_OK;
-    if (try_small_matmul(queue, *args, &status) ||
-        (!queue->exact && suits_matvec(*args) && try_matvec(queue, *args, &status))) {
-        return status;
+void plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena) {
+    const Gpu &gpu = gpu_of(queue);
+    const hx_matmul_args &args = plan->args;
+    PlannedMatmul planned;
+    if (!plan_small_matmul(gpu, args, &planned) &&
+        (args.exact || !suits_matvec(args) || !plan_matvec(gpu, args, plan->overlaps, &planned))) {
+        plan_tiles(gpu, args, arena, &planned);
     }
-    return matmul_by_tiles(queue, *args);
+    static_assert(sizeof planned <= sizeof plan->job);
+    memcpy(plan->job, &planned, sizeof planned);
+}
+
+hx_status run_matmul(hx_queue *queue, const hx_matmul_plan *plan) {
+    PlannedMatmul planned;
+    memcpy(&planned, plan->job, sizeof planned);
+    return planned.run(queue, planned);
 }
 
 } // namespace hx

@@ -3,21 +3,42 @@
 #ifndef HX_KERNEL_CUDA_MATMUL_MATMUL_CUH
 #define HX_KERNEL_CUDA_MATMUL_MATMUL_CUH
 
+#include <cstring>
+
 #include "format/format.h"
 #include "kernel/cuda/launch.cuh"
 #include "kernel/cuda/values.cuh"
 
 namespace hx {
 
-/* Few slots for each expert: one kernel, bound by memory. Gives false, and launches nothing, if
- * the shape doesn't fit it. */
-bool try_matvec(hx_queue *queue, const hx_matmul_args &args, hx_status *status);
+/* What a plan keeps of the way that was chosen. */
+struct PlannedMatmul {
+    hx_status (*run)(hx_queue *queue, const PlannedMatmul &planned);
+    Grid grid; /* if it is one kernel */
+    char job[HX_MATMUL_JOB_BYTES - sizeof run - sizeof grid];
+
+    template <typename Job>
+    void keep(const Job &own) {
+        static_assert(sizeof own <= sizeof job);
+        memcpy(job, &own, sizeof own);
+    }
+    template <typename Job>
+    Job kept() const {
+        Job own;
+        memcpy(&own, job, sizeof own);
+        return own;
+    }
+};
+
+/* Few slots for each expert: one kernel, bound by memory. Gives false if the shape doesn't fit. */
+bool plan_matvec(const Gpu &gpu, const hx_matmul_args &args, bool overlaps, PlannedMatmul *planned);
 
 /* A small F32 matrix and a few dozen tokens: one kernel. It declines likewise. */
-bool try_small_matmul(hx_queue *queue, const hx_matmul_args &args, hx_status *status);
+bool plan_small_matmul(const Gpu &gpu, const hx_matmul_args &args, PlannedMatmul *planned);
 
 /* Many: groups the slots by expert, and multiplies tiles. */
-hx_status matmul_by_tiles(hx_queue *queue, const hx_matmul_args &args);
+void plan_tiles(const Gpu &gpu, const hx_matmul_args &args, hx_arena *arena,
+                PlannedMatmul *planned);
 
 /* The input and the output are F32, and the input can be read in whole quads. */
 inline bool has_aligned_floats(const hx_matmul_args &args) {

@@ -298,9 +298,10 @@ __global__ void __launch_bounds__(MATVEC_WARPS *WARP, 2)
 
 } // namespace
 
-hx_status launch_matvec(hx_queue *queue, const Matvec &job, const Grid &grid) {
+hx_status run_matvec(hx_queue *queue, const PlannedMatmul &planned) {
+    const Matvec job = planned.kept<Matvec>();
     return launch(queue, has_aligned_floats(job.args) ? matvec_kernel<true> : matvec_kernel<false>,
-                  grid, job);
+                  planned.grid, job);
 }
 
 } // namespace hx

@@ -16,7 +16,7 @@ struct Matvec {
     int gated;                          /* 1 with an activation, else 0 */
     int slots;                          /* that one output sums */
     bool biased;
-    bool beside; /* as in hx_matmul_beside */
+    bool beside; /* it overlaps the operation ahead, as in hx_matmul_plan */
     Divisor output_rows;
     Divisor slots_per_input;
 
@@ -55,7 +55,7 @@ struct Matvec {
     }
 };
 
-hx_status launch_matvec(hx_queue *queue, const Matvec &job, const Grid &grid);
+hx_status run_matvec(hx_queue *queue, const PlannedMatmul &planned);
 
 } // namespace hx
 

@@ -116,20 +116,16 @@ Grid plan(Matvec &job, int multiprocessors) {
 
 } // namespace
 
-bool try_matvec(hx_queue *queue, const hx_matmul_args &args, hx_status *status) {
+bool plan_matvec(const Gpu &gpu, const hx_matmul_args &args, bool overlaps,
+                 PlannedMatmul *planned) {
     Matvec job = {args};
-    const Gpu &gpu = gpu_of(queue);
     job.bulk = gpu.hopper;
-    job.beside = gpu.hopper && queue->beside;
+    job.beside = gpu.hopper && overlaps;
     const Grid grid = plan(job, gpu.multiprocessors);
-    if (grid.blocks == 0) {
-        return false;
-    }
-    *status = hx_queue_claim(queue, &queue->workspace);
-    if (*status == HX_OK) {
-        *status = launch_matvec(queue, job, job.beside ? grid : spread_out(grid, gpu));
-    }
-    return true;
+    planned->run = run_matvec;
+    planned->grid = job.beside ? grid : spread_out(grid, gpu);
+    planned->keep(job);
+    return grid.blocks > 0;
 }
 
 } // namespace hx

@@ -87,26 +87,28 @@ __global__ void __launch_bounds__(THREADS, 2)
     }
 }
 
+hx_status run_small_matmul(hx_queue *queue, const PlannedMatmul &planned) {
+    return launch(queue, small_kernel, planned.grid, planned.kept<Small>());
+}
+
 } // namespace
 
-bool try_small_matmul(hx_queue *queue, const hx_matmul_args &args, hx_status *status) {
+bool plan_small_matmul(const Gpu &gpu, const hx_matmul_args &args, PlannedMatmul *planned) {
     constexpr int64_t MOST_ROWS = 4096, MOST_COLUMNS = 16384;
     const int64_t row_patches = hx_ceil_div(args.weights[0].rows, ROWS);
     const int64_t blocks = row_patches * hx_ceil_div(args.tokens, TOKENS);
-    const bool is_quickest = args.tokens > 1 && blocks <= 4 * gpu_of(queue).multiprocessors;
+    const bool is_quickest = args.tokens > 1 && blocks <= 4 * gpu.multiprocessors;
     const bool fits = !args.expert_ids && hx_matmul_parts(&args) == 1 &&
                       args.weights[0].type == HX_F32 && has_aligned_floats(args) &&
                       args.columns % 4 == 0 && args.columns <= MOST_COLUMNS &&
                       args.weights[0].rows <= MOST_ROWS;
-    if (!fits || !(is_quickest || queue->exact)) {
+    if (!fits || !(is_quickest || args.exact)) {
         return false;
     }
-    *status = hx_queue_claim(queue, &queue->workspace);
-    if (*status == HX_OK) {
-        const Grid grid = {blocks, THREADS, TOKENS * (ROWS + 1) * THREADS * sizeof(float)};
-        *status = launch(queue, small_kernel, spread_out(grid, gpu_of(queue)),
-                         Small{args, Divisor::of(row_patches)});
-    }
+    planned->run = run_small_matmul;
+    planned->grid =
+        spread_out({blocks, THREADS, TOKENS * (ROWS + 1) * THREADS * sizeof(float)}, gpu);
+    planned->keep(Small{args, Divisor::of(row_patches)});
     return true;
 }
 

@@ -122,12 +122,12 @@ bool uses_codebooks(const hx_matmul_args &args) {
 }
 
 /* Splits the columns when there are too few tiles to fill the card. */
-int choose_splits(const Tiled &job, const Gpu &gpu, bool exact) {
+int choose_splits(const Tiled &job, const Gpu &gpu) {
     const int multiprocessors = gpu.multiprocessors;
     const hx_matmul_args &args = job.args;
     const int64_t tiles = hx_ceil_div(job.product_width, TILE_ROWS) * job.most_tiles;
     if (!uses_tensor_cores(args)) {
-        const int64_t wanted = exact ? 4 : 2 * multiprocessors / (tiles * float_pieces(job));
+        const int64_t wanted = args.exact ? 4 : 2 * multiprocessors / (tiles * float_pieces(job));
         return (int)hx_max(1, hx_min(hx_min(wanted, 32), args.columns / 64));
     }
     if (job.tile_slots <= THIN_TILE) {
@@ -162,7 +162,7 @@ bool writes_whole_quads(const hx_matmul_args &args) {
     return args.output.type == HX_F32 && placement % 16 == 0;
 }
 
-Tiled plan(const hx_matmul_args &args, const Gpu &gpu, bool exact, hx_arena *arena) {
+Tiled plan(const hx_matmul_args &args, const Gpu &gpu, hx_arena *arena) {
     Tiled job = {args};
     job.slots = (int)(args.tokens * args.top_k);
     job.slots_per_input = Divisor::of(args.input_per_slot ? 1 : args.top_k);
@@ -170,7 +170,7 @@ Tiled plan(const hx_matmul_args &args, const Gpu &gpu, bool exact, hx_arena *are
         job.product_width += (int)args.weights[part].rows;
         job.row_bytes[part] = (int)hx_type_bytes(args.weights[part].type, args.columns);
     }
-    job.tile_slots = exact ? THIN_TILE : choose_tile_slots(job, gpu);
+    job.tile_slots = args.exact ? THIN_TILE : choose_tile_slots(job, gpu);
     job.most_tiles = (int)hx_ceil_div(job.slots, job.tile_slots);
     if (args.expert_ids) {
         job.most_tiles = (int)hx_min(job.slots, job.most_tiles + args.experts);
@@ -184,7 +184,7 @@ Tiled plan(const hx_matmul_args &args, const Gpu &gpu, bool exact, hx_arena *are
     job.halves = HX_ARENA_ARRAY(arena, __half, (int64_t)input_rows(job) * job.padded_columns);
     job.factors = HX_ARENA_ARRAY(arena, float, input_rows(job));
     job.float_factors = HX_ARENA_ARRAY(arena, float, input_rows(job));
-    const int splits = choose_splits(job, gpu, exact);
+    const int splits = choose_splits(job, gpu);
     job.splits = Divisor::of(splits);
     job.plain = writes_whole_quads(args);
 
@@ -232,12 +232,9 @@ hx_status multiply_parts_like(hx_queue *queue, Tiled job, int first) {
                                               : multiply_by_warps(queue, job, type);
 }
 
-} // namespace
-
-hx_status matmul_by_tiles(hx_queue *queue, const hx_matmul_args &args) {
-    hx_arena arena = queue->workspace;
-    const Tiled job = plan(args, gpu_of(queue), queue->exact, &arena);
-    HX_TRY(hx_queue_claim(queue, &arena));
+hx_status run_tiles(hx_queue *queue, const PlannedMatmul &planned) {
+    const Tiled job = planned.kept<Tiled>();
+    const hx_matmul_args &args = job.args;
     HX_TRY(prepare_tiles(queue, job));
     for (int part = 0; part < hx_matmul_parts(&args); part++) {
         HX_TRY(multiply_parts_like(queue, job, part));
@@ -247,6 +244,14 @@ hx_status matmul_by_tiles(hx_queue *queue, const hx_matmul_args &args) {
     }
     const int64_t output_rows = args.slot_weights ? args.tokens : job.slots;
     return launch(queue, finish_kernel, {output_rows * blocks_per_output_row(args), THREADS}, job);
+}
+
+} // namespace
+
+void plan_tiles(const Gpu &gpu, const hx_matmul_args &args, hx_arena *arena,
+                PlannedMatmul *planned) {
+    planned->run = run_tiles;
+    planned->keep(plan(args, gpu, arena));
 }
 
 } // namespace hx

@@ -225,7 +225,7 @@ hx_status rope_in_registers(hx_queue *queue, const hx_rope_args &args) {
     hx_rope_speeds_of(&args, &speeds);
     memcpy(job.speeds, speeds.turns, sizeof *job.speeds * args.head_size / 2);
     const int64_t rows = args.batch * args.tokens;
-    return rows < gpu_of(queue).multiprocessors || queue->exact
+    return rows < gpu_of(queue).multiprocessors || args.exact
                ? launch_crews<1>(queue, job, type_of(args), rows)
                : launch_crews<BULK_HEADS>(queue, job, type_of(args), rows);
 }
