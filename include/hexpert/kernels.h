@@ -240,7 +240,7 @@ typedef struct hx_matmul_args {
     const int32_t *expert_map; /* [experts], optional */
     int64_t local_experts;     /* at least 1 with a map, and 0 without */
 
-    bool exact; /* batch-invariant on CUDA too */
+    int64_t exact; /* not 0: batch-invariant on CUDA too */
 } hx_matmul_args;
 
 HX_API hx_status hx_matmul(hx_queue *queue, const hx_matmul_args *args);
@@ -314,7 +314,7 @@ typedef struct hx_moe_args {
     const int32_t *expert_map;
     int64_t local_experts;
 
-    bool exact; /* batch-invariant on CUDA too */
+    int64_t exact; /* not 0: batch-invariant on CUDA too */
 } hx_moe_args;
 
 HX_API hx_status hx_moe(hx_queue *queue, const hx_moe_args *args);
@@ -386,9 +386,9 @@ typedef struct hx_attention_args {
 
     float *log_sum_exp; /* optional out: [all queries, heads], natural logarithms */
 
-    /* Batch-invariant on CUDA too. A window's pages are then followed from the multiple of 64 keys
-     * before it. */
-    bool exact;
+    /* Not 0: batch-invariant on CUDA too. A window's pages are then followed from the multiple of
+     * 64 keys before it. */
+    int64_t exact;
 } hx_attention_args;
 
 HX_API hx_status hx_attention(hx_queue *queue, const hx_attention_args *args);
@@ -467,7 +467,7 @@ typedef struct hx_delta_net_args {
      * others starts afresh, whatever its slot holds. So does one whose slot is all zeros. */
     const int32_t *lengths;
 
-    bool exact; /* batch-invariant on CUDA too */
+    int64_t exact; /* not 0: batch-invariant on CUDA too */
 } hx_delta_net_args;
 
 HX_API hx_status hx_delta_net(hx_queue *queue, const hx_delta_net_args *args);
@@ -533,7 +533,7 @@ typedef struct hx_rope_args {
 
     hx_tensor q_output; /* optional, in q's type: takes Q's whole heads, and `q` stays as it is */
 
-    bool exact; /* batch-invariant on CUDA too */
+    int64_t exact; /* not 0: batch-invariant on CUDA too */
 } hx_rope_args;
 
 HX_API hx_status hx_rope(hx_queue *queue, const hx_rope_args *args);

@@ -68,7 +68,7 @@ hx_matmul_args = _sized(
     (c_bool, "accumulate"),
     (pointer, "expert_map"),
     (c_int64, "local_experts"),
-    (c_bool, "exact"),
+    (c_int64, "exact"),
 )
 hx_route_args = _sized(
     "hx_route_args",
@@ -98,7 +98,7 @@ hx_moe_args = _sized(
     (c_bool, "accumulate"),
     (pointer, "expert_map"),
     (c_int64, "local_experts"),
-    (c_bool, "exact"),
+    (c_int64, "exact"),
 )
 hx_slot_blocks_args = _sized(
     "hx_slot_blocks_args",
@@ -120,7 +120,7 @@ hx_attention_args = _sized(
     (hx_tensor, "mask"),
     (c_float, "scale soft_cap"),
     (pointer, "alibi_slopes sinks log_sum_exp"),
-    (c_bool, "exact"),
+    (c_int64, "exact"),
 )
 hx_attention_merge_args = _sized(
     "hx_attention_merge_args",
@@ -152,7 +152,7 @@ hx_rope_args = _sized(
     (hx_tensor, "v_cache"),
     (hx_norm, "v_norm"),
     (hx_tensor, "q_output"),
-    (c_bool, "exact"),
+    (c_int64, "exact"),
 )
 hx_sample_top_p_args = _sized(
     "hx_sample_top_p_args",
