@@ -51,13 +51,13 @@ static hx_status time_run(hx_queue *queue, hx_graph *graph, host_side *host, int
     return hx_queue_wait(queue);
 }
 
-static hx_status time_handoffs(hx_queue *queue, int32_t width, device_side *device,
+static hx_status time_handoffs(hx_queue *queue, int32_t hidden_size, device_side *device,
                                host_side *host) {
     const hx_handoff handoff = {
-        .mailbox = {&host->posted, host->first.expert_ids, NULL, host->first.slot_weights,
+        .buffers = {&host->posted, host->first.expert_ids, NULL, host->first.slot_weights,
                     host->inputs, host->results, &host->answer},
         .tokens = 1,
-        .width = width,
+        .hidden_size = hidden_size,
         .top_k = TOP_K,
         .expert_ids = device->expert_ids,
         .slot_weights = device->slot_weights,
@@ -82,16 +82,17 @@ static hx_status time_handoffs(hx_queue *queue, int32_t width, device_side *devi
     return HX_OK;
 }
 
-static hx_status run(long width) {
+static hx_status run(long hidden_size) {
     hx_queue *queue = NULL;
     void *device = NULL;
     void *host = NULL;
-    HX_REQUIRE(width > 0 && width <= MOST_WIDTH, "the width must be from 1 to %d", MOST_WIDTH);
+    HX_REQUIRE(hidden_size > 0 && width <= MOST_WIDTH, "the width must be from 1 to %d",
+               MOST_WIDTH);
     HX_TRY(
         hx_queue_create(&(hx_queue_args){sizeof(hx_queue_args), .device = HX_DEVICE_CUDA}, &queue));
     HX_TRY(hx_alloc(queue, sizeof(device_side), &device));
     HX_TRY(hx_alloc_pinned(queue, sizeof(host_side), &host));
-    return time_handoffs(queue, (int32_t)width, device, host);
+    return time_handoffs(queue, (int32_t)hidden_size, device, host);
 }
 
 int main(int count, char **words) {

@@ -10,7 +10,7 @@ enum { LEAST_LOGIT_ROWS = 64 };
 
 static hx_page_map lay_out_page_map(const hx_batch_shape *shape, hx_arena *arena) {
     hx_page_map map;
-    map.slots = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
+    map.kv_positions = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
     map.table = HX_ARENA_ARRAY(arena, int32_t, shape->sequences * hx_pages_for(shape->max_keys));
     return map;
 }
@@ -28,7 +28,7 @@ hx_step_input hx_lay_out_input(const hx_model *model, const hx_batch_shape *shap
         input.batch.window_pages = lay_out_page_map(shape, arena);
     }
     if (model->info.recurrent) {
-        input.batch.state_slots = HX_ARENA_ARRAY(arena, int32_t, shape->sequences);
+        input.batch.state_indices = HX_ARENA_ARRAY(arena, int32_t, shape->sequences);
     }
     input.temperature = HX_ARENA_ARRAY(arena, float, shape->outputs);
     input.top_k = HX_ARENA_ARRAY(arena, int32_t, shape->outputs);
@@ -100,8 +100,8 @@ static void give_phantom_memory(hx_engine *engine, void *phantom) {
         engine->placement.caches[layer] =
             hx_view_cache(&model->layers[layer].cache, engine->plan.cache_type, phantom);
     }
-    engine->pages.stocks[HX_STOCK_FULL].count =
-        hx_stock_count(&model->info, &engine->plan, HX_STOCK_FULL);
+    engine->pages.pools[HX_PAGE_FULL].count =
+        hx_pool_pages(&model->info, &engine->plan, HX_PAGE_FULL);
 }
 
 static hx_status measure_full_step(hx_engine *engine, int64_t tokens, int64_t sequences) {
@@ -171,32 +171,33 @@ static hx_status allocate_buffers(hx_engine *engine) {
     return engine->feeds && engine->is_fed && engine->outputs ? HX_OK : HX_ERROR_MEMORY;
 }
 
-static hx_status place_all_but_experts_in_ram(hx_engine *engine, const hx_plan *plan) {
-    const bool is_split = plan->info.ram_experts > 0;
+static hx_status place_all_but_experts_in_ram(hx_engine *engine, const hx_memory_plan *plan) {
+    const bool offloads = plan->info.ram_experts > 0;
     HX_TRY(allocate_buffers(engine));
     HX_TRY(hx_place_cache(&engine->placement, engine->model, engine->queue, &engine->plan));
     HX_TRY(hx_pages_init(&engine->pages, &engine->model->info, &engine->plan));
-    HX_TRY(is_split ? hx_split_create(&plan->args, &plan->split, &engine->split) : HX_OK);
-    return hx_place_weights(&engine->placement, engine->model, engine->queue, is_split);
+    HX_TRY(offloads ? hx_offload_create(&plan->args, &plan->offload, &engine->offload) : HX_OK);
+    return hx_place_weights(&engine->placement, engine->model, engine->queue, offloads);
 }
 
 /* The weights come last, since only they take long: a shortage shows before the wait. Without a cap
  * the device has the last word, since the plan's reserve is an estimate. */
-static hx_status build(hx_engine *engine, const hx_plan *plan) {
+static hx_status build(hx_engine *engine, const hx_memory_plan *plan) {
     if (plan->args.gpu_memory > 0 && plan->info.spare_bytes < 0) {
         return hx_report_shortage(plan);
     }
     const hx_status status = place_all_but_experts_in_ram(engine, plan);
     HX_TRY(status == HX_ERROR_MEMORY ? hx_report_shortage(plan) : status);
-    return engine->split ? hx_split_load(engine->split, engine->placement.addresses, &engine->plan)
-                         : HX_OK;
+    return engine->offload
+               ? hx_offload_load(engine->offload, engine->placement.addresses, &engine->plan)
+               : HX_OK;
 }
 
 hx_status hx_engine_create(const hx_engine_args *args, hx_engine **engine) {
-    hx_plan plan;
+    hx_memory_plan plan;
     HX_REQUIRE(engine, "hx_engine_create needs somewhere to put the engine");
     *engine = NULL;
-    HX_TRY(hx_make_plan(args, &plan));
+    HX_TRY(hx_plan_memory(args, &plan));
 
     hx_engine *created = calloc(1, sizeof *created);
     if (!created) {
@@ -218,7 +219,7 @@ void hx_engine_destroy(hx_engine *engine) {
         return;
     }
     hx_launcher_free(&engine->launcher);
-    hx_split_destroy(engine->split);
+    hx_offload_destroy(engine->offload);
     hx_placement_free(&engine->placement, engine->model, engine->queue);
     hx_pages_free(&engine->pages);
     hx_free(engine->queue, engine->device.memory);

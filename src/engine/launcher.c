@@ -111,7 +111,7 @@ static hx_status start(hx_launcher *launcher, const hx_work *work) {
 
 hx_status hx_launch(hx_launcher *launcher, const hx_work *work) {
     const hx_status started = start(launcher, work);
-    /* Also after a failure: what did get enqueued may still be reading the staging memory. */
+    /* Also after a failure: what did get enqueued may still be reading the pinned memory. */
     const hx_status finished = hx_queue_wait(launcher->queue);
     return finished != HX_OK ? finished : started;
 }

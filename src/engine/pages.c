@@ -7,32 +7,32 @@ enum { REWIND_TOKENS = HX_PAGE_TOKENS };
 
 /* ---- Sizes ---------------------------------------------------------------------------------- */
 
-int64_t hx_stock_per_sequence(const hx_model_info *model, hx_stock_kind kind) {
-    if (kind == HX_STOCK_WINDOW && model->window > 0) {
+int64_t hx_pages_per_sequence(const hx_model_info *model, hx_page_kind kind) {
+    if (kind == HX_PAGE_WINDOW && model->window > 0) {
         return hx_pages_for(model->window + REWIND_TOKENS) + 2; /* either end may be part full */
     }
-    return kind == HX_STOCK_STATE && model->recurrent;
+    return kind == HX_PAGE_STATE && model->recurrent;
 }
 
 /* A window's pages are shared just as the full ones are, so they never outnumber them. */
-int64_t hx_stock_count(const hx_model_info *model, const hx_engine_info *plan, hx_stock_kind kind) {
+int64_t hx_pool_pages(const hx_model_info *model, const hx_engine_info *plan, hx_page_kind kind) {
     const int64_t full = hx_pages_for(plan->cache_tokens);
-    const int64_t held = plan->sequences * hx_stock_per_sequence(model, kind);
-    if (kind == HX_STOCK_WINDOW && model->window > 0) {
+    const int64_t held = plan->sequences * hx_pages_per_sequence(model, kind);
+    if (kind == HX_PAGE_WINDOW && model->window > 0) {
         return hx_min(full, held + hx_pages_for(plan->batch));
     }
-    return kind == HX_STOCK_FULL ? full : held;
+    return kind == HX_PAGE_FULL ? full : held;
 }
 
-static bool fill_stock(hx_stock *stock, int64_t sequences) {
-    stock->tables = calloc((size_t)(sequences * stock->per_sequence), sizeof *stock->tables);
-    stock->holders = calloc((size_t)stock->count, sizeof *stock->holders);
-    stock->free_pages = calloc((size_t)stock->count, sizeof *stock->free_pages);
-    if (!stock->tables || !stock->holders || !stock->free_pages) {
+static bool fill_pool(hx_page_pool *pool, int64_t sequences) {
+    pool->tables = calloc((size_t)(sequences * pool->per_sequence), sizeof *pool->tables);
+    pool->reference_counts = calloc((size_t)pool->count, sizeof *pool->reference_counts);
+    pool->free_pages = calloc((size_t)pool->count, sizeof *pool->free_pages);
+    if (!pool->tables || !pool->reference_counts || !pool->free_pages) {
         return false;
     }
-    for (int64_t page = stock->count - 1; page >= 0; page--) {
-        stock->free_pages[stock->free_count++] = (int32_t)page;
+    for (int64_t page = pool->count - 1; page >= 0; page--) {
+        pool->free_pages[pool->free_count++] = (int32_t)page;
     }
     return true;
 }
@@ -42,11 +42,11 @@ hx_status hx_pages_init(hx_pages *pages, const hx_model_info *model, const hx_en
     pages->lengths = calloc((size_t)plan->sequences, sizeof *pages->lengths);
     pages->window_pages = calloc((size_t)plan->sequences, sizeof *pages->window_pages);
     bool has_memory = pages->lengths && pages->window_pages;
-    for (hx_stock_kind kind = 0; kind < HX_STOCK_KINDS; kind++) {
-        hx_stock *stock = &pages->stocks[kind];
-        stock->count = hx_stock_count(model, plan, kind);
-        stock->per_sequence = kind == HX_STOCK_STATE ? 1 : hx_pages_for(plan->context);
-        has_memory = has_memory && (stock->count == 0 || fill_stock(stock, plan->sequences));
+    for (hx_page_kind kind = 0; kind < HX_PAGE_KINDS; kind++) {
+        hx_page_pool *pool = &pages->pools[kind];
+        pool->count = hx_pool_pages(model, plan, kind);
+        pool->per_sequence = kind == HX_PAGE_STATE ? 1 : hx_pages_for(plan->context);
+        has_memory = has_memory && (pool->count == 0 || fill_pool(pool, plan->sequences));
     }
     return has_memory
                ? HX_OK
@@ -54,49 +54,49 @@ hx_status hx_pages_init(hx_pages *pages, const hx_model_info *model, const hx_en
 }
 
 void hx_pages_free(hx_pages *pages) {
-    for (hx_stock_kind kind = 0; kind < HX_STOCK_KINDS; kind++) {
-        free(pages->stocks[kind].tables);
-        free(pages->stocks[kind].holders);
-        free(pages->stocks[kind].free_pages);
+    for (hx_page_kind kind = 0; kind < HX_PAGE_KINDS; kind++) {
+        free(pages->pools[kind].tables);
+        free(pages->pools[kind].reference_counts);
+        free(pages->pools[kind].free_pages);
     }
     free(pages->lengths);
     free(pages->window_pages);
 }
 
-/* ---- Holding -------------------------------------------------------------------------------- */
+/* ---- Reference counting --------------------------------------------------------------------- */
 
-static int32_t take(hx_stock *stock) {
-    const int32_t page = stock->free_pages[--stock->free_count];
-    stock->holders[page] = 1;
+static int32_t take(hx_page_pool *pool) {
+    const int32_t page = pool->free_pages[--pool->free_count];
+    pool->reference_counts[page] = 1;
     return page;
 }
 
-static void release(hx_stock *stock, int32_t page) {
-    if (--stock->holders[page] == 0) {
-        stock->free_pages[stock->free_count++] = page;
+static void release(hx_page_pool *pool, int32_t page) {
+    if (--pool->reference_counts[page] == 0) {
+        pool->free_pages[pool->free_count++] = page;
     }
 }
 
 /* A sequence holds the entries of its table from the first of these up to the second. */
-static int64_t first_entry(const hx_pages *pages, hx_stock_kind kind, int64_t sequence) {
-    return kind == HX_STOCK_WINDOW ? pages->window_pages[sequence] : 0;
+static int64_t first_entry(const hx_pages *pages, hx_page_kind kind, int64_t sequence) {
+    return kind == HX_PAGE_WINDOW ? pages->window_pages[sequence] : 0;
 }
 
-static int64_t end_entry(const hx_pages *pages, hx_stock_kind kind, int64_t length) {
-    const hx_stock *stock = &pages->stocks[kind];
-    return stock->count > 0 ? hx_min(hx_pages_for(length), stock->per_sequence) : 0;
+static int64_t end_entry(const hx_pages *pages, hx_page_kind kind, int64_t length) {
+    const hx_page_pool *pool = &pages->pools[kind];
+    return pool->count > 0 ? hx_min(hx_pages_for(length), pool->per_sequence) : 0;
 }
 
 void hx_pages_resize(hx_pages *pages, int64_t sequence, int64_t length) {
-    for (hx_stock_kind kind = 0; kind < HX_STOCK_KINDS; kind++) {
+    for (hx_page_kind kind = 0; kind < HX_PAGE_KINDS; kind++) {
         const int64_t end =
             hx_max(end_entry(pages, kind, length), first_entry(pages, kind, sequence));
         int64_t held = end_entry(pages, kind, pages->lengths[sequence]);
         while (held < end) {
-            hx_pages_of(pages, kind, sequence)[held++] = take(&pages->stocks[kind]);
+            hx_pages_of(pages, kind, sequence)[held++] = take(&pages->pools[kind]);
         }
         while (held > end) {
-            release(&pages->stocks[kind], hx_pages_of(pages, kind, sequence)[--held]);
+            release(&pages->pools[kind], hx_pages_of(pages, kind, sequence)[--held]);
         }
     }
     pages->lengths[sequence] = length;
@@ -111,8 +111,8 @@ static int64_t first_seen(const hx_pages *pages, int64_t length) {
 void hx_pages_slide(hx_pages *pages, int64_t sequence) {
     int64_t *first = &pages->window_pages[sequence];
     while (*first < first_seen(pages, pages->lengths[sequence] - REWIND_TOKENS)) {
-        release(&pages->stocks[HX_STOCK_WINDOW],
-                hx_pages_of(pages, HX_STOCK_WINDOW, sequence)[(*first)++]);
+        release(&pages->pools[HX_PAGE_WINDOW],
+                hx_pages_of(pages, HX_PAGE_WINDOW, sequence)[(*first)++]);
     }
 }
 
@@ -122,7 +122,7 @@ int64_t hx_pages_reusable(const hx_pages *pages, int64_t sequence, int64_t lengt
     if (length >= pages->lengths[sequence]) {
         return pages->lengths[sequence];
     }
-    const bool is_recurrent = pages->stocks[HX_STOCK_STATE].count > 0;
+    const bool is_recurrent = pages->pools[HX_PAGE_STATE].count > 0;
     return is_recurrent || first_seen(pages, length) < pages->window_pages[sequence]
                ? 0
                : hx_max(length, 0);
@@ -133,31 +133,31 @@ void hx_pages_share(hx_pages *pages, int64_t target, int64_t source, int64_t len
     if (target == source || length == 0) {
         return;
     }
-    for (hx_stock_kind kind = 0; kind < HX_STOCK_KINDS; kind++) {
+    for (hx_page_kind kind = 0; kind < HX_PAGE_KINDS; kind++) {
         for (int64_t i = first_entry(pages, kind, source); i < end_entry(pages, kind, length);
              i++) {
             const int32_t page = hx_pages_of(pages, kind, source)[i];
             hx_pages_of(pages, kind, target)[i] = page;
-            pages->stocks[kind].holders[page]++;
+            pages->pools[kind].reference_counts[page]++;
         }
     }
     pages->lengths[target] = length;
     pages->window_pages[target] = pages->window_pages[source];
 }
 
-int32_t hx_pages_shared_end(const hx_pages *pages, hx_stock_kind kind, int64_t sequence) {
+int32_t hx_pages_shared_end(const hx_pages *pages, hx_page_kind kind, int64_t sequence) {
     const int64_t length = pages->lengths[sequence];
     const int64_t end = end_entry(pages, kind, length);
     if (end == 0 || end < end_entry(pages, kind, length + 1)) {
         return -1;
     }
     const int32_t page = hx_pages_of(pages, kind, sequence)[end - 1];
-    return pages->stocks[kind].holders[page] > 1 ? page : -1;
+    return pages->pools[kind].reference_counts[page] > 1 ? page : -1;
 }
 
-void hx_pages_own_end(hx_pages *pages, hx_stock_kind kind, int64_t sequence) {
+void hx_pages_own_end(hx_pages *pages, hx_page_kind kind, int64_t sequence) {
     int32_t *entry =
         hx_pages_of(pages, kind, sequence) + end_entry(pages, kind, pages->lengths[sequence]) - 1;
-    release(&pages->stocks[kind], *entry);
-    *entry = take(&pages->stocks[kind]);
+    release(&pages->pools[kind], *entry);
+    *entry = take(&pages->pools[kind]);
 }

@@ -8,14 +8,14 @@
 
 /* ---- Weights -------------------------------------------------------------------------------- */
 
-static bool is_left_out(const hx_weight *weight, bool split) {
-    return split && weight->use == HX_USE_SOME_EXPERTS;
+static bool is_left_out(const hx_weight *weight, bool offload) {
+    return offload && weight->use == HX_USE_SOME_EXPERTS;
 }
 
-int64_t hx_weight_bytes(const hx_model *model, bool split) {
+int64_t hx_weight_bytes(const hx_model *model, bool offload) {
     int64_t bytes = 0;
     for (const hx_weight *w = model->weights; w < model->weights + model->weight_count; w++) {
-        bytes += is_left_out(w, split) ? 0 : hx_round_up(w->bytes, HX_ALIGNMENT);
+        bytes += is_left_out(w, offload) ? 0 : hx_round_up(w->bytes, HX_ALIGNMENT);
     }
     return bytes;
 }
@@ -63,7 +63,7 @@ hx_status hx_upload_weight(const hx_model *model, hx_queue *queue, const hx_weig
 }
 
 hx_status hx_place_weights(hx_placement *placement, const hx_model *model, hx_queue *queue,
-                           bool split) {
+                           bool offload) {
     placement->addresses = calloc((size_t)model->weight_count, sizeof *placement->addresses);
     if (!placement->addresses) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for the weights' addresses");
@@ -71,7 +71,7 @@ hx_status hx_place_weights(hx_placement *placement, const hx_model *model, hx_qu
     hx_arena needed = {0};
     for (int64_t i = 0; i < model->weight_count; i++) {
         if (!usable_in_place(&model->weights[i], queue) &&
-            !is_left_out(&model->weights[i], split)) {
+            !is_left_out(&model->weights[i], offload)) {
             hx_arena_take(&needed, (size_t)model->weights[i].bytes);
         }
     }
@@ -82,7 +82,7 @@ hx_status hx_place_weights(hx_placement *placement, const hx_model *model, hx_qu
         const hx_weight *weight = &model->weights[i];
         if (usable_in_place(weight, queue)) {
             placement->addresses[i] = weight->pieces[0]->data;
-        } else if (!is_left_out(weight, split)) {
+        } else if (!is_left_out(weight, offload)) {
             void *target = hx_arena_take(&copies, (size_t)weight->bytes);
             placement->addresses[i] = target;
             HX_TRY(hx_upload_weight(model, queue, weight, target));
@@ -93,11 +93,11 @@ hx_status hx_place_weights(hx_placement *placement, const hx_model *model, hx_qu
 
 /* ---- The cache ------------------------------------------------------------------------------ */
 
-static hx_stock_kind stock_of(const hx_cache_shape *shape) {
+static hx_page_kind page_kind_of(const hx_cache_shape *shape) {
     if (shape->kind == HX_CACHE_RECURRENT) {
-        return HX_STOCK_STATE;
+        return HX_PAGE_STATE;
     }
-    return shape->kind == HX_CACHE_WINDOW ? HX_STOCK_WINDOW : HX_STOCK_FULL;
+    return shape->kind == HX_CACHE_WINDOW ? HX_PAGE_WINDOW : HX_PAGE_FULL;
 }
 
 /* A page is [K or V, heads, tokens, size]. One head's keys in it are adjacent, and a short sequence
@@ -110,11 +110,11 @@ static hx_tensor page_layout(const hx_cache_shape *shape, hx_type type) {
     return view;
 }
 
-int64_t hx_page_bytes(const hx_model *model, hx_type type, hx_stock_kind kind) {
+int64_t hx_page_bytes(const hx_model *model, hx_type type, hx_page_kind kind) {
     int64_t bytes = 0;
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
         const hx_cache_shape *shape = &model->layers[layer].cache;
-        bytes += stock_of(shape) == kind ? page_layout(shape, type).batch_stride : 0;
+        bytes += page_kind_of(shape) == kind ? page_layout(shape, type).batch_stride : 0;
     }
     return bytes;
 }
@@ -151,7 +151,7 @@ hx_status hx_place_cache(hx_placement *placement, const hx_model *model, hx_queu
     }
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
         const hx_cache_shape *shape = &model->layers[layer].cache;
-        const int64_t pages = hx_stock_count(&model->info, plan, stock_of(shape));
+        const int64_t pages = hx_pool_pages(&model->info, plan, page_kind_of(shape));
         const int64_t bytes = pages * page_layout(shape, plan->cache_type).batch_stride;
         void *memory = NULL;
         HX_TRY(shape->kind == HX_CACHE_NONE ? HX_OK : hx_alloc(queue, (size_t)bytes, &memory));
@@ -161,10 +161,10 @@ hx_status hx_place_cache(hx_placement *placement, const hx_model *model, hx_queu
 }
 
 hx_status hx_copy_page(const hx_placement *placement, const hx_model *model, hx_queue *queue,
-                       hx_stock_kind kind, int32_t target, int32_t source) {
+                       hx_page_kind kind, int32_t target, int32_t source) {
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
         const hx_tensor *pages = &placement->caches[layer].k;
-        if (pages->data && stock_of(&model->layers[layer].cache) == kind) {
+        if (pages->data && page_kind_of(&model->layers[layer].cache) == kind) {
             HX_TRY(hx_copy(queue, hx_tensor_head(pages, target, 0, 0),
                            hx_tensor_head(pages, source, 0, 0), (size_t)pages->batch_stride));
         }

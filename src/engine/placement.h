@@ -10,8 +10,8 @@ typedef struct hx_placement {
     hx_layer_cache *caches; /* by layer */
 } hx_placement;
 
-/* The size of the weights when all are copied, or with `split` all but the routed experts. */
-int64_t hx_weight_bytes(const hx_model *model, bool split);
+/* The size of the weights when all are copied, or with `offload` all but the routed experts. */
+int64_t hx_weight_bytes(const hx_model *model, bool offload);
 
 /* Whether the CPU can compute with a weight where it lies. */
 bool hx_is_usable_in_file(const hx_weight *weight);
@@ -24,20 +24,20 @@ hx_status hx_upload_weight(const hx_model *model, hx_queue *queue, const hx_weig
 hx_layer_cache hx_view_cache(const hx_cache_shape *shape, hx_type type, void *memory);
 
 /* The size of one page of a kind, over all layers. */
-int64_t hx_page_bytes(const hx_model *model, hx_type type, hx_stock_kind kind);
+int64_t hx_page_bytes(const hx_model *model, hx_type type, hx_page_kind kind);
 
 /* Refuses a type whose blocks don't divide some layer's heads. */
 hx_status hx_check_cache_type(const hx_model *model, hx_type type);
 
 /* These fill a zeroed placement. Free it also after a failure. */
 hx_status hx_place_weights(hx_placement *placement, const hx_model *model, hx_queue *queue,
-                           bool split);
+                           bool offload);
 hx_status hx_place_cache(hx_placement *placement, const hx_model *model, hx_queue *queue,
                          const hx_engine_info *plan);
 void hx_placement_free(hx_placement *placement, const hx_model *model, hx_queue *queue);
 
 /* Enqueues the copy in every layer of that kind. */
 hx_status hx_copy_page(const hx_placement *placement, const hx_model *model, hx_queue *queue,
-                       hx_stock_kind kind, int32_t target, int32_t source);
+                       hx_page_kind kind, int32_t target, int32_t source);
 
 #endif

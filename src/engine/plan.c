@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "engine/split/shelves.h"
+#include "engine/offload/size_classes.h"
 #include "engine/state.h"
 
 enum {
@@ -11,7 +11,7 @@ enum {
     LEAST_DEFAULT_BATCH = 256,
     DEFAULT_CONTEXT = 32768,
     LEAST_DEFAULT_CONTEXT = 2048,
-    LEAST_CONTEXT_BEFORE_SPLITTING = 8192,
+    LEAST_CONTEXT_BEFORE_OFFLOAD = 8192,
     CPU_WORKSPACE = 512 << 20,
     RAM_FOR_OTHERS = 1 << 30, /* experts that are pinned must leave the system some */
     MAX_SEQUENCES = 4096,
@@ -61,17 +61,17 @@ static void size_cache(const hx_engine_args *args, hx_engine_info *info) {
     const int64_t all_full = args->sequences * hx_round_up(info->context, HX_PAGE_TOKENS);
     const int64_t asked = hx_round_up(args->cache_tokens, HX_PAGE_TOKENS);
     info->cache_tokens = asked ? hx_min(asked, all_full) : all_full;
-    for (hx_stock_kind kind = 0; kind < HX_STOCK_KINDS; kind++) {
+    for (hx_page_kind kind = 0; kind < HX_PAGE_KINDS; kind++) {
         const hx_model_info *model = &args->model->info;
         const int64_t bytes = hx_page_bytes(args->model, info->cache_type, kind);
-        const int64_t pages = hx_stock_count(model, info, kind);
+        const int64_t pages = hx_pool_pages(model, info, kind);
         info->cache_bytes += hx_min(pages, hx_pages_for(MAX_CACHE_TOKENS)) * bytes;
-        info->sequence_bytes += hx_min(hx_stock_per_sequence(model, kind), pages) * bytes;
+        info->sequence_bytes += hx_min(hx_pages_per_sequence(model, kind), pages) * bytes;
     }
 }
 
 /* The workspace is measured on a sample of shapes, so part of the driver's margin backs it. */
-static hx_status size_reserve(hx_plan *plan) {
+static hx_status size_reserve(hx_memory_plan *plan) {
     const hx_queue *queue = plan->args.queue;
     int64_t workspace = CPU_WORKSPACE;
     if (is_on_gpu(&plan->args) && plan->info.cache_tokens <= MAX_CACHE_TOKENS) {
@@ -88,7 +88,7 @@ static int64_t total_bytes(const hx_engine_info *info) {
     return info->weight_bytes + info->cache_bytes + info->buffer_bytes + info->reserve_bytes;
 }
 
-static hx_status plan_whole(hx_plan *plan, int64_t context) {
+static hx_status plan_whole(hx_memory_plan *plan, int64_t context) {
     const hx_engine_args *args = &plan->args;
     hx_engine_info *info = &plan->info;
     *info = (hx_engine_info){
@@ -107,65 +107,67 @@ static hx_status plan_whole(hx_plan *plan, int64_t context) {
 
 /* ---- Experts in RAM ------------------------------------------------------------------------- */
 
-/* Two waves of half a layer keep the bus busy. Smaller ones cost the GPU more passes, but leave
- * more room for the cache. */
-static int64_t choose_wave_bytes(const hx_plan *plan, int64_t largest_expert, int64_t room) {
+/* Double-buffer expert uploads, half a layer in each buffer, so that PCIe stays busy. Smaller ones
+ * cost the GPU more passes, but leave more room for the cache. */
+static int64_t choose_staging_bytes(const hx_memory_plan *plan, int64_t largest_expert,
+                                    int64_t room) {
     const int64_t experts = plan->args.model->info.experts;
     const int64_t padding = (int64_t)HX_MOST_EXPERT_PARTS * HX_ALIGNMENT;
-    const int64_t fewest = hx_ceil_div(experts, HX_MOST_WAVES - 1);
+    const int64_t fewest = hx_ceil_div(experts, HX_MOST_UPLOADS - 1);
     const int64_t fitting = (room / 2 - padding) / largest_expert;
     const int64_t fair = plan->args.experts == HX_EXPERTS_CPU ? fitting : fitting / 4;
     const int64_t count = hx_max(hx_min(fair, hx_ceil_div(experts, 2)), fewest);
     return !plan->args.exact && count <= fitting ? count * largest_expert + padding : 0;
 }
 
-static void size_split(hx_plan *plan, int64_t room) {
+static void size_offload(hx_memory_plan *plan, int64_t room) {
     const hx_model *model = plan->args.model;
     int64_t largest_expert = 1;
     int64_t padding = 0;
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
         const hx_expert_parts parts = hx_parts_of(model, layer);
         largest_expert = hx_max(largest_expert, parts.total_bytes);
-        padding += hx_shelf_of(model, layer) == layer ? parts.count * HX_ALIGNMENT : 0;
+        padding += hx_size_class_of(model, layer) == layer ? parts.count * HX_ALIGNMENT : 0;
     }
-    hx_split_sizes *sizes = &plan->split;
-    *sizes = (hx_split_sizes){.batch = plan->info.batch, .wave_bytes = 1};
-    const int64_t for_waves = room - hx_split_bytes(model, sizes);
-    sizes->wave_bytes = choose_wave_bytes(plan, largest_expert, for_waves);
-    const int64_t for_shelves = hx_max(room - hx_split_bytes(model, sizes) - padding, 0);
+    hx_offload_sizes *sizes = &plan->offload;
+    *sizes = (hx_offload_sizes){.batch = plan->info.batch, .staging_bytes = 1};
+    const int64_t for_staging = room - hx_offload_bytes(model, sizes);
+    sizes->staging_bytes = choose_staging_bytes(plan, largest_expert, for_staging);
+    const int64_t for_cache = hx_max(room - hx_offload_bytes(model, sizes) - padding, 0);
     if (plan->args.experts != HX_EXPERTS_CPU) {
-        sizes->share = (double)for_shelves / (double)model->info.expert_bytes;
+        sizes->share = (double)for_cache / (double)model->info.expert_bytes;
     }
 }
 
-static void count_experts(hx_plan *plan) {
+static void count_experts(hx_memory_plan *plan) {
     const hx_model *model = plan->args.model;
     hx_engine_info *info = &plan->info;
     for (int32_t layer = 0; layer < model->info.layers; layer++) {
-        const int32_t shelf = hx_shelf_of(model, layer);
-        const int64_t places =
-            shelf == layer ? hx_places_on_shelf(model, shelf, plan->split.share) : 0;
-        info->ram_experts += shelf == HX_NO_SHELF ? 0 : model->info.experts;
-        info->gpu_experts += places;
-        info->gpu_expert_bytes += places * hx_parts_of(model, layer).total_bytes;
+        const int32_t size_class = hx_size_class_of(model, layer);
+        const int64_t slots =
+            size_class == layer ? hx_slots_in_class(model, size_class, plan->offload.share) : 0;
+        info->ram_experts += size_class == HX_NO_SIZE_CLASS ? 0 : model->info.experts;
+        info->gpu_experts += slots;
+        info->gpu_expert_bytes += slots * hx_parts_of(model, layer).total_bytes;
     }
     info->ram_bytes = model->info.expert_bytes;
 }
 
-/* What is spare beside all that must be on the GPU goes to waves and shelves. */
-static hx_status plan_split(hx_plan *plan, int64_t context) {
+/* What is spare beside all that must be on the GPU goes to the staging buffers and the expert
+ * cache. */
+static hx_status plan_offload(hx_memory_plan *plan, int64_t context) {
     const hx_model *model = plan->args.model;
     hx_engine_info *info = &plan->info;
     HX_TRY(plan_whole(plan, context));
     info->weight_bytes = hx_weight_bytes(model, true);
-    size_split(plan,
-               hx_min(plan->available - total_bytes(info),
-                      plan->args.experts == HX_EXPERTS_CPU ? INT64_MAX : model->info.expert_bytes));
+    size_offload(
+        plan, hx_min(plan->available - total_bytes(info),
+                     plan->args.experts == HX_EXPERTS_CPU ? INT64_MAX : model->info.expert_bytes));
     count_experts(plan);
     info->weight_bytes += info->gpu_expert_bytes;
-    info->buffer_bytes += hx_split_bytes(model, &plan->split) - info->gpu_expert_bytes;
+    info->buffer_bytes += hx_offload_bytes(model, &plan->offload) - info->gpu_expert_bytes;
     info->spare_bytes = plan->available - total_bytes(info);
-    info->stream_from = plan->split.wave_bytes > 0 ? plan->args.stream_from : 0;
+    info->stream_from = plan->offload.staging_bytes > 0 ? plan->args.stream_from : 0;
     return HX_OK;
 }
 
@@ -191,12 +193,12 @@ static bool is_balanced(const hx_engine_info *info) {
     return info->spare_bytes + info->gpu_expert_bytes >= info->cache_bytes;
 }
 
-static bool is_cramped(const hx_plan *plan) {
-    return !fits(&plan->info) || (plan->split.wave_bytes == 0 && !plan->args.exact);
+static bool is_cramped(const hx_memory_plan *plan) {
+    return !fits(&plan->info) || (plan->offload.staging_bytes == 0 && !plan->args.exact);
 }
 
 /* Halves the default context until the plan is good enough. */
-static hx_status shrink(hx_plan *plan, hx_status (*make)(hx_plan *, int64_t context),
+static hx_status shrink(hx_memory_plan *plan, hx_status (*make)(hx_memory_plan *, int64_t context),
                         bool (*is_good)(const hx_engine_info *), int64_t least_context) {
     const int64_t asked = plan->args.context;
     HX_TRY(make(plan, asked ? asked : hx_min(plan->args.model->info.context, DEFAULT_CONTEXT)));
@@ -206,7 +208,7 @@ static hx_status shrink(hx_plan *plan, hx_status (*make)(hx_plan *, int64_t cont
     return HX_OK;
 }
 
-static hx_status choose(hx_plan *plan) {
+static hx_status choose(hx_memory_plan *plan) {
     const hx_engine_args *args = &plan->args;
     if (!is_on_gpu(args) || args->model->info.expert_bytes == 0 ||
         args->experts == HX_EXPERTS_GPU) {
@@ -215,25 +217,25 @@ static hx_status choose(hx_plan *plan) {
         return HX_OK;
     }
     if (args->experts == HX_EXPERTS_AUTO) {
-        HX_TRY(shrink(plan, plan_whole, fits, LEAST_CONTEXT_BEFORE_SPLITTING));
+        HX_TRY(shrink(plan, plan_whole, fits, LEAST_CONTEXT_BEFORE_OFFLOAD));
         if (fits(&plan->info)) {
             return HX_OK;
         }
     }
     int64_t free_ram = 0;
-    HX_TRY(shrink(plan, plan_split, is_balanced, LEAST_DEFAULT_CONTEXT));
+    HX_TRY(shrink(plan, plan_offload, is_balanced, LEAST_DEFAULT_CONTEXT));
     while (!args->batch && is_cramped(plan) && plan->info.batch / 2 >= LEAST_DEFAULT_BATCH) {
         plan->most_batch = plan->info.batch / 2;
-        HX_TRY(plan_split(plan, plan->info.context));
+        HX_TRY(plan_offload(plan, plan->info.context));
     }
     HX_TRY(find_free_ram(args, &free_ram));
     plan->info.paged = plan->info.ram_bytes + RAM_FOR_OTHERS > free_ram;
     return HX_OK;
 }
 
-hx_status hx_make_plan(const hx_engine_args *args, hx_plan *plan) {
+hx_status hx_plan_memory(const hx_engine_args *args, hx_memory_plan *plan) {
     hx_queue_info device = {.size = sizeof device};
-    *plan = (hx_plan){0};
+    *plan = (hx_memory_plan){0};
     HX_TRY(read_engine_args(args, &plan->args));
     HX_TRY(hx_queue_describe(plan->args.queue, &device));
     const int64_t usual_batch = is_on_gpu(&plan->args) ? GPU_BATCH : CPU_BATCH;
@@ -248,12 +250,12 @@ hx_status hx_make_plan(const hx_engine_args *args, hx_plan *plan) {
 }
 
 hx_status hx_engine_plan(const hx_engine_args *args, hx_engine_info *info) {
-    hx_plan plan;
-    HX_TRY(hx_make_plan(args, &plan));
+    hx_memory_plan plan;
+    HX_TRY(hx_plan_memory(args, &plan));
     return hx_write_result(info, &plan.info, sizeof plan.info, "hx_engine_info");
 }
 
-static const char *mend_for_shortage(const hx_plan *plan) {
+static const char *mend_for_shortage(const hx_memory_plan *plan) {
     const hx_engine_args *args = &plan->args;
     if (args->experts == HX_EXPERTS_GPU && is_on_gpu(args) && args->model->info.expert_bytes > 0) {
         return "--experts auto, which keeps some in RAM";
@@ -264,7 +266,7 @@ static const char *mend_for_shortage(const hx_plan *plan) {
                : "a smaller --ctx or --batch, or --kv q8_0";
 }
 
-hx_status hx_report_shortage(const hx_plan *plan) {
+hx_status hx_report_shortage(const hx_memory_plan *plan) {
     const hx_engine_info *info = &plan->info;
     const bool is_capped = plan->available == plan->args.gpu_memory;
     return HX_FAIL(HX_ERROR_MEMORY,

@@ -2,22 +2,22 @@
 #ifndef HX_ENGINE_PLAN_H
 #define HX_ENGINE_PLAN_H
 
-#include "engine/split/split.h"
+#include "engine/offload/offload.h"
 
-typedef struct hx_plan {
+typedef struct hx_memory_plan {
     hx_engine_args args; /* checked; `info` has the sizes that they leave open */
     hx_engine_info info;
-    hx_split_sizes split;    /* if info.ram_experts is not 0 */
-    int64_t workspace_limit; /* 0 if there is no cap to keep */
+    hx_offload_sizes offload; /* if info.ram_experts is not 0 */
+    int64_t workspace_limit;  /* 0 if there is no cap to keep */
 
     int64_t most_batch;
     const char *device_name;
     int64_t available; /* of the device's memory */
-} hx_plan;
+} hx_memory_plan;
 
-hx_status hx_make_plan(const hx_engine_args *args, hx_plan *plan);
+hx_status hx_plan_memory(const hx_engine_args *args, hx_memory_plan *plan);
 
 /* Fails with what the plan needs, what there is, and how to need less. */
-hx_status hx_report_shortage(const hx_plan *plan);
+hx_status hx_report_shortage(const hx_memory_plan *plan);
 
 #endif

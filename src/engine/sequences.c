@@ -40,7 +40,7 @@ hx_status hx_sequence_truncate(hx_engine *engine, int64_t sequence, int64_t leng
 /* ---- Room ----------------------------------------------------------------------------------- */
 
 int64_t hx_cache_room(const hx_engine *engine) {
-    return engine ? engine->pages.stocks[HX_STOCK_FULL].free_count * HX_PAGE_TOKENS : 0;
+    return engine ? engine->pages.pools[HX_PAGE_FULL].free_count * HX_PAGE_TOKENS : 0;
 }
 
 int64_t hx_sequence_cost(const hx_engine *engine, int64_t sequence, int64_t count) {
@@ -49,7 +49,7 @@ int64_t hx_sequence_cost(const hx_engine *engine, int64_t sequence, int64_t coun
         return length < 0 ? -1 : 0;
     }
     const int64_t added = hx_pages_for(length + hx_min(count, INT32_MAX)) - hx_pages_for(length);
-    const bool is_shared = hx_pages_shared_end(&engine->pages, HX_STOCK_FULL, sequence) >= 0;
+    const bool is_shared = hx_pages_shared_end(&engine->pages, HX_PAGE_FULL, sequence) >= 0;
     return (added + is_shared) * HX_PAGE_TOKENS;
 }
 
@@ -63,15 +63,15 @@ static hx_status check_room(const hx_engine *engine, int64_t cost) {
     return HX_OK;
 }
 
-static hx_status copy_shared_ends(hx_engine *engine, int64_t sequence) {
+static hx_status copy_on_write(hx_engine *engine, int64_t sequence) {
     hx_pages *pages = &engine->pages;
-    for (hx_stock_kind kind = 0; kind < HX_STOCK_KINDS; kind++) {
-        const hx_stock *stock = &pages->stocks[kind];
+    for (hx_page_kind kind = 0; kind < HX_PAGE_KINDS; kind++) {
+        const hx_page_pool *pool = &pages->pools[kind];
         const int32_t shared = hx_pages_shared_end(pages, kind, sequence);
         if (shared >= 0) {
-            HX_TRY(check_room(engine, kind == HX_STOCK_FULL ? HX_PAGE_TOKENS : 0));
+            HX_TRY(check_room(engine, kind == HX_PAGE_FULL ? HX_PAGE_TOKENS : 0));
             HX_TRY(hx_copy_page(&engine->placement, engine->model, engine->queue, kind,
-                                stock->free_pages[stock->free_count - 1], shared));
+                                pool->free_pages[pool->free_count - 1], shared));
             hx_pages_own_end(pages, kind, sequence);
         }
     }
@@ -81,7 +81,7 @@ static hx_status copy_shared_ends(hx_engine *engine, int64_t sequence) {
 hx_status hx_grow_sequences(hx_engine *engine, const hx_feed *feeds, int64_t count) {
     int64_t cost = 0;
     for (const hx_feed *feed = feeds; feed < feeds + count; feed++) {
-        HX_TRY(copy_shared_ends(engine, feed->sequence));
+        HX_TRY(copy_on_write(engine, feed->sequence));
         cost += hx_sequence_cost(engine, feed->sequence, feed->count);
     }
     HX_TRY(check_room(engine, cost));

@@ -3,11 +3,11 @@
 #define HX_ENGINE_STATE_H
 
 #include "engine/launcher.h"
+#include "engine/offload/offload.h"
 #include "engine/pages.h"
 #include "engine/placement.h"
-#include "engine/split/split.h"
 
-/* All that a step sends to the device. It is laid out twice in the same way, in staging memory and
+/* All that a step sends to the device. It is laid out twice in the same way, in pinned memory and
  * on the device, and crosses in one copy. */
 typedef struct hx_step_input {
     hx_batch batch;
@@ -60,7 +60,7 @@ struct hx_engine {
     atomic_bool cancelled;
 
     hx_placement placement;
-    hx_split *split; /* if some experts are in RAM */
+    hx_offload *offload; /* if some experts are in RAM */
     hx_pages pages;
     hx_launcher launcher;
     hx_exchange host;

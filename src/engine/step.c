@@ -102,12 +102,12 @@ static hx_work_shape shape_of_feeds(const hx_engine *engine, int64_t count) {
 
 /* ---- Input ---------------------------------------------------------------------------------- */
 
-static void write_pages(const step *s, const hx_batch *batch, int64_t index, hx_stock_kind kind,
+static void write_pages(const step *s, const hx_batch *batch, int64_t index, hx_page_kind kind,
                         const hx_page_map *map) {
     const int32_t *pages = hx_pages_of(&s->engine->pages, kind, s->engine->feeds[index].sequence);
     for (int64_t i = batch->query_starts[index]; i < batch->query_starts[index + 1]; i++) {
         const int32_t position = batch->positions[i];
-        map->slots[i] =
+        map->kv_positions[i] =
             pages[position / HX_PAGE_TOKENS] * HX_PAGE_TOKENS + position % HX_PAGE_TOKENS;
     }
     memcpy(map->table + index * hx_pages_for(s->shape.batch.max_keys), pages,
@@ -125,12 +125,13 @@ static void write_tokens(const step *s, const hx_batch *batch, int64_t index) {
     }
     batch->query_starts[index + 1] = (int32_t)(start + feed->count);
     batch->key_counts[index] = (int32_t)length;
-    write_pages(s, batch, index, HX_STOCK_FULL, &batch->pages);
+    write_pages(s, batch, index, HX_PAGE_FULL, &batch->pages);
     if (batch->window_pages.table) {
-        write_pages(s, batch, index, HX_STOCK_WINDOW, &batch->window_pages);
+        write_pages(s, batch, index, HX_PAGE_WINDOW, &batch->window_pages);
     }
-    if (batch->state_slots) {
-        batch->state_slots[index] = *hx_pages_of(&s->engine->pages, HX_STOCK_STATE, feed->sequence);
+    if (batch->state_indices) {
+        batch->state_indices[index] =
+            *hx_pages_of(&s->engine->pages, HX_PAGE_STATE, feed->sequence);
     }
 }
 
@@ -184,15 +185,15 @@ static hx_status enqueue(void *context, bool for_graph) {
         .queue = engine->queue,
         .addresses = engine->placement.addresses,
         .caches = engine->placement.caches,
-        .cache_pages = engine->pages.stocks[HX_STOCK_FULL].count,
+        .cache_pages = engine->pages.pools[HX_PAGE_FULL].count,
         .activations = engine->activations,
         .shape = s->shape.batch,
         .batch = input.batch,
         .exact = engine->exact,
         .for_graph = for_graph,
         .cancelled = &engine->cancelled,
-        .run_experts = hx_split_run,
-        .split = engine->split,
+        .run_experts = hx_offload_run,
+        .offload = engine->offload,
         .profile = engine->profile,
         .keys = engine->profile ? keys_within(s, engine->plan.context) : 0,
         .window_keys = engine->profile ? keys_within(s, engine->model->info.window) : 0,
@@ -220,8 +221,8 @@ hx_status hx_measure_step(hx_engine *engine, const hx_work_shape *shape) {
 
 static hx_status accompany(void *context) {
     const step *s = context;
-    hx_split *split = s->engine->split;
-    return split && s->shape.first_output == 0 ? hx_split_accompany(split) : HX_OK;
+    hx_offload *offload = s->engine->offload;
+    return offload && s->shape.first_output == 0 ? hx_offload_accompany(offload) : HX_OK;
 }
 
 /* Only a step's first launch runs the layers. */
@@ -230,13 +231,13 @@ static hx_status launch(step *s) {
     const hx_batch_shape *batch = &s->shape.batch;
     hx_work work = {s->shape, !engine->no_graphs && suits_graph(engine, batch), enqueue, accompany,
                     s};
-    if (!engine->split || s->shape.first_output > 0) {
+    if (!engine->offload || s->shape.first_output > 0) {
         return hx_launch(&engine->launcher, &work);
     }
-    work.wants_graph &= !hx_split_streams(engine->split, batch->tokens);
-    hx_status status = hx_split_begin(engine->split, batch, &engine->cancelled);
+    work.wants_graph &= !hx_offload_streams(engine->offload, batch->tokens);
+    hx_status status = hx_offload_begin(engine->offload, batch, &engine->cancelled);
     status = status == HX_OK ? hx_launch(&engine->launcher, &work) : status;
-    const hx_status ended = hx_split_end(engine->split, &engine->plan);
+    const hx_status ended = hx_offload_end(engine->offload, &engine->plan);
     return ended != HX_OK ? ended : status;
 }
 

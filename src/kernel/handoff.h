@@ -1,5 +1,5 @@
 /* How a GPU hands the experts that it lacks to the CPU in the middle of a stream or a graph, and
- * takes their results back. Both sides poll staging memory, so no call to the driver is needed. */
+ * takes their results back. Both sides poll pinned memory, so no call to the driver is needed. */
 #ifndef HX_KERNEL_HANDOFF_H
 #define HX_KERNEL_HANDOFF_H
 
@@ -18,23 +18,23 @@ typedef struct hx_answer {
     int32_t gave_up; /* set by the GPU */
 } hx_answer;
 
-/* In staging memory. Only a token that picks an absent expert has weights, an input and a result,
+/* In pinned memory. Only a token that picks an absent expert has weights, an input and a result,
  * and only then does the GPU wait. So it can be many turns ahead, and each turn has its own ids. */
-typedef struct hx_mailbox {
-    int32_t *posted;       /* [tokens]: the latest turn that is there for each */
-    int32_t *expert_ids;   /* [tokens, top_k] */
-    int32_t *borrowed_ids; /* [tokens, top_k]: those that the host leaves to the GPU after all */
-    float *slot_weights;   /* [tokens, top_k] */
-    float *inputs;         /* [tokens, width] */
-    float *results;        /* [tokens, width] */
+typedef struct hx_handoff_buffers {
+    int32_t *posted;      /* [tokens]: the latest turn that is there for each */
+    int32_t *expert_ids;  /* [tokens, top_k] */
+    int32_t *fetched_ids; /* [tokens, top_k]: those that the host leaves to the GPU after all */
+    float *slot_weights;  /* [tokens, top_k] */
+    float *inputs;        /* [tokens, hidden_size] */
+    float *results;       /* [tokens, hidden_size] */
     hx_answer *answer;
-} hx_mailbox;
+} hx_handoff_buffers;
 
 typedef struct hx_handoff {
-    hx_mailbox mailbox;
+    hx_handoff_buffers buffers;
     int32_t turn;
     int32_t tokens;
-    int32_t width;
+    int32_t hidden_size;
     int32_t top_k;
 
     /* On the device. */
@@ -43,20 +43,20 @@ typedef struct hx_handoff {
     const int32_t *expert_map; /* negative for an absent expert */
     const float *input;
     float *kept_input;       /* optional: posting also copies the input here */
-    int32_t *borrowed_ids;   /* borrowing copies them here, or -1 for a token without any */
+    int32_t *fetched_ids;    /* fetching copies them here, or -1 for a token without any */
     float *output;           /* the results are added to it */
     int32_t output_is_unset; /* so it counts as 0 */
 } hx_handoff;
 
 enum { HX_MOST_EXPERT_PARTS = 6 };
 
-/* Copies each slot's expert, unless its id is negative, from pinned RAM to the next free place.
+/* Copies each pair's expert, unless its id is negative, from pinned RAM to the next free slot.
  * Addresses and sizes are multiples of 16. */
 typedef struct hx_fetch {
-    const int32_t *expert_ids; /* [slots] */
-    int32_t *places;           /* out: [slots], with -1 where the id is negative */
-    int32_t slots;
-    int32_t room; /* how many places there are; a cancelled step has stale ids, maybe more */
+    const int32_t *expert_ids; /* [pairs] */
+    int32_t *slots;            /* out: [pairs], with -1 where the id is negative */
+    int32_t pairs;
+    int32_t room; /* how many slots there are; a cancelled step has stale ids, maybe more */
     int32_t parts;
     const void *sources[HX_MOST_EXPERT_PARTS];
     void *targets[HX_MOST_EXPERT_PARTS];

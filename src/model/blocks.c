@@ -72,7 +72,7 @@ hx_rope_args hx_rope_on_batch(const hx_pass *pass, const hx_rope_args *settings,
     args.tokens = pass->shape.tokens;
     args.q_heads = pass->model->info.heads;
     args.positions = pass->batch.positions;
-    args.cache_slots = pages->slots;
+    args.cache_slots = pages->kv_positions;
     args.page_size = HX_PAGE_TOKENS;
     args.exact = pass->exact;
     return args;

@@ -249,8 +249,8 @@ static void route_and_run_dense(hx_pass *pass, const hx_feed_forward_block *bloc
 
 static void run_experts(hx_pass *pass, const hx_moe_args *args) {
     if (pass->status == HX_OK) {
-        pass->status =
-            pass->split ? pass->run_experts(pass->split, pass, args) : hx_moe(pass->queue, args);
+        pass->status = pass->offload ? pass->run_experts(pass->offload, pass, args)
+                                     : hx_moe(pass->queue, args);
     }
 }
 
@@ -260,7 +260,7 @@ void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
     args.shared = unit_view(pass, &block->dense);
     args.shared_gate = hx_linear_view(pass, block->dense_gate);
     double bytes = expected_bytes(pass, block) + unit_bytes(&block->dense);
-    if (pass->split) {
+    if (pass->offload) {
         hx_profile_mark(pass->profile, "router", hx_linear_bytes(block->router));
         hx_multiply(pass, router(pass, block));
         hx_profile_mark(pass->profile, "route", 0);

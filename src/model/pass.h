@@ -17,10 +17,10 @@ typedef struct hx_batch_shape {
     int64_t outputs;     /* how many tokens need logits */
 } hx_batch_shape;
 
-/* Where a batch's tokens stand in one pool of pages. */
+/* Where a batch's tokens stand in one page pool. */
 typedef struct hx_page_map {
-    int32_t *slots; /* [tokens] */
-    int32_t *table; /* [sequences, max_keys / HX_PAGE_TOKENS] */
+    int32_t *kv_positions; /* [tokens] */
+    int32_t *table;        /* [sequences, max_keys / HX_PAGE_TOKENS] */
 } hx_page_map;
 
 /* What differs between batches of one shape. The sequences stand end to end. */
@@ -32,7 +32,7 @@ typedef struct hx_batch {
     int32_t *output_rows;  /* [outputs], rising */
     hx_page_map pages;
     hx_page_map window_pages; /* if the model has a window */
-    int32_t *state_slots;     /* [sequences], if it is recurrent */
+    int32_t *state_indices;   /* [sequences], if it is recurrent */
 } hx_batch;
 
 enum { HX_PAGE_TOKENS = 64 };
@@ -91,8 +91,8 @@ struct hx_pass {
     const atomic_bool *cancelled;
 
     /* If some experts are in RAM, this takes the place of hx_moe. It gets the routing done. */
-    hx_status (*run_experts)(void *split, const hx_pass *pass, const hx_moe_args *args);
-    void *split;
+    hx_status (*run_experts)(void *offload, const hx_pass *pass, const hx_moe_args *args);
+    void *offload;
 
     /* For the optional profile: how many keys the batch's sequences hold, and how many of them are
      * in their windows. */

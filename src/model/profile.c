@@ -12,9 +12,9 @@ struct hx_profile {
     hx_queue *queue;
     void *device_clocks;
     void *host_clocks;
-    hx_stages stages;
+    hx_profile_table stages;
     int mark_count;
-    hx_stage marks[HX_MAX_MARKS];
+    hx_profile_row marks[HX_MAX_MARKS];
 };
 
 hx_status hx_profile_create(hx_queue *queue, hx_profile **profile) {
@@ -65,7 +65,7 @@ hx_status hx_profile_begin(hx_profile *profile) {
 void hx_profile_mark(hx_profile *profile, const char *stage, double bytes) {
     if (is_recording(profile) && profile->mark_count < HX_MAX_MARKS) {
         start_clock(profile);
-        profile->marks[profile->mark_count++] = (hx_stage){.name = stage, .bytes = bytes};
+        profile->marks[profile->mark_count++] = (hx_profile_row){.name = stage, .bytes = bytes};
     }
 }
 
@@ -80,7 +80,7 @@ hx_status hx_profile_end(hx_profile *profile) {
     return hx_copy(queue, profile->host_clocks, profile->device_clocks, CLOCK_BYTES);
 }
 
-static void add_to_stage(hx_stages *stages, const hx_stage *mark, double seconds) {
+static void add_to_stage(hx_profile_table *stages, const hx_profile_row *mark, double seconds) {
     int i = 0;
     while (i < stages->count && strcmp(stages->each[i].name, mark->name) != 0) {
         i++;
@@ -108,6 +108,6 @@ void hx_profile_collect(hx_profile *profile) {
     }
 }
 
-const hx_stages *hx_profile_stages(const hx_profile *profile) {
+const hx_profile_table *hx_profile_stages(const hx_profile *profile) {
     return &profile->stages;
 }

@@ -7,17 +7,17 @@
 enum { HX_MAX_STAGES = 32, HX_MAX_MARKS = 16384 };
 
 /* Totals over all layers and passes. */
-typedef struct hx_stage {
+typedef struct hx_profile_row {
     const char *name;
     int64_t calls;
     double seconds;
     double bytes; /* of weights and cache */
-} hx_stage;
+} hx_profile_row;
 
-typedef struct hx_stages {
+typedef struct hx_profile_table {
     int count;
-    hx_stage each[HX_MAX_STAGES];
-} hx_stages;
+    hx_profile_row each[HX_MAX_STAGES];
+} hx_profile_table;
 
 typedef struct hx_profile hx_profile;
 
@@ -33,6 +33,6 @@ hx_status hx_profile_end(hx_profile *profile);
 /* Adds a finished pass to the totals. */
 void hx_profile_collect(hx_profile *profile);
 
-const hx_stages *hx_profile_stages(const hx_profile *profile);
+const hx_profile_table *hx_profile_stages(const hx_profile *profile);
 
 #endif

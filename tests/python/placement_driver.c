@@ -5,7 +5,7 @@
  *
  * It reads int32 token ids and feeds them CHUNK at a time. It writes their logits as float32, and
  * to stderr the engine's counts of experts in RAM and on the GPU, of picks and of hits, and how
- * many steps were cancelled. `cancel` borrows too, and has a timer go off during each step. */
+ * many steps were cancelled. `cancel` fetches too, and has a timer go off during each step. */
 #include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
@@ -88,7 +88,7 @@ int main(int count, char **words) {
     args = with_gpu_experts(args, (int64_t)(strtod(words[3], NULL) * all));
 
     must(hx_engine_create(&args, &engine));
-    set_borrowing(engine, count > 6 && !args.exact);
+    set_fetching(engine, count > 6 && !args.exact);
     feed_in_chunks(&shape, ids, tokens, args.batch, count > 6 && strcmp(words[6], "cancel") == 0);
 
     const hx_engine_info info = info_of(engine);

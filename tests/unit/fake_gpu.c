@@ -269,8 +269,8 @@ static hx_status enqueue_planned_matmul(hx_queue *queue, const hx_matmul_plan *p
 
 static bool picks_absent_expert(const hx_handoff *h, int64_t token) {
     bool absent = false;
-    for (int64_t slot = token * h->top_k; slot < (token + 1) * h->top_k; slot++) {
-        absent |= h->expert_map[h->expert_ids[slot]] < 0;
+    for (int64_t pair = token * h->top_k; pair < (token + 1) * h->top_k; pair++) {
+        absent |= h->expert_map[h->expert_ids[pair]] < 0;
     }
     return absent;
 }
@@ -279,18 +279,18 @@ static bool run_post(const fake_task *t) {
     const hx_handoff *h = &t->handoff;
     has_failed |= fake_gpu.posts_to_live > 0 && --fake_gpu.posts_to_live == 0;
     for (int64_t token = 0; !has_failed && token < h->tokens; token++) {
-        const int64_t slot = token * h->top_k;
-        const int64_t row = token * h->width;
-        memcpy(h->mailbox.expert_ids + slot, h->expert_ids + slot, sizeof(int32_t) * h->top_k);
+        const int64_t pair = token * h->top_k;
+        const int64_t row = token * h->hidden_size;
+        memcpy(h->buffers.expert_ids + pair, h->expert_ids + pair, sizeof(int32_t) * h->top_k);
         if (picks_absent_expert(h, token)) {
-            memcpy(h->mailbox.slot_weights + slot, h->slot_weights + slot,
+            memcpy(h->buffers.slot_weights + pair, h->slot_weights + pair,
                    sizeof(float) * h->top_k);
-            memcpy(h->mailbox.inputs + row, h->input + row, sizeof(float) * h->width);
+            memcpy(h->buffers.inputs + row, h->input + row, sizeof(float) * h->hidden_size);
             if (h->kept_input) {
-                memcpy(h->kept_input + row, h->input + row, sizeof(float) * h->width);
+                memcpy(h->kept_input + row, h->input + row, sizeof(float) * h->hidden_size);
             }
         }
-        h->mailbox.posted[token] = h->turn;
+        h->buffers.posted[token] = h->turn;
     }
     if (fake_gpu.on_post) {
         fake_gpu.on_post();
@@ -299,7 +299,7 @@ static bool run_post(const fake_task *t) {
 }
 
 static bool has_answer(const hx_handoff *h) {
-    hx_answer *answer = h->mailbox.answer;
+    hx_answer *answer = h->buffers.answer;
     for (int64_t token = 0; token < h->tokens; token++) {
         if (picks_absent_expert(h, token) && answer->turn < h->turn) {
             answer->gave_up |= answer->turn == HX_TURN_NOT_LISTENING;
@@ -311,15 +311,15 @@ static bool has_answer(const hx_handoff *h) {
     return true;
 }
 
-static bool run_borrow(const fake_task *t) {
+static bool run_receive_ids(const fake_task *t) {
     const hx_handoff *h = &t->handoff;
     if (!has_answer(h)) {
         return false;
     }
-    for (int32_t slot = 0; slot < h->tokens * h->top_k; slot++) {
-        const bool is_needed = picks_absent_expert(h, slot / h->top_k);
-        h->borrowed_ids[slot] = is_needed ? h->mailbox.borrowed_ids[slot] : -1;
-        fake_gpu.borrowed += h->borrowed_ids[slot] >= 0;
+    for (int32_t pair = 0; pair < h->tokens * h->top_k; pair++) {
+        const bool is_needed = picks_absent_expert(h, pair / h->top_k);
+        h->fetched_ids[pair] = is_needed ? h->buffers.fetched_ids[pair] : -1;
+        fake_gpu.fetched += h->fetched_ids[pair] >= 0;
     }
     return true;
 }
@@ -329,8 +329,8 @@ static bool run_collect(const fake_task *t) {
     if (!has_answer(h)) {
         return false;
     }
-    for (int64_t i = 0; i < (int64_t)h->tokens * h->width; i++) {
-        const float result = picks_absent_expert(h, i / h->width) ? h->mailbox.results[i] : 0;
+    for (int64_t i = 0; i < (int64_t)h->tokens * h->hidden_size; i++) {
+        const float result = picks_absent_expert(h, i / h->hidden_size) ? h->buffers.results[i] : 0;
         h->output[i] = (h->output_is_unset ? 0 : h->output[i]) + result;
     }
     return true;
@@ -338,11 +338,11 @@ static bool run_collect(const fake_task *t) {
 
 static bool run_fetch(const fake_task *t) {
     const hx_fetch *f = &t->fetch;
-    for (int32_t slot = 0, place = 0; slot < f->slots; slot++) {
-        const int32_t expert = place < f->room ? f->expert_ids[slot] : -1;
-        f->places[slot] = expert < 0 ? -1 : place++;
+    for (int32_t pair = 0, slot = 0; pair < f->pairs; pair++) {
+        const int32_t expert = slot < f->room ? f->expert_ids[pair] : -1;
+        f->slots[pair] = expert < 0 ? -1 : slot++;
         for (int i = 0; expert >= 0 && i < f->parts; i++) {
-            memcpy((char *)f->targets[i] + f->places[slot] * f->bytes[i],
+            memcpy((char *)f->targets[i] + f->slots[pair] * f->bytes[i],
                    (const char *)f->sources[i] + expert * f->bytes[i], (size_t)f->bytes[i]);
         }
     }
@@ -355,12 +355,12 @@ static hx_status enqueue_fetch(hx_queue *queue, const hx_fetch *fetch) {
 }
 
 static hx_status enqueue_post(hx_queue *queue, const hx_handoff *handoff) {
-    assert_true(block_at(handoff->mailbox.inputs) && is_on_device(handoff->expert_map));
+    assert_true(block_at(handoff->buffers.inputs) && is_on_device(handoff->expert_map));
     return enqueue(queue, &(fake_task){run_post, .handoff = *handoff}, 0);
 }
 
-static hx_status enqueue_borrow(hx_queue *queue, const hx_handoff *handoff) {
-    return enqueue(queue, &(fake_task){run_borrow, .handoff = *handoff}, 0);
+static hx_status enqueue_receive_ids(hx_queue *queue, const hx_handoff *handoff) {
+    return enqueue(queue, &(fake_task){run_receive_ids, .handoff = *handoff}, 0);
 }
 
 static hx_status enqueue_collect(hx_queue *queue, const hx_handoff *handoff) {
@@ -420,7 +420,7 @@ hx_queue *fake_gpu_create_on(const char *tier) {
         .elementwise = enqueue_elementwise,
         .delta_net = enqueue_delta_net,
         .post_handoff = enqueue_post,
-        .receive_fetch_ids = enqueue_borrow,
+        .receive_fetch_ids = enqueue_receive_ids,
         .collect_handoff = enqueue_collect,
         .fetch_experts = enqueue_fetch,
     };

@@ -24,7 +24,7 @@ typedef struct fake_gpu_state {
     size_t pinned;
     size_t side_bytes; /* copied there */
     int operations;    /* enqueued one by one, copies included */
-    int borrowed;      /* slots */
+    int fetched;       /* pairs */
     int overlaps;      /* matmuls that may start before the operation ahead has ended */
     int captures;
     int launches;

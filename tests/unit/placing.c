@@ -5,7 +5,7 @@
 
 #include <cmocka.h>
 
-#include "engine/split/state.h"
+#include "engine/offload/state.h"
 #include "engine/state.h"
 
 hx_engine_info plan_of(hx_engine_args args) {
@@ -41,6 +41,6 @@ hx_engine_args with_gpu_experts(hx_engine_args args, int64_t experts) {
     return args;
 }
 
-void set_borrowing(hx_engine *engine, bool pays) {
-    engine->split->costs = (hx_expert_costs){.fetch = pays ? 0.1 : 1e6, .cpu = {1}, .count = 1};
+void set_fetching(hx_engine *engine, bool pays) {
+    engine->offload->costs = (hx_expert_costs){.fetch = pays ? 0.1 : 1e6, .cpu = {1}, .count = 1};
 }

@@ -8,8 +8,9 @@
  * streams if they ask for that. With 0, the placement is HX_EXPERTS_CPU. */
 hx_engine_args with_gpu_experts(hx_engine_args args, int64_t experts);
 
-/* Replaces the measured costs by those of a bus that is quicker than the CPU, or far slower. */
-void set_borrowing(hx_engine *engine, bool pays);
+/* Replaces the measured costs by those of a PCIe link that is quicker than the CPU, or far slower.
+ */
+void set_fetching(hx_engine *engine, bool pays);
 
 /* These fail the test if they fail. */
 hx_engine_info plan_of(hx_engine_args args);

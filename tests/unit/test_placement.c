@@ -5,7 +5,7 @@
 
 #include <cmocka.h>
 
-#include "engine/split/state.h"
+#include "engine/offload/state.h"
 #include "fake_gpu.h"
 #include "kernel/backend.h"
 #include "kernel/random.h"
@@ -108,44 +108,45 @@ static void bad_placements_are_refused(void **state) {
 
 enum { LAYERS = 5, EXPERTS = 64, TOP_K = 4, HOT = 8 };
 
-/* Layer 1 is dense, and layer 3 has a shelf to itself. */
+/* Layer 1 is dense, and layer 3 has a size class to itself. */
 typedef struct bookkeeping {
     hx_expert_cache cache;
-    int32_t shelves[LAYERS];
-    int32_t places[LAYERS * EXPERTS];
+    int32_t size_classes[LAYERS];
+    int32_t slots[LAYERS * EXPERTS];
     float scores[LAYERS * EXPERTS];
-    int64_t counts[LAYERS]; /* of each shelf's places */
-    int64_t moves;
+    int64_t counts[LAYERS]; /* of each size class's slots */
+    int64_t promotions;
     uint64_t draws;
 } bookkeeping;
 
-static void stock(bookkeeping *b, int64_t shared_places, int64_t own_places) {
+static void fill(bookkeeping *b, int64_t shared_slots, int64_t own_slots) {
     *b = (bookkeeping){
-        .cache = {LAYERS, EXPERTS, b->shelves, b->places, .scores = b->scores},
-        .shelves = {0, HX_NO_SHELF, 0, 3, 0},
-        .counts = {shared_places, 0, 0, own_places},
+        .cache = {LAYERS, EXPERTS, b->size_classes, b->slots, .scores = b->scores},
+        .size_classes = {0, HX_NO_SIZE_CLASS, 0, 3, 0},
+        .counts = {shared_slots, 0, 0, own_slots},
     };
-    memset(b->places, HX_ABSENT, sizeof b->places);
-    hx_cache_stock_shelf(&b->cache, 0, shared_places);
-    hx_cache_stock_shelf(&b->cache, 3, own_places);
+    memset(b->slots, HX_ABSENT, sizeof b->slots);
+    hx_cache_fill_class(&b->cache, 0, shared_slots);
+    hx_cache_fill_class(&b->cache, 3, own_slots);
 }
 
-/* Every place is held by one expert of its shelf, or awaits one. */
-static void check_places(const bookkeeping *b) {
+/* Every slot is held by one expert of its size class, or awaits one. */
+static void check_slots(const bookkeeping *b) {
     int holders[LAYERS][LAYERS * EXPERTS] = {{0}};
     for (int i = 0; i < LAYERS * EXPERTS; i++) {
-        if (b->places[i] != HX_ABSENT) {
-            holders[b->shelves[i / EXPERTS]][b->places[i]]++;
+        if (b->slots[i] != HX_ABSENT) {
+            holders[b->size_classes[i / EXPERTS]][b->slots[i]]++;
         }
     }
-    for (const hx_move *m = b->cache.moves; m < b->cache.moves + b->cache.move_count; m++) {
-        assert_int_equal(b->places[m->layer * EXPERTS + m->expert], HX_ABSENT);
-        holders[b->shelves[m->layer]][m->place]++;
+    for (const hx_promotion *m = b->cache.promotions;
+         m < b->cache.promotions + b->cache.promotion_count; m++) {
+        assert_int_equal(b->slots[m->layer * EXPERTS + m->expert], HX_ABSENT);
+        holders[b->size_classes[m->layer]][m->slot]++;
     }
     for (int i = 0; i < LAYERS * LAYERS * EXPERTS; i++) {
-        const int shelf = i / (LAYERS * EXPERTS);
-        const int place = i % (LAYERS * EXPERTS);
-        assert_int_equal(holders[shelf][place], place < b->counts[shelf]);
+        const int size_class = i / (LAYERS * EXPERTS);
+        const int slot = i % (LAYERS * EXPERTS);
+        assert_int_equal(holders[size_class][slot], slot < b->counts[size_class]);
     }
 }
 
@@ -154,10 +155,10 @@ static double decode(bookkeeping *b, int tokens, int first, const int spreads[LA
     int64_t picks = 0;
     int64_t misses = 0;
     for (int token = 0; token < tokens; token++) {
-        hx_cache_end_moves(&b->cache);
-        hx_cache_start_moves(&b->cache, LAYERS);
-        b->moves += b->cache.move_count;
-        check_places(b);
+        hx_cache_end_promotions(&b->cache);
+        hx_cache_start_promotions(&b->cache, LAYERS);
+        b->promotions += b->cache.promotion_count;
+        check_slots(b);
         hx_cache_age(&b->cache, 1);
         for (int layer = 0; layer < LAYERS; layer++) {
             int32_t ids[TOP_K];
@@ -175,33 +176,33 @@ static void the_cache_learns_a_routing_and_then_rests(void **state) {
     (void)state;
     const int spreads[LAYERS] = {HOT, 0, HOT, HOT, HOT};
     bookkeeping b;
-    stock(&b, (int64_t)3 * HOT, HOT);
+    fill(&b, (int64_t)3 * HOT, HOT);
     for (int first = 50; first > 0; first -= 20) {
         assert_true(decode(&b, 5, first, spreads) < 0.2);
         decode(&b, 500, first, spreads);
-        b.moves = 0;
+        b.promotions = 0;
         assert_true(decode(&b, 100, first, spreads) == 1);
-        assert_int_equal(b.moves, 0);
+        assert_int_equal(b.promotions, 0);
     }
 }
 
-static void places_go_to_the_layers_that_need_them(void **state) {
+static void slots_go_to_the_layers_that_need_them(void **state) {
     (void)state;
     const int spreads[LAYERS] = {2, 0, 2, 2, 20};
     bookkeeping b;
-    stock(&b, 24, 2);
+    fill(&b, 24, 2);
     decode(&b, 1000, 30, spreads);
     assert_true(decode(&b, 100, 30, spreads) == 1);
 }
 
-static void even_routing_costs_few_moves(void **state) {
+static void even_routing_costs_few_promotions(void **state) {
     (void)state;
     const int spreads[LAYERS] = {EXPERTS, 0, EXPERTS, EXPERTS, EXPERTS};
     bookkeeping b;
-    stock(&b, 48, 16);
+    fill(&b, 48, 16);
     const double hits = decode(&b, 1000, 0, spreads);
     assert_true(hits > 0.22 && hits < 0.28);
-    assert_true((double)b.moves <= (1 - hits) * 1000 * 4 * TOP_K / 16);
+    assert_true((double)b.promotions <= (1 - hits) * 1000 * 4 * TOP_K / 16);
 }
 
 static void a_long_prompt_does_not_outweigh_its_reply(void **state) {
@@ -209,7 +210,7 @@ static void a_long_prompt_does_not_outweigh_its_reply(void **state) {
     static int32_t ids[4096 * TOP_K];
     const int spreads[LAYERS] = {0, 0, 0, 2, 0};
     bookkeeping b;
-    stock(&b, 0, 2);
+    fill(&b, 0, 2);
     for (size_t i = 0; i < HX_COUNT_OF(ids); i++) {
         ids[i] = (int32_t)(i % 2);
     }
@@ -220,7 +221,7 @@ static void a_long_prompt_does_not_outweigh_its_reply(void **state) {
 
 /* ---- Costs ---------------------------------------------------------------------------------- */
 
-static void streaming_starts_where_the_bus_is_quicker(void **state) {
+static void streaming_starts_where_pcie_is_quicker(void **state) {
     (void)state;
     const hx_model_info model = {.experts = 128, .experts_used = 8};
     /* With all in use, 128 * (40 + 2 * (tokens / 16 - 1)) us pass 128 * 100 + 150 at 506 tokens. */
@@ -228,26 +229,26 @@ static void streaming_starts_where_the_bus_is_quicker(void **state) {
     assert_int_equal(hx_break_even(&model, &costs, 128, 64, 4096), 506);
     assert_int_equal(hx_break_even(&model, &costs, 128, 64, 505), 0);
 
-    /* Beyond the last crowd, 70 us for 16 tokens reach 101.17 just below 370 tokens. */
+    /* Beyond the last group size, 70 us for 16 tokens reach 101.17 just below 370 tokens. */
     costs.count = 5;
     assert_int_equal(hx_break_even(&model, &costs, 128, 64, 4096), 370);
 
-    /* A quick bus still loses in decode, since its first wave is a guess. */
-    costs.bus = 20e-6;
+    /* A quick PCIe link still loses in decode, since its first upload is a guess. */
+    costs.upload = 20e-6;
     assert_in_range(hx_break_even(&model, &costs, 128, 64, 4096), 5, 10);
 }
 
-static void the_gpu_borrows_what_it_can_finish_first(void **state) {
+static void the_gpu_fetches_what_it_can_finish_first(void **state) {
     (void)state;
     hx_expert_costs costs = {.fetch = 60e-6, .cpu = {40e-6}, .count = 1};
     /* Of 8, two take the GPU 25 + 120 us and leave the CPU 240. Three would take 205 and leave 200.
      */
-    assert_int_equal(hx_count_to_borrow(&costs, 8), 2);
-    assert_int_equal(hx_count_to_borrow(&costs, 3), 0);
+    assert_int_equal(hx_count_to_fetch(&costs, 8), 2);
+    assert_int_equal(hx_count_to_fetch(&costs, 3), 0);
     costs.fetch = 1e-9;
-    assert_int_equal(hx_count_to_borrow(&costs, 8), 7);
+    assert_int_equal(hx_count_to_fetch(&costs, 8), 7);
     costs.fetch = 0;
-    assert_int_equal(hx_count_to_borrow(&costs, 8), 0);
+    assert_int_equal(hx_count_to_fetch(&costs, 8), 0);
 }
 
 int main(void) {
@@ -258,11 +259,11 @@ int main(void) {
         cmocka_unit_test(a_cap_too_low_for_the_rest_is_refused),
         cmocka_unit_test(bad_placements_are_refused),
         cmocka_unit_test(the_cache_learns_a_routing_and_then_rests),
-        cmocka_unit_test(places_go_to_the_layers_that_need_them),
-        cmocka_unit_test(even_routing_costs_few_moves),
+        cmocka_unit_test(slots_go_to_the_layers_that_need_them),
+        cmocka_unit_test(even_routing_costs_few_promotions),
         cmocka_unit_test(a_long_prompt_does_not_outweigh_its_reply),
-        cmocka_unit_test(streaming_starts_where_the_bus_is_quicker),
-        cmocka_unit_test(the_gpu_borrows_what_it_can_finish_first),
+        cmocka_unit_test(streaming_starts_where_pcie_is_quicker),
+        cmocka_unit_test(the_gpu_fetches_what_it_can_finish_first),
     };
     return cmocka_run_group_tests(tests, toy_model_set_up, toy_model_tear_down);
 }

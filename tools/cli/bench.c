@@ -106,12 +106,12 @@ static double bandwidth_share(const bench *b, const hx_timing *timing) {
     return timing->rate * timing->bytes_per_token / b->bandwidth;
 }
 
-static void print_stages(const hx_stages *stages) {
+static void print_stages(const hx_profile_table *stages) {
     double total = 0;
     for (int i = 0; i < stages->count; i++) {
         total += stages->each[i].seconds;
     }
-    for (const hx_stage *s = stages->each; s < stages->each + stages->count; s++) {
+    for (const hx_profile_row *s = stages->each; s < stages->each + stages->count; s++) {
         printf("    %-12s %10.1f us a call %5.1f%%", s->name, s->seconds * 1e6 / (double)s->calls,
                100 * s->seconds / total);
         if (s->bytes > 0) {
@@ -121,9 +121,9 @@ static void print_stages(const hx_stages *stages) {
     }
 }
 
-static json_t *stages_json(const hx_stages *stages) {
+static json_t *stages_json(const hx_profile_table *stages) {
     json_t *list = json_array();
-    for (const hx_stage *s = stages->each; s < stages->each + stages->count; s++) {
+    for (const hx_profile_row *s = stages->each; s < stages->each + stages->count; s++) {
         json_array_append_new(list, json_pack("{ss sI sf sf}", "name", s->name, "calls",
                                               (json_int_t)s->calls, "seconds", s->seconds, "bytes",
                                               s->bytes));

@@ -139,7 +139,7 @@ static hx_status prepare_run(const trial *t) {
     return HX_OK;
 }
 
-static hx_status profile_run(const trial *t, hx_stages *stages) {
+static hx_status profile_run(const trial *t, hx_profile_table *stages) {
     hx_profile *profile = NULL;
     HX_TRY(prepare_run(t));
     HX_TRY(hx_profile_create(t->session->queue, &profile));

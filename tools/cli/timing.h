@@ -18,7 +18,7 @@ typedef struct hx_timing {
     double bytes_per_token;
     int64_t picks; /* these two as in hx_engine_info, in the last run */
     int64_t hits;
-    hx_stages stages;
+    hx_profile_table stages;
 } hx_timing;
 
 /* Fills in the second half of `timing`, from `runs` runs after one to warm up. */

@@ -21,8 +21,8 @@ HX_DEVICE bool picks_absent_expert(const hx_handoff &job) {
 template <typename Value, typename Visit>
 HX_DEVICE void for_own_values(const hx_handoff &job, Visit visit) {
     constexpr int STEP = sizeof(Value) / sizeof(float);
-    for (int column = threadIdx.x * STEP; column < job.width; column += THREADS * STEP) {
-        visit(((int64_t)blockIdx.x * job.width + column) / STEP);
+    for (int column = threadIdx.x * STEP; column < job.hidden_size; column += THREADS * STEP) {
+        visit(((int64_t)blockIdx.x * job.hidden_size + column) / STEP);
     }
 }
 
@@ -32,16 +32,16 @@ __global__ void __launch_bounds__(THREADS)
     await_inputs(job, clock);
     const bool is_needed = picks_absent_expert(job);
     for (int k = threadIdx.x; k < job.top_k; k += THREADS) {
-        const int slot = blockIdx.x * job.top_k + k;
-        job.mailbox.expert_ids[slot] = job.expert_ids[slot];
+        const int pair = blockIdx.x * job.top_k + k;
+        job.buffers.expert_ids[pair] = job.expert_ids[pair];
         if (is_needed) {
-            job.mailbox.slot_weights[slot] = job.slot_weights[slot];
+            job.buffers.slot_weights[pair] = job.slot_weights[pair];
         }
     }
     if (is_needed) {
         for_own_values<Value>(job, [&](int64_t at) {
             const Value value = reinterpret_cast<const Value *>(job.input)[at];
-            reinterpret_cast<Value *>(job.mailbox.inputs)[at] = value;
+            reinterpret_cast<Value *>(job.buffers.inputs)[at] = value;
             if (job.kept_input) {
                 reinterpret_cast<Value *>(job.kept_input)[at] = value;
             }
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(THREADS)
     }
     __syncthreads();
     if (threadIdx.x == 0) {
-        asm volatile("st.release.sys.b32 [%0], %1;" ::"l"(job.mailbox.posted + blockIdx.x),
+        asm volatile("st.release.sys.b32 [%0], %1;" ::"l"(job.buffers.posted + blockIdx.x),
                      "r"(job.turn)
                      : "memory");
     }
@@ -61,21 +61,21 @@ HX_DEVICE uint64_t nanoseconds() {
     return now;
 }
 
-/* A look crosses the bus and back, so it takes both fields at once. */
+/* A poll crosses PCIe and back, so it takes both fields at once. */
 HX_DEVICE void await_answer(const hx_handoff &job) {
     const uint64_t start = nanoseconds();
     for (;;) {
         uint64_t both;
         asm volatile("ld.acquire.sys.b64 %0, [%1];"
                      : "=l"(both)
-                     : "l"(job.mailbox.answer)
+                     : "l"(job.buffers.answer)
                      : "memory");
         const int32_t turn = (int32_t)both;
         if (turn >= job.turn || both >> 32) {
             return;
         }
         if (turn == HX_TURN_NOT_LISTENING && nanoseconds() - start > PATIENCE_NS) {
-            *static_cast<volatile int32_t *>(&job.mailbox.answer->gave_up) = 1;
+            *static_cast<volatile int32_t *>(&job.buffers.answer->gave_up) = 1;
             return;
         }
     }
@@ -93,11 +93,11 @@ HX_DEVICE bool await_turn(const hx_handoff &job, uint64_t *clock) {
 }
 
 __global__ void __launch_bounds__(THREADS)
-    borrow_kernel(const __grid_constant__ hx_handoff job, uint64_t *clock) {
+    receive_ids_kernel(const __grid_constant__ hx_handoff job, uint64_t *clock) {
     const bool is_needed = await_turn(job, clock);
     for (int k = threadIdx.x; k < job.top_k; k += THREADS) {
-        const int slot = blockIdx.x * job.top_k + k;
-        job.borrowed_ids[slot] = is_needed ? __ldcv(job.mailbox.borrowed_ids + slot) : -1;
+        const int pair = blockIdx.x * job.top_k + k;
+        job.fetched_ids[pair] = is_needed ? __ldcv(job.buffers.fetched_ids + pair) : -1;
     }
 }
 
@@ -115,14 +115,14 @@ __global__ void __launch_bounds__(THREADS)
     const bool is_needed = await_turn(job, clock);
     for_own_values<Value>(job, [&](int64_t at) {
         Value *output = reinterpret_cast<Value *>(job.output) + at;
-        const Value *result = reinterpret_cast<const Value *>(job.mailbox.results) + at;
+        const Value *result = reinterpret_cast<const Value *>(job.buffers.results) + at;
         *output =
             sum(job.output_is_unset ? Value{} : *output, is_needed ? __ldcv(result) : Value{});
     });
 }
 
-/* The bus is quick only for long requests, so each read asks for all the lines around it. */
-HX_DEVICE uint4 read_over_bus(const uint4 *source) {
+/* PCIe is quick only for long requests, so each read asks for all the lines around it. */
+HX_DEVICE uint4 read_over_pcie(const uint4 *source) {
     uint4 value;
     asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
@@ -134,41 +134,41 @@ __global__ void __launch_bounds__(THREADS)
     fetch_kernel(const __grid_constant__ hx_fetch job, uint64_t *clock) {
     await_inputs(job, clock);
     const int64_t first = blockIdx.x * THREADS + threadIdx.x;
-    for (int slot = 0, place = 0; slot < job.slots; slot++) {
-        const int expert = place < job.room ? job.expert_ids[slot] : -1;
+    for (int pair = 0, slot = 0; pair < job.pairs; pair++) {
+        const int expert = slot < job.room ? job.expert_ids[pair] : -1;
         if (first == 0) {
-            job.places[slot] = expert < 0 ? -1 : place;
+            job.slots[pair] = expert < 0 ? -1 : slot;
         }
         for (int part = 0; expert >= 0 && part < job.parts; part++) {
             const int64_t count = job.bytes[part] / sizeof(uint4);
             const uint4 *source = static_cast<const uint4 *>(job.sources[part]) + expert * count;
-            uint4 *target = static_cast<uint4 *>(job.targets[part]) + place * count;
+            uint4 *target = static_cast<uint4 *>(job.targets[part]) + slot * count;
             for (int64_t i = first; i < count; i += gridDim.x * THREADS) {
-                target[i] = read_over_bus(source + i);
+                target[i] = read_over_pcie(source + i);
             }
         }
-        place += expert >= 0;
+        slot += expert >= 0;
     }
 }
 
 } // namespace
 
 hx_status fetch_experts(hx_queue *queue, const hx_fetch *fetch) {
-    constexpr int BLOCKS = 32; /* with 256 KiB on its way, the bus never idles */
+    constexpr int BLOCKS = 32; /* with 256 KiB on its way, PCIe never idles */
     return launch(queue, fetch_kernel, {BLOCKS, THREADS}, *fetch);
 }
 
 hx_status post_handoff(hx_queue *queue, const hx_handoff *handoff) {
-    return launch(queue, handoff->width % 4 ? post_kernel<float> : post_kernel<float4>,
+    return launch(queue, handoff->hidden_size % 4 ? post_kernel<float> : post_kernel<float4>,
                   {handoff->tokens, THREADS}, *handoff);
 }
 
 hx_status receive_fetch_ids(hx_queue *queue, const hx_handoff *handoff) {
-    return launch(queue, borrow_kernel, {handoff->tokens, THREADS}, *handoff);
+    return launch(queue, receive_ids_kernel, {handoff->tokens, THREADS}, *handoff);
 }
 
 hx_status collect_handoff(hx_queue *queue, const hx_handoff *handoff) {
-    return launch(queue, handoff->width % 4 ? collect_kernel<float> : collect_kernel<float4>,
+    return launch(queue, handoff->hidden_size % 4 ? collect_kernel<float> : collect_kernel<float4>,
                   {handoff->tokens, THREADS}, *handoff);
 }
 

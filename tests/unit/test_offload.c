@@ -1,4 +1,4 @@
-/* An engine with experts in RAM, on a fake GPU: results, memory, moves and failures. */
+/* An engine with experts in RAM, on a fake GPU: results, memory, promotions and failures. */
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -46,7 +46,7 @@ static rig set_up(hx_engine_args args, int64_t gpu_experts) {
     args = with_gpu_experts(args, gpu_experts);
     const rig r = {args, toy_engine(args), toy_text_new(0)};
     assert_int_equal(info_of(r.engine).ram_experts, TOY_LAYERS * TOY_EXPERTS);
-    set_borrowing(r.engine, true);
+    set_fetching(r.engine, true);
     return r;
 }
 
@@ -68,7 +68,7 @@ static void run_rounds(rig r, int rounds) {
     }
 }
 
-/* A split adds a layer's terms in another order, which can tip the rounding of a cached value. */
+/* Offload adds a layer's terms in another order, which can tip the rounding of a cached value. */
 static void compare_with_cpu_and_take_down(rig r) {
     const hx_engine_args args = {.model = r.args.model,
                                  .queue = r.args.cpu_queue,
@@ -94,9 +94,9 @@ static void every_placement_agrees_with_the_cpu_and_keeps_its_cap(void **state) 
             args.no_graphs = variant & 2;
             fake_gpu.eager_side = variant & 4;
             const rig r = set_up(args, experts);
-            set_borrowing(r.engine, variant & 8);
+            set_fetching(r.engine, variant & 8);
             run_rounds(r, ROUNDS);
-            assert_int_equal(fake_gpu.borrowed > 0, (variant & 8) != 0);
+            assert_int_equal(fake_gpu.fetched > 0, (variant & 8) != 0);
             assert_true(experts == 0 || fake_gpu.most_used <= (size_t)r.args.gpu_memory);
 
             compare_with_cpu_and_take_down(r);
@@ -151,7 +151,7 @@ static void the_break_even_is_measured(void **state) {
     compare_with_cpu_and_take_down(r);
 }
 
-/* ---- Moves ---------------------------------------------------------------------------------- */
+/* ---- Promotions ----------------------------------------------------------------------------- */
 
 /* One token again and again picks the same experts. Gives the hits of the last time. */
 static int64_t hits_after_repeating(rig r, int32_t token) {
@@ -218,7 +218,7 @@ static void experts_that_ram_cannot_hold_stay_in_the_file(void **state) {
     assert_true(plan_of((hx_engine_args){.model = *state, .queue = args.cpu_queue}).paged);
     assert_true(fake_gpu.pinned < (size_t)roomy.ram_bytes / 10);
     run_rounds(r, ROUNDS);
-    assert_int_equal(fake_gpu.borrowed, 0);
+    assert_int_equal(fake_gpu.fetched, 0);
     compare_with_cpu_and_take_down(r);
 }
 
@@ -285,7 +285,7 @@ static void launches_that_block_give_an_error_and_no_hang(void **state) {
     run_rounds(r, 1);
     fake_gpu.launches_block = true;
     assert_int_equal(try_step(r, 1), HX_ERROR_DEVICE);
-    assert_non_null(strstr(hx_last_error(), "--no-graphs"));
+    assert_non_null(strstr(hx_last_error(), "`no_graphs`"));
     fake_gpu.launches_block = false;
     run_rounds(r, 1);
     compare_with_cpu_and_take_down(r);

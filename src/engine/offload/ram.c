@@ -1,10 +1,10 @@
-#include "engine/split/ram.h"
+#include "engine/offload/ram.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "engine/offload/size_classes.h"
 #include "engine/placement.h"
-#include "engine/split/shelves.h"
 
 /* Gives a weight its address, and fills it once `arena` has memory. */
 static hx_status place(hx_ram_experts *ram, const hx_weight *weight, bool paged, hx_arena *arena) {
@@ -98,16 +98,16 @@ static hx_status grow_workspace(hx_ram_experts *ram, const hx_moe_args *args) {
 }
 
 hx_status hx_ram_compute(hx_ram_experts *ram, int64_t layer, int64_t tokens,
-                         const hx_mailbox *mailbox) {
+                         const hx_handoff_buffers *buffers) {
     const hx_pass pass = {
         .model = ram->model,
         .addresses = ram->addresses,
-        .activations = {.expert_ids = mailbox->expert_ids, .slot_weights = mailbox->slot_weights},
+        .activations = {.expert_ids = buffers->expert_ids, .slot_weights = buffers->slot_weights},
         .layer = layer,
-        .residual = mailbox->inputs,
+        .residual = buffers->inputs,
         .rows = tokens,
     };
-    const hx_moe_args args = hx_routed_experts(&pass, mailbox->results);
+    const hx_moe_args args = hx_routed_experts(&pass, buffers->results);
     const hx_status status = run(ram, &args);
     if (status != HX_ERROR_WORKSPACE) {
         return status;

@@ -1,6 +1,6 @@
 /* All of a model's routed experts in RAM, and the CPU that computes them there. */
-#ifndef HX_ENGINE_SPLIT_RAM_H
-#define HX_ENGINE_SPLIT_RAM_H
+#ifndef HX_ENGINE_OFFLOAD_RAM_H
+#define HX_ENGINE_OFFLOAD_RAM_H
 
 #include "kernel/device.h"
 #include "model/pass.h"
@@ -20,13 +20,13 @@ typedef struct hx_ram_experts {
     size_t workspace_bytes;
 } hx_ram_experts;
 
-/* Copies the experts out of the file, to memory that the GPU reads at the full speed of the bus. If
+/* Copies the experts out of the file, to memory that the GPU reads at the full speed of PCIe. If
  * `paged`, they stay in the file where they can. */
 hx_status hx_ram_load(hx_ram_experts *ram, bool paged);
 void hx_ram_free(hx_ram_experts *ram);
 
-/* Fills a mailbox's results from its ids, weights and inputs. */
+/* Fills a hand-off's results from its ids, weights and inputs. */
 hx_status hx_ram_compute(hx_ram_experts *ram, int64_t layer, int64_t tokens,
-                         const hx_mailbox *mailbox);
+                         const hx_handoff_buffers *buffers);
 
 #endif

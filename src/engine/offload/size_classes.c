@@ -1,4 +1,4 @@
-#include "engine/split/shelves.h"
+#include "engine/offload/size_classes.h"
 
 #include <string.h>
 
@@ -22,47 +22,47 @@ static bool has_sizes(const hx_model *model, int64_t layer, const hx_expert_part
     return memcmp(hx_parts_of(model, layer).bytes, wanted->bytes, sizeof wanted->bytes) == 0;
 }
 
-int32_t hx_shelf_of(const hx_model *model, int64_t layer) {
+int32_t hx_size_class_of(const hx_model *model, int64_t layer) {
     const hx_expert_parts parts = hx_parts_of(model, layer);
     int32_t first = 0;
     while (!has_sizes(model, first, &parts)) {
         first++;
     }
-    return parts.count > 0 ? first : HX_NO_SHELF;
+    return parts.count > 0 ? first : HX_NO_SIZE_CLASS;
 }
 
-int64_t hx_layers_on_shelf(const hx_model *model, int32_t shelf) {
-    const hx_expert_parts parts = hx_parts_of(model, shelf);
+int64_t hx_layers_in_class(const hx_model *model, int32_t size_class) {
+    const hx_expert_parts parts = hx_parts_of(model, size_class);
     int64_t count = 0;
-    for (int64_t layer = shelf; layer < model->info.layers; layer++) {
+    for (int64_t layer = size_class; layer < model->info.layers; layer++) {
         count += has_sizes(model, layer, &parts);
     }
     return count;
 }
 
-int64_t hx_places_on_shelf(const hx_model *model, int32_t shelf, double share) {
-    return (int64_t)(share * (double)(hx_layers_on_shelf(model, shelf) * model->info.experts));
+int64_t hx_slots_in_class(const hx_model *model, int32_t size_class, double share) {
+    return (int64_t)(share * (double)(hx_layers_in_class(model, size_class) * model->info.experts));
 }
 
-void hx_lay_out_places(const hx_expert_parts *parts, int64_t places, hx_arena *arena,
-                       const void **addresses) {
+void hx_lay_out_slots(const hx_expert_parts *parts, int64_t slots, hx_arena *arena,
+                      const void **addresses) {
     for (int i = 0; i < parts->count; i++) {
-        const void *address = hx_arena_take(arena, (size_t)(places * parts->bytes[i]));
+        const void *address = hx_arena_take(arena, (size_t)(slots * parts->bytes[i]));
         if (addresses) {
             addresses[parts->weights[i]->index] = address;
         }
     }
 }
 
-void hx_lay_out_shelves(const hx_model *model, double share, hx_arena *arena,
-                        const void **addresses) {
+void hx_lay_out_expert_cache(const hx_model *model, double share, hx_arena *arena,
+                             const void **addresses) {
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
-        const int32_t shelf = hx_shelf_of(model, layer);
+        const int32_t size_class = hx_size_class_of(model, layer);
         const hx_expert_parts parts = hx_parts_of(model, layer);
-        if (shelf == layer) {
-            hx_lay_out_places(&parts, hx_places_on_shelf(model, shelf, share), arena, addresses);
-        } else if (shelf != HX_NO_SHELF && addresses) {
-            const hx_expert_parts first = hx_parts_of(model, shelf);
+        if (size_class == layer) {
+            hx_lay_out_slots(&parts, hx_slots_in_class(model, size_class, share), arena, addresses);
+        } else if (size_class != HX_NO_SIZE_CLASS && addresses) {
+            const hx_expert_parts first = hx_parts_of(model, size_class);
             for (int i = 0; i < parts.count; i++) {
                 addresses[parts.weights[i]->index] = addresses[first.weights[i]->index];
             }
@@ -80,7 +80,7 @@ hx_status hx_copy_experts(hx_queue *queue, const hx_expert_parts *parts, const v
     for (int i = 0; i < parts->count; i++) {
         const int64_t index = parts->weights[i]->index;
         const int64_t bytes = parts->bytes[i];
-        HX_TRY(hx_copy(queue, (char *)targets[index] + run.place * bytes,
+        HX_TRY(hx_copy(queue, (char *)targets[index] + run.slot * bytes,
                        (const char *)sources[index] + run.expert * bytes,
                        (size_t)(run.count * bytes)));
     }

@@ -1,0 +1,14 @@
+/* The host's side of hand-offs: the CPU computes a layer's absent experts while the GPU computes
+ * its own. kernel/handoff.h describes the messages. */
+#ifndef HX_ENGINE_OFFLOAD_HANDOFF_H
+#define HX_ENGINE_OFFLOAD_HANDOFF_H
+
+#include "engine/offload/state.h"
+
+void hx_reset_handoff(hx_offload *offload);
+hx_status hx_hand_off(hx_offload *offload, int64_t layer, bool for_graph, hx_moe_args args);
+
+/* Has a queue fetch the experts of `fetched_ids` to a staging buffer. */
+hx_status hx_fetch_on_demand(hx_offload *offload, hx_queue *queue, int64_t layer, int64_t pairs);
+
+#endif
