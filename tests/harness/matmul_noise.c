@@ -56,15 +56,17 @@ static void describe_input(const model *noise, int64_t row, double *values) {
     }
 }
 
-/* The relative error of one product: from float32 sums, and from 16-bit operands where a tier may
- * use them. That is never for F32 weights, and for quantized ones only on tensor cores. */
+/* The relative error of one product: from float32 sums, and from narrower operands. The CPU may
+ * only hold an input as the sum of two BF16 values, against BF16 weights. A GPU's tensor cores may
+ * take 16-bit operands, except for F32 weights. */
 static double product_error(const model *noise, hx_type type) {
     const double sums = hx_rounding_of(HX_F32) * (4 + sqrt((double)noise->args->columns));
-    if (hx_type_is_float(type)) {
-        const bool follows_input = type == HX_F16 && noise->args->input.type == HX_BF16;
-        return sums + (type == HX_F32 ? 0 : hx_rounding_of(follows_input ? HX_BF16 : type));
+    const double bf16 = hx_rounding_of(HX_BF16);
+    if (noise->trial->session->device != HX_DEVICE_CUDA) {
+        return sums + (type == HX_BF16 ? bf16 * bf16 / 2 : 0);
     }
-    return sums + (noise->trial->session->device == HX_DEVICE_CUDA ? hx_rounding_of(HX_BF16) : 0);
+    const bool in_f16 = type == HX_F16 && noise->args->input.type != HX_BF16;
+    return sums + (type == HX_F32 ? 0 : in_f16 ? hx_rounding_of(HX_F16) : bf16);
 }
 
 /* For each row of an expert, the sum of squares of each group. */

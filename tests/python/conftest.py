@@ -1,6 +1,7 @@
 """Fixtures that the Python tests share."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -35,6 +36,11 @@ class Hexpert:
         )
         assert status in (None, result.returncode), f"exit {result.returncode}: {result.stderr}"
         return result
+
+    def tiers(self, device):
+        """The options that force each tier that this machine has, apart from the reference."""
+        listed = re.search(r"tier .*\(of (.*)\)", self("info", "--device", device).stdout)[1]
+        return [(f"--{device}-tier", name) for name in listed.split(", ") if name != "reference"]
 
 
 @pytest.fixture(scope="session")

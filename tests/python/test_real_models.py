@@ -1,4 +1,6 @@
-"""Pretrained models against transformers in F32."""
+"""Pretrained models against transformers in F32, on every tier that the machine has."""
+
+import itertools
 
 import torch
 import transformers
@@ -18,12 +20,13 @@ def compare(hexpert, folder, tmp_path):
     del model
     path = tmp_path / "model.gguf"
     hexpert("convert", folder, path, "--quant", "bf16")  # as the weights were released
-    for batch in (len(ids), 1):
-        actual = hexpert_logits(hexpert, path, ids, tmp_path / "logits.npy", "--batch", batch)
+    for tier, batch in itertools.product(hexpert.tiers(DEVICE), (len(ids), 1)):
+        options = [*tier, "--batch", batch]
+        actual = hexpert_logits(hexpert, path, ids, tmp_path / "logits.npy", *options)
         errors = row_errors(actual, expected)
-        print(f"batch {batch}: errors up to {errors.max():.5f}, {errors.mean():.5f} on average")
-        assert errors.mean() < 0.005
-        assert errors.max() < 0.1
+        print(f"{options}: errors up to {errors.max():.5f}, {errors.mean():.5f} on average")
+        assert errors.mean() < 0.005, options
+        assert errors.max() < 0.1, options
     options = ["-n", 4, "--temp", 0, "--device", DEVICE]
     text = hexpert("complete", path, "-p", "The capital of France is", *options).stdout
     path.unlink()

@@ -85,7 +85,8 @@ static const struct {
 #elif defined(__x86_64__)
     {"avx2", HX_CPU_AVX2, hx_avx2_fill},
     {"avx512", HX_CPU_AVX512, hx_avx512_fill},
-    {"avx512-bf16", HX_CPU_AVX512_BF16, hx_avx512_bf16_fill},
+    /* The same kernels: BF16 dot products are faster only if activations are rounded to BF16. */
+    {"avx512-bf16", HX_CPU_AVX512_BF16, hx_avx512_fill},
     {"amx", HX_CPU_AMX, hx_amx_fill},
 #elif defined(__aarch64__)
     {"neon", HX_CPU_DOTPROD, hx_neon_fill},

@@ -26,8 +26,8 @@ typedef struct crowd {
 typedef struct part {
     const hx_weights *weights;
     int64_t row_bytes;
-    int64_t span;       /* how many inputs share a scale; 1 leaves them as floats */
-    hx_type input_type; /* of those floats */
+    int64_t span; /* how many inputs share a scale; 1 leaves them as floats */
+    bool splits;  /* those floats, with split_for_bf16 */
     char *inputs;
     int64_t input_stride;
     bool shares_inputs; /* with an earlier part */
@@ -75,18 +75,16 @@ static void lay_out_part(matmul *job, int index, hx_arena *arena) {
     part *own = &job->parts[index];
     own->weights = &args->weights[index];
     own->row_bytes = hx_type_bytes(own->weights->type, args->columns);
-    const bool rounds = own->weights->type == HX_BF16 && job->table->takes_bf16_inputs;
-    own->input_type = rounds ? HX_BF16 : HX_F32;
+    own->splits = own->weights->type == HX_BF16 && job->table->split_for_bf16;
     const int64_t block = hx_format_of(own->weights->type)->block_values;
     own->span = block == HX_MAX_BLOCK_VALUES ? block : hx_min(block, HX_GROUP);
     /* The extra line keeps rows of floats from competing for the same sets of the cache. */
     own->input_stride =
         own->span == 1
-            ? hx_round_up(args->columns * hx_float_size(own->input_type), HX_CACHE_LINE) +
-                  HX_CACHE_LINE
+            ? hx_round_up(args->columns * hx_float_size(HX_F32), HX_CACHE_LINE) + HX_CACHE_LINE
             : hx_ceil_div(args->columns, HX_MAX_BLOCK_VALUES) * (int64_t)sizeof(hx_input_block);
     for (const part *earlier = job->parts; earlier < own; earlier++) {
-        if (earlier->span == own->span && earlier->input_type == own->input_type) {
+        if (earlier->span == own->span && earlier->splits == own->splits) {
             own->inputs = earlier->inputs;
             own->shares_inputs = true;
             return;
@@ -109,9 +107,14 @@ static void prepare_input(const hx_cpu_table *table, const void *context, int64_
     const int64_t place = args->input_per_slot ? job->places[row] : row;
     for (const part *own = job->parts; own < job->parts + job->part_count; own++) {
         void *target = own->inputs + place * own->input_stride;
-        if (!own->shares_inputs && own->span == 1) {
-            table->encode(own->input_type, values, target, args->columns);
-        } else if (!own->shares_inputs) {
+        if (own->shares_inputs) {
+            continue;
+        }
+        if (own->splits) {
+            table->split_for_bf16(values, args->columns, target);
+        } else if (own->span == 1) {
+            table->encode(HX_F32, values, target, args->columns);
+        } else {
             table->quantize(values, args->columns, own->span, target);
         }
     }

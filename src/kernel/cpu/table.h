@@ -107,7 +107,9 @@ typedef struct hx_cpu_table {
     void (*matmul_one_token[HX_TYPE_LIMIT])(const hx_tile *tile);
     /* Optional, for HX_MANY_TOKENS and more. */
     void (*matmul_many_tokens[HX_TYPE_LIMIT])(const hx_tile *tile);
-    bool takes_bf16_inputs; /* with BF16 weights */
+    /* Optional: puts the inputs of BF16 weights in the tier's own form. That may take a cache line
+     * more than the floats do. */
+    void (*split_for_bf16)(const float *values, int64_t count, void *target);
     /* `span` values share a scale: 32 or 256. */
     void (*quantize)(const float *values, int64_t count, int64_t span, hx_input_block *blocks);
 
@@ -150,7 +152,6 @@ typedef struct hx_cpu_table {
 void hx_portable_fill(hx_cpu_table *table);
 void hx_avx2_fill(hx_cpu_table *table);
 void hx_avx512_fill(hx_cpu_table *table);
-void hx_avx512_bf16_fill(hx_cpu_table *table);
 void hx_amx_fill(hx_cpu_table *table);
 void hx_neon_fill(hx_cpu_table *table);
 void hx_neon_i8mm_fill(hx_cpu_table *table);

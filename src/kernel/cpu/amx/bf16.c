@@ -1,36 +1,53 @@
-/* BF16 weights on tiles. Their sums round in a way of their own, so one token comes here too. */
+/* BF16 weights on tiles. Their sums round in a way of their own, so one token comes here too.
+ *
+ * Tiles take only BF16 inputs, and rounding activations to its 8 bits moves a model's logits by
+ * percents. So each is split into its nearest BF16 value and the remainder, which keeps 17 bits.
+ * The two go through the tiles as two tokens would, and their sums are added last. */
 #include "kernel/cpu/amx/tiles.h"
 
-enum { STRETCH_BYTES = 512 }; /* of each row */
+enum {
+    CHUNK_BYTES = 512, /* of each row of weights */
+    CHUNK_TILES = CHUNK_BYTES / TILE_BYTES,
+    TILE_COLUMNS = TILE_BYTES / sizeof(uint16_t),
+};
 
-typedef char padded_row[STRETCH_BYTES];
+/* TILE_COLUMNS inputs, each of which is high + low. */
+typedef struct split_inputs {
+    __m512bh high;
+    __m512bh low;
+} split_inputs;
 
-/* Zeros follow what is left of a row. */
-static void copy_stretch(padded_row copy, const char *source, int64_t bytes) {
-    if (bytes == STRETCH_BYTES) {
-        memcpy(copy, source, STRETCH_BYTES);
-    } else {
-        memset(copy, 0, STRETCH_BYTES);
-        memcpy(copy, source, (size_t)bytes);
+INLINE floats nearest_bf16(floats values) {
+    return (floats)(((words)values + 0x8000) & 0xffff0000);
+}
+
+/* Zeros fill up the last tile. */
+static void split_for_bf16(const float *values, int64_t count, void *target) {
+    split_inputs *out = target;
+    for (int64_t at = 0; at < count; at += TILE_COLUMNS, out++) {
+        const floats first = load_up_to(values + at, count - at, 0);
+        const floats second = load_up_to(values + at + LANES, count - at - LANES, 0);
+        out->high = _mm512_cvtne2ps_pbh(nearest_bf16(second), nearest_bf16(first));
+        out->low = _mm512_cvtne2ps_pbh(second - nearest_bf16(second), first - nearest_bf16(first));
     }
 }
 
 /* Gives each of TILE rows a lane, with two columns in it. */
-static void turn_weights(const hx_tile *tile, int64_t row, int64_t start, int64_t bytes,
-                         words *pairs) {
-    padded_row copies[TILE];
+static void transpose_weights(const hx_tile *tile, int64_t row, int64_t start, words *pairs) {
+    char copies[TILE][CHUNK_BYTES];
     const char *rows[TILE];
     for (int i = 0; i < TILE; i++) {
         rows[i] = row_or_last(tile, row + i) + start;
-        if (bytes < STRETCH_BYTES) {
-            copy_stretch(copies[i], rows[i], bytes);
+        if (tile->row_bytes - start < CHUNK_BYTES) {
+            memset(copies[i], 0, CHUNK_BYTES);
+            memcpy(copies[i], rows[i], (size_t)(tile->row_bytes - start));
             rows[i] = copies[i];
         }
     }
-    for (int at = 0; at < STRETCH_BYTES; at += HX_CACHE_LINE) {
+    for (int at = 0; at < CHUNK_BYTES; at += HX_CACHE_LINE) {
         floats square[TILE];
         UNROLLED for (int i = 0; i < TILE; i++) {
-            __builtin_prefetch(rows[i] + at + STRETCH_BYTES, 0, 2);
+            __builtin_prefetch(rows[i] + at + CHUNK_BYTES, 0, 2);
             square[i] = (floats)_mm512_loadu_si512(rows[i] + at);
         }
         transpose(square);
@@ -40,48 +57,69 @@ static void turn_weights(const hx_tile *tile, int64_t row, int64_t start, int64_
     }
 }
 
-static void add_products(const words *pairs, const char *inputs, float *sums) {
+static void add_products(const words *pairs, const __m512bh *inputs, float *sums) {
     settle(pairs);
     settle(inputs);
     _tile_loadd(0, sums, HX_TILE_ROWS * sizeof *sums);
-    UNROLLED for (int at = 0; at < STRETCH_BYTES; at += 2 * TILE_BYTES) {
-        _tile_loadd(4, pairs + at / 4, sizeof *pairs);
-        _tile_loadd(6, inputs + at, STRETCH_BYTES);
+    UNROLLED for (int i = 0; i < CHUNK_TILES; i += 2) {
+        _tile_loadd(4, pairs + i * TILE, sizeof *pairs);
+        _tile_loadd(6, inputs + i, CHUNK_BYTES);
         _tile_dpbf16ps(0, 6, 4);
-        _tile_loadd(5, pairs + (at + TILE_BYTES) / 4, sizeof *pairs);
-        _tile_loadd(7, inputs + at + TILE_BYTES, STRETCH_BYTES);
+        _tile_loadd(5, pairs + (i + 1) * TILE, sizeof *pairs);
+        _tile_loadd(7, inputs + i + 1, CHUNK_BYTES);
         _tile_dpbf16ps(0, 7, 5);
     }
     _tile_stored(0, sums, HX_TILE_ROWS * sizeof *sums);
     settle(sums);
 }
 
-static void multiply_rows(const hx_tile *tile, int64_t first_row, int64_t end_row) {
-    _Alignas(HX_CACHE_LINE) padded_row inputs[HX_TILE_TOKENS];
-    for (int64_t start = 0; start < tile->row_bytes; start += STRETCH_BYTES) {
-        const int64_t bytes = hx_min(tile->row_bytes - start, STRETCH_BYTES);
-        for (int64_t t = 0; t < tile->tokens; t++) {
-            copy_stretch(inputs[t], (const char *)tile->inputs[t] + start, bytes);
-        }
-        for (int64_t row = first_row; row < end_row; row += TILE) {
-            words pairs[STRETCH_BYTES / 4];
-            turn_weights(tile, row, start, bytes, pairs);
-            /* The last tile may run on past the tokens, into results that nobody reads. */
-            for (int64_t t = 0; t < tile->tokens; t += TILE) {
-                add_products(pairs, inputs[t], tile->results + t * HX_TILE_ROWS + row);
-            }
+/* Copies a chunk of each token's inputs, from tile `first` on, as a high row and a low one. */
+INLINE void collect_inputs(const hx_tile *tile, int64_t first, __m512bh inputs[][CHUNK_TILES]) {
+    const int64_t tiles = hx_ceil_div(tile->columns, TILE_COLUMNS);
+    for (int64_t t = 0; t < tile->tokens; t++) {
+        const split_inputs *from = (const split_inputs *)tile->inputs[t] + first;
+        UNROLLED for (int i = 0; i < CHUNK_TILES; i++) {
+            const split_inputs both = first + i < tiles ? from[i] : (split_inputs){0};
+            inputs[2 * t][i] = both.high;
+            inputs[2 * t + 1][i] = both.low;
         }
     }
 }
 
-void hx_amx_matmul_bf16(const hx_tile *tile) {
+static void multiply_rows(const hx_tile *tile, int64_t first_row, int64_t end_row) {
+    __m512bh inputs[2 * HX_TILE_TOKENS][CHUNK_TILES];
+    _Alignas(HX_CACHE_LINE) float sums[2 * HX_TILE_TOKENS][HX_TILE_ROWS];
+    memset(sums, 0, 2 * (size_t)tile->tokens * sizeof *sums);
+    for (int64_t first = 0; first * TILE_COLUMNS < tile->columns; first += CHUNK_TILES) {
+        collect_inputs(tile, first, inputs);
+        for (int64_t row = first_row; row < end_row; row += TILE) {
+            words pairs[CHUNK_TILES * TILE];
+            transpose_weights(tile, row, first * TILE_BYTES, pairs);
+            /* The last tile may run on past the tokens, into sums that nobody reads. */
+            for (int64_t t = 0; t < 2 * tile->tokens; t += TILE) {
+                add_products(pairs, inputs[t], sums[t] + (row - first_row));
+            }
+        }
+    }
+    for (int64_t t = 0; t < tile->tokens; t++) {
+        for (int64_t at = 0; at < end_row - first_row; at += TILE) {
+            store(tile->results + t * HX_TILE_ROWS + first_row + at,
+                  load(sums[2 * t] + at) + load(sums[2 * t + 1] + at));
+        }
+    }
+}
+
+static void matmul_bf16(const hx_tile *tile) {
     /* Many tokens are collected once for all rows. One token lets each row be read to its end. */
     const int64_t together = tile->tokens == 1 ? TILE : HX_TILE_ROWS;
-    const int64_t results = (tile->tokens - 1) * HX_TILE_ROWS + hx_round_up(tile->rows, TILE);
-    memset(tile->results, 0, (size_t)results * sizeof *tile->results);
-    configure_tiles((int)hx_min(tile->tokens, TILE), TILE_BYTES);
+    configure_tiles((int)hx_min(2 * tile->tokens, TILE), TILE_BYTES);
     for (int64_t row = 0; row < tile->rows; row += together) {
         multiply_rows(tile, row, hx_min(row + together, tile->rows));
     }
     _tile_release();
+}
+
+void hx_amx_fill_bf16(hx_cpu_table *table) {
+    table->matmul[HX_BF16] = table->matmul_one_token[HX_BF16] = matmul_bf16;
+    table->split_for_bf16 = split_for_bf16;
 }

@@ -3,5 +3,5 @@
 
 void hx_amx_fill(hx_cpu_table *table) {
     hx_amx_fill_quantized(table);
-    table->matmul[HX_BF16] = table->matmul_one_token[HX_BF16] = hx_amx_matmul_bf16;
+    hx_amx_fill_bf16(table);
 }

@@ -11,7 +11,7 @@ enum {
 };
 
 void hx_amx_fill_quantized(hx_cpu_table *table);
-void hx_amx_matmul_bf16(const hx_tile *tile);
+void hx_amx_fill_bf16(hx_cpu_table *table);
 
 /* The tile instructions use memory without telling the compiler. */
 INLINE void settle(const void *memory) {
