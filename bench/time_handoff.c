@@ -86,7 +86,7 @@ static hx_status run(long hidden_size) {
     hx_queue *queue = NULL;
     void *device = NULL;
     void *host = NULL;
-    HX_REQUIRE(hidden_size > 0 && width <= MOST_WIDTH, "the width must be from 1 to %d",
+    HX_REQUIRE(hidden_size > 0 && hidden_size <= MOST_WIDTH, "the width must be from 1 to %d",
                MOST_WIDTH);
     HX_TRY(
         hx_queue_create(&(hx_queue_args){sizeof(hx_queue_args), .device = HX_DEVICE_CUDA}, &queue));
