@@ -120,7 +120,7 @@ void unpin(hx_queue *queue, void *address) {
     cudaHostUnregister(address);
 }
 
-/* Two kernels share a multiprocessor only if they agree on how it divides its cache, so all ask
+/* Two kernels share a multiprocessor only if they agree on its shared memory carveout, so all ask
  * for the most shared memory. The limit is the same for every launch, lest threads race on it. */
 hx_status allow_shared_memory(const Gpu &gpu, const void *kernel, size_t bytes) {
     if (bytes > 40 * 1024) {

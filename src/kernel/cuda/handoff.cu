@@ -29,7 +29,7 @@ HX_DEVICE void for_own_values(const hx_handoff &job, Visit visit) {
 template <typename Value>
 __global__ void __launch_bounds__(THREADS)
     post_kernel(const __grid_constant__ hx_handoff job, uint64_t *clock) {
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
     const bool is_needed = picks_absent_expert(job);
     for (int k = threadIdx.x; k < job.top_k; k += THREADS) {
         const int pair = blockIdx.x * job.top_k + k;
@@ -83,7 +83,7 @@ HX_DEVICE void await_answer(const hx_handoff &job) {
 
 /* Gives whether the token has an answer to wait for. */
 HX_DEVICE bool await_turn(const hx_handoff &job, uint64_t *clock) {
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
     const bool is_needed = picks_absent_expert(job);
     if (is_needed && threadIdx.x == 0) {
         await_answer(job);
@@ -132,7 +132,7 @@ HX_DEVICE uint4 read_over_pcie(const uint4 *source) {
 
 __global__ void __launch_bounds__(THREADS)
     fetch_kernel(const __grid_constant__ hx_fetch job, uint64_t *clock) {
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
     const int64_t first = blockIdx.x * THREADS + threadIdx.x;
     for (int pair = 0, slot = 0; pair < job.pairs; pair++) {
         const int expert = slot < job.room ? job.expert_ids[pair] : -1;

@@ -67,7 +67,7 @@ struct Grid {
     size_t shared_bytes;
 };
 
-/* Blocks that start early would pile up on whichever multiprocessors are free first. Where there
+/* Under PDL, blocks would pile up on whichever multiprocessors are free first. Where there
  * is one for each, asking for over half of the shared memory keeps them apart. */
 inline Grid spread_out(Grid grid, const Gpu &gpu) {
     if (gpu.hopper && grid.blocks <= gpu.multiprocessors) {
@@ -79,8 +79,8 @@ inline Grid spread_out(Grid grid, const Gpu &gpu) {
 hx_status launch_untyped(const hx_queue *queue, const void *kernel, const Grid &grid,
                          const void *argument);
 
-/* Enqueues a kernel. On the Hopper tier it may start before the one ahead has ended, so every
- * kernel calls await_inputs() before it writes memory or relies on what it read. */
+/* Enqueues a kernel. On the Hopper tier, PDL lets it start before the one ahead has ended, so every
+ * kernel calls pdl_wait() before it writes memory or relies on what it read. */
 template <typename Argument>
 hx_status launch(const hx_queue *queue, void (*kernel)(Argument, uint64_t *), const Grid &grid,
                  const Argument &argument) {

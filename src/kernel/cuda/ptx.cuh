@@ -1,4 +1,4 @@
-/* Thin wrappers of the instructions that CUDA C++ has no words for, and reductions. */
+/* Wrappers of the PTX instructions that CUDA C++ has no intrinsics for, and warp reductions. */
 #ifndef HX_KERNEL_CUDA_PTX_CUH
 #define HX_KERNEL_CUDA_PTX_CUH
 
@@ -23,14 +23,15 @@ HX_DEVICE int warp_id() {
     return threadIdx.x / WARP;
 }
 
-/* ---- Overlapping launches ------------------------------------------------------------------- */
+/* ---- Programmatic dependent launch (PDL) ---------------------------------------------------- */
 
-/* Waits until the kernels ahead have ended, then lets the next one start. Before this, a kernel may
- * only compute on its argument, prefetch, and read what it reads again afterwards. Every block
- * calls it, even one with no work, since the next kernel's wait covers the earlier ones only
- * through ours. `clock`, if given, receives the time in nanoseconds at which the wait ended. */
+/* The PDL wait: waits until the kernels ahead have ended, then lets the next one launch. Before
+ * this, a kernel may only compute on its argument, prefetch, and read what it reads again
+ * afterwards. Every block calls it, even one with no work, since the next kernel's wait covers the
+ * earlier ones only through ours. `clock`, if given, receives the time in nanoseconds at which the
+ * wait ended. */
 template <typename Argument>
-HX_DEVICE void await_inputs(const Argument &argument, uint64_t *clock) {
+HX_DEVICE void pdl_wait(const Argument &argument, uint64_t *clock) {
 #if __CUDA_ARCH__ >= 900
     /* The first read of each line of the argument misses the constant cache; better now. */
     uint32_t touched = 0;
@@ -51,50 +52,50 @@ HX_DEVICE void await_inputs(const Argument &argument, uint64_t *clock) {
     }
 }
 
-/* Has values worked out by here. The compiler would put each off until its use, after the wait. */
-HX_DEVICE void settle(int &value) {
+/* Compiler barrier: compute these before the PDL wait, and not at their first use. */
+HX_DEVICE void compute_now(int &value) {
     asm volatile("" : "+r"(value));
 }
 
 template <typename T>
-HX_DEVICE void settle(T *&pointer) {
+HX_DEVICE void compute_now(T *&pointer) {
     asm volatile("" : "+l"(pointer));
     __builtin_assume(__isGlobal(pointer));
 }
 
 template <typename First, typename... Rest>
-HX_DEVICE void settle(First &first, Rest &...rest) {
-    settle(first);
-    (settle(rest), ...);
+HX_DEVICE void compute_now(First &first, Rest &...rest) {
+    compute_now(first);
+    (compute_now(rest), ...);
 }
 
-/* Safe before await_inputs(), since L2 is coherent. */
+/* Safe before pdl_wait(), since L2 is coherent. */
 HX_DEVICE void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/* The policy that has L2 give a line up first. Weights pass through once, and would otherwise push
+/* L2's evict-first policy. Weights pass through once, and would otherwise push
  * out the activations and the code. */
-HX_DEVICE uint64_t read_once() {
+HX_DEVICE uint64_t evict_first() {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     return policy;
 }
 
-/* Has a warp fetch weights into L2, which is coherent, so this is safe before await_inputs(). */
+/* A warp's TMA prefetch of weights. L2 is coherent, so this is safe before the PDL wait. */
 HX_DEVICE void prefetch_by_warp(const void *start, int bytes) {
 #if __CUDA_ARCH__ >= 900
     if (lane_id() == 0 && bytes >= 16) {
         const uintptr_t aligned = reinterpret_cast<uintptr_t>(start) & ~(uintptr_t)15;
         asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(aligned),
-                     "r"(bytes & ~15), "l"(read_once()));
+                     "r"(bytes & ~15), "l"(evict_first()));
     }
 #else
     (void)start, (void)bytes; /* without an early start, there is no time to gain */
 #endif
 }
 
-/* ---- Asynchronous copies to shared memory --------------------------------------------------- */
+/* ---- Asynchronous copies to shared memory (cp.async) ---------------------------------------- */
 
 HX_DEVICE uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -128,12 +129,12 @@ HX_DEVICE void await_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-/* Closes a batch of this thread's copies. */
+/* Commits a group of this thread's copies. */
 HX_DEVICE void commit_copies() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-/* Waits for all but the latest PENDING batches. */
+/* Waits for all but the latest PENDING groups. */
 template <int PENDING>
 HX_DEVICE void await_older_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
@@ -141,15 +142,15 @@ HX_DEVICE void await_older_copies() {
 
 /* ---- Tensor cores --------------------------------------------------------------------------- */
 
-/* Where the 16-byte chunk of a row lies in an operand tile of ROWS rows. A tile is cut into panels
- * 128 bytes wide, and chunks are XORed with their row, which keeps every access free of bank
- * conflicts and is the layout that Hopper's tensor cores read. */
+/* The 128-byte swizzle: where a row's 16-byte chunk lies in an operand tile of ROWS rows. A tile is
+ * cut into panels 128 bytes wide, and chunks are XORed with their row, which keeps every access
+ * free of bank conflicts and is the layout that Hopper's tensor cores read. */
 template <int ROWS>
 HX_DEVICE int swizzled(int row, int chunk) {
     return (chunk >> 3) * ROWS * 128 + row * 128 + ((chunk ^ row) & 7) * 16;
 }
 
-/* Loads four 8x8 matrices of 16-bit values; lane i names row i % 8 of matrix i / 8. */
+/* ldmatrix: loads four 8x8 matrices of 16-bit values; lane i names row i % 8 of matrix i / 8. */
 HX_DEVICE void load_matrices(uint32_t (&to)[4], const void *row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])

@@ -140,7 +140,7 @@ HX_DEVICE Quad activate(hx_activation activation, const Quad &gate, const Quad &
     return {one(0), one(1), one(2), one(3)};
 }
 
-/* What RMS normalization multiplies a row by, besides its weights. */
+/* What RMSNorm multiplies a row by, besides its weights. */
 HX_DEVICE float norm_factor(const hx_norm &norm, float sum_of_squares, int length) {
     return norm.weight ? rsqrtf(sum_of_squares / (float)length + norm.epsilon) : 1;
 }

@@ -37,7 +37,8 @@ HX_DEVICE void await() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-/* Stops the compiler from moving a use of the sums across a begin() or an await(). */
+/* Compiler barrier: stops the compiler from moving a use of the sums across a begin() or an
+ * await(). */
 HX_DEVICE void pin(float &sum) {
     asm volatile("" : "+f"(sum)::"memory");
 }

@@ -33,8 +33,9 @@ int64_t most_keys_seen(const hx_attention_args &args) {
     return args.window ? hx_min(args.max_keys, args.window + args.max_queries) : args.max_keys;
 }
 
-/* Splits the keys until there are about as many blocks as keep the card busy. A cluster saves the
- * merge's launch, which is worth more than further splits until each has many keys. */
+/* Flash decoding: splits the keys until there are about as many blocks as keep the card busy. A
+ * cluster saves the merge's launch, which is worth more than further splits until each has many
+ * keys. */
 void choose_splits(Attention &job, const AttentionKernel &kernel, const Gpu &gpu, int64_t blocks) {
     constexpr int MAX_SPLITS = 128;
     constexpr int FEW_KEYS = 256;

@@ -6,7 +6,7 @@
  * keys, each copying its own, and meet only to merge. Products are transposed, with the heads as
  * their eight columns, so no part of the tensor cores' work is padding. */
 #include "kernel/cuda/attention/decode_tile.cuh"
-#include "kernel/cuda/signal.cuh"
+#include "kernel/cuda/mbarrier.cuh"
 
 namespace hx {
 namespace {
@@ -29,7 +29,7 @@ struct Shared {
         Part<Tile::SIZE> parts[HEADS];
     } warps[WARPS];
     Part<Tile::SIZE> from_splits[HEADS]; /* from each split, for each head that this block merges */
-    Signal splits_done;
+    Mbarrier splits_done;
 };
 
 /* Remembers the words that a warp has read, one in each lane, to see later if they have changed.
@@ -129,7 +129,7 @@ struct Share {
         has_query = start < end;
         query = head_in(args.q, min(first_head + lane_id() / 4, last_head));
         result = {job, split, start, merged_head, head_in(args.output, merged_head)};
-        /* Or the compiler would put the arithmetic off until each is used. */
+        /* Compiler barrier: compute these before the PDL wait. */
         asm volatile("" : "+l"(query), "+l"(result.values), "+l"(result.log_sum_exp));
     }
 };
@@ -316,9 +316,8 @@ HX_DEVICE bool merge_in_cluster(Merged &merged, Shared<Tile> &shared, int splits
     return owner == split;
 }
 
-/* Lengths and pages are seldom the work of the kernel just ahead. So, where a kernel starts early,
- * it finds and prefetches its first tiles on that guess, and after the wait only has to check it.
- */
+/* Speculative prefetch: lengths and pages are seldom the work of the kernel just ahead, so it finds
+ * and prefetches its first tiles before the PDL wait, and afterwards only checks them. */
 template <typename Tile>
 HX_DEVICE void prepare(Share &share, Shared<Tile> &shared, const Attention &job, uint64_t *clock) {
 #if __CUDA_ARCH__ >= 900
@@ -346,7 +345,7 @@ HX_DEVICE void prepare(Share &share, Shared<Tile> &shared, const Attention &job,
     constexpr bool GUESSED = false;
     (void)shared;
 #endif
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
     if (!GUESSED || __builtin_expect(!share.readings.still_hold(), false)) {
         share.locate(job);
     }

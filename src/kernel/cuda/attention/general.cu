@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(ATTENTION_THREADS)
     attention_kernel(const __grid_constant__ Attention job, uint64_t *clock) {
     extern __shared__ __align__(1024) char shared[];
     AttentionBlock block(job, Shape::ROWS);
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
     block.read_lengths(job);
     if (block.first_row >= block.rows) {
         return;

@@ -1,8 +1,8 @@
-/* Prefill attention on the Hopper tier. One warpgroup copies tiles of K and V, and two multiply 64
- * rows each. Each of those two weighs a tile's scores while the tensor cores multiply the tile
- * before by its values. */
+/* Warp-specialized flash attention for prefill on the Hopper tier. One warpgroup copies tiles of K
+ * and V, and two multiply 64 rows each. Each of those two weighs a tile's scores while the tensor
+ * cores multiply the tile before by its values. */
 #include "kernel/cuda/attention/warp.cuh"
-#include "kernel/cuda/signal.cuh"
+#include "kernel/cuda/mbarrier.cuh"
 #include "kernel/cuda/wgmma.cuh"
 
 namespace hx {
@@ -16,10 +16,10 @@ constexpr int QUERY_BARRIER = 1, TURN_BARRIER = 3; /* two of each, one for each 
 template <int KEY_SIZE, int VALUE_SIZE>
 using GroupShape = AttentionShape<KEY_SIZE, VALUE_SIZE, 128, 128, 1, MULTIPLIERS / WARP>;
 
-/* The signals of a ring of buffers, through which tiles pass in order. */
+/* The mbarriers of a multi-stage pipeline, through which tiles pass in order. */
 template <int STAGES>
 struct Ring {
-    Signal full[STAGES], empty[STAGES];
+    Mbarrier full[STAGES], empty[STAGES];
 
     HX_DEVICE void open(int stage) {
         full[stage].expect(GROUP_THREADS);
@@ -83,7 +83,8 @@ class GroupAttention : WarpAttention<Shape, false> {
     const int group;
     uint32_t weights[KEY_STEPS][1][4];
 
-    /* The two groups take turns to start products, so one's softmax meets the other's products. */
+    /* Ping-pong scheduling: the two groups take turns to start products, so one's softmax meets the
+     * other's products. */
     HX_DEVICE void await_turn() const {
         asm volatile("bar.sync %0, %1;" ::"r"(TURN_BARRIER + group), "n"(MULTIPLIERS) : "memory");
     }
@@ -157,7 +158,8 @@ class GroupAttention : WarpAttention<Shape, false> {
         wgmma::pin(scores);
     }
 
-    /* Its loop also stops the compiler from moving the wait for the values ahead of the softmax. */
+    /* Compiler barrier: its loop also stops the compiler from moving the wait for the values ahead
+     * of the softmax. */
     HX_DEVICE void await_keys_after(uint32_t tile, uint32_t tiles) {
         shared.key_ring.await_tile(min(tile + 1, tiles - 1));
     }
@@ -263,7 +265,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     }
     __syncthreads();
     AttentionBlock block(job, Shape::ROWS);
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
     block.read_lengths(job);
     if (block.first_row >= block.rows) {
         return;

@@ -1,6 +1,6 @@
 /* Which queries and keys a block of the attention kernel takes, and how they reach shared memory.
  *
- * The queries of the heads that share a KV head form the rows of one matrix, query by query, so
+ * GQA packing: the queries of a GQA group form the rows of one matrix, query by query, so
  * those heads read each key once between them, in decode as in prefill. */
 #ifndef HX_KERNEL_CUDA_ATTENTION_TILES_CUH
 #define HX_KERNEL_CUDA_ATTENTION_TILES_CUH

@@ -116,8 +116,8 @@ class WarpAttention {
         }
     }
 
-    /* Raises a row's top score, and gives what to subtract from its scores. Weights of up to 2^4
-     * do no harm, and with that slack the outputs seldom have to shrink. */
+    /* Lazy rescaling: raises a row's top score, and gives what to subtract from its scores. Weights
+     * of up to 2^4 do no harm, and with that slack the outputs seldom need rescaling. */
     HX_DEVICE float raise_top(int r, float candidate) {
         constexpr float SLACK = 4;
         const bool raised = candidate > tops[r] + SLACK;

@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(THREADS, 3)
     prepare_kernel(const __grid_constant__ Job job, uint64_t *clock) {
     __shared__ Draft draft;
     const hx_delta_net_args &args = job.args;
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
     const Place place(args);
     if (!place.run.memory || place.start >= place.run.tokens) {
         return;
@@ -345,7 +345,7 @@ __global__ void __launch_bounds__(STRIP_WARPS *WARP)
     const int size = (int)args.head_size, heads = (int)args.value_heads;
     const int share = blockIdx.x % HEAD_BLOCKS;
     const int sequence = blockIdx.x / HEAD_BLOCKS / heads, head = blockIdx.x / HEAD_BLOCKS % heads;
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
     const hx_delta_run run = hx_delta_run_of(&args, sequence, head);
     if (!run.memory || run.tokens == 0 || share * BLOCK_VALUES >= size) {
         return;
@@ -383,7 +383,7 @@ __global__ void __launch_bounds__(THREADS)
     finish_kernel(const __grid_constant__ Job job, uint64_t *clock) {
     const hx_delta_net_args &args = job.args;
     const int size = (int)args.head_size, t = threadIdx.x / CHUNK;
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
     const Place place(args);
     const hx_delta_run &run = place.run;
     const int token = run.first + place.start + t;

@@ -79,12 +79,13 @@ struct Cells {
     }
 };
 
-/* A model's weights have pushed the state out of L2. The slot is only a guess before the wait. */
+/* A model's weights have pushed the state out of L2. Its index is a guess before the PDL wait. */
 HX_DEVICE void prefetch_state(const hx_delta_net_args &args, int sequence, int head) {
-    const int slot = args.state_slots ? __ldcv(args.state_slots + sequence) : sequence;
+    const int state_index = args.state_slots ? __ldcv(args.state_slots + sequence) : sequence;
     const int bytes = (int)(hx_delta_head_floats(args.head_size) * sizeof(float));
-    const char *state = (char *)args.states + slot * args.state_stride + (int64_t)head * bytes;
-    for (int at = 128 * threadIdx.x; slot >= 0 && at < bytes; at += 128 * blockDim.x) {
+    const char *state =
+        (char *)args.states + state_index * args.state_stride + (int64_t)head * bytes;
+    for (int at = 128 * threadIdx.x; state_index >= 0 && at < bytes; at += 128 * blockDim.x) {
         prefetch(state + at);
     }
 }
@@ -121,7 +122,7 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
         prefetch(args.norm.weight + index);
     }
     prefetch_state(args, sequence, head);
-    await_inputs(args, clock);
+    pdl_wait(args, clock);
 
     const hx_delta_run run = hx_delta_run_of(&args, sequence, head);
     if (!run.memory || run.tokens == 0) {

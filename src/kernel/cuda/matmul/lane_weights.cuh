@@ -6,7 +6,7 @@
 
 namespace hx {
 
-/* A lane's 32 weights of one row, which it gives out as pairs of F16. */
+/* A lane's 32 weights of one row, which it gives out two F16 values at a time. */
 template <typename F, bool QUANTIZED = (F::BLOCK_VALUES > 1)>
 struct LaneWeights {
     using Unpacked = decltype(F::group(nullptr, 0));
@@ -27,8 +27,9 @@ struct LaneWeights {
         }
     }
 
-    /* A byte under the exponent 0x64 reads as the F16 value 1024 + byte. */
-    HX_DEVICE uint32_t pair(int index) const {
+    /* Magic-number conversion: a byte under the exponent 0x64 reads as the F16 value 1024 + byte.
+     */
+    HX_DEVICE uint32_t two_halves(int index) const {
         const uint32_t biased = __byte_perm(codes[index / 2], 0x64, index % 2 ? 0x4342 : 0x4140);
         const uint32_t zero = (0x6400U + Unpacked::ZERO) * 0x00010001U;
         const __half2 centred = __hsub2(bit_cast<__half2>(biased), bit_cast<__half2>(zero));
@@ -38,18 +39,18 @@ struct LaneWeights {
 
 template <typename F>
 struct LaneWeights<F, false> {
-    Words<16> pairs;
+    Words<16> halves;
 
     HX_DEVICE void load(const char *values, int index) {
-        pairs = load_words<16>(pairs, values + index * sizeof pairs);
+        halves = load_words<16>(halves, values + index * sizeof halves);
     }
 
-    HX_DEVICE uint32_t pair(int index) const {
+    HX_DEVICE uint32_t two_halves(int index) const {
         if constexpr (F::TYPE == HX_BF16) {
-            const float2 values = unpack_pair<true>(pairs.at[index]);
+            const float2 values = unpack_pair<true>(halves.at[index]);
             return pack_pair<false>(values.x, values.y);
         }
-        return pairs.at[index];
+        return halves.at[index];
     }
 };
 

@@ -4,13 +4,13 @@
 namespace hx {
 namespace {
 
-/* The matvec kernel reads an expert once for every slot that names it. That beats grouping while
- * slots seldom share an expert, or while the repeats take less time than the tiles' extra
- * launches. Summed slots give it more input to stage, so they leave it sooner. */
+/* The matvec kernel reads an expert once for every pair that names it. That beats grouping while
+ * pairs seldom share an expert, or while the repeats take less time than the tiles' extra
+ * launches. Summed pairs give it more input to stage, so they leave it sooner. */
 bool suits_matvec(const hx_matmul_args &args) {
     constexpr int64_t CHEAP_BYTES = 32 << 20;
-    const int64_t slots = args.tokens * args.top_k;
-    if (args.tokens == 1 || (args.slot_weights ? 3 : 2) * slots <= args.experts) {
+    const int64_t pairs = args.tokens * args.top_k;
+    if (args.tokens == 1 || (args.slot_weights ? 3 : 2) * pairs <= args.experts) {
         return true;
     }
     int64_t expert_bytes = 0;
@@ -18,7 +18,7 @@ bool suits_matvec(const hx_matmul_args &args) {
         const hx_weights &weights = args.weights[part];
         expert_bytes += weights.rows * hx_type_bytes(weights.type, args.columns);
     }
-    return slots <= 4 * args.experts && expert_bytes <= CHEAP_BYTES / slots;
+    return pairs <= 4 * args.experts && expert_bytes <= CHEAP_BYTES / pairs;
 }
 
 } // namespace

@@ -1,5 +1,4 @@
-/* What the matmul kernels share. A "slot" here is a (token, slot) pair, numbered through the batch.
- */
+/* What the matmul kernels share. A "pair" is a token-expert pair: kernels.h calls it a slot. */
 #ifndef HX_KERNEL_CUDA_MATMUL_MATMUL_CUH
 #define HX_KERNEL_CUDA_MATMUL_MATMUL_CUH
 
@@ -30,13 +29,13 @@ struct PlannedMatmul {
     }
 };
 
-/* Few slots for each expert: one kernel, bound by memory. Gives false if the shape doesn't fit. */
+/* Few pairs for each expert: one kernel, bound by memory. Gives false if the shape doesn't fit. */
 bool plan_matvec(const Gpu &gpu, const hx_matmul_args &args, bool overlaps, PlannedMatmul *planned);
 
 /* A small F32 matrix and a few dozen tokens: one kernel. It declines likewise. */
 bool plan_small_matmul(const Gpu &gpu, const hx_matmul_args &args, PlannedMatmul *planned);
 
-/* Many: groups the slots by expert, and multiplies tiles. */
+/* Many: groups the pairs by expert, and multiplies tiles. */
 void plan_tiles(const Gpu &gpu, const hx_matmul_args &args, hx_arena *arena,
                 PlannedMatmul *planned);
 
@@ -48,9 +47,9 @@ inline bool has_aligned_floats(const hx_matmul_args &args) {
     return args.input.type == HX_F32 && args.output.type == HX_F32 && placement % 16 == 0;
 }
 
-/* Where a slot's expert stands in the weights, or `local_experts` if the slot is unused. */
-HX_DEVICE int place_of(const hx_matmul_args &args, int slot) {
-    return args.expert_ids ? hx_place_of(&args, args.expert_ids[slot]) : 0;
+/* Where a pair's expert stands in the weights, or `local_experts` if the pair is unused. */
+HX_DEVICE int place_of(const hx_matmul_args &args, int pair) {
+    return args.expert_ids ? hx_place_of(&args, args.expert_ids[pair]) : 0;
 }
 
 /* Where a part's results start when the parts stand side by side. */

@@ -1,7 +1,7 @@
-/* Matmul for few slots, in one kernel: norm, quantizing, dot products, activation and slot sum.
+/* Matmul for few pairs, in one kernel: norm, quantizing, dot products, activation and pair sum.
  *
  * A block makes a run of outputs of one output row. Those come from one or more "sources": a
- * weight matrix of one slot, so two for gate and up, and one for every slot that is summed. Each
+ * weight matrix of one pair, so two for gate and up, and one for every pair that is summed. Each
  * warp copies a strip of rows of one source to shared memory, all at once, and while that is on
  * its way the block quantizes its input.
  *
@@ -19,7 +19,7 @@ struct Run {
     int part;
     int first_row; /* in the part's weights */
 
-    /* Output rows vary fastest, so that slots with the same weights read them at the same time. */
+    /* Output rows vary fastest, so that pairs with the same weights read them at the same time. */
     HX_DEVICE explicit Run(const Matvec &job) {
         int run = blockIdx.x;
         output_row = job.output_rows.split_off(run);
@@ -34,10 +34,10 @@ struct Strip {
     int bytes;
     int last; /* the strip ends its matrix */
     int type;
-    int weighted;             /* the slot's weight goes into this source's results */
+    int weighted;             /* the pair's weight goes into this source's results */
     const char *first_expert; /* the strip's place in expert 0 */
     const int32_t *expert_id;
-    int part, slot, row;
+    int part, pair, row;
     int buffer_at, row_at, input_at;
 
     HX_DEVICE Strip(const Matvec &job, const Run &run) {
@@ -45,10 +45,10 @@ struct Strip {
         const int first_row = run.first_row + job.strips.split_off(source) * job.strip_rows();
         const int summand = source >> job.gated;
         part = run.part + (source & job.gated);
-        slot = run.output_row * job.slots + summand;
+        pair = run.output_row * job.pairs + summand;
         const hx_weights &weights = job.args.weights[part];
         const int rows =
-            summand < job.slots ? min(job.strip_rows(), (int)weights.rows - first_row) : 0;
+            summand < job.pairs ? min(job.strip_rows(), (int)weights.rows - first_row) : 0;
         const int own_row = min(job.row_in_strip(), rows - 1);
         const int input_row = job.inputs == 1 ? 0 : summand;
 
@@ -57,14 +57,14 @@ struct Strip {
         type = weights.type;
         weighted = job.args.slot_weights && part == run.part + job.gated;
         first_expert = expert_weights(weights, 0) + (int64_t)first_row * job.row_bytes[part];
-        expert_id = job.args.expert_ids + slot;
+        expert_id = job.args.expert_ids + pair;
         row = first_row + own_row;
         buffer_at = warp_id() * job.strip_bytes;
         row_at = buffer_at + own_row * job.row_bytes[part];
         input_at = is_float() ? job.floats_at + input_row * (int)job.args.columns * 4
                               : job.groups_at + input_row * job.groups_bytes();
-        settle(bytes, last, type, weighted, first_expert, expert_id, part, buffer_at, row_at,
-               input_at);
+        compute_now(bytes, last, type, weighted, first_expert, expert_id, part, buffer_at, row_at,
+                    input_at);
     }
 
     HX_DEVICE bool is_float() const {
@@ -72,7 +72,7 @@ struct Strip {
     }
 
     static HX_DEVICE StripCopier copier(const Matvec &job, char *shared) {
-        return {reinterpret_cast<Signal *>(shared + job.signals_at) + warp_id(), job.bulk};
+        return {reinterpret_cast<Mbarrier *>(shared + job.barriers_at) + warp_id(), job.tma};
     }
 
     HX_DEVICE void prepare_copy(const Matvec &job, char *shared) const {
@@ -130,7 +130,7 @@ struct Eight {
                  eighth * (PLAIN || job.args.input.type == HX_F32 ? 32 : 16);
         weights = job.args.input_norm.weight + 8 * eighth;
         group_at = job.groups_at + row * job.groups_bytes() + input_group_offset(eighth >> 2);
-        settle(wanted, group_at, values, weights);
+        compute_now(wanted, group_at, values, weights);
     }
 
     HX_DEVICE void fetch(const hx_matmul_args &args) {
@@ -200,28 +200,28 @@ HX_DEVICE float input_factor(const Matvec &job, const char *shared) {
     return rsqrtf(dot(sums, {1, 1, 1, 1}) * job.inverse_columns + job.args.input_norm.epsilon);
 }
 
-/* One output from the results of its sources, which have their slots' weights in them. */
+/* One output from the results of its sources, which have their pairs' weights in them. */
 HX_DEVICE float combine_sources(const Matvec &job, const float *results) {
     const int step = job.run_length();
     float sum = 0;
     if (job.gated) {
 #pragma unroll 1
-        for (int slot = 0; slot < job.slots; slot++) {
-            sum += activate(job.args.activation, results[2 * slot * step],
-                            results[(2 * slot + 1) * step]);
+        for (int pair = 0; pair < job.pairs; pair++) {
+            sum += activate(job.args.activation, results[2 * pair * step],
+                            results[(2 * pair + 1) * step]);
         }
     } else {
 #pragma unroll 4
-        for (int slot = 0; slot < job.slots; slot++) {
-            sum += results[slot * step];
+        for (int pair = 0; pair < job.pairs; pair++) {
+            sum += results[pair * step];
         }
     }
     return sum * job.args.output_scale;
 }
 
-/* In place of await_inputs, for a kernel that needs only what came before the one ahead. That has
+/* In place of pdl_wait, for a kernel that needs only what came before the one ahead. That has
  * ended, since the one ahead lets others start only after its own wait. */
-HX_DEVICE void start_beside(uint64_t *clock) {
+HX_DEVICE void skip_pdl_wait(uint64_t *clock) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
     __threadfence(); /* drops what this multiprocessor has cached of the input */
@@ -238,7 +238,7 @@ __global__ void __launch_bounds__(MATVEC_WARPS *WARP, 2)
     const hx_matmul_args &args = job.args;
     const Run run(job);
     Strip strip(job, run);
-    const int first_input = job.slots_per_input.divide(run.output_row * job.slots);
+    const int first_input = job.pairs_per_input.divide(run.output_row * job.pairs);
     Eight<PLAIN> eight;
     eight.locate(job, first_input, threadIdx.x);
     const hx_type output_type = PLAIN ? HX_F32 : args.output.type;
@@ -247,31 +247,31 @@ __global__ void __launch_bounds__(MATVEC_WARPS *WARP, 2)
     char *output = hx_matrix_row(&args.output, run.output_row) +
                    (first_column_of(args, run.part) + run.first_row + threadIdx.x) *
                        (output_type == HX_F32 ? 4 : 2);
-    settle(writes, output);
+    compute_now(writes, output);
     clear_squares(job, shared);
     strip.prepare_copy(job, shared);
     if (args.input_norm.weight && blockIdx.x == 0 && warp_id() == 0) {
         prefetch_by_warp(args.input_norm.weight, (int)args.columns * 4);
     }
     job.codebooks.start(shared);
-    job.beside ? start_beside(clock) : await_inputs(job, clock);
+    job.overlaps ? skip_pdl_wait(clock) : pdl_wait(job, clock);
 
     const int id = strip.bytes <= 0 ? -1 : args.expert_ids ? *strip.expert_id : 0;
     eight.fetch(args);
     const int expert = hx_place_of(&args, id);
     const bool used = expert < (int)args.local_experts;
-    float slot_weight = 1;
+    float pair_weight = 1;
     float bias = 0;
     if (used) {
         strip.start_copy(job, shared, expert);
-        slot_weight = strip.weighted ? args.slot_weights[strip.slot] : 1;
+        pair_weight = strip.weighted ? args.slot_weights[strip.pair] : 1;
         if (job.biased && args.weights[strip.part].bias) {
             bias =
                 args.weights[strip.part].bias[expert * args.weights[strip.part].rows + strip.row];
         }
     }
     float earlier =
-        args.accumulate && writes && !job.beside ? load_value(output, output_type, 0) : 0;
+        args.accumulate && writes && !job.overlaps ? load_value(output, output_type, 0) : 0;
     stage_input(job, shared, first_input, eight);
     job.codebooks.await();
     __syncthreads();
@@ -280,15 +280,15 @@ __global__ void __launch_bounds__(MATVEC_WARPS *WARP, 2)
     if (used) {
         const float factor = input_factor(job, shared);
         Strip::copier(job, shared).await();
-        result = (strip.multiply(job, shared) * factor + bias) * slot_weight;
+        result = (strip.multiply(job, shared) * factor + bias) * pair_weight;
     }
     float *results = reinterpret_cast<float *>(shared + job.results_at);
     if (strip.bytes > 0 && job.lane_in_row() == 0) {
         results[warp_id() * job.strip_rows() + job.row_in_strip()] = result;
     }
     __syncthreads();
-    if (job.beside && (args.accumulate || blockIdx.x == 0)) { /* so that we end after it */
-        await_inputs(job, nullptr);
+    if (job.overlaps && (args.accumulate || blockIdx.x == 0)) { /* so that we end after it */
+        pdl_wait(job, nullptr);
         earlier = args.accumulate && writes ? load_value(output, output_type, 0) : 0;
     }
     if (writes) {

@@ -14,29 +14,29 @@ struct Matvec {
     int row_bytes[HX_MATMUL_MAX_PARTS];
     int first_run[HX_MATMUL_MAX_PARTS]; /* of each part that stands alone in the output */
     int gated;                          /* 1 with an activation, else 0 */
-    int slots;                          /* that one output sums */
+    int pairs;                          /* that one output sums */
     bool biased;
-    bool beside; /* it overlaps the operation ahead, as in hx_matmul_plan */
+    bool overlaps; /* it overlaps the operation ahead, as in hx_matmul_plan */
     Divisor output_rows;
-    Divisor slots_per_input;
+    Divisor pairs_per_input;
 
     int lane_bits;  /* 2^lane_bits lanes share a row */
     int lane_shift; /* where those bits start in a lane's number */
     int row_shift;  /* and where the others do */
     Divisor strips; /* of each source */
     int strip_bytes;
-    bool bulk; /* Hopper's copy engine moves the strips */
+    bool tma; /* TMA moves the strips */
 
     int inputs;      /* rows that a block reads */
     Divisor eighths; /* of a row */
     float inverse_columns;
 
     /* Offsets in shared memory, after the strips; 0 for a form of the input that no part needs. */
-    int groups_at, floats_at, squares_at, signals_at, results_at;
+    int groups_at, floats_at, squares_at, barriers_at, results_at;
     CodebookCopy codebooks;
 
     __host__ __device__ int sources() const {
-        return slots << gated;
+        return pairs << gated;
     }
     __host__ __device__ int strip_rows() const {
         return WARP >> lane_bits;

@@ -1,6 +1,6 @@
-/* Divides a matmul for few slots between the blocks and warps of the matvec kernel. */
+/* Divides a matmul for few pairs between the blocks and warps of the matvec kernel. */
 #include "kernel/cuda/matmul/matvec.cuh"
-#include "kernel/cuda/signal.cuh"
+#include "kernel/cuda/mbarrier.cuh"
 
 namespace hx {
 namespace {
@@ -65,7 +65,7 @@ int lay_out_shared(Matvec &job) {
     job.floats_at = floats ? layout.take(job.inputs * job.args.columns * sizeof(float)) : 0;
     job.codebooks.at = layout.take(job.codebooks.bytes());
     job.squares_at = layout.take(MATVEC_WARPS * sizeof(float));
-    job.signals_at = layout.take(MATVEC_WARPS * sizeof(Signal));
+    job.barriers_at = layout.take(MATVEC_WARPS * sizeof(Mbarrier));
     job.results_at = layout.take(job.sources() * job.run_length() * sizeof(float));
     return layout.used;
 }
@@ -86,14 +86,14 @@ int number_runs(Matvec &job) {
 Grid plan(Matvec &job, int multiprocessors) {
     const hx_matmul_args &args = job.args;
     job.gated = args.activation != HX_ACTIVATION_NONE;
-    job.slots = args.slot_weights ? (int)args.top_k : 1;
-    job.inputs = args.input_per_slot ? job.slots : 1;
+    job.pairs = args.slot_weights ? (int)args.top_k : 1;
+    job.inputs = args.input_per_slot ? job.pairs : 1;
     if (args.columns % GROUP != 0 || args.columns > PORTABLE_SHARED_BYTES ||
         job.sources() > MATVEC_WARPS || (job.inputs > 1 && args.input_norm.weight)) {
         return {};
     }
-    job.output_rows = Divisor::of(args.tokens * args.top_k / job.slots);
-    job.slots_per_input = Divisor::of(args.input_per_slot ? 1 : args.top_k);
+    job.output_rows = Divisor::of(args.tokens * args.top_k / job.pairs);
+    job.pairs_per_input = Divisor::of(args.input_per_slot ? 1 : args.top_k);
     job.eighths = Divisor::of(args.columns / 8);
     job.inverse_columns = 1 / (float)args.columns;
     for (int part = 0; part < hx_matmul_parts(&args); part++) {
@@ -119,11 +119,11 @@ Grid plan(Matvec &job, int multiprocessors) {
 bool plan_matvec(const Gpu &gpu, const hx_matmul_args &args, bool overlaps,
                  PlannedMatmul *planned) {
     Matvec job = {args};
-    job.bulk = gpu.hopper;
-    job.beside = gpu.hopper && overlaps;
+    job.tma = gpu.hopper;
+    job.overlaps = gpu.hopper && overlaps;
     const Grid grid = plan(job, gpu.multiprocessors);
     planned->run = run_matvec;
-    planned->grid = job.beside ? grid : spread_out(grid, gpu);
+    planned->grid = job.overlaps ? grid : spread_out(grid, gpu);
     planned->keep(job);
     return grid.blocks > 0;
 }

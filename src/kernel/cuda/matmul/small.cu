@@ -10,7 +10,7 @@ constexpr int THREADS = 256;
 constexpr int ROWS = 4;
 constexpr int TOKENS = 8;
 constexpr int SQUARES = ROWS; /* a token's sums end with that of its squares */
-constexpr int CREW = 8;       /* lanes that add up one sum */
+constexpr int SUM_LANES = 8;  /* lanes that add up one sum */
 
 struct Small {
     hx_matmul_args args;
@@ -45,13 +45,13 @@ HX_DEVICE void multiply(const hx_matmul_args &args, int first_row, int first_tok
     }
 }
 
-HX_DEVICE float sum_by_crew(const float (&parts)[THREADS]) {
+HX_DEVICE float sum_parts(const float (&parts)[THREADS]) {
     Quad sum = {};
 #pragma unroll
-    for (int first = 0; first < THREADS; first += 4 * CREW) {
-        sum = sum + load_aligned_quad(parts, HX_F32, first + threadIdx.x % CREW * 4);
+    for (int first = 0; first < THREADS; first += 4 * SUM_LANES) {
+        sum = sum + load_aligned_quad(parts, HX_F32, first + threadIdx.x % SUM_LANES * 4);
     }
-    return sum_lanes(dot(sum, {1, 1, 1, 1}), CREW);
+    return sum_lanes(dot(sum, {1, 1, 1, 1}), SUM_LANES);
 }
 
 __global__ void __launch_bounds__(THREADS, 2)
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(THREADS, 2)
         prefetch_by_warp(static_cast<const float *>(weights.data) + first_row * args.columns,
                          min(ROWS, (int)weights.rows - first_row) * (int)args.columns * 4);
     }
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
 
     float sums[TOKENS][ROWS + 1] = {};
     multiply(args, first_row, first_token, sums);
@@ -75,11 +75,11 @@ __global__ void __launch_bounds__(THREADS, 2)
     }
     __syncthreads();
 
-    static_assert(THREADS == TOKENS * WARP && WARP == ROWS * CREW);
-    const int token = first_token + warp_id(), row = first_row + lane_id() / CREW;
-    const float sum = sum_by_crew(parts[warp_id()][lane_id() / CREW]);
-    const float squares = sum_by_crew(parts[warp_id()][SQUARES]);
-    if (token < args.tokens && row < weights.rows && lane_id() % CREW == 0) {
+    static_assert(THREADS == TOKENS * WARP && WARP == ROWS * SUM_LANES);
+    const int token = first_token + warp_id(), row = first_row + lane_id() / SUM_LANES;
+    const float sum = sum_parts(parts[warp_id()][lane_id() / SUM_LANES]);
+    const float squares = sum_parts(parts[warp_id()][SQUARES]);
+    if (token < args.tokens && row < weights.rows && lane_id() % SUM_LANES == 0) {
         float *output = reinterpret_cast<float *>(hx_matrix_row(&args.output, token)) + row;
         const float result = sum * norm_factor(args.input_norm, squares, (int)args.columns) +
                              (weights.bias ? weights.bias[row] : 0);

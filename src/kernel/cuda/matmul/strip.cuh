@@ -2,7 +2,7 @@
 #ifndef HX_KERNEL_CUDA_MATMUL_STRIP_CUH
 #define HX_KERNEL_CUDA_MATMUL_STRIP_CUH
 
-#include "kernel/cuda/signal.cuh"
+#include "kernel/cuda/mbarrier.cuh"
 
 namespace hx {
 
@@ -33,13 +33,13 @@ struct alignas(16) Span {
         }
     }
 
-    /* One thread has Hopper's copy engine make the copy, and arrives at the signal. */
-    HX_DEVICE void copy_in_bulk(char *target, Signal &signal) const {
+    /* One thread has TMA make the copy, and arrives at the barrier. */
+    HX_DEVICE void copy_by_tma(char *target, Mbarrier &barrier) const {
         copy_rest(target);
-        signal.arrive_with_copy(target, start, whole_bytes);
+        barrier.arrive_with_copy(target, start, whole_bytes);
     }
 
-    /* Or each of `threads` starts copying its share. */
+    /* Or each of `threads` starts its share with cp.async. */
     HX_DEVICE void copy_together(char *target, int thread, int threads) const {
 #pragma unroll 2
         for (int offset = 16 * thread; offset < whole_bytes; offset += 16 * threads) {
@@ -53,13 +53,13 @@ struct alignas(16) Span {
 
 /* A warp's one copy. */
 struct StripCopier {
-    Signal *signal;
-    bool bulk; /* Hopper's copy engine makes it */
+    Mbarrier *barrier;
+    bool tma; /* TMA makes it */
 
     HX_DEVICE void prepare() const {
 #if __CUDA_ARCH__ >= 900
-        if (bulk && lane_id() == 0) {
-            signal->expect(1);
+        if (tma && lane_id() == 0) {
+            barrier->expect(1);
         }
         __syncwarp();
 #endif
@@ -67,9 +67,9 @@ struct StripCopier {
 
     HX_DEVICE void start(char *target, const Span &span) const {
 #if __CUDA_ARCH__ >= 900
-        if (bulk) {
+        if (tma) {
             if (lane_id() == 0) {
-                span.copy_in_bulk(target, *signal);
+                span.copy_by_tma(target, *barrier);
             }
             return;
         }
@@ -79,8 +79,8 @@ struct StripCopier {
 
     HX_DEVICE void await() const {
 #if __CUDA_ARCH__ >= 900
-        if (bulk) {
-            return signal->await(0);
+        if (tma) {
+            return barrier->await(0);
         }
 #endif
         await_copies();

@@ -1,4 +1,4 @@
-/* Matmul for many slots: the plan, and the kernel that comes after the tiles. */
+/* Grouped GEMM, for many pairs: the plan, and the kernel that comes after the tiles. */
 #include "kernel/cuda/formats/unpack.cuh"
 #include "kernel/cuda/matmul/tiles.cuh"
 
@@ -7,30 +7,30 @@ namespace {
 
 constexpr int THREADS = 128;
 
-HX_DEVICE Quad part_result(const Tiled &job, int slot, int expert, int part, int row) {
+HX_DEVICE Quad part_result(const Tiled &job, int pair, int expert, int part, int row) {
     Quad sum = bias_quad(job.args, part, expert, row);
 #pragma unroll 1
     for (int split = 0; split < job.splits.value; split++) {
-        sum = sum + load_quad(products_of(job, split, slot, part), HX_F32, row,
+        sum = sum + load_quad(products_of(job, split, pair, part), HX_F32, row,
                               (int)job.args.weights[part].rows);
     }
     return sum;
 }
 
-/* The general way to an output: any number of slots and splits, with biases and an activation. */
-HX_DEVICE Quad sum_results(const Tiled &job, int first_slot, int slots, int part, int row) {
+/* The general way to an output: any number of pairs and splits, with biases and an activation. */
+HX_DEVICE Quad sum_results(const Tiled &job, int first_pair, int pairs, int part, int row) {
     const hx_matmul_args &args = job.args;
     Quad sum = {};
-    for (int slot = first_slot; slot < first_slot + slots; slot++) {
-        const int expert = place_of(args, slot);
+    for (int pair = first_pair; pair < first_pair + pairs; pair++) {
+        const int expert = place_of(args, pair);
         if (expert == args.local_experts) {
             continue;
         }
-        Quad result = part_result(job, slot, expert, part, row);
+        Quad result = part_result(job, pair, expert, part, row);
         if (args.activation != HX_ACTIVATION_NONE) {
-            result = activate(args.activation, result, part_result(job, slot, expert, 1, row));
+            result = activate(args.activation, result, part_result(job, pair, expert, 1, row));
         }
-        sum = sum + result * (args.slot_weights ? args.slot_weights[slot] : 1);
+        sum = sum + result * (args.slot_weights ? args.slot_weights[pair] : 1);
     }
     return sum;
 }
@@ -80,27 +80,27 @@ __global__ void __launch_bounds__(THREADS)
     for (; part < HX_MATMUL_MAX_PARTS && quad >= output_quads(args, part); part++) {
         quad -= output_quads(args, part);
     }
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
     if (part == HX_MATMUL_MAX_PARTS) {
         return;
     }
 
     const int summed = args.slot_weights ? (int)args.top_k : 1;
-    const int slot = output_row * summed, row = 4 * quad;
+    const int pair = output_row * summed, row = 4 * quad;
     const bool bare =
         job.plain && args.activation == HX_ACTIVATION_NONE && !args.weights[part].bias;
-    const float *products = products_of(job, 0, slot, part) + row;
+    const float *products = products_of(job, 0, pair, part) + row;
     Quad sum;
     if (bare && !args.slot_weights) {
-        sum = sum_products(products, (int64_t)job.slots * job.product_width, job.splits.value,
+        sum = sum_products(products, (int64_t)job.pairs * job.product_rows, job.splits.value,
                            [](int) { return 1.0F; });
     } else if (bare && job.splits.value == 1 && !args.expert_map) {
-        sum = sum_products(products, job.product_width, summed, [&](int i) {
-            const float weight = args.slot_weights[slot + i];
-            return (unsigned)args.expert_ids[slot + i] < (unsigned)args.experts ? weight : 0;
+        sum = sum_products(products, job.product_rows, summed, [&](int i) {
+            const float weight = args.slot_weights[pair + i];
+            return (unsigned)args.expert_ids[pair + i] < (unsigned)args.experts ? weight : 0;
         });
     } else {
-        sum = sum_results(job, slot, summed, part, row);
+        sum = sum_results(job, pair, summed, part, row);
     }
     write_output(args, output_row, part, row, sum);
 }
@@ -112,7 +112,7 @@ bool uses_tensor_cores(const hx_matmul_args &args) {
            suits_tensor_cores(args, 2);
 }
 
-/* Those formats are left out of the thinnest kernel, whose registers they would overflow. */
+/* Those formats are left out of the kernel for eight pairs, whose registers they would overflow. */
 bool uses_codebooks(const hx_matmul_args &args) {
     bool uses = false;
     for (int part = 0; part < hx_matmul_parts(&args); part++) {
@@ -121,36 +121,36 @@ bool uses_codebooks(const hx_matmul_args &args) {
     return uses;
 }
 
-/* Splits the columns when there are too few tiles to fill the card. */
+/* Split-K: splits the columns when there are too few tiles to fill the card. */
 int choose_splits(const Tiled &job, const Gpu &gpu) {
     const int multiprocessors = gpu.multiprocessors;
     const hx_matmul_args &args = job.args;
-    const int64_t tiles = hx_ceil_div(job.product_width, TILE_ROWS) * job.most_tiles;
+    const int64_t tiles = hx_ceil_div(job.product_rows, TILE_ROWS) * job.most_tiles;
     if (!uses_tensor_cores(args)) {
         const int64_t wanted = args.exact ? 4 : 2 * multiprocessors / (tiles * float_pieces(job));
         return (int)hx_max(1, hx_min(hx_min(wanted, 32), args.columns / 64));
     }
-    if (job.tile_slots <= THIN_TILE) {
-        return fewest_thin_splits(job, gpu);
+    if (job.tile_pairs <= SMALL_M_TILE) {
+        return fewest_small_m_splits(job, gpu);
     }
-    const int64_t wanted = (job.tile_slots == WIDE_TILE ? 2 : 3) * multiprocessors / tiles;
+    const int64_t wanted = (job.tile_pairs == WIDE_TILE ? 2 : 3) * multiprocessors / tiles;
     return (int)hx_max(1, hx_min(hx_min(wanted, 16), args.columns / HX_MAX_BLOCK_VALUES));
 }
 
-/* The smallest tile that most experts' slots fit in. A dense matrix too small to fill the card
- * does better with a few thin tiles than with splits. */
-int choose_tile_slots(const Tiled &job, const Gpu &gpu) {
+/* The smallest tile that most experts' pairs fit in. A dense matrix too small to fill the card
+ * does better with a few small-M tiles than with splits. */
+int choose_tile_pairs(const Tiled &job, const Gpu &gpu) {
     const hx_matmul_args &args = job.args;
-    const bool small = job.product_width < TILE_ROWS * gpu.multiprocessors / 2;
-    const int64_t thin = args.expert_ids                    ? THIN_TILE * 3 / 4
-                         : small && uses_tensor_cores(args) ? 3 * THIN_TILE
-                                                            : THIN_TILE;
-    const int64_t thinnest = uses_codebooks(args) ? 0
-                             : args.expert_ids    ? THIN_TILE / 4
-                                                  : THIN_TILE / 2;
-    return job.slots <= thinnest * args.experts      ? THIN_TILE / 2
-           : job.slots <= thin * args.experts        ? THIN_TILE
-           : job.slots <= NARROW_TILE * args.experts ? NARROW_TILE
+    const bool small = job.product_rows < TILE_ROWS * gpu.multiprocessors / 2;
+    const int64_t small_m = args.expert_ids                    ? SMALL_M_TILE * 3 / 4
+                            : small && uses_tensor_cores(args) ? 3 * SMALL_M_TILE
+                                                               : SMALL_M_TILE;
+    const int64_t smallest_m = uses_codebooks(args) ? 0
+                               : args.expert_ids    ? SMALL_M_TILE / 4
+                                                    : SMALL_M_TILE / 2;
+    return job.pairs <= smallest_m * args.experts    ? SMALL_M_TILE / 2
+           : job.pairs <= small_m * args.experts     ? SMALL_M_TILE
+           : job.pairs <= NARROW_TILE * args.experts ? NARROW_TILE
                                                      : WIDE_TILE;
 }
 
@@ -164,22 +164,22 @@ bool writes_whole_quads(const hx_matmul_args &args) {
 
 Tiled plan(const hx_matmul_args &args, const Gpu &gpu, hx_arena *arena) {
     Tiled job = {args};
-    job.slots = (int)(args.tokens * args.top_k);
-    job.slots_per_input = Divisor::of(args.input_per_slot ? 1 : args.top_k);
+    job.pairs = (int)(args.tokens * args.top_k);
+    job.pairs_per_input = Divisor::of(args.input_per_slot ? 1 : args.top_k);
     for (int part = 0; part < hx_matmul_parts(&args); part++) {
-        job.product_width += (int)args.weights[part].rows;
+        job.product_rows += (int)args.weights[part].rows;
         job.row_bytes[part] = (int)hx_type_bytes(args.weights[part].type, args.columns);
     }
-    job.tile_slots = args.exact ? THIN_TILE : choose_tile_slots(job, gpu);
-    job.most_tiles = (int)hx_ceil_div(job.slots, job.tile_slots);
+    job.tile_pairs = args.exact ? SMALL_M_TILE : choose_tile_pairs(job, gpu);
+    job.most_tiles = (int)hx_ceil_div(job.pairs, job.tile_pairs);
     if (args.expert_ids) {
-        job.most_tiles = (int)hx_min(job.slots, job.most_tiles + args.experts);
-        job.order = HX_ARENA_ARRAY(arena, int, (int64_t)job.most_tiles *job.tile_slots);
-        job.tiles = HX_ARENA_ARRAY(arena, SlotTile, job.most_tiles);
+        job.most_tiles = (int)hx_min(job.pairs, job.most_tiles + args.experts);
+        job.order = HX_ARENA_ARRAY(arena, int, (int64_t)job.most_tiles *job.tile_pairs);
+        job.tiles = HX_ARENA_ARRAY(arena, PairTile, job.most_tiles);
         job.counters =
             HX_ARENA_ARRAY(arena, int, args.experts < SHARED_COUNTERS ? 0 : args.experts + 1);
     }
-    const int depth = job.tile_slots <= THIN_TILE ? SLICE : TILE_DEPTH;
+    const int depth = job.tile_pairs <= SMALL_M_TILE ? SLICE : TILE_DEPTH;
     job.padded_columns = uses_tensor_cores(args) ? (int)hx_round_up(args.columns, depth) : 0;
     job.halves = HX_ARENA_ARRAY(arena, __half, (int64_t)input_rows(job) * job.padded_columns);
     job.factors = HX_ARENA_ARRAY(arena, float, input_rows(job));
@@ -191,19 +191,19 @@ Tiled plan(const hx_matmul_args &args, const Gpu &gpu, hx_arena *arena) {
     const bool gated = args.activation != HX_ACTIVATION_NONE;
     if (args.slot_weights || splits > 1 ||
         (gated && args.weights[0].type != args.weights[1].type)) {
-        job.products = HX_ARENA_ARRAY(arena, float, (int64_t)splits *job.slots *job.product_width);
+        job.products = HX_ARENA_ARRAY(arena, float, (int64_t)splits *job.pairs *job.product_rows);
     } else {
         job.fused_gate = gated;
     }
     return job;
 }
 
-/* The thin kernel serves every format that it can take. The others serve one at a time. */
+/* The small-M kernel serves every format that it can take. The others serve one at a time. */
 bool share_a_launch(const Tiled &job, int part, int other) {
     const hx_matmul_args &args = job.args;
     return part < hx_matmul_parts(&args) &&
            (args.weights[part].type == args.weights[other].type ||
-            (job.tile_slots <= THIN_TILE && suits_tensor_cores(args, part) &&
+            (job.tile_pairs <= SMALL_M_TILE && suits_tensor_cores(args, part) &&
              suits_tensor_cores(args, other)));
 }
 
@@ -211,8 +211,8 @@ bool share_a_launch(const Tiled &job, int part, int other) {
 hx_status multiply_parts_like(hx_queue *queue, Tiled job, int first) {
     const hx_matmul_args &args = job.args;
     const Gpu &gpu = gpu_of(queue);
-    const bool thin = job.tile_slots <= THIN_TILE && suits_tensor_cores(args, first);
-    job.tile_rows = (thin ? thin_tile_rows(job, gpu) : TILE_ROWS) / (job.fused_gate ? 2 : 1);
+    const bool small_m = job.tile_pairs <= SMALL_M_TILE && suits_tensor_cores(args, first);
+    job.tile_rows = (small_m ? small_m_tile_rows(job, gpu) : TILE_ROWS) / (job.fused_gate ? 2 : 1);
     int row_tiles = 0;
     for (int part = 0; part < HX_MATMUL_MAX_PARTS; part++) {
         const bool alike = share_a_launch(job, part, first);
@@ -226,7 +226,7 @@ hx_status multiply_parts_like(hx_queue *queue, Tiled job, int first) {
     }
     job.row_tiles = Divisor::of(row_tiles);
     const hx_type type = args.weights[first].type;
-    return thin                               ? multiply_thin_tiles(queue, job)
+    return small_m                            ? multiply_small_m_tiles(queue, job)
            : !suits_tensor_cores(args, first) ? multiply_in_float(queue, job)
            : gpu.hopper                       ? multiply_by_warpgroups(queue, job, type)
                                               : multiply_by_warps(queue, job, type);
@@ -242,7 +242,7 @@ hx_status run_tiles(hx_queue *queue, const PlannedMatmul &planned) {
     if (!job.products) {
         return HX_OK;
     }
-    const int64_t output_rows = args.slot_weights ? args.tokens : job.slots;
+    const int64_t output_rows = args.slot_weights ? args.tokens : job.pairs;
     return launch(queue, finish_kernel, {output_rows * blocks_per_output_row(args), THREADS}, job);
 }
 

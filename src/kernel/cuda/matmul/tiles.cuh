@@ -1,4 +1,5 @@
-/* Matmul for many slots: the description that its kernels share, and how a tile is written out. */
+/* Grouped GEMM, for many pairs: the description that its kernels share, and how a tile is written
+ * out. */
 #ifndef HX_KERNEL_CUDA_MATMUL_TILES_CUH
 #define HX_KERNEL_CUDA_MATMUL_TILES_CUH
 
@@ -8,28 +9,28 @@ namespace hx {
 
 constexpr int TILE_ROWS = 128; /* of weights, in two halves */
 constexpr int HALF_ROWS = TILE_ROWS / 2;
-constexpr int TILE_DEPTH = 128; /* columns that one step multiplies */
-constexpr int SLICE = 256;      /* columns that one warp of a thin tile multiplies */
-constexpr int THIN_TILE = 16;   /* slots */
+constexpr int TILE_DEPTH = 128;  /* columns that one step multiplies */
+constexpr int SLICE = 256;       /* columns that one warp of a small-M tile multiplies */
+constexpr int SMALL_M_TILE = 16; /* pairs */
 constexpr int NARROW_TILE = 64;
 constexpr int WIDE_TILE = 128;
 constexpr int FLOAT_TILE = 32; /* the piece of a tile that one block of the float kernel takes */
 
-/* Some slots of one expert. */
-struct alignas(8) SlotTile {
+/* An expert group, or a tile's worth of one. */
+struct alignas(8) PairTile {
     int expert; /* its place in the weights */
     int count;
 };
 
 struct Tiled {
     hx_matmul_args args;
-    int slots;
-    int tile_slots;
+    int pairs;
+    int tile_pairs;
     int most_tiles;
 
-    /* The grouping; NULL for a dense matmul. Tiles past the last have no slots. */
-    int *order; /* [most_tiles, tile_slots] */
-    SlotTile *tiles;
+    /* The grouping; NULL for a dense matmul. Tiles past the last have no pairs. */
+    int *order; /* [most_tiles, tile_pairs] */
+    PairTile *tiles;
     int *counters; /* for more experts than shared memory holds */
 
     /* The input as F16 for the tensor cores, each row scaled to fit, with the factor that undoes
@@ -39,11 +40,11 @@ struct Tiled {
     float *float_factors; /* the norm's alone, for tiles that read the input as it is */
     int padded_columns;
 
-    /* If set, tiles write plain products here, [splits, slots, all parts' rows], and a last kernel
-     * makes outputs of them. That serves sums over slots, sums over splits of the columns, and a
+    /* If set, tiles write plain products here, [splits, pairs, all parts' rows], and a last kernel
+     * makes outputs of them. That serves sums over pairs, sums over splits of the columns, and a
      * gate and up of different types. */
     float *products;
-    int product_width;
+    int product_rows;
     Divisor splits;
 
     bool plain; /* whole, aligned quads of F32 are all that tiles and the last kernel write */
@@ -52,31 +53,31 @@ struct Tiled {
     int row_bytes[HX_MATMUL_MAX_PARTS];
 
     /* A launch handles the parts that one kernel suits. */
-    int tile_rows; /* of a part; thin tiles may have fewer than they could hold */
+    int tile_rows; /* of a part; small-M tiles may have fewer than they could hold */
     Divisor row_tiles;
     int end_tile[HX_MATMUL_MAX_PARTS];
 
-    Divisor slots_per_input;
-    HX_DEVICE int input_row(int slot) const {
-        return slots_per_input.divide(slot);
+    Divisor pairs_per_input;
+    HX_DEVICE int input_row(int pair) const {
+        return pairs_per_input.divide(pair);
     }
 };
 
 __host__ __device__ inline int float_pieces(const Tiled &job) {
-    return (job.tile_slots + FLOAT_TILE - 1) / FLOAT_TILE;
+    return (job.tile_pairs + FLOAT_TILE - 1) / FLOAT_TILE;
 }
 
 __host__ __device__ inline int input_rows(const Tiled &job) {
-    return job.args.input_per_slot ? job.slots : (int)job.args.tokens;
+    return job.args.input_per_slot ? job.pairs : (int)job.args.tokens;
 }
 
-/* Groups the slots and converts the input. */
+/* Groups the pairs and converts the input. */
 hx_status prepare_tiles(hx_queue *queue, const Tiled &job);
 
-/* A thin tile holds all its columns at once, so long rows must be split. */
-int fewest_thin_splits(const Tiled &job, const Gpu &gpu);
-int thin_tile_rows(const Tiled &job, const Gpu &gpu);
-hx_status multiply_thin_tiles(hx_queue *queue, const Tiled &job);
+/* A small-M tile holds all its columns at once, so long rows must be split. */
+int fewest_small_m_splits(const Tiled &job, const Gpu &gpu);
+int small_m_tile_rows(const Tiled &job, const Gpu &gpu);
+hx_status multiply_small_m_tiles(hx_queue *queue, const Tiled &job);
 
 hx_status multiply_by_warps(hx_queue *queue, const Tiled &job, hx_type type);
 hx_status multiply_by_warpgroups(hx_queue *queue, const Tiled &job, hx_type type);
@@ -92,8 +93,8 @@ constexpr int SHARED_COUNTERS = 4096;
 
 /* What one block multiplies. */
 struct Tile {
-    SlotTile slots;
-    int number; /* of the slots' tile */
+    PairTile pairs;
+    int number; /* of the pairs' tile */
     int first;  /* of its places in the order */
     int split;
     int part;
@@ -103,22 +104,22 @@ struct Tile {
     HX_DEVICE Tile(const Tiled &job, int block) : number(block) {
         const int row_tile = job.row_tiles.split_off(number);
         split = job.splits.split_off(number);
-        first = number * job.tile_slots;
-        slots = {0, min(job.tile_slots, job.slots - first)};
+        first = number * job.tile_pairs;
+        pairs = {0, min(job.tile_pairs, job.pairs - first)};
         part = (row_tile >= job.end_tile[0]) + (row_tile >= job.end_tile[1]);
         first_row = (row_tile - (part ? job.end_tile[part - 1] : 0)) * job.tile_rows;
     }
 
-    /* After the wait, if the slots are grouped. */
-    HX_DEVICE void find_slots(const Tiled &job) {
+    /* After the PDL wait, if the pairs are grouped. */
+    HX_DEVICE void find_pairs(const Tiled &job) {
         if (job.tiles) {
-            slots = job.tiles[number];
+            pairs = job.tiles[number];
         }
     }
 
-    /* Unused slots have tiles too, which multiply nothing and write zeros. */
+    /* Unused pairs have tiles too, which multiply nothing and write zeros. */
     HX_DEVICE bool used(const Tiled &job) const {
-        return slots.expert < job.args.local_experts;
+        return pairs.expert < job.args.local_experts;
     }
 
     /* Where this tile's split starts (which = 0) or ends (1) among `count` pieces of a row. */
@@ -126,7 +127,7 @@ struct Tile {
         return job.splits.divide(count * (split + which));
     }
 
-    HX_DEVICE int slot(const Tiled &job, int index) const {
+    HX_DEVICE int pair(const Tiled &job, int index) const {
         return job.order ? job.order[first + index] : first + index;
     }
 
@@ -138,17 +139,17 @@ struct Tile {
 
     HX_DEVICE const char *weight_row(const Tiled &job, int half, int row) const {
         const hx_weights &weights = job.args.weights[job.fused_gate ? half : part];
-        return expert_weights(weights, slots.expert) +
+        return expert_weights(weights, pairs.expert) +
                (int64_t)row_index(job, half, row) * job.row_bytes[part];
     }
 };
 
-/* A tile's sums pass through shared memory, [slots, SUMS_STRIDE], to be written in whole lines. */
+/* A tile's sums pass through shared memory, [pairs, SUMS_STRIDE], to be written in whole lines. */
 constexpr int SUMS_STRIDE = TILE_ROWS + 4;
 
-/* What a block knows of each of its slots. */
-struct alignas(8) SlotInfo {
-    int slot;
+/* What a block knows of each of its pairs. */
+struct alignas(8) PairInfo {
+    int pair;
     float factor;
 };
 
@@ -171,17 +172,17 @@ HX_DEVICE void write_output(const hx_matmul_args &args, int output_row, int part
                args.accumulate ? scaled + load_quad(output, type, row, end) : scaled);
 }
 
-HX_DEVICE float *products_of(const Tiled &job, int split, int slot, int part) {
-    return job.products + ((int64_t)split * job.slots + slot) * job.product_width +
+HX_DEVICE float *products_of(const Tiled &job, int split, int pair, int part) {
+    return job.products + ((int64_t)split * job.pairs + pair) * job.product_rows +
            first_column_of(job.args, part);
 }
 
-/* 2^this threads write the results of one slot. */
+/* 2^this threads write the results of one pair. */
 HX_DEVICE int quad_bits(const Tiled &job) {
     return job.fused_gate ? 4 : 5;
 }
 
-/* A thread's four rows of a tile: makes their results from the sums of a slot. */
+/* A thread's four rows of a tile: makes their results from the sums of a pair. */
 struct TileQuad {
     int offset;
     int row;
@@ -191,10 +192,10 @@ struct TileQuad {
     HX_DEVICE TileQuad(const Tiled &job, const Tile &tile)
         : offset(4 * (threadIdx.x & ((1 << quad_bits(job)) - 1))), row(tile.first_row + offset) {
         if (!job.products) {
-            bias = bias_quad(job.args, tile.part, tile.slots.expert, row);
+            bias = bias_quad(job.args, tile.part, tile.pairs.expert, row);
         }
         if (job.fused_gate) {
-            up_bias = bias_quad(job.args, 1, tile.slots.expert, row);
+            up_bias = bias_quad(job.args, 1, tile.pairs.expert, row);
         }
     }
 
@@ -210,7 +211,7 @@ struct TileQuad {
 /* write_tile() without a branch between a batch's loads, for a fifth of the instructions. */
 template <bool GATED, int THREADS>
 HX_DEVICE void write_plain_tile(const Tiled &job, const Tile &tile, const TileQuad &quad,
-                                const float *sums, const SlotInfo *info, int count) {
+                                const float *sums, const PairInfo *info, int count) {
     constexpr int QUADS = (GATED ? HALF_ROWS : TILE_ROWS) / 4;
     constexpr int STEP = THREADS / QUADS;
     constexpr int BATCH = 16 / STEP;
@@ -218,18 +219,18 @@ HX_DEVICE void write_plain_tile(const Tiled &job, const Tile &tile, const TileQu
     float *start = quad.row + (job.products ? products_of(job, tile.split, 0, tile.part)
                                             : static_cast<float *>(args.output.data) +
                                                   first_column_of(args, tile.part));
-    const int64_t stride = job.products ? job.product_width : args.output.row_stride / 4;
+    const int64_t stride = job.products ? job.product_rows : args.output.row_stride / 4;
     const float scale = job.products ? 1 : args.output_scale;
     const bool accumulate = args.accumulate && !job.products;
 #pragma unroll 1
     for (int first = threadIdx.x / QUADS; first < count; first += BATCH * STEP) {
-        SlotInfo own[BATCH];
+        PairInfo own[BATCH];
         Quad earlier[BATCH] = {};
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
             own[i] = info[first + i * STEP < count ? first + i * STEP : first];
             if (accumulate) {
-                earlier[i] = load_aligned_quad(start + own[i].slot * stride, HX_F32, 0);
+                earlier[i] = load_aligned_quad(start + own[i].pair * stride, HX_F32, 0);
             }
         }
 #pragma unroll
@@ -237,7 +238,7 @@ HX_DEVICE void write_plain_tile(const Tiled &job, const Tile &tile, const TileQu
             const Quad result =
                 quad.result(job, GATED, sums + (first + i * STEP) * SUMS_STRIDE, own[i].factor);
             if (first + i * STEP < count) {
-                *reinterpret_cast<float4 *>(start + own[i].slot * stride) =
+                *reinterpret_cast<float4 *>(start + own[i].pair * stride) =
                     bit_cast<float4>(result * scale + earlier[i]);
             }
         }
@@ -245,24 +246,24 @@ HX_DEVICE void write_plain_tile(const Tiled &job, const Tile &tile, const TileQu
 }
 
 HX_DEVICE void write_any_tile(const Tiled &job, const Tile &tile, const TileQuad &quad,
-                              const float *sums, const SlotInfo *info, int count) {
+                              const float *sums, const PairInfo *info, int count) {
 #pragma unroll 1
     for (int i = threadIdx.x >> quad_bits(job); i < count; i += blockDim.x >> quad_bits(job)) {
         const Quad result =
             quad.result(job, job.fused_gate, sums + i * SUMS_STRIDE, info[i].factor);
         if (job.products) {
-            store_quad(products_of(job, tile.split, info[i].slot, tile.part), HX_F32, quad.row,
+            store_quad(products_of(job, tile.split, info[i].pair, tile.part), HX_F32, quad.row,
                        (int)job.args.weights[tile.part].rows, result);
         } else {
-            write_output(job.args, info[i].slot, tile.part, quad.row, result);
+            write_output(job.args, info[i].pair, tile.part, quad.row, result);
         }
     }
 }
 
-/* Writes out the sums of `count` slots. THREADS is 0 if the size of the block is not fixed. */
+/* Writes out the sums of `count` pairs. THREADS is 0 if the size of the block is not fixed. */
 template <int THREADS>
 HX_DEVICE void write_tile(const Tiled &job, const Tile &tile, const float *sums,
-                          const SlotInfo *info, int count) {
+                          const PairInfo *info, int count) {
     const TileQuad quad(job, tile);
     if (quad.offset >= job.tile_rows || quad.row >= (int)job.args.weights[tile.part].rows) {
         return;

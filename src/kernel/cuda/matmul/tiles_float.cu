@@ -6,15 +6,15 @@ namespace hx {
 namespace {
 
 constexpr int THREADS = 256;
-constexpr int SLOTS = FLOAT_TILE;
+constexpr int PAIRS = FLOAT_TILE;
 constexpr int DEPTH = 32;
 constexpr int STRIDE = DEPTH + 4;
 constexpr int LOADERS = DEPTH / 4; /* threads that load one row */
-constexpr int EACH = 4;            /* rows, and slots, that a thread sums */
+constexpr int EACH = 4;            /* rows, and pairs, that a thread sums */
 
 struct Staged {
     float weights[TILE_ROWS][STRIDE];
-    float input[SLOTS][STRIDE];
+    float input[PAIRS][STRIDE];
 };
 
 /* The rows that a thread loads, and its share of one step of them on the way to shared memory. */
@@ -30,7 +30,7 @@ struct Fetcher {
         : input_row(input_row), type(job.args.weights[tile.part].type) {
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
-            const int row = threadIdx.x / LOADERS + i * SLOTS;
+            const int row = threadIdx.x / LOADERS + i * PAIRS;
             weight_rows[i] = tile.weight_row(job, row / HALF_ROWS, row % HALF_ROWS);
         }
         plain = type == HX_F32 && job.args.input.type == HX_F32 && job.args.columns % DEPTH == 0 &&
@@ -56,7 +56,7 @@ struct Fetcher {
     }
 };
 
-/* A warp takes EACH slots, and its lanes every 32nd row. */
+/* A warp takes EACH pairs, and its lanes every 32nd row. */
 HX_DEVICE void multiply_step(const Staged &staged, float (&sums)[EACH][EACH]) {
 #pragma unroll
     for (int column = 0; column < DEPTH; column += 4) {
@@ -87,7 +87,7 @@ HX_DEVICE void multiply(const Tiled &job, const Tile &tile, const char *input_ro
         reinterpret_cast<Quad &>(staged.input[row][offset]) = next.input;
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
-            reinterpret_cast<Quad &>(staged.weights[row + i * SLOTS][offset]) = next.weights[i];
+            reinterpret_cast<Quad &>(staged.weights[row + i * PAIRS][offset]) = next.weights[i];
         }
         __syncthreads();
         if (++step < end_step) {
@@ -101,22 +101,22 @@ HX_DEVICE void multiply(const Tiled &job, const Tile &tile, const char *input_ro
 __global__ void __launch_bounds__(THREADS)
     float_tile_kernel(const __grid_constant__ Tiled job, uint64_t *clock) {
     __shared__ __align__(16) Staged staged;
-    __shared__ SlotInfo info[SLOTS];
-    static_assert(sizeof staged >= SLOTS * SUMS_STRIDE * sizeof(float));
-    await_inputs(job, clock);
+    __shared__ PairInfo info[PAIRS];
+    static_assert(sizeof staged >= PAIRS * SUMS_STRIDE * sizeof(float));
+    pdl_wait(job, clock);
     const int pieces = float_pieces(job);
     Tile tile(job, blockIdx.x / pieces);
-    tile.find_slots(job);
-    const int first = blockIdx.x % pieces * SLOTS;
-    const int count = min(tile.slots.count - first, SLOTS);
+    tile.find_pairs(job);
+    const int first = blockIdx.x % pieces * PAIRS;
+    const int count = min(tile.pairs.count - first, PAIRS);
     if (count <= 0) {
         return;
     }
 
-    const int slot = tile.slot(job, first + min((int)threadIdx.x / LOADERS, count - 1));
-    const int input_row = job.input_row(slot);
+    const int pair = tile.pair(job, first + min((int)threadIdx.x / LOADERS, count - 1));
+    const int input_row = job.input_row(pair);
     if (threadIdx.x % LOADERS == 0) {
-        info[threadIdx.x / LOADERS] = {slot, tile.used(job) ? job.float_factors[input_row] : 0};
+        info[threadIdx.x / LOADERS] = {pair, tile.used(job) ? job.float_factors[input_row] : 0};
     }
     float sums[EACH][EACH] = {};
     if (tile.used(job)) {

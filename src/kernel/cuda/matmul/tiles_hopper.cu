@@ -12,8 +12,8 @@ struct WarpgroupCores {
         wgmma::publish_shared();
     }
 
-    template <typename F, int SLOTS, int WIDTH>
-    static HX_DEVICE void multiply_width(Sums<SLOTS> &sums,
+    template <typename F, int PAIRS, int WIDTH>
+    static HX_DEVICE void multiply_width(Sums<PAIRS> &sums,
                                          const LaneWeights<F> (&weights)[LANE_ROWS],
                                          const char *input) {
         const uint64_t b = wgmma::describe(input);
@@ -24,7 +24,7 @@ struct WarpgroupCores {
             auto &own = a[fragment % 2];
             make_fragment(own[0], weights, 0, fragment);
             make_fragment(own[1], weights, 1, fragment);
-            const int offset = swizzled<SLOTS>(0, 2 * fragment) / 16;
+            const int offset = swizzled<PAIRS>(0, 2 * fragment) / 16;
             wgmma::begin();
             wgmma::multiply<WIDTH>(sums[0], own[0], b + offset);
             wgmma::multiply<WIDTH>(sums[1], own[1], b + offset);
@@ -35,14 +35,14 @@ struct WarpgroupCores {
         wgmma::pin(sums);
     }
 
-    template <typename F, int SLOTS>
-    static HX_DEVICE void multiply_step(Sums<SLOTS> &sums,
+    template <typename F, int PAIRS>
+    static HX_DEVICE void multiply_step(Sums<PAIRS> &sums,
                                         const LaneWeights<F> (&weights)[LANE_ROWS],
                                         const char *input, int count) {
-        if (SLOTS == NARROW_TILE || count <= NARROW_TILE) {
-            multiply_width<F, SLOTS, NARROW_TILE>(sums, weights, input);
+        if (PAIRS == NARROW_TILE || count <= NARROW_TILE) {
+            multiply_width<F, PAIRS, NARROW_TILE>(sums, weights, input);
         } else {
-            multiply_width<F, SLOTS, SLOTS>(sums, weights, input);
+            multiply_width<F, PAIRS, PAIRS>(sums, weights, input);
         }
     }
 };

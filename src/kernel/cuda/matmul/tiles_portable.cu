@@ -8,11 +8,11 @@ struct WarpCores {
 
     static HX_DEVICE void publish_input() {}
 
-    template <typename F, int SLOTS>
-    static HX_DEVICE void multiply_step(Sums<SLOTS> &sums,
+    template <typename F, int PAIRS>
+    static HX_DEVICE void multiply_step(Sums<PAIRS> &sums,
                                         const LaneWeights<F> (&weights)[LANE_ROWS],
                                         const char *input, int count) {
-        constexpr int BATCH = (SLOTS / 8 + 3) / 4; /* a quarter of the slots is skipped at a time */
+        constexpr int BATCH = (PAIRS / 8 + 3) / 4; /* a quarter of the pairs is skipped at a time */
 #pragma unroll
         for (int fragment = 0; fragment < FRAGMENTS; fragment += 2) {
             uint32_t a[2][2][4];
@@ -20,9 +20,9 @@ struct WarpCores {
             for (int i = 0; i < 4; i++) {
                 make_fragment(a[i / 2][i % 2], weights, i % 2, fragment + i / 2);
             }
-            const char *own = input + swizzled<SLOTS>(lane_id() % 8, 2 * fragment + lane_id() / 8);
+            const char *own = input + swizzled<PAIRS>(lane_id() % 8, 2 * fragment + lane_id() / 8);
 #pragma unroll
-            for (int first = 0; first < SLOTS / 8; first += BATCH) {
+            for (int first = 0; first < PAIRS / 8; first += BATCH) {
                 if (first > 0 && 8 * first >= count) {
                     break;
                 }

@@ -1,4 +1,4 @@
-/* The kernel that comes before the tiles. Its first block groups the slots by expert and cuts the
+/* The kernel that comes before the tiles. Its first block groups the pairs by expert and cuts the
  * groups into tiles, while the others convert the input to F16. */
 #include "kernel/cuda/block_scan.cuh"
 #include "kernel/cuda/matmul/tiles.cuh"
@@ -10,23 +10,23 @@ constexpr int MOST_WARPS = 16;
 
 /* ---- Grouping ------------------------------------------------------------------------------- */
 
-/* Turns each expert's count into where its slots start, and lists its tiles. */
+/* Turns each expert's count into where its pairs start, and lists its tiles. */
 HX_DEVICE void list_tiles(const Tiled &job, int *counters, int groups) {
     int tiles_before = 0;
 #pragma unroll 1
     for (int start = 0; start < groups; start += (int)blockDim.x) {
         const int expert = start + threadIdx.x;
         const int count = expert < groups ? counters[expert] : 0;
-        const int tile_count = (count + job.tile_slots - 1) >> (__ffs(job.tile_slots) - 1);
+        const int tile_count = (count + job.tile_pairs - 1) >> (__ffs(job.tile_pairs) - 1);
         const Scanned<int> tiles = scan_block(tile_count);
         const int first = tiles_before + tiles.before;
         const int place = hx_place_of(&job.args, expert);
         if (expert < groups) {
-            counters[expert] = first * job.tile_slots;
+            counters[expert] = first * job.tile_pairs;
         }
 #pragma unroll 1
         for (int i = 0; i < tile_count; i++) {
-            job.tiles[first + i] = {place, min(job.tile_slots, count - i * job.tile_slots)};
+            job.tiles[first + i] = {place, min(job.tile_pairs, count - i * job.tile_pairs)};
         }
         tiles_before += tiles.total;
     }
@@ -36,39 +36,39 @@ HX_DEVICE void list_tiles(const Tiled &job, int *counters, int groups) {
     }
 }
 
-/* A thread's next few slots, whose ids it reads together. */
-struct SlotBatch {
+/* A thread's next few pairs, whose ids it reads together. */
+struct PairBatch {
     static constexpr int SIZE = 8;
     int first;
     int experts[SIZE];
 
-    HX_DEVICE SlotBatch(const Tiled &job, int first) : first(first) {
+    HX_DEVICE PairBatch(const Tiled &job, int first) : first(first) {
 #pragma unroll
         for (int i = 0; i < SIZE; i++) {
-            const int id = job.args.expert_ids[min(first + i * (int)blockDim.x, job.slots - 1)];
+            const int id = job.args.expert_ids[min(first + i * (int)blockDim.x, job.pairs - 1)];
             experts[i] = min((unsigned)id, (unsigned)job.args.experts);
         }
     }
 
-    /* Calls visit(slot, expert). */
+    /* Calls visit(pair, expert). */
     template <typename Visit>
     HX_DEVICE void for_each(const Tiled &job, Visit visit) const {
 #pragma unroll
-        for (int i = 0; i < SIZE && first + i * (int)blockDim.x < job.slots; i++) {
+        for (int i = 0; i < SIZE && first + i * (int)blockDim.x < job.pairs; i++) {
             visit(first + i * blockDim.x, experts[i]);
         }
     }
 };
 
 /* A counting sort. The order within an expert varies from run to run, but no result depends on
- * where in a tile its slot stands. */
-HX_DEVICE void sort_slots(const Tiled &job, int *counters) {
-    const SlotBatch held(job, threadIdx.x); /* all that a thread has, in most batches */
-    const auto for_each_slot = [&](auto visit) {
-        const int step = SlotBatch::SIZE * blockDim.x;
+ * where in a tile its pair stands. */
+HX_DEVICE void sort_pairs(const Tiled &job, int *counters) {
+    const PairBatch held(job, threadIdx.x); /* all that a thread has, in most batches */
+    const auto for_each_pair = [&](auto visit) {
+        const int step = PairBatch::SIZE * blockDim.x;
         held.for_each(job, visit);
-        for (int first = held.first + step; first < job.slots; first += step) {
-            SlotBatch(job, first).for_each(job, visit);
+        for (int first = held.first + step; first < job.pairs; first += step) {
+            PairBatch(job, first).for_each(job, visit);
         }
     };
     const int groups = (int)job.args.experts + 1; /* the last is for ids out of range */
@@ -77,11 +77,11 @@ HX_DEVICE void sort_slots(const Tiled &job, int *counters) {
         counters[expert] = 0;
     }
     __syncthreads();
-    for_each_slot([&](int, int expert) { atomicAdd(&counters[expert], 1); });
+    for_each_pair([&](int, int expert) { atomicAdd(&counters[expert], 1); });
     __syncthreads();
     list_tiles(job, counters, groups);
     __syncthreads();
-    for_each_slot([&](int slot, int expert) { job.order[atomicAdd(&counters[expert], 1)] = slot; });
+    for_each_pair([&](int pair, int expert) { job.order[atomicAdd(&counters[expert], 1)] = pair; });
 }
 
 /* ---- The input ------------------------------------------------------------------------------ */
@@ -95,21 +95,21 @@ HX_DEVICE float fitting_scale(float largest) {
 /* Sixteen columns of an input row, with the norm's weights in them. The order of a sum is free, so
  * the columns are permuted to suit the lanes that unpack the weights.
  *
- * In a thin tile, lane q of four has 64 neighbouring columns of a slice, and reads them eight at a
- * time: column 64q + 8i + e goes to 32i + 8q + e. In the others, it has 32 of a step, where the
+ * In a small-M tile, lane q of four has 64 neighbouring columns of a slice, and reads them eight at
+ * a time: column 64q + 8i + e goes to 32i + 8q + e. In the others, it has 32 of a step, where the
  * tensor cores expect 4 scattered ones of every 16: 32q + 4s + e goes to 16s + 8(e / 2) + 2q + e
  * % 2.
  */
-template <bool THIN>
+template <bool SMALL_M>
 struct Sixteen {
-    static constexpr int QUAD_STEP = THIN ? 4 : 32;
+    static constexpr int QUAD_STEP = SMALL_M ? 4 : 32;
     Quad quads[4];
     float squares = 0;
     float largest = 0;
 
     static HX_DEVICE void read(Quad (&quads)[4], const void *row, hx_type type, int index,
                                int columns) {
-        const int first = THIN ? 16 * index : (index >> 3) * TILE_DEPTH + 4 * (index & 7);
+        const int first = SMALL_M ? 16 * index : (index >> 3) * TILE_DEPTH + 4 * (index & 7);
         if (first + 3 * QUAD_STEP + 4 <= columns && holds_aligned_quads(row, type)) {
             return load_aligned_quads(quads, row, type, first, QUAD_STEP);
         }
@@ -136,40 +136,41 @@ struct Sixteen {
     }
 
     HX_DEVICE void store(uint4 *row, int index, float scale) const {
-        const auto pair = [&](int q, int e) {
+        const auto two_halves = [&](int q, int e) {
             return pack_pair<false>(quads[q].at[e] * scale, quads[q].at[e + 1] * scale);
         };
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            if constexpr (THIN) {
+            if constexpr (SMALL_M) {
                 row[(index >> 4) * 32 + (index & 3) * 8 + 4 * i + (index >> 2 & 3)] = {
-                    pair(2 * i, 0), pair(2 * i, 2), pair(2 * i + 1, 0), pair(2 * i + 1, 2)};
+                    two_halves(2 * i, 0), two_halves(2 * i, 2), two_halves(2 * i + 1, 0),
+                    two_halves(2 * i + 1, 2)};
             } else {
-                row[2 * index + i] = {pair(0, 2 * i), pair(1, 2 * i), pair(2, 2 * i),
-                                      pair(3, 2 * i)};
+                row[2 * index + i] = {two_halves(0, 2 * i), two_halves(1, 2 * i),
+                                      two_halves(2, 2 * i), two_halves(3, 2 * i)};
             }
         }
     }
 };
 
 /* 2^this warps share a row. */
-__host__ __device__ int crew_bits(const Tiled &job) {
+__host__ __device__ int row_warp_bits(const Tiled &job) {
     const int warps = ((int)job.args.columns + 16 * WARP - 1) / (16 * WARP);
     return (warps > 1) + (warps > 2) + (warps > 4) + (warps > 8);
 }
 
 /* Only rows too long for the block are read twice. */
-template <bool THIN>
+template <bool SMALL_M>
 HX_DEVICE void narrow_rows(const Tiled &job, int block) {
     __shared__ float2 warp_totals[MOST_WARPS];
     const hx_matmul_args &args = job.args;
-    const int bits = crew_bits(job);
+    const int bits = row_warp_bits(job);
     const int row = (block * (int)(blockDim.x / WARP) + warp_id()) >> bits;
     const char *input = hx_matrix_row(&args.input, row);
     const int columns = max(job.padded_columns, ((int)args.columns + TILE_DEPTH - 1) & -TILE_DEPTH);
     const int end = row < input_rows(job) ? columns / 16 : 0;
 
-    Sixteen<THIN> own;
+    Sixteen<SMALL_M> own;
     int held = -1;
     for (int index = threadIdx.x & ((WARP << bits) - 1); index < end; index += WARP << bits) {
         own.load(args, input, held = index);
@@ -196,18 +197,18 @@ HX_DEVICE void narrow_rows(const Tiled &job, int block) {
     }
 }
 
-template <bool THIN>
+template <bool SMALL_M>
 __global__ void __launch_bounds__(MOST_WARPS *WARP, 2)
     prepare_kernel(const __grid_constant__ Tiled job, uint64_t *clock) {
     __shared__ int counters[SHARED_COUNTERS];
     const int block = (int)blockIdx.x - (job.order != nullptr);
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
     if (block >= 0) {
-        narrow_rows<THIN>(job, block);
+        narrow_rows<SMALL_M>(job, block);
     } else if (job.args.experts < SHARED_COUNTERS) {
-        sort_slots(job, counters);
+        sort_pairs(job, counters);
     } else {
-        sort_slots(job, job.counters);
+        sort_pairs(job, job.counters);
     }
 }
 
@@ -216,10 +217,11 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP, 2)
 hx_status prepare_tiles(hx_queue *queue, const Tiled &job) {
     /* Smaller blocks finish sooner, until there is much to group. */
     const int warps =
-        job.slots > 2048 ? MOST_WARPS : (int)hx_max(1 << crew_bits(job), job.order ? 8 : 4);
+        job.pairs > 2048 ? MOST_WARPS : (int)hx_max(1 << row_warp_bits(job), job.order ? 8 : 4);
     const int64_t blocks =
-        hx_ceil_div(input_rows(job), warps >> crew_bits(job)) + (job.order != nullptr);
-    return launch(queue, job.tile_slots <= THIN_TILE ? prepare_kernel<true> : prepare_kernel<false>,
+        hx_ceil_div(input_rows(job), warps >> row_warp_bits(job)) + (job.order != nullptr);
+    return launch(queue,
+                  job.tile_pairs <= SMALL_M_TILE ? prepare_kernel<true> : prepare_kernel<false>,
                   {blocks, warps * WARP}, job);
 }
 

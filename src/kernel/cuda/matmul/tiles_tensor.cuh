@@ -1,7 +1,7 @@
 /* Tiles on the tensor cores, for every quantized format, F16 and BF16.
  *
  * Weights are the A operand. Their blocks go to shared memory as the file stores them, and each
- * lane unpacks its own groups to F16 in registers. Slots are on the narrow side, so a tile with
+ * lane unpacks its own groups to F16 in registers. Pairs are the N dimension, so a tile with
  * few of them skips most of the arithmetic. A warp has 16 rows in each half of the tile.
  *
  * A tier supplies `Cores`, which multiplies one step. */
@@ -109,16 +109,16 @@ class WeightRows {
     }
 };
 
-/* The tile's slots. A step of their input is a swizzled tile of [SLOTS, TILE_DEPTH] F16, of which
+/* The tile's pairs. A step of their input is a swizzled tile of [PAIRS, TILE_DEPTH] F16, of which
  * each thread copies one chunk of every eighth row. */
-template <int SLOTS>
+template <int PAIRS>
 struct TileInput {
-    static constexpr int BYTES = SLOTS * TILE_DEPTH * 2;
+    static constexpr int BYTES = PAIRS * TILE_DEPTH * 2;
     static constexpr int BATCH = 4;
 
     struct alignas(4 * BATCH) Rows {
         int at[BATCH];
-    } rows[SLOTS / BATCH]; /* of the input, in the order that threads need them */
+    } rows[PAIRS / BATCH]; /* of the input, in the order that threads need them */
 
     HX_DEVICE void set_row(int index, int input_row) {
         rows[index / (8 * BATCH) * 8 + index % 8].at[index / 8 % BATCH] = input_row;
@@ -127,16 +127,16 @@ struct TileInput {
     HX_DEVICE void start_copy(char *target, const Tiled &job, int count, int step) const {
         const int own_row = threadIdx.x / 16, chunk = threadIdx.x % 16;
         const __half *source = job.halves + (step * TILE_DEPTH + chunk * 8);
-        target += swizzled<SLOTS>(own_row, chunk);
+        target += swizzled<PAIRS>(own_row, chunk);
 #pragma unroll
-        for (int first = 0; first < SLOTS; first += 8 * BATCH) {
+        for (int first = 0; first < PAIRS; first += 8 * BATCH) {
             if (first > 0 && first >= count) {
                 break;
             }
             const Rows own = rows[first / BATCH + own_row];
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {
-                if (SLOTS == WIDE_TILE || first + 8 * i + own_row < count) {
+                if (PAIRS == WIDE_TILE || first + 8 * i + own_row < count) {
                     copy_async(target + (first + 8 * i) * 128,
                                source + (int64_t)own.at[i] * job.padded_columns);
                 }
@@ -145,8 +145,8 @@ struct TileInput {
     }
 };
 
-template <int SLOTS>
-using Sums = float[2][SLOTS / 8][4];
+template <int PAIRS>
+using Sums = float[2][PAIRS / 8][4];
 
 /* The A operands of one half for columns 16 * fragment onward. */
 template <typename F>
@@ -154,7 +154,7 @@ HX_DEVICE void make_fragment(uint32_t (&a)[4], const LaneWeights<F> (&weights)[L
                              int fragment) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        a[i] = weights[2 * half + i % 2].pair(2 * fragment + i / 2);
+        a[i] = weights[2 * half + i % 2].two_halves(2 * fragment + i / 2);
     }
 }
 
@@ -163,13 +163,13 @@ HX_DEVICE int step_bound(const Tiled &job, const Tile &tile, int which) {
     return tile.split_bound(job, job.padded_columns / Slab<F>::VALUES, which) * Slab<F>::STEPS;
 }
 
-template <typename Cores, typename F, int SLOTS>
-HX_DEVICE void multiply(Sums<SLOTS> &sums, const Tiled &job, const Tile &tile,
-                        const WeightRows<F> &rows, const TileInput<SLOTS> &input, char *shared) {
+template <typename Cores, typename F, int PAIRS>
+HX_DEVICE void multiply(Sums<PAIRS> &sums, const Tiled &job, const Tile &tile,
+                        const WeightRows<F> &rows, const TileInput<PAIRS> &input, char *shared) {
     const int end_step = step_bound<F>(job, tile, 1);
-    const int count = tile.slots.count;
+    const int count = tile.pairs.count;
     const auto buffer_of = [shared](int step) {
-        return shared + (step & 1) * TileInput<SLOTS>::BYTES;
+        return shared + (step & 1) * TileInput<PAIRS>::BYTES;
     };
 
     int step = step_bound<F>(job, tile, 0);
@@ -188,72 +188,72 @@ HX_DEVICE void multiply(Sums<SLOTS> &sums, const Tiled &job, const Tile &tile,
             }
             input.start_copy(buffer_of(next), job, count, next);
         }
-        Cores::template multiply_step<F, SLOTS>(sums, weights, buffer_of(step), count);
+        Cores::template multiply_step<F, PAIRS>(sums, weights, buffer_of(step), count);
     }
 }
 
-template <int SLOTS>
-HX_DEVICE void tabulate(float *table, const Sums<SLOTS> &sums) {
+template <int PAIRS>
+HX_DEVICE void tabulate(float *table, const Sums<PAIRS> &sums) {
     float *own = table + lane_id() % 4 * 2 * SUMS_STRIDE + warp_id() * 16 + lane_id() / 4;
 #pragma unroll
-    for (int n = 0; n < SLOTS / 8; n++) {
+    for (int n = 0; n < PAIRS / 8; n++) {
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            const int half = i / 4, lower_row = i / 2 % 2, odd_slot = i % 2;
-            own[(8 * n + odd_slot) * SUMS_STRIDE + half * HALF_ROWS + 8 * lower_row] =
+            const int half = i / 4, lower_row = i / 2 % 2, odd_pair = i % 2;
+            own[(8 * n + odd_pair) * SUMS_STRIDE + half * HALF_ROWS + 8 * lower_row] =
                 sums[half][n][i % 4];
         }
     }
 }
 
-template <typename F, int SLOTS>
-constexpr int OPERAND_BYTES = 2 * TileInput<SLOTS>::BYTES + TILE_ROWS *Slab<F>::STRIDE;
+template <typename F, int PAIRS>
+constexpr int OPERAND_BYTES = 2 * TileInput<PAIRS>::BYTES + TILE_ROWS *Slab<F>::STRIDE;
 
 /* Warps here wait on their own instructions, so as many as registers and shared memory allow. */
-template <typename Cores, typename F, int SLOTS>
-__global__ void __launch_bounds__(THREADS, SLOTS == WIDE_TILE ? 2 : 3)
+template <typename Cores, typename F, int PAIRS>
+__global__ void __launch_bounds__(THREADS, PAIRS == WIDE_TILE ? 2 : 3)
     tensor_tile_kernel(const __grid_constant__ Tiled job, uint64_t *clock) {
     extern __shared__ __align__(1024) char shared[];
-    static_assert(OPERAND_BYTES<F, SLOTS> >=
-                  SLOTS * (SUMS_STRIDE * sizeof(float) + sizeof(SlotInfo)));
-    auto &input = *reinterpret_cast<TileInput<SLOTS> *>(shared + OPERAND_BYTES<F, SLOTS>);
+    static_assert(OPERAND_BYTES<F, PAIRS> >=
+                  PAIRS * (SUMS_STRIDE * sizeof(float) + sizeof(PairInfo)));
+    auto &input = *reinterpret_cast<TileInput<PAIRS> *>(shared + OPERAND_BYTES<F, PAIRS>);
     Tile tile(job, blockIdx.x);
-    await_inputs(job, clock);
-    tile.find_slots(job);
-    const int count = tile.slots.count;
+    pdl_wait(job, clock);
+    tile.find_pairs(job);
+    const int count = tile.pairs.count;
     if (count == 0) {
         return;
     }
-    const int slot = tile.slot(job, min((int)threadIdx.x, count - 1));
+    const int pair = tile.pair(job, min((int)threadIdx.x, count - 1));
     float factor = 0;
-    Sums<SLOTS> sums = {};
+    Sums<PAIRS> sums = {};
     if (tile.used(job)) {
-        const WeightRows<F> rows(job, tile, shared + 2 * TileInput<SLOTS>::BYTES);
+        const WeightRows<F> rows(job, tile, shared + 2 * TileInput<PAIRS>::BYTES);
         rows.start_copy(step_bound<F>(job, tile, 0));
-        factor = job.factors[job.input_row(slot)];
-        if (threadIdx.x < SLOTS) {
-            input.set_row(threadIdx.x, job.input_row(slot));
+        factor = job.factors[job.input_row(pair)];
+        if (threadIdx.x < PAIRS) {
+            input.set_row(threadIdx.x, job.input_row(pair));
         }
         __syncthreads();
-        multiply<Cores, F, SLOTS>(sums, job, tile, rows, input, shared);
+        multiply<Cores, F, PAIRS>(sums, job, tile, rows, input, shared);
         __syncthreads();
     }
     float *table = reinterpret_cast<float *>(shared);
-    SlotInfo *info = reinterpret_cast<SlotInfo *>(table + SLOTS * SUMS_STRIDE);
-    if (threadIdx.x < SLOTS) {
-        info[threadIdx.x] = {slot, factor};
+    PairInfo *info = reinterpret_cast<PairInfo *>(table + PAIRS * SUMS_STRIDE);
+    if (threadIdx.x < PAIRS) {
+        info[threadIdx.x] = {pair, factor};
     }
-    tabulate<SLOTS>(table, sums);
+    tabulate<PAIRS>(table, sums);
     __syncthreads();
     write_tile<THREADS>(job, tile, table, info, count);
 }
 
-template <typename Cores, typename F, int SLOTS>
+template <typename Cores, typename F, int PAIRS>
 hx_status launch_tiles(hx_queue *queue, const Tiled &job) {
-    constexpr size_t SHARED_BYTES = OPERAND_BYTES<F, SLOTS> + sizeof(TileInput<SLOTS>);
+    constexpr size_t SHARED_BYTES = OPERAND_BYTES<F, PAIRS> + sizeof(TileInput<PAIRS>);
     static_assert(SHARED_BYTES <= PORTABLE_SHARED_BYTES);
     const int64_t blocks = (int64_t)job.most_tiles * job.splits.value * job.row_tiles.value;
-    return launch(queue, tensor_tile_kernel<Cores, F, SLOTS>, {blocks, THREADS, SHARED_BYTES}, job);
+    return launch(queue, tensor_tile_kernel<Cores, F, PAIRS>, {blocks, THREADS, SHARED_BYTES}, job);
 }
 
 template <typename Cores, typename F>
@@ -264,7 +264,7 @@ hx_status launch_format(hx_queue *queue, const Tiled &job) {
         /* The wide kernel also takes narrow tiles, and each instance takes seconds to compile. */
         return launch_tiles<Cores, F, WIDE_TILE>(queue, job);
     } else {
-        return job.tile_slots == WIDE_TILE ? launch_tiles<Cores, F, WIDE_TILE>(queue, job)
+        return job.tile_pairs == WIDE_TILE ? launch_tiles<Cores, F, WIDE_TILE>(queue, job)
                                            : launch_tiles<Cores, F, NARROW_TILE>(queue, job);
     }
 }

@@ -1,5 +1,5 @@
-/* RoPE for the usual heads, which never leave registers. A block takes heads of one token. A crew
- * of lanes takes a few heads of Q, K or V, and each lane holds four values from each half. */
+/* RoPE for the usual heads, which never leave registers. A block takes heads of one token. A lane
+ * group takes a few heads of Q, K or V, and each lane holds four values from each half. */
 #include "format/format.h"
 #include "kernel/cuda/rope/rope.cuh"
 #include "kernel/cuda/values.cuh"
@@ -10,7 +10,7 @@ namespace {
 constexpr int LANE_VALUES = 8;
 constexpr int MOST_PAIRS = WARP * LANE_VALUES / 2;
 constexpr int MOST_THREADS = 256;
-constexpr int BULK_HEADS = 4; /* of a crew, when there are tokens enough to fill the GPU */
+constexpr int BULK_HEADS = 4; /* of a lane group, when there are tokens enough to fill the GPU */
 
 enum { Q, K, V, PARTS };
 
@@ -19,7 +19,7 @@ struct Part {
     hx_tensor cache; /* without data if the part is not cached */
     hx_norm norm;
     int heads;
-    int first_crew;
+    int first_group;
 };
 
 struct Rope {
@@ -29,7 +29,7 @@ struct Rope {
     int64_t start_position;
     Divisor blocks_per_token;
     Divisor tokens;
-    int crew_bits; /* a crew has 2^crew_bits lanes */
+    int group_bits; /* a lane group has 2^group_bits lanes */
     int page_bits;
     float inverse_size;
     float magnitude;
@@ -79,7 +79,7 @@ HX_DEVICE void rotate(Halves &head, const float4 *turns, bool neox, int lane, in
     }
 }
 
-/* Whole warps call this. Only the shuffles matter to crews whose part has no norm. */
+/* Whole warps call this. Only the shuffles matter to lane groups whose part has no norm. */
 template <int HEADS>
 HX_DEVICE void normalize(Halves (&heads)[HEADS], const Rope &job, const hx_norm &norm,
                          const Halves &weights) {
@@ -91,7 +91,7 @@ HX_DEVICE void normalize(Halves (&heads)[HEADS], const Rope &job, const hx_norm 
             squares += fmaf(head.low.at[i], head.low.at[i], head.high.at[i] * head.high.at[i]);
         }
         const float factor =
-            rsqrtf(fmaf(sum_lanes(squares, 1 << job.crew_bits), job.inverse_size, norm.epsilon));
+            rsqrtf(fmaf(sum_lanes(squares, 1 << job.group_bits), job.inverse_size, norm.epsilon));
         if (norm.weight) {
             head = {head.low * weights.low * factor, head.high * weights.high * factor};
         }
@@ -106,11 +106,11 @@ __global__ void __launch_bounds__(MOST_THREADS)
     const int thread = job.blocks_per_token.split_off(row) * blockDim.x + threadIdx.x;
     int batch = row;
     const int token = job.tokens.split_off(batch);
-    const int lanes = 1 << job.crew_bits, half = lanes * LANE_VALUES / 2;
-    const int crew = thread >> job.crew_bits, lane = thread & (lanes - 1);
-    const int kind = (crew >= job.parts[K].first_crew) + (crew >= job.parts[V].first_crew);
+    const int lanes = 1 << job.group_bits, half = lanes * LANE_VALUES / 2;
+    const int group = thread >> job.group_bits, lane = thread & (lanes - 1);
+    const int kind = (group >= job.parts[K].first_group) + (group >= job.parts[V].first_group);
     const Part part = job.parts[kind];
-    const int first_head = (crew - part.first_crew) * HEADS, count = part.heads - first_head;
+    const int first_head = (group - part.first_group) * HEADS, count = part.heads - first_head;
     char *own =
         hx_tensor_head(&part.tensor, batch, token, first_head) + lane * (TYPE == HX_F32 ? 16 : 8);
     const float *own_weights = part.norm.weight ? part.norm.weight + 4 * lane : nullptr;
@@ -119,10 +119,10 @@ __global__ void __launch_bounds__(MOST_THREADS)
         prefetch(own_weights);
         prefetch(own_weights + half);
     }
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
 
     const int64_t position = job.positions ? job.positions[row] : job.start_position + token;
-    const int slot = part.cache.data ? job.cache_slots[row] : -1;
+    const int kv_position = part.cache.data ? job.cache_slots[row] : -1;
     Halves heads[HEADS];
 #pragma unroll
     for (int i = 0; i < HEADS; i++) {
@@ -144,9 +144,9 @@ __global__ void __launch_bounds__(MOST_THREADS)
             rotate(heads[i], reinterpret_cast<const float4 *>(turns), job.neox, lane, lanes);
             store_halves(own + i * part.tensor.head_stride, TYPE, half, heads[i]);
         }
-        if (i < count && slot >= 0) {
-            char *cached = hx_tensor_head(&part.cache, slot >> job.page_bits,
-                                          slot & ((1 << job.page_bits) - 1), first_head + i);
+        if (i < count && kv_position >= 0) {
+            char *cached = hx_tensor_head(&part.cache, kv_position >> job.page_bits,
+                                          kv_position & ((1 << job.page_bits) - 1), first_head + i);
             store_halves(cached + lane * 8, part.cache.type == HX_F16 ? HX_F16 : HX_BF16, half,
                          heads[i]);
         }
@@ -154,13 +154,14 @@ __global__ void __launch_bounds__(MOST_THREADS)
 }
 
 template <int HEADS>
-hx_status launch_crews(hx_queue *queue, Rope &job, hx_type type, int64_t rows) {
-    int crews = 0;
+hx_status launch_groups(hx_queue *queue, Rope &job, hx_type type, int64_t rows) {
+    int groups = 0;
     for (Part &part : job.parts) {
-        part.first_crew = crews;
-        crews += (int)hx_ceil_div(part.heads, HEADS);
+        part.first_group = groups;
+        groups += (int)hx_ceil_div(part.heads, HEADS);
     }
-    const int64_t threads = hx_max(crews, LANE_VALUES / 2) << job.crew_bits; /* one for each pair */
+    const int64_t threads = hx_max(groups, LANE_VALUES / 2)
+                            << job.group_bits; /* one for each pair */
     const int64_t blocks = hx_ceil_div(threads, HEADS == 1 ? MOST_PAIRS : MOST_THREADS);
     const int block_threads =
         HEADS == 1 ? MOST_PAIRS : (int)hx_round_up(hx_ceil_div(threads, blocks), WARP);
@@ -213,7 +214,7 @@ hx_status rope_in_registers(hx_queue *queue, const hx_rope_args &args) {
         .cache_slots = args.cache_slots,
         .start_position = args.start_position,
         .tokens = Divisor::of(args.tokens),
-        .crew_bits = __builtin_ctzll(args.head_size / LANE_VALUES),
+        .group_bits = __builtin_ctzll(args.head_size / LANE_VALUES),
         .page_bits = args.cache_slots ? __builtin_ctzll(args.page_size) : 0,
         .inverse_size = 1.0F / (float)args.head_size,
         .magnitude = args.magnitude,
@@ -226,8 +227,8 @@ hx_status rope_in_registers(hx_queue *queue, const hx_rope_args &args) {
     memcpy(job.speeds, speeds.turns, sizeof *job.speeds * args.head_size / 2);
     const int64_t rows = args.batch * args.tokens;
     return rows < gpu_of(queue).multiprocessors || args.exact
-               ? launch_crews<1>(queue, job, type_of(args), rows)
-               : launch_crews<BULK_HEADS>(queue, job, type_of(args), rows);
+               ? launch_groups<1>(queue, job, type_of(args), rows)
+               : launch_groups<BULK_HEADS>(queue, job, type_of(args), rows);
 }
 
 } // namespace hx

@@ -147,10 +147,10 @@ __global__ void __launch_bounds__(THREADS)
         prefetch_by_warp(head.norm.weight,
                          head.size * 4); /* other weights have pushed it out of L2 */
     }
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
 
     const int64_t position = args.positions ? args.positions[row] : args.start_position + token;
-    const int slot = args.cache_slots ? args.cache_slots[row] : -1;
+    const int kv_position = args.cache_slots ? args.cache_slots[row] : -1;
     const auto load = [&](int number) {
         if (number < job.heads) {
             const Head head(args, number);
@@ -175,10 +175,10 @@ __global__ void __launch_bounds__(THREADS)
                 head.tensor->type, buffer,
                 moves || head.norm.weight ? head.size : (int)args.rotary_dim);
         }
-        if (head.cache && slot >= 0) {
+        if (head.cache && kv_position >= 0) {
             const int page_size = (int)args.page_size;
-            store_head(hx_tensor_head(head.cache, slot >> (__ffs(page_size) - 1),
-                                      slot & (page_size - 1), head.index),
+            store_head(hx_tensor_head(head.cache, kv_position >> (__ffs(page_size) - 1),
+                                      kv_position & (page_size - 1), head.index),
                        head.cache->type, buffer, head.size);
         }
         __syncwarp();

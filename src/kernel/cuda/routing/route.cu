@@ -14,8 +14,8 @@ __global__ void __launch_bounds__(WARPS *WARP, 4)
     const float *logits = args.logits + token * args.experts;
     int32_t *ids = args.expert_ids + token * args.top_k;
     float *weights = args.slot_weights + token * args.top_k;
-    settle(logits, ids, weights);
-    await_inputs(args, clock);
+    compute_now(logits, ids, weights);
+    pdl_wait(args, clock);
     if (token < args.tokens) {
         route_token(args, logits, keys + warp_id() * args.experts, ids, weights);
     }

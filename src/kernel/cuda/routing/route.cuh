@@ -99,23 +99,23 @@ HX_DEVICE bool route_distinct(const hx_route_args &args, const Candidates<HELD> 
     const int top_k = (int)args.top_k;
     uint32_t limit = UINT32_MAX;
     uint32_t own = 0;
-    int slots[HELD] = {};
+    int pairs[HELD] = {};
     float scales[HELD];
 #pragma unroll
     for (int i = 0; i < HELD; i++) {
         scales[i] = scale_of(args, min(lane_id() + i * WARP, candidates.experts - 1));
     }
 #pragma unroll 1
-    for (int slot = 0; slot < top_k; slot++) {
+    for (int pair = 0; pair < top_k; pair++) {
         uint32_t best = 0;
 #pragma unroll
         for (int i = 0; i < HELD; i++) {
             const bool left = candidates.held[i] < limit;
-            slots[i] = left ? slot : slots[i];
+            pairs[i] = left ? pair : pairs[i];
             best = max(best, left ? candidates.held[i] : 0);
         }
         limit = __reduce_max_sync(ALL_LANES, best);
-        own = slot == lane_id() ? limit : own;
+        own = pair == lane_id() ? limit : own;
     }
     int picks = 0;
     for (const uint32_t order : candidates.held) {
@@ -129,10 +129,10 @@ HX_DEVICE bool route_distinct(const hx_route_args &args, const Candidates<HELD> 
     const float weight = weight_of(args, score, total_of(args, candidates, top, sum_lanes(score)));
 #pragma unroll
     for (int i = 0; i < HELD; i++) {
-        const float picked = __shfl_sync(ALL_LANES, weight, slots[i]);
+        const float picked = __shfl_sync(ALL_LANES, weight, pairs[i]);
         if (candidates.held[i] >= limit) {
-            ids[slots[i]] = lane_id() + i * WARP;
-            weights[slots[i]] = picked * scales[i];
+            ids[pairs[i]] = lane_id() + i * WARP;
+            weights[pairs[i]] = picked * scales[i];
         }
     }
     return true;
@@ -148,28 +148,28 @@ HX_DEVICE void route_any(const hx_route_args &args, const Candidates<HELD> &cand
     const float top = value_of_key(pick);
     float score = 0;
     float picked_total = 0;
-    int slot = lane_id();
-    for (;; slot += WARP) {
+    int pair = lane_id();
+    for (;; pair += WARP) {
         uint64_t own = 0;
-        for (int i = slot - lane_id(); i < min(top_k, slot - lane_id() + WARP); i++) {
+        for (int i = pair - lane_id(); i < min(top_k, pair - lane_id() + WARP); i++) {
             pick = i == 0 ? pick : candidates.best_below(pick);
-            own = i == slot ? pick : own;
+            own = i == pair ? pick : own;
         }
         score = raw_score(args.scoring, (uint32_t)(own >> 32), top);
         picked_total += sum_lanes(score);
         if (own) {
-            ids[slot] = index_of_key(own);
+            ids[pair] = index_of_key(own);
         }
-        if (slot - lane_id() + WARP >= top_k) {
+        if (pair - lane_id() + WARP >= top_k) {
             break;
         }
-        weights[slot] = score;
+        weights[pair] = score;
     }
 
     const float total = total_of(args, candidates, top, picked_total);
     for (int i = lane_id(); i < top_k; i += WARP) {
         weights[i] =
-            weight_of(args, i == slot ? score : weights[i], total) * scale_of(args, ids[i]);
+            weight_of(args, i == pair ? score : weights[i], total) * scale_of(args, ids[i]);
     }
 }
 
@@ -226,7 +226,7 @@ HX_DEVICE void rank_by_score(const hx_route_args &args, const Candidates<HELD> &
     }
 }
 
-/* A lane writes every 32nd slot, and reads back only those. */
+/* A lane writes every 32nd pair, and reads back only those. */
 HX_DEVICE void route_by_score(const hx_route_args &args, const float *logits, float *keys,
                               int32_t *ids, float *weights) {
     const int experts = (int)args.experts, top_k = (int)args.top_k;
@@ -238,29 +238,29 @@ HX_DEVICE void route_by_score(const hx_route_args &args, const float *logits, fl
 
     const Candidates<MANY_HELD> ranked(keys, experts);
     uint64_t pick = UINT64_MAX;
-    for (int slot = 0; slot < top_k; slot++) {
+    for (int pair = 0; pair < top_k; pair++) {
         pick = ranked.best_below(pick);
-        if (slot % WARP == lane_id()) {
-            ids[slot] = index_of_key(pick);
+        if (pair % WARP == lane_id()) {
+            ids[pair] = index_of_key(pick);
         }
     }
-    const auto logit_of = [&](int slot) { return fmaxf(logits[ids[slot]], -INFINITY); };
-    const auto score_of = [&](int slot) {
-        return raw_score(args.scoring, ranking_order(logit_of(slot)), top);
+    const auto logit_of = [&](int pair) { return fmaxf(logits[ids[pair]], -INFINITY); };
+    const auto score_of = [&](int pair) {
+        return raw_score(args.scoring, ranking_order(logit_of(pair)), top);
     };
     if (args.renormalize) {
         top = -INFINITY, total = 0;
-        for (int slot = lane_id(); slot < top_k; slot += WARP) {
-            top = fmaxf(top, logit_of(slot));
+        for (int pair = lane_id(); pair < top_k; pair += WARP) {
+            top = fmaxf(top, logit_of(pair));
         }
         top = max_lanes(top);
-        for (int slot = lane_id(); slot < top_k; slot += WARP) {
-            total += score_of(slot);
+        for (int pair = lane_id(); pair < top_k; pair += WARP) {
+            total += score_of(pair);
         }
         total = sum_lanes(total);
     }
-    for (int slot = lane_id(); slot < top_k; slot += WARP) {
-        weights[slot] = weight_of(args, score_of(slot), total) * scale_of(args, ids[slot]);
+    for (int pair = lane_id(); pair < top_k; pair += WARP) {
+        weights[pair] = weight_of(args, score_of(pair), total) * scale_of(args, ids[pair]);
     }
 }
 

@@ -1,5 +1,6 @@
-/* Grouping slots in blocks, and the way back. Each thread block reads all of the input, which is
- * small and in L2, and writes its own part of the result, so that one launch is enough. */
+/* Grouping token-expert pairs in padded blocks, and the way back. Each thread block reads all of
+ * the input, which is small and in L2, and writes its own part of the result, so that one launch is
+ * enough. */
 #include "kernel/cuda/block_scan.cuh"
 #include "kernel/cuda/launch.cuh"
 
@@ -32,7 +33,7 @@ HX_DEVICE void fill(int32_t *values, int first, int end, int value) {
     }
 }
 
-/* Thread block e lists expert e, and one more fills the rest. To keep the slots in order, each
+/* Thread block e lists expert e, and one more fills the rest. To keep the pairs in order, each
  * warp takes a run of them. */
 __global__ void __launch_bounds__(THREADS)
     group_kernel(const __grid_constant__ hx_slot_blocks_args args, uint64_t *clock) {
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(THREADS)
     const int first = warp_id() * run + lane_id(), end = min(slots, (warp_id() + 1) * run);
     const auto blocks_for = [&](int count) { return (count + size - 1) / size; };
     fill(counts, 0, expert, 0);
-    await_inputs(args, clock);
+    pdl_wait(args, clock);
     __syncthreads();
 
     int own = 0;
@@ -77,13 +78,13 @@ __global__ void __launch_bounds__(THREADS)
     });
 }
 
-/* Each thread block has a range of slots. It first notes where they stand in the list, so that the
+/* Each thread block has a range of pairs. It first notes where they stand in the list, so that the
  * reads of their experts don't hold up the search. */
 __global__ void __launch_bounds__(THREADS)
     ungroup_kernel(const __grid_constant__ hx_slot_blocks_args args, uint64_t *clock) {
     const int range = ((int)args.slots + gridDim.x - 1) / gridDim.x;
     const int first = blockIdx.x * range, end = min((int)args.slots, first + range);
-    await_inputs(args, clock);
+    pdl_wait(args, clock);
     const int length = min(*args.length, (int)args.capacity);
     fill(args.expert_ids, first, end, -1);
     __syncthreads();

@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
             prefetch(weights + own_first);
         }
     }
-    await_inputs(args, clock);
+    pdl_wait(args, clock);
     Terms own(args, own_first);
     const auto for_each = [&](auto visit) {
         visit(own, own_first);
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(ELEMENTWISE_THREADS)
     const int first = 4 * job.quads_per_head.split_off(head), size = (int)args.head_size;
     char *own = hx_tensor_head(&args.values, 0, token, head);
     const char *gates = hx_tensor_head(&args.gates, 0, token, head);
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
     if (head >= args.heads) {
         return;
     }

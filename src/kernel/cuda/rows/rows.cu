@@ -35,7 +35,7 @@ HX_DEVICE auto group_in_bounds(const char *row, int index) {
 __global__ void __launch_bounds__(THREADS)
     gather_kernel(const __grid_constant__ Gather job, uint64_t *clock) {
     const hx_gather_args &args = job.args;
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
     const int id = args.row_ids ? args.row_ids[blockIdx.x] : blockIdx.x;
     const bool present = id >= 0 && id < args.table.rows;
     const char *row = static_cast<const char *>(args.table.data) + id * job.row_bytes;
@@ -78,7 +78,7 @@ constexpr int READ_BLOCK_BYTES = 32 * 1024;
 __global__ void __launch_bounds__(THREADS)
     read_kernel(const __grid_constant__ Span span, uint64_t *clock) {
     __shared__ __align__(16) char landing[READ_BLOCK_BYTES];
-    await_inputs(span, clock);
+    pdl_wait(span, clock);
     const size_t first = (size_t)blockIdx.x * READ_BLOCK_BYTES;
 #pragma unroll
     for (int offset = 16 * threadIdx.x; offset < READ_BLOCK_BYTES; offset += 16 * THREADS) {

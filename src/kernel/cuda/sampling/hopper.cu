@@ -97,9 +97,9 @@ struct HeldValues {
     }
 };
 
-/* Each warp stores its message in every block, where a barrier counts the bytes that come in. Two
- * sides take turns: a warp can post to one again only after all have posted to the other, which
- * shows that they are done reading. No block ends before its last message is in. */
+/* Each warp stores its message in every block, where a barrier counts the bytes that come in. The
+ * messages are double-buffered: a warp can post to one again only after all have posted to the
+ * other, which shows that they are done reading. No block ends before its last message is in. */
 struct ClusterTeam : ClusterShape {
     using Values = HeldValues;
     unsigned posts = 0;

@@ -1,4 +1,4 @@
-/* Sampling without sorting, by one team of threads for each row.
+/* Rejection sampling, without sorting, by one team of threads for each row.
  *
  * Every filter keeps a prefix of the ranking. So draw a token from a longer prefix, and accept it
  * if the mass ranked before it shows that it is kept. If not, all kept tokens rank before it, and
@@ -231,7 +231,7 @@ HX_DEVICE int draw_kept(Team &team, const Row<Team, LOGITS> &row, Prefix prefix,
 template <typename Team>
 HX_DEVICE void sample_row(const hx_sample_top_p_args &args, uint64_t *clock) {
     Team team;
-    await_inputs(args, clock);
+    pdl_wait(args, clock);
     const Row<Team, false> row(args.probabilities, args.row_stride, (int)args.vocabulary);
     const float p = args.top_p[team.row()];
     const uint64_t row_key = hx_random_row_key(&args.random, team.row());
@@ -370,7 +370,7 @@ template <typename Team>
 HX_DEVICE void sample_row(const LogitsJob &job, uint64_t *clock) {
     const hx_sample_logits_args &args = job.args;
     Team team;
-    await_inputs(job, clock);
+    pdl_wait(job, clock);
     Row<Team, true> row(args.logits, args.row_stride, (int)args.vocabulary);
     const float temperature = setting(args.temperature, team.row(), 1.0F);
     const float p = setting(args.top_p, team.row(), 1.0F);

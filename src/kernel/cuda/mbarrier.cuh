@@ -1,20 +1,20 @@
-/* Hopper's barriers in shared memory, by which warps and blocks tell each other that data came. */
-#ifndef HX_KERNEL_CUDA_SIGNAL_CUH
-#define HX_KERNEL_CUDA_SIGNAL_CUH
+/* The mbarrier, by which warps, TMA and the blocks of a cluster tell each other that data came. */
+#ifndef HX_KERNEL_CUDA_MBARRIER_CUH
+#define HX_KERNEL_CUDA_MBARRIER_CUH
 
 #include "kernel/cuda/ptx.cuh"
 
 namespace hx {
 
-/* Where the twin of a shared variable lies in another block of the cluster. */
+/* Distributed shared memory: a shared variable's address in another block of the cluster. */
 HX_DEVICE uint32_t address_in(int block, const void *own) {
     uint32_t address = shared_address(own);
     asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
     return address;
 }
 
-/* A barrier that those who wait at it need not arrive at. */
-struct Signal {
+/* A barrier in shared memory. Those who wait at it need not arrive at it. */
+struct Mbarrier {
     uint64_t state;
 
     HX_DEVICE void expect(int arrivals) {
@@ -48,8 +48,8 @@ struct Signal {
                      : "memory");
     }
 
-    /* Stores to `target` in another block of the cluster, and counts the bytes at this signal's
-     * twin there. Unlike a store and a cluster's barrier, this needs no fence. */
+    /* Stores to `target` in another block of the cluster, and counts the bytes at that block's copy
+     * of this barrier. Unlike a store and a cluster's barrier, this needs no fence. */
     HX_DEVICE void send(int block, void *target, const float4 &four) {
         asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
                      "[%0], {%2, %3, %4, %5}, [%1];" ::"r"(address_in(block, target)),
@@ -58,22 +58,21 @@ struct Signal {
                      : "memory");
     }
 
-    /* Arrives for a copy that the copy engine makes, of a multiple of 16 aligned bytes of weights.
-     */
+    /* Starts a TMA copy of a multiple of 16 aligned bytes of weights, and arrives for it. */
     HX_DEVICE void arrive_with_copy(void *target, const void *source, int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
                      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
                      ".L2::cache_hint [%1], [%2], %3, [%0], %4;" ::"r"(shared_address(this)),
-                     "r"(shared_address(target)), "l"(source), "r"(bytes), "l"(read_once())
+                     "r"(shared_address(target)), "l"(source), "r"(bytes), "l"(evict_first())
                      : "memory");
     }
 
-    /* Waits for the end of a round, counted from 0. Round -1 is over from the start. */
-    HX_DEVICE void await(int round) {
+    /* Waits for the end of a phase, counted from 0. Phase -1 is over from the start. */
+    HX_DEVICE void await(int phase) {
         asm volatile("{ .reg .pred over; again:"
                      "mbarrier.try_wait.parity.shared.b64 over, [%0], %1;"
                      "@!over bra again; }" ::"r"(shared_address(this)),
-                     "r"(round & 1)
+                     "r"(phase & 1)
                      : "memory");
     }
 };

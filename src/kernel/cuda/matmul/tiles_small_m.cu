@@ -1,4 +1,4 @@
-/* Thin tiles, of up to 16 slots, whose speed should be that of the memory.
+/* Small-M tiles, of up to 16 token-expert pairs, which should be bound by memory.
  *
  * Each warp has one slice of the columns, and keeps that slice of the input in registers from first
  * to last. It works through the tile's rows in strips of 16, unpacking weights to F16 as the tensor
@@ -14,7 +14,7 @@ namespace {
 constexpr int MOST_WARPS = 16;
 constexpr int STRIP_ROWS = 16;
 
-/* The tensor cores take slots eight at a time, and each such octet takes registers. */
+/* The tensor cores take pairs eight at a time, and each such octet takes registers. */
 __host__ __device__ constexpr int resident_warps(int octets) {
     return octets == 1 ? 24 : 16;
 }
@@ -29,29 +29,29 @@ struct Pieces {
     int bits; /* a strip has 2^bits */
     int stride;
     int slice_bytes;
-    Divisor crew; /* the threads that copy one, if the copy engine doesn't */
+    Divisor copiers; /* the threads that copy one, if TMA doesn't */
 
     HX_DEVICE int rows() const {
         return STRIP_ROWS >> bits;
     }
 };
 
-struct Thin {
+struct SmallM {
     Tiled tiled;
     Pieces pieces[HX_MATMUL_MAX_PARTS];
     int warps;
     int strips; /* of a whole tile */
     int octets;
-    bool bulk;
+    bool tma;
     int stage_bytes;
     int partials_at, stages_at; /* in shared memory; the table of sums replaces the stages */
 };
 
 /* The start of shared memory. A Span follows for each piece of each strip. */
 struct alignas(16) Notes {
-    SlotInfo info[THIN_TILE];
-    Signal filled[STAGES];
-    Signal emptied[STAGES];
+    PairInfo info[SMALL_M_TILE];
+    Mbarrier filled[STAGES];
+    Mbarrier emptied[STAGES];
     unsigned readers[STAGES];
 };
 
@@ -60,7 +60,7 @@ struct Partial {
     float4 sums[WARP];
 };
 
-constexpr int TABLE_BYTES = THIN_TILE * SUMS_STRIDE * sizeof(float);
+constexpr int TABLE_BYTES = SMALL_M_TILE * SUMS_STRIDE * sizeof(float);
 
 extern __shared__ Notes shared[];
 
@@ -68,13 +68,14 @@ HX_DEVICE Span *spans() {
     return reinterpret_cast<Span *>(shared + 1);
 }
 
-HX_DEVICE Partial *partials_of(const Thin &thin, int warp) {
-    return reinterpret_cast<Partial *>(reinterpret_cast<char *>(shared) + thin.partials_at) +
-           warp * thin.strips * thin.octets;
+HX_DEVICE Partial *partials_of(const SmallM &small_m, int warp) {
+    return reinterpret_cast<Partial *>(reinterpret_cast<char *>(shared) + small_m.partials_at) +
+           warp * small_m.strips * small_m.octets;
 }
 
-HX_DEVICE char *stage_of(const Thin &thin, unsigned strip) {
-    return reinterpret_cast<char *>(shared) + thin.stages_at + strip % STAGES * thin.stage_bytes;
+HX_DEVICE char *stage_of(const SmallM &small_m, unsigned strip) {
+    return reinterpret_cast<char *>(shared) + small_m.stages_at +
+           strip % STAGES * small_m.stage_bytes;
 }
 
 /* A strip is two halves of eight rows: neighbours, or the same rows of gate and up. */
@@ -83,10 +84,10 @@ HX_DEVICE int strip_step(const Tiled &job) {
 }
 
 /* A tile, with its slices of the columns. */
-struct ThinTile : Tile {
+struct SmallMTile : Tile {
     int first_slice, slices, strips;
 
-    HX_DEVICE explicit ThinTile(const Tiled &job)
+    HX_DEVICE explicit SmallMTile(const Tiled &job)
         : Tile(job, blockIdx.x), first_slice(split_bound(job, job.padded_columns / SLICE, 0)),
           slices(split_bound(job, job.padded_columns / SLICE, 1) - first_slice) {
         const int rows = min(job.tile_rows, (int)job.args.weights[part].rows - first_row);
@@ -95,15 +96,15 @@ struct ThinTile : Tile {
 
     /* Rows past the matrix are left as they are: they spoil only their own sums, which are never
      * written. */
-    HX_DEVICE Span span_of(const Thin &thin, int strip, int piece) const {
-        const Tiled &job = thin.tiled;
-        const Pieces &pieces = thin.pieces[part];
+    HX_DEVICE Span span_of(const SmallM &small_m, int strip, int piece) const {
+        const Tiled &job = small_m.tiled;
+        const Pieces &pieces = small_m.pieces[part];
         const int own_row = piece * pieces.rows(), row_bytes = job.row_bytes[part];
         const hx_weights &weights = job.args.weights[job.fused_gate ? own_row / 8 : part];
         const int row = first_row + strip * strip_step(job) + (own_row & (strip_step(job) - 1));
         const int rows_left = (int)weights.rows - row,
                   first_byte = first_slice * pieces.slice_bytes;
-        return {expert_weights(weights, slots.expert) + (int64_t)row * row_bytes + first_byte,
+        return {expert_weights(weights, pairs.expert) + (int64_t)row * row_bytes + first_byte,
                 max(min(rows_left, pieces.rows()), 0) *
                     min(slices * pieces.slice_bytes, row_bytes - first_byte),
                 rows_left <= pieces.rows()};
@@ -112,51 +113,52 @@ struct ThinTile : Tile {
 
 /* ---- Copying -------------------------------------------------------------------------------- */
 
-/* Without the copy engine, the whole block copies. Past the last strip, that is an empty batch. */
-HX_DEVICE void copy_together(const Thin &thin, const Pieces &pieces, int strip, int strips) {
+/* Without TMA, the whole block copies. Past the last strip, it commits an empty group. */
+HX_DEVICE void copy_together(const SmallM &small_m, const Pieces &pieces, int strip, int strips) {
     if (strip < strips) {
         int piece = threadIdx.x;
-        settle(piece); /* or what follows from it would hold registers all along */
-        const int thread = pieces.crew.split_off(piece);
+        compute_now(
+            piece); /* compiler barrier: what follows from it would hold registers all along */
+        const int thread = pieces.copiers.split_off(piece);
         Span(spans()[(strip << pieces.bits) + piece])
-            .copy_together(stage_of(thin, strip) + piece * pieces.stride, thread,
-                           pieces.crew.value);
+            .copy_together(stage_of(small_m, strip) + piece * pieces.stride, thread,
+                           pieces.copiers.value);
     }
     commit_copies();
 }
 
-HX_DEVICE void copy_in_bulk([[maybe_unused]] const Thin &thin,
-                            [[maybe_unused]] const Pieces &pieces, [[maybe_unused]] unsigned strip,
-                            [[maybe_unused]] int piece) {
+HX_DEVICE void copy_by_tma([[maybe_unused]] const SmallM &small_m,
+                           [[maybe_unused]] const Pieces &pieces, [[maybe_unused]] unsigned strip,
+                           [[maybe_unused]] int piece) {
 #if __CUDA_ARCH__ >= 900
     Span(spans()[(strip << pieces.bits) + piece])
-        .copy_in_bulk(stage_of(thin, strip) + piece * pieces.stride,
-                      shared->filled[strip % STAGES]);
+        .copy_by_tma(stage_of(small_m, strip) + piece * pieces.stride,
+                     shared->filled[strip % STAGES]);
 #endif
 }
 
 /* The whole block lists the copies, and starts the first. */
-HX_DEVICE void fill_stages(const Thin &thin, const ThinTile &tile) {
-    const Pieces &pieces = thin.pieces[tile.part];
+HX_DEVICE void fill_stages(const SmallM &small_m, const SmallMTile &tile) {
+    const Pieces &pieces = small_m.pieces[tile.part];
 #pragma unroll 1
     for (int i = threadIdx.x; i < tile.strips << pieces.bits; i += (int)blockDim.x) {
         const int strip = i >> pieces.bits, piece = i - (strip << pieces.bits);
-        spans()[i] = tile.span_of(thin, strip, piece);
-        if (thin.bulk && strip < STAGES) {
-            copy_in_bulk(thin, pieces, strip, piece);
+        spans()[i] = tile.span_of(small_m, strip, piece);
+        if (small_m.tma && strip < STAGES) {
+            copy_by_tma(small_m, pieces, strip, piece);
         }
     }
     __syncthreads();
 #pragma unroll 1
-    for (int strip = 0; strip < STAGES && !thin.bulk; strip++) {
-        copy_together(thin, pieces, strip, tile.strips);
+    for (int strip = 0; strip < STAGES && !small_m.tma; strip++) {
+        copy_together(small_m, pieces, strip, tile.strips);
     }
 }
 
-HX_DEVICE void prepare_signals([[maybe_unused]] const Thin &thin, [[maybe_unused]] int part) {
+HX_DEVICE void prepare_barriers([[maybe_unused]] const SmallM &small_m, [[maybe_unused]] int part) {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x < STAGES) {
-        shared->filled[threadIdx.x].expect(1 << thin.pieces[part].bits);
+        shared->filled[threadIdx.x].expect(1 << small_m.pieces[part].bits);
         shared->emptied[threadIdx.x].expect(blockDim.x);
         shared->readers[threadIdx.x] = 0;
     }
@@ -164,9 +166,10 @@ HX_DEVICE void prepare_signals([[maybe_unused]] const Thin &thin, [[maybe_unused
 #endif
 }
 
-HX_DEVICE void await_strip([[maybe_unused]] const Thin &thin, [[maybe_unused]] unsigned strip) {
+HX_DEVICE void await_strip([[maybe_unused]] const SmallM &small_m,
+                           [[maybe_unused]] unsigned strip) {
 #if __CUDA_ARCH__ >= 900
-    if (thin.bulk) {
+    if (small_m.tma) {
         return shared->filled[strip % STAGES].await(strip / STAGES);
     }
 #endif
@@ -174,18 +177,19 @@ HX_DEVICE void await_strip([[maybe_unused]] const Thin &thin, [[maybe_unused]] u
     __syncthreads();
 }
 
-/* Has a later strip take this one's stage. The copy engine needs just one warp for that: the last
+/* Has a later strip take this one's stage. TMA needs just one warp for that: the last
  * to leave, which has no one to wait for. */
-HX_DEVICE void replace_strip(const Thin &thin, const Pieces &pieces, unsigned strip, int strips) {
+HX_DEVICE void replace_strip(const SmallM &small_m, const Pieces &pieces, unsigned strip,
+                             int strips) {
 #if __CUDA_ARCH__ >= 900
-    if (thin.bulk) {
-        const unsigned stage = strip % STAGES, last = thin.warps - 1;
+    if (small_m.tma) {
+        const unsigned stage = strip % STAGES, last = small_m.warps - 1;
         if (strip + STAGES < strips) {
             shared->emptied[stage].arrive();
             const bool is_last = lane_id() == 0 && atomicInc(shared->readers + stage, last) == last;
             if (__any_sync(ALL_LANES, is_last) && lane_id() >> pieces.bits == 0) {
                 shared->emptied[stage].await(strip / STAGES);
-                copy_in_bulk(thin, pieces, strip + STAGES, lane_id());
+                copy_by_tma(small_m, pieces, strip + STAGES, lane_id());
             }
             __syncwarp();
         }
@@ -193,13 +197,13 @@ HX_DEVICE void replace_strip(const Thin &thin, const Pieces &pieces, unsigned st
     }
 #endif
     __syncthreads();
-    copy_together(thin, pieces, strip + STAGES, strips);
+    copy_together(small_m, pieces, strip + STAGES, strips);
 }
 
 /* ---- Multiplying ---------------------------------------------------------------------------- */
 
 /* Lane 4g + q has a quarter of the warp's slice: in rows g and g + 8 of each strip, and in the
- * input of slots g and g + 8. */
+ * input of pairs g and g + 8. */
 template <int OCTETS>
 class Slice {
     uint4 input[OCTETS][4 * LANE_GROUPS];
@@ -222,8 +226,9 @@ class Slice {
             }
 #pragma unroll
             for (int i = 0; i < GROUP / 4; i++) {
-                const uint32_t a[4] = {weights[0].pair(2 * i), weights[1].pair(2 * i),
-                                       weights[0].pair(2 * i + 1), weights[1].pair(2 * i + 1)};
+                const uint32_t a[4] = {weights[0].two_halves(2 * i), weights[1].two_halves(2 * i),
+                                       weights[0].two_halves(2 * i + 1),
+                                       weights[1].two_halves(2 * i + 1)};
 #pragma unroll
                 for (int octet = 0; octet < OCTETS; octet++) {
                     const uint4 &b = input[octet][4 * group + i / 2];
@@ -240,12 +245,12 @@ class Slice {
 
   public:
     HX_DEVICE void load_input(const Tiled &job, const Tile &tile, int index,
-                              const int (&slots)[OCTETS]) {
+                              const int (&pairs)[OCTETS]) {
         groups = ((int)job.args.columns - index * SLICE) / GROUP;
 #pragma unroll
         for (int octet = 0; octet < OCTETS; octet++) {
-            const bool exists = 8 * octet + lane_id() / 4 < tile.slots.count;
-            const int64_t row = job.input_row(exists ? slots[octet] : 0);
+            const bool exists = 8 * octet + lane_id() / 4 < tile.pairs.count;
+            const int64_t row = job.input_row(exists ? pairs[octet] : 0);
             const uint4 *source = reinterpret_cast<const uint4 *>(
                 job.halves + row * job.padded_columns + index * SLICE);
 #pragma unroll
@@ -265,7 +270,7 @@ class Slice {
     }
 
     template <typename F>
-    HX_DEVICE void multiply(const Thin &thin, const Pieces &pieces, int strips) const {
+    HX_DEVICE void multiply(const SmallM &small_m, const Pieces &pieces, int strips) const {
         constexpr bool ALIGNED = F::BLOCK_VALUES == 1 || sizeof(typename F::Block) % 16 == 0;
 #pragma unroll 1
         for (int strip = 0; strip < strips; strip++) {
@@ -277,27 +282,28 @@ class Slice {
                                       STRIP_ROWS]
                                   .skew;
             }
-            await_strip(thin, strip);
-            multiply_strip<F>(stage_of(thin, strip), skews,
-                              partials_of(thin, warp_id()) + strip * OCTETS);
-            replace_strip(thin, pieces, strip, strips);
+            await_strip(small_m, strip);
+            multiply_strip<F>(stage_of(small_m, strip), skews,
+                              partials_of(small_m, warp_id()) + strip * OCTETS);
+            replace_strip(small_m, pieces, strip, strips);
         }
     }
 };
 
 /* Adds up the sums of the first `slices` warps. */
-HX_DEVICE void tabulate(const Thin &thin, float *table, int slices, int count) {
-    const Tiled &job = thin.tiled;
+HX_DEVICE void tabulate(const SmallM &small_m, float *table, int slices, int count) {
+    const Tiled &job = small_m.tiled;
     const int lower = job.fused_gate ? HALF_ROWS : 8;
     const int octet_bits = count > 8;
 #pragma unroll 1
-    for (int piece = warp_id(); piece < thin.strips << octet_bits; piece += thin.warps) {
+    for (int piece = warp_id(); piece < small_m.strips << octet_bits; piece += small_m.warps) {
         const int strip = piece >> octet_bits, octet = piece & octet_bits;
         Quad sum = {};
 #pragma unroll 4
         for (int warp = 0; warp < slices; warp++) {
-            sum = sum + bit_cast<Quad>(
-                            partials_of(thin, warp)[strip * thin.octets + octet].sums[lane_id()]);
+            sum = sum +
+                  bit_cast<Quad>(
+                      partials_of(small_m, warp)[strip * small_m.octets + octet].sums[lane_id()]);
         }
         float *own = table + (8 * octet + lane_id() % 4 * 2) * SUMS_STRIDE +
                      strip * strip_step(job) + lane_id() / 4;
@@ -310,56 +316,56 @@ HX_DEVICE void tabulate(const Thin &thin, float *table, int slices, int count) {
 
 /* In a split with fewer slices than the block has warps, the spare one repeats the last. */
 template <int OCTETS>
-HX_DEVICE void multiply(const Thin &thin, const ThinTile &tile, const int (&slots)[OCTETS]) {
-    const Tiled &job = thin.tiled;
+HX_DEVICE void multiply(const SmallM &small_m, const SmallMTile &tile, const int (&pairs)[OCTETS]) {
+    const Tiled &job = small_m.tiled;
     const int index = min(warp_id(), tile.slices - 1);
     Slice<OCTETS> slice;
-    slice.load_input(job, tile, tile.first_slice + index, slots);
+    slice.load_input(job, tile, tile.first_slice + index, pairs);
     if (job.tiles) {
-        fill_stages(thin, tile);
+        fill_stages(small_m, tile);
     }
-    slice.locate_rows(thin.pieces[tile.part], job.row_bytes[tile.part], index);
+    slice.locate_rows(small_m.pieces[tile.part], job.row_bytes[tile.part], index);
     with_tensor_format(job.args.weights[tile.part].type, [&](auto format) {
         using F = decltype(format);
         if constexpr (OCTETS > 1 || !F::HAS_CODEBOOK) {
-            slice.template multiply<F>(thin, thin.pieces[tile.part], tile.strips);
+            slice.template multiply<F>(small_m, small_m.pieces[tile.part], tile.strips);
         }
     });
 }
 
 template <int OCTETS>
 __global__ void __launch_bounds__(resident_warps(OCTETS) * WARP, 1)
-    thin_tile_kernel(const __grid_constant__ Thin thin, uint64_t *clock) {
-    const Tiled &job = thin.tiled;
-    ThinTile tile(job);
-    prepare_signals(thin, tile.part);
+    small_m_tile_kernel(const __grid_constant__ SmallM small_m, uint64_t *clock) {
+    const Tiled &job = small_m.tiled;
+    SmallMTile tile(job);
+    prepare_barriers(small_m, tile.part);
     if (!job.tiles) { /* the kernel ahead is ours, and has waited for whatever wrote the weights */
-        fill_stages(thin, tile);
+        fill_stages(small_m, tile);
     }
-    await_inputs(thin, clock);
-    int slots[OCTETS];
+    pdl_wait(small_m, clock);
+    int pairs[OCTETS];
 #pragma unroll
     for (int octet = 0; octet < OCTETS; octet++) {
-        slots[octet] = tile.slot(job, 8 * octet + lane_id() / 4);
+        pairs[octet] = tile.pair(job, 8 * octet + lane_id() / 4);
     }
-    const int slot = tile.slot(job, lane_id() % (8 * OCTETS));
-    tile.find_slots(job);
-    const int count = tile.slots.count;
+    const int pair = tile.pair(job, lane_id() % (8 * OCTETS));
+    tile.find_pairs(job);
+    const int count = tile.pairs.count;
     if (count == 0) {
         return;
     }
     if (threadIdx.x < count) {
-        shared->info[threadIdx.x].slot = slot;
-        copy_word_async(&shared->info[threadIdx.x].factor, job.factors + job.input_row(slot),
+        shared->info[threadIdx.x].pair = pair;
+        copy_word_async(&shared->info[threadIdx.x].factor, job.factors + job.input_row(pair),
                         tile.used(job));
     }
     if (tile.used(job)) {
-        multiply(thin, tile, slots);
+        multiply(small_m, tile, pairs);
     }
     await_copies();
     __syncthreads();
-    float *table = reinterpret_cast<float *>(stage_of(thin, 0));
-    tabulate(thin, table, tile.used(job) ? tile.slices : 0, count);
+    float *table = reinterpret_cast<float *>(stage_of(small_m, 0));
+    tabulate(small_m, table, tile.used(job) ? tile.slices : 0, count);
     __syncthreads();
     write_tile<0>(job, tile, table, shared->info, count);
 }
@@ -379,26 +385,29 @@ Pieces pieces_of(const Tiled &job, int part, int splits, int warps) {
             Divisor::of(warps * WARP >> bits)};
 }
 
-Thin plan(const Tiled &job, int splits, int strips) {
-    Thin thin = {job};
-    thin.warps = (int)hx_ceil_div(job.padded_columns / SLICE, splits);
-    thin.strips = strips;
-    thin.octets = job.tile_slots / 8;
+SmallM plan(const Tiled &job, int splits, int strips) {
+    SmallM small_m = {job};
+    small_m.warps = (int)hx_ceil_div(job.padded_columns / SLICE, splits);
+    small_m.strips = strips;
+    small_m.octets = job.tile_pairs / 8;
     int64_t most_pieces = 0;
     for (int part = 0; part < HX_MATMUL_MAX_PARTS; part++) {
         if (suits_tensor_cores(job.args, part)) {
-            const Pieces &pieces = thin.pieces[part] = pieces_of(job, part, splits, thin.warps);
-            thin.stage_bytes = (int)hx_max(thin.stage_bytes, pieces.stride << pieces.bits);
+            const Pieces &pieces = small_m.pieces[part] =
+                pieces_of(job, part, splits, small_m.warps);
+            small_m.stage_bytes = (int)hx_max(small_m.stage_bytes, pieces.stride << pieces.bits);
             most_pieces = hx_max(most_pieces, strips << pieces.bits);
         }
     }
-    thin.partials_at = (int)(sizeof(Notes) + most_pieces * sizeof(Span));
-    thin.stages_at = thin.partials_at + thin.warps * strips * thin.octets * (int)sizeof(Partial);
-    return thin;
+    small_m.partials_at = (int)(sizeof(Notes) + most_pieces * sizeof(Span));
+    small_m.stages_at =
+        small_m.partials_at + small_m.warps * strips * small_m.octets * (int)sizeof(Partial);
+    return small_m;
 }
 
-size_t shared_bytes(const Thin &thin) {
-    return thin.stages_at + hx_max(hx_min(STAGES, thin.strips) * thin.stage_bytes, TABLE_BYTES);
+size_t shared_bytes(const SmallM &small_m) {
+    return small_m.stages_at +
+           hx_max(hx_min(STAGES, small_m.strips) * small_m.stage_bytes, TABLE_BYTES);
 }
 
 /* With fewer, too much of a block's time goes to starting and ending. */
@@ -406,7 +415,7 @@ constexpr int LEAST_STRIPS = 4;
 
 } // namespace
 
-int fewest_thin_splits(const Tiled &job, const Gpu &gpu) {
+int fewest_small_m_splits(const Tiled &job, const Gpu &gpu) {
     int splits = (int)hx_ceil_div(job.padded_columns, MOST_WARPS * SLICE);
     while (shared_bytes(plan(job, splits, LEAST_STRIPS)) > shared_limit(gpu)) {
         splits++;
@@ -416,26 +425,27 @@ int fewest_thin_splits(const Tiled &job, const Gpu &gpu) {
 
 /* As many as leave room for all the blocks that registers allow, unless the card wouldn't be full.
  */
-int thin_tile_rows(const Tiled &job, const Gpu &gpu) {
-    Thin thin = plan(job, job.splits.value, TILE_ROWS / STRIP_ROWS);
-    const int residents = resident_warps(thin.octets) / thin.warps;
-    while (thin.strips > LEAST_STRIPS &&
-           residents * (shared_bytes(thin) + 1024) > shared_limit(gpu)) {
-        thin.strips -= 2;
+int small_m_tile_rows(const Tiled &job, const Gpu &gpu) {
+    SmallM small_m = plan(job, job.splits.value, TILE_ROWS / STRIP_ROWS);
+    const int residents = resident_warps(small_m.octets) / small_m.warps;
+    while (small_m.strips > LEAST_STRIPS &&
+           residents * (shared_bytes(small_m) + 1024) > shared_limit(gpu)) {
+        small_m.strips -= 2;
     }
-    const int64_t slot_tiles = job.tiles ? hx_min(job.slots, job.args.experts) : job.most_tiles;
+    const int64_t pair_tiles = job.tiles ? hx_min(job.pairs, job.args.experts) : job.most_tiles;
     const int64_t strips =
-        hx_ceil_div(job.product_width, STRIP_ROWS) * slot_tiles * job.splits.value;
-    return (int)hx_min(hx_ceil_div(strips, gpu.multiprocessors * residents), thin.strips) *
+        hx_ceil_div(job.product_rows, STRIP_ROWS) * pair_tiles * job.splits.value;
+    return (int)hx_min(hx_ceil_div(strips, gpu.multiprocessors * residents), small_m.strips) *
            STRIP_ROWS;
 }
 
-hx_status multiply_thin_tiles(hx_queue *queue, const Tiled &job) {
-    Thin thin = plan(job, job.splits.value, job.tile_rows * (job.fused_gate ? 2 : 1) / STRIP_ROWS);
+hx_status multiply_small_m_tiles(hx_queue *queue, const Tiled &job) {
+    SmallM small_m =
+        plan(job, job.splits.value, job.tile_rows * (job.fused_gate ? 2 : 1) / STRIP_ROWS);
     const int64_t blocks = (int64_t)job.most_tiles * job.splits.value * job.row_tiles.value;
-    thin.bulk = gpu_of(queue).hopper;
-    return launch(queue, thin.octets == 1 ? thin_tile_kernel<1> : thin_tile_kernel<2>,
-                  {blocks, thin.warps * WARP, shared_bytes(thin)}, thin);
+    small_m.tma = gpu_of(queue).hopper;
+    return launch(queue, small_m.octets == 1 ? small_m_tile_kernel<1> : small_m_tile_kernel<2>,
+                  {blocks, small_m.warps * WARP, shared_bytes(small_m)}, small_m);
 }
 
 } // namespace hx
