@@ -5,7 +5,8 @@
 #   make install  install them in /usr/local, or in PREFIX
 #   make package  a .deb and a tarball of them, in build/
 #   make demo     download a small model, and print its answer to a question, and its speed
-#   make test     run the C and Python tests
+#   make test     run the C tests, and the Python tests that need no large download
+#   make test-all also those against PyTorch and llama.cpp; `make test-heavy` runs only those
 #   make lint     check format, static analysis and types
 #   make release  build-release/hexpert, with code for every supported card
 #   make setup    install what all of these need; each also installs its own part
@@ -22,7 +23,8 @@ configure = cmake -B $(BUILD) --log-level=WARNING -DHX_CUDA=$(CUDA) $(CMAKE_FLAG
 compile = cmake --build $(BUILD) -j $(JOBS)
 export CMAKE_GENERATOR ?= Ninja
 
-.PHONY: all install package release demo test test-programs record-interface lint setup clean
+.PHONY: all install package release demo record-interface lint setup clean
+.PHONY: test test-all test-heavy test-programs
 .NOTPARALLEL:
 
 all:
@@ -49,7 +51,10 @@ test-programs:
 	$(compile)
 
 test: test-programs
-	@scripts/test.sh $(BUILD) $(PYTEST_FLAGS)
+	@scripts/test.sh light $(BUILD) $(PYTEST_FLAGS)
+
+test-all test-heavy: test-%: test-programs
+	@scripts/test.sh $* $(BUILD) $(PYTEST_FLAGS)
 
 record-interface: all
 	@scripts/packages.sh test
@@ -62,6 +67,7 @@ lint:
 
 setup:
 	@scripts/packages.sh build test lint
+	@scripts/python-env.sh light >/dev/null
 	@scripts/python-env.sh >/dev/null
 	@scripts/llama-cpp.sh >/dev/null
 

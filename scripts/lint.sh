@@ -11,8 +11,9 @@ python=$(scripts/python-env.sh)
 on_files() {
     local pattern=$1
     shift
-    find . \( -path './build' -o -path './build-*' -o -path './.*' -o -path ./shared \) -prune -o \
-        -type f -print | grep -P "$pattern" | sort | xargs -d '\n' "$@"
+    find . \( -path './build' -o -path './build-*' -o -path './.*' -o -path ./shared \
+        -o -path ./tests/released \) -prune -o -type f -print |
+        grep -P "$pattern" | sort | xargs -d '\n' "$@"
 }
 
 status=0

@@ -30,6 +30,7 @@ lint  clang-format         has_command clang-format
 lint  clang-tidy           has_command clang-tidy
 lint  shellcheck           has_command shellcheck
 ci    ccache               has_command ccache
+ci    g++                  has_command c++
 ci    git                  has_command git
 arm   gcc-aarch64-linux-gnu has_command aarch64-linux-gnu-gcc
 arm   libc6-dev-arm64-cross test -e /usr/aarch64-linux-gnu/lib/libc.a

@@ -10,6 +10,39 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 MODEL_FILES = ["*.json", "model*.safetensors", "merges.txt"]
 
+# The Python package, here and in child processes, uses the libraries of the build under test.
+PROGRAM = Path(os.environ.get("HEXPERT_BIN", ROOT / "build/hexpert")).resolve()
+os.environ["HEXPERT_LIBRARY_DIR"] = str(PROGRAM.parent / "src")
+PYTHON_ENVIRONMENT = {
+    **os.environ,
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "python"), os.getenv("PYTHONPATH")])),
+}
+
+# Heavy tests need PyTorch, llama.cpp or a large download, and only `make test-all` runs them. They
+# are those of these modules, those that use these fixtures, and those marked `heavy`.
+HEAVY_MODULES = {
+    "test_convert",
+    "test_drop_ins",
+    "test_families",
+    "test_gguf",
+    "test_logits",
+    "test_memory",
+    "test_model_metadata",
+    "test_ops",
+    "test_ops_errors",
+    "test_ops_in_torch",
+    "test_quantized_accuracy",
+    "test_real_models",
+    "test_synth",
+}
+HEAVY_FIXTURES = {"torch", "llama_cpp", "granite"}
+SLOW_FIXTURES = {"smollm", "granite", "gpt2_tokenizer", "llama_cpp"}
+
+
+def unavailable(reason):
+    """Skips a test whose download or oracle is missing. In CI, that fails it instead."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
 
 class Hexpert:
     """Runs the program: `hexpert("tokenize", model, "-f", path).stdout`."""
@@ -45,9 +78,16 @@ class Hexpert:
 
 @pytest.fixture(scope="session")
 def hexpert(tmp_path_factory):
-    path = Path(os.environ.get("HEXPERT_BIN", ROOT / "build/hexpert")).resolve()
-    assert path.is_file(), f"{path} is missing: run `make`, or set HEXPERT_BIN"
-    return Hexpert(path, tmp_path_factory.mktemp("cache"))
+    assert PROGRAM.is_file(), f"{PROGRAM} is missing: run `make`, or set HEXPERT_BIN"
+    return Hexpert(PROGRAM, tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def torch():
+    """PyTorch, for the heavy tests of a module that also has light ones."""
+    import torch
+
+    return torch
 
 
 @pytest.fixture(scope="session")
@@ -55,7 +95,7 @@ def llama_cpp():
     """The folder that holds llama.cpp's bin/, lib/ and include/."""
     prefix = os.environ.get("LLAMA_CPP_PREFIX")
     if not prefix:
-        pytest.skip("no llama.cpp: install micromamba for `make test`, or set LLAMA_CPP_PREFIX")
+        unavailable("no llama.cpp: install micromamba for `make test-all`, or set LLAMA_CPP_PREFIX")
     assert (Path(prefix) / "bin").is_dir(), f"LLAMA_CPP_PREFIX={prefix} has no bin folder"
     return Path(prefix)
 
@@ -67,7 +107,7 @@ def snapshot(repository, patterns):
     try:
         return Path(snapshot_download(repository, allow_patterns=patterns))
     except OSError as error:
-        pytest.skip(f"cannot download {repository}: {error}")
+        unavailable(f"cannot download {repository}: {error}")
 
 
 @pytest.fixture(scope="session")
@@ -85,8 +125,29 @@ def gpt2_tokenizer():
     return snapshot("openai-community/gpt2", ["config.json", "tokenizer*.json"])
 
 
-def pytest_collection_modifyitems(items):
-    """Marks the tests that need a real model or llama.cpp, for `-m "not slow"` to leave out."""
+def pytest_addoption(parser):
+    text = "light tests need no PyTorch, llama.cpp or large download; heavy ones are the rest"
+    parser.addoption("--part", choices=["light", "heavy", "all"], default="all", help=text)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Most heavy modules can't even be imported without PyTorch."""
+    if config.getoption("part") == "light" and collection_path.stem in HEAVY_MODULES:
+        return True
+    return None
+
+
+def pytest_itemcollected(item):
+    if SLOW_FIXTURES & set(item.fixturenames):
+        item.add_marker(pytest.mark.slow)
+    if HEAVY_FIXTURES & set(item.fixturenames) or item.path.stem in HEAVY_MODULES:
+        item.add_marker(pytest.mark.heavy)
+
+
+def pytest_collection_modifyitems(config, items):
+    kept, others = [], []
     for item in items:
-        if {"smollm", "granite", "gpt2_tokenizer", "llama_cpp"} & set(item.fixturenames):
-            item.add_marker(pytest.mark.slow)
+        part = "heavy" if item.get_closest_marker("heavy") else "light"
+        (kept if config.getoption("part") in (part, "all") else others).append(item)
+    config.hook.pytest_deselected(items=others)
+    items[:] = kept

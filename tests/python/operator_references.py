@@ -1,11 +1,8 @@
-"""What the tests of the Python package share: random weights, and the operators in plain PyTorch.
-
-Importing this points the package at the libraries of the build under test."""
+"""What the operators' tests share: random weights, and the operators in plain PyTorch."""
 
 import functools
 import math
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,14 +10,6 @@ import torch
 from test_formats import FORMATS, dequantize, describe
 
 from hexpert import Type, ops
-
-ROOT = Path(__file__).resolve().parents[2]
-PROGRAM = Path(os.environ.get("HEXPERT_BIN", ROOT / "build/hexpert")).resolve()
-os.environ["HEXPERT_LIBRARY_DIR"] = str(PROGRAM.parent / "src")
-PYTHON_ENVIRONMENT = {
-    **os.environ,
-    "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "python"), os.getenv("PYTHONPATH")])),
-}
 
 DEVICE = os.environ.get("HEXPERT_DEVICE", "cpu")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, unavailable
 
 pytestmark = pytest.mark.slow  # a sanitized library can't go into a plain program
 WAYS = ["{}", "{}_static", "build/{}", "build/{}_static"]
@@ -97,8 +97,9 @@ def test_the_documented_fragments(hexpert, environment, model):
     assert printed.startswith(f"drew token 2\n{text}next come tokens ")
 
 
-@pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler")
 def test_the_headers_compile_as_cpp(prefix):
+    if not shutil.which("c++"):
+        unavailable("no C++ compiler")
     flags = ["-std=c++11", "-pedantic", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-xc++"]
     run("c++", *flags, "-I", prefix / "include", prefix / "include/hexpert/engine.h")
 

@@ -7,6 +7,7 @@ import resource
 import subprocess
 
 import numpy as np
+import numpy_models
 import pytest
 import tiny_models
 from gguf_edit import rewrite
@@ -18,7 +19,7 @@ COMMANDS += ["download"]
 @pytest.fixture(scope="module")
 def model(hexpert, tmp_path_factory):
     folder = tmp_path_factory.mktemp("modèle with spaces")
-    tiny_models.build("llama-biases", folder)
+    numpy_models.build("llama-biases", folder)
     hexpert("convert", folder, folder / "tiny model.gguf", "--quant", "f32")
     return folder / "tiny model.gguf"
 

@@ -7,11 +7,11 @@ import runpy
 import operator_references as reference
 import pytest
 import torch
+from conftest import ROOT
 from operator_references import (
     DEVICE,
     DTYPES,
     FORMATS,
-    ROOT,
     ROUNDING,
     activations,
     assert_drawn_from,

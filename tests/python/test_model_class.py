@@ -7,9 +7,8 @@ import multiprocessing
 
 import pytest
 import tiny_models
-import torch
-from operator_references import DEVICE
 from serving import write_scripted_model
+from tiny_models import DEVICE
 
 from hexpert import Model, Sampling
 
@@ -40,7 +39,7 @@ def scripted(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=["qwen3moe", "qwen35"])
-def tiny(request, hexpert, tmp_path_factory):
+def tiny(request, hexpert, tmp_path_factory, torch):
     """A plain model and a recurrent one, as transformers has them and as a GGUF file."""
     folder = tmp_path_factory.mktemp(request.param)
     original = tiny_models.build(request.param, folder)
@@ -48,7 +47,7 @@ def tiny(request, hexpert, tmp_path_factory):
     return original, folder / "f32.gguf"
 
 
-def test_tokens_are_those_of_transformers(tiny):
+def test_tokens_are_those_of_transformers(tiny, torch):
     original, path = tiny
     with load(path) as model:
         text = "that é😀\r\n\0 tea"

@@ -11,10 +11,9 @@ import sys
 import operator_references as reference
 import pytest
 import torch
+from conftest import PYTHON_ENVIRONMENT, ROOT
 from operator_references import (
     DEVICE,
-    PYTHON_ENVIRONMENT,
-    ROOT,
     ROUNDING,
     assert_near,
     integers,

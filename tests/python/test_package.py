@@ -6,8 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from operator_references import DEVICE, FORMATS, PYTHON_ENVIRONMENT, ROOT
+from conftest import PYTHON_ENVIRONMENT, ROOT
 from serving import write_scripted_model
+from test_formats import FORMATS
+from tiny_models import DEVICE
 
 from hexpert import Type, _library, _structs
 
@@ -83,6 +85,7 @@ def manual_examples():
     return examples
 
 
+@pytest.mark.heavy
 def test_the_manuals_operator_examples():
     """They build on each other, and check their own results."""
     names = {}

@@ -5,6 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import numpy_models
 import openai
 import pytest
 import tiny_models
@@ -21,7 +22,7 @@ exact = pytest.mark.skipif(tiny_models.DEVICE != "cpu", reason="only the CPU is 
 
 @pytest.fixture(scope="module")
 def tiny(hexpert, tmp_path_factory):
-    return tiny_models.converter(hexpert, tmp_path_factory)
+    return tiny_models.converter(hexpert, tmp_path_factory, numpy_models.build_any)
 
 
 @pytest.fixture(scope="module")
@@ -287,6 +288,7 @@ KINDS = ["qwen3moe", "gemma4-moe", "qwen35moe"]  # plain, with a sliding window,
 
 @exact
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", [*KINDS, "deepseek-v3"])
 def test_a_reply_is_the_same_alone_or_in_a_crowded_cache(hexpert, tiny, template, name):
     def ask(server, i):
@@ -313,6 +315,7 @@ def test_a_reply_is_the_same_alone_or_in_a_crowded_cache(hexpert, tiny, template
 
 @exact
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("opening", ["", "(thinking)"])
 @pytest.mark.parametrize("name", KINDS)
 def test_each_of_twenty_turns_reads_only_its_new_tokens(hexpert, tiny, template, name, opening):

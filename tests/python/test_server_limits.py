@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import numpy_models
 import openai
 import pytest
 import tiny_models
@@ -180,7 +181,7 @@ def test_sigterm_lets_running_requests_finish(hexpert, parrot):
 
 @pytest.mark.skipif(tiny_models.DEVICE != "cpu", reason="only the CPU is always exact")
 def test_a_short_load_run(hexpert, tmp_path):
-    tiny_models.build("qwen3", tmp_path, num_hidden_layers=1)
+    numpy_models.build("qwen3", tmp_path, num_hidden_layers=1)
     (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
     with serving(hexpert, tmp_path, "--cache-tokens", 2048) as server:
         command = [sys.executable, ROOT / "bench/load.py", f"--port={server.port}"]

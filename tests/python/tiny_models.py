@@ -1,7 +1,8 @@
 """Tiny random transformers models, with every feature of their architecture switched on.
 
 `build(name, folder)` writes one as a Hugging Face folder. Rows are multiples of 256 long, so that
-every block format applies. Nothing here needs the network.
+every block format applies. Nothing here needs the network. PyTorch is imported only where it is
+used, since `make test` runs without it.
 """
 
 import copy
@@ -10,7 +11,6 @@ import os
 
 import numpy as np
 import tokenizers
-import torch
 import transformers
 
 DEVICE = os.environ.get("HEXPERT_DEVICE", "cpu")
@@ -217,6 +217,8 @@ def make_tokenizer():
 
 def randomize(model, seed):
     """Gives every part a say in the logits: the usual start has unit norms and zero biases."""
+    import torch
+
     generator = torch.Generator().manual_seed(seed)
     stored = model.state_dict(keep_vars=True)
     buffers = [(name, values) for name, values in model.named_buffers() if name in stored]
@@ -257,7 +259,7 @@ def build(name, folder, **overrides):
     return model
 
 
-def converter(hexpert, tmp_path_factory):
+def converter(hexpert, tmp_path_factory, build=build):
     """A function from a model's name to its F32 GGUF file, which is made once."""
 
     @functools.cache
@@ -271,28 +273,35 @@ def converter(hexpert, tmp_path_factory):
 
 
 def logits_of(model, ids):
+    import torch
+
     with torch.no_grad():
         return model(torch.tensor([list(ids)]), use_cache=False).logits[0].numpy()
 
 
-class RoutingMargins(torch.overrides.TorchFunctionMode):
-    """Finds, for each token, how close any router came to picking another expert."""
+def routing_margins(model, ids):
+    """For each token, how close any router came to picking another expert."""
+    import torch
 
-    def __init__(self, tokens):
-        super().__init__()
-        self.least = np.full(tokens, np.inf)
+    least = np.full(len(ids), np.inf)
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if function in (torch.topk, torch.Tensor.topk):
-            picked = result[0].shape[-1]
-            ranked = args[0].sort(descending=True)[0]
-            # DeepSeek also ranks within groups, where a near tie changes no sum, and masks some.
-            if ranked.ndim == 2:
-                spread = ranked.nan_to_num(neginf=0).std(dim=1)
-                gaps = (ranked[:, picked - 1] - ranked[:, picked]) / spread
-                self.least = np.minimum(self.least, gaps.numpy())
-        return result
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if function in (torch.topk, torch.Tensor.topk):
+                picked = result[0].shape[-1]
+                ranked = args[0].sort(descending=True)[0]
+                # DeepSeek also ranks within groups, where a near tie changes no sum, and masks
+                # some.
+                if ranked.ndim == 2:
+                    spread = ranked.nan_to_num(neginf=0).std(dim=1)
+                    gaps = (ranked[:, picked - 1] - ranked[:, picked]) / spread
+                    np.minimum(least, gaps.numpy(), out=least)
+            return result
+
+    with Watcher():
+        logits_of(model, ids)
+    return least
 
 
 def clear_cut_ids(model, count, seed=0):
@@ -300,9 +309,7 @@ def clear_cut_ids(model, count, seed=0):
     random = np.random.default_rng(seed)
     ids = random.integers(2, VOCABULARY, count)
     for _ in range(10 * count):
-        with RoutingMargins(count) as margins:
-            logits_of(model, ids)
-        close = np.flatnonzero(margins.least < 0.01)
+        close = np.flatnonzero(routing_margins(model, ids) < 0.01)
         if len(close) == 0:
             return ids.tolist()
         ids[close] = random.integers(2, VOCABULARY, len(close))
