@@ -19,13 +19,13 @@ endif()
 include(CMakePackageConfigHelpers)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/hexpert)
 
-# Installs both forms of a library, its header and its pkg-config file.
+# Installs both forms of a library, its headers and its pkg-config file.
 function(hx_install_library name)
     cmake_parse_arguments(PARSE_ARGV 1 arg "" "DESCRIPTION;REQUIRES;STATIC_LIBS" "")
     install(TARGETS hexpert_${name}_shared EXPORT shared
         INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
     install(TARGETS hexpert_${name} EXPORT static INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-    install(FILES include/hexpert/${name}.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/hexpert)
+    install(FILES ${HX_HEADERS_${name}} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/hexpert)
 
     file(RELATIVE_PATH to_headers
         ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})

@@ -5,12 +5,19 @@ include(GNUInstallDirs)
 # It rises only if a release breaks the recorded interface.
 set(HX_ABI_VERSION 0)
 
-# Writes the linker's list of a shared library's symbols. Those of its public header are a promise.
+set(headers ${PROJECT_SOURCE_DIR}/include/hexpert)
+set(HX_HEADERS_kernels ${headers}/kernels.h)
+set(HX_HEADERS_engine ${headers}/engine.h ${headers}/generate.h)
+
+# Writes the linker's list of a shared library's symbols. Those of its public headers are a promise.
 # The HX_INTERNAL ones carry the number of the release, so the loader refuses to pair an engine with
 # the kernels of another. All others, with those of the libraries that it swallows, stay inside.
-function(hx_write_version_script path header)
-    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
-    file(READ ${header} text)
+function(hx_write_version_script path)
+    foreach(header IN LISTS ARGN)
+        set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
+        file(READ ${header} own_text)
+        string(APPEND text "${own_text}")
+    endforeach()
     string(REGEX MATCHALL "\nHX_API [^(]+" functions "${text}")
     list(TRANSFORM functions REPLACE "^.*[ *]" "")
     file(CONFIGURE OUTPUT ${path} CONTENT
@@ -43,7 +50,7 @@ function(hx_add_library library)
     endif()
 
     set(script ${CMAKE_CURRENT_BINARY_DIR}/${name}.map)
-    hx_write_version_script(${script} ${PROJECT_SOURCE_DIR}/include/hexpert/${name}.h)
+    hx_write_version_script(${script} ${HX_HEADERS_${name}})
     set_target_properties(${shared} PROPERTIES LINK_DEPENDS ${script})
     target_link_options(${shared} PRIVATE LINKER:--version-script=${script},-Bsymbolic-functions)
     if(NOT HX_SANITIZE) # clang leaves a sanitizer's own functions to the program

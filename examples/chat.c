@@ -3,9 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include <hexpert/engine.h>
-
-enum { BATCH = 512, MAX_REPLY = 64 };
+#include <hexpert/generate.h>
 
 static const char REQUEST[] =
     "{\"messages\": [{\"role\": \"user\", \"content\": \"What is the capital of France?\"}]}";
@@ -17,58 +15,25 @@ static void check(hx_status status) {
     }
 }
 
-/* Appends tokens to sequence 0, a batch at a time, and gives the likeliest one to follow. */
-static int32_t feed_tokens(hx_engine *engine, const int32_t *tokens, int64_t count) {
-    int32_t next = -1;
-    for (int64_t done = 0; done < count; done += BATCH) {
-        const hx_feed feed = {
-            .size = sizeof feed,
-            .tokens = tokens + done,
-            .count = count - done < BATCH ? count - done : BATCH,
-            .sampled = &next,
-        };
-        check(hx_engine_step(engine, &feed, 1));
-    }
-    return next;
-}
+static void answer(hx_generator *generator, const hx_prompt *prompt) {
+    const double greedy = 0;
+    const hx_request_args args = {
+        .size = sizeof args, .prompt = prompt, .max_tokens = 64, .temperature = &greedy};
+    hx_request *request;
+    check(hx_request_submit(generator, &args, &request));
 
-/* Prints what is ready of the answer, and tells whether it has ended. */
-static bool print_pieces(hx_reply *reply) {
-    const char *text;
-    size_t length;
-    hx_piece piece;
-    while ((piece = hx_reply_next(reply, &text, &length)) != HX_PIECE_NONE) {
-        if (piece == HX_PIECE_END) {
-            return true;
-        }
-        if (piece == HX_PIECE_CONTENT || piece == HX_PIECE_REASONING) {
-            fwrite(text, 1, length, piece == HX_PIECE_CONTENT ? stdout : stderr);
+    hx_event event = {.size = sizeof event};
+    while (event.kind != HX_EVENT_DONE) {
+        check(hx_request_next(request, &event));
+        if (event.kind == HX_EVENT_NONE) {
+            hx_generator_step(generator);
+        } else if (event.kind == HX_EVENT_TEXT) {
+            fwrite(event.text, 1, event.length, event.piece == HX_PIECE_CONTENT ? stdout : stderr);
             fflush(stdout);
         }
     }
-    return false;
-}
-
-static void answer(const hx_model *model, hx_engine *engine, const hx_prompt *prompt) {
-    hx_prompt_info info = {.size = sizeof info};
-    const hx_reply_args args = {.size = sizeof args, .model = model, .prompt = prompt};
-    hx_reply *reply;
-    check(hx_prompt_describe(prompt, &info));
-    check(hx_reply_create(&args, &reply));
-
-    int32_t token = feed_tokens(engine, info.tokens, info.count);
-    for (int count = 1;; count++) {
-        check(hx_reply_add(reply, token));
-        if (count == MAX_REPLY) {
-            check(hx_reply_cut_off(reply));
-        }
-        if (print_pieces(reply) || count == MAX_REPLY) {
-            break;
-        }
-        token = feed_tokens(engine, &token, 1);
-    }
     putchar('\n');
-    hx_reply_destroy(reply);
+    hx_request_destroy(request);
 }
 
 int main(int argc, char **argv) {
@@ -85,14 +50,14 @@ int main(int argc, char **argv) {
 
     hx_queue *queue;
     check(hx_queue_create(&(hx_queue_args){.size = sizeof(hx_queue_args)}, &queue));
-    const hx_engine_args args = {
-        .size = sizeof args, .model = model, .queue = queue, .batch = BATCH};
-    hx_engine *engine;
-    check(hx_engine_create(&args, &engine));
+    const hx_engine_args engine = {.size = sizeof engine, .model = model, .queue = queue};
+    const hx_generator_args args = {.size = sizeof args, .engine = &engine};
+    hx_generator *generator;
+    check(hx_generator_create(&args, &generator));
 
-    answer(model, engine, prompt);
+    answer(generator, prompt);
 
-    hx_engine_destroy(engine);
+    hx_generator_destroy(generator);
     hx_queue_destroy(queue);
     hx_prompt_destroy(prompt);
     hx_chat_destroy(chat);

@@ -26,12 +26,12 @@ def output_of(*command: str | Path, folder: Path | None = None) -> str:
 
 def describe(libraries: Path, headers: Path, work: Path) -> str:
     """The interface, as abidw's XML."""
-    lines = ["#include <hexpert/engine.h>"]
+    lines = ["#include <hexpert/generate.h>"]
     for library in ("kernels", "engine"):
         symbols = output_of("nm", "-D", "--defined-only", libraries / f"libhexpert_{library}.so")
         for name in re.findall(r"(\w+)@@HEXPERT_\d+$", symbols, re.MULTILINE):
             lines.append(f"__typeof__({name}) *{library}_{name};")
-    macros = output_of("cc", "-E", "-dM", "-I", headers, headers / "hexpert/engine.h")
+    macros = output_of("cc", "-E", "-dM", "-I", headers, headers / "hexpert/generate.h")
     limits = sorted(re.findall(r"#define (HX_\w+) \d", macros))
     lines.append(f"enum limits {{ {', '.join(f'limit_{name} = {name}' for name in limits)} }} all;")
     (work / "interface.c").write_text("\n".join(lines))

@@ -1,6 +1,6 @@
 # What the programs are made of, as a library so that tests and fuzzers can reach it.
 add_library(hexpert_tools STATIC)
-hx_add_folders(hexpert_tools convert hub scheduler)
+hx_add_folders(hexpert_tools convert hub)
 target_include_directories(hexpert_tools PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 hx_find_small(jansson libjansson-dev)
 target_link_libraries(hexpert_tools PUBLIC hexpert_engine ${HX_LIBRARY_jansson} ${CMAKE_DL_LIBS})

@@ -96,6 +96,8 @@ typedef struct hx_engine_args {
     int64_t gpu_memory; /* a cap in bytes, the driver's share included; 0 allows all that is free */
     hx_queue *cpu_queue; /* computes the experts in RAM; lent like `queue`; NULL makes one */
     int64_t stream_from; /* steps of this many tokens copy them to the GPU; 0 measures it */
+
+    int64_t draft_tokens; /* the most in a step; each takes one more state of a recurrent model */
 } hx_engine_args;
 
 HX_API hx_status hx_engine_create(const hx_engine_args *args, hx_engine **engine);
@@ -125,6 +127,8 @@ typedef struct hx_engine_info {
     int64_t stream_from;      /* 0 if no step streams, or in a plan if it has yet to be measured */
     int64_t picks;            /* by the routers so far, in steps that did not stream */
     int64_t hits;             /* the picks whose expert was on the GPU */
+
+    int64_t draft_tokens; /* as in hx_engine_args */
 } hx_engine_info;
 
 /* Describes the engine that `args` would give, but allocates and loads nothing. */
@@ -139,7 +143,8 @@ HX_API int64_t hx_sequence_length(const hx_engine *engine, int64_t sequence);
 
 /* The greatest length, up to `length`, to which a sequence can be cut or copied; -1 if there is no
  * such sequence. A plain model's can be cut anywhere. One with a window can go back at least 64
- * tokens from the longest that it has been, and a recurrent one not at all. All can be emptied. */
+ * tokens from the longest that it has been, and a recurrent one only over the drafts of the
+ * engine's latest step. All can be emptied. */
 HX_API int64_t hx_sequence_reusable(const hx_engine *engine, int64_t sequence, int64_t length);
 
 /* Keeps a sequence's first `length` tokens, and returns the others' pages to the cache. */
@@ -158,12 +163,21 @@ HX_API int64_t hx_cache_room(const hx_engine *engine);
 HX_API int64_t hx_sequence_cost(const hx_engine *engine, int64_t sequence, int64_t count);
 
 #define HX_MAX_HISTORY 32768 /* tokens that a feed's penalties look back on */
+#define HX_MAX_DRAFTS 64     /* in a feed */
+#define HX_MAX_TOP_LOGPROBS 20
 
 /* Added to a token's logit before the draw. */
 typedef struct hx_token_bias {
     int32_t token; /* an id of the vocabulary */
     float bias;    /* finite, or -infinity to ban the token */
 } hx_token_bias;
+
+/* A token's natural log-probability, as the model gives it: before temperature, biases, masks and
+ * penalties. It is NaN if the logits are not numbers. */
+typedef struct hx_logprob {
+    int32_t token;
+    float value;
+} hx_logprob;
 
 /* Tokens to append to one sequence, and what is wanted back. */
 typedef struct hx_feed {
@@ -196,12 +210,43 @@ typedef struct hx_feed {
     float repetition_penalty; /* as in hx_sample_logits; each is off when 0 */
     float presence_penalty;   /* subtracted once */
     float frequency_penalty;  /* and for each occurrence */
+
+    /* The last `draft_count` tokens, fewer than all, are guesses. `sampled` is then
+     * [draft_count + 1]: the draws in the places of the drafts, and after the last. A draft counts
+     * as history for the draws after it. Keep those that hold with hx_sequence_truncate. */
+    int64_t draft_count;
+
+    /* [draws, vocabulary / 32 rounded up], optional. A draw may give token t only if bit t % 32 of
+     * word t / 32 is set, and gives -1 if it may give none. */
+    const uint32_t *token_masks;
+
+    /* For the position after each of the last `logprob_rows` tokens, `logprobs` gets a chosen
+     * token, and then the likeliest in order. The chosen one is that drawn there, if any. */
+    int64_t logprob_rows;
+    int64_t top_logprobs;   /* up to HX_MAX_TOP_LOGPROBS and the vocabulary */
+    const int32_t *targets; /* the chosen tokens of the rows without a draw, which come first */
+    hx_logprob *logprobs;   /* out: [logprob_rows, 1 + top_logprobs] */
+
+    /* The final hidden states, after the last RMSNorm, of the last `hidden_rows` tokens. */
+    int64_t hidden_rows;
+    float *hidden_states; /* out: [hidden_rows, width] */
 } hx_feed;
 
-/* Runs the model once over an array of `count` feeds for different sequences, with up to `batch`
- * tokens between them, and waits for the results. After a failure, such as HX_ERROR_FULL, every
- * sequence is as it was. The exception is a recurrent model's step that is accepted but fails on
- * the device or in a receiver: that empties the fed sequences, whose states may have moved on. */
+/* Starts a run of the model over an array of `count` feeds for different sequences, with up to
+ * `batch` tokens between them. A failure is a refusal, such as HX_ERROR_FULL, or HX_ERROR_MEMORY
+ * for a step that needs too much workspace: nothing has run, and every sequence is as it was.
+ *
+ * It returns once the CPU's part is done, so a GPU goes on while the caller works. Until the step
+ * is collected, what the feeds point to must last, no sequence may change, and the queue is taken.
+ * The feeds' `token_masks` may be filled meanwhile. */
+HX_API hx_status hx_engine_submit(hx_engine *engine, const hx_feed *feeds, int64_t count);
+
+/* Waits for the submitted step, and hands its results to the feeds. If the step has failed, the fed
+ * sequences have their earlier lengths. Those of a recurrent model are emptied instead, since their
+ * states may have moved on. */
+HX_API hx_status hx_engine_collect(hx_engine *engine);
+
+/* hx_engine_submit, and then hx_engine_collect. */
 HX_API hx_status hx_engine_step(hx_engine *engine, const hx_feed *feeds, int64_t count);
 
 /* Has the step under way, if any, fail with HX_ERROR_CANCELLED at the next layer that the CPU has a

@@ -468,6 +468,10 @@ typedef struct hx_delta_net_args {
     const int32_t *lengths;
 
     int64_t exact; /* not 0: batch-invariant on CUDA too */
+
+    /* [tokens], optional: a slot that gets a copy of the state as it stands after that token, or
+     * a negative number. They differ from each other and from `state_slots`. */
+    const int32_t *checkpoint_slots;
 } hx_delta_net_args;
 
 HX_API hx_status hx_delta_net(hx_queue *queue, const hx_delta_net_args *args);

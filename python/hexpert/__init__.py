@@ -4,6 +4,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from ._generator import Logprob
 from ._library import Type, version
 from ._model import Model, ModelInfo
 from ._reply import Piece, Reply, Sampling
@@ -21,4 +22,4 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-__all__ = ["Model", "ModelInfo", "Piece", "Reply", "Sampling", "Type", "version"]
+__all__ = ["Logprob", "Model", "ModelInfo", "Piece", "Reply", "Sampling", "Type", "version"]

@@ -5,7 +5,7 @@ import enum
 import functools
 import os
 import weakref
-from ctypes import c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,8 @@ class Type(enum.IntEnum):
     Q2_0 = 42
 
 
-ERROR_ARGUMENT, ERROR_WORKSPACE = 1, 4
-_EXCEPTIONS = {ERROR_ARGUMENT: ValueError, 3: MemoryError, 6: OSError, 7: ValueError}
+ERROR_ARGUMENT, ERROR_WORKSPACE, ERROR_DATA = 1, 4, 7
+_EXCEPTIONS = {ERROR_ARGUMENT: ValueError, 3: MemoryError, 6: OSError, ERROR_DATA: ValueError}
 
 _OPERATIONS = ["matmul", "route", "moe", "group_slots", "ungroup_slots", "gather", "rope"]
 _OPERATIONS += ["attention", "attention_merge", "sample_top_p", "sample_logits"]
@@ -62,25 +62,20 @@ ENGINE_FUNCTIONS: dict[str, list[Any]] = {
     "hx_model_open": [c_int, c_char_p, c_void_p],
     "hx_model_close": [None, c_void_p],
     "hx_model_describe": [c_int, c_void_p, c_void_p],
-    "hx_model_sampling": [c_int, c_void_p, c_void_p],
     "hx_tokenize": [c_int, c_void_p, c_void_p, c_void_p, c_void_p],
     "hx_token_text": [c_void_p, c_void_p, c_int32, c_void_p],
-    "hx_engine_create": [c_int, c_void_p, c_void_p],
-    "hx_engine_destroy": [None, c_void_p],
-    "hx_engine_describe": [c_int, c_void_p, c_void_p],
-    "hx_engine_step": [c_int, c_void_p, c_void_p, c_int64],
-    "hx_sequence_reusable": [c_int64, c_void_p, c_int64, c_int64],
-    "hx_sequence_truncate": [c_int, c_void_p, c_int64, c_int64],
     "hx_chat_create": [c_int, c_void_p, c_char_p, c_void_p],
     "hx_chat_destroy": [None, c_void_p],
     "hx_prompt_create": [c_int, c_void_p, c_char_p, c_size_t, c_void_p],
     "hx_prompt_destroy": [None, c_void_p],
     "hx_prompt_describe": [c_int, c_void_p, c_void_p],
-    "hx_reply_create": [c_int, c_void_p, c_void_p],
-    "hx_reply_destroy": [None, c_void_p],
-    "hx_reply_add": [c_int, c_void_p, c_int32],
-    "hx_reply_cut_off": [c_int, c_void_p],
-    "hx_reply_next": [c_int, c_void_p, c_void_p, c_void_p],
+    "hx_generator_create": [c_int, c_void_p, c_void_p],
+    "hx_generator_destroy": [None, c_void_p],
+    "hx_generator_describe": [c_int, c_void_p, c_void_p],
+    "hx_generator_step": [c_bool, c_void_p],
+    "hx_request_submit": [c_int, c_void_p, c_void_p, c_void_p],
+    "hx_request_destroy": [None, c_void_p],
+    "hx_request_next": [c_int, c_void_p, c_void_p],
 }
 
 
@@ -115,12 +110,17 @@ def version() -> str:
     return str(kernels().hx_version().decode())
 
 
+def last_error() -> str:
+    """The calling thread's, in the terms of this package."""
+    message = str(kernels().hx_last_error().decode(errors="replace"))
+    message = message.replace("rebuild with `make CUDA=1`", "reinstall with HEXPERT_CUDA=ON")
+    return message.replace("`template_text`", "`chat_template`")
+
+
 def check(status: int) -> None:
     """Raises the calling thread's latest failure, unless the status is HX_OK."""
     if status != 0:
-        message = kernels().hx_last_error().decode(errors="replace")
-        message = message.replace("rebuild with `make CUDA=1`", "reinstall with HEXPERT_CUDA=ON")
-        raise _EXCEPTIONS.get(status, RuntimeError)(message)
+        raise _EXCEPTIONS.get(status, RuntimeError)(last_error())
 
 
 def create(function: Any, *arguments: object) -> c_void_p:

@@ -5,18 +5,21 @@ import dataclasses
 import json
 import os
 import warnings
-from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from ctypes import byref
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, overload
 
-from . import _sequence
+from . import _requests
 from . import _structs as c
 from ._download import local_file
+from ._generator import DONE, Generator, Logprob, Request
 from ._library import Handle, Type, check, create, describe, engine, kernels
 from ._queue import AUTO, CPU, CUDA, open_queue
-from ._reply import Reply, Sampling, c_text
+from ._reply import Reply, Sampling
 from ._settings import choose, within
+
+Text = str | Iterable[int]
+Conversation = str | Sequence[Mapping[str, Any]]
 
 _ADVISED = Sampling()
 _CACHE_TYPES = {kind.name.lower(): kind for kind in (Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0)}
@@ -46,12 +49,31 @@ def _open_queue(device: str, threads: int) -> Handle:
     return Handle(queue, kernels().hx_queue_destroy)
 
 
-def _copied_tokens(address: Any, count: int) -> "array[int]":
-    return array("i", ctypes.string_at(address, 4 * count))
+def _copied_tokens(address: Any, count: int) -> list[int]:
+    return list((ctypes.c_int32 * count).from_address(address)) if count else []
+
+
+def _is_batch(given: object) -> bool:
+    """Whether it lists several texts or conversations, and not the tokens or messages of one."""
+    return (
+        isinstance(given, list | tuple) and bool(given) and isinstance(given[0], str | list | tuple)
+    )
+
+
+def _scores_of(request: Request) -> list[Logprob]:
+    scores = []
+    while (event := request.next_event()).kind != DONE:
+        scores += [event.logprob] if event.logprob else []
+    return scores
+
+
+class _Prompt(NamedTuple):
+    tokens: list[int]
+    chat: Handle | None = None
 
 
 class Model:
-    """Loads a model, which generates one text at a time. Threads may share it, and take turns.
+    """Loads a model. Texts run as one batch if they come in a list, or from several threads.
 
     Args:
         model: A GGUF file, a folder of safetensors, or owner/name[:quant] on Hugging Face.
@@ -63,6 +85,8 @@ class Model:
         gpu_memory: A cap in bytes. 0 allows all that is free.
         exact: On a GPU, computes a token alike whatever came from the cache. It costs speed.
         chat_template: Jinja text to use in place of the model's own.
+        parallel: The most texts that run at once. 0 takes 8, if they fit.
+        cache_tokens: The room that they share. 0 takes one context, or up to 16,384 tokens.
 
     Attributes:
         info: The model's shape.
@@ -82,6 +106,8 @@ class Model:
         gpu_memory: int = 0,
         exact: bool = False,
         chat_template: str | None = None,
+        parallel: int = 0,
+        cache_tokens: int = 0,
     ) -> None:
         args = c.sized(
             c.hx_engine_args,
@@ -90,13 +116,21 @@ class Model:
             experts=choose("experts", experts, {"auto": 0, "cpu": 1, "gpu": 2}),
             gpu_memory=within("gpu_memory", gpu_memory, 0, 2**62),
             exact=exact,
+            cache_tokens=within("cache_tokens", cache_tokens, 0, 2**62),
+        )
+        sizes = c.sized(
+            c.hx_generator_args,
+            engine=ctypes.addressof(args),
+            parallel=within("parallel", parallel, 0, 2**62),
         )
         queue = _open_queue(str(device), threads)
         on_gpu = describe(kernels().hx_queue_describe, queue, c.hx_queue_info).device == CUDA
         cpu_queue = _open_queue("cpu", threads) if on_gpu and threads else None
         opened = create(engine().hx_model_open, local_file(model))
         self._model: Handle | None = (file := Handle(opened, engine().hx_model_close))
-        self._template = None if chat_template is None else c_text("chat_template", chat_template)
+        self._template = (
+            None if chat_template is None else _requests.c_text("chat_template", chat_template)
+        )
         self._chat: Handle | None = None
 
         shape = describe(engine().hx_model_describe, file, c.hx_model_info)
@@ -106,18 +140,18 @@ class Model:
 
         args.model, args.queue = file.address, queue.address
         args.cpu_queue = cpu_queue and cpu_queue.address
-        started = create(engine().hx_engine_create, byref(args))
-        self._sequence = _sequence.Sequence(
-            Handle(started, engine().hx_engine_destroy, file, queue, cpu_queue)
+        started = create(engine().hx_generator_create, byref(sizes))
+        self._generator = Generator(
+            Handle(started, engine().hx_generator_destroy, file, queue, cpu_queue)
         )
         self.device: Literal["cpu", "cuda"] = "cuda" if on_gpu else "cpu"
-        self.context = self._sequence.context
-        if self._sequence.paged:
+        self.context = self._generator.context
+        if self._generator.paged:
             warnings.warn(f"{model} does not fit in RAM, so it is read as it runs", stacklevel=2)
 
     def close(self) -> None:
         """Frees the model's memory now, and not when the last reference to it goes."""
-        self._sequence.close()
+        self._generator.close()
         self._model = self._chat = None
 
     def __enter__(self) -> "Model":
@@ -143,7 +177,7 @@ class Model:
         tokens, count = ctypes.c_void_p(), ctypes.c_int64()
         check(engine().hx_tokenize(self._file(), byref(args), byref(tokens), byref(count)))
         try:
-            return _copied_tokens(tokens, count.value).tolist()
+            return _copied_tokens(tokens.value, count.value)
         finally:
             ctypes.CDLL(None).free(tokens)
 
@@ -155,54 +189,79 @@ class Model:
             text += ctypes.string_at(address, length.value)
         return text.decode(errors="replace")
 
-    def _checked(self, name: str, tokens: Iterable[int]) -> "array[int]":
-        last = self.info.vocabulary - 1
-        return array("i", [within(f"an id in {name}", token, 0, last) for token in tokens])
+    def _checked(self, name: str, tokens: Iterable[int]) -> list[int]:
+        return [within(f"an id in {name}", token, 0, self.info.vocabulary - 1) for token in tokens]
 
-    def generate(
+    def _tokens_of(self, name: str, text: Text, *, bos: bool = True) -> list[int]:
+        if isinstance(text, bytes):
+            raise TypeError(f"{name} is bytes; it must be str, or token ids")
+        return self.tokenize(text, bos=bos) if isinstance(text, str) else self._checked(name, text)
+
+    def _args_for(self, prompt: _Prompt) -> Any:
+        if len(prompt.tokens) > self.context:
+            raise ValueError(
+                f"the prompt has {len(prompt.tokens)} tokens, and the context holds "
+                f"{self.context}; load the model with a larger context"
+            )
+        if prompt.chat:
+            return c.sized(c.hx_request_args, prompt=prompt.chat.address)
+        return _requests.text_args(prompt.tokens)
+
+    def _reply_to(
         self,
-        prompt: str | Iterable[int],
-        *,
-        max_tokens: int | None = None,
-        stop: str | Sequence[str] = (),
-        sampling: Sampling = _ADVISED,
-    ) -> Reply:
-        """Continues a text, or tokens, until an end token, a `stop` string, `max_tokens` or the end
-        of the context."""
-        if isinstance(prompt, bytes):
-            raise TypeError("prompt is bytes; it must be str, or token ids")
-        given = self.tokenize(prompt) if isinstance(prompt, str) else prompt
-        tokens = self._checked("prompt", given)
+        prompts: _Prompt | list[_Prompt],
+        max_tokens: int | None,
+        stop: str | Sequence[str],
+        sampling: Sampling,
+        logprobs: int | None,
+    ) -> Reply | list[Reply]:
+        def start(prompt: _Prompt, read_ahead: int) -> Reply:
+            args = self._args_for(prompt)
+            args.read_ahead, args.logprobs = read_ahead, logprobs is not None
+            _requests.set_ending(args, max_tokens, stop)
+            _requests.set_sampling(args, sampling)
+            _requests.set_logprobs(args, "logprobs", logprobs or 0)
+            return Reply(self._generator.submit(args), prompt.tokens)
+
+        if isinstance(prompts, list):
+            return [start(prompt, 0) for prompt in prompts]
+        return start(prompts, _requests.READ_AHEAD)
+
+    def _text_prompt(self, text: Text) -> _Prompt:
+        tokens = self._tokens_of("prompt", text)
         if not tokens and self._bos_token < 0:
             raise ValueError("the prompt is empty, and the model has no token to begin a text with")
-        tokens = tokens or array("i", [self._bos_token])
-        return Reply(self._file(), self._sequence, None, tokens, max_tokens, stop, sampling)
+        return _Prompt(tokens or [self._bos_token])
 
-    def chat(
+    @overload
+    def generate(self, prompt: Text, **options: Any) -> Reply: ...
+    @overload
+    def generate(self, prompt: list[str] | list[list[int]], **options: Any) -> list[Reply]: ...
+    def generate(
         self,
-        messages: str | Sequence[Mapping[str, Any]],
+        prompt: Any,
         *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | None = None,
-        parallel_tool_calls: bool | None = None,
-        reasoning_effort: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         sampling: Sampling = _ADVISED,
-    ) -> Reply:
-        """Answers one message of the user's, or a conversation. That and the next five arguments
-        are as in OpenAI's chat API."""
-        request = {
-            "messages": [{"role": "user", "content": messages}]
-            if isinstance(messages, str)
-            else messages,
-            "tools": tools,
-            "tool_choice": tool_choice,
-            "parallel_tool_calls": parallel_tool_calls,
-            "reasoning_effort": reasoning_effort,
-            "chat_template_kwargs": chat_template_kwargs,
-        }
+        logprobs: int | None = None,
+        **settings: Any,
+    ) -> Reply | list[Reply]:
+        """Continues a text, or tokens, until an end token, a `stop` string, `max_tokens` or the end
+        of the context. A list of prompts gives a list of replies, and reading one advances all.
+
+        `logprobs` asks for log-probabilities, with so many of the likeliest tokens beside each. The
+        `settings` are fields of Sampling, such as `temperature`, and override `sampling`."""
+        prompts = (
+            [*map(self._text_prompt, prompt)] if _is_batch(prompt) else self._text_prompt(prompt)
+        )
+        return self._reply_to(
+            prompts, max_tokens, stop, dataclasses.replace(sampling, **settings), logprobs
+        )
+
+    def _chat_prompt(self, messages: Conversation, fields: Mapping[str, Any]) -> _Prompt:
+        listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        request = {"messages": listed, **fields}
         given = {name: value for name, value in request.items() if value is not None}
         data = json.dumps(given, ensure_ascii=False, allow_nan=False).encode()
         file = self._file()
@@ -212,7 +271,69 @@ class Model:
         created = create(engine().hx_prompt_create, chat, data, len(data))
         prompt = Handle(created, engine().hx_prompt_destroy, chat)
         info = describe(engine().hx_prompt_describe, prompt, c.hx_prompt_info)
-        if info.count == 0:
-            raise ValueError("the chat template made an empty prompt of these messages")
-        tokens = _copied_tokens(info.tokens, info.count)
-        return Reply(file, self._sequence, prompt, tokens, max_tokens, stop, sampling)
+        return _Prompt(_copied_tokens(info.tokens, info.count), prompt)
+
+    @overload
+    def chat(self, messages: Conversation, **options: Any) -> Reply: ...
+    @overload
+    def chat(self, messages: Sequence[Conversation], **options: Any) -> list[Reply]: ...
+    def chat(
+        self,
+        messages: Any,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | None = None,
+        parallel_tool_calls: bool | None = None,
+        reasoning_effort: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        sampling: Sampling = _ADVISED,
+        logprobs: int | None = None,
+        **settings: Any,
+    ) -> Reply | list[Reply]:
+        """Answers one message of the user's, or a conversation, or each of a list of them. That and
+        the next five arguments are as in OpenAI's chat API, and the rest as in `generate`."""
+        fields = {
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
+            "reasoning_effort": reasoning_effort,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        prompts = (
+            [self._chat_prompt(each, fields) for each in messages]
+            if _is_batch(messages)
+            else self._chat_prompt(messages, fields)
+        )
+        return self._reply_to(
+            prompts, max_tokens, stop, dataclasses.replace(sampling, **settings), logprobs
+        )
+
+    def _start_scoring(self, text: Text, before: list[int], top: int) -> Request:
+        tokens = before + self._tokens_of("text", text, bos=not before)
+        if not tokens:
+            raise ValueError("the text is empty")
+        args = self._args_for(_Prompt(tokens))
+        args.no_reply, args.scored_tokens = True, len(tokens) - max(len(before), 1)
+        _requests.set_logprobs(args, "top", top)
+        return self._generator.submit(args)
+
+    @overload
+    def score(self, text: Text, *, prompt: Text = (), top: int = 0) -> list[Logprob]: ...
+    @overload
+    def score(
+        self, text: list[str] | list[list[int]], *, prompt: Text = (), top: int = 0
+    ) -> list[list[Logprob]]: ...
+    def score(
+        self, text: Any, *, prompt: Text = (), top: int = 0
+    ) -> list[Logprob] | list[list[Logprob]]:
+        """Gives the log-probability of each token of a text that follows `prompt`, with the `top`
+        likeliest beside it. Without a prompt, the first token has none. A list of texts is scored
+        as one batch."""
+        before = self._tokens_of("prompt", prompt)
+        requests = [
+            self._start_scoring(each, before, top) for each in (text if _is_batch(text) else [text])
+        ]
+        scores = [_scores_of(request) for request in requests]
+        return scores if _is_batch(text) else scores[0]

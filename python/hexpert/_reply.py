@@ -1,18 +1,13 @@
 """Text as a model generates it."""
 
-import ctypes
-import secrets
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from . import _sequence
-from . import _structs as c
-from ._library import Handle, check, create, describe, engine
+from ._generator import DONE, TEXT, TOKEN, Logprob, Request
 
 _KINDS: dict[int, Any] = {1: "content", 2: "reasoning", 3: "call", 4: "arguments"}
-_END = 5
+_FINISH_REASONS: dict[int, Any] = {1: "stop", 2: "tool_calls", 3: "length"}
 
 
 @dataclass(frozen=True)
@@ -40,67 +35,26 @@ class Piece(NamedTuple):
     text: str
 
 
-def c_text(name: str, text: str) -> bytes:
-    if "\0" in text:
-        raise ValueError(f"{name} holds a NUL character")
-    return text.encode()
-
-
-def _feed_for(model: Handle, sampling: Sampling) -> Any:
-    advised = describe(engine().hx_model_sampling, model, c.hx_sampling_info)
-    feed = c.sized(c.hx_feed, seed=secrets.randbits(64))
-    for name, given in vars(sampling).items():
-        if given is not None:
-            setattr(feed, name, min(given, 2**31 - 1) if name == "top_k" else given)
-        elif name != "seed":
-            setattr(feed, name, getattr(advised, name))
-    if feed.top_p == 0:  # to the engine it means no limit
-        feed.temperature = 0
-    return feed
-
-
 class Reply(Iterator[str]):
     """Yields the content, as strings. The model runs only while you iterate, so to stop it, stop.
 
     Attributes:
         prompt_tokens: What it continues.
+        cached_tokens: How many of those the prefix cache gave, once the reply has begun.
         tokens: Those generated so far, with the end token.
+        logprobs: One for each of `tokens`, if they were asked for.
         finish_reason: None, until it is "stop", "length" or "tool_calls".
     """
 
-    def __init__(
-        self,
-        model: Handle,
-        sequence: _sequence.Sequence,
-        prompt: Handle | None,
-        prompt_tokens: "array[int]",
-        max_tokens: int | None,
-        stop: str | Sequence[str],
-        sampling: Sampling,
-    ) -> None:
-        room = sequence.context - len(prompt_tokens) + 1  # the last token is never fed
-        if room < 1:
-            raise ValueError(
-                f"the prompt has {len(prompt_tokens)} tokens, and the context holds "
-                f"{sequence.context}; load the model with a larger context"
-            )
-        if max_tokens is not None and max_tokens < 0:
-            raise ValueError(f"max_tokens is {max_tokens}; it must not be negative")
-        self.prompt_tokens: list[int] = prompt_tokens.tolist()
+    def __init__(self, request: Request, prompt_tokens: list[int]) -> None:
+        self.prompt_tokens = prompt_tokens
+        self.cached_tokens = 0
         self.tokens: list[int] = []
+        self.logprobs: list[Logprob] = []
         self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
-        self._limit = room if max_tokens is None else min(room, max_tokens)
-        self._sequence, self._text = sequence, prompt_tokens
-        self._feed = _feed_for(model, sampling)
+        self._request: Request | None = request
         self._pieces: list[Piece] = []
         self._taken = 0
-
-        texts = [c_text("stop", text) for text in ([stop] if isinstance(stop, str) else stop)]
-        stops = (ctypes.c_char_p * len(texts))(*texts)
-        args = c.sized(c.hx_reply_args, model=model.address, prompt=prompt and prompt.address)
-        args.stops, args.stop_count = ctypes.addressof(stops), len(texts)
-        parser = create(engine().hx_reply_create, ctypes.byref(args))
-        self._parser = Handle(parser, engine().hx_reply_destroy, model, prompt, stops)
 
     def __next__(self) -> str:
         for piece in self.pieces():
@@ -141,27 +95,14 @@ class Reply(Iterator[str]):
         return "".join(piece.text for piece in self._pieces if piece.kind == kind)
 
     def _advance(self) -> None:
-        if len(self.tokens) >= self._limit:
-            check(engine().hx_reply_cut_off(self._parser))
-            self._collect()
-            self.finish_reason = self.finish_reason or "length"
+        if (request := self._request) is None:
             return
-        self._feed.history = _sequence.address_of(self._text, len(self.prompt_tokens))
-        self._feed.history_length = len(self.tokens)
-        token = self._sequence.next_token(self._text, self._feed)
-        self._text.append(token)
-        self.tokens.append(token)
-        check(engine().hx_reply_add(self._parser, token))
-        self._collect()
-
-    def _collect(self) -> None:
-        text, length = ctypes.c_void_p(), ctypes.c_size_t()
-        while kind := engine().hx_reply_next(
-            self._parser, ctypes.byref(text), ctypes.byref(length)
-        ):
-            if kind == _END:
-                called = any(piece.kind == "call" for piece in self._pieces)
-                self.finish_reason = "tool_calls" if called else "stop"
-            elif kind in _KINDS and (length.value > 0 or _KINDS[kind] == "call"):
-                decoded = ctypes.string_at(text, length.value).decode()
-                self._pieces.append(Piece(_KINDS[kind], decoded))
+        event = request.next_event()
+        self.cached_tokens = event.cached_tokens
+        if event.kind == TOKEN:
+            self.tokens.append(event.token)
+            self.logprobs += [event.logprob] if event.logprob else []
+        elif event.kind == TEXT and (kind := _KINDS.get(event.piece)):
+            self._pieces += [Piece(kind, event.text)] if event.text or kind == "call" else []
+        elif event.kind == DONE:
+            self.finish_reason, self._request = _FINISH_REASONS[event.finish], None

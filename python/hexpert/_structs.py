@@ -1,7 +1,17 @@
-"""The structs of kernels.h and engine.h, under their names there. A test compares the layouts."""
+"""The structs of the public headers, under their names there. A test compares the layouts."""
 
 import ctypes
-from ctypes import c_bool, c_char_p, c_double, c_float, c_int32, c_int64, c_size_t, c_uint64
+from ctypes import (
+    POINTER,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint64,
+)
 from ctypes import c_void_p as pointer
 from typing import Any
 
@@ -214,28 +224,39 @@ hx_engine_info = _sized(
     (c_int64, "reserve_bytes spare_bytes"),
     (c_bool, "paged"),
 )
-hx_feed = _sized(
-    "hx_feed",
-    (c_int64, "sequence"),
-    (pointer, "tokens"),
-    (c_int64, "count"),
-    (pointer, "sampled"),
-    (c_float, "temperature"),
-    (c_int32, "top_k"),
-    (c_float, "top_p min_p"),
-    (c_uint64, "seed"),
-    (c_int64, "logit_rows"),
-    (pointer, "receive_logits receiver biases"),
-    (c_int64, "bias_count"),
-    (pointer, "history"),
-    (c_int64, "history_length"),
-    (c_float, "repetition_penalty presence_penalty frequency_penalty"),
-)
-hx_sampling_info = _sized(
-    "hx_sampling_info",
-    (c_float, "temperature"),
-    (c_int32, "top_k"),
-    (c_float, "top_p min_p repetition_penalty"),
-)
+hx_logprob = _struct("hx_logprob", (c_int32, "token"), (c_float, "value"))
 hx_prompt_info = _sized("hx_prompt_info", (pointer, "tokens"), (c_int64, "count"))
-hx_reply_args = _sized("hx_reply_args", (pointer, "model prompt stops"), (c_int64, "stop_count"))
+
+# ---- generate.h ----
+
+hx_generator_args = _sized("hx_generator_args", (pointer, "engine"), (c_int64, "parallel"))
+hx_generator_info = _sized("hx_generator_info", (pointer, "engine"))
+# A typed pointer keeps what it is given alive as long as the struct.
+hx_request_args = _sized(
+    "hx_request_args",
+    (pointer, "prompt"),
+    (POINTER(c_int32), "tokens"),
+    (c_int64, "count max_tokens"),
+    (c_bool, "no_reply ignore_end"),
+    (POINTER(c_char_p), "stops"),
+    (c_int64, "stop_count"),
+    (POINTER(c_double), "temperature"),
+    (POINTER(c_int64), "top_k"),
+    (POINTER(c_double), "top_p min_p repetition_penalty"),
+    (c_double, "presence_penalty frequency_penalty"),
+    (POINTER(c_uint64), "seed"),
+    (pointer, "biases"),
+    (c_int64, "bias_count"),
+    (c_bool, "logprobs"),
+    (c_int64, "scored_tokens top_logprobs read_ahead"),
+)
+hx_event = _sized(
+    "hx_event",
+    (enum, "kind"),
+    (c_int32, "token"),
+    (pointer, "logprobs"),
+    (enum, "piece finish"),
+    (pointer, "text"),
+    (c_size_t, "length"),
+    (c_int64, "cached_tokens"),
+)

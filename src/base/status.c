@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MESSAGE_CAPACITY = 1024, MAX_STRUCT_SIZE = 4096 };
+enum { MAX_STRUCT_SIZE = 4096 };
 
-static _Thread_local char last_error[MESSAGE_CAPACITY];
+static _Thread_local char last_error[HX_MESSAGE_BYTES];
 
 const char *hx_last_error(void) {
     return last_error;
@@ -17,7 +17,7 @@ const char *hx_version(void) {
 }
 
 void hx_set_error(const char *format, ...) {
-    char message[MESSAGE_CAPACITY] = "";
+    char message[HX_MESSAGE_BYTES] = "";
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
@@ -30,6 +30,13 @@ void hx_set_error(const char *format, ...) {
         }
     }
     memcpy(last_error, message, sizeof message);
+}
+
+void hx_keep_failure(hx_failure *failure, hx_status status) {
+    failure->status = status;
+    if (status != HX_OK) {
+        memcpy(failure->message, last_error, sizeof last_error);
+    }
 }
 
 static hx_status stated_size(const void *given, const char *name, size_t *size) {

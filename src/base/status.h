@@ -29,6 +29,22 @@ HX_INTERNAL void hx_set_error(const char *format, ...) __attribute__((format(pri
         }                                                                                          \
     } while (0)
 
+enum { HX_MESSAGE_BYTES = 1024 };
+
+/* A status and its message, kept for another call or thread. */
+typedef struct hx_failure {
+    hx_status status;
+    char message[HX_MESSAGE_BYTES];
+} hx_failure;
+
+/* Keeps a status, and unless it is HX_OK the calling thread's message. */
+HX_INTERNAL void hx_keep_failure(hx_failure *failure, hx_status status);
+
+/* Gives the status back, with its message. */
+static inline hx_status hx_raise_failure(const hx_failure *failure) {
+    return failure->status == HX_OK ? HX_OK : HX_FAIL(failure->status, "%s", failure->message);
+}
+
 /* Copies a caller's size-prefixed struct into this build's version of it. Fields that the caller
  * lacks become zero; fields that this build lacks must be zero. */
 HX_INTERNAL hx_status hx_read_args(void *own, size_t own_size, const void *given, const char *name);

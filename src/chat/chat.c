@@ -50,7 +50,7 @@ static hx_status load_chat(hx_chat *chat, const char *template_text) {
     }
     if (!sources[0].data) {
         return HX_FAIL(HX_ERROR_UNSUPPORTED, "the model has no chat template, as base models "
-                                             "don't; name one with --template FILE");
+                                             "don't; give one as `template_text`");
     }
     if (sources[0].length > MAX_TEMPLATE_BYTES || sources[1].length > MAX_TEMPLATE_BYTES) {
         return HX_FAIL(HX_ERROR_DATA, "the chat template is longer than the limit of 1 MiB");

@@ -24,10 +24,10 @@ void hx_launcher_free(hx_launcher *launcher) {
 }
 
 /* Smaller work may need more, by taking another kernel, so no one shape gives a bound. */
-static hx_status fit_workspace(hx_launcher *launcher, const hx_work *work) {
+hx_status hx_launcher_fit(hx_launcher *launcher, hx_enqueue_function *enqueue, void *context) {
     size_t needed = 0;
     hx_queue_measure(launcher->queue, &needed);
-    const hx_status status = work->enqueue(work->context, false);
+    const hx_status status = enqueue(context, false);
     hx_queue_measure(launcher->queue, NULL);
     if (status != HX_OK || needed <= launcher->workspace_bytes) {
         return status;
@@ -35,8 +35,8 @@ static hx_status fit_workspace(hx_launcher *launcher, const hx_work *work) {
     needed = (size_t)hx_round_up((int64_t)needed, HX_WORKSPACE_STEP);
     if (launcher->workspace_limit > 0 && needed > launcher->workspace_limit) {
         return HX_FAIL(HX_ERROR_MEMORY,
-                       "a step needs %zu MiB of workspace and --gpu-memory leaves %zu MiB for it; "
-                       "use a smaller --batch",
+                       "a step needs %zu MiB of workspace and `gpu_memory` leaves %zu MiB for it; "
+                       "use a smaller `batch`",
                        needed >> 20, launcher->workspace_limit >> 20);
     }
     hx_launcher_free(launcher);
@@ -46,7 +46,7 @@ static hx_status fit_workspace(hx_launcher *launcher, const hx_work *work) {
         HX_TRY(hx_queue_describe(launcher->queue, &device));
         return HX_FAIL(HX_ERROR_MEMORY,
                        "a step needs %zu MiB of workspace and %s has %zu MiB free; use a smaller "
-                       "--batch or --ctx",
+                       "`batch` or `context`",
                        needed >> 20, device.name, (size_t)(device.free_memory >> 20));
     }
     launcher->workspace_bytes = allocated == HX_OK ? needed : 0;
@@ -88,18 +88,23 @@ static hx_status capture(hx_queue *queue, const hx_work *work, hx_graph **graph)
     return HX_OK;
 }
 
-/* A shape is captured when it comes for the second time: most prompts' shapes come only once. */
-static hx_status start(hx_launcher *launcher, const hx_work *work) {
-    hx_queue *queue = launcher->queue;
-    hx_known_work *known = find(launcher, &work->shape);
-    if (known) {
-        known->last_use = ++launcher->clock;
-    } else {
-        HX_TRY(fit_workspace(launcher, work));
+hx_status hx_launcher_prepare(hx_launcher *launcher, const hx_work *work) {
+    if (!find(launcher, &work->shape)) {
+        HX_TRY(hx_launcher_fit(launcher, work->enqueue, work->context));
         remember(launcher, &work->shape);
     }
+    return HX_OK;
+}
+
+/* A shape is captured when it comes for the second time: most prompts' shapes come only once. */
+hx_status hx_launch(hx_launcher *launcher, const hx_work *work) {
+    hx_queue *queue = launcher->queue;
+    hx_known_work *known = find(launcher, &work->shape);
+    const bool replays = known->has_run && work->wants_graph;
+    known->has_run = true;
+    known->last_use = ++launcher->clock;
     HX_TRY(hx_queue_set_workspace(queue, launcher->workspace, launcher->workspace_bytes));
-    if (!known || !work->wants_graph) {
+    if (!replays) {
         return work->enqueue(work->context, false);
     }
     if (!known->graph) {
@@ -107,11 +112,4 @@ static hx_status start(hx_launcher *launcher, const hx_work *work) {
     }
     HX_TRY(hx_launch_graph(queue, known->graph));
     return work->accompany(work->context);
-}
-
-hx_status hx_launch(hx_launcher *launcher, const hx_work *work) {
-    const hx_status started = start(launcher, work);
-    /* Also after a failure: what did get enqueued may still be reading the pinned memory. */
-    const hx_status finished = hx_queue_wait(launcher->queue);
-    return finished != HX_OK ? finished : started;
 }

@@ -10,11 +10,7 @@
  * so that it compares as bytes. */
 typedef struct hx_work_shape {
     hx_batch_shape batch;
-    int64_t first_output; /* the logits of a batch may take several launches */
-    int32_t samples;
-    int32_t returns_logits;
-    int32_t has_biases;
-    int32_t history; /* a bound on the tokens that penalties fall on */
+    int64_t logit_rows;
 } hx_work_shape;
 
 enum { HX_REMEMBERED_SHAPES = 32, HX_WORKSPACE_STEP = 1 << 20 };
@@ -22,6 +18,7 @@ enum { HX_REMEMBERED_SHAPES = 32, HX_WORKSPACE_STEP = 1 << 20 };
 typedef struct hx_known_work {
     hx_work_shape shape;
     hx_graph *graph;
+    bool has_run;
     uint64_t last_use; /* 0 in an empty entry */
 } hx_known_work;
 
@@ -35,15 +32,24 @@ typedef struct hx_launcher {
     uint64_t clock;
 } hx_launcher;
 
+/* Issues operations. For a graph, it calls nothing but the queue. */
+typedef hx_status hx_enqueue_function(void *context, bool for_graph);
+
 typedef struct hx_work {
     hx_work_shape shape;
     bool wants_graph;
-    hx_status (*enqueue)(void *context, bool for_graph); /* for one, it only calls the queue */
+    hx_enqueue_function *enqueue;
     hx_status (*accompany)(void *context); /* the host's part while a graph of it runs */
     void *context;
 } hx_work;
 
-/* Runs the work to its end. */
+/* Grows the workspace to what these operations need. */
+hx_status hx_launcher_fit(hx_launcher *launcher, hx_enqueue_function *enqueue, void *context);
+
+/* Does that for work whose shape is new. */
+hx_status hx_launcher_prepare(hx_launcher *launcher, const hx_work *work);
+
+/* Enqueues the work that was prepared last. */
 hx_status hx_launch(hx_launcher *launcher, const hx_work *work);
 
 /* Keeps the shapes, so each is captured again when it next comes. */

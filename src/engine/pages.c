@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 /* How far a sequence with a window can always be cut back. */
-enum { REWIND_TOKENS = HX_PAGE_TOKENS };
+enum { REWIND_TOKENS = HX_MAX_DRAFTS };
 
 /* ---- Sizes ---------------------------------------------------------------------------------- */
 
@@ -21,7 +21,7 @@ int64_t hx_pool_pages(const hx_model_info *model, const hx_engine_info *plan, hx
     if (kind == HX_PAGE_WINDOW && model->window > 0) {
         return hx_min(full, held + hx_pages_for(plan->batch));
     }
-    return kind == HX_PAGE_FULL ? full : held;
+    return kind == HX_PAGE_FULL ? full : held + (held > 0 ? plan->draft_tokens : 0);
 }
 
 static bool fill_pool(hx_page_pool *pool, int64_t sequences) {
@@ -41,7 +41,8 @@ hx_status hx_pages_init(hx_pages *pages, const hx_model_info *model, const hx_en
     *pages = (hx_pages){.window = model->window};
     pages->lengths = calloc((size_t)plan->sequences, sizeof *pages->lengths);
     pages->window_pages = calloc((size_t)plan->sequences, sizeof *pages->window_pages);
-    bool has_memory = pages->lengths && pages->window_pages;
+    pages->checkpoints = calloc((size_t)plan->draft_tokens + 1, sizeof *pages->checkpoints);
+    bool has_memory = pages->lengths && pages->window_pages && pages->checkpoints;
     for (hx_page_kind kind = 0; kind < HX_PAGE_KINDS; kind++) {
         hx_page_pool *pool = &pages->pools[kind];
         pool->count = hx_pool_pages(model, plan, kind);
@@ -61,6 +62,7 @@ void hx_pages_free(hx_pages *pages) {
     }
     free(pages->lengths);
     free(pages->window_pages);
+    free(pages->checkpoints);
 }
 
 /* ---- Reference counting --------------------------------------------------------------------- */
@@ -77,6 +79,46 @@ static void release(hx_page_pool *pool, int32_t page) {
     }
 }
 
+/* ---- Checkpoints ---------------------------------------------------------------------------- */
+
+int32_t hx_pages_add_checkpoint(hx_pages *pages, int64_t sequence, int64_t length) {
+    const int32_t page = take(&pages->pools[HX_PAGE_STATE]);
+    pages->checkpoints[pages->checkpoint_count++] = (hx_checkpoint){sequence, length, page};
+    return page;
+}
+
+static void remove_checkpoint(hx_pages *pages, int64_t index) {
+    release(&pages->pools[HX_PAGE_STATE], pages->checkpoints[index].page);
+    pages->checkpoints[index] = pages->checkpoints[--pages->checkpoint_count];
+}
+
+void hx_pages_clear_checkpoints(hx_pages *pages) {
+    while (pages->checkpoint_count > 0) {
+        remove_checkpoint(pages, 0);
+    }
+}
+
+static void remove_checkpoints_from(hx_pages *pages, int64_t sequence, int64_t length) {
+    for (int64_t i = pages->checkpoint_count - 1; i >= 0; i--) {
+        if (pages->checkpoints[i].sequence == sequence && pages->checkpoints[i].length >= length) {
+            remove_checkpoint(pages, i);
+        }
+    }
+}
+
+/* A sequence's longest of up to `length` tokens. Its length is 0 if there is none. */
+static hx_checkpoint find_checkpoint(const hx_pages *pages, int64_t sequence, int64_t length) {
+    hx_checkpoint found = {0};
+    for (const hx_checkpoint *c = pages->checkpoints;
+         c < pages->checkpoints + pages->checkpoint_count; c++) {
+        found =
+            c->sequence == sequence && c->length <= length && c->length > found.length ? *c : found;
+    }
+    return found;
+}
+
+/* ---- Growing and shrinking ------------------------------------------------------------------ */
+
 /* A sequence holds the entries of its table from the first of these up to the second. */
 static int64_t first_entry(const hx_pages *pages, hx_page_kind kind, int64_t sequence) {
     return kind == HX_PAGE_WINDOW ? pages->window_pages[sequence] : 0;
@@ -88,6 +130,7 @@ static int64_t end_entry(const hx_pages *pages, hx_page_kind kind, int64_t lengt
 }
 
 void hx_pages_resize(hx_pages *pages, int64_t sequence, int64_t length) {
+    remove_checkpoints_from(pages, sequence, length);
     for (hx_page_kind kind = 0; kind < HX_PAGE_KINDS; kind++) {
         const int64_t end =
             hx_max(end_entry(pages, kind, length), first_entry(pages, kind, sequence));
@@ -122,13 +165,13 @@ int64_t hx_pages_reusable(const hx_pages *pages, int64_t sequence, int64_t lengt
     if (length >= pages->lengths[sequence]) {
         return pages->lengths[sequence];
     }
-    const bool is_recurrent = pages->pools[HX_PAGE_STATE].count > 0;
-    return is_recurrent || first_seen(pages, length) < pages->window_pages[sequence]
-               ? 0
-               : hx_max(length, 0);
+    if (pages->pools[HX_PAGE_STATE].count > 0) {
+        length = find_checkpoint(pages, sequence, length).length;
+    }
+    return first_seen(pages, length) < pages->window_pages[sequence] ? 0 : hx_max(length, 0);
 }
 
-void hx_pages_share(hx_pages *pages, int64_t target, int64_t source, int64_t length) {
+static void share_pages(hx_pages *pages, int64_t target, int64_t source, int64_t length) {
     hx_pages_resize(pages, target, target == source ? length : 0);
     if (target == source || length == 0) {
         return;
@@ -143,6 +186,20 @@ void hx_pages_share(hx_pages *pages, int64_t target, int64_t source, int64_t len
     }
     pages->lengths[target] = length;
     pages->window_pages[target] = pages->window_pages[source];
+}
+
+void hx_pages_share(hx_pages *pages, int64_t target, int64_t source, int64_t length) {
+    const hx_checkpoint checkpoint = find_checkpoint(pages, source, length);
+    if (length == 0 || checkpoint.length < length) {
+        share_pages(pages, target, source, length);
+        return;
+    }
+    hx_page_pool *states = &pages->pools[HX_PAGE_STATE];
+    int32_t *state = hx_pages_of(pages, HX_PAGE_STATE, target);
+    states->reference_counts[checkpoint.page]++; /* first, since a cut removes the checkpoint */
+    share_pages(pages, target, source, length);
+    release(states, *state);
+    *state = checkpoint.page;
 }
 
 int32_t hx_pages_shared_end(const hx_pages *pages, hx_page_kind kind, int64_t sequence) {

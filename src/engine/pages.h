@@ -27,11 +27,20 @@ typedef struct hx_page_pool {
     int64_t free_count;
 } hx_page_pool;
 
+/* A recurrent state from the middle of a feed, to which its sequence can go back. */
+typedef struct hx_checkpoint {
+    int64_t sequence;
+    int64_t length;
+    int32_t page;
+} hx_checkpoint;
+
 typedef struct hx_pages {
     hx_page_pool pools[HX_PAGE_KINDS];
     int64_t window;
-    int64_t *lengths;      /* [sequences], in tokens */
-    int64_t *window_pages; /* [sequences]: how many of each have been left behind */
+    int64_t *lengths;           /* [sequences], in tokens */
+    int64_t *window_pages;      /* [sequences]: how many of each have been left behind */
+    hx_checkpoint *checkpoints; /* [draft_tokens] */
+    int64_t checkpoint_count;
 } hx_pages;
 
 static inline int64_t hx_pages_for(int64_t tokens) {
@@ -60,6 +69,10 @@ void hx_pages_resize(hx_pages *pages, int64_t sequence, int64_t length);
 
 /* Returns the pages that have fallen out of a sequence's window. */
 void hx_pages_slide(hx_pages *pages, int64_t sequence);
+
+/* Gives the page for a sequence's state at this length. */
+int32_t hx_pages_add_checkpoint(hx_pages *pages, int64_t sequence, int64_t length);
+void hx_pages_clear_checkpoints(hx_pages *pages);
 
 /* `length` must be reusable. */
 void hx_pages_share(hx_pages *pages, int64_t target, int64_t source, int64_t length);

@@ -127,7 +127,7 @@ hx_status hx_check_cache_type(const hx_model *model, hx_type type) {
             is_layer ? model->layers[layer].cache.head_size : model->latent.kv_rank;
         HX_REQUIRE(hx_type_bytes(type, size) >= 0,
                    "a %s cache needs heads of a multiple of 32 values, and this model's have "
-                   "%" PRId64 "; use --kv f16",
+                   "%" PRId64 "; use `cache_type` f16",
                    hx_type_name(type), size);
     }
     return HX_OK;

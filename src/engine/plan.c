@@ -3,7 +3,9 @@
 #include <inttypes.h>
 
 #include "engine/offload/size_classes.h"
-#include "engine/state.h"
+#include "engine/stage.h"
+#include "engine/workspace.h"
+#include "kernel/device.h"
 
 enum {
     CPU_BATCH = 512,
@@ -49,6 +51,7 @@ static hx_status read_engine_args(const hx_engine_args *given, hx_engine_args *a
     HX_TRY(check_count(args->context, MAX_CONTEXT, "the context"));
     HX_TRY(check_count(args->cache_tokens, MAX_CACHE_TOKENS, "the number of cached tokens"));
     HX_TRY(check_count(args->batch, MAX_BATCH, "the batch"));
+    HX_TRY(check_count(args->draft_tokens, MAX_SEQUENCES, "draft_tokens"));
     HX_TRY(check_placement(args));
     args->sequences = hx_max(args->sequences, 1);
     args->cache_type = args->cache_type == 0 ? HX_F16 : args->cache_type;
@@ -95,11 +98,12 @@ static hx_status plan_whole(hx_memory_plan *plan, int64_t context) {
         .sequences = args->sequences,
         .context = context,
         .cache_type = args->cache_type,
+        .draft_tokens = args->draft_tokens,
         .batch = hx_min(plan->most_batch, args->sequences * context),
         .weight_bytes = hx_weight_bytes(args->model, false),
     };
     size_cache(args, info);
-    info->buffer_bytes = hx_buffer_bytes(args->model, info);
+    info->buffer_bytes = hx_stage_buffer_bytes(args, info);
     HX_TRY(size_reserve(plan));
     info->spare_bytes = plan->available - total_bytes(info);
     return HX_OK;
@@ -258,12 +262,12 @@ hx_status hx_engine_plan(const hx_engine_args *args, hx_engine_info *info) {
 static const char *mend_for_shortage(const hx_memory_plan *plan) {
     const hx_engine_args *args = &plan->args;
     if (args->experts == HX_EXPERTS_GPU && is_on_gpu(args) && args->model->info.expert_bytes > 0) {
-        return "--experts auto, which keeps some in RAM";
+        return "`experts` auto, which keeps some in RAM";
     }
     const int64_t least = plan->info.weight_bytes + hx_driver_memory_of(args->queue).taken;
     return is_on_gpu(args) && least + hx_driver_memory_of(args->queue).margin >= plan->available
-               ? "--device cpu, or a smaller quantization"
-               : "a smaller --ctx or --batch, or --kv q8_0";
+               ? "`device` cpu, or a smaller quantization"
+               : "a smaller `context` or `batch`, or `cache_type` q8_0";
 }
 
 hx_status hx_report_shortage(const hx_memory_plan *plan) {
@@ -274,7 +278,7 @@ hx_status hx_report_shortage(const hx_memory_plan *plan) {
                    ", buffers and reserve %" PRId64 ") and %s %s %" PRId64 " MiB; use %s",
                    total_bytes(info) >> 20, info->weight_bytes >> 20, info->cache_bytes >> 20,
                    (info->buffer_bytes + info->reserve_bytes) >> 20,
-                   is_capped ? "--gpu-memory" : plan->device_name,
+                   is_capped ? "`gpu_memory`" : plan->device_name,
                    is_capped ? "allows" : "has room for", plan->available >> 20,
                    mend_for_shortage(plan));
 }

@@ -1,13 +1,18 @@
 /* Cutting and copying sequences, and making room for them to grow. */
-#include <inttypes.h>
+#include "engine/sequences.h"
 
-#include "engine/state.h"
+#include <inttypes.h>
 
 hx_status hx_check_sequence(const hx_engine *engine, int64_t sequence) {
     HX_REQUIRE(engine, "the engine is NULL");
     HX_REQUIRE(sequence >= 0 && sequence < engine->plan.sequences,
                "there is no sequence %" PRId64 "; the engine has %" PRId64, sequence,
                engine->plan.sequences);
+    return HX_OK;
+}
+
+hx_status hx_check_no_step(const hx_engine *engine) {
+    HX_REQUIRE(!engine->step.is_pending, "a step is under way; call hx_engine_collect first");
     return HX_OK;
 }
 
@@ -24,6 +29,7 @@ int64_t hx_sequence_reusable(const hx_engine *engine, int64_t sequence, int64_t 
 hx_status hx_sequence_copy(hx_engine *engine, int64_t target, int64_t source, int64_t length) {
     HX_TRY(hx_check_sequence(engine, target));
     HX_TRY(hx_check_sequence(engine, source));
+    HX_TRY(hx_check_no_step(engine));
     const int64_t held = engine->pages.lengths[source];
     HX_REQUIRE(hx_pages_reusable(&engine->pages, source, length) == length,
                "sequence %" PRId64 " has %" PRId64 " tokens, and can't be cut to %" PRId64 "%s",
@@ -70,8 +76,8 @@ static hx_status copy_on_write(hx_engine *engine, int64_t sequence) {
         const int32_t shared = hx_pages_shared_end(pages, kind, sequence);
         if (shared >= 0) {
             HX_TRY(check_room(engine, kind == HX_PAGE_FULL ? HX_PAGE_TOKENS : 0));
-            HX_TRY(hx_copy_page(&engine->placement, engine->model, engine->queue, kind,
-                                pool->free_pages[pool->free_count - 1], shared));
+            HX_TRY(hx_copy_page(&engine->stage.placement, engine->stage.model, engine->stage.queue,
+                                kind, pool->free_pages[pool->free_count - 1], shared));
             hx_pages_own_end(pages, kind, sequence);
         }
     }
@@ -85,6 +91,7 @@ hx_status hx_grow_sequences(hx_engine *engine, const hx_feed *feeds, int64_t cou
         cost += hx_sequence_cost(engine, feed->sequence, feed->count);
     }
     HX_TRY(check_room(engine, cost));
+    hx_pages_clear_checkpoints(&engine->pages);
     for (const hx_feed *feed = feeds; feed < feeds + count; feed++) {
         hx_pages_resize(&engine->pages, feed->sequence,
                         engine->pages.lengths[feed->sequence] + feed->count);

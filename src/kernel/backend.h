@@ -4,6 +4,7 @@
 
 #include "base/arena.h"
 #include "kernel/device.h"
+#include "kernel/logits.h"
 
 HX_BEGIN_C
 
@@ -70,6 +71,9 @@ typedef struct hx_backend {
     hx_status (*gather)(hx_queue *queue, const hx_gather_args *args);
     hx_status (*add_norm)(hx_queue *queue, const hx_add_norm_args *args);
     hx_status (*elementwise)(hx_queue *queue, const hx_elementwise_args *args);
+    hx_status (*bias_logits)(hx_queue *queue, const hx_bias_logits_args *args);
+    hx_status (*mask_logits)(hx_queue *queue, const hx_mask_logits_args *args);
+    hx_status (*score_logits)(hx_queue *queue, const hx_score_logits_args *args);
 
     hx_status (*read_through)(hx_queue *queue, const void *memory, size_t bytes);
 
@@ -111,6 +115,11 @@ const char *hx_cuda_tier_name(int32_t index);
 
 /* Ordinary memory and no ordering, for the back ends that run on the host. */
 extern const hx_device_functions hx_host_device;
+
+/* They share these too. The last fills one row's scores, given the log of its softmax's sum. */
+hx_status hx_host_bias_logits(hx_queue *queue, const hx_bias_logits_args *args);
+hx_status hx_host_mask_logits(hx_queue *queue, const hx_mask_logits_args *args);
+void hx_host_score_row(const hx_score_logits_args *args, int64_t index, double log_sum_exp);
 
 HX_END_C
 

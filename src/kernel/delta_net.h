@@ -37,19 +37,32 @@ HX_SHARED int32_t hx_delta_first_token(const hx_delta_net_args *args, int32_t se
     return args->token_starts ? args->token_starts[sequence] : sequence * (int32_t)args->max_tokens;
 }
 
-HX_SHARED hx_delta_run hx_delta_run_of(const hx_delta_net_args *args, int32_t sequence,
-                                       int32_t head) {
-    const int32_t first = hx_delta_first_token(args, sequence);
-    const int32_t tokens = hx_delta_first_token(args, sequence + 1) - first;
-    const int32_t slot = args->state_slots ? args->state_slots[sequence] : sequence;
-    hx_delta_run run = {first, tokens, NULL, NULL,
-                        args->lengths && args->lengths[sequence] <= tokens};
+HX_SHARED hx_delta_run hx_delta_run_in_slot(const hx_delta_net_args *args, hx_delta_run run,
+                                            int32_t slot, int32_t head) {
+    run.memory = run.history = NULL;
     if (slot >= 0) {
         run.memory = (float *)((char *)args->states + slot * args->state_stride) +
                      head * hx_delta_head_floats(args->head_size);
         run.history = run.memory + args->head_size * args->head_size;
     }
     return run;
+}
+
+HX_SHARED hx_delta_run hx_delta_run_of(const hx_delta_net_args *args, int32_t sequence,
+                                       int32_t head) {
+    const int32_t first = hx_delta_first_token(args, sequence);
+    const int32_t tokens = hx_delta_first_token(args, sequence + 1) - first;
+    const hx_delta_run run = {first, tokens, NULL, NULL,
+                              args->lengths && args->lengths[sequence] <= tokens};
+    return hx_delta_run_in_slot(args, run,
+                                args->state_slots ? args->state_slots[sequence] : sequence, head);
+}
+
+/* Where the state after a token is copied to. Its memory is NULL if it is not. */
+HX_SHARED hx_delta_run hx_delta_checkpoint(const hx_delta_net_args *args, hx_delta_run run,
+                                           int64_t token, int32_t head) {
+    return hx_delta_run_in_slot(args, run,
+                                args->checkpoint_slots ? args->checkpoint_slots[token] : -1, head);
 }
 
 /* The column of `qkv` at which a value head's q, k or v starts. */

@@ -135,6 +135,7 @@ void hx_gated_delta_net(hx_pass *pass, const hx_delta_net_block *block) {
     args.states = states->data;
     args.state_stride = states->batch_stride;
     args.state_slots = pass->batch.state_indices;
+    args.checkpoint_slots = pass->batch.checkpoint_indices;
     args.lengths = pass->batch.key_counts;
     args.exact = pass->exact;
     hx_profile_mark(pass->profile, "delta rule", (double)(2 * args.sequences * args.state_stride));

@@ -135,3 +135,16 @@ hx_status hx_model_logits(hx_pass *pass, int64_t first, int64_t count, float *lo
     }
     return pass->status;
 }
+
+hx_status hx_model_hidden_states(hx_pass *pass, int64_t first, int64_t count, float *states) {
+    const hx_model *model = pass->model;
+    HX_RUN(pass, hx_add_norm,
+           {
+               .rows = count,
+               .columns = model->info.width,
+               .input = hx_rows(final_residual(pass) + first * model->info.width),
+               .norm = hx_norm_view(pass, model->output_norm),
+               .output = hx_rows(states),
+           });
+    return pass->status;
+}

@@ -14,7 +14,8 @@ typedef struct hx_batch_shape {
     int64_t sequences;
     int64_t max_queries; /* no sequence has more tokens in the batch */
     int64_t max_keys;    /* nor in the cache, afterwards; a whole number of pages */
-    int64_t outputs;     /* how many tokens need logits */
+    int64_t outputs;     /* how many tokens need logits or hidden states */
+    int64_t checkpoints; /* 1 if some recurrent states are kept in mid-feed, else 0 */
 } hx_batch_shape;
 
 /* Where a batch's tokens stand in one page pool. */
@@ -31,8 +32,9 @@ typedef struct hx_batch {
     int32_t *key_counts;   /* [sequences] */
     int32_t *output_rows;  /* [outputs], rising */
     hx_page_map pages;
-    hx_page_map window_pages; /* if the model has a window */
-    int32_t *state_indices;   /* [sequences], if it is recurrent */
+    hx_page_map window_pages;    /* if the model has a window */
+    int32_t *state_indices;      /* [sequences], if it is recurrent */
+    int32_t *checkpoint_indices; /* [tokens], if the shape has checkpoints */
 } hx_batch;
 
 enum { HX_PAGE_TOKENS = 64 };
@@ -124,7 +126,8 @@ double hx_expert_share(const hx_model_info *info, int64_t tokens);
 /* Enqueues the embedding and the layers, which write the batch's keys and values to the cache. */
 hx_status hx_model_forward(hx_pass *pass);
 
-/* After that, enqueues the logits of `count` outputs, starting with output number `first`. */
+/* After that, these enqueue results of `count` outputs, starting with output number `first`. */
 hx_status hx_model_logits(hx_pass *pass, int64_t first, int64_t count, float *logits);
+hx_status hx_model_hidden_states(hx_pass *pass, int64_t first, int64_t count, float *states);
 
 #endif

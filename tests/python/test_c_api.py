@@ -101,7 +101,7 @@ def test_the_headers_compile_as_cpp(prefix):
     if not shutil.which("c++"):
         unavailable("no C++ compiler")
     flags = ["-std=c++11", "-pedantic", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-xc++"]
-    run("c++", *flags, "-I", prefix / "include", prefix / "include/hexpert/engine.h")
+    run("c++", *flags, "-I", prefix / "include", prefix / "include/hexpert/generate.h")
 
 
 @pytest.mark.parametrize("name", ["kernels", "engine"])

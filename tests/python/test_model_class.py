@@ -86,6 +86,56 @@ def test_replies_may_be_abandoned_take_turns_or_run_in_threads(tiny):
         assert list(pool.map(lambda prompt: finished(start(model, prompt)), prompts)) == expected
 
 
+def test_a_list_of_prompts_gives_the_tokens_that_each_gives_alone(tiny):
+    prompts = [[5 + i, 6, 7] * (1 + 20 * i) for i in range(8)]
+    options = {"max_tokens": 20, "temperature": 1, "seed": 3, "logprobs": 2}
+    alone = [load(tiny[1], exact=True).generate(prompt, **options) for prompt in prompts]
+    for cache_tokens in (0, 512):  # in the second, they must wait for each other
+        model = load(tiny[1], exact=True, context=512, cache_tokens=cache_tokens)
+        together = model.generate(prompts, **options)
+        assert [*map(finished, together)] == [*map(finished, alone)]
+        assert [reply.logprobs for reply in together] == [reply.logprobs for reply in alone]
+    replies = model.generate(["a", "b"], max_tokens=1)
+    assert [reply.prompt_tokens for reply in replies] == [model.tokenize(text) for text in "ab"]
+
+
+def test_each_turn_of_a_chat_reads_only_what_is_new(tiny):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}assistant:"
+    model, messages, known = load(tiny[1], context=4096, chat_template=template), [], 0
+    for turn in range(20):
+        messages.append({"role": "user", "content": f"Question {turn}: " + "what then? " * 4})
+        reply = model.chat(messages, max_tokens=8, seed=turn)
+        messages.append(reply.message())
+        assert known - 64 <= reply.cached_tokens < len(reply.prompt_tokens)
+        known = len(reply.prompt_tokens)
+    assert known > 1000
+
+
+def assert_are_those_of(logprobs, tokens, expected, top):
+    assert [entry.token for entry in logprobs] == tokens and len(expected) == len(tokens)
+    tolerance = 0.01 * expected.std()
+    for entry, row in zip(logprobs, expected, strict=True):
+        assert abs(entry.logprob - row[entry.token]) < tolerance and len(entry.top) == top
+        for (token, value), best in zip(entry.top.items(), row.topk(top).values, strict=True):
+            assert abs(value - row[token]) < tolerance and abs(value - best) < tolerance
+
+
+def test_log_probabilities_and_scores_are_those_of_transformers(tiny):
+    original, path = tiny
+    model, prompt = load(path), [(7 * i) % 200 + 5 for i in range(150)]
+    reply = model.generate(
+        prompt, max_tokens=10, logprobs=3, temperature=2, presence_penalty=1, seed=1
+    )
+    text = prompt + finished(reply)
+    expected = torch.tensor(tiny_models.logits_of(original, text)).log_softmax(1)[:-1]
+    assert_are_those_of(reply.logprobs, reply.tokens, expected[149:], 3)
+    assert_are_those_of(model.score(text, top=20), text[1:], expected, 20)
+    short, whole = model.score([text[100:101], text[100:]], prompt=text[:100])
+    assert_are_those_of(short, text[100:101], expected[99:100], 0)
+    assert_are_those_of(whole, text[100:], expected[99:], 0)
+    assert model.score([9]) == [] and model.generate("a", max_tokens=1).logprobs == []
+
+
 def test_seeds_and_penalties(tiny):
     model = load(tiny[1])
 
@@ -93,6 +143,8 @@ def test_seeds_and_penalties(tiny):
         return tuple(finished(model.generate("a", max_tokens=30, sampling=Sampling(**settings))))
 
     assert tokens(seed=1) == tokens(seed=1)
+    by_keyword = model.generate("a", max_tokens=30, sampling=Sampling(seed=1, top_k=1), top_k=None)
+    assert tuple(finished(by_keyword)) == tokens(seed=1)
     assert len({tokens(seed=1), tokens(seed=2), tokens(), tokens()}) == 4
     assert tokens(temperature=0) == tokens(top_p=0) == tokens(top_k=1) == tokens(min_p=1)
 
@@ -111,6 +163,8 @@ def test_reasoning_is_kept_apart_and_characters_whole(scripted):
     reply = ask(stop=["é th", "zz"])
     assert reply.message() == {"role": "assistant", "content": "Hi ", "reasoning_content": "Hm"}
     assert reply.finish_reason == "stop"
+    both = model.chat(["Hello", [{"role": "user", "content": "Hi"}]], **ask.keywords)
+    assert ["".join(reply) for reply in both] == ["Hi é there"] * 2
     assert "".join(ask(max_tokens=4)) == "Hi \ufffd" and list(ask(max_tokens=0)) == []
 
 
@@ -193,11 +247,15 @@ def test_bad_input(scripted, tmp_path):
             "line 1",
         ),
         (lambda: model.generate([2**32]), ValueError, "an id in prompt is 4294967296"),
-        (lambda: model.generate(["a"]), TypeError, "an id in prompt is str"),
+        (lambda: model.generate([1, "a"]), TypeError, "an id in prompt is str"),
         (lambda: model.generate(""), ValueError, "the prompt is empty"),
         (lambda: model.generate("a", stop="a\0b"), ValueError, "stop holds a NUL"),
         (lambda: model.generate("a", max_tokens=-1), ValueError, "max_tokens is -1"),
         (lambda: next(model.generate("a", sampling=Sampling(top_p=2))), ValueError, "top_p"),
+        (lambda: model.generate("a", temprature=1), TypeError, "temprature"),
+        (lambda: model.generate("a", logprobs=21), ValueError, "logprobs is 21"),
+        (lambda: model.score(""), ValueError, "the text is empty"),
+        (lambda: load(scripted, context=128, cache_tokens=64), ValueError, "`cache_tokens`"),
         (lambda: model.chat([{"content": "a"}]), ValueError, "role"),
     ]:
         with pytest.raises(kind, match=message):

@@ -41,7 +41,7 @@ def test_structs_and_types_match_the_headers():
         "-fsyntax-only",
         f"-I{ROOT}/include",
         "-include",
-        "hexpert/engine.h",
+        "hexpert/generate.h",
         "-xc",
         "-",
     ]
@@ -52,7 +52,7 @@ def test_functions_match_the_headers():
     def size_of(declaration):
         if "*" in declaration or re.match("u?int64_t|size_t", declaration):
             return 8
-        return None if declaration.startswith("void") else 4
+        return {"void": None, "bool": 1}.get(declaration.split()[0], 4)
 
     for name, kinds in (_library.KERNEL_FUNCTIONS | _library.ENGINE_FUNCTIONS).items():
         result, parameters = re.search(

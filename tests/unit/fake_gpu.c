@@ -248,9 +248,12 @@ OPERATION(rope, HX_OK, 0, args->q.data, args->positions, args->q_norm.weight, ar
           args->cache_slots, args->k_cache.data, args->v_cache.data)
 OPERATION(gather, HX_OK, 0, args->table.data, args->row_ids, args->output.data)
 OPERATION(add_norm, HX_OK, 0, args->input.data, args->addend.data, args->addend_norm.weight)
+OPERATION(bias_logits, HX_OK, 0, args->logits, args->biases)
+OPERATION(mask_logits, HX_OK, 0, args->logits, args->rows, args->masks)
+OPERATION(score_logits, HX_OK, 0, args->logits, args->rows, args->sampled, args->scores)
 OPERATION(elementwise, HX_OK, 0, args->values.data, args->gates.data)
 OPERATION(delta_net, HX_OK, 1, args->qkv.data, args->convolution, args->states, args->state_slots,
-          args->lengths, args->token_starts)
+          args->lengths, args->token_starts, args->checkpoint_slots)
 
 static void plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena) {
     (void)queue;
@@ -418,6 +421,9 @@ hx_queue *fake_gpu_create_on(const char *tier) {
         .gather = enqueue_gather,
         .add_norm = enqueue_add_norm,
         .elementwise = enqueue_elementwise,
+        .bias_logits = enqueue_bias_logits,
+        .mask_logits = enqueue_mask_logits,
+        .score_logits = enqueue_score_logits,
         .delta_net = enqueue_delta_net,
         .post_handoff = enqueue_post,
         .receive_fetch_ids = enqueue_receive_ids,

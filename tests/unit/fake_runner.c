@@ -8,7 +8,7 @@
 
 #include "base/status.h"
 
-enum { MAX_SEQUENCES = 32, MAX_PAGES = 256, PAGE = HX_CACHE_PAGE };
+enum { MAX_SEQUENCES = 32, MAX_PAGES = 256, PAGE = HX_PAGE_TOKENS };
 
 typedef struct sequence {
     int64_t pages[FAKE_CONTEXT / PAGE];
@@ -23,6 +23,7 @@ static struct {
     int holders[MAX_PAGES];
     sequence sequences[MAX_SEQUENCES];
     hx_status failure;
+    int64_t most_tokens;
 } fake;
 
 int32_t fake_next_token(const int32_t *tokens, int64_t count, uint64_t seed) {
@@ -96,36 +97,51 @@ static void append(sequence *s, int32_t token) {
     s->longest = hx_max(s->longest, s->length);
 }
 
-static hx_status step(hx_engine *engine, const hx_feed *feeds, int64_t count) {
-    const hx_status failure = fake.failure;
-    fake.failure = HX_OK;
-    if (failure != HX_OK) {
-        for (int64_t i = 0; fake.kind == FAKE_RECURRENT && i < count; i++) {
-            copy(engine, feeds[i].sequence, feeds[i].sequence, 0);
-        }
-        return HX_FAIL(failure, "the fake step failed");
+/* A token's log-probability is made up as the draw is, from all that comes before it. */
+static void fill_logprobs(const hx_feed *feed, const int32_t *text, int64_t length) {
+    for (int64_t row = 0; row < feed->logprob_rows; row++) {
+        const int64_t before = length - (feed->logprob_rows - 1 - row);
+        const int32_t token =
+            feed->sampled && before == length ? *feed->sampled : feed->targets[row];
+        feed->logprobs[row] = (hx_logprob){token, (float)fake_next_token(text, before, 0)};
     }
-    int64_t total = 0;
-    for (const hx_feed *feed = feeds; feed < feeds + count; feed++) {
-        sequence *s = &fake.sequences[feed->sequence];
-        int32_t text[FAKE_CONTEXT];
-        assert_in_range(total += feed->count, 1, FAKE_BATCH);
-        for (int64_t i = 0; i < feed->count; i++) {
-            append(s, feed->tokens[i]);
-        }
-        for (int64_t i = 0; feed->sampled && i < s->length; i += PAGE) {
-            memcpy(text + i, fake.tokens[s->pages[i / PAGE]], sizeof fake.tokens[0]);
-        }
-        if (feed->sampled) {
-            *feed->sampled = fake_next_token(text, s->length, feed->seed);
-        }
-    }
-    return HX_OK;
 }
 
-static bool is_end(const hx_model *model, int32_t token) {
-    (void)model;
-    return token == FAKE_END_TOKEN;
+static void run(const hx_feed *feed) {
+    sequence *s = &fake.sequences[feed->sequence];
+    int32_t text[FAKE_CONTEXT];
+    for (int64_t i = 0; i < feed->count; i++) {
+        append(s, feed->tokens[i]);
+    }
+    for (int64_t i = 0; i < s->length; i += PAGE) {
+        memcpy(text + i, fake.tokens[s->pages[i / PAGE]], sizeof fake.tokens[0]);
+    }
+    if (feed->sampled) {
+        *feed->sampled = fake_next_token(text, s->length, feed->seed);
+    }
+    fill_logprobs(feed, text, s->length);
+}
+
+bool fake_step(hx_scheduler *s) {
+    hx_scheduler_plan(s);
+    int64_t tokens = 0;
+    for (int64_t i = 0; i < s->feed_count; i++) {
+        assert_in_range(tokens += s->feeds[i].count, 1, FAKE_BATCH);
+    }
+    if (tokens > fake.most_tokens) {
+        hx_scheduler_refused(s, HX_FAIL(HX_ERROR_MEMORY, "the fake step is too large"));
+        return hx_scheduler_has_work(s);
+    }
+    for (const hx_feed *feed = s->feeds; feed < s->feeds + s->feed_count; feed++) {
+        if (fake.failure == HX_OK) {
+            run(feed);
+        } else if (fake.kind == FAKE_RECURRENT) {
+            copy(NULL, feed->sequence, feed->sequence, 0);
+        }
+    }
+    hx_scheduler_advance(s, fake.failure);
+    fake.failure = HX_OK;
+    return hx_scheduler_has_work(s);
 }
 
 hx_runner fake_runner(fake_kind kind, int64_t sequences, int64_t cache_tokens) {
@@ -133,10 +149,15 @@ hx_runner fake_runner(fake_kind kind, int64_t sequences, int64_t cache_tokens) {
     memset(&fake, 0, sizeof fake);
     fake.kind = kind;
     fake.page_count = cache_tokens / PAGE;
-    return (hx_runner){NULL,     NULL, sequences, FAKE_CONTEXT, FAKE_BATCH, kind == FAKE_PLAIN,
-                       reusable, copy, room,      cost,         step,       is_end};
+    fake.most_tokens = FAKE_BATCH;
+    return (hx_runner){NULL,     sequences, FAKE_CONTEXT, FAKE_BATCH, kind == FAKE_PLAIN,
+                       reusable, copy,      room,         cost};
 }
 
 void fake_fail_next_step(hx_status status) {
     fake.failure = status;
+}
+
+void fake_refuse_steps_over(int64_t tokens) {
+    fake.most_tokens = tokens;
 }

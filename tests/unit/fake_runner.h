@@ -3,7 +3,7 @@
 #ifndef HX_TESTS_FAKE_RUNNER_H
 #define HX_TESTS_FAKE_RUNNER_H
 
-#include "scheduler/runner.h"
+#include "generate/scheduler.h"
 
 enum { FAKE_CONTEXT = 2048, FAKE_BATCH = 128, FAKE_END_TOKEN = 0 };
 
@@ -15,6 +15,11 @@ hx_runner fake_runner(fake_kind kind, int64_t sequences, int64_t cache_tokens);
 /* The token that follows a text. */
 int32_t fake_next_token(const int32_t *tokens, int64_t count, uint64_t seed);
 
+/* Plans a step, runs it and reports back, as a generator does. Gives whether there is more to do.
+ */
+bool fake_step(hx_scheduler *s);
+
 void fake_fail_next_step(hx_status status);
+void fake_refuse_steps_over(int64_t tokens);
 
 #endif

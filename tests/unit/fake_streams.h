@@ -18,6 +18,9 @@ typedef struct fake_task {
         hx_gather_args gather;
         hx_add_norm_args add_norm;
         hx_elementwise_args elementwise;
+        hx_bias_logits_args bias_logits;
+        hx_mask_logits_args mask_logits;
+        hx_score_logits_args score_logits;
         hx_delta_net_args delta_net;
         hx_handoff handoff;
         hx_fetch fetch;

@@ -84,7 +84,7 @@ static void decoding_takes_one_launch_and_one_wait(void **state) {
         fake_gpu.operations = 0;
         token = draw(gpu, token, step);
         assert_int_equal(token, expected);
-        direct_steps += fake_gpu.operations > 0;
+        direct_steps += fake_gpu.operations > 2; /* the draw and its copy follow the graph */
     }
     assert_int_equal(direct_steps, BOUNDS);
     assert_int_equal(fake_gpu.captures, BOUNDS);
@@ -112,11 +112,11 @@ static void large_steps_are_not_captured(void **state) {
     compare_with_cpu_and_take_down(gpu, state);
 }
 
-static void logits_of_several_launches_replay(void **state) {
+static void logits_may_take_several_turns_after_a_graph(void **state) {
     const rig gpu = rig_on(fake_gpu_create(), state, false);
     run_steps(gpu, 3, 80);
-    assert_int_equal(fake_gpu.captures, 2);
-    assert_int_equal(fake_gpu.launches, 4);
+    assert_int_equal(fake_gpu.captures, 1);
+    assert_int_equal(fake_gpu.launches, 2);
     compare_with_cpu_and_take_down(gpu, state);
 }
 
@@ -140,7 +140,7 @@ static void the_least_recently_used_graph_goes(void **state) {
         run_steps(gpu, 2, tokens);
         fake_gpu.operations = 0;
         run_steps(gpu, 1, FAKE_GPU_HUNGRY_TOKENS);
-        assert_int_equal(fake_gpu.operations, 0);
+        assert_int_equal(fake_gpu.operations, 1); /* the copy of the logits */
     }
     assert_int_equal(fake_gpu.live_graphs, HX_REMEMBERED_SHAPES);
     compare_with_cpu_and_take_down(gpu, state);
@@ -160,7 +160,7 @@ static void a_failed_step_can_be_repeated(void **state) {
     fake_gpu.capacity = fake_gpu.used;
     assert_int_equal(try_step(gpu, FAKE_GPU_HUNGRY_TOKENS), HX_ERROR_MEMORY);
     assert_string_equal(hx_last_error(), "a step needs 9 MiB of workspace and Fake has 1 MiB free; "
-                                         "use a smaller --batch or --ctx");
+                                         "use a smaller `batch` or `context`");
     run_steps(gpu, 3, 1);
     compare_with_cpu_and_take_down(gpu, state);
 }
@@ -173,11 +173,11 @@ static void a_shortage_names_the_need_and_the_mend(void **state) {
     assert_string_equal(
         hx_last_error(),
         "the model needs 17 MiB (weights 0, cache 16, buffers and reserve 1) and Fake "
-        "has room for 12 MiB; use a smaller --ctx or --batch, or --kv q8_0");
+        "has room for 12 MiB; use a smaller `context` or `batch`, or `cache_type` q8_0");
     args.context = 1;
     fake_gpu.capacity = 32 << 10;
     assert_int_equal(hx_engine_create(&args, &engine), HX_ERROR_MEMORY);
-    assert_non_null(strstr(hx_last_error(), "--device cpu"));
+    assert_non_null(strstr(hx_last_error(), "`device` cpu"));
     assert_null(engine);
     hx_queue_destroy(args.queue);
 }
@@ -198,7 +198,7 @@ int main(void) {
         cmocka_unit_test(decoding_takes_one_launch_and_one_wait),
         cmocka_unit_test(graphs_can_be_switched_off),
         cmocka_unit_test(large_steps_are_not_captured),
-        cmocka_unit_test(logits_of_several_launches_replay),
+        cmocka_unit_test(logits_may_take_several_turns_after_a_graph),
         cmocka_unit_test(a_larger_workspace_drops_the_graphs),
         cmocka_unit_test(the_least_recently_used_graph_goes),
         cmocka_unit_test(a_failed_step_can_be_repeated),

@@ -120,7 +120,7 @@ static void decoding_takes_one_launch_and_one_wait(void **state) {
     run_rounds(r, 1);
     fake_gpu.operations = fake_gpu.launches = fake_gpu.waits = 0;
     assert_int_equal(try_step(r, 1), HX_OK);
-    assert_int_equal(fake_gpu.operations, 0);
+    assert_int_equal(fake_gpu.operations, 1); /* the copy of the logits */
     assert_int_equal(fake_gpu.launches, 1);
     assert_int_equal(fake_gpu.waits, 1);
     take_down(r);
@@ -262,7 +262,7 @@ static void a_step_that_would_pass_the_cap_is_refused(void **state) {
     args.batch = 4;
     const rig r = set_up(args, 3);
     assert_int_equal(try_step(r, FAKE_GPU_HUNGRY_TOKENS), HX_ERROR_MEMORY);
-    assert_non_null(strstr(hx_last_error(), "--gpu-memory leaves 1 MiB"));
+    assert_non_null(strstr(hx_last_error(), "`gpu_memory` leaves 1 MiB"));
     assert_int_equal(try_step(r, 4), HX_OK);
     compare_with_cpu_and_take_down(r);
 }

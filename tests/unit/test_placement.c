@@ -74,7 +74,7 @@ static void the_placement_can_be_forced(void **state) {
     hx_engine *engine = NULL;
     assert_int_equal(plan_of(args).ram_experts, 0);
     assert_int_equal(hx_engine_create(&args, &engine), HX_ERROR_MEMORY);
-    assert_non_null(strstr(hx_last_error(), "--gpu-memory allows 1 MiB; use --experts auto"));
+    assert_non_null(strstr(hx_last_error(), "`gpu_memory` allows 1 MiB; use `experts` auto"));
     assert_int_equal(fake_gpu.most_used, 0);
     hx_queue_destroy(args.queue);
 }
@@ -85,7 +85,7 @@ static void a_cap_too_low_for_the_rest_is_refused(void **state) {
     args.gpu_memory = 1000;
     assert_true(plan_of(args).spare_bytes < 0);
     assert_int_equal(hx_engine_create(&args, &engine), HX_ERROR_MEMORY);
-    assert_non_null(strstr(hx_last_error(), "use --device cpu"));
+    assert_non_null(strstr(hx_last_error(), "use `device` cpu"));
     assert_int_equal(fake_gpu.most_used, 0);
     hx_queue_destroy(args.queue);
 }

@@ -8,14 +8,17 @@
 
 #include "base/status.h"
 #include "fake_runner.h"
-#include "scheduler/scheduler.h"
+#include "generate/scheduler.h"
 
-enum { CHUNK = 32, ROOMY = 16384, PAGE = HX_CACHE_PAGE };
+enum { CHUNK = 32, ROOMY = 16384, PAGE = HX_PAGE_TOKENS };
 
 typedef struct text {
     hx_job job;
     int32_t tokens[FAKE_CONTEXT];
     int64_t boundaries[1];
+    bool stops_at_end;
+    hx_logprob logprobs[FAKE_BATCH + 1];
+    int64_t scored;
     bool done;
     hx_outcome outcome;
 } text;
@@ -28,11 +31,27 @@ static int64_t random_below(int64_t bound) {
 }
 
 /* Every token of every test is checked against a cold start. */
-static void on_token(hx_job *job, int32_t token) {
-    assert_int_equal(token, fake_next_token(job->tokens, job->length - 1, job->sampling.seed));
+static void check_logprob(text *t, const hx_logprob *logprob, int64_t position) {
+    assert_int_equal(logprob->token, t->tokens[position]);
+    assert_true(logprob->value == (float)fake_next_token(t->tokens, position, 0));
+    t->scored++;
 }
 
-static void on_done(hx_job *job, hx_outcome outcome) {
+static void on_scored(hx_job *job, const hx_logprob *logprobs) {
+    check_logprob(job->owner, logprobs, job->prompt_length - job->unscored);
+}
+
+static bool on_token(hx_job *job, int32_t token, const hx_logprob *logprobs) {
+    text *t = job->owner;
+    assert_int_equal(token, fake_next_token(job->tokens, job->length - 1, job->sampling.seed));
+    if (logprobs) {
+        check_logprob(t, logprobs, job->length - 1);
+    }
+    return !t->stops_at_end || token != FAKE_END_TOKEN;
+}
+
+static void on_done(hx_job *job, hx_outcome outcome, hx_status status) {
+    assert_int_equal(status != HX_OK, outcome == HX_JOB_FAILED);
     text *t = job->owner;
     assert_false(t->done);
     t->done = true;
@@ -48,15 +67,18 @@ static void add(hx_scheduler *s, text *t, const text *source, int64_t shared, in
     for (int64_t i = shared; i < shared + fresh; i++) {
         t->tokens[i] = 400 + (int32_t)random_below(1 << 20);
     }
-    t->done = false;
+    t->done = t->stops_at_end = false;
+    t->scored = 0;
     t->boundaries[0] = shared + fresh - 3;
     t->job = (hx_job){t->tokens,
                       shared + fresh,
                       hx_min(shared + fresh + reply, FAKE_CONTEXT),
                       t->boundaries,
                       shared + fresh > 3,
-                      .ignores_end = true,
+                      .allowed = INT64_MAX,
+                      .sampling.logprobs = t->logprobs,
                       .sampling.seed = (uint64_t)random_below(1000),
+                      .on_scored = on_scored,
                       .on_token = on_token,
                       .on_done = on_done,
                       .owner = t};
@@ -73,7 +95,7 @@ static hx_scheduler start(fake_kind kind, int64_t sequences, int64_t parallel, i
 /* Gives the number of tokens that the engine was fed. */
 static int64_t run(hx_scheduler *s) {
     const int64_t before = s->counts.fed_tokens;
-    for (int64_t steps = 0; hx_scheduler_step(s); steps++) {
+    for (int64_t steps = 0; fake_step(s); steps++) {
         assert_true(steps < 1000000);
     }
     return s->counts.fed_tokens - before;
@@ -86,7 +108,7 @@ static void a_job_stops_at_an_end_token_or_its_limit(void **state) {
     hx_scheduler s = start(FAKE_PLAIN, 2, 2, ROOMY);
     add(&s, &texts[0], NULL, 0, 10, FAKE_CONTEXT);
     add(&s, &texts[1], NULL, 0, 10, FAKE_CONTEXT);
-    texts[1].job.ignores_end = false;
+    texts[1].stops_at_end = true;
     run(&s);
     assert_int_equal(texts[0].outcome, HX_JOB_AT_LIMIT);
     assert_int_equal(texts[0].job.length, FAKE_CONTEXT);
@@ -99,12 +121,12 @@ static void a_long_prompt_holds_up_nobody(void **state) {
     (void)state;
     hx_scheduler s = start(FAKE_PLAIN, 4, 4, ROOMY);
     add(&s, &texts[0], NULL, 0, 5, 100);
-    hx_scheduler_step(&s);
+    fake_step(&s);
     add(&s, &texts[1], NULL, 0, 2000, 1);
     add(&s, &texts[2], NULL, 0, CHUNK, 1);
     for (int64_t step = 1; step <= 20; step++) {
         const int64_t before = s.counts.fed_tokens;
-        hx_scheduler_step(&s);
+        fake_step(&s);
         assert_int_equal(s.counts.fed_tokens - before, 1 + CHUNK);
         assert_int_equal(texts[0].job.length, 6 + step);
         assert_int_equal(texts[2].done, step >= 2);
@@ -121,9 +143,9 @@ static void cancelling_takes_one_step_and_touches_no_other_job(void **state) {
         add(&s, &texts[i], NULL, 0, prompts[i], 50);
     }
     for (int i = 3; i > 0; i--) {
-        hx_scheduler_step(&s);
+        fake_step(&s);
         texts[i].job.cancelled = true;
-        hx_scheduler_step(&s);
+        fake_step(&s);
         assert_true(texts[i].done && texts[i].outcome == HX_JOB_CANCELLED && !texts[i - 1].done);
     }
     add(&s, &texts[4], &texts[2], 1500, 0, 5);
@@ -137,7 +159,7 @@ static void a_failed_step_fails_only_its_own_jobs(void **state) {
     hx_scheduler s = start(FAKE_PLAIN, 2, 1, ROOMY);
     add(&s, &texts[0], NULL, 0, 5, 9);
     add(&s, &texts[1], &texts[0], 5, 0, 9);
-    hx_scheduler_step(&s);
+    fake_step(&s);
     fake_fail_next_step(HX_ERROR_DEVICE);
     run(&s);
     assert_true(texts[0].outcome == HX_JOB_FAILED && texts[1].outcome == HX_JOB_AT_LIMIT);
@@ -149,12 +171,92 @@ static void a_cancelled_step_keeps_what_the_engine_keeps(void **state) {
     for (fake_kind kind = 0; kind < FAKE_KINDS; kind++) {
         hx_scheduler s = start(kind, 2, 1, ROOMY);
         add(&s, &texts[0], NULL, 0, (int64_t)3 * FAKE_BATCH, 9);
-        hx_scheduler_step(&s);
+        fake_step(&s);
         fake_fail_next_step(HX_ERROR_CANCELLED);
+        fake_step(&s);
+        texts[0].job.cancelled = true;
         run(&s);
         assert_int_equal(texts[0].outcome, HX_JOB_CANCELLED);
         add(&s, &texts[1], &texts[0], (int64_t)3 * FAKE_BATCH, 0, 1);
-        assert_int_equal(run(&s), (kind == FAKE_PLAIN ? 2 : 3) * FAKE_BATCH);
+        assert_int_equal(run(&s), (kind == FAKE_RECURRENT ? 3 : 2) * FAKE_BATCH);
+        hx_scheduler_free(&s);
+    }
+}
+
+static void a_step_that_was_cancelled_for_another_job_runs_again(void **state) {
+    (void)state;
+    for (fake_kind kind = 0; kind < FAKE_KINDS; kind++) {
+        hx_scheduler s = start(kind, 2, 1, ROOMY);
+        add(&s, &texts[0], NULL, 0, 20, 9);
+        fake_step(&s);
+        fake_step(&s);
+        fake_fail_next_step(HX_ERROR_CANCELLED);
+        run(&s);
+        assert_int_equal(texts[0].outcome, HX_JOB_AT_LIMIT);
+        hx_scheduler_free(&s);
+    }
+}
+
+static void a_refused_step_is_tried_smaller(void **state) {
+    (void)state;
+    for (fake_kind kind = 0; kind < FAKE_KINDS; kind++) {
+        hx_scheduler s = start(kind, 12, 6, ROOMY);
+        fake_refuse_steps_over(3); /* fewer than the jobs */
+        for (int i = 0; i < 6; i++) {
+            add(&s, &texts[i], NULL, 0, 100, 10);
+        }
+        assert_int_equal(run(&s), 6 * 109);
+        for (int i = 0; i < 6; i++) {
+            assert_int_equal(texts[i].outcome, HX_JOB_AT_LIMIT);
+        }
+
+        fake_refuse_steps_over(FAKE_BATCH);
+        add(&s, &texts[0], NULL, 0, 1000, 1);
+        const int64_t before = s.counts.fed_tokens;
+        fake_step(&s);
+        assert_int_equal(s.counts.fed_tokens - before, FAKE_BATCH);
+        fake_refuse_steps_over(0);
+        run(&s);
+        assert_int_equal(texts[0].outcome, HX_JOB_FAILED);
+        hx_scheduler_free(&s);
+    }
+}
+
+static void a_paused_job_makes_way_and_resumes_from_the_cache(void **state) {
+    (void)state;
+    for (fake_kind kind = 0; kind < FAKE_KINDS; kind++) {
+        hx_scheduler s = start(kind, 6, 1, ROOMY);
+        add(&s, &texts[0], NULL, 0, 200, 50);
+        texts[0].job.allowed = 210;
+        add(&s, &texts[1], NULL, 0, 10, 10);
+        run(&s);
+        assert_true(texts[0].job.length == 210 && !texts[0].done && texts[1].done);
+        hx_scheduler_allow(&s, &texts[0].job, INT64_MAX);
+        assert_int_equal(run(&s), 40);
+        assert_int_equal(texts[0].outcome, HX_JOB_AT_LIMIT);
+        hx_scheduler_free(&s);
+    }
+}
+
+/* They share one prompt, so the prefix cache would give what must be read again for its scores. */
+static void each_token_that_is_asked_for_is_scored_once(void **state) {
+    (void)state;
+    enum { PROMPT = 700, JOBS = 16 };
+    for (fake_kind kind = 0; kind < FAKE_KINDS; kind++) {
+        hx_scheduler s = start(kind, 12, 8, FAKE_CONTEXT);
+        int64_t expected[JOBS];
+        for (int i = 0; i < JOBS; i++) {
+            const int64_t reply = i & 1 ? 300 : 0;
+            add(&s, &texts[i], texts, i ? PROMPT : 0, i ? 0 : PROMPT, reply);
+            texts[i].job.unscored = i & 4 ? PROMPT - 1 : i & 8 ? 1 : random_below(PROMPT);
+            texts[i].job.sampling.logprob_rows = (i & 2) != 0;
+            expected[i] = texts[i].job.unscored + (i & 2 ? reply : 0);
+        }
+        run(&s);
+        for (int i = 0; i < JOBS; i++) {
+            assert_int_equal(texts[i].outcome, HX_JOB_AT_LIMIT);
+            assert_int_equal(texts[i].scored, expected[i]);
+        }
         hx_scheduler_free(&s);
     }
 }
@@ -211,7 +313,7 @@ static void a_full_cache_delays_jobs_and_fails_none(void **state) {
     for (int round = 0; round < 2 * FAKE_KINDS; round++) {
         hx_scheduler s = start(round % FAKE_KINDS, round < FAKE_KINDS ? 8 : 20, 8, FAKE_CONTEXT);
         memset(texts, 0, sizeof texts);
-        for (int added = 0; added < 200; hx_scheduler_step(&s)) {
+        for (int added = 0; added < 200; fake_step(&s)) {
             text *t = &texts[random_below(HX_COUNT_OF(texts))];
             const text *source = &texts[random_below(HX_COUNT_OF(texts))];
             if (t->done || !t->job.tokens) {
@@ -239,6 +341,10 @@ int main(void) {
         cmocka_unit_test(cancelling_takes_one_step_and_touches_no_other_job),
         cmocka_unit_test(a_failed_step_fails_only_its_own_jobs),
         cmocka_unit_test(a_cancelled_step_keeps_what_the_engine_keeps),
+        cmocka_unit_test(a_step_that_was_cancelled_for_another_job_runs_again),
+        cmocka_unit_test(a_refused_step_is_tried_smaller),
+        cmocka_unit_test(a_paused_job_makes_way_and_resumes_from_the_cache),
+        cmocka_unit_test(each_token_that_is_asked_for_is_scored_once),
         cmocka_unit_test(each_turn_reads_only_what_is_new),
         cmocka_unit_test(twins_read_their_prompt_once),
         cmocka_unit_test(a_long_conversation_keeps_its_system_prompt_and_spares_others),

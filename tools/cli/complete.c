@@ -14,7 +14,6 @@ typedef struct completion {
 
     int32_t *tokens;
     int64_t count;
-    hx_reply *reply;
 } completion;
 
 static void parse(completion *c, const hx_call *call) {
@@ -37,51 +36,6 @@ static void parse(completion *c, const hx_call *call) {
     }
 }
 
-static hx_status print_text(hx_reply *reply) {
-    const char *text = NULL;
-    size_t length = 0;
-    while (hx_reply_next(reply, &text, &length) != HX_PIECE_NONE) {
-        hx_print_generated(stdout, text, length);
-    }
-    return hx_flush_output();
-}
-
-static hx_status generate(const completion *c, hx_feed feed) {
-    const hx_session *session = &c->session;
-    const int64_t prompt_tokens = feed.count;
-    const double start = hx_seconds();
-    HX_TRY(hx_session_feed(session, feed));
-    const double prefilled = hx_seconds();
-
-    const int64_t limit = hx_min(c->limit, session->plan.context - prompt_tokens + 1);
-    int64_t printed = 0;
-    while (printed < limit && !hx_token_is_end(session->model, *feed.sampled)) {
-        const int32_t token = *feed.sampled;
-        HX_TRY(hx_check_sampled(token));
-        HX_TRY(hx_reply_add(c->reply, token));
-        HX_TRY(print_text(c->reply));
-        if (++printed < limit) {
-            hx_feed next = feed;
-            next.tokens = &token;
-            next.count = 1;
-            HX_TRY(hx_session_feed(session, next));
-        }
-    }
-    const double end = hx_seconds();
-    HX_TRY(hx_reply_cut_off(c->reply));
-    HX_TRY(print_text(c->reply));
-    putchar('\n');
-    HX_TRY(hx_flush_output());
-
-    if (printed == limit && limit < c->limit) {
-        fputs("stopped because the context is full; a larger --ctx goes further\n", stderr);
-    }
-    hx_report_speed("prefill", prompt_tokens, prefilled - start);
-    hx_report_speed("decode", hx_sequence_length(session->engine, 0) - prompt_tokens,
-                    end - prefilled);
-    return HX_OK;
-}
-
 static hx_status complete(completion *c) {
     hx_session *session = &c->session;
     HX_TRY(hx_session_open(session));
@@ -89,27 +43,26 @@ static hx_status complete(completion *c) {
         hx_session_tokenize(session, c->prompt, c->prompt_file, c->special, &c->tokens, &c->count));
     HX_REQUIRE(c->count > 0 || session->shape.bos_token >= 0,
                "the prompt is empty, and the model has no token to begin a text with");
-    int32_t sampled = -1;
-    hx_feed feed = {
-        .tokens = c->count > 0 ? c->tokens : &session->shape.bos_token,
-        .count = hx_max(c->count, 1),
-        .sampled = &sampled,
-        .seed = (uint64_t)c->seed,
-    };
-    HX_TRY(hx_sampling_feed(&c->sampling, session->model, &feed));
-    HX_TRY(hx_reply_create(&(hx_reply_args){sizeof(hx_reply_args), .model = session->model},
-                           &c->reply));
-    const int64_t context = hx_min(feed.count + c->limit, session->shape.context);
-    HX_TRY(hx_session_start(session, hx_session_engine_args(session, context)));
-    return generate(c, feed);
+    hx_request_args args = hx_sampling_request(&c->sampling);
+    args.tokens = c->count > 0 ? c->tokens : &session->shape.bos_token;
+    args.count = hx_max(c->count, 1);
+    args.max_tokens = c->limit;
+    args.no_reply = c->limit == 0;
+    args.seed = (const uint64_t *)&c->seed;
+    hx_engine_args engine =
+        hx_session_engine_args(session, hx_min(args.count + c->limit, session->shape.context));
+    engine.sequences = 1;
+    HX_TRY(hx_session_start_generator(session, engine, (hx_generator_args){0}));
+    const int64_t room = session->plan.context + 1 - args.count; /* the last token is never fed */
+    return hx_print_reply(session, args, args.count, room, NULL);
 }
 
 static hx_status run(const hx_call *call) {
     completion c = {.limit = 128, .sampling = HX_MODELS_SAMPLING};
+    c.sampling.repetition_penalty = 1; /* a plain continuation, whatever the file advises */
     parse(&c, call);
     const hx_status status = complete(&c);
     free(c.tokens);
-    hx_reply_destroy(c.reply);
     hx_session_close(&c.session);
     return status;
 }

@@ -4,22 +4,19 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-static float given_or(double given, float advised) {
-    return given >= 0 ? (float)given : advised;
+static const double *if_given(const double *setting) {
+    return *setting >= 0 ? setting : NULL;
 }
 
-hx_status hx_sampling_feed(const hx_sampling *sampling, const hx_model *model, hx_feed *feed) {
-    hx_sampling_info advised = {.size = sizeof advised};
-    HX_TRY(hx_model_sampling(model, &advised));
-    const float penalty = given_or(sampling->repetition_penalty, advised.repetition_penalty);
-    feed->temperature = given_or(sampling->temperature, advised.temperature);
-    feed->top_k = sampling->top_k >= 0 ? (int32_t)sampling->top_k : advised.top_k;
-    feed->top_p = given_or(sampling->top_p, advised.top_p);
-    feed->min_p = given_or(sampling->min_p, advised.min_p);
-    feed->repetition_penalty = penalty == 1 ? 0 : penalty;
-    /* The engine takes a top_p of 0 for none. Here it leaves only the best token. */
-    feed->temperature = feed->top_p == 0 ? 0 : feed->temperature;
-    return HX_OK;
+hx_request_args hx_sampling_request(const hx_sampling *sampling) {
+    return (hx_request_args){
+        .size = sizeof(hx_request_args),
+        .temperature = if_given(&sampling->temperature),
+        .top_k = sampling->top_k >= 0 ? &sampling->top_k : NULL,
+        .top_p = if_given(&sampling->top_p),
+        .min_p = if_given(&sampling->min_p),
+        .repetition_penalty = if_given(&sampling->repetition_penalty),
+    };
 }
 
 hx_option hx_template_option(const char **path) {
@@ -38,7 +35,25 @@ hx_status hx_open_chat(const hx_session *session, const char *path, hx_chat **ch
     return status;
 }
 
-void hx_print_generated(FILE *stream, const char *text, size_t length) {
+/* ---- Printing a reply ----------------------------------------------------------------------- */
+
+typedef struct printing {
+    FILE *record;
+    bool is_reasoning;
+    int64_t tokens;
+    double first_token;
+    hx_event event;
+} printing;
+
+static hx_request *_Atomic being_printed;
+
+void hx_interrupt_reply(int signal_number) {
+    (void)signal_number;
+    hx_request_cancel(being_printed);
+}
+
+/* On a terminal it leaves out control codes, with which a model could rewrite the screen. */
+static void print_generated(FILE *stream, const char *text, size_t length) {
     const bool is_terminal = isatty(fileno(stream));
     for (size_t i = 0; i < length; i++) {
         const unsigned char byte = (unsigned char)text[i];
@@ -50,9 +65,71 @@ void hx_print_generated(FILE *stream, const char *text, size_t length) {
     }
 }
 
-void hx_report_speed(const char *phase, int64_t tokens, double seconds) {
+/* Reasoning goes to stderr, so that a pipe gets only the answer. */
+static void show_reasoning(printing *p, bool is_reasoning) {
+    if (is_reasoning != p->is_reasoning) {
+        fputs(!isatty(STDERR_FILENO) ? "" : is_reasoning ? "\033[2m" : "\033[0m", stderr);
+        fputs(is_reasoning ? "" : "\n\n", stderr);
+    }
+    p->is_reasoning = is_reasoning;
+}
+
+static hx_status print_text(printing *p) {
+    const hx_event *event = &p->event;
+    show_reasoning(p, event->piece == HX_PIECE_REASONING);
+    print_generated(p->is_reasoning ? stderr : stdout, event->text, event->length);
+    if (p->record && !p->is_reasoning) {
+        fwrite(event->text, 1, event->length, p->record);
+    }
+    return hx_flush_output();
+}
+
+static hx_status print_events(printing *p, hx_generator *generator, hx_request *request) {
+    while (p->event.kind != HX_EVENT_DONE) {
+        HX_TRY(hx_request_next(request, &p->event));
+        if (p->event.kind == HX_EVENT_NONE) {
+            hx_generator_step(generator);
+        } else if (p->event.kind == HX_EVENT_TEXT) {
+            HX_TRY(print_text(p));
+        } else if (p->event.kind == HX_EVENT_TOKEN && p->tokens++ == 0) {
+            p->first_token = hx_seconds();
+        }
+    }
+    return HX_OK;
+}
+
+static void report_speed(const char *phase, int64_t tokens, double seconds) {
     if (tokens > 0) {
         fprintf(stderr, "%s: %" PRId64 " tokens in %.2f s, %.1f tokens/s\n", phase, tokens, seconds,
                 (double)tokens / seconds);
     }
+}
+
+hx_status hx_print_reply(const hx_session *session, hx_request_args args, int64_t prompt_tokens,
+                         int64_t room, FILE *record) {
+    const bool is_cramped = args.max_tokens > room;
+    args.max_tokens = hx_min(args.max_tokens, hx_max(room, 1));
+    printing p = {record, .event.size = sizeof p.event};
+    hx_request *request = NULL;
+    const double start = hx_seconds();
+    HX_TRY(hx_request_submit(session->generator, &args, &request));
+    being_printed = request;
+    const hx_status status = print_events(&p, session->generator, request);
+    const double end = hx_seconds();
+    being_printed = NULL;
+    hx_request_destroy(request);
+    show_reasoning(&p, false);
+    HX_TRY(status);
+    putchar('\n');
+    HX_TRY(hx_flush_output());
+
+    if (p.event.finish == HX_FINISH_LENGTH && is_cramped) {
+        fputs("stopped because the context is full; a larger --ctx goes further\n", stderr);
+    }
+    if (p.tokens > 0 || p.event.finish != HX_FINISH_CANCELLED) {
+        report_speed("prefill", prompt_tokens - p.event.cached_tokens,
+                     (p.tokens > 0 ? p.first_token : end) - start);
+        report_speed("decode", p.tokens - 1, end - p.first_token);
+    }
+    return HX_OK;
 }

@@ -35,18 +35,21 @@ typedef struct hx_sampling {
      .help = "penalize the tokens of the reply so far (default: the model's, or 1 for none)"}
 // clang-format on
 
-/* Fills the settings of the draw, but for the seed. */
-hx_status hx_sampling_feed(const hx_sampling *sampling, const hx_model *model, hx_feed *feed);
+/* A request with the settings that were given, which it points at. */
+hx_request_args hx_sampling_request(const hx_sampling *sampling);
 
 hx_option hx_template_option(const char **path);
 
 /* Takes the template from the file at `path`, or without one from the model. */
 hx_status hx_open_chat(const hx_session *session, const char *path, hx_chat **chat);
 
-/* On a terminal it leaves out control codes, with which a model could rewrite the screen. */
-void hx_print_generated(FILE *stream, const char *text, size_t length);
+/* Runs a request to its end, or through the `room` that its prompt leaves in the context. It prints
+ * the content to stdout and to `record`, if that is given, and reasoning and the speeds to stderr.
+ */
+hx_status hx_print_reply(const hx_session *session, hx_request_args args, int64_t prompt_tokens,
+                         int64_t room, FILE *record);
 
-/* To stderr, unless there were no tokens. */
-void hx_report_speed(const char *phase, int64_t tokens, double seconds);
+/* Cancels the reply that is being printed, if any. It is a signal handler. */
+void hx_interrupt_reply(int signal_number);
 
 #endif

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "cli/cli.h"
+#include "cli/flag_names.h"
 
 /* Each NAME is defined as `const hx_command hx_NAME_command` in NAME.c. */
 // clang-format off
@@ -65,7 +66,7 @@ static int finish(hx_status status) {
     if (status == HX_OK && hx_flush_output() == HX_OK) {
         return EXIT_SUCCESS;
     }
-    fprintf(stderr, "hexpert: %s\n", hx_last_error());
+    fprintf(stderr, "hexpert: %s\n", hx_error_with_flags());
     return EXIT_FAILURE;
 }
 

@@ -1,23 +1,12 @@
-/* `hexpert serve`: sizes an engine for many requests, and serves OpenAI's API with it. */
+/* `hexpert serve`: serves OpenAI's API with a generator that is sized for many requests. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "cli/flag_names.h"
 #include "cli/generation.h"
 #include "server/server.h"
-
-enum {
-    USUAL_PARALLEL = 32,
-    SPARE_SEQUENCES = 96, /* for the prefix cache */
-    LEAST_SPARE_SEQUENCES = 2,
-    CPU_CONTEXTS = 4, /* on the CPU the cache is RAM that others want too */
-    LEAST_CACHE_TOKENS = 16384,
-    MOST_CACHE_TOKENS = 1 << 30,
-
-    CPU_CHUNK = 64,
-    GPU_CHUNK = 1024,
-};
 
 typedef struct service {
     hx_session session;
@@ -26,6 +15,7 @@ typedef struct service {
     const char *host;
     const char *template_file;
     int64_t port;
+    hx_generator_args sizes;
     int64_t cache_tokens;
     int64_t body_mib;
 
@@ -49,12 +39,12 @@ static void parse(service *s, const hx_call *call) {
          .text = &settings->model_name},
         hx_template_option(&s->template_file),
         {"--parallel", 0, "N", "texts that are generated at once (default 32, if they fit)",
-         .integer = &settings->parallel, .min = 1, .max = 1024},
+         .integer = &s->sizes.parallel, .min = 1, .max = 1024},
         {"--cache-tokens", 0, "N",
          "size of the cache that requests share (default: by free memory)",
-         .integer = &s->cache_tokens, .min = 1, .max = MOST_CACHE_TOKENS},
+         .integer = &s->cache_tokens, .min = 1, .max = 1 << 30},
         {"--chunk", 0, "N", "prompt tokens in a step while others generate (default 64; CUDA 1024)",
-         .integer = &settings->chunk, .min = 1, .max = 1 << 16},
+         .integer = &s->sizes.chunk, .min = 1, .max = 1 << 16},
         {"--max-body", 0, "MIB", "largest request (default 16)", .integer = &s->body_mib, .min = 1,
          .max = 32},
         {"--max-connections", 0, "N", "most open connections (default 512)",
@@ -84,87 +74,14 @@ static const char *public_name(const char *model) {
     return access(model, F_OK) == 0 ? name : model;
 }
 
-/* ---- Sizing --------------------------------------------------------------------------------- */
-
-/* Beside the `least` engine that would do, a larger cache may push no expert into RAM where none
- * was, and elsewhere up to a quarter of those that were on the GPU. */
-static bool fits(const service *s, const hx_engine_info *plan, const hx_engine_info *least) {
-    const hx_queue_info *device = &s->session.processor;
-    if (device->device == HX_DEVICE_CPU) {
-        const int64_t left = (int64_t)device->free_memory - plan->weight_bytes - plan->buffer_bytes;
-        return plan->cache_bytes <= left / 2;
-    }
-    return plan->spare_bytes >= 0 && plan->ram_experts == least->ram_experts &&
-           4 * plan->gpu_experts >= 3 * least->gpu_experts &&
-           plan->buffer_bytes >= least->buffer_bytes;
-}
-
-/* Shrinks whichever takes more, the sequences' own states or the shared pages, until they fit or
- * are at what the user asked for. */
-static hx_status shrink_to_fit(const service *s, bool has_states, hx_engine_args *args) {
-    const int64_t least_sequences = hx_max(s->settings.parallel, 1) + LEAST_SPARE_SEQUENCES;
-    const int64_t least_tokens = s->cache_tokens ? s->cache_tokens : args->context;
-    hx_engine_args smallest = *args;
-    hx_engine_info least = {.size = sizeof least};
-    smallest.sequences = has_states ? least_sequences : args->sequences;
-    smallest.cache_tokens = least_tokens;
-    HX_TRY(hx_engine_plan(&smallest, &least));
-    for (;;) {
-        hx_engine_info plan = {.size = sizeof plan};
-        HX_TRY(hx_engine_plan(args, &plan));
-        const bool spare_states = has_states && args->sequences > least_sequences;
-        const bool spare_pages = args->cache_tokens > least_tokens;
-        if (fits(s, &plan, &least) || (!spare_states && !spare_pages)) {
-            return HX_OK;
-        }
-        if (spare_states &&
-            (!spare_pages || 2 * plan.sequences * plan.sequence_bytes > plan.cache_bytes)) {
-            args->sequences = hx_max(args->sequences * 7 / 8, least_sequences);
-        } else {
-            args->cache_tokens = hx_max(args->cache_tokens * 7 / 8, least_tokens);
-        }
-    }
-}
-
-static hx_status start_engine(service *s) {
-    hx_session *session = &s->session;
-    hx_server_settings *settings = &s->settings;
-    const bool on_cpu = session->processor.device == HX_DEVICE_CPU;
-    const int64_t parallel = settings->parallel ? settings->parallel : USUAL_PARALLEL;
-    hx_engine_args args = hx_session_engine_args(session, 0);
-    hx_engine_info alone = {.size = sizeof alone};
-    HX_TRY(hx_engine_plan(&args, &alone));
-    args.context =
-        args.context || !s->cache_tokens ? alone.context : hx_min(alone.context, s->cache_tokens);
-    HX_REQUIRE(!s->cache_tokens || s->cache_tokens >= args.context,
-               "--cache-tokens must be at least --ctx, so that one request always fits");
-    const int64_t usual_tokens = args.context * (on_cpu ? CPU_CONTEXTS : parallel);
-    args.cache_tokens = s->cache_tokens
-                            ? s->cache_tokens
-                            : hx_min(hx_max(usual_tokens, LEAST_CACHE_TOKENS), MOST_CACHE_TOKENS);
-    args.sequences = parallel + SPARE_SEQUENCES;
-    args.exact |= on_cpu;
-    HX_TRY(shrink_to_fit(s, alone.sequence_bytes > 0, &args));
-    HX_TRY(hx_session_start(session, args));
-    settings->engine = session->engine;
-    if (!settings->parallel) {
-        settings->parallel = hx_min(parallel, args.sequences / 2);
-    }
-    const bool cpu_prefills = on_cpu || (session->plan.ram_experts && !session->plan.stream_from);
-    settings->chunk = settings->chunk ? settings->chunk : cpu_prefills ? CPU_CHUNK : GPU_CHUNK;
-    return HX_OK;
-}
-
-/* ---- Serving -------------------------------------------------------------------------------- */
-
-static void announce(const void *context) {
+static void announce(const void *context, int64_t parallel) {
     const service *s = context;
     const hx_engine_info *plan = &s->session.plan;
     fprintf(stderr,
             "on %s: up to %" PRId64 " tokens a request and %" PRId64
             " requests at once, in a cache of %" PRId64 " tokens (%" PRId64 " MiB)\n"
             "listening at %s/v1\n",
-            s->session.processor.name, plan->context, s->settings.parallel, plan->cache_tokens,
+            s->session.processor.name, plan->context, parallel, plan->cache_tokens,
             plan->cache_bytes >> 20, s->url);
 }
 
@@ -172,7 +89,7 @@ static void announce(const void *context) {
 static hx_status open_chat(service *s) {
     const hx_status status = hx_open_chat(&s->session, s->template_file, &s->chat);
     if (status != HX_OK && !s->template_file) {
-        snprintf(s->chat_error, sizeof s->chat_error, "%s", hx_last_error());
+        snprintf(s->chat_error, sizeof s->chat_error, "%s", hx_error_with_flags());
         fprintf(stderr, "warning: chat requests will be refused: %s\n", s->chat_error);
         return HX_OK;
     }
@@ -190,9 +107,12 @@ static hx_status serve(service *s) {
     }
     HX_TRY(hx_session_open(&s->session));
     HX_TRY(open_chat(s));
-    HX_TRY(hx_sampling_feed(&s->sampling, s->session.model, &settings->sampling));
     HX_TRY(hx_address_listen(&address, &settings->listener, s->url));
-    HX_TRY(start_engine(s));
+    hx_engine_args engine = hx_session_engine_args(&s->session, 0);
+    engine.cache_tokens = s->cache_tokens;
+    HX_TRY(hx_session_start_generator(&s->session, engine, s->sizes));
+    settings->generator = s->session.generator;
+    settings->defaults = hx_sampling_request(&s->sampling);
     settings->model = s->session.model;
     settings->chat = s->chat;
     if (!settings->model_name) {
@@ -211,6 +131,7 @@ static hx_status run(const hx_call *call) {
                      .idle_seconds = 60,
                      .on_ready = announce,
                      .context = &s},
+        .sizes.for_server = true,
         .host = "127.0.0.1",
         .port = 8080,
         .body_mib = 16,

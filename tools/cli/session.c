@@ -7,6 +7,8 @@
 
 #include "base/spin.h"
 #include "cli/plan_report.h"
+#include "engine/engine.h"
+#include "generate/generator.h"
 #include "hub/resolve.h"
 
 hx_option hx_model_option(hx_session *session, bool required) {
@@ -110,12 +112,7 @@ hx_engine_args hx_session_engine_args(const hx_session *session, int64_t context
     };
 }
 
-hx_status hx_session_start(hx_session *session, hx_engine_args args) {
-    session->plan.size = sizeof session->plan;
-    HX_TRY(hx_engine_plan(&args, &session->plan));
-    hx_announce_plan(stderr, &session->processor, &session->plan);
-    HX_TRY(hx_engine_create(&args, &session->engine));
-    HX_TRY(hx_engine_describe(session->engine, &session->plan));
+static void report_start(const hx_session *session) {
     if (session->plan.stream_from > 0) {
         fprintf(stderr, "  streamed    to the GPU in steps of %" PRId64 " tokens or more\n",
                 session->plan.stream_from);
@@ -126,6 +123,29 @@ hx_status hx_session_start(hx_session *session, hx_engine_args args) {
                 " that the model was trained for\n",
                 session->plan.context, session->shape.context);
     }
+}
+
+hx_status hx_session_start(hx_session *session, hx_engine_args args) {
+    hx_memory_plan plan;
+    HX_TRY(hx_plan_memory(&args, &plan));
+    hx_announce_plan(stderr, &session->processor, &plan.info);
+    HX_TRY(hx_engine_build(&plan, &session->engine));
+    session->plan.size = sizeof session->plan;
+    HX_TRY(hx_engine_describe(session->engine, &session->plan));
+    report_start(session);
+    return HX_OK;
+}
+
+hx_status hx_session_start_generator(hx_session *session, hx_engine_args engine,
+                                     hx_generator_args args) {
+    hx_generator_plan plan;
+    args.size = sizeof args;
+    args.engine = &engine;
+    HX_TRY(hx_plan_generator(&args, &plan));
+    hx_announce_plan(stderr, &session->processor, &plan.engine.info);
+    HX_TRY(hx_generator_build(&plan, &session->generator));
+    session->plan = session->generator->plan;
+    report_start(session);
     return HX_OK;
 }
 
@@ -151,6 +171,7 @@ hx_status hx_session_feed(const hx_session *session, hx_feed feed) {
 }
 
 void hx_session_close(hx_session *session) {
+    hx_generator_destroy(session->generator);
     hx_engine_destroy(session->engine);
     hx_model_close(session->model);
     hx_queue_destroy(session->cpu_queue);

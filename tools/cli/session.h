@@ -3,7 +3,7 @@
 #define HX_CLI_SESSION_H
 
 #include "cli/cli.h"
-#include "hexpert/engine.h"
+#include "hexpert/generate.h"
 
 /* Start it zeroed, and close it whatever happens. */
 typedef struct hx_session {
@@ -26,7 +26,8 @@ typedef struct hx_session {
     hx_queue_info processor;
     hx_model *model;
     hx_model_info shape;
-    hx_engine *engine;
+    hx_engine *engine; /* this or the next */
+    hx_generator *generator;
     hx_engine_info plan;
 } hx_session;
 
@@ -42,7 +43,10 @@ hx_status hx_session_open(hx_session *session);
 /* What the options ask of an engine. `context` holds unless --ctx was given. */
 hx_engine_args hx_session_engine_args(const hx_session *session, int64_t context);
 
+/* Each prints the plan, and then loads the model. */
 hx_status hx_session_start(hx_session *session, hx_engine_args args);
+hx_status hx_session_start_generator(hx_session *session, hx_engine_args engine,
+                                     hx_generator_args args);
 
 /* Runs a feed of any length, in as many steps as it takes. */
 hx_status hx_session_feed(const hx_session *session, hx_feed feed);

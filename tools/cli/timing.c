@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/profiling.h"
+#include "engine/engine.h"
 #include "kernel/device.h"
 #include "kernel/random.h"
 #include "model/pass.h"

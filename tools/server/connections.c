@@ -45,8 +45,8 @@ static void on_close(struct evhttp_connection *http, void *context) {
     }
     *place = connection->next;
     connection->server->connection_count--;
-    if (connection->order) {
-        hx_order_abandon(connection->order);
+    if (connection->request) {
+        hx_api_request_abandon(connection->request);
     }
     evbuffer_remove_cb(bufferevent_get_output(connection->socket), on_output, connection);
     free(connection);
@@ -126,13 +126,13 @@ void hx_connections_sweep(hx_server *server) {
     const double now = hx_server_clock();
     for (hx_connection *c = server->connections, *next = NULL; c; c = next) {
         next = c->next;
-        hx_order *order = c->order;
+        hx_api_request *request = c->request;
         const bool has_output = evbuffer_get_length(bufferevent_get_output(c->socket)) > 0;
         if ((!c->busy || has_output) && now > c->deadline) {
             evhttp_connection_free(c->http);
-        } else if (order && order->streaming && now > order->last_write + QUIET_SECONDS) {
-            hx_send_raw_event(order->request, ":\n\n");
-            order->last_write = now;
+        } else if (request && request->streaming && now > request->last_write + QUIET_SECONDS) {
+            hx_send_raw_event(request->http, ":\n\n");
+            request->last_write = now;
         }
     }
 }

@@ -1,4 +1,5 @@
 /* Writes responses: JSON, errors in OpenAI's shape, and server-sent events. */
+#include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -18,6 +19,15 @@ void hx_fault_set(hx_fault *fault, int status, const char *code, const char *for
     va_end(arguments);
     fault->status = status;
     fault->code = code;
+}
+
+void hx_fault_if_queue_full(hx_fault *fault, const hx_server *server, int64_t texts) {
+    if (texts > server->parallel + server->settings.max_queue) {
+        hx_fault_set(fault, 429, "queue_full",
+                     "the queue is at its limit of %" PRId64
+                     " texts, which --max-queue sets; try again soon",
+                     server->settings.max_queue);
+    }
 }
 
 /* Names and messages may hold any bytes, and Jansson takes only UTF-8. */

@@ -23,28 +23,28 @@ static void make_id(char id[40], const char *prefix) {
     *end = '\0';
 }
 
-static bool is_chat(const hx_order *order) {
-    return order->route == HX_ROUTE_CHAT;
+static bool is_chat(const hx_api_request *request) {
+    return request->route == HX_ROUTE_CHAT;
 }
 
-static json_t *envelope(const hx_order *order, json_t *choices) {
-    const char *object = !is_chat(order) ? "text_completion"
-                         : order->stream ? "chat.completion.chunk"
-                                         : "chat.completion";
-    return json_pack("{s:s, s:s, s:I, s:o, s:o}", "id", order->id, "object", object, "created",
-                     (json_int_t)order->created, "model",
-                     hx_json_lossy(order->server->settings.model_name), "choices", choices);
+static json_t *envelope(const hx_api_request *request, json_t *choices) {
+    const char *object = !is_chat(request) ? "text_completion"
+                         : request->stream ? "chat.completion.chunk"
+                                           : "chat.completion";
+    return json_pack("{s:s, s:s, s:I, s:o, s:o}", "id", request->id, "object", object, "created",
+                     (json_int_t)request->created, "model",
+                     hx_json_lossy(request->server->settings.model_name), "choices", choices);
 }
 
 /* Takes the log-probabilities that have gathered since the last call. */
 static json_t *choice_json(hx_choice *choice, json_t *text) {
-    const hx_order *order = choice->order;
+    const hx_api_request *request = choice->request;
     json_t *logprobs = choice->logprobs;
     choice->logprobs = NULL;
     return json_pack("{s:I, s:o, s:o?, s:s?}", "index", (json_int_t)choice->index,
-                     !is_chat(order) ? "text"
-                     : order->stream ? "delta"
-                                     : "message",
+                     !is_chat(request) ? "text"
+                     : request->stream ? "delta"
+                                       : "message",
                      text, "logprobs", logprobs, "finish_reason", choice->finish_reason);
 }
 
@@ -90,23 +90,23 @@ static void add_in_lists(hx_choice *choice, const json_t *entry, const json_t *t
     }
 }
 
-void hx_response_add_logprobs(hx_choice *choice, const hx_token_letter *token) {
-    const hx_model *model = choice->order->server->settings.model;
+void hx_response_add_logprobs(hx_choice *choice, const hx_logprob *logprobs) {
+    const hx_model *model = choice->request->server->settings.model;
     if (!choice->logprobs) {
-        choice->logprobs = is_chat(choice->order)
+        choice->logprobs = is_chat(choice->request)
                                ? json_pack("{s:[], s:n}", "content", "refusal")
                                : json_pack("{s:[], s:[], s:[], s:[]}", "tokens", "token_logprobs",
                                            "top_logprobs", "text_offset");
     }
-    if (hx_token_is_end(model, token->chosen.token)) {
+    if (hx_token_is_end(model, logprobs[0].token)) {
         return;
     }
-    json_t *entry = logprob_json(model, token->chosen);
+    json_t *entry = logprob_json(model, logprobs[0]);
     json_t *top = json_array();
-    for (int64_t i = 0; i < token->top_count; i++) {
-        json_array_append_new(top, logprob_json(model, token->top[i]));
+    for (int64_t i = 1; i <= choice->request->top_logprobs; i++) {
+        json_array_append_new(top, logprob_json(model, logprobs[i]));
     }
-    if (is_chat(choice->order)) {
+    if (is_chat(choice->request)) {
         json_object_set(entry, "top_logprobs", top);
         json_array_append(json_object_get(choice->logprobs, "content"), entry);
     } else {
@@ -119,9 +119,9 @@ void hx_response_add_logprobs(hx_choice *choice, const hx_token_letter *token) {
 /* ---- Pieces --------------------------------------------------------------------------------- */
 
 static void send_chunk(hx_choice *choice, json_t *delta) {
-    hx_order *order = choice->order;
-    order->last_write = hx_server_clock();
-    hx_send_event(order->request, envelope(order, json_pack("[o]", choice_json(choice, delta))));
+    hx_api_request *request = choice->request;
+    request->last_write = hx_server_clock();
+    hx_send_event(request->http, envelope(request, json_pack("[o]", choice_json(choice, delta))));
 }
 
 static json_t *new_call(const char *name, size_t length) {
@@ -132,7 +132,7 @@ static json_t *new_call(const char *name, size_t length) {
 }
 
 static json_t *delta_json(const hx_choice *choice, hx_piece kind, const char *text, size_t length) {
-    if (!is_chat(choice->order)) {
+    if (!is_chat(choice->request)) {
         return json_stringn(text, length);
     }
     if (kind == HX_PIECE_CONTENT || kind == HX_PIECE_REASONING) {
@@ -162,22 +162,23 @@ static void store_arguments(hx_choice *choice) {
     }
 }
 
-void hx_response_begin(hx_order *order) {
-    make_id(order->id, is_chat(order) ? "chatcmpl-" : "cmpl-");
-    order->created = time(NULL);
-    order->last_write = hx_server_clock();
-    order->streaming = order->stream;
-    if (order->stream) {
-        hx_start_events(order->server, order->request);
+void hx_response_begin(hx_api_request *request) {
+    make_id(request->id, is_chat(request) ? "chatcmpl-" : "cmpl-");
+    request->created = time(NULL);
+    request->last_write = hx_server_clock();
+    request->streaming = request->stream;
+    if (request->stream) {
+        hx_start_events(request->server, request->http);
     }
-    for (int64_t i = 0; order->stream && is_chat(order) && i < order->choice_count; i++) {
-        send_chunk(&order->choices[i], json_pack("{s:s, s:s}", "role", "assistant", "content", ""));
+    for (int64_t i = 0; request->stream && is_chat(request) && i < request->choice_count; i++) {
+        send_chunk(&request->choices[i],
+                   json_pack("{s:s, s:s}", "role", "assistant", "content", ""));
     }
 }
 
 void hx_response_add(hx_choice *choice, hx_piece kind, const char *text, size_t length) {
     choice->calls += kind == HX_PIECE_CALL;
-    if (choice->order->stream) {
+    if (choice->request->stream) {
         send_chunk(choice, delta_json(choice, kind, text, length));
     } else if (kind == HX_PIECE_CALL) {
         store_arguments(choice);
@@ -191,8 +192,8 @@ void hx_response_add(hx_choice *choice, hx_piece kind, const char *text, size_t 
 }
 
 void hx_response_finish_choice(hx_choice *choice) {
-    if (choice->order->stream) {
-        send_chunk(choice, is_chat(choice->order) ? json_object() : json_string(""));
+    if (choice->request->stream) {
+        send_chunk(choice, is_chat(choice->request) ? json_object() : json_string(""));
     }
 }
 
@@ -208,34 +209,34 @@ static json_t *message_json(hx_choice *choice) {
                      choice->calls > 0 ? choice->tool_calls : NULL);
 }
 
-static json_t *usage_json(const hx_order *order) {
+static json_t *usage_json(const hx_api_request *request) {
     json_int_t generated = 0;
-    for (int64_t i = 0; i < order->choice_count; i++) {
-        generated += order->choices[i].generated;
+    for (int64_t i = 0; i < request->choice_count; i++) {
+        generated += request->choices[i].generated;
     }
-    return json_pack("{s:I, s:I, s:I, s:{s:I}}", "prompt_tokens", (json_int_t)order->prompt_tokens,
-                     "completion_tokens", generated, "total_tokens",
-                     order->prompt_tokens + generated, "prompt_tokens_details", "cached_tokens",
-                     (json_int_t)order->cached_tokens);
+    return json_pack("{s:I, s:I, s:I, s:{s:I}}", "prompt_tokens",
+                     (json_int_t)request->prompt_tokens, "completion_tokens", generated,
+                     "total_tokens", request->prompt_tokens + generated, "prompt_tokens_details",
+                     "cached_tokens", (json_int_t)request->cached_tokens);
 }
 
-void hx_response_end(hx_order *order, struct evhttp_request *request) {
+void hx_response_end(hx_api_request *request, struct evhttp_request *http) {
     json_t *choices = json_array();
-    for (int64_t i = 0; !order->stream && i < order->choice_count; i++) {
-        hx_choice *choice = &order->choices[i];
-        json_t *text = is_chat(order) ? message_json(choice) : take_text(choice->content);
+    for (int64_t i = 0; !request->stream && i < request->choice_count; i++) {
+        hx_choice *choice = &request->choices[i];
+        json_t *text = is_chat(request) ? message_json(choice) : take_text(choice->content);
         json_array_append_new(choices, choice_json(choice, text));
     }
-    json_t *response = envelope(order, choices);
-    json_object_set_new(response, "usage", usage_json(order));
-    if (!order->stream) {
-        hx_send_json(order->server, request, 200, response);
+    json_t *response = envelope(request, choices);
+    json_object_set_new(response, "usage", usage_json(request));
+    if (!request->stream) {
+        hx_send_json(request->server, http, 200, response);
         return;
     }
-    if (order->stream_usage) {
-        hx_send_event(request, json_incref(response));
+    if (request->stream_usage) {
+        hx_send_event(http, json_incref(response));
     }
     json_decref(response);
-    hx_send_raw_event(request, "data: [DONE]\n\n");
-    evhttp_send_reply_end(request);
+    hx_send_raw_event(http, "data: [DONE]\n\n");
+    evhttp_send_reply_end(http);
 }

@@ -33,10 +33,8 @@ static void add_heading(struct evbuffer *out, const char *name, const char *type
 }
 
 static void send_metrics(hx_server *server, struct evhttp_request *request) {
-    pthread_mutex_lock(&server->progress_lock);
-    const hx_scheduler_counts progress = server->progress;
-    const int64_t room = server->cache_room;
-    pthread_mutex_unlock(&server->progress_lock);
+    hx_generator_info progress = {.size = sizeof progress};
+    hx_generator_describe(server->settings.generator, &progress);
     const hx_server_counts *counts = &server->counts;
     const struct {
         const char *name;
@@ -47,7 +45,8 @@ static void send_metrics(hx_server *server, struct evhttp_request *request) {
         {"requests_running", progress.running, "Texts in the batch."},
         {"requests_waiting", progress.waiting, "Texts in the queue."},
         {"cache_tokens", server->plan.cache_tokens, "Size of the cache."},
-        {"cache_free_tokens", room, "Room that neither a request nor the prefix cache holds."},
+        {"cache_free_tokens", progress.cache_room,
+         "Room that neither a request nor the prefix cache holds."},
         {"requests_cancelled_total", counts->abandoned, "Requests whose client left."},
         {"prompt_tokens_total", counts->prompt_tokens, "Tokens of prompts that were read."},
         {"cached_tokens_total", counts->cached_tokens, "Those that the prefix cache gave."},
@@ -74,7 +73,7 @@ static void send_metrics(hx_server *server, struct evhttp_request *request) {
     hx_send_body(server, request, 200, "text/plain; version=0.0.4");
 }
 
-/* A route is either a GET that `send` answers, or a POST that becomes an order. */
+/* A route is either a GET that `send` answers, or a POST that needs the model. */
 typedef struct route {
     const char *path; /* one that ends with a slash takes anything after it */
     void (*send)(hx_server *server, struct evhttp_request *request);
@@ -210,6 +209,6 @@ void hx_route_request(struct evhttp_request *request, void *context) {
     } else if (r->send) {
         r->send(server, request);
     } else {
-        hx_order_begin(connection, request, r->kind);
+        hx_api_request_begin(connection, request, r->kind);
     }
 }

@@ -10,7 +10,7 @@
 #include "server/state.h"
 
 enum { MAX_HEADER_BYTES = 64 << 10, SWEEP_MICROSECONDS = 100000, SPARE_DESCRIPTORS = 256 };
-enum { BELL, SWEEP, TERMINATE, INTERRUPT, EVENT_COUNT };
+enum { WAKE_UP, SWEEP, TERMINATE, INTERRUPT, EVENT_COUNT };
 
 typedef struct resources {
     struct event *events[EVENT_COUNT];
@@ -18,20 +18,46 @@ typedef struct resources {
     int thread_count;
 } resources;
 
-static void on_letters(evutil_socket_t descriptor, short what, void *context) {
-    (void)descriptor, (void)what;
+/* ---- The two other threads ------------------------------------------------------------------ */
+
+static void *parse_requests(void *context) {
     hx_server *server = context;
-    hx_bundle letters = hx_mailbox_collect(&server->to_loop, false);
-    for (hx_letter *letter; (letter = hx_bundle_take(&letters));) {
-        hx_order_deliver(letter);
+    for (hx_api_request *request; (request = hx_request_queue_pop(&server->to_parser, true));) {
+        if (!request->abandoned) {
+            hx_api_request_read(request);
+            sem_post(&server->generator_has_work);
+        }
+        hx_request_queue_push(&server->to_loop, request);
+        eventfd_write(server->wake_up, 1);
     }
+    return NULL;
+}
+
+static void *run_generator(void *context) {
+    hx_server *server = context;
+    while (!server->is_stopping) {
+        const bool has_work = hx_generator_step(server->settings.generator);
+        eventfd_write(server->wake_up, 1);
+        if (!has_work) {
+            sem_wait(&server->generator_has_work);
+        }
+    }
+    return NULL;
+}
+
+/* ---- The event loop ------------------------------------------------------------------------- */
+
+static void on_wake_up(evutil_socket_t descriptor, short what, void *server) {
+    (void)what;
+    eventfd_read(descriptor, &(eventfd_t){0});
+    hx_api_requests_advance(server);
 }
 
 static void on_sweep(evutil_socket_t descriptor, short what, void *context) {
     (void)descriptor, (void)what;
     hx_server *server = context;
     hx_connections_sweep(server);
-    bool busy = server->orders > 0;
+    bool busy = server->unparsed > 0 || server->generating;
     for (const hx_connection *c = server->connections; c; c = c->next) {
         busy |= c->busy;
     }
@@ -89,13 +115,13 @@ static bool start_http(hx_server *server) {
 
 static bool start_events(hx_server *server, struct event *events[EVENT_COUNT]) {
     const struct timeval period = {.tv_usec = SWEEP_MICROSECONDS};
-    server->to_loop.bell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-    events[BELL] =
-        event_new(server->events, server->to_loop.bell, EV_READ | EV_PERSIST, on_letters, server);
+    server->wake_up = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    events[WAKE_UP] =
+        event_new(server->events, server->wake_up, EV_READ | EV_PERSIST, on_wake_up, server);
     events[SWEEP] = event_new(server->events, -1, EV_PERSIST, on_sweep, server);
     events[TERMINATE] = evsignal_new(server->events, SIGTERM, on_signal, server);
     events[INTERRUPT] = evsignal_new(server->events, SIGINT, on_signal, server);
-    bool good = server->to_loop.bell >= 0;
+    bool good = server->wake_up >= 0;
     for (int i = 0; good && i < EVENT_COUNT; i++) {
         good = events[i] && event_add(events[i], i == SWEEP ? &period : NULL) == 0;
     }
@@ -103,14 +129,14 @@ static bool start_events(hx_server *server, struct event *events[EVENT_COUNT]) {
 }
 
 static hx_status start(hx_server *server, resources *r) {
-    static void *(*const BODIES[])(void *) = {hx_read_requests, hx_run_scheduler};
+    static void *(*const BODIES[])(void *) = {parse_requests, run_generator};
     hx_server_settings *settings = &server->settings;
-    hx_runner runner;
+    hx_generator_info sizes = {.size = sizeof sizes};
+    sem_init(&server->generator_has_work, 0, 0);
     HX_TRY(hx_model_describe(settings->model, &server->shape));
-    HX_TRY(hx_engine_describe(settings->engine, &server->plan));
-    HX_TRY(hx_runner_of(settings->engine, settings->model, &runner));
-    HX_TRY(hx_scheduler_init(&server->scheduler, &runner, settings->parallel, settings->chunk));
-    server->cache_room = hx_cache_room(settings->engine);
+    HX_TRY(hx_generator_describe(settings->generator, &sizes));
+    server->plan = *sizes.engine;
+    server->parallel = sizes.parallel;
     fit_descriptors(settings);
     json_object_seed(0); /* before other threads use Jansson */
     bool good = start_http(server) && start_events(server, r->events);
@@ -124,8 +150,9 @@ static hx_status start(hx_server *server, resources *r) {
 }
 
 static void stop(hx_server *server, resources *r) {
-    hx_mailbox_close(&server->to_reader);
-    hx_mailbox_close(&server->to_scheduler);
+    hx_request_queue_close(&server->to_parser);
+    server->is_stopping = true;
+    sem_post(&server->generator_has_work);
     for (int i = 0; i < r->thread_count; i++) {
         pthread_join(r->threads[i], NULL);
     }
@@ -135,28 +162,27 @@ static void stop(hx_server *server, resources *r) {
     if (server->http) {
         evhttp_free(server->http);
     }
+    hx_api_requests_advance(server); /* frees any that a failed event loop has left */
     if (server->events) {
         event_base_free(server->events);
     }
-    close(server->to_loop.bell);
-    hx_scheduler_free(&server->scheduler);
+    close(server->wake_up);
+    sem_destroy(&server->generator_has_work);
 }
 
 hx_status hx_serve(const hx_server_settings *settings) {
     hx_server server = {
         .settings = *settings,
         .shape.size = sizeof server.shape,
-        .plan.size = sizeof server.plan,
         .started = time(NULL),
-        .to_reader = HX_EMPTY_MAILBOX,
-        .to_scheduler = HX_EMPTY_MAILBOX,
-        .to_loop = HX_EMPTY_MAILBOX,
-        .progress_lock = PTHREAD_MUTEX_INITIALIZER,
+        .to_parser = HX_EMPTY_REQUEST_QUEUE,
+        .to_loop = HX_EMPTY_REQUEST_QUEUE,
+        .wake_up = -1,
     };
     resources r = {0};
     hx_status status = start(&server, &r);
     if (status == HX_OK) {
-        settings->on_ready(settings->context);
+        settings->on_ready(settings->context, server.parallel);
         if (event_base_dispatch(server.events) < 0) {
             status = HX_FAIL(HX_ERROR_IO, "the server's event loop failed");
         }

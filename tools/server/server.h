@@ -1,14 +1,14 @@
 /* Serves OpenAI's HTTP API.
  *
- * Three threads pass letters to each other and share little else. The caller's runs libevent and
- * writes replies, one turns requests into tokens, and one runs the scheduler. So neither a large
- * request nor a slow client holds up the model, and the model holds up no connection. */
+ * It has three threads. The caller's runs libevent and writes responses, one parses requests and
+ * submits them to the generator, and one runs the generator's steps. So neither a large request nor
+ * a slow client holds up the model, and the model holds up no connection. */
 #ifndef HX_SERVER_SERVER_H
 #define HX_SERVER_SERVER_H
 
 #include <netinet/in.h>
 
-#include "hexpert/engine.h"
+#include "hexpert/generate.h"
 
 typedef struct hx_address {
     union {
@@ -28,12 +28,10 @@ hx_status hx_address_listen(const hx_address *address, int *descriptor, char url
 typedef struct hx_server_settings {
     const hx_model *model;
     const char *model_name;
-    hx_engine *engine;
-    const hx_chat *chat;    /* or NULL, */
-    const char *chat_error; /* and then why */
-    hx_feed sampling;       /* where a request is silent */
-    int64_t parallel;
-    int64_t chunk;
+    hx_generator *generator;
+    const hx_chat *chat;      /* or NULL, */
+    const char *chat_error;   /* and then why */
+    hx_request_args defaults; /* of sampling, where a request is silent */
 
     int listener;        /* stays the caller's */
     const char *api_key; /* or NULL */
@@ -43,7 +41,7 @@ typedef struct hx_server_settings {
     int64_t max_queue;
     int64_t idle_seconds;
 
-    void (*on_ready)(const void *context);
+    void (*on_ready)(const void *context, int64_t parallel);
     const void *context;
 } hx_server_settings;
 

@@ -144,6 +144,9 @@ static const hx_backend CPU = {
     .gather = hx_cpu_gather,
     .add_norm = hx_cpu_add_norm,
     .elementwise = hx_cpu_elementwise,
+    .bias_logits = hx_host_bias_logits,
+    .mask_logits = hx_host_mask_logits,
+    .score_logits = hx_cpu_score_logits,
     .read_through = read_through,
     .copy_in_pieces = copy_in_pieces,
 };

@@ -26,6 +26,7 @@ hx_status hx_cpu_delta_net(hx_queue *queue, const hx_delta_net_args *args);
 hx_status hx_cpu_rope(hx_queue *queue, const hx_rope_args *args);
 hx_status hx_cpu_sample_top_p(hx_queue *queue, const hx_sample_top_p_args *args);
 hx_status hx_cpu_sample_logits(hx_queue *queue, const hx_sample_logits_args *args);
+hx_status hx_cpu_score_logits(hx_queue *queue, const hx_score_logits_args *args);
 hx_status hx_cpu_gather(hx_queue *queue, const hx_gather_args *args);
 hx_status hx_cpu_add_norm(hx_queue *queue, const hx_add_norm_args *args);
 hx_status hx_cpu_elementwise(hx_queue *queue, const hx_elementwise_args *args);

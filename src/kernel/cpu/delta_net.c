@@ -95,13 +95,23 @@ static void finish_token(const delta_net *job, int32_t head, int64_t token, floa
                        size);
 }
 
+/* A chunk ends early at a checkpoint. */
+static int64_t chunk_length(const hx_delta_net_args *args, const hx_delta_run *run, int64_t first) {
+    const int64_t most = hx_min(run->first + run->tokens - first, CHUNK);
+    int64_t tokens = 1;
+    while (tokens < most && !hx_delta_checkpoint(args, *run, first + tokens - 1, 0).memory) {
+        tokens++;
+    }
+    return tokens;
+}
+
 static void run_chunks(const delta_net *job, head_scratch *scratch, const hx_delta_run *run,
                        int32_t head) {
     const int64_t size = job->args->head_size;
     const size_t history_bytes = sizeof(float) * HX_DELTA_HISTORY * HX_DELTA_PARTS * (size_t)size;
     gather_taps(job->args, head, scratch);
-    for (int64_t first = run->first; first < run->first + run->tokens; first += CHUNK) {
-        const int64_t tokens = hx_min(run->first + run->tokens - first, CHUNK);
+    for (int64_t first = run->first, tokens; first < run->first + run->tokens; first += tokens) {
+        tokens = chunk_length(job->args, run, first);
         memcpy(scratch->inputs, run->history, history_bytes);
         for (int64_t place = 0; place < tokens; place++) {
             prepare_token(job, scratch, head, first + place, place);
@@ -118,6 +128,10 @@ static void run_chunks(const delta_net *job, head_scratch *scratch, const hx_del
         });
         for (int64_t place = 0; place < tokens; place++) {
             finish_token(job, head, first + place, scratch->outputs + place * size);
+        }
+        float *checkpoint = hx_delta_checkpoint(job->args, *run, first + tokens - 1, head).memory;
+        if (checkpoint) {
+            memcpy(checkpoint, run->memory, sizeof(float) * (size_t)hx_delta_head_floats(size));
         }
     }
 }

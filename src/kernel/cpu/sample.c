@@ -311,3 +311,25 @@ hx_status hx_cpu_sample_logits(hx_queue *queue, const hx_sample_logits_args *arg
     hx_cpu_for_rows(queue, args->rows, args->vocabulary, sample_logits, &job);
     return HX_OK;
 }
+
+/* ---- Log-probabilities ---------------------------------------------------------------------- */
+
+static void score_row(const hx_cpu_table *table, const void *context, int64_t index,
+                      int32_t thread) {
+    (void)thread;
+    const hx_score_logits_args *args = context;
+    const float *logits = args->logits + args->rows[index].row * args->vocabulary;
+    const float largest = table->range(logits, args->vocabulary).high;
+    double sum = 0;
+    for (int64_t start = 0; isfinite(largest) && start < args->vocabulary; start += BLOCK) {
+        float weights[BLOCK];
+        sum += table->exponentiate(weights, logits + start, largest, 1,
+                                   hx_min(args->vocabulary - start, BLOCK));
+    }
+    hx_host_score_row(args, index, isfinite(largest) ? largest + log(sum) : NAN);
+}
+
+hx_status hx_cpu_score_logits(hx_queue *queue, const hx_score_logits_args *args) {
+    hx_cpu_for_rows(queue, args->count, args->vocabulary, score_row, args);
+    return HX_OK;
+}

@@ -29,6 +29,9 @@ static const hx_backend REFERENCE = {
     .gather = hx_ref_gather,
     .add_norm = hx_ref_add_norm,
     .elementwise = hx_ref_elementwise,
+    .bias_logits = hx_host_bias_logits,
+    .mask_logits = hx_host_mask_logits,
+    .score_logits = hx_ref_score_logits,
     .read_through = read_through,
 };
 

@@ -95,6 +95,10 @@ static void run_head(const hx_delta_net_args *args, head_state *state, int32_t s
         if (run.memory) {
             step(args, state, head, token, output);
         }
+        const hx_delta_run checkpoint = hx_delta_checkpoint(args, run, token, head);
+        if (run.memory && checkpoint.memory) {
+            exchange_state(state, &checkpoint, size, true);
+        }
         char *row = hx_matrix_row(&args->output, token);
         hx_ref_write(args->output.type, output, row + hx_type_bytes(args->output.type, head * size),
                      size);

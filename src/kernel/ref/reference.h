@@ -19,6 +19,7 @@ hx_status hx_ref_delta_net(hx_queue *queue, const hx_delta_net_args *args);
 hx_status hx_ref_rope(hx_queue *queue, const hx_rope_args *args);
 hx_status hx_ref_sample_top_p(hx_queue *queue, const hx_sample_top_p_args *args);
 hx_status hx_ref_sample_logits(hx_queue *queue, const hx_sample_logits_args *args);
+hx_status hx_ref_score_logits(hx_queue *queue, const hx_score_logits_args *args);
 hx_status hx_ref_gather(hx_queue *queue, const hx_gather_args *args);
 hx_status hx_ref_add_norm(hx_queue *queue, const hx_add_norm_args *args);
 hx_status hx_ref_elementwise(hx_queue *queue, const hx_elementwise_args *args);

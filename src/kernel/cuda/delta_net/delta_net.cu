@@ -102,6 +102,16 @@ HX_DEVICE float sum_strips(float (&sums)[MOST_WARPS], const Quad &outputs, int s
                      MOST_WARPS);
 }
 
+HX_DEVICE void store_state(const hx_delta_net_args &args, const hx_delta_run &run,
+                           const Cells &cells, const Channel (&channels)[HX_DELTA_PARTS]) {
+    const int size = (int)args.head_size;
+    cells.store(run, size);
+#pragma unroll
+    for (int part = 0; part < HX_DELTA_PARTS && threadIdx.x < size; part++) {
+        channels[part].remember(args, run);
+    }
+}
+
 __global__ void __launch_bounds__(MOST_WARPS *WARP)
     step_kernel(const __grid_constant__ hx_delta_net_args args, uint64_t *clock) {
     __shared__ __align__(16) Mixed mixed;
@@ -158,18 +168,18 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
         if (lane_id() < ROW_LANES) {
             store_outputs(args, token, head, first_value, outputs * factors.product() * factor);
         }
+        if (const hx_delta_run copy = hx_delta_checkpoint(&args, run, token, head); copy.memory) {
+            store_state(args, copy, cells, channels);
+        }
     }
-    cells.store(run, size);
-#pragma unroll
-    for (int part = 0; part < HX_DELTA_PARTS && threadIdx.x < size; part++) {
-        channels[part].remember(args, run);
-    }
+    store_state(args, run, cells, channels);
 }
 
 } // namespace
 
 hx_status delta_net(hx_queue *queue, const hx_delta_net_args *args) {
-    if (args->max_tokens > MOST_STEPS && !args->exact) {
+    /* The chunked form never has the state between two tokens of a chunk. */
+    if (args->max_tokens > MOST_STEPS && !args->exact && !args->checkpoint_slots) {
         return delta_net_in_chunks(queue, *args);
     }
     const hx_arena nothing_taken = queue->workspace;

@@ -1,18 +1,18 @@
 /* Continuous batching: decides what each step of an engine works on. It is a state machine with no
- * clock and no thread of its own.
+ * clock and no thread of its own, and its caller runs the steps.
  *
  * Jobs start in order of arrival. Each step gives one token to every job that is generating, and a
  * chunk to those that are reading a prompt. When the cache runs out, the newest job goes back to
  * the queue and is recomputed later, so the oldest always moves on and none fails. */
-#ifndef HX_SCHEDULER_SCHEDULER_H
-#define HX_SCHEDULER_SCHEDULER_H
+#ifndef HX_GENERATE_SCHEDULER_H
+#define HX_GENERATE_SCHEDULER_H
 
 #include <stdatomic.h>
 
-#include "scheduler/prefix_cache.h"
+#include "generate/prefix_cache.h"
 
 typedef enum hx_outcome {
-    HX_JOB_ENDED, /* by an end token */
+    HX_JOB_ENDED, /* by its owner */
     HX_JOB_AT_LIMIT,
     HX_JOB_CANCELLED,
     HX_JOB_FAILED, /* hx_last_error() says why */
@@ -25,19 +25,25 @@ typedef struct hx_job hx_job;
 struct hx_job {
     int32_t *tokens; /* [limit]: the prompt, and room for the reply */
     int64_t prompt_length;
-    int64_t limit;             /* above prompt_length, and at most the context */
+    int64_t limit;             /* from prompt_length, for no reply, to one more than the context */
     const int64_t *boundaries; /* as in hx_prompt_info */
     int64_t boundary_count;
-    bool ignores_end; /* goes on past end tokens */
-    hx_feed sampling; /* its settings for the draw, and maybe receive_logits */
-    void (*on_token)(hx_job *job, int32_t token);
-    void (*on_done)(hx_job *job, hx_outcome outcome);
+    int64_t allowed;  /* it pauses at this length, until hx_scheduler_allow raises it */
+    int64_t unscored; /* how many of the prompt's last tokens still need log-probabilities */
+
+    /* Its settings for the draw. `logprobs` has room for a step's rows, and `logprob_rows` is 1 if
+     * drawn tokens are scored too. */
+    hx_feed sampling;
+
+    void (*on_scored)(hx_job *job, const hx_logprob *logprobs);
+    bool (*on_token)(hx_job *job, int32_t token, const hx_logprob *logprobs); /* false ends it */
+    void (*on_done)(hx_job *job, hx_outcome outcome, hx_status status);
     void *owner;
     atomic_bool cancelled; /* any thread may set it */
 
-    int64_t cached; /* of the prompt's tokens, known from the first on_token */
+    int64_t cached; /* of the prompt's tokens, known once it has started */
     int64_t length;
-    int64_t slot;
+    int64_t sequence;
     int64_t fork;  /* where another prompt parts from this one, or 0 */
     int64_t start; /* where it last took up its text */
     int32_t sampled;
@@ -55,13 +61,17 @@ typedef struct hx_scheduler {
     hx_prefix_cache cache;
     int64_t parallel;
     int64_t chunk;
+    int64_t most_tokens; /* in a step: the batch, or less since the engine refused one */
     hx_scheduler_counts counts;
 
     hx_job *queue;
     bool queue_may_move; /* something has happened since it was last looked at */
     hx_job **running;    /* [parallel], oldest first */
-    hx_feed *feeds;      /* [parallel] */
-    hx_job **fed;        /* [parallel]: whose each feed is */
+
+    /* The step that is planned. */
+    hx_feed *feeds; /* [parallel] */
+    hx_job **fed;   /* [parallel]: whose each feed is */
+    int64_t feed_count;
 } hx_scheduler;
 
 /* Up to `parallel` jobs run at once, and the other sequences serve the prefix cache. While any job
@@ -70,9 +80,19 @@ hx_status hx_scheduler_init(hx_scheduler *s, const hx_runner *runner, int64_t pa
                             int64_t chunk);
 void hx_scheduler_free(hx_scheduler *s);
 
+/* These two may also be called while a step runs. */
 void hx_scheduler_add(hx_scheduler *s, hx_job *job);
+void hx_scheduler_allow(hx_scheduler *s, hx_job *job, int64_t length);
 
-/* Runs at most one step of the engine, and says whether any job is left. */
-bool hx_scheduler_step(hx_scheduler *s);
+/* Whether another step would do anything. */
+bool hx_scheduler_has_work(const hx_scheduler *s);
+
+/* Fills the feeds of the next step, of which there may be none. */
+void hx_scheduler_plan(hx_scheduler *s);
+
+/* Then one of these takes the status of hx_engine_submit if that failed, or else of
+ * hx_engine_collect. */
+void hx_scheduler_refused(hx_scheduler *s, hx_status status);
+void hx_scheduler_advance(hx_scheduler *s, hx_status status);
 
 #endif

@@ -1,0 +1,185 @@
+/* The life of a request: its job's tokens go through the reply parser, and come out as events. */
+#include <stdlib.h>
+
+#include "generate/events.h"
+#include "generate/settings.h"
+
+struct hx_request {
+    hx_generator *generator;
+    hx_job job;
+    hx_reply *reply;
+    bool ignores_end;
+    bool has_calls;
+    int64_t read_ahead;
+    int64_t tokens_read;
+    hx_event_queue events;
+
+    hx_finish finish;
+    hx_failure failure;
+    bool is_done;      /* the scheduler has let go of the job */
+    bool is_destroyed; /* and the caller of the request; the later of the two frees it */
+};
+
+static void free_request(hx_request *request) {
+    hx_job_free(&request->job);
+    hx_reply_destroy(request->reply);
+    hx_events_free(&request->events);
+    free(request);
+}
+
+/* ---- What the scheduler calls --------------------------------------------------------------- */
+
+/* Keeps the first failure. */
+static bool goes_on(hx_request *request, hx_status status) {
+    if (request->failure.status == HX_OK) {
+        hx_keep_failure(&request->failure, status);
+    }
+    return request->failure.status == HX_OK && !request->finish;
+}
+
+static hx_status add_event(hx_request *request, hx_event event) {
+    return hx_events_add(&request->events, &event, 1 + request->job.sampling.top_logprobs);
+}
+
+static hx_status add_pieces(hx_request *request) {
+    hx_event event = {.kind = HX_EVENT_TEXT};
+    while ((event.piece = hx_reply_next(request->reply, &event.text, &event.length))) {
+        if (event.piece == HX_PIECE_END) {
+            request->finish = request->has_calls ? HX_FINISH_TOOL_CALLS : HX_FINISH_STOP;
+            break;
+        }
+        request->has_calls |= event.piece == HX_PIECE_CALL;
+        HX_TRY(add_event(request, event));
+    }
+    return HX_OK;
+}
+
+static hx_status add_token(hx_request *request, int32_t token, const hx_logprob *logprobs) {
+    HX_TRY(add_event(request,
+                     (hx_event){.kind = HX_EVENT_TOKEN, .token = token, .logprobs = logprobs}));
+    if (request->ignores_end && hx_token_is_end(request->generator->model, token)) {
+        return HX_OK;
+    }
+    HX_TRY(hx_reply_add(request->reply, token));
+    return add_pieces(request);
+}
+
+static hx_status cut_off(hx_request *request, hx_finish finish) {
+    request->finish = finish;
+    HX_TRY(hx_reply_cut_off(request->reply));
+    return add_pieces(request);
+}
+
+static void on_scored(hx_job *job, const hx_logprob *logprobs) {
+    hx_request *request = job->owner;
+    const hx_event event = {
+        .kind = HX_EVENT_PROMPT_TOKEN, .token = logprobs->token, .logprobs = logprobs};
+    if (!goes_on(request, add_event(request, event))) {
+        job->cancelled = true;
+    }
+}
+
+static bool on_token(hx_job *job, int32_t token, const hx_logprob *logprobs) {
+    return goes_on(job->owner, add_token(job->owner, token, logprobs));
+}
+
+static void on_done(hx_job *job, hx_outcome outcome, hx_status status) {
+    hx_request *request = job->owner;
+    request->is_done = true;
+    if (request->is_destroyed) {
+        free_request(request);
+    } else if (goes_on(request, status)) {
+        goes_on(request, cut_off(request, outcome == HX_JOB_CANCELLED ? HX_FINISH_CANCELLED
+                                                                      : HX_FINISH_LENGTH));
+    }
+}
+
+/* ---- What its caller calls ------------------------------------------------------------------ */
+
+static hx_status prepare(hx_request *request, const hx_request_args *args) {
+    const hx_reply_args parsing = {sizeof parsing, request->generator->model, args->prompt,
+                                   args->stops, args->stop_count};
+    hx_job *job = &request->job;
+    job->on_scored = on_scored;
+    job->on_token = on_token;
+    job->on_done = on_done;
+    job->owner = request;
+    request->ignores_end = args->ignore_end;
+    request->read_ahead = hx_min(args->read_ahead, request->generator->plan.context + 1);
+    HX_TRY(hx_job_init(job, request->generator, args));
+    return hx_reply_create(&parsing, &request->reply);
+}
+
+hx_status hx_request_submit(hx_generator *generator, const hx_request_args *args,
+                            hx_request **request) {
+    hx_request_args own;
+    HX_REQUIRE(generator && request,
+               "hx_request_submit needs a generator and somewhere to put the request");
+    *request = NULL;
+    HX_TRY(hx_read_args(&own, sizeof own, args, "hx_request_args"));
+    hx_request *created = calloc(1, sizeof *created);
+    if (!created) {
+        return HX_FAIL(HX_ERROR_MEMORY, "no memory for a request");
+    }
+    created->generator = generator;
+    const hx_status status = prepare(created, &own);
+    if (status != HX_OK) {
+        free_request(created);
+        return status;
+    }
+    pthread_mutex_lock(&generator->lock);
+    hx_scheduler_add(&generator->scheduler, &created->job);
+    pthread_mutex_unlock(&generator->lock);
+    *request = created;
+    return HX_OK;
+}
+
+/* If this comes too late and strikes the next step, the scheduler runs that one again. */
+void hx_request_cancel(hx_request *request) {
+    if (request) {
+        request->job.cancelled = true;
+        if (request->generator->prefilling == &request->job) {
+            hx_engine_cancel(request->generator->engine);
+        }
+    }
+}
+
+void hx_request_destroy(hx_request *request) {
+    if (!request) {
+        return;
+    }
+    hx_generator *generator = request->generator;
+    pthread_mutex_lock(&generator->lock);
+    const bool is_done = request->is_done;
+    request->is_destroyed = true;
+    request->job.cancelled = true;
+    pthread_mutex_unlock(&generator->lock);
+    if (is_done) {
+        free_request(request);
+    }
+}
+
+static hx_status take_event(hx_request *request, hx_event *event) {
+    hx_job *job = &request->job;
+    if (!hx_events_take(&request->events, event) && request->is_done) {
+        HX_TRY(hx_raise_failure(&request->failure));
+        *event = (hx_event){.kind = HX_EVENT_DONE, .finish = request->finish};
+    }
+    event->cached_tokens = job->cached;
+    request->tokens_read += event->kind == HX_EVENT_TOKEN;
+    if (request->read_ahead > 0) {
+        hx_scheduler_allow(&request->generator->scheduler, job,
+                           job->prompt_length + request->tokens_read + request->read_ahead);
+    }
+    return HX_OK;
+}
+
+hx_status hx_request_next(hx_request *request, hx_event *event) {
+    hx_event own = {0};
+    HX_REQUIRE(request, "the request is NULL");
+    HX_TRY(hx_write_result(event, &own, sizeof own, "hx_event")); /* so a bad one loses no event */
+    pthread_mutex_lock(&request->generator->lock);
+    const hx_status status = take_event(request, &own);
+    pthread_mutex_unlock(&request->generator->lock);
+    return status == HX_OK ? hx_write_result(event, &own, sizeof own, "hx_event") : status;
+}

@@ -1,0 +1,21 @@
+/* What the scheduler asks of an engine between two steps. The functions are those of
+ * hexpert/engine.h, behind pointers so that tests can run the scheduler without a model. */
+#ifndef HX_GENERATE_RUNNER_H
+#define HX_GENERATE_RUNNER_H
+
+#include "model/pass.h"
+
+typedef struct hx_runner {
+    hx_engine *engine;
+    int64_t sequences;
+    int64_t context;
+    int64_t batch;
+    bool rewinds; /* whether a sequence can be cut anywhere, so that snapshots are not needed */
+
+    int64_t (*reusable)(const hx_engine *engine, int64_t sequence, int64_t length);
+    hx_status (*copy)(hx_engine *engine, int64_t target, int64_t source, int64_t length);
+    int64_t (*room)(const hx_engine *engine);
+    int64_t (*cost)(const hx_engine *engine, int64_t sequence, int64_t count);
+} hx_runner;
+
+#endif

@@ -1,0 +1,149 @@
+#include "generate/sizing.h"
+
+#include <inttypes.h>
+
+#include "kernel/device.h"
+
+enum {
+    USUAL_PARALLEL = 8,
+    SERVER_PARALLEL = 32,
+    MOST_PARALLEL = 1024,
+
+    /* Spare sequences hold the prefix cache. A model that can't go back needs two for a chat. */
+    SPARES_PER_REQUEST = 2,
+    SERVER_SPARES = 96,
+
+    USUAL_CACHE_TOKENS = 16384,
+    SERVER_CPU_CONTEXTS = 4, /* on the CPU the cache is RAM that others want too */
+    MOST_CACHE_TOKENS = 1 << 30,
+
+    CPU_CHUNK = 64,
+    GPU_CHUNK = 1024,
+};
+
+/* What the caller left open, from the least that would do to what would be nice. */
+typedef struct range {
+    int64_t least;
+    int64_t wished;
+} range;
+
+static range sequences_for(const hx_generator_args *args, const hx_engine_args *engine,
+                           int64_t parallel) {
+    if (engine->sequences > 0) {
+        return (range){engine->sequences, engine->sequences};
+    }
+    return (range){hx_max(args->parallel, 1) + SPARES_PER_REQUEST,
+                   parallel + (args->for_server ? SERVER_SPARES : SPARES_PER_REQUEST * parallel)};
+}
+
+static range cache_tokens_for(const hx_generator_args *args, const hx_engine_args *engine,
+                              int64_t parallel) {
+    const int64_t context = engine->context;
+    if (engine->cache_tokens > 0) {
+        return (range){engine->cache_tokens, engine->cache_tokens};
+    }
+    if (args->for_server) {
+        const int64_t contexts = hx_queue_is_gpu(engine->queue) ? parallel : SERVER_CPU_CONTEXTS;
+        return (range){context,
+                       hx_min(hx_max(contexts * context, USUAL_CACHE_TOKENS), MOST_CACHE_TOKENS)};
+    }
+    /* Each spare sequence may have a last page of its own. */
+    const int64_t shared = hx_max(context, hx_min(parallel * context, USUAL_CACHE_TOKENS));
+    return (range){context, shared + (engine->sequences - 1) * HX_PAGE_TOKENS};
+}
+
+/* Beside the `least` engine that would do, a larger cache may push no expert into RAM where none
+ * was, and elsewhere up to a quarter of those that were on the GPU. */
+static bool fits(const hx_memory_plan *plan, const hx_engine_info *least) {
+    const hx_engine_info *info = &plan->info;
+    if (!hx_queue_is_gpu(plan->args.queue)) {
+        return info->cache_bytes <= (plan->available - info->weight_bytes - info->buffer_bytes) / 2;
+    }
+    return info->spare_bytes >= 0 && info->ram_experts == least->ram_experts &&
+           4 * info->gpu_experts >= 3 * least->gpu_experts &&
+           info->buffer_bytes >= least->buffer_bytes;
+}
+
+/* Shrinks whichever takes more, the sequences' own states or the shared pages, until they fit or
+ * are at their least. */
+static hx_status shrink_to_fit(hx_engine_args args, int64_t least_sequences, int64_t least_tokens,
+                               hx_memory_plan *plan) {
+    hx_engine_args smallest = args;
+    smallest.sequences = least_sequences;
+    smallest.cache_tokens = least_tokens;
+    HX_TRY(hx_plan_memory(&smallest, plan));
+    const hx_memory_plan least = *plan;
+    while (args.sequences > least_sequences || args.cache_tokens > least_tokens) {
+        HX_TRY(hx_plan_memory(&args, plan));
+        const hx_engine_info *info = &plan->info;
+        if (fits(plan, &least.info)) {
+            return HX_OK;
+        }
+        const bool states_take_more =
+            2 * info->sequences * info->sequence_bytes > info->cache_bytes;
+        if (args.sequences > least_sequences &&
+            (args.cache_tokens == least_tokens || states_take_more)) {
+            args.sequences = hx_max(args.sequences * 7 / 8, least_sequences);
+        } else {
+            args.cache_tokens = hx_max(args.cache_tokens * 7 / 8, least_tokens);
+        }
+    }
+    *plan = least;
+    return HX_OK;
+}
+
+/* The default context is what one sequence alone would get. */
+static hx_status settle_context(hx_engine_args *engine, hx_memory_plan *alone) {
+    hx_engine_args one = *engine;
+    one.sequences = 1;
+    one.cache_tokens = 0;
+    HX_TRY(hx_plan_memory(&one, alone));
+    const bool is_capped = engine->context == 0 && engine->cache_tokens > 0;
+    engine->context = hx_min(alone->info.context, is_capped ? engine->cache_tokens : INT64_MAX);
+    HX_REQUIRE(engine->cache_tokens == 0 || engine->cache_tokens >= engine->context,
+               "`cache_tokens` must be at least `context`, so that one request always fits");
+    return HX_OK;
+}
+
+static hx_status plan_engine(const hx_generator_args *args, hx_engine_args engine, int64_t parallel,
+                             hx_memory_plan *plan) {
+    HX_TRY(settle_context(&engine, plan));
+    if (engine.sequences == 1 && engine.cache_tokens == 0) {
+        return HX_OK;
+    }
+    /* Batch invariance costs the CPU little, and keeps requests from changing each other's texts.
+     */
+    engine.exact |= !hx_queue_is_gpu(engine.queue) && (parallel > 1 || args->for_server);
+    const range sequences = sequences_for(args, &engine, parallel);
+    engine.sequences = sequences.wished;
+    const range tokens = cache_tokens_for(args, &engine, parallel);
+    engine.cache_tokens = tokens.wished;
+    const bool has_states = plan->info.sequence_bytes > 0;
+    return shrink_to_fit(engine, has_states ? sequences.least : sequences.wished, tokens.least,
+                         plan);
+}
+
+hx_status hx_plan_generator(const hx_generator_args *given, hx_generator_plan *plan) {
+    hx_generator_args args;
+    hx_engine_args engine;
+    HX_TRY(hx_read_args(&args, sizeof args, given, "hx_generator_args"));
+    HX_TRY(hx_read_args(&engine, sizeof engine, args.engine, "hx_engine_args"));
+    engine.size = sizeof engine;
+    HX_REQUIRE(args.parallel >= 0 && args.parallel <= MOST_PARALLEL,
+               "`parallel` is %" PRId64 "; it must be from 0 to %d", args.parallel, MOST_PARALLEL);
+    HX_REQUIRE(args.chunk >= 0 && engine.sequences >= 0,
+               "`chunk` and `sequences` must not be negative");
+    const int64_t usual = args.for_server ? SERVER_PARALLEL : USUAL_PARALLEL;
+    const int64_t parallel = args.parallel ? args.parallel : usual;
+    HX_TRY(plan_engine(&args, engine, parallel, &plan->engine));
+    const bool leaves_spares = args.parallel == 0 && engine.sequences == 0;
+    plan->parallel = hx_min(parallel, plan->engine.info.sequences / (leaves_spares ? 2 : 1));
+    plan->chunk = args.chunk;
+    return HX_OK;
+}
+
+int64_t hx_chunk_for(const hx_generator_plan *plan, const hx_engine_info *engine) {
+    const bool cpu_prefills =
+        !hx_queue_is_gpu(plan->engine.args.queue) || (engine->ram_experts && !engine->stream_from);
+    return plan->chunk ? plan->chunk : cpu_prefills ? CPU_CHUNK : GPU_CHUNK;
+}

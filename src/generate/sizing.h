@@ -1,0 +1,19 @@
+/* Sizes a generator's engine: how many requests run at once, and how much is cached. */
+#ifndef HX_GENERATE_SIZING_H
+#define HX_GENERATE_SIZING_H
+
+#include "engine/plan.h"
+#include "hexpert/generate.h"
+
+typedef struct hx_generator_plan {
+    hx_memory_plan engine;
+    int64_t parallel;
+    int64_t chunk; /* 0 if it is left to the engine's speed of prefill */
+} hx_generator_plan;
+
+hx_status hx_plan_generator(const hx_generator_args *args, hx_generator_plan *plan);
+
+/* The chunk for an engine that has been built. */
+int64_t hx_chunk_for(const hx_generator_plan *plan, const hx_engine_info *engine);
+
+#endif
