@@ -91,8 +91,9 @@ void hx_chat_destroy(hx_chat *chat) {
 
 typedef struct rendering {
     const hx_chat *chat;
-    hx_gguf_text request;
+    hx_gguf_text json;
 
+    hx_value request;
     hx_reply_form form;
     char *text;
     bool *is_own; /* for each byte */
@@ -103,10 +104,14 @@ typedef struct rendering {
     size_t marks[HX_MAX_BOUNDARIES];
 } rendering;
 
+static void read_request(hx_heap *h, void *context) {
+    rendering *r = context;
+    r->request = hx_select_json(h, r->json.data, r->json.length, hx_request_fields);
+}
+
 static void render(hx_heap *h, void *context) {
     rendering *r = context;
-    const hx_value request =
-        hx_from_json(h, hx_str_decode(h, r->request.data, r->request.length, HX_FOREIGN));
+    const hx_value request = r->request;
     const hx_dialect *dialect = &r->chat->dialects[hx_truth(hx_field(request, "tools"))];
     const hx_str text = hx_dialect_render(h, dialect, request, &r->form);
     r->text = hx_take(h, 4 * text.length, 1);
@@ -162,17 +167,33 @@ static hx_status fill_prompt(const rendering *r, hx_prompt *prompt) {
     return HX_OK;
 }
 
+static hx_status build_prompt(hx_heap *h, rendering *r, hx_prompt *prompt) {
+    HX_TRY(hx_heap_run(h, read_request, r));
+    const int64_t least = hx_least_text(hx_field(r->request, "messages"));
+    HX_TRY(hx_tokenizer_check_fit(r->chat->model->tokenizer, (size_t)least, &prompt->tokens));
+    HX_TRY(hx_heap_run(h, render, r));
+    return fill_prompt(r, prompt);
+}
+
 hx_status hx_prompt_create(const hx_chat *chat, const char *request, size_t length,
                            hx_prompt **prompt) {
+    return hx_prompt_create_bounded(chat, request, length, 0, prompt, &(int64_t){0});
+}
+
+hx_status hx_prompt_create_bounded(const hx_chat *chat, const char *request, size_t length,
+                                   int64_t most_tokens, hx_prompt **prompt, int64_t *count) {
+    *count = 0;
     HX_REQUIRE(chat && request && prompt, "hx_prompt_create got a NULL argument");
     *prompt = calloc(1, sizeof **prompt);
     if (!*prompt) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for a prompt");
     }
     hx_heap heap = {.limits = hx_template_limits};
-    rendering r = {.chat = chat, .request = {request, length}};
-    hx_status status = hx_heap_run(&heap, render, &r);
-    status = status == HX_OK ? fill_prompt(&r, *prompt) : status;
+    rendering r = {.chat = chat, .json = {request, length}};
+    hx_token_list *tokens = &(*prompt)->tokens;
+    tokens->most = (size_t)most_tokens;
+    const hx_status status = build_prompt(&heap, &r, *prompt);
+    *count = (int64_t)(status == HX_OK ? tokens->count : tokens->needed);
     hx_heap_free(&heap);
     if (status != HX_OK) {
         hx_prompt_destroy(*prompt);

@@ -6,6 +6,35 @@
 #include "template/json.h"
 #include "template/print.h"
 
+static const hx_json_field PART_FIELDS[] = {{"type", NULL}, {"text", NULL}, {"refusal", NULL}, {0}};
+
+static const hx_json_field MESSAGE_FIELDS[] = {
+    {"role", NULL},
+    {"content", PART_FIELDS},
+    {"name", NULL},
+    {"tool_calls", NULL},
+    {"tool_call_id", NULL},
+    {"reasoning_content", NULL},
+    {"reasoning", NULL},
+    {"thinking", NULL},
+    {"refusal", NULL},
+    {"function_call", NULL},
+    {0},
+};
+
+const hx_json_field hx_request_fields[] = {
+    {"messages", MESSAGE_FIELDS},
+    {"tools", NULL},
+    {"tool_choice", NULL},
+    {"parallel_tool_calls", NULL},
+    {"response_format", NULL},
+    {"reasoning_effort", NULL},
+    {"chat_template_kwargs", NULL},
+    {"add_generation_prompt", NULL},
+    {"continue_final_message", NULL},
+    {0},
+};
+
 /* ---- Tools ---------------------------------------------------------------------------------- */
 
 static void check_tool(hx_heap *h, const hx_dialect *d, hx_value tool, int64_t index) {

@@ -4,6 +4,7 @@
 #define HX_CHAT_DIALECT_H
 
 #include "chat/parser.h"
+#include "template/json.h"
 #include "template/template.h"
 
 /* Found by rendering small conversations, and looking for their words in the result. */
@@ -30,6 +31,9 @@ hx_dialect hx_dialect_learn(hx_heap *h, hx_str source, hx_str bos, hx_str eos);
 /* Origins that mark the content of two messages in the rendered text. */
 enum { HX_FROM_FIRST_TURN = 2 * HX_FOREIGN, HX_FROM_LAST_MESSAGE = 3 * HX_FOREIGN };
 
+/* The fields of a request that are read. No other reaches the functions below. */
+extern const hx_json_field hx_request_fields[];
+
 /* Renders a request in OpenAI's form, and fills `form`. */
 hx_str hx_dialect_render(hx_heap *h, const hx_dialect *dialect, hx_value request,
                          hx_reply_form *form);
@@ -38,5 +42,8 @@ hx_str hx_dialect_render(hx_heap *h, const hx_dialect *dialect, hx_value request
  * `preamble` is added to the system prompt. */
 hx_value hx_adapt_messages(hx_heap *h, const hx_dialect *dialect, hx_value messages,
                            hx_str preamble);
+
+/* A lower bound on the characters that any template renders for these messages. */
+int64_t hx_least_text(hx_value messages);
 
 #endif

@@ -269,3 +269,30 @@ hx_value hx_adapt_messages(hx_heap *h, const hx_dialect *dialect, hx_value messa
     add_waiting_text(&a);
     return a.out;
 }
+
+/* White space doesn't count, since templates trim it. */
+static int64_t visible_length(hx_value text) {
+    int64_t length = 0;
+    for (int64_t i = 0; text.kind == HX_STRING && i < text.string.length; i++) {
+        const hx_char c = hx_code(text.string.chars[i]);
+        length += (c > ' ' && c < 0x80) || !hx_char_is_space(c);
+    }
+    return length;
+}
+
+/* Nor does the assistant's text, from which they cut old reasoning. */
+int64_t hx_least_text(hx_value messages) {
+    int64_t length = 0;
+    for (int64_t i = 0; messages.kind == HX_LIST && i < messages.list->count; i++) {
+        const hx_value message = messages.list->items[i];
+        const hx_value content = hx_field(message, "content");
+        if (hx_is_word(hx_field(message, "role"), "assistant")) {
+            continue;
+        }
+        length += visible_length(content);
+        for (int64_t j = 0; content.kind == HX_LIST && j < content.list->count; j++) {
+            length += visible_length(hx_field(content.list->items[j], "text"));
+        }
+    }
+    return length;
+}

@@ -14,4 +14,10 @@ struct hx_prompt {
     hx_reply_form form; /* it owns the text of the tools */
 };
 
+/* As hx_prompt_create(), and `*count` gets the prompt's length. A prompt of more than `most_tokens`
+ * tokens fails early, with HX_ERROR_FULL, and `*count` is then a lower bound on its length, above
+ * `most_tokens`. 0 sets no limit. */
+hx_status hx_prompt_create_bounded(const hx_chat *chat, const char *request, size_t length,
+                                   int64_t most_tokens, hx_prompt **prompt, int64_t *count);
+
 #endif

@@ -4,7 +4,18 @@
 
 #include "template/value.h"
 
+enum { HX_MAX_JSON_VALUES = 1 << 20 }; /* that are kept from one text */
+
 hx_value hx_from_json(hx_heap *h, hx_str text);
+
+/* A member to keep, and which members to keep of the objects in its value: NULL for all. */
+typedef struct hx_json_field {
+    const char *key;
+    const struct hx_json_field *fields; /* they end with a zero field */
+} hx_json_field;
+
+/* Reads UTF-8 as foreign text. Members outside `fields` are checked, and take no memory. */
+hx_value hx_select_json(hx_heap *h, const char *bytes, size_t length, const hx_json_field *fields);
 
 /* Gives an undefined value where hx_from_json() would fail. */
 hx_value hx_try_json(hx_heap *h, hx_str text);

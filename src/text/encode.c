@@ -18,8 +18,24 @@ typedef struct encoder {
     hx_text_buffer merges;
 } encoder;
 
+static hx_status check_room(hx_token_list *list, size_t more) {
+    if (list->most == 0 || list->count + more <= list->most) {
+        return HX_OK;
+    }
+    list->needed = list->count + more;
+    return HX_FAIL(HX_ERROR_FULL, "the prompt has at least %zu tokens, and the limit is %zu",
+                   list->needed, list->most);
+}
+
+hx_status hx_tokenizer_check_fit(const hx_tokenizer *tokenizer, size_t length,
+                                 hx_token_list *tokens) {
+    const size_t most_shrinkage = tokenizer->nfc ? 4 : 1;
+    return check_room(tokens, length / most_shrinkage / tokenizer->longest_token);
+}
+
 static hx_status emit(encoder *e, int32_t token) {
     hx_token_list *list = e->tokens;
+    HX_TRY(check_room(list, 1));
     hx_text_buffer ids = {list->ids, list->capacity * sizeof token};
     HX_TRY(hx_text_reserve(&ids, (list->count + 1) * sizeof token));
     list->ids = ids.data;
@@ -44,6 +60,7 @@ static hx_status emit_fallback(encoder *e, const char *bytes, int32_t length) {
 
 static hx_status merge_and_emit(encoder *e, const char *text, int32_t count) {
     hx_symbol *symbols = e->symbols.data;
+    HX_TRY(check_room(e->tokens, (size_t)count / e->tokenizer->longest_token));
     HX_TRY(hx_merge_symbols(e->vocabulary, text, symbols, count, &e->merges));
     for (int32_t i = count > 0 ? 0 : -1; i >= 0; i = symbols[i].next) {
         const hx_symbol *symbol = &symbols[i];
@@ -215,6 +232,7 @@ static hx_status encode(const hx_tokenizer *tokenizer, const char *text, size_t 
                         unsigned flags, const bool *is_own, hx_token_list *tokens) {
     HX_REQUIRE(length <= MAX_TEXT_BYTES, "the text has %zu bytes; pass at most %d at once", length,
                MAX_TEXT_BYTES);
+    HX_TRY(hx_tokenizer_check_fit(tokenizer, length, tokens));
     encoder e = {tokenizer, &tokenizer->vocabulary, tokens, .is_own = is_own};
     const hx_status status = encode_text(&e, text, length, flags);
     free(e.normalized.data);

@@ -17,6 +17,7 @@ typedef enum hx_space_prefix {
 struct hx_tokenizer {
     hx_vocabulary vocabulary;
     hx_literals literals;
+    size_t longest_token; /* the most bytes of text that one token covers */
 
     hx_splitter *splitter; /* of byte-level BPE */
     bool nfc;

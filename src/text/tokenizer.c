@@ -103,6 +103,16 @@ static hx_status read_token_ids(hx_tokenizer *tokenizer, const hx_gguf *file) {
     return HX_OK;
 }
 
+static size_t longest_token(const hx_vocabulary *vocabulary) {
+    int64_t longest = 4; /* the unknown token stands for any character */
+    for (int32_t id = 0; id < vocabulary->size; id++) {
+        const hx_strings *text =
+            vocabulary->byte_level ? &vocabulary->bytes : &vocabulary->spellings;
+        longest = hx_max(longest, (int64_t)hx_string_at(text, id).length);
+    }
+    return (size_t)longest;
+}
+
 static hx_status read_tokenizer(hx_tokenizer *tokenizer, const hx_gguf *file) {
     HX_TRY(hx_vocabulary_load(&tokenizer->vocabulary, file));
     if (tokenizer->vocabulary.byte_level) {
@@ -113,6 +123,7 @@ static hx_status read_tokenizer(hx_tokenizer *tokenizer, const hx_gguf *file) {
         HX_TRY(read_space_prefix(tokenizer, file));
     }
     HX_TRY(read_token_ids(tokenizer, file));
+    tokenizer->longest_token = longest_token(&tokenizer->vocabulary);
     return hx_literals_collect(&tokenizer->literals, &tokenizer->vocabulary);
 }
 

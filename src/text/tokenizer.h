@@ -16,11 +16,14 @@ enum {
     HX_ENCODE_CONTROL = 2,
 };
 
-/* A growing list of ids. Start it zeroed; the owner frees `ids`, also after a failure. */
+/* A growing list of ids. Start it zeroed; the owner frees `ids`, also after a failure.
+ * With `most` set, encoding stops as soon as it is sure to pass that count, with HX_ERROR_FULL. */
 typedef struct hx_token_list {
     int32_t *ids;
     size_t count;
     size_t capacity;
+    size_t most;
+    size_t needed; /* after HX_ERROR_FULL: a lower bound on the whole count */
 } hx_token_list;
 
 /* Copies what it needs: the file may be closed afterwards. */
@@ -35,6 +38,10 @@ hx_status hx_tokenizer_encode(const hx_tokenizer *tokenizer, const char *text, s
  * for each of its bytes, and the beginning-of-sequence token is added only if the text lacks it. */
 hx_status hx_tokenizer_encode_marked(const hx_tokenizer *tokenizer, const char *text, size_t length,
                                      const bool *is_own, hx_token_list *tokens);
+
+/* Fails as encoding would if `length` more bytes of text can't fit, whatever they are. */
+hx_status hx_tokenizer_check_fit(const hx_tokenizer *tokenizer, size_t length,
+                                 hx_token_list *tokens);
 
 /* The bytes that a token stands for, which may be part of a UTF-8 character and have no
  * terminator. A control token gives its spelling; an id outside the vocabulary gives no bytes. */

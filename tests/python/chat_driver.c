@@ -87,6 +87,13 @@ static void set_text(hx_heap *h, hx_value result, hx_str text) {
     hx_set_field(h, result, "foreign", hx_string(hx_built(&foreign)));
 }
 
+/* As the library reads a request: from UTF-8, and only the fields that count. */
+static hx_value read_request(hx_heap *h, hx_value given) {
+    size_t length = 0;
+    const char *json = hx_str_encode(h, hx_to_json(h, given, &(hx_json_style){0}), &length);
+    return hx_select_json(h, json, length, hx_request_fields);
+}
+
 static void run_case(hx_heap *h, void *context) {
     test_case *c = context;
     const hx_str source = hx_str_with_origin(h, hx_field(c->given, "template").string, HX_OWN);
@@ -98,8 +105,9 @@ static void run_case(hx_heap *h, void *context) {
         const hx_dialect dialect =
             hx_dialect_learn(h, source, hx_str_own(h, "<s>"), hx_str_own(h, "</s>"));
         hx_reply_form form;
-        set_text(h, c->result,
-                 hx_dialect_render(h, &dialect, hx_field(c->given, "request"), &form));
+        set_text(
+            h, c->result,
+            hx_dialect_render(h, &dialect, read_request(h, hx_field(c->given, "request")), &form));
         hx_set_field(h, c->result, "convention",
                      hx_string(hx_str_own(h, dialect.convention->name)));
         if (hx_field(c->given, "reply").kind == HX_STRING) {

@@ -114,6 +114,33 @@ static void encoding_appends_and_follows_its_flags(void **state) {
     hx_tokenizer_free(tokenizer);
 }
 
+static hx_status encode_within(const hx_tokenizer *tokenizer, const char *text, size_t length,
+                               hx_token_list *list) {
+    const hx_status status = hx_tokenizer_encode(tokenizer, text, length, 0, list);
+    free(list->ids);
+    return status;
+}
+
+static void a_limit_stops_encoding_early(void **state) {
+    (void)state;
+    static char text[1 << 16];
+    memset(text, 'x', sizeof text);
+    for (int byte_level = 0; byte_level < 2; byte_level++) {
+        hx_tokenizer *tokenizer = make_tokenizer(byte_level ? "qwen2" : NULL);
+        hx_token_list exact = {.most = 100};
+        assert_int_equal(encode_within(tokenizer, text, 100, &exact), HX_OK);
+        hx_token_list over = {.most = 100};
+        assert_int_equal(encode_within(tokenizer, text, 101, &over), HX_ERROR_FULL);
+        assert_string_equal(hx_last_error(),
+                            "the prompt has at least 101 tokens, and the limit is 100");
+        hx_token_list hopeless = {.most = 100};
+        assert_int_equal(encode_within(tokenizer, text, sizeof text, &hopeless), HX_ERROR_FULL);
+        assert_int_equal(hopeless.count, 0);
+        assert_in_range(hopeless.needed, 101, sizeof text);
+        hx_tokenizer_free(tokenizer);
+    }
+}
+
 static void assert_round_trip(const hx_tokenizer *tokenizer, const char *text, size_t length) {
     char *exact = malloc(length);
     memcpy(exact, text, length);
@@ -160,6 +187,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(tokens_have_bytes_and_roles),
         cmocka_unit_test(encoding_appends_and_follows_its_flags),
+        cmocka_unit_test(a_limit_stops_encoding_early),
         cmocka_unit_test(invalid_utf8_survives_a_round_trip),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
