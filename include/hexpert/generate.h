@@ -31,7 +31,8 @@ typedef struct hx_generator_args {
         chunk; /* prompt tokens in a step while others generate; 0 means 64, or 1,024 on a GPU */
 
     /* Sizes the defaults for many users: 32 requests at once, 96 cached ones, and a cache of 4
-     * contexts on the CPU or one for each request on a GPU. */
+     * contexts on the CPU or one for each request on a GPU. A `context` of 0 then gives as much of
+     * the model's as the memory holds. */
     bool for_server;
 } hx_generator_args;
 
@@ -76,6 +77,9 @@ typedef struct hx_request_args {
     bool ignore_end;          /* goes on past end tokens */
     const char *const *stops; /* as in hx_reply_args */
     int64_t stop_count;
+    const int32_t *stop_tokens; /* end the reply as the model's own end tokens do */
+    int64_t stop_token_count;
+    int64_t min_tokens; /* neither kind is drawn until the reply has so many */
 
     /* As in hx_feed, but a top_p of 0 gives the best token. NULL takes hx_model_sampling's. */
     const double *temperature;
@@ -93,6 +97,8 @@ typedef struct hx_request_args {
     bool logprobs;         /* for the reply's tokens */
     int64_t scored_tokens; /* and for so many of the prompt's last; its first can't be scored */
     int64_t top_logprobs;  /* the likeliest tokens to list with each */
+    bool embedding; /* pools the prompt's final hidden states as the file says, or else by their
+                       mean */
 
     /* If set, it starts when it is first read, and pauses when this many tokens are unread. */
     int64_t read_ahead;
@@ -117,11 +123,12 @@ typedef enum hx_event_kind {
     HX_EVENT_PROMPT_TOKEN = 1, /* one of `scored_tokens` */
     HX_EVENT_TOKEN = 2,        /* one of the reply's, an end token too; its text follows */
     HX_EVENT_TEXT = 3,
-    HX_EVENT_DONE = 4, /* the last, which every later call repeats */
+    HX_EVENT_DONE = 4,      /* the last, which every later call repeats */
+    HX_EVENT_EMBEDDING = 5, /* once the prompt has been read */
 } hx_event_kind;
 
 typedef enum hx_finish {
-    HX_FINISH_STOP = 1,       /* an end token or a stop string */
+    HX_FINISH_STOP = 1,       /* an end token, or a stop string, which is then the event's text */
     HX_FINISH_TOOL_CALLS = 2, /* the same, in a reply with tool calls */
     HX_FINISH_LENGTH = 3,     /* `max_tokens`, or the end of the context */
     HX_FINISH_CANCELLED = 4,
@@ -138,6 +145,7 @@ typedef struct hx_event {
     const char *text;           /* UTF-8, not terminated */
     size_t length;              /* in bytes */
     int64_t cached_tokens;      /* of the prompt, that the prefix cache gave; in every event */
+    const float *embedding;     /* [width], not normalized */
 } hx_event;
 
 /* Gives the next event without waiting. If the request has failed, so does this, once the events

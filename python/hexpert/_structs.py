@@ -240,6 +240,8 @@ hx_request_args = _sized(
     (c_bool, "no_reply ignore_end"),
     (POINTER(c_char_p), "stops"),
     (c_int64, "stop_count"),
+    (pointer, "stop_tokens"),
+    (c_int64, "stop_token_count min_tokens"),
     (POINTER(c_double), "temperature"),
     (POINTER(c_int64), "top_k"),
     (POINTER(c_double), "top_p min_p repetition_penalty"),
@@ -248,7 +250,9 @@ hx_request_args = _sized(
     (pointer, "biases"),
     (c_int64, "bias_count"),
     (c_bool, "logprobs"),
-    (c_int64, "scored_tokens top_logprobs read_ahead"),
+    (c_int64, "scored_tokens top_logprobs"),
+    (c_bool, "embedding"),
+    (c_int64, "read_ahead"),
 )
 hx_event = _sized(
     "hx_event",

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "chat/prompt.h"
+#include "chat/reply.h"
 #include "model/model.h"
 
 struct hx_reply {
@@ -75,6 +76,16 @@ hx_status hx_reply_add(hx_reply *reply, int32_t token) {
     const bool is_hidden = length > 0 && hx_tokenizer_is_control(tokenizer, token) &&
                            !hx_parser_knows(&reply->parser, bytes, length);
     return hx_parser_add(&reply->parser, bytes, is_hidden ? 0 : length);
+}
+
+hx_status hx_reply_complete(hx_reply *reply) {
+    return hx_parser_finish(&reply->parser, true);
+}
+
+/* It is what remains of the text that was held back. */
+const char *hx_reply_stop_string(const hx_reply *reply) {
+    const hx_pieces *out = &reply->parser.out;
+    return out->ended && out->tail.length > 0 ? out->tail.data : "";
 }
 
 hx_status hx_reply_cut_off(hx_reply *reply) {

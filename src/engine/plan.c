@@ -18,8 +18,6 @@ enum {
     RAM_FOR_OTHERS = 1 << 30, /* experts that are pinned must leave the system some */
     MAX_SEQUENCES = 4096,
     MAX_BATCH = 1 << 16,
-    MAX_CONTEXT = 1 << 24,
-    MAX_CACHE_TOKENS = 1 << 30,
 };
 
 /* ---- Arguments ------------------------------------------------------------------------------ */
@@ -48,8 +46,8 @@ static hx_status read_engine_args(const hx_engine_args *given, hx_engine_args *a
     HX_TRY(hx_read_args(args, sizeof *args, given, "hx_engine_args"));
     HX_REQUIRE(args->model && args->queue, "an engine needs a model and a queue");
     HX_TRY(check_count(args->sequences, MAX_SEQUENCES, "the number of sequences"));
-    HX_TRY(check_count(args->context, MAX_CONTEXT, "the context"));
-    HX_TRY(check_count(args->cache_tokens, MAX_CACHE_TOKENS, "the number of cached tokens"));
+    HX_TRY(check_count(args->context, HX_MAX_CONTEXT, "the context"));
+    HX_TRY(check_count(args->cache_tokens, HX_MAX_CACHE_TOKENS, "the number of cached tokens"));
     HX_TRY(check_count(args->batch, MAX_BATCH, "the batch"));
     HX_TRY(check_count(args->draft_tokens, MAX_SEQUENCES, "draft_tokens"));
     HX_TRY(check_placement(args));
@@ -68,7 +66,7 @@ static void size_cache(const hx_engine_args *args, hx_engine_info *info) {
         const hx_model_info *model = &args->model->info;
         const int64_t bytes = hx_page_bytes(args->model, info->cache_type, kind);
         const int64_t pages = hx_pool_pages(model, info, kind);
-        info->cache_bytes += hx_min(pages, hx_pages_for(MAX_CACHE_TOKENS)) * bytes;
+        info->cache_bytes += hx_min(pages, hx_pages_for(HX_MAX_CACHE_TOKENS)) * bytes;
         info->sequence_bytes += hx_min(hx_pages_per_sequence(model, kind), pages) * bytes;
     }
 }
@@ -77,7 +75,7 @@ static void size_cache(const hx_engine_args *args, hx_engine_info *info) {
 static hx_status size_reserve(hx_memory_plan *plan) {
     const hx_queue *queue = plan->args.queue;
     int64_t workspace = CPU_WORKSPACE;
-    if (is_on_gpu(&plan->args) && plan->info.cache_tokens <= MAX_CACHE_TOKENS) {
+    if (is_on_gpu(&plan->args) && plan->info.cache_tokens <= HX_MAX_CACHE_TOKENS) {
         HX_TRY(hx_estimate_workspace(&plan->args, &plan->info, &workspace));
     }
     plan->workspace_limit =
@@ -250,7 +248,7 @@ hx_status hx_plan_memory(const hx_engine_args *args, hx_memory_plan *plan) {
         plan->available = hx_min(plan->available, plan->args.gpu_memory);
     }
     HX_TRY(choose(plan));
-    return check_count(plan->info.cache_tokens, MAX_CACHE_TOKENS, "sequences times context");
+    return check_count(plan->info.cache_tokens, HX_MAX_CACHE_TOKENS, "sequences times context");
 }
 
 hx_status hx_engine_plan(const hx_engine_args *args, hx_engine_info *info) {

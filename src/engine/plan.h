@@ -4,6 +4,8 @@
 
 #include "engine/offload/offload.h"
 
+enum { HX_MAX_CONTEXT = 1 << 24, HX_MAX_CACHE_TOKENS = 1 << 30 };
+
 typedef struct hx_memory_plan {
     hx_engine_args args; /* checked; `info` has the sizes that they leave open */
     hx_engine_info info;

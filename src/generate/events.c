@@ -29,15 +29,12 @@ static hx_status reserve(hx_event_buffer *buffer, size_t length) {
     return HX_OK;
 }
 
-hx_status hx_events_add(hx_event_queue *queue, const hx_event *event, int64_t logprob_count) {
+hx_status hx_events_add(hx_event_queue *queue, hx_event event, const void *payload, size_t bytes) {
     hx_event_buffer *buffer = &queue->filling;
-    const void *payload = event->logprobs ? (const void *)event->logprobs : event->text;
-    const size_t bytes =
-        event->logprobs ? (size_t)logprob_count * sizeof(hx_logprob) : event->length;
-    const record header = {event->kind, event->piece, event->token, (uint32_t)bytes};
+    const record header = {event.kind, event.piece, event.token, (uint32_t)bytes};
     HX_TRY(reserve(buffer, buffer->length + size_of(header)));
     memcpy(buffer->bytes + buffer->length, &header, sizeof header);
-    if (payload) {
+    if (bytes > 0) {
         memcpy(buffer->bytes + buffer->length + sizeof header, payload, bytes);
     }
     buffer->length += size_of(header);
@@ -60,6 +57,8 @@ bool hx_events_take(hx_event_queue *queue, hx_event *event) {
     if (header.kind == HX_EVENT_TEXT) {
         event->text = payload;
         event->length = header.payload_bytes;
+    } else if (header.kind == HX_EVENT_EMBEDDING) {
+        event->embedding = payload;
     } else if (header.payload_bytes > 0) {
         event->logprobs = payload;
     }

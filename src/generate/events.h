@@ -18,8 +18,9 @@ typedef struct hx_event_queue {
     size_t drained;
 } hx_event_queue;
 
-/* Copies the event's text, or its `logprob_count` log-probabilities. */
-hx_status hx_events_add(hx_event_queue *queue, const hx_event *event, int64_t logprob_count);
+/* Takes the event's kind, token and piece, and copies the text, log-probabilities or embedding that
+ * its kind has from `payload`. */
+hx_status hx_events_add(hx_event_queue *queue, hx_event event, const void *payload, size_t bytes);
 
 /* False if there is none. */
 bool hx_events_take(hx_event_queue *queue, hx_event *event);

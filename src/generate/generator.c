@@ -15,6 +15,7 @@ static hx_status start(hx_generator *g, const hx_generator_plan *plan) {
         .sequences = g->plan.sequences,
         .context = g->plan.context,
         .batch = g->plan.batch,
+        .hidden_size = g->model->info.width,
         .rewinds = !g->model->info.window && !g->model->info.recurrent,
         .reusable = hx_sequence_reusable,
         .copy = hx_sequence_copy,

@@ -1,13 +1,19 @@
 /* The life of a request: its job's tokens go through the reply parser, and come out as events. */
 #include <stdlib.h>
+#include <string.h>
 
+#include "chat/reply.h"
 #include "generate/events.h"
+#include "generate/pooling.h"
 #include "generate/settings.h"
 
 struct hx_request {
     hx_generator *generator;
     hx_job job;
     hx_reply *reply;
+    hx_pooling pooling;
+    int32_t *stop_tokens;
+    int64_t stop_token_count;
     bool ignores_end;
     bool has_calls;
     int64_t read_ahead;
@@ -23,6 +29,8 @@ struct hx_request {
 static void free_request(hx_request *request) {
     hx_job_free(&request->job);
     hx_reply_destroy(request->reply);
+    free(request->pooling.embedding);
+    free(request->stop_tokens);
     hx_events_free(&request->events);
     free(request);
 }
@@ -37,8 +45,11 @@ static bool goes_on(hx_request *request, hx_status status) {
     return request->failure.status == HX_OK && !request->finish;
 }
 
-static hx_status add_event(hx_request *request, hx_event event) {
-    return hx_events_add(&request->events, &event, 1 + request->job.sampling.top_logprobs);
+static hx_status add_token_event(hx_request *request, hx_event_kind kind, int32_t token,
+                                 const hx_logprob *logprobs) {
+    const size_t count = logprobs ? 1 + (size_t)request->job.sampling.top_logprobs : 0;
+    return hx_events_add(&request->events, (hx_event){.kind = kind, .token = token}, logprobs,
+                         count * sizeof *logprobs);
 }
 
 static hx_status add_pieces(hx_request *request) {
@@ -49,18 +60,26 @@ static hx_status add_pieces(hx_request *request) {
             break;
         }
         request->has_calls |= event.piece == HX_PIECE_CALL;
-        HX_TRY(add_event(request, event));
+        HX_TRY(hx_events_add(&request->events, event, event.text, event.length));
     }
     return HX_OK;
 }
 
-static hx_status add_token(hx_request *request, int32_t token, const hx_logprob *logprobs) {
-    HX_TRY(add_event(request,
-                     (hx_event){.kind = HX_EVENT_TOKEN, .token = token, .logprobs = logprobs}));
-    if (request->ignores_end && hx_token_is_end(request->generator->model, token)) {
-        return HX_OK;
+static bool is_stop_token(const hx_request *request, int32_t token) {
+    bool is = false;
+    for (int64_t i = 0; i < request->stop_token_count; i++) {
+        is |= request->stop_tokens[i] == token;
     }
-    HX_TRY(hx_reply_add(request->reply, token));
+    return is;
+}
+
+static hx_status add_token(hx_request *request, int32_t token, const hx_logprob *logprobs) {
+    HX_TRY(add_token_event(request, HX_EVENT_TOKEN, token, logprobs));
+    if (is_stop_token(request, token)) {
+        HX_TRY(hx_reply_complete(request->reply));
+    } else if (!request->ignores_end || !hx_token_is_end(request->generator->model, token)) {
+        HX_TRY(hx_reply_add(request->reply, token));
+    }
     return add_pieces(request);
 }
 
@@ -71,11 +90,19 @@ static hx_status cut_off(hx_request *request, hx_finish finish) {
 }
 
 static void on_scored(hx_job *job, const hx_logprob *logprobs) {
-    hx_request *request = job->owner;
-    const hx_event event = {
-        .kind = HX_EVENT_PROMPT_TOKEN, .token = logprobs->token, .logprobs = logprobs};
-    if (!goes_on(request, add_event(request, event))) {
+    if (!goes_on(job->owner,
+                 add_token_event(job->owner, HX_EVENT_PROMPT_TOKEN, logprobs->token, logprobs))) {
         job->cancelled = true;
+    }
+}
+
+static void on_hidden_state(hx_job *job, const float *state) {
+    hx_request *request = job->owner;
+    const hx_pooling *pooling = &request->pooling;
+    if (hx_pooling_add(&request->pooling, state)) {
+        goes_on(request,
+                hx_events_add(&request->events, (hx_event){.kind = HX_EVENT_EMBEDDING},
+                              pooling->embedding, (size_t)pooling->hidden_size * sizeof(float)));
     }
 }
 
@@ -101,12 +128,21 @@ static hx_status prepare(hx_request *request, const hx_request_args *args) {
                                    args->stops, args->stop_count};
     hx_job *job = &request->job;
     job->on_scored = on_scored;
+    job->on_hidden_state = on_hidden_state;
     job->on_token = on_token;
     job->on_done = on_done;
     job->owner = request;
     request->ignores_end = args->ignore_end;
     request->read_ahead = hx_min(args->read_ahead, request->generator->plan.context + 1);
     HX_TRY(hx_job_init(job, request->generator, args));
+    HX_TRY(args->embedding
+               ? hx_pooling_init(&request->pooling, request->generator->model, job->prompt_length)
+               : HX_OK);
+    job->unpooled = request->pooling.wanted;
+    request->stop_token_count = args->stop_token_count;
+    request->stop_tokens = hx_copy_of(args->stop_tokens, args->stop_token_count,
+                                      args->stop_token_count, sizeof(int32_t));
+    HX_TRY(request->stop_tokens ? HX_OK : HX_FAIL(HX_ERROR_MEMORY, "no memory for a request"));
     return hx_reply_create(&parsing, &request->reply);
 }
 
@@ -163,7 +199,9 @@ static hx_status take_event(hx_request *request, hx_event *event) {
     hx_job *job = &request->job;
     if (!hx_events_take(&request->events, event) && request->is_done) {
         HX_TRY(hx_raise_failure(&request->failure));
-        *event = (hx_event){.kind = HX_EVENT_DONE, .finish = request->finish};
+        const char *stop = hx_reply_stop_string(request->reply);
+        *event = (hx_event){
+            .kind = HX_EVENT_DONE, .finish = request->finish, .text = stop, .length = strlen(stop)};
     }
     event->cached_tokens = job->cached;
     request->tokens_read += event->kind == HX_EVENT_TOKEN;

@@ -10,6 +10,7 @@ typedef struct hx_runner {
     int64_t sequences;
     int64_t context;
     int64_t batch;
+    int64_t hidden_size;
     bool rewinds; /* whether a sequence can be cut anywhere, so that snapshots are not needed */
 
     int64_t (*reusable)(const hx_engine *engine, int64_t sequence, int64_t length);

@@ -15,10 +15,12 @@ hx_status hx_scheduler_init(hx_scheduler *s, const hx_runner *runner, int64_t pa
         .running = calloc((size_t)parallel, sizeof(hx_job *)),
         .feeds = calloc((size_t)parallel, sizeof(hx_feed)),
         .fed = calloc((size_t)parallel, sizeof(hx_job *)),
+        .hidden_states = malloc((size_t)(runner->batch * runner->hidden_size) * sizeof(float)),
     };
     HX_TRY(hx_prefix_cache_init(&s->cache, runner));
-    return s->running && s->feeds && s->fed ? HX_OK
-                                            : HX_FAIL(HX_ERROR_MEMORY, "no memory for a scheduler");
+    return s->running && s->feeds && s->fed && s->hidden_states
+               ? HX_OK
+               : HX_FAIL(HX_ERROR_MEMORY, "no memory for a scheduler");
 }
 
 void hx_scheduler_free(hx_scheduler *s) {
@@ -26,6 +28,7 @@ void hx_scheduler_free(hx_scheduler *s) {
     free(s->running);
     free(s->feeds);
     free(s->fed);
+    free(s->hidden_states);
 }
 
 static int64_t position_of(const hx_scheduler *s, const hx_job *job) {
@@ -128,9 +131,9 @@ static void drop_idle(hx_scheduler *s) {
 
 /* ---- Admission ------------------------------------------------------------------------------ */
 
-/* The last token is always read again, for its logits, and so are those before unscored ones. */
+/* The last token is always read again, for its logits, and so are any that results are due for. */
 static int64_t most_reused(const hx_job *job) {
-    return job->length - 1 - job->unscored;
+    return job->length - hx_max(1 + job->unscored, job->unpooled);
 }
 
 /* Whether a running job is about to read a page or more that this one could then share. That job
@@ -235,6 +238,8 @@ static hx_feed feed_of(const hx_scheduler *s, hx_job *job, int64_t count) {
     feed.history_length = job->length - job->prompt_length;
     feed.logprob_rows = rows_to_score(s, job, count) + (draws ? job->sampling.logprob_rows : 0);
     feed.targets = job->tokens + job->prompt_length - job->unscored;
+    feed.hidden_rows = hx_max(job->unpooled - (unread(s, job) - count), 0);
+    feed.bias_count += job->length < job->least ? job->early_bias_count : 0;
     return feed;
 }
 
@@ -251,6 +256,7 @@ static void fill_feeds(hx_scheduler *s) {
     generating = hx_min(generating, s->most_tokens);
     int64_t budget =
         generating > 0 ? hx_min(s->chunk, s->most_tokens - generating) : s->most_tokens;
+    float *hidden_states = s->hidden_states;
     s->feed_count = 0;
     for (int64_t i = 0; i < s->counts.running; i++) {
         hx_job *job = s->running[i];
@@ -264,7 +270,10 @@ static void fill_feeds(hx_scheduler *s) {
         }
         if (count > 0) {
             s->fed[s->feed_count] = job;
-            s->feeds[s->feed_count++] = feed_of(s, job, count);
+            hx_feed *feed = &s->feeds[s->feed_count++];
+            *feed = feed_of(s, job, count);
+            feed->hidden_states = hidden_states;
+            hidden_states += feed->hidden_rows * s->cache.runner.hidden_size;
         }
     }
 }
@@ -334,6 +343,9 @@ static void advance(hx_scheduler *s, hx_job *job, const hx_feed *feed) {
     for (int64_t rows = rows_to_score(s, job, feed->count); rows > 0; rows--, job->unscored--) {
         job->on_scored(job, logprobs);
         logprobs += 1 + feed->top_logprobs;
+    }
+    for (int64_t row = 0; row < feed->hidden_rows; row++, job->unpooled--) {
+        job->on_hidden_state(job, feed->hidden_states + row * s->cache.runner.hidden_size);
     }
     hx_prefix_append(&s->cache, job->sequence, feed->tokens, feed->count);
     s->counts.fed_tokens += feed->count;

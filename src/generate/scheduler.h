@@ -30,12 +30,16 @@ struct hx_job {
     int64_t boundary_count;
     int64_t allowed;  /* it pauses at this length, until hx_scheduler_allow raises it */
     int64_t unscored; /* how many of the prompt's last tokens still need log-probabilities */
+    int64_t unpooled; /* and how many of their hidden states are still wanted */
+    int64_t least;    /* until this length, `early_bias_count` more of its biases hold */
+    int64_t early_bias_count;
 
     /* Its settings for the draw. `logprobs` has room for a step's rows, and `logprob_rows` is 1 if
      * drawn tokens are scored too. */
     hx_feed sampling;
 
     void (*on_scored)(hx_job *job, const hx_logprob *logprobs);
+    void (*on_hidden_state)(hx_job *job, const float *state);
     bool (*on_token)(hx_job *job, int32_t token, const hx_logprob *logprobs); /* false ends it */
     void (*on_done)(hx_job *job, hx_outcome outcome, hx_status status);
     void *owner;
@@ -72,6 +76,7 @@ typedef struct hx_scheduler {
     hx_feed *feeds; /* [parallel] */
     hx_job **fed;   /* [parallel]: whose each feed is */
     int64_t feed_count;
+    float *hidden_states; /* [batch, hidden size] */
 } hx_scheduler;
 
 /* Up to `parallel` jobs run at once, and the other sequences serve the prefix cache. While any job

@@ -1,14 +1,14 @@
 #include "generate/settings.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 
 #include "engine/feeds.h"
 
-/* NULL only if there is no memory. */
-static void *copy_of(const void *items, int64_t count, int64_t room, size_t item_bytes) {
+void *hx_copy_of(const void *items, int64_t count, int64_t room, size_t item_bytes) {
     void *copy = malloc((size_t)hx_max(room, 1) * item_bytes);
     return copy && count > 0 ? memcpy(copy, items, (size_t)count * item_bytes) : copy;
 }
@@ -21,8 +21,8 @@ static hx_status check_lengths(const hx_request_args *args, int64_t count, int64
                        "; use a larger `context`",
                        count, context);
     }
-    HX_REQUIRE(args->max_tokens >= 0 && args->read_ahead >= 0,
-               "max_tokens and read_ahead must not be negative");
+    HX_REQUIRE(args->max_tokens >= 0 && args->min_tokens >= 0 && args->read_ahead >= 0,
+               "max_tokens, min_tokens and read_ahead must not be negative");
     HX_REQUIRE(args->scored_tokens >= 0 && args->scored_tokens < count,
                "scored_tokens is %" PRId64 "; it must be from 0 to %" PRId64
                ", since nothing predicts the prompt's first token",
@@ -43,12 +43,13 @@ static hx_status read_prompt(hx_job *job, const hx_generator *generator,
     const int64_t most = args->max_tokens > 0 ? hx_min(args->max_tokens, room) : room;
     job->prompt_length = prompt.count;
     job->limit = prompt.count + (args->no_reply ? 0 : most);
+    job->least = prompt.count + hx_min(args->min_tokens, room);
     job->allowed = args->read_ahead > 0 ? 0 : INT64_MAX;
     job->unscored = args->scored_tokens;
     job->boundary_count = hx_max(prompt.boundary_count, 1);
-    job->boundaries = copy_of(prompt.boundary_count > 0 ? prompt.boundaries : &prompt.count,
-                              job->boundary_count, job->boundary_count, sizeof *job->boundaries);
-    job->tokens = copy_of(prompt.tokens, prompt.count, job->limit, sizeof *job->tokens);
+    job->boundaries = hx_copy_of(prompt.boundary_count > 0 ? prompt.boundaries : &prompt.count,
+                                 job->boundary_count, job->boundary_count, sizeof *job->boundaries);
+    job->tokens = hx_copy_of(prompt.tokens, prompt.count, job->limit, sizeof *job->tokens);
     return HX_OK;
 }
 
@@ -81,15 +82,45 @@ static hx_status read_sampling(const hx_model *model, const hx_request_args *arg
     return HX_OK;
 }
 
+/* Lists bans of all that would end the reply, unless `bans` is NULL, and counts them. */
+static int64_t ban_endings(const hx_model *model, const hx_request_args *args,
+                           hx_token_bias *bans) {
+    int64_t count = 0;
+    for (int64_t i = 0; args->min_tokens > 0 && i < model->info.vocabulary + args->stop_token_count;
+         i++) {
+        const bool is_given = i >= model->info.vocabulary;
+        const int32_t token = is_given ? args->stop_tokens[i - model->info.vocabulary] : (int32_t)i;
+        if (bans && (is_given || hx_token_is_end(model, token))) {
+            bans[count] = (hx_token_bias){token, -INFINITY};
+        }
+        count += is_given || hx_token_is_end(model, token);
+    }
+    return count;
+}
+
+static hx_status read_biases(hx_job *job, const hx_model *model, const hx_request_args *args) {
+    HX_REQUIRE(args->stop_token_count == 0 || (args->stop_token_count > 0 && args->stop_tokens),
+               "stop_token_count is %" PRId64 ", which needs as many stop_tokens",
+               args->stop_token_count);
+    HX_TRY(hx_check_tokens(args->stop_tokens, args->stop_token_count, model->info.vocabulary));
+    hx_token_bias *biases =
+        hx_copy_of(args->biases, args->bias_count,
+                   args->bias_count + ban_endings(model, args, NULL), sizeof *biases);
+    job->sampling.biases = biases;
+    job->early_bias_count = biases ? ban_endings(model, args, biases + args->bias_count) : 0;
+    return HX_OK;
+}
+
 hx_status hx_job_init(hx_job *job, const hx_generator *generator, const hx_request_args *args) {
     hx_feed feed;
     HX_TRY(read_prompt(job, generator, args));
     HX_TRY(read_sampling(generator->model, args, &feed));
     const int64_t rows = hx_min(job->unscored, generator->plan.batch) + 1;
-    feed.biases = copy_of(feed.biases, feed.bias_count, feed.bias_count, sizeof *feed.biases);
+    feed.biases = NULL;
     feed.logprobs = calloc((size_t)(rows * (1 + feed.top_logprobs)), sizeof *feed.logprobs);
     job->sampling = feed;
-    return job->tokens && job->boundaries && feed.biases && feed.logprobs
+    HX_TRY(read_biases(job, generator->model, args));
+    return job->tokens && job->boundaries && job->sampling.biases && feed.logprobs
                ? HX_OK
                : HX_FAIL(HX_ERROR_MEMORY, "no memory for a request");
 }

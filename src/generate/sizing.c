@@ -15,7 +15,6 @@ enum {
 
     USUAL_CACHE_TOKENS = 16384,
     SERVER_CPU_CONTEXTS = 4, /* on the CPU the cache is RAM that others want too */
-    MOST_CACHE_TOKENS = 1 << 30,
 
     CPU_CHUNK = 64,
     GPU_CHUNK = 1024,
@@ -45,7 +44,7 @@ static range cache_tokens_for(const hx_generator_args *args, const hx_engine_arg
     if (args->for_server) {
         const int64_t contexts = hx_queue_is_gpu(engine->queue) ? parallel : SERVER_CPU_CONTEXTS;
         return (range){context,
-                       hx_min(hx_max(contexts * context, USUAL_CACHE_TOKENS), MOST_CACHE_TOKENS)};
+                       hx_min(hx_max(contexts * context, USUAL_CACHE_TOKENS), HX_MAX_CACHE_TOKENS)};
     }
     /* Each spare sequence may have a last page of its own. */
     const int64_t shared = hx_max(context, hx_min(parallel * context, USUAL_CACHE_TOKENS));
@@ -65,15 +64,16 @@ static bool fits(const hx_memory_plan *plan, const hx_engine_info *least) {
 }
 
 /* Shrinks whichever takes more, the sequences' own states or the shared pages, until they fit or
- * are at their least. */
+ * are at their least. The context grows with the cache, up to `most_context`. */
 static hx_status shrink_to_fit(hx_engine_args args, int64_t least_sequences, int64_t least_tokens,
-                               hx_memory_plan *plan) {
+                               int64_t most_context, hx_memory_plan *plan) {
     hx_engine_args smallest = args;
     smallest.sequences = least_sequences;
     smallest.cache_tokens = least_tokens;
     HX_TRY(hx_plan_memory(&smallest, plan));
     const hx_memory_plan least = *plan;
     while (args.sequences > least_sequences || args.cache_tokens > least_tokens) {
+        args.context = hx_min(most_context, args.cache_tokens);
         HX_TRY(hx_plan_memory(&args, plan));
         const hx_engine_info *info = &plan->info;
         if (fits(plan, &least.info)) {
@@ -92,14 +92,19 @@ static hx_status shrink_to_fit(hx_engine_args args, int64_t least_sequences, int
     return HX_OK;
 }
 
-/* The default context is what one sequence alone would get. */
-static hx_status settle_context(hx_engine_args *engine, hx_memory_plan *alone) {
+/* The usual context is what one sequence alone would get. */
+static hx_status settle_context(const hx_generator_args *args, hx_engine_args *engine,
+                                int64_t *most, hx_memory_plan *alone) {
     hx_engine_args one = *engine;
     one.sequences = 1;
     one.cache_tokens = 0;
     HX_TRY(hx_plan_memory(&one, alone));
-    const bool is_capped = engine->context == 0 && engine->cache_tokens > 0;
-    engine->context = hx_min(alone->info.context, is_capped ? engine->cache_tokens : INT64_MAX);
+    *most = alone->info.context;
+    if (engine->context == 0) {
+        *most = args->for_server ? hx_min(engine->model->info.context, HX_MAX_CONTEXT) : *most;
+        *most = engine->cache_tokens > 0 ? hx_min(*most, engine->cache_tokens) : *most;
+    }
+    engine->context = engine->cache_tokens > 0 ? *most : alone->info.context;
     HX_REQUIRE(engine->cache_tokens == 0 || engine->cache_tokens >= engine->context,
                "`cache_tokens` must be at least `context`, so that one request always fits");
     return HX_OK;
@@ -107,8 +112,9 @@ static hx_status settle_context(hx_engine_args *engine, hx_memory_plan *alone) {
 
 static hx_status plan_engine(const hx_generator_args *args, hx_engine_args engine, int64_t parallel,
                              hx_memory_plan *plan) {
-    HX_TRY(settle_context(&engine, plan));
-    if (engine.sequences == 1 && engine.cache_tokens == 0) {
+    int64_t most_context = 0;
+    HX_TRY(settle_context(args, &engine, &most_context, plan));
+    if (engine.sequences == 1 && engine.cache_tokens == 0 && engine.context == most_context) {
         return HX_OK;
     }
     /* Batch invariance costs the CPU little, and keeps requests from changing each other's texts.
@@ -117,10 +123,10 @@ static hx_status plan_engine(const hx_generator_args *args, hx_engine_args engin
     const range sequences = sequences_for(args, &engine, parallel);
     engine.sequences = sequences.wished;
     const range tokens = cache_tokens_for(args, &engine, parallel);
-    engine.cache_tokens = tokens.wished;
+    engine.cache_tokens = hx_max(tokens.wished, most_context);
     const bool has_states = plan->info.sequence_bytes > 0;
     return shrink_to_fit(engine, has_states ? sequences.least : sequences.wished, tokens.least,
-                         plan);
+                         most_context, plan);
 }
 
 hx_status hx_plan_generator(const hx_generator_args *given, hx_generator_plan *plan) {

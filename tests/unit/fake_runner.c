@@ -150,7 +150,7 @@ hx_runner fake_runner(fake_kind kind, int64_t sequences, int64_t cache_tokens) {
     fake.kind = kind;
     fake.page_count = cache_tokens / PAGE;
     fake.most_tokens = FAKE_BATCH;
-    return (hx_runner){NULL,     sequences, FAKE_CONTEXT, FAKE_BATCH, kind == FAKE_PLAIN,
+    return (hx_runner){NULL,     sequences, FAKE_CONTEXT, FAKE_BATCH, 1, kind == FAKE_PLAIN,
                        reusable, copy,      room,         cost};
 }
 
