@@ -31,6 +31,7 @@ struct hx_gguf_writer {
     char temporary_path[PATH_MAX]; /* empty while the file has no name */
     int descriptor;
 
+    buffer header;
     buffer keys;
     buffer declarations;
     buffer extents;
@@ -99,6 +100,15 @@ static hx_status take_temporary_name(hx_gguf_writer *writer) {
     return cannot_write(writer);
 }
 
+hx_status hx_gguf_writer_create_in_memory(hx_gguf_writer **writer) {
+    *writer = calloc(1, sizeof **writer);
+    if (!*writer) {
+        return HX_FAIL(HX_ERROR_MEMORY, "out of memory for writing a GGUF file");
+    }
+    (*writer)->descriptor = -1;
+    return HX_OK;
+}
+
 hx_status hx_gguf_writer_create(const char *path, hx_gguf_writer **writer) {
     struct stat existing;
     *writer = NULL;
@@ -109,10 +119,8 @@ hx_status hx_gguf_writer_create(const char *path, hx_gguf_writer **writer) {
         return HX_FAIL(HX_ERROR_IO, "can't write %s: it is a folder or a device; name a file",
                        path);
     }
-    hx_gguf_writer *created = calloc(1, sizeof *created);
-    if (!created) {
-        return HX_FAIL(HX_ERROR_MEMORY, "out of memory for writing %s", path);
-    }
+    hx_gguf_writer *created = NULL;
+    HX_TRY(hx_gguf_writer_create_in_memory(&created));
     snprintf(created->path, sizeof created->path, "%s", path);
     created->descriptor = open_nameless(path);
     const hx_status status = created->descriptor < 0 ? take_temporary_name(created) : HX_OK;
@@ -128,10 +136,13 @@ void hx_gguf_writer_destroy(hx_gguf_writer *writer) {
     if (!writer) {
         return;
     }
-    close(writer->descriptor);
+    if (writer->descriptor >= 0) {
+        close(writer->descriptor);
+    }
     if (writer->temporary_path[0]) {
         unlink(writer->temporary_path);
     }
+    free(writer->header.bytes);
     free(writer->keys.bytes);
     free(writer->declarations.bytes);
     free(writer->extents.bytes);
@@ -296,28 +307,32 @@ static hx_status reserve(const hx_gguf_writer *writer, int64_t bytes) {
     return ftruncate(writer->descriptor, bytes) == 0 ? HX_OK : cannot_write(writer);
 }
 
-static hx_status write_header(hx_gguf_writer *writer, const buffer *header) {
+static hx_status build_header(hx_gguf_writer *writer) {
+    buffer *header = &writer->header;
+    append(writer, header, HX_GGUF_MAGIC, HX_GGUF_MAGIC_BYTES);
+    append_u32(writer, header, VERSION);
+    append_u64(writer, header, writer->tensor_count);
+    append_u64(writer, header, writer->key_count);
+    append(writer, header, writer->keys.bytes, writer->keys.size);
+    append(writer, header, writer->declarations.bytes, writer->declarations.size);
     if (writer->is_out_of_memory) {
-        return HX_FAIL(HX_ERROR_MEMORY, "out of memory for the header of %s", writer->path);
+        return HX_FAIL(HX_ERROR_MEMORY, "out of memory for the header of a GGUF file");
     }
     HX_REQUIRE(!writer->invalid_tensor[0], "the shape of tensor %s does not suit its type",
                writer->invalid_tensor);
-    writer->data_start = hx_round_up((int64_t)header->size, HX_GGUF_DEFAULT_ALIGNMENT);
-    HX_TRY(reserve(writer, writer->data_start + writer->data_bytes));
-    return write_at(writer, 0, header->bytes, header->size);
+    return HX_OK;
+}
+
+hx_status hx_gguf_writer_read_back(hx_gguf_writer *writer, hx_gguf **file) {
+    HX_TRY(build_header(writer));
+    return hx_gguf_open_memory(writer->header.bytes, writer->header.size, file);
 }
 
 hx_status hx_gguf_writer_begin_data(hx_gguf_writer *writer) {
-    buffer header = {0};
-    append(writer, &header, HX_GGUF_MAGIC, HX_GGUF_MAGIC_BYTES);
-    append_u32(writer, &header, VERSION);
-    append_u64(writer, &header, writer->tensor_count);
-    append_u64(writer, &header, writer->key_count);
-    append(writer, &header, writer->keys.bytes, writer->keys.size);
-    append(writer, &header, writer->declarations.bytes, writer->declarations.size);
-    const hx_status status = write_header(writer, &header);
-    free(header.bytes);
-    return status;
+    HX_TRY(build_header(writer));
+    writer->data_start = hx_round_up((int64_t)writer->header.size, HX_GGUF_DEFAULT_ALIGNMENT);
+    HX_TRY(reserve(writer, writer->data_start + writer->data_bytes));
+    return write_at(writer, 0, writer->header.bytes, writer->header.size);
 }
 
 hx_status hx_gguf_write_data(hx_gguf_writer *writer, int64_t tensor, int64_t offset,

@@ -11,6 +11,12 @@ typedef struct hx_gguf_writer hx_gguf_writer;
 
 hx_status hx_gguf_writer_create(const char *path, hx_gguf_writer **writer);
 
+/* A writer of keys alone, which has no file and serves only hx_gguf_writer_read_back. */
+hx_status hx_gguf_writer_create_in_memory(hx_gguf_writer **writer);
+
+/* Opens the keys as a reader will find them. Close `file` before destroying the writer. */
+hx_status hx_gguf_writer_read_back(hx_gguf_writer *writer, hx_gguf **file);
+
 /* Frees the writer, and removes the temporary file if it was not finished. */
 void hx_gguf_writer_destroy(hx_gguf_writer *writer);
 

@@ -96,12 +96,13 @@ hx_attention_args hx_attention_on_batch(const hx_pass *pass, const hx_page_map *
     };
 }
 
-void hx_load_mixer_output(hx_loader *loader, hx_mixer_output *output, const char *name,
-                          hx_extent columns) {
-    output->layer = loader->layer;
-    output->projection = hx_load_linear(loader, name, columns, hx_model_width(loader));
-    hx_raise(&loader->model->row_widths.qkv, columns.length);
-    hx_raise(&loader->model->row_widths.attended, columns.length);
+hx_mixer_output hx_bind_mixer_output(hx_loader *loader, hx_tensor_id id) {
+    const hx_linear projection = loader->loaded[id];
+    const hx_weight *norm = loader->loaded[HX_POST_ATTN_NORM].weight;
+    hx_raise(&loader->model->row_widths.qkv, projection.weight->columns);
+    hx_raise(&loader->model->row_widths.attended, projection.weight->columns);
+    hx_raise(&loader->model->row_widths.branch, norm ? norm->columns : 0);
+    return (hx_mixer_output){loader->hparams.layer, projection, norm};
 }
 
 void hx_add_mixer_output(hx_pass *pass, const hx_mixer_output *output, float *mixed) {

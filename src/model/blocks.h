@@ -1,5 +1,5 @@
-/* The blocks that architectures are built from. Each reads its keys once, loads its weights for
- * every layer, and when run adds its result to the residual stream. */
+/* The blocks that architectures are built from. Each binds the weights that were loaded for its
+ * layer, and when run adds its result to the residual stream. */
 #ifndef HX_MODEL_BLOCKS_H
 #define HX_MODEL_BLOCKS_H
 
@@ -7,73 +7,36 @@
 #include "model/loader.h"
 #include "model/pass.h"
 
-typedef struct hx_architecture {
-    const char *name; /* general.architecture */
-    void (*read_keys)(hx_loader *loader);
-    void (*load_layer)(hx_loader *loader, hx_layer *layer);
-    void (*run_layer)(hx_pass *pass, const hx_layer *layer);
-} hx_architecture;
+/* ---- Binding, which also settles a layer's cache and the sizes of the activations ----------- */
 
-/* Each NAME is defined as `const hx_architecture hx_NAME` in its family's file. */
-// clang-format off
-#define HX_ARCHITECTURES(X) \
-    X(llama) X(qwen2) X(qwen3) X(qwen3moe) X(granitemoe) \
-    X(deepseek2) X(qwen35) X(qwen35moe) X(gpt_oss) X(gemma4)
-// clang-format on
+hx_status hx_bind_rope(hx_loader *loader);
+void hx_bind_layer_embedding(hx_loader *loader);
 
-#define HX_DECLARE_ARCHITECTURE(name) extern const hx_architecture hx_##name;
-HX_ARCHITECTURES(HX_DECLARE_ARCHITECTURE)
+void hx_bind_attention(hx_loader *loader, hx_layer *layer);
+void hx_bind_latent_attention(hx_loader *loader, hx_layer *layer);
+void hx_bind_delta_net(hx_loader *loader, hx_layer *layer);
+void hx_bind_feed_forward(hx_loader *loader, hx_feed_forward_block *block);
+void hx_bind_layer_input(hx_loader *loader, hx_layer_input_block *block);
 
-/* ---- Rotary positions, whose keys are read after those of attention ------------------------- */
-
-void hx_read_rope_keys(hx_loader *loader, hx_rope_pairing pairing);
-void hx_read_window_rope_keys(hx_loader *loader, int64_t head_size);
-
-/* YaRN slows pairs along a ramp, whose ends are usually rounded to whole pairs. */
-void hx_leave_yarn_unrounded(hx_loader *loader);
-double hx_yarn_score_gain(hx_loader *loader);
-
-/* ---- Blocks that mix tokens. Loading one also settles the layer's cache. -------------------- */
-
-int64_t hx_read_head_size(hx_loader *loader, const char *key, const char *value_key);
-void hx_read_attention_keys(hx_loader *loader);
-void hx_read_window_key(hx_loader *loader);
-void hx_load_attention(hx_loader *loader, hx_layer *layer);
-void hx_load_head_norms(hx_loader *loader, hx_attention_block *block);
-void hx_load_value_norm(hx_loader *loader, hx_attention_block *block); /* one without weights */
-void hx_load_sinks(hx_loader *loader, hx_attention_block *block);
-void hx_grouped_query_attention(hx_pass *pass, const hx_attention_block *block);
-
-void hx_read_latent_keys(hx_loader *loader); /* those of its rotary positions too */
-void hx_load_latent_attention(hx_loader *loader, hx_layer *layer);
+double hx_yarn_score_gain(const hx_hparams *h);
 hx_expansion hx_lay_out_expansion(const hx_model *model, int64_t context, hx_arena *arena);
-void hx_latent_attention(hx_pass *pass, const hx_latent_block *block);
 
-void hx_read_delta_net_keys(hx_loader *loader);
-void hx_load_delta_net(hx_loader *loader, hx_layer *layer);
+/* ---- Running -------------------------------------------------------------------------------- */
+
+void hx_grouped_query_attention(hx_pass *pass, const hx_attention_block *block);
+void hx_latent_attention(hx_pass *pass, const hx_latent_block *block);
 void hx_gated_delta_net(hx_pass *pass, const hx_delta_net_block *block);
 
-/* ---- Feed-forward. `norm` names the tensor of the norm on its input. ------------------------ */
-
-void hx_read_feed_forward_keys(hx_loader *loader);
-void hx_load_feed_forward(hx_loader *loader, hx_feed_forward_block *block, const char *norm);
 void hx_gated_feed_forward(hx_pass *pass, const hx_feed_forward_block *block);
-
-void hx_read_expert_keys(hx_loader *loader);
-void hx_read_routing_keys(hx_loader *loader); /* scoring, groups and scale, after the above */
-void hx_load_experts(hx_loader *loader, hx_feed_forward_block *block, const char *norm);
-void hx_load_shared_expert(hx_loader *loader, hx_feed_forward_block *block, hx_extent hidden);
 void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block);
+void hx_dense_or_experts(hx_pass *pass, const hx_feed_forward_block *block); /* as loaded */
 
-/* The dense unit, and beside it any experts, with norms on their results. Then the whole residual
- * stream is scaled. */
+/* The dense unit, and beside it any experts, with an RMSNorm on each result. Then the whole
+ * residual stream is scaled. */
 void hx_normed_feed_forward(hx_pass *pass, const hx_feed_forward_block *block, float scale);
 
-/* ---- An embedding for each layer ------------------------------------------------------------ */
-
-void hx_load_layer_embedding(hx_loader *loader); /* if the model has one */
-void hx_load_layer_input(hx_loader *loader, hx_layer_input_block *block);
-void hx_embed_for_layers(hx_pass *pass); /* before the first layer */
+/* Per-layer embeddings: look them up before the first layer, and add one at the end of each. */
+void hx_embed_for_layers(hx_pass *pass);
 void hx_add_layer_input(hx_pass *pass, const hx_layer_input_block *block, float scale);
 
 /* ---- For writing blocks --------------------------------------------------------------------- */
@@ -145,8 +108,7 @@ static inline bool hx_is_needed(const hx_pass *pass, const hx_mixer_output *outp
     return output->layer < pass->model->info.layers - 1 || pass->shape.outputs > 0;
 }
 
-void hx_load_mixer_output(hx_loader *loader, hx_mixer_output *output, const char *name,
-                          hx_extent columns);
+hx_mixer_output hx_bind_mixer_output(hx_loader *loader, hx_tensor_id id);
 
 /* `mixed` is the activations' `attended` or `qkv`. In the last layer, which has stored all that it
  * will by now, only the tokens that need logits go on. */

@@ -1,39 +1,65 @@
-/* DeepSeek V2, V3 and R1, Kimi K2 and GLM-4.7-Flash: latent attention, and after a few dense layers
- * many small experts beside some that all tokens share. */
+/* DeepSeek V2, V3 and R1, Kimi K2 and GLM-4.7-Flash: multi-head latent attention, and after a few
+ * dense layers many small experts beside some that all tokens share. */
 #include "model/blocks.h"
-
-static void read_keys(hx_loader *loader) {
-    hx_read_latent_keys(loader);
-    if (hx_key_int(loader, "expert_count", 0, 0, INT32_MAX) > 0) {
-        hx_read_expert_keys(loader);
-        hx_read_routing_keys(loader);
-    }
-}
-
-static void load_layer(hx_loader *loader, hx_layer *layer) {
-    const hx_model_info *info = &loader->model->info;
-    const int64_t dense_layers = hx_key_int(loader, "leading_dense_block_count", 0, 0, INT32_MAX);
-    const hx_extent shared = {hx_key_int(loader, "expert_shared_count", 0, 0, HX_MAX_WIDTH) *
-                                  info->hidden_width,
-                              "expert_shared_count times expert_feed_forward_length"};
-    hx_load_latent_attention(loader, layer);
-    if (info->experts == 0 || loader->layer < dense_layers) {
-        hx_load_feed_forward(loader, &layer->feed_forward, "ffn_norm");
-        return;
-    }
-    hx_load_experts(loader, &layer->feed_forward, "ffn_norm");
-    if (shared.length > 0) {
-        hx_load_shared_expert(loader, &layer->feed_forward, shared);
-    }
-}
 
 static void run_layer(hx_pass *pass, const hx_layer *layer) {
     hx_latent_attention(pass, &layer->latent);
-    if (layer->feed_forward.router.weight) {
-        hx_mixture_of_experts(pass, &layer->feed_forward);
-    } else {
-        hx_gated_feed_forward(pass, &layer->feed_forward);
-    }
+    hx_dense_or_experts(pass, &layer->feed_forward);
 }
 
-const hx_architecture hx_deepseek2 = {"deepseek2", read_keys, load_layer, run_layer};
+static hx_status amend(hx_hparams *h) {
+    /* Early files of GLM-4.7-Flash leave the function out, but only the sigmoid has a bias. */
+    if (h->gating == 0 && hx_find_tensor(h->file, HX_SELECTION_BIAS, h->layers - 1)) {
+        h->gating = HX_GATING_SIGMOID;
+    }
+    HX_CHECK_KEY(h, HX_KEY(temperature_scale), h->temperature_scale == 0,
+                 "hexpert supports only 0");
+    return hx_check_key_range(h, HX_KEY(experts), 1, 0, HX_MAX_SCORED_EXPERTS);
+}
+
+static bool has_groups(const hx_hparams *h) {
+    return h->groups > 1;
+}
+
+static bool has_q_latent(const hx_hparams *h) {
+    return h->q_rank > 0;
+}
+
+static bool has_plain_q(const hx_hparams *h) {
+    return h->q_rank == 0;
+}
+
+static bool has_shared(const hx_hparams *h) {
+    return hx_is_moe(h) && h->shared_experts > 0;
+}
+
+// clang-format off
+static const hx_key_row KEYS[] = {
+    HX_COMMON_KEYS, {HX_KEY(yarn_log_multiplier)}, {HX_KEY(temperature_scale)},
+    {HX_KEY(intermediate_size)}, {HX_KEY(kv_heads)}, {HX_KEY(key_length)}, {HX_KEY(value_length)},
+    {HX_KEY(mla_key_length)}, {HX_KEY(mla_value_length)},
+    {HX_KEY(kv_rank)}, {HX_KEY(q_rank), .keeps_zero = true},
+    {HX_KEY(dense_layers), .keeps_zero = true}, {HX_KEY(shared_experts), .keeps_zero = true},
+    {HX_KEY(gating), hx_has_experts}, {HX_KEY(groups), hx_has_experts},
+    {HX_KEY(groups_used), has_groups}, {HX_KEY(routed_scale), hx_has_experts},
+    {HX_KEY(renormalizes), hx_has_experts, .keeps_zero = true},
+    {0},
+};
+
+static const hx_tensor_row TENSORS[] = {
+    HX_MODEL_TENSORS,
+    {HX_ATTN_NORM},
+    {HX_ATTN_Q, has_plain_q},
+    {HX_ATTN_Q_A, has_q_latent}, {HX_ATTN_Q_A_NORM, has_q_latent}, {HX_ATTN_Q_B, has_q_latent},
+    {HX_ATTN_KV_A}, {HX_ATTN_KV_A_NORM},
+    {HX_ATTN_KV_B, .is_optional = true},
+    {HX_ATTN_K_B, .unless = HX_ATTN_KV_B}, {HX_ATTN_V_B, .unless = HX_ATTN_KV_B},
+    {HX_ATTN_OUTPUT},
+    {HX_FFN_NORM}, HX_DENSE_TENSORS(hx_is_dense), HX_EXPERT_TENSORS(hx_is_moe),
+    {HX_GATE_SHEXP, has_shared}, {HX_UP_SHEXP, has_shared}, {HX_DOWN_SHEXP, has_shared},
+    {0},
+};
+
+const hx_architecture hx_deepseek2 = {"deepseek2", KEYS, TENSORS, run_layer, HX_ROPE_INTERLEAVED,
+    .amend = amend};
+// clang-format on

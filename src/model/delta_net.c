@@ -1,28 +1,6 @@
 /* Gated DeltaNet: linear attention, whose memory of a sequence has a fixed size. */
-#include <inttypes.h>
-
 #include "format/format.h"
 #include "model/blocks.h"
-
-enum { MAX_TAPS = 4 };
-
-void hx_read_delta_net_keys(hx_loader *loader) {
-    hx_delta_net_args *net = &loader->model->delta_net;
-    net->key_heads_cycle = true;
-    net->taps = hx_key_int(loader, "ssm.conv_kernel", HX_NO_DEFAULT, 1, MAX_TAPS);
-    net->key_heads = hx_key_int(loader, "ssm.group_count", HX_NO_DEFAULT, 1, HX_MAX_HEADS);
-    net->value_heads = hx_key_int(loader, "ssm.time_step_rank", HX_NO_DEFAULT, 1, HX_MAX_HEADS);
-    hx_key_check(loader, net->value_heads % net->key_heads == 0, "ssm.time_step_rank",
-                 "is %" PRId64 "; it must be a multiple of ssm.group_count, %" PRId64,
-                 net->value_heads, net->key_heads);
-    net->head_size = hx_key_int(loader, "ssm.state_size", HX_NO_DEFAULT, 1, HX_MAX_VALUE_SIZE);
-    hx_key_check(loader, hx_delta_net_state_bytes(net->value_heads, net->head_size) > 0,
-                 "ssm.state_size", "is %" PRId64 "; it must be a multiple of 16, up to 128",
-                 net->head_size);
-    const int64_t inner = hx_key_int(loader, "ssm.inner_size", HX_NO_DEFAULT, 1, HX_MAX_WIDTH);
-    hx_key_check(loader, inner == net->value_heads * net->head_size, "ssm.inner_size",
-                 "is %" PRId64 "; it must be ssm.time_step_rank times ssm.state_size", inner);
-}
 
 /* A row of the activations' `qkv` is q, k and v, then the gate, alpha and beta. */
 static int64_t qkv_width(const hx_delta_net_args *net) {
@@ -37,7 +15,7 @@ static int64_t row_width(const hx_delta_net_args *net) {
     return qkv_width(net) + gate_width(net) + 2 * net->value_heads;
 }
 
-/* A matmul has three parts at most, and one launch then serves all four projections. */
+/* Stacks alpha on beta, so that all four projections fit the three parts of one matmul. */
 static void stack_rows(const hx_model *model, const hx_weight *weight, int64_t matrix,
                        float *values) {
     (void)model;
@@ -48,45 +26,40 @@ static void stack_rows(const hx_model *model, const hx_weight *weight, int64_t m
     }
 }
 
-static hx_linear load_alpha_and_beta(hx_loader *loader, hx_extent heads) {
-    const hx_extent width = hx_model_width(loader);
-    hx_load_ingredient(loader, "ssm_alpha", (hx_shape){{width, heads}});
-    hx_load_ingredient(loader, "ssm_beta", (hx_shape){{width, heads}});
-    const hx_weight both = {
-        .recipe = stack_rows,
-        .piece_count = 2,
-        .type = hx_derived_type(loader, width.length),
-        .rows = 2 * heads.length,
-        .columns = width.length,
-    };
-    return (hx_linear){.weight = hx_derive_weight(loader, both, 1)};
-}
-
-void hx_load_delta_net(hx_loader *loader, hx_layer *layer) {
+void hx_bind_delta_net(hx_loader *loader, hx_layer *layer) {
     hx_model *model = loader->model;
-    hx_delta_net_block *block = &layer->delta_net;
-    const hx_delta_net_args *net = &model->delta_net;
-    const hx_extent width = hx_model_width(loader);
-    const hx_extent qkv = {qkv_width(net),
-                           "ssm.inner_size, with ssm.group_count heads of Q and K,"};
-    const hx_extent inner = {gate_width(net), "ssm.inner_size"};
-    const hx_extent heads = {net->value_heads, "ssm.time_step_rank"};
-    const hx_extent taps = {net->taps, "ssm.conv_kernel"};
-    block->norm = hx_load_vector(loader, "attn_norm", width);
-    block->qkv = hx_load_linear(loader, "attn_qkv", width, qkv);
-    block->gate = hx_load_linear(loader, "attn_gate", width, inner);
-    block->alpha_beta = load_alpha_and_beta(loader, heads);
-    block->convolution = hx_load_floats(loader, "ssm_conv1d", "weight", (hx_shape){{taps, qkv}});
-    block->decay_rates = hx_load_floats(loader, "ssm_a", "", (hx_shape){{heads}});
-    block->decay_biases = hx_load_floats(loader, "ssm_dt", "bias", (hx_shape){{heads}});
-    block->head_norm =
-        hx_load_vector(loader, "ssm_norm", (hx_extent){net->head_size, "ssm.state_size"});
-    hx_load_mixer_output(loader, &block->output, "ssm_out", inner);
-
+    const hx_hparams *h = &loader->hparams;
+    const hx_linear *loaded = loader->loaded;
+    const hx_weight alpha_beta = {
+        .recipe = stack_rows,
+        .pieces = loader->pieces[HX_SSM_ALPHA], /* beta is the table's next row */
+        .piece_count = 2,
+        .type = hx_derived_type(loader, HX_SSM_BETA, h->hidden_size),
+        .rows = 2 * h->delta_value_heads,
+        .columns = h->hidden_size,
+    };
+    layer->delta_net = (hx_delta_net_block){
+        .norm = loaded[HX_ATTN_NORM].weight,
+        .qkv = loaded[HX_SSM_QKV],
+        .gate = loaded[HX_SSM_GATE],
+        .alpha_beta.weight = hx_derive_weight(loader, alpha_beta, 1),
+        .convolution = loaded[HX_SSM_CONV].weight,
+        .decay_rates = loaded[HX_SSM_A].weight,
+        .decay_biases = loaded[HX_SSM_DT].weight,
+        .head_norm = loaded[HX_SSM_NORM].weight,
+        .output = hx_bind_mixer_output(loader, HX_SSM_OUT),
+    };
+    model->delta_net = (hx_delta_net_args){
+        .key_heads = h->delta_key_heads,
+        .value_heads = h->delta_value_heads,
+        .head_size = h->delta_head_size,
+        .taps = h->delta_taps,
+        .key_heads_cycle = true,
+    };
     layer->cache.kind = HX_CACHE_RECURRENT;
-    layer->cache.state_bytes = hx_delta_net_state_bytes(net->value_heads, net->head_size);
+    layer->cache.state_bytes = hx_delta_net_state_bytes(h->delta_value_heads, h->delta_head_size);
     model->info.recurrent = true;
-    hx_raise(&model->row_widths.qkv, row_width(net));
+    hx_raise(&model->row_widths.qkv, row_width(&model->delta_net));
 }
 
 static double row_bytes_of(hx_linear linear) {

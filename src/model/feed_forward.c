@@ -1,127 +1,65 @@
 /* The gated feed-forward block: dense, as a routed mixture of experts, or both side by side. */
-#include <inttypes.h>
-
 #include "model/blocks.h"
 
-enum { MAX_EXPERTS = 1 << 14, MAX_RANKED_EXPERTS = 1024, MAX_GROUPS = 32 };
+/* ---- Loading -------------------------------------------------------------------------------- */
 
-/* ---- Keys ----------------------------------------------------------------------------------- */
-
-void hx_read_feed_forward_keys(hx_loader *loader) {
-    hx_key_check(loader, hx_key_int(loader, "expert_count", 0, 0, MAX_EXPERTS) == 0, "expert_count",
-                 "must be 0 in this architecture");
-}
-
-void hx_read_expert_keys(hx_loader *loader) {
-    hx_model_info *info = &loader->model->info;
-    info->experts = hx_key_int(loader, "expert_count", HX_NO_DEFAULT, 1, MAX_EXPERTS);
-    info->experts_used = hx_key_int(loader, "expert_used_count", HX_NO_DEFAULT, 1, info->experts);
-    info->hidden_width = hx_key_int(loader, "expert_feed_forward_length", 0, 0, HX_MAX_WIDTH);
-    if (info->hidden_width == 0) {
-        info->hidden_width =
-            hx_key_int(loader, "feed_forward_length", HX_NO_DEFAULT, 1, HX_MAX_WIDTH);
-    }
-    loader->model->routing = (hx_route_args){
-        .experts = info->experts,
-        .top_k = info->experts_used,
-        .renormalize = hx_key_int(loader, "expert_weights_norm", 1, 0, 1),
+static hx_route_args routing_from(const hx_hparams *h) {
+    const bool is_sigmoid = h->gating == HX_GATING_SIGMOID;
+    return (hx_route_args){
+        .experts = h->experts,
+        .top_k = h->experts_used,
+        .scoring = is_sigmoid ? HX_SCORING_SIGMOID : HX_SCORING_SOFTMAX,
+        .renormalize = h->renormalizes,
+        .weight_scale = (float)h->routed_scale,
+        .groups = h->groups > 1 ? h->groups : 0,
+        .groups_used = h->groups_used,
+        .groups_by_best_two = h->groups > 1 && is_sigmoid,
     };
 }
 
-static void read_groups(hx_loader *loader, hx_route_args *routing) {
-    const int64_t groups = hx_key_int(loader, "expert_group_count", 0, 0, MAX_GROUPS);
-    if (groups <= 1) {
-        return;
-    }
-    const int64_t size = routing->experts / groups;
-    hx_key_check(loader, size >= 2 && routing->experts % groups == 0, "expert_group_count",
-                 "is %" PRId64 ", which does not divide expert_count into groups of two or more",
-                 groups);
-    routing->groups = groups;
-    routing->groups_used = hx_key_int(loader, "expert_group_used_count", groups, 1, groups);
-    hx_key_check(loader, routing->groups_used * size >= routing->top_k, "expert_group_used_count",
-                 "leaves fewer experts than expert_used_count");
-    routing->groups_by_best_two = routing->scoring == HX_SCORING_SIGMOID;
-}
-
-void hx_read_routing_keys(hx_loader *loader) {
-    enum { UNSTATED, SOFTMAX, SIGMOID };
-    hx_route_args *routing = &loader->model->routing;
-    hx_key_check(loader, routing->experts <= MAX_RANKED_EXPERTS, "expert_count",
-                 "is over %d, the limit of this architecture", MAX_RANKED_EXPERTS);
-    /* Early files of GLM-4.7-Flash leave the function out, but only the sigmoid has a bias. */
-    hx_loader last = *loader;
-    last.layer = loader->model->info.layers - 1;
-    const int64_t function = hx_key_int(loader, "expert_gating_func", UNSTATED, UNSTATED, SIGMOID);
-    const bool is_sigmoid = function == SIGMOID ||
-                            (function == UNSTATED && hx_peek_tensor(&last, "exp_probs_b", "bias"));
-    routing->scoring = is_sigmoid ? HX_SCORING_SIGMOID : HX_SCORING_SOFTMAX;
-    routing->renormalize = hx_key_int(loader, "expert_weights_norm", 0, 0, 1);
-    routing->weight_scale = (float)hx_key_real(loader, "expert_weights_scale", 0, 0, 1e6);
-    read_groups(loader, routing);
-}
-
-/* ---- Tensors -------------------------------------------------------------------------------- */
-
-void hx_load_feed_forward(hx_loader *loader, hx_feed_forward_block *block, const char *norm) {
-    hx_model *model = loader->model;
-    const hx_extent width = hx_model_width(loader);
-    const hx_extent hidden = {
-        hx_layer_key_int(loader, "feed_forward_length", HX_NO_DEFAULT, 1, HX_MAX_WIDTH),
-        "feed_forward_length"};
-    block->dense.norm = hx_load_vector(loader, norm, width);
-    block->dense.gate = hx_load_linear(loader, "ffn_gate", width, hidden);
-    block->dense.up = hx_load_linear(loader, "ffn_up", width, hidden);
-    block->dense.down = hx_load_linear(loader, "ffn_down", hidden, width);
-    hx_raise(&model->row_widths.hidden, hidden.length);
-    hx_raise(&model->info.hidden_width, model->info.experts ? 0 : hidden.length);
-}
-
-/* Each expert's rows are those of its gate, then those of its up. */
-static void load_fused_gate_and_up(hx_loader *loader, hx_gated_unit *unit, hx_extent hidden) {
-    const hx_extent experts = {loader->model->info.experts, "expert_count"};
-    const hx_extent both = {2 * hidden.length, "expert_feed_forward_length, twice,"};
-    const hx_shape shape = {{hx_model_width(loader), both, experts}};
-    unit->gate = (hx_linear){
-        .weight = hx_load_weight(loader, "ffn_gate_up_exps", shape, HX_USE_SOME_EXPERTS),
-        .rows = hidden.length,
-        .expert_rows = both.length,
-    };
-    unit->up = unit->gate;
-    unit->up.first_row = hidden.length;
-}
-
-void hx_load_experts(hx_loader *loader, hx_feed_forward_block *block, const char *norm) {
-    const hx_model_info *info = &loader->model->info;
-    const hx_extent width = hx_model_width(loader);
-    const hx_extent experts = {info->experts, "expert_count"};
-    const hx_extent hidden = {info->hidden_width,
-                              "expert_feed_forward_length (by default feed_forward_length)"};
+static void bind_experts(hx_loader *loader, hx_feed_forward_block *block) {
+    const hx_linear *loaded = loader->loaded;
     hx_gated_unit *unit = &block->experts;
-    unit->norm = hx_load_vector(loader, norm, width);
-    block->router = hx_load_linear(loader, "ffn_gate_inp", width, experts);
-    if (hx_peek_tensor(loader, "exp_probs_b", "bias")) {
-        block->selection_bias =
-            hx_load_floats(loader, "exp_probs_b", "bias", (hx_shape){{experts}});
+    *unit = (hx_gated_unit){
+        .norm = loaded[loaded[HX_EXPS_NORM].weight ? HX_EXPS_NORM : HX_FFN_NORM].weight,
+        .gate = loaded[HX_GATE_EXPS],
+        .up = loaded[HX_UP_EXPS],
+        .down = loaded[HX_DOWN_EXPS],
+        .output_norm = loaded[HX_POST_EXPS_NORM].weight,
+    };
+    const hx_weight *fused = loaded[HX_GATE_UP_EXPS].weight;
+    if (fused) { /* each expert's rows are those of its gate, then those of its up */
+        unit->gate = (hx_linear){fused, .rows = fused->rows / 2, .expert_rows = fused->rows};
+        unit->up = unit->gate;
+        unit->up.first_row = fused->rows / 2;
     }
-    if (hx_peek_tensor(loader, "ffn_gate_up_exps", "weight")) {
-        load_fused_gate_and_up(loader, unit, hidden);
-    } else {
-        unit->gate = hx_load_expert_linear(loader, "ffn_gate", width, hidden);
-        unit->up = hx_load_expert_linear(loader, "ffn_up", width, hidden);
-    }
-    unit->down = hx_load_expert_linear(loader, "ffn_down", hidden, width);
-    if (hx_peek_tensor(loader, "ffn_down_exps", "scale")) {
-        block->expert_scales =
-            hx_load_floats(loader, "ffn_down_exps", "scale", (hx_shape){{experts}});
-    }
+    block->router_norm = loaded[HX_ROUTER_NORM].weight;
+    block->router = loaded[HX_ROUTER];
+    block->selection_bias = loaded[HX_SELECTION_BIAS].weight;
+    block->expert_scales = loaded[HX_EXPS_SCALE].weight;
+    loader->model->routing = routing_from(&loader->hparams);
 }
 
-void hx_load_shared_expert(hx_loader *loader, hx_feed_forward_block *block, hx_extent hidden) {
-    const hx_extent width = hx_model_width(loader);
-    block->dense.gate = hx_load_linear(loader, "ffn_gate_shexp", width, hidden);
-    block->dense.up = hx_load_linear(loader, "ffn_up_shexp", width, hidden);
-    block->dense.down = hx_load_linear(loader, "ffn_down_shexp", hidden, width);
+void hx_bind_feed_forward(hx_loader *loader, hx_feed_forward_block *block) {
+    hx_model *model = loader->model;
+    const hx_hparams *h = &loader->hparams;
+    const hx_linear *loaded = loader->loaded;
+    const bool has_dense = loaded[HX_FFN_GATE].weight;
+    block->dense = (hx_gated_unit){
+        .norm = loaded[HX_FFN_NORM].weight,
+        .gate = loaded[has_dense ? HX_FFN_GATE : HX_GATE_SHEXP],
+        .up = loaded[has_dense ? HX_FFN_UP : HX_UP_SHEXP],
+        .down = loaded[has_dense ? HX_FFN_DOWN : HX_DOWN_SHEXP],
+        .output_norm = loaded[HX_POST_DENSE_NORM].weight,
+    };
+    block->dense_gate = loaded[HX_ROUTER_SHEXP];
+    block->output_norm = loaded[HX_POST_FFN_NORM].weight;
+    if (hx_is_moe(h)) {
+        bind_experts(loader, block);
+    }
+    hx_raise(&model->row_widths.intermediate, has_dense ? h->intermediate_size : 0);
+    hx_raise(&model->row_widths.branch, block->output_norm ? h->hidden_size : 0);
+    hx_raise(&model->info.hidden_width, hx_has_experts(h) ? 0 : h->intermediate_size);
 }
 
 /* ---- Running -------------------------------------------------------------------------------- */
@@ -272,6 +210,10 @@ void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
     }
     hx_profile_mark(pass->profile, "experts", bytes);
     run_experts(pass, &args);
+}
+
+void hx_dense_or_experts(hx_pass *pass, const hx_feed_forward_block *block) {
+    (block->router.weight ? hx_mixture_of_experts : hx_gated_feed_forward)(pass, block);
 }
 
 void hx_normed_feed_forward(hx_pass *pass, const hx_feed_forward_block *block, float scale) {

@@ -1,101 +1,9 @@
-/* Gemma 4: most layers attend through a window, and the rest in full with larger heads. Every block
- * stands between two norms. 26B-A4B has experts beside its dense block; E2B and E4B have an
- * embedding for each layer, and their later layers borrow keys and values. */
+/* Gemma 4: most layers have a sliding window, and the rest attend in full with larger heads. Every
+ * block stands between two RMSNorms. 26B-A4B has experts beside its dense block; E2B and E4B have
+ * per-layer embeddings, and their later layers share the KV cache of earlier ones. */
 #include <math.h>
 
 #include "model/blocks.h"
-
-static void read_keys(hx_loader *loader) {
-    hx_model *model = loader->model;
-    hx_read_attention_keys(loader);
-    hx_read_window_key(loader);
-    hx_read_rope_keys(loader, HX_ROPE_NEOX);
-    if (hx_key_int(loader, "expert_count", 0, 0, INT32_MAX) > 0) {
-        hx_read_expert_keys(loader);
-    }
-    hx_load_layer_embedding(loader);
-    model->activation = HX_ACTIVATION_GELU;
-    model->row_widths.branch = model->info.width;
-    model->scales = (hx_scales){
-        .embedding = sqrtf((float)model->info.width),
-        .attention = 1,
-        .router = 1 / sqrtf((float)model->info.width),
-        .logit_cap = (float)hx_key_real(loader, "final_logit_softcapping", 0, 0, 1e6),
-    };
-}
-
-/* The last layer of the same kind that has keys and values of its own. */
-static const hx_attention_block *find_lender(hx_loader *loader, int64_t window) {
-    const hx_model *model = loader->model;
-    const char *key = "attention.shared_kv_layers";
-    const int64_t owners = model->info.layers - hx_key_int(loader, key, 0, 0, model->info.layers);
-    if (loader->layer < owners) {
-        return NULL;
-    }
-    for (int64_t layer = owners - 1; layer >= 0; layer--) {
-        if (model->layers[layer].attention.window == window) {
-            return &model->layers[layer].attention;
-        }
-    }
-    hx_key_check(loader, false, key, "leaves layer %d no earlier one of its kind to share with",
-                 (int)loader->layer);
-    return NULL;
-}
-
-static void load_attention(hx_loader *loader, hx_layer *layer) {
-    hx_model *model = loader->model;
-    hx_attention_block *block = &layer->attention;
-    if (hx_layer_key_int(loader, "attention.sliding_window_pattern", HX_NO_DEFAULT, 0, 1)) {
-        block->window = model->info.window;
-        block->head_size =
-            hx_read_head_size(loader, "attention.key_length_swa", "attention.value_length_swa");
-        hx_read_window_rope_keys(loader, block->head_size);
-        block->rope = &model->window_rope;
-    }
-    block->keys_as_values = !block->window && !hx_peek_tensor(loader, "attn_v", "weight");
-    block->lender = find_lender(loader, block->window);
-    hx_load_attention(loader, layer);
-    hx_load_head_norms(loader, block);
-    hx_load_value_norm(loader, block);
-    block->output.norm = hx_load_vector(loader, "post_attention_norm", hx_model_width(loader));
-}
-
-static void load_feed_forward(hx_loader *loader, hx_feed_forward_block *block) {
-    const hx_extent width = hx_model_width(loader);
-    hx_load_feed_forward(loader, block, "ffn_norm");
-    if (loader->model->info.experts > 0) {
-        hx_load_experts(loader, block, "pre_ffw_norm_2");
-        block->router_norm = hx_load_floats(loader, "ffn_gate_inp", "scale", (hx_shape){{width}});
-        block->dense.output_norm = hx_load_vector(loader, "post_ffw_norm_1", width);
-        block->experts.output_norm = hx_load_vector(loader, "post_ffw_norm_2", width);
-    }
-    block->output_norm = hx_load_vector(loader, "post_ffw_norm", width);
-}
-
-static float load_scale(hx_loader *loader) {
-    const char *name = "layer_output_scale";
-    const hx_weight *weight = hx_peek_tensor(loader, name, "weight")
-                                  ? hx_load_floats(loader, name, "weight", (hx_shape){0})
-                                  : NULL;
-    float scale = 1;
-    if (weight) {
-        memcpy(&scale, weight->pieces[0]->data, sizeof scale);
-        if (!isnormal(scale)) {
-            loader->status = HX_FAIL(HX_ERROR_DATA, "tensor %s holds %g, which is no usable scale",
-                                     weight->pieces[0]->name, scale);
-        }
-    }
-    return scale;
-}
-
-static void load_layer(hx_loader *loader, hx_layer *layer) {
-    load_attention(loader, layer);
-    load_feed_forward(loader, &layer->feed_forward);
-    if (loader->model->layer_embedding.table) {
-        hx_load_layer_input(loader, &layer->layer_input);
-    }
-    layer->scale = load_scale(loader);
-}
 
 static void run_layer(hx_pass *pass, const hx_layer *layer) {
     const bool has_input = pass->model->layer_embedding.table;
@@ -109,4 +17,56 @@ static void run_layer(hx_pass *pass, const hx_layer *layer) {
     }
 }
 
-const hx_architecture hx_gemma4 = {"gemma4", read_keys, load_layer, run_layer};
+static hx_status amend(hx_hparams *h) {
+    h->embedding_scale = sqrtf((float)h->hidden_size);
+    h->router_scale = 1 / sqrtf((float)h->hidden_size);
+    h->attention_scale = 1;
+    return HX_OK;
+}
+
+static bool has_inputs(const hx_hparams *h) {
+    return h->layer_input_size > 0;
+}
+
+/* A layer that attends in full may use K as V. */
+static bool owns_values(const hx_hparams *h) {
+    return hx_owns_kv(h) && (h->is_swa || h->has[HX_ATTN_V]);
+}
+
+// clang-format off
+static const hx_key_row KEYS[] = {
+    HX_COMMON_KEYS, {HX_KEY(renormalizes), hx_has_experts},
+    {HX_KEY(is_swa), .as_array = true}, {HX_KEY(kv_heads), .as_array = true},
+    {HX_KEY(intermediate_size), .as_array = true},
+    {HX_KEY(shared_kv_layers), .keeps_zero = true}, {HX_KEY(layer_input_size), .keeps_zero = true},
+    {HX_KEY(key_length)}, {HX_KEY(value_length)},
+    {HX_KEY(swa_key_length)}, {HX_KEY(swa_value_length)},
+    {HX_KEY(swa_rotary_dim)}, {HX_KEY(swa_rope_base)},
+    {HX_KEY(logit_cap), .keeps_zero = true}, /* llama.cpp's default is 30 */
+    {0},
+};
+
+static const hx_tensor_row TENSORS[] = {
+    HX_MODEL_TENSORS,
+    {HX_PER_LAYER_EMBD, has_inputs}, {HX_PER_LAYER_PROJ, has_inputs},
+    {HX_PER_LAYER_NORM, has_inputs},
+
+    {HX_ATTN_NORM}, {HX_ATTN_Q}, {HX_ATTN_K, hx_owns_kv}, {HX_ATTN_V, owns_values},
+    {HX_ATTN_Q_NORM}, {HX_ATTN_K_NORM, hx_owns_kv}, {HX_ATTN_OUTPUT}, {HX_POST_ATTN_NORM},
+
+    {HX_FFN_NORM, .source = "pre_feedforward_layernorm.weight"}, HX_DENSE_TENSORS(NULL),
+    {HX_POST_DENSE_NORM, hx_is_moe},
+    {HX_ROUTER_NORM, hx_is_moe}, {HX_ROUTER, hx_is_moe, "router.proj.weight"},
+    {HX_EXPS_NORM, hx_is_moe}, HX_EXPERT_TENSORS_FROM(hx_is_moe, NULL, NULL, "experts.down_proj"),
+    {HX_POST_EXPS_NORM, hx_is_moe},
+    {HX_POST_FFN_NORM},
+
+    {HX_LAYER_INPUT_GATE, has_inputs}, {HX_LAYER_INPUT_PROJ, has_inputs},
+    {HX_LAYER_INPUT_NORM, has_inputs},
+    {HX_LAYER_SCALE, .is_optional = true},
+    {0},
+};
+
+const hx_architecture hx_gemma4 = {"gemma4", KEYS, TENSORS, run_layer, HX_ROPE_NEOX,
+    .activation = HX_ACTIVATION_GELU, .has_swa = true, .has_value_norm = true, .amend = amend};
+// clang-format on

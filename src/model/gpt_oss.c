@@ -1,25 +1,21 @@
-/* gpt-oss: attention with sinks and a window in every other layer, and clamped experts. */
+/* gpt-oss: attention with sinks, a sliding window in every other layer, and clamped experts. */
 #include "model/blocks.h"
-
-static void read_keys(hx_loader *loader) {
-    hx_read_attention_keys(loader);
-    hx_read_window_key(loader);
-    hx_read_rope_keys(loader, HX_ROPE_NEOX);
-    hx_leave_yarn_unrounded(loader);
-    hx_read_expert_keys(loader);
-    loader->model->activation = HX_ACTIVATION_CLAMPED_SILU;
-}
-
-static void load_layer(hx_loader *loader, hx_layer *layer) {
-    layer->attention.window = loader->layer % 2 == 0 ? loader->model->info.window : 0;
-    hx_load_attention(loader, layer);
-    hx_load_sinks(loader, &layer->attention);
-    hx_load_experts(loader, &layer->feed_forward, "post_attention_norm");
-}
 
 static void run_layer(hx_pass *pass, const hx_layer *layer) {
     hx_grouped_query_attention(pass, &layer->attention);
     hx_mixture_of_experts(pass, &layer->feed_forward);
 }
 
-const hx_architecture hx_gpt_oss = {"gpt-oss", read_keys, load_layer, run_layer};
+// clang-format off
+static const hx_tensor_row TENSORS[] = {
+    HX_MODEL_TENSORS,
+    {HX_ATTN_NORM}, {HX_ATTN_Q}, {HX_ATTN_K}, {HX_ATTN_V}, {HX_ATTN_OUTPUT}, {HX_ATTN_SINKS},
+    {HX_FFN_NORM, .named_as = HX_POST_ATTN_NORM}, {HX_ROUTER, .source = "mlp.router.weight"},
+    HX_EXPERT_TENSORS_FROM(NULL, "mlp.experts.gate_up_proj", "mlp.experts.gate_up_proj",
+                           "mlp.experts.down_proj"),
+    {0},
+};
+
+const hx_architecture hx_gpt_oss = {"gpt-oss", hx_plain_keys, TENSORS, run_layer, HX_ROPE_NEOX,
+    .activation = HX_ACTIVATION_CLAMPED_SILU, .has_swa = true, .has_unrounded_yarn = true};
+// clang-format on

@@ -87,7 +87,7 @@ static hx_rope_args rotation(const hx_pass *pass, const hx_latent_block *block,
     const hx_tensor cache = pass->caches[block->output.layer].k;
     hx_rope_args args = hx_rope_on_batch(pass, &model->rope, &pass->batch.pages);
     args.head_size = args.rotary_dim;
-    args.q = hx_heads(from->queries + shape->plain_size, from->query_step, model->info.head_size);
+    args.q = hx_heads(from->queries + shape->nope_size, from->query_step, model->info.head_size);
     args.q_output = q_output;
     args.k_heads = 1;
     args.k = hx_heads(from->latents + shape->kv_rank, from->latent_step, 0);

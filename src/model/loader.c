@@ -1,146 +1,40 @@
 #include "model/loader.h"
 
 #include <inttypes.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "format/format.h"
 
-typedef struct full_name {
-    char text[HX_GGUF_NAME_CAPACITY];
-} full_name;
+/* ---- The file's tensors --------------------------------------------------------------------- */
 
-/* ---- Keys ----------------------------------------------------------------------------------- */
-
-static full_name key_name(const hx_loader *loader, const char *key) {
-    full_name name;
-    snprintf(name.text, sizeof name.text, "%s.%s", loader->model->info.architecture, key);
-    return name;
-}
-
-void hx_key_check(hx_loader *loader, bool holds, const char *key, const char *format, ...) {
-    if (holds || loader->status != HX_OK) {
-        return;
-    }
-    char problem[256];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(problem, sizeof problem, format, arguments);
-    va_end(arguments);
-    const full_name name = key_name(loader, key);
-    loader->status = HX_FAIL(HX_ERROR_DATA, "%s %s", name.text, problem);
-}
-
-int64_t hx_key_int(hx_loader *loader, const char *key, int64_t fallback, int64_t low,
-                   int64_t high) {
-    const full_name name = key_name(loader, key);
-    const hx_gguf_need need = fallback == HX_NO_DEFAULT ? HX_GGUF_REQUIRED : HX_GGUF_OPTIONAL;
-    int64_t value = fallback;
-    if (loader->status == HX_OK) {
-        loader->status = hx_gguf_get_int(loader->model->file, name.text, need, low, high, &value);
-    }
-    return loader->status == HX_OK ? value : low;
-}
-
-double hx_key_real(hx_loader *loader, const char *key, double fallback, double low, double high) {
-    const full_name name = key_name(loader, key);
-    if (fallback != HX_NO_DEFAULT && !hx_gguf_has(loader->model->file, name.text)) {
-        return fallback;
-    }
-    double value = low;
-    if (loader->status == HX_OK) {
-        loader->status =
-            hx_gguf_get_float(loader->model->file, name.text, HX_GGUF_REQUIRED, &value);
-    }
-    hx_key_check(loader, value >= low && value <= high, key, "is %g; it must be from %g to %g",
-                 value, low, high);
-    return loader->status == HX_OK ? value : low;
-}
-
-hx_gguf_text hx_key_text(hx_loader *loader, const char *key, const char *fallback) {
-    const full_name name = key_name(loader, key);
-    hx_gguf_text value = {fallback, strlen(fallback)};
-    if (loader->status == HX_OK) {
-        loader->status = hx_gguf_get_text(loader->model->file, name.text, HX_GGUF_OPTIONAL, &value);
-    }
-    return value;
-}
-
-int64_t hx_layer_key_int(hx_loader *loader, const char *key, int64_t fallback, int64_t low,
-                         int64_t high) {
-    const full_name name = key_name(loader, key);
-    if (loader->status != HX_OK || !hx_gguf_has(loader->model->file, name.text)) {
-        return hx_key_int(loader, key, fallback, low, high);
-    }
-    int32_t values[HX_MAX_LAYERS] = {0};
-    loader->status =
-        hx_gguf_get_ints(loader->model->file, name.text, HX_GGUF_REQUIRED, loader->blocks, values);
-    const int64_t value = values[loader->layer];
-    hx_key_check(loader, value >= low && value <= high, key,
-                 "is %" PRId64 " in layer %" PRId64 "; it must be from %" PRId64 " to %" PRId64,
-                 value, loader->layer, low, high);
-    return loader->status == HX_OK ? value : low;
-}
-
-/* ---- Tensors -------------------------------------------------------------------------------- */
-
-hx_extent hx_model_width(const hx_loader *loader) {
-    return (hx_extent){loader->model->info.width, "embedding_length"};
-}
-
-hx_extent hx_model_vocabulary(const hx_loader *loader) {
-    return (hx_extent){loader->model->info.vocabulary,
-                       "vocab_size (by default the rows of token_embd.weight)"};
-}
-
-static full_name tensor_name(const hx_loader *loader, const char *name, const char *suffix) {
-    full_name full;
-    const char *dot = suffix[0] ? "." : "";
-    if (loader->layer < 0) {
-        snprintf(full.text, sizeof full.text, "%.64s%s%.32s", name, dot, suffix);
-    } else {
-        snprintf(full.text, sizeof full.text, "blk.%d.%.64s%s%.32s", (int)loader->layer, name, dot,
-                 suffix);
-    }
-    return full;
-}
-
-const hx_gguf_tensor *hx_peek_tensor(const hx_loader *loader, const char *name,
-                                     const char *suffix) {
-    const full_name full = tensor_name(loader, name, suffix);
-    return hx_gguf_find_tensor(loader->model->file, full.text);
-}
-
-static hx_status check_shape(const hx_loader *loader, const hx_gguf_tensor *tensor,
-                             const hx_shape *shape) {
+static hx_status check_shape(const hx_hparams *h, const hx_gguf_tensor *tensor, hx_shape shape) {
     for (int dim = 0; dim < HX_GGUF_MAX_DIMS; dim++) {
-        const hx_extent extent = shape->extents[dim];
-        if (!extent.keys && tensor->shape[dim] != 1) {
-            return HX_FAIL(HX_ERROR_DATA, "tensor %s has %d dimensions, which is too many",
-                           tensor->name, tensor->dims);
-        }
-        if (extent.keys && tensor->shape[dim] != extent.length) {
+        const hx_extent extent = dim < shape.dims ? shape.extents[dim] : (hx_extent){1};
+        if (tensor->shape[dim] != extent.length && !extent.key) {
             return HX_FAIL(HX_ERROR_DATA,
-                           "dimension %d of tensor %s is %" PRId64 ", but %s.%s makes it %" PRId64,
-                           dim, tensor->name, tensor->shape[dim], loader->model->info.architecture,
-                           extent.keys, extent.length);
+                           "dimension %d of tensor %s is %" PRId64 "; it must be 1 or absent", dim,
+                           tensor->name, tensor->shape[dim]);
+        }
+        if (tensor->shape[dim] != extent.length) {
+            const hx_name key = hx_full_key_name(h, extent.key);
+            return HX_FAIL(HX_ERROR_DATA,
+                           "dimension %d of tensor %s is %" PRId64 ", but %s%s%s makes it %" PRId64,
+                           dim, tensor->name, tensor->shape[dim], key.text,
+                           extent.relation ? extent.relation : "",
+                           hx_key_specs[extent.other_key].name, extent.length);
         }
     }
     return HX_OK;
 }
 
-static hx_status report_missing(const hx_loader *loader, const char *name, const char *suffix) {
-    const full_name full = tensor_name(loader, name, suffix);
-    const hx_model_info *info = &loader->model->info;
-    if (loader->layer < 0) {
-        return HX_FAIL(HX_ERROR_DATA, "tensor %s is missing", full.text);
+static hx_status report_missing(const hx_hparams *h, const char *name) {
+    if (h->layer < 0) {
+        return HX_FAIL(HX_ERROR_DATA, "tensor %s is missing", name);
     }
-    return HX_FAIL(HX_ERROR_DATA,
-                   "tensor %s is missing, though %s.block_count is %" PRId64
-                   " and %s.expert_count is %" PRId64,
-                   full.text, info->architecture, loader->blocks, info->architecture,
-                   info->experts);
+    return HX_FAIL(
+        HX_ERROR_DATA, "tensor %s is missing, though %s.%s is %" PRId64 " and %s is %" PRId64, name,
+        h->architecture->name, HX_KEY_NAME(blocks), h->blocks, HX_KEY_NAME(experts), h->experts);
 }
 
 static void mark_taken(const hx_loader *loader, const hx_gguf_tensor *tensor) {
@@ -148,126 +42,125 @@ static void mark_taken(const hx_loader *loader, const hx_gguf_tensor *tensor) {
 }
 
 /* Appends a tensor to the model's pieces. None is taken twice, so there is always room. */
-static const hx_gguf_tensor *take_piece(hx_loader *loader, const char *name, const char *suffix,
-                                        const hx_shape *shape) {
-    if (loader->status != HX_OK) {
-        return NULL;
+static hx_status take_piece(hx_loader *loader, const char *name, hx_shape shape, hx_role role) {
+    const hx_gguf_tensor *tensor = hx_gguf_find_tensor(loader->model->file, name);
+    if (!tensor) {
+        return report_missing(&loader->hparams, name);
     }
-    const hx_gguf_tensor *tensor = hx_peek_tensor(loader, name, suffix);
-    loader->status =
-        tensor ? check_shape(loader, tensor, shape) : report_missing(loader, name, suffix);
-    if (loader->status != HX_OK) {
-        return NULL;
+    HX_TRY(check_shape(&loader->hparams, tensor, shape));
+    if (role > HX_ROLE_ROUTER && tensor->type != HX_F32) {
+        return HX_FAIL(HX_ERROR_DATA, "tensor %s is %s; it must be F32", name,
+                       hx_type_name(tensor->type));
     }
     mark_taken(loader, tensor);
     loader->model->pieces[loader->model->piece_count++] = tensor;
-    return tensor;
+    return HX_OK;
 }
+
+/* Early Mixtral files have NAME.0.weight, NAME.1.weight and so on in place of NAME_exps.weight. */
+static hx_name expert_name(const char *name, int64_t expert) {
+    hx_name own = {""};
+    const char *suffix = strstr(name, "_exps.weight");
+    if (suffix) {
+        snprintf(own.text, sizeof own.text, "%.*s.%d.weight", (int)(suffix - name), name,
+                 (int)expert);
+    }
+    return own;
+}
+
+static hx_status take_each_expert(hx_loader *loader, const char *name, hx_shape shape) {
+    const hx_gguf_tensor **pieces = loader->model->pieces + loader->model->piece_count;
+    shape.dims = 2;
+    for (int64_t expert = 0; expert < loader->hparams.experts; expert++) {
+        const hx_name own = expert_name(name, expert);
+        HX_TRY(take_piece(loader, own.text, shape, HX_ROLE_MATRIX));
+        if (pieces[expert]->type != pieces[0]->type) {
+            return HX_FAIL(HX_ERROR_DATA, "tensors %s and %s must have the same type",
+                           pieces[0]->name, own.text);
+        }
+    }
+    return HX_OK;
+}
+
+/* ---- Weights -------------------------------------------------------------------------------- */
 
 static const hx_weight *add_weight(hx_model *model, hx_weight weight) {
     weight.index = model->weight_count++;
-    weight.pieces = model->pieces + model->piece_count - weight.piece_count;
     model->weights[weight.index] = weight;
     return &model->weights[weight.index];
 }
 
 /* Makes a weight of the last `count` pieces. */
-static const hx_weight *join_pieces(hx_loader *loader, int64_t count, hx_weight_use use) {
-    hx_model *model = loader->model;
-    if (loader->status != HX_OK) {
-        return NULL;
-    }
+static const hx_weight *join_pieces(hx_model *model, int64_t count, hx_weight_use use) {
     const hx_gguf_tensor **pieces = model->pieces + model->piece_count - count;
-    for (int64_t i = 1; i < count; i++) {
-        if (pieces[i]->type != pieces[0]->type) {
-            loader->status = HX_FAIL(HX_ERROR_DATA, "tensors %s and %s must have the same type",
-                                     pieces[0]->name, pieces[i]->name);
-            return NULL;
-        }
-    }
     return add_weight(model, (hx_weight){
                                  .type = pieces[0]->type,
                                  .columns = pieces[0]->shape[0],
                                  .rows = pieces[0]->shape[1],
                                  .bytes = pieces[0]->bytes * count,
                                  .use = use,
+                                 .pieces = pieces,
                                  .piece_count = count,
                              });
 }
 
-static const hx_weight *load_floats(hx_loader *loader, const char *name, const char *suffix,
-                                    const hx_shape *shape, hx_weight_use use) {
-    const hx_gguf_tensor *tensor = take_piece(loader, name, suffix, shape);
-    if (tensor && tensor->type != HX_F32) {
-        loader->status = HX_FAIL(HX_ERROR_DATA, "tensor %s is %s; it must be F32", tensor->name,
-                                 hx_type_name(tensor->type));
+static hx_weight_use use_of(const hx_hparams *h, hx_tensor_id id, hx_shape shape) {
+    const bool is_output_too = id == HX_TOKEN_EMBD && !h->has[HX_OUTPUT];
+    if (hx_tensor_specs[id].role == HX_ROLE_EMBEDDING && !is_output_too) {
+        return HX_USE_ONE_ROW;
     }
-    return join_pieces(loader, 1, use);
-}
-
-const hx_weight *hx_load_floats(hx_loader *loader, const char *name, const char *suffix,
-                                hx_shape shape) {
-    return load_floats(loader, name, suffix, &shape, HX_USE_ALL);
-}
-
-const hx_weight *hx_load_vector(hx_loader *loader, const char *name, hx_extent length) {
-    return hx_load_floats(loader, name, "weight", (hx_shape){{length}});
-}
-
-const hx_weight *hx_load_weight(hx_loader *loader, const char *name, hx_shape shape,
-                                hx_weight_use use) {
-    take_piece(loader, name, "weight", &shape);
-    return join_pieces(loader, 1, use);
-}
-
-hx_linear hx_load_linear(hx_loader *loader, const char *name, hx_extent columns, hx_extent rows) {
-    hx_linear linear = {0};
-    linear.weight = hx_load_weight(loader, name, (hx_shape){{columns, rows}}, HX_USE_ALL);
-    if (hx_peek_tensor(loader, name, "bias")) {
-        linear.bias = hx_load_floats(loader, name, "bias", (hx_shape){{rows}});
+    if (shape.extents[2].key == HX_KEY(experts)) {
+        return HX_USE_SOME_EXPERTS;
     }
-    return linear;
+    return hx_tensor_specs[id].form == HX_PREFILL_ONLY ? HX_USE_IN_PREFILL : HX_USE_ALL;
 }
 
-hx_linear hx_load_expert_linear(hx_loader *loader, const char *name, hx_extent columns,
-                                hx_extent rows) {
-    const hx_extent experts = {loader->model->info.experts, "expert_count"};
-    char word[64];
-    if (hx_peek_tensor(loader, name, "0.weight")) {
-        for (int64_t expert = 0; expert < experts.length; expert++) {
-            snprintf(word, sizeof word, "%" PRId64 ".weight", expert);
-            take_piece(loader, name, word, &(hx_shape){{columns, rows}});
+static hx_status load_row(hx_loader *loader, const hx_tensor_row *row) {
+    hx_model *model = loader->model;
+    const hx_hparams *h = &loader->hparams;
+    const hx_tensor_spec *spec = &hx_tensor_specs[row->id];
+    const hx_name name = hx_row_name(row, h->layer);
+    const hx_shape shape = hx_tensor_shape(h, row->id);
+    const hx_weight_use use = use_of(h, row->id, shape);
+    hx_linear *linear = &loader->loaded[row->id];
+    loader->pieces[row->id] = model->pieces + model->piece_count;
+
+    const hx_name first_expert = expert_name(name.text, 0);
+    if (use == HX_USE_SOME_EXPERTS && hx_gguf_find_tensor(model->file, first_expert.text)) {
+        HX_TRY(take_each_expert(loader, name.text, shape));
+        linear->weight = join_pieces(model, h->experts, use);
+        return HX_OK;
+    }
+    HX_TRY(take_piece(loader, name.text, shape, spec->role));
+    linear->weight = spec->form == HX_INGREDIENT ? NULL : join_pieces(model, 1, use);
+
+    const hx_name bias = hx_bias_name(name.text);
+    if (spec->role <= HX_ROLE_ROUTER && spec->form == HX_LINEAR &&
+        hx_gguf_find_tensor(model->file, bias.text)) {
+        HX_TRY(take_piece(loader, bias.text, hx_bias_shape(shape), HX_ROLE_BIAS));
+        linear->bias = join_pieces(model, 1, use);
+    }
+    return HX_OK;
+}
+
+hx_status hx_load_tensors(hx_loader *loader) {
+    memset(loader->loaded, 0, sizeof loader->loaded);
+    memset(loader->pieces, 0, sizeof loader->pieces);
+    for (const hx_tensor_row *row = loader->hparams.architecture->tensors; row->id; row++) {
+        if (hx_row_applies(&loader->hparams, row)) {
+            HX_TRY(load_row(loader, row));
         }
-        return (hx_linear){.weight = join_pieces(loader, experts.length, HX_USE_SOME_EXPERTS)};
     }
-    snprintf(word, sizeof word, "%s_exps", name);
-    hx_linear linear = {0};
-    linear.weight =
-        hx_load_weight(loader, word, (hx_shape){{columns, rows, experts}}, HX_USE_SOME_EXPERTS);
-    if (hx_peek_tensor(loader, word, "bias")) {
-        linear.bias =
-            load_floats(loader, word, "bias", &(hx_shape){{rows, experts}}, HX_USE_SOME_EXPERTS);
-    }
-    return linear;
-}
-
-/* ---- Derived weights ------------------------------------------------------------------------ */
-
-void hx_load_ingredient(hx_loader *loader, const char *name, hx_shape shape) {
-    take_piece(loader, name, "weight", &shape);
+    return HX_OK;
 }
 
 const hx_weight *hx_derive_weight(hx_loader *loader, hx_weight form, int64_t count) {
-    if (loader->status != HX_OK) {
-        return NULL;
-    }
     form.bytes = count * form.rows * hx_type_bytes(form.type, form.columns);
     return add_weight(loader->model, form);
 }
 
-hx_type hx_derived_type(const hx_loader *loader, int64_t columns) {
-    const hx_model *model = loader->model;
-    const hx_type own = loader->status == HX_OK ? model->pieces[model->piece_count - 1]->type : 0;
+hx_type hx_derived_type(const hx_loader *loader, hx_tensor_id id, int64_t columns) {
+    const hx_type own = loader->pieces[id][0]->type;
     if (hx_type_is_float(own)) {
         return own;
     }
@@ -276,8 +169,8 @@ hx_type hx_derived_type(const hx_loader *loader, int64_t columns) {
 
 /* ---- What is left over ---------------------------------------------------------------------- */
 
-void hx_ignore_tensor(hx_loader *loader, const char *name) {
-    const hx_gguf_tensor *tensor = hx_peek_tensor(loader, name, "weight");
+void hx_ignore_tensor(hx_loader *loader, hx_tensor_id id) {
+    const hx_gguf_tensor *tensor = hx_find_tensor(loader->model->file, id, loader->hparams.layer);
     if (tensor) {
         mark_taken(loader, tensor);
     }
@@ -287,7 +180,7 @@ static bool starts_with(const char *text, const char *start) {
     return strncmp(text, start, strlen(start)) == 0;
 }
 
-static bool is_beside_text(const hx_loader *loader, const char *name) {
+static bool is_unused_for_text(const hx_hparams *h, const char *name) {
     static const char *const PREFIXES[] = {"v.", "a.", "mm.", "mtp."};
     for (size_t i = 0; i < HX_COUNT_OF(PREFIXES); i++) {
         if (starts_with(name, PREFIXES[i])) {
@@ -295,18 +188,17 @@ static bool is_beside_text(const hx_loader *loader, const char *name) {
         }
     }
     const long block = starts_with(name, "blk.") ? strtol(name + strlen("blk."), NULL, 10) : -1;
-    return block >= loader->model->info.layers && block < loader->blocks;
+    return block >= h->layers && block < h->blocks;
 }
 
-void hx_check_all_loaded(hx_loader *loader) {
-    const hx_model *model = loader->model;
-    for (int64_t i = 0; loader->status == HX_OK && i < hx_gguf_tensor_count(model->file); i++) {
-        const char *name = hx_gguf_tensor_at(model->file, i)->name;
-        if (!loader->is_taken[i] && !is_beside_text(loader, name)) {
-            loader->status =
-                HX_FAIL(HX_ERROR_DATA,
-                        "tensor %s has no place in a %s model whose %s.block_count is %" PRId64,
-                        name, model->info.architecture, model->info.architecture, loader->blocks);
+hx_status hx_check_all_loaded(const hx_loader *loader) {
+    const hx_hparams *h = &loader->hparams;
+    for (int64_t i = 0; i < hx_gguf_tensor_count(h->file); i++) {
+        const char *name = hx_gguf_tensor_at(h->file, i)->name;
+        if (!loader->is_taken[i] && !is_unused_for_text(h, name)) {
+            return HX_FAIL(HX_ERROR_DATA, "tensor %s has no place in a %s model whose %s is %d",
+                           name, h->architecture->name, HX_KEY_NAME(blocks), (int)h->blocks);
         }
     }
+    return HX_OK;
 }

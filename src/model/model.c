@@ -1,90 +1,60 @@
-/* Opens a model: finds its architecture, and loads what all architectures have in common. */
+/* Opens a model: reads its keys, loads its tensors, and has each layer's blocks bind them. */
 #include <inttypes.h>
-#include <stdio.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "model/blocks.h"
 #include "text/tokenizer.h"
 
-enum { MAX_VOCABULARY = 1 << 24 };
-
-static hx_status find_architecture(hx_model *model) {
-#define ADDRESS(name) &hx_##name,
-    static const hx_architecture *const KNOWN[] = {HX_ARCHITECTURES(ADDRESS) NULL};
-    hx_gguf_text name = {0};
-    HX_TRY(hx_gguf_get_text(model->file, "general.architecture", HX_GGUF_REQUIRED, &name));
-    char names[256] = "";
-    for (const hx_architecture *const *known = KNOWN; *known; known++) {
-        if (hx_gguf_text_is(name, (*known)->name)) {
-            model->architecture = *known;
-            model->info.architecture = (*known)->name;
-            return HX_OK;
-        }
-        snprintf(names + strlen(names), sizeof names - strlen(names), " %s", (*known)->name);
-    }
-    return HX_FAIL(HX_ERROR_UNSUPPORTED, "general.architecture is \"%.*s\"; hexpert runs:%s",
-                   HX_GGUF_TEXT_ARGS(name), names);
+static void describe(hx_model *model, const hx_hparams *h) {
+    model->architecture = h->architecture;
+    model->info = (hx_model_info){
+        .architecture = h->architecture->name,
+        .layers = h->layers,
+        .width = h->hidden_size,
+        .heads = h->heads,
+        .head_size = h->head_size,
+        .hidden_width = h->expert_size,
+        .experts = h->experts,
+        .experts_used = h->experts_used,
+        .vocabulary = h->vocabulary,
+        .context = h->context,
+        .window = h->window,
+    };
+    model->epsilon = (float)h->norm_epsilon;
+    model->activation =
+        h->architecture->activation ? h->architecture->activation : HX_ACTIVATION_SILU;
+    model->scales = (hx_scales){
+        .embedding = (float)h->embedding_scale,
+        .attention = (float)h->attention_scale,
+        .router = (float)h->router_scale,
+        .residual = (float)h->residual_scale,
+        .logits = h->logit_divisor != 0 ? (float)(1 / h->logit_divisor) : 0,
+        .logit_cap = (float)h->logit_cap,
+    };
 }
 
-static hx_status allocate_tables(hx_model *model) {
-    const size_t tensors = (size_t)hx_gguf_tensor_count(model->file);
-    if (tensors == 0) {
-        return HX_FAIL(HX_ERROR_DATA, "it holds no tensors, so it can only be used to tokenize");
+static hx_status bind_layer(hx_loader *loader, hx_layer *layer) {
+    if (hx_is_recurrent(&loader->hparams)) {
+        hx_bind_delta_net(loader, layer);
+    } else if (loader->hparams.kv_rank > 0) {
+        hx_bind_latent_attention(loader, layer);
+    } else {
+        hx_bind_attention(loader, layer);
     }
-    model->layers = calloc(HX_MAX_LAYERS, sizeof *model->layers);
-    model->weights = calloc(2 * tensors, sizeof *model->weights); /* derived ones are fewer */
-    model->pieces = calloc(tensors, sizeof(hx_gguf_tensor *));
-    if (!model->layers || !model->weights || !model->pieces) {
-        return HX_FAIL(HX_ERROR_MEMORY, "no memory for a list of %zu tensors", tensors);
+    hx_bind_feed_forward(loader, &layer->feed_forward);
+    hx_bind_layer_input(loader, &layer->layer_input);
+
+    layer->scale = 1;
+    if (loader->pieces[HX_LAYER_SCALE]) {
+        const hx_gguf_tensor *tensor = loader->pieces[HX_LAYER_SCALE][0];
+        memcpy(&layer->scale, tensor->data, sizeof layer->scale);
+        if (!isnormal(layer->scale)) {
+            return HX_FAIL(HX_ERROR_DATA, "tensor %s holds %g, which is no usable scale",
+                           tensor->name, layer->scale);
+        }
     }
     return HX_OK;
-}
-
-static void read_common_keys(hx_loader *loader) {
-    hx_model_info *info = &loader->model->info;
-    loader->blocks = hx_key_int(loader, "block_count", HX_NO_DEFAULT, 1, HX_MAX_LAYERS);
-    info->layers =
-        loader->blocks - hx_key_int(loader, "nextn_predict_layers", 0, 0, loader->blocks - 1);
-    info->width = hx_key_int(loader, "embedding_length", HX_NO_DEFAULT, 1, HX_MAX_WIDTH);
-    info->context = hx_key_int(loader, "context_length", HX_NO_DEFAULT, 1, INT32_MAX);
-    loader->model->epsilon =
-        (float)hx_key_real(loader, "attention.layer_norm_rms_epsilon", HX_NO_DEFAULT, 0, 1);
-
-    const hx_gguf_tensor *table = hx_peek_tensor(loader, "token_embd", "weight");
-    const int64_t rows = table ? hx_min(table->shape[1], MAX_VOCABULARY) : 1;
-    info->vocabulary = hx_key_int(loader, "vocab_size", rows, 1, MAX_VOCABULARY);
-}
-
-static void load_weights(hx_loader *loader) {
-    hx_model *model = loader->model;
-    model->activation = HX_ACTIVATION_SILU;
-    read_common_keys(loader);
-    model->architecture->read_keys(loader);
-
-    const hx_extent width = hx_model_width(loader);
-    const hx_extent vocabulary = hx_model_vocabulary(loader);
-    const bool tied = !hx_peek_tensor(loader, "output", "weight");
-    model->embedding = hx_load_weight(loader, "token_embd", (hx_shape){{width, vocabulary}},
-                                      tied ? HX_USE_ALL : HX_USE_ONE_ROW);
-    for (loader->layer = 0; loader->layer < model->info.layers; loader->layer++) {
-        model->architecture->load_layer(loader, &model->layers[loader->layer]);
-    }
-    loader->layer = -1;
-    model->output_norm = hx_load_vector(loader, "output_norm", width);
-    model->output = tied ? (hx_linear){.weight = model->embedding}
-                         : hx_load_linear(loader, "output", width, vocabulary);
-    hx_check_all_loaded(loader);
-}
-
-static hx_status run_loader(hx_model *model) {
-    hx_loader loader = {.model = model, .layer = -1};
-    loader.is_taken = calloc((size_t)hx_gguf_tensor_count(model->file), sizeof *loader.is_taken);
-    if (!loader.is_taken) {
-        return HX_FAIL(HX_ERROR_MEMORY, "no memory for the list of tensors");
-    }
-    load_weights(&loader);
-    free(loader.is_taken);
-    return loader.status;
 }
 
 static void add_up_weights(hx_model *model) {
@@ -99,6 +69,43 @@ static void add_up_weights(hx_model *model) {
     }
 }
 
+static hx_status load_weights(hx_loader *loader) {
+    hx_model *model = loader->model;
+    HX_TRY(hx_load_tensors(loader));
+    model->embedding = loader->loaded[HX_TOKEN_EMBD].weight;
+    model->output_norm = loader->loaded[HX_OUTPUT_NORM].weight;
+    model->output = loader->loaded[loader->hparams.has[HX_OUTPUT] ? HX_OUTPUT : HX_TOKEN_EMBD];
+    hx_bind_layer_embedding(loader);
+    HX_TRY(hx_bind_rope(loader));
+    for (int64_t layer = 0; layer < model->info.layers; layer++) {
+        HX_TRY(hx_next_layer(&loader->hparams));
+        HX_TRY(hx_load_tensors(loader));
+        HX_TRY(bind_layer(loader, &model->layers[layer]));
+    }
+    add_up_weights(model);
+    return hx_check_all_loaded(loader);
+}
+
+static hx_status run_loader(hx_model *model) {
+    const size_t tensors = (size_t)hx_gguf_tensor_count(model->file);
+    if (tensors == 0) {
+        return HX_FAIL(HX_ERROR_DATA, "it holds no tensors, so it can only be used to tokenize");
+    }
+    hx_loader loader = {.model = model};
+    HX_TRY(hx_read_hparams(model->file, &loader.hparams));
+    describe(model, &loader.hparams);
+    model->layers = calloc(HX_MAX_LAYERS, sizeof *model->layers);
+    model->weights = calloc(2 * tensors, sizeof *model->weights); /* derived ones are fewer */
+    model->pieces = calloc(tensors, sizeof(hx_gguf_tensor *));
+    loader.is_taken = calloc(tensors, sizeof *loader.is_taken);
+    const hx_status status =
+        model->layers && model->weights && model->pieces && loader.is_taken
+            ? load_weights(&loader)
+            : HX_FAIL(HX_ERROR_MEMORY, "no memory for a list of %zu tensors", tensors);
+    free(loader.is_taken);
+    return status;
+}
+
 static hx_status load_vocabulary(hx_model *model) {
     hx_gguf_text kind = {"none", strlen("none")};
     model->info.bos_token = -1;
@@ -109,21 +116,13 @@ static hx_status load_vocabulary(hx_model *model) {
     HX_TRY(hx_tokenizer_load(model->file, &model->tokenizer));
     if (hx_tokenizer_size(model->tokenizer) != model->info.vocabulary) {
         return HX_FAIL(HX_ERROR_DATA,
-                       "tokenizer.ggml.tokens has %d entries, but token_embd.weight has %" PRId64
-                       " rows",
-                       hx_tokenizer_size(model->tokenizer), model->info.vocabulary);
+                       "tokenizer.ggml.tokens has %d entries, but %s has %" PRId64 " rows",
+                       hx_tokenizer_size(model->tokenizer), hx_tensor_specs[HX_TOKEN_EMBD].name,
+                       model->info.vocabulary);
     }
     model->info.bos_token = hx_tokenizer_bos(model->tokenizer);
     model->info.adds_bos = hx_tokenizer_adds_bos(model->tokenizer);
     return HX_OK;
-}
-
-static hx_status load(hx_model *model) {
-    HX_TRY(find_architecture(model));
-    HX_TRY(allocate_tables(model));
-    HX_TRY(run_loader(model));
-    add_up_weights(model);
-    return load_vocabulary(model);
 }
 
 hx_status hx_model_open(const char *path, hx_model **model) {
@@ -135,7 +134,8 @@ hx_status hx_model_open(const char *path, hx_model **model) {
     }
     hx_status status = hx_gguf_open(path, &opened->file);
     if (status == HX_OK) {
-        status = load(opened);
+        status = run_loader(opened);
+        status = status == HX_OK ? load_vocabulary(opened) : status;
         if (status != HX_OK) {
             hx_set_error("%s: %s", path, hx_last_error());
         }

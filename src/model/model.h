@@ -58,15 +58,13 @@ typedef struct hx_mixer_output {
 } hx_mixer_output;
 
 typedef struct hx_attention_block {
-    /* An architecture sets these before the block is loaded, where they are not the usual. */
     int64_t head_size;
+    int64_t kv_heads;
     int64_t window;
     const hx_rope_args *rope;
-    bool is_gated;       /* each head of Q is followed by a gate on its result */
-    bool keys_as_values; /* one projection gives both */
-    const struct hx_attention_block *lender; /* an earlier one, whose keys and values it reads */
+    bool is_gated;
+    const struct hx_attention_block *kv_owner; /* an earlier block whose KV cache it shares */
 
-    int64_t kv_heads;
     const hx_weight *norm;
     hx_linear q, k, v;
     const hx_weight *q_norm, *k_norm, *v_norm;
@@ -94,7 +92,7 @@ typedef struct hx_delta_net_block {
     hx_mixer_output output;
 } hx_delta_net_block;
 
-/* down(activation(gate x) * up x), between two norms. */
+/* down(activation(gate x) * up x), between two RMSNorms. */
 typedef struct hx_gated_unit {
     const hx_weight *norm;
     hx_linear gate, up, down;
@@ -144,7 +142,7 @@ typedef struct hx_layer {
     };
     hx_feed_forward_block feed_forward;
     hx_layer_input_block layer_input;
-    float scale; /* of the whole residual stream, at the layer's end; 0 means 1 */
+    float scale; /* of the whole residual stream, at the layer's end */
 } hx_layer;
 
 /* ---- The model ------------------------------------------------------------------------------ */
@@ -159,27 +157,27 @@ typedef struct hx_scales {
     float logit_cap;
 } hx_scales;
 
-/* A head's key is `plain_size` values that come from the latent, then the rotary ones. */
+/* A head's key is `nope_size` values from the latent, without RoPE, then the rotary ones. */
 typedef struct hx_latent_shape {
     int64_t q_rank;
     int64_t kv_rank;
-    int64_t plain_size;
+    int64_t nope_size;
     int64_t value_size;
 } hx_latent_shape;
 
 typedef struct hx_layer_embedding {
-    int64_t width; /* in one layer */
+    int64_t size; /* in one layer */
     const hx_weight *table;
     hx_linear projection;
     const hx_weight *norm;
 } hx_layer_embedding;
 
-/* The floats that a token needs in each of hx_activations' arrays. Blocks raise them on loading. */
+/* The floats that a token needs in each of hx_activations' arrays. Binding raises them. */
 typedef struct hx_row_widths {
     int64_t qkv;
     int64_t absorbed;
     int64_t attended;
-    int64_t hidden;
+    int64_t intermediate;
     int64_t branch;
 } hx_row_widths;
 
@@ -199,7 +197,7 @@ struct hx_model {
     hx_route_args routing;
     hx_delta_net_args delta_net;
     hx_rope_args rope;
-    hx_rope_args window_rope; /* where the layers with a window have their own */
+    hx_rope_args swa_rope; /* where the layers with a window have their own */
     float rope_divisors[HX_MAX_ROTARY_DIM / 2];
 
     const hx_weight *embedding;
@@ -208,7 +206,7 @@ struct hx_model {
     const hx_weight *output_norm;
     hx_linear output;
 
-    hx_weight *weights; /* all of the above, in order of use */
+    hx_weight *weights; /* all of the above, in the order of the table */
     int64_t weight_count;
     const hx_gguf_tensor **pieces; /* of all weights */
     int64_t piece_count;

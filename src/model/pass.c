@@ -32,14 +32,14 @@ hx_activations hx_lay_out_activations(const hx_model *model, const hx_engine_inf
     taken.qkv = HX_ARENA_ARRAY(arena, float, rows * widths->qkv);
     taken.absorbed = HX_ARENA_ARRAY(arena, float, rows * widths->absorbed);
     taken.attended = HX_ARENA_ARRAY(arena, float, rows * widths->attended);
-    taken.hidden = HX_ARENA_ARRAY(arena, float, rows * widths->hidden);
+    taken.hidden = HX_ARENA_ARRAY(arena, float, rows * widths->intermediate);
     taken.router_logits = HX_ARENA_ARRAY(arena, float, rows * info->experts);
     taken.expert_ids = HX_ARENA_ARRAY(arena, int32_t, rows * info->experts_used);
     taken.slot_weights = HX_ARENA_ARRAY(arena, float, rows * info->experts_used);
     taken.branches[0] = HX_ARENA_ARRAY(arena, float, rows * widths->branch);
     taken.branches[1] = HX_ARENA_ARRAY(arena, float, rows * widths->branch);
     taken.layer_inputs =
-        HX_ARENA_ARRAY(arena, float, rows * info->layers * model->layer_embedding.width);
+        HX_ARENA_ARRAY(arena, float, rows * info->layers * model->layer_embedding.size);
     taken.head_ids = HX_ARENA_ARRAY(arena, int32_t, head_id_count(model, plan));
     taken.expansion = hx_lay_out_expansion(model, plan->context, arena);
     return taken;

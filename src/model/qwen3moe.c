@@ -1,21 +1,19 @@
 /* Qwen3 with a mixture of experts in every layer. */
 #include "model/blocks.h"
 
-static void read_keys(hx_loader *loader) {
-    hx_read_attention_keys(loader);
-    hx_read_rope_keys(loader, HX_ROPE_NEOX);
-    hx_read_expert_keys(loader);
-}
-
-static void load_layer(hx_loader *loader, hx_layer *layer) {
-    hx_load_attention(loader, layer);
-    hx_load_head_norms(loader, &layer->attention);
-    hx_load_experts(loader, &layer->feed_forward, "ffn_norm");
-}
-
 static void run_layer(hx_pass *pass, const hx_layer *layer) {
     hx_grouped_query_attention(pass, &layer->attention);
     hx_mixture_of_experts(pass, &layer->feed_forward);
 }
 
-const hx_architecture hx_qwen3moe = {"qwen3moe", read_keys, load_layer, run_layer};
+// clang-format off
+static const hx_tensor_row TENSORS[] = {
+    HX_MODEL_TENSORS,
+    {HX_ATTN_NORM}, {HX_ATTN_Q}, {HX_ATTN_K}, {HX_ATTN_V},
+    {HX_ATTN_Q_NORM}, {HX_ATTN_K_NORM}, {HX_ATTN_OUTPUT},
+    {HX_FFN_NORM}, HX_EXPERT_TENSORS(NULL),
+    {0},
+};
+
+const hx_architecture hx_qwen3moe = {"qwen3moe", hx_plain_keys, TENSORS, run_layer, HX_ROPE_NEOX};
+// clang-format on

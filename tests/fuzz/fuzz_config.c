@@ -5,7 +5,7 @@
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     json_t *config = NULL;
     hx_blueprint model;
-    hx_planned_tensor *tensors = NULL;
+    hx_file_tensor *tensors = NULL;
     int64_t count = 0;
     if (hx_json_parse((const char *)data, size, &config) == HX_OK &&
         hx_config_read(config, &model) == HX_OK &&

@@ -262,3 +262,20 @@ def test_a_wrong_key_is_named(hexpert, converted, tmp_path, name, key, value):
 )
 def test_a_setting_is_refused_by_name(reconvert, name, key, value):
     assert key in reconvert(name, change_config=lambda config: config | {key: value}, status=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "key"),
+    [
+        ("llama", {"head_dim": 100}, "attention.key_length"),
+        ("llama", {"rms_norm_eps": 2.0}, "attention.layer_norm_rms_epsilon"),
+        ("deepseek-v3", {"n_group": 5}, "expert_group_count"),
+        ("deepseek-v3", {"topk_group": 1, "num_experts_per_tok": 4}, "expert_group_used_count"),
+        ("deepseek-v3", {"v_head_dim": 60}, "attention.value_length_mla"),
+        ("qwen35", {"linear_conv_kernel_dim": 5}, "ssm.conv_kernel"),
+        ("gpt-oss", {"sliding_window": 2**25}, "attention.sliding_window"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "attention.shared_kv_layers"),
+    ],
+)
+def test_what_the_loader_would_refuse_is_not_converted(reconvert, name, changes, key):
+    assert key in reconvert(name, change_config=lambda config: config | changes, status=1)

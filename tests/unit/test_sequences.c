@@ -18,20 +18,21 @@ enum { VOCABULARY = 260, WINDOW = 70, CONTEXT = 400, SEQUENCES = 3, MOST_FED = 5
 enum { PLAIN, LATENT, RECURRENT, WINDOWED, BORROWING, KINDS };
 
 // clang-format off
-#define SMALL .width = 16, .vocabulary = VOCABULARY, .heads = 2, .kv_heads = 1, .head_size = 16, \
-    .hidden_width = 8, .context = 1 << 20, .norm_epsilon = 1e-6, .rope.base = 1e4
+#define SMALL .hidden_size = 16, .vocabulary = VOCABULARY, .heads = 2, .kv_heads = 1, \
+    .key_length = 16, .intermediate_size = 8, .context = 1 << 20, .norm_epsilon = 1e-6
 
 static const hx_blueprint BLUEPRINTS[KINDS] = {
-    [PLAIN] = {&hx_family_llama, "llama", .layers = 2, SMALL},
-    [LATENT] = {&hx_family_deepseek, "deepseek2", .layers = 2, SMALL, .rope.size = 8,
-        .latent = {0, 16, 8}, .experts = 2, .experts_used = 1, .expert_width = 8},
-    [RECURRENT] = {&hx_family_qwen35, "qwen35", .layers = 3, SMALL, .has_qk_norm = true,
-        .full_interval = 2, .delta_net = {1, 2, 16, 4}},
-    [WINDOWED] = {&hx_family_gpt_oss, "gpt-oss", .layers = 2, SMALL, .window.tokens = WINDOW,
-        .experts = 2, .experts_used = 1, .expert_width = 8},
-    [BORROWING] = {&hx_family_gemma4, "gemma4", .layers = 4, SMALL, .has_qk_norm = true,
-        .full_interval = 2, .window = {WINDOW, 2, 8, 1e3}, .borrowing_layers = 2,
-        .layer_input_width = 8},
+    [PLAIN] = {&hx_family_llama, {&hx_llama, .blocks = 2, SMALL}},
+    [LATENT] = {&hx_family_deepseek, {&hx_deepseek2, .blocks = 2, SMALL, .rotary_dim = 8,
+        .kv_rank = 16, .mla_key_length = 16, .mla_value_length = 8,
+        .experts = 2, .experts_used = 1}},
+    [RECURRENT] = {&hx_family_qwen35, {&hx_qwen35, .blocks = 3, SMALL, .full_interval = 2,
+        .delta_key_heads = 1, .delta_value_heads = 2, .delta_head_size = 16, .delta_taps = 4}},
+    [WINDOWED] = {&hx_family_gpt_oss, {&hx_gpt_oss, .blocks = 2, SMALL, .window = WINDOW,
+        .experts = 2, .experts_used = 1}, .has_bias = {[HX_ROUTER] = true, [HX_UP_EXPS] = true}},
+    [BORROWING] = {&hx_family_gemma4, {&hx_gemma4, .blocks = 4, SMALL, .full_interval = 2,
+        .window = WINDOW, .swa_key_length = 8, .swa_rope_base = 1e3, .shared_kv_layers = 2,
+        .layer_input_size = 8, .has[HX_ATTN_V] = true}, .swa_kv_heads = 2},
 };
 // clang-format on
 

@@ -6,11 +6,10 @@
 
 #include <cmocka.h>
 
-#include "convert/family.h"
 #include "convert/synthetic.h"
 
 static double billions_in(hx_blueprint model) {
-    hx_planned_tensor *tensors = NULL;
+    hx_file_tensor *tensors = NULL;
     int64_t count = 0;
     assert_int_equal(hx_blueprint_tensors(&model, &tensors, &count), HX_OK);
     int64_t parameters = 0;
@@ -26,20 +25,15 @@ static void shapes_have_the_parameters_of_their_models(void **state) {
     (void)state;
     static const struct {
         const char *name;
-        const hx_family *family;
         double billions, step;
     } SIZES[] = {
-        {"deepseek-v2-lite", &hx_family_deepseek, 15.7, 0.1},
-        {"glm-4.7-flash", &hx_family_deepseek, 30, 1},
-        {"qwen3.5-35b-a3b", &hx_family_qwen35, 35, 1},
-        {"qwen3.5-9b", &hx_family_qwen35, 9, 1},
-        {"gpt-oss-20b", &hx_family_gpt_oss, 20.91, 0.01},
-        {"gpt-oss-120b", &hx_family_gpt_oss, 116.83, 0.01},
-        {"gemma-4-26b-a4b", &hx_family_gemma4, 25.2, 0.1},
+        {"deepseek-v2-lite", 15.7, 0.1}, {"glm-4.7-flash", 30, 1},
+        {"qwen3.5-35b-a3b", 35, 1},      {"qwen3.5-9b", 9, 1},
+        {"gpt-oss-20b", 20.91, 0.01},    {"gpt-oss-120b", 116.83, 0.01},
+        {"gemma-4-26b-a4b", 25.2, 0.1},
     };
     for (size_t i = 0; i < HX_COUNT_OF(SIZES); i++) {
-        hx_blueprint model = *hx_shape_find(SIZES[i].name);
-        model.family = SIZES[i].family;
+        const hx_blueprint model = *hx_shape_find(SIZES[i].name);
         assert_true(fabs(billions_in(model) - SIZES[i].billions) <= SIZES[i].step / 2);
     }
 }

@@ -15,7 +15,7 @@ static hx_status run(const hx_call *call) {
     const hx_option options[] = {
         {"SHAPE", .help = shapes, .required = true, .text = &shape},
         {"--layers", .value = "N", .help = "Layers (default: as many as the real model has)",
-         .integer = &layers, .min = 1, .max = HX_CONVERT_MAX_LAYERS},
+         .integer = &layers, .min = 1, .max = HX_MAX_LAYERS},
         {0},
     };
     hx_writing writing = {.mixes = HX_SYNTH_MIXES,

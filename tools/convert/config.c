@@ -1,11 +1,9 @@
 #include "convert/config.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
-#include "convert/convert.h"
 #include "convert/family.h"
-
-enum { MAX_VOCABULARY = 1 << 22 };
 
 static hx_status find_type(const char *name, const hx_family **family, const hx_model_type **type) {
     char known[512] = "";
@@ -22,32 +20,39 @@ static hx_status find_type(const char *name, const hx_family **family, const hx_
                    known);
 }
 
-static void read_heads(hx_settings config, const hx_model_type *type, hx_blueprint *model) {
-    model->heads =
-        hx_setting_count(config, "num_attention_heads", HX_SETTING_REQUIRED, HX_MOST_HEADS);
-    model->kv_heads = hx_setting_count(config, "num_key_value_heads", model->heads, model->heads);
-    const int64_t usual_size = type->head_size ? type->head_size : model->width / model->heads;
-    model->head_size =
-        hx_setting_count(config, "head_dim", usual_size, HX_MOST_WIDTH / model->heads);
-    if (model->heads % model->kv_heads != 0) {
+static void read_heads(hx_settings config, const hx_model_type *type, hx_hparams *h) {
+    h->heads = hx_setting_count(config, "num_attention_heads", HX_REQUIRED, HX_MAX_HEADS);
+    h->kv_heads = hx_setting_count(config, "num_key_value_heads", h->heads, h->heads);
+    const int64_t usual_size = type->head_size ? type->head_size : h->hidden_size / h->heads;
+    h->key_length = hx_setting_count(config, "head_dim", usual_size, HX_MAX_SIZE / h->heads);
+    if (h->heads % h->kv_heads != 0) {
         HX_REFUSE(config, HX_ERROR_DATA, "num_key_value_heads must divide num_attention_heads");
     }
-    if (model->head_size == 0 || model->head_size % 2 != 0) {
+    if (h->key_length == 0 || h->key_length % 2 != 0) {
         HX_REFUSE(config, HX_ERROR_DATA, "head_dim is %" PRId64 "; RoPE needs an even one",
-                  model->head_size);
+                  h->key_length);
     }
 }
 
 static void read_common(hx_settings from, const hx_model_type *type, hx_blueprint *model) {
-    enum { REQUIRED = HX_SETTING_REQUIRED };
-    model->layers = hx_setting_count(from, "num_hidden_layers", REQUIRED, HX_CONVERT_MAX_LAYERS);
-    model->width = hx_setting_count(from, "hidden_size", REQUIRED, HX_MOST_WIDTH);
-    model->vocabulary = hx_setting_count(from, "vocab_size", REQUIRED, MAX_VOCABULARY);
-    model->context = hx_setting_count(from, "max_position_embeddings", REQUIRED, INT32_MAX);
-    model->norm_epsilon = hx_setting_positive(from, "rms_norm_eps", type->norm_epsilon);
+    hx_hparams *h = &model->h;
+    h->blocks = hx_setting_count(from, "num_hidden_layers", HX_REQUIRED, HX_MAX_LAYERS);
+    h->hidden_size = hx_setting_count(from, "hidden_size", HX_REQUIRED, HX_MAX_SIZE);
+    h->vocabulary = hx_setting_count(from, "vocab_size", HX_REQUIRED, HX_MAX_VOCABULARY);
+    h->context = hx_setting_count(from, "max_position_embeddings", HX_REQUIRED, INT32_MAX);
+    h->norm_epsilon = hx_setting_positive(from, "rms_norm_eps", type->norm_epsilon);
     model->is_tied = hx_setting_flag(from, "tie_word_embeddings", model->is_tied);
-    model->rope.base = type->rope_base;
-    read_heads(from, type, model);
+    h->rope_base = type->rope_base;
+    read_heads(from, type, h);
+}
+
+static hx_status check_loadable(const hx_blueprint *model) {
+    hx_file_tensor *tensors = NULL;
+    int64_t count = 0;
+    const hx_status status = hx_blueprint_tensors(model, &tensors, &count);
+    free(tensors);
+    return status == HX_OK ? HX_OK
+                           : HX_FAIL(status, "hexpert could not run the file: %s", hx_last_error());
 }
 
 hx_status hx_config_read(const json_t *config, hx_blueprint *model) {
@@ -59,7 +64,7 @@ hx_status hx_config_read(const json_t *config, hx_blueprint *model) {
     const hx_model_type *type = NULL;
     *model = (hx_blueprint){.is_tied = hx_setting_flag(whole, "tie_word_embeddings", false)};
     HX_TRY(find_type(hx_setting_text(from, "model_type", "(missing)"), &model->family, &type));
-    model->architecture = type->architecture;
+    model->h.architecture = type->architecture;
     read_common(from, type, model);
     type->read(from, model);
     if ((hx_setting(whole, "quantization_config") || hx_setting(from, "quantization_config")) &&
@@ -67,5 +72,5 @@ hx_status hx_config_read(const json_t *config, hx_blueprint *model) {
         return HX_FAIL(HX_ERROR_UNSUPPORTED, "quantization_config is not supported; convert the "
                                              "model's original F32, F16 or BF16 weights");
     }
-    return status;
+    return status == HX_OK ? check_loadable(model) : status;
 }

@@ -5,7 +5,8 @@
 #include "convert/blueprint.h"
 #include "convert/folder.h"
 
-/* Refuses, by name, a setting that a GGUF file of the architecture can't express. */
+/* Refuses, by name, a setting that a GGUF file of the architecture can't express, and a model that
+ * the loader would refuse. */
 hx_status hx_config_read(const json_t *config, hx_blueprint *model);
 
 #endif

@@ -36,9 +36,9 @@ static hx_status check_range(const char *name, hx_type type, const float *values
 
 static hx_status fill_piece(const void *context, const hx_piece *piece) {
     const conversion *work = context;
-    const hx_planned_tensor *tensor = piece->tensor;
+    const hx_file_tensor *tensor = piece->tensor;
     if (tensor->role == HX_ROLE_ROPE_DIVISORS) {
-        hx_fill_rope_divisors(&work->model, piece->blocks);
+        hx_fill_rope_divisors(&work->model, tensor->shape[0], piece->blocks);
         return HX_OK;
     }
     const int64_t count = piece->rows * tensor->shape[0];
@@ -57,7 +57,7 @@ static hx_status fill_piece(const void *context, const hx_piece *piece) {
 
 static hx_status put_vocabulary(const void *context, hx_gguf_writer *writer) {
     const conversion *work = context;
-    return hx_convert_vocabulary(work->folder, work->model.vocabulary, writer);
+    return hx_convert_vocabulary(work->folder, work->model.h.vocabulary, writer);
 }
 
 static hx_status read_config(const char *folder, hx_blueprint *model) {
@@ -90,12 +90,13 @@ static hx_status convert(conversion *work, const char *out_path,
     HX_TRY(hx_checkpoint_open(work->folder, &work->checkpoint));
     HX_TRY(check_not_an_input(&work->checkpoint, out_path));
     /* An output matrix that is stored counts, even if the configuration calls it tied. */
-    work->model.is_tied &= !hx_find_stored(&work->checkpoint, HX_STORED_OUTPUT);
+    work->model.is_tied &= !hx_find_stored(&work->checkpoint, hx_tensor_specs[HX_OUTPUT].source);
     const hx_status status = hx_check_origins(&work->checkpoint, &work->model);
     if (status != HX_OK) {
         return HX_FAIL(status, "%s: %s", work->folder, hx_last_error());
     }
-    const hx_type own_type = hx_find_stored(&work->checkpoint, HX_STORED_EMBEDDING)->type;
+    const hx_type own_type =
+        hx_find_stored(&work->checkpoint, hx_tensor_specs[HX_TOKEN_EMBD].source)->type;
     hx_model_source source = {
         .model = &work->model,
         .is_precious = true,

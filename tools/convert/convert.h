@@ -9,8 +9,6 @@
     HX_CONVERT_MIXES "|q4_0|q4_1|q5_0|q5_1|q2_k|q3_k|q4_k|q5_k|q6_k|q2_0|mxfp4|iq4_nl|iq4_xs|iq3_" \
                      "s|iq3_xxs|iq2_s|iq2_xs|iq2_xxs|iq1_m|iq1_s"
 
-enum { HX_CONVERT_MAX_LAYERS = 1024 };
-
 typedef struct hx_convert_options {
     /* A name from the lists above, in either case. NULL keeps the checkpoint's own type when
      * converting, and means "q4_k_m" for a made-up model. */

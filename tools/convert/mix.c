@@ -46,21 +46,20 @@ static bool is_favoured_layer(int64_t layer, int64_t layers) {
 }
 
 /* The grading of llama.cpp's Q4_K_M, so that sizes and speeds compare with published files. */
-static hx_type graded_type(hx_type usual, const hx_blueprint *model,
-                           const hx_planned_tensor *tensor) {
+static hx_type graded_type(hx_type usual, const hx_blueprint *model, const hx_file_tensor *tensor) {
     const hx_role role = tensor->role;
     if (role == HX_ROLE_OUTPUT || (role == HX_ROLE_EMBEDDING && model->is_tied)) {
         return HX_Q6_K;
     }
     /* Beside Mixtral's eight large experts, attention costs next to nothing. */
-    if (model->experts == 8 && (role == HX_ROLE_K || role == HX_ROLE_V)) {
+    if (model->h.experts == 8 && (role == HX_ROLE_K || role == HX_ROLE_V)) {
         return HX_Q8_0;
     }
-    if (model->experts == 8 && role == HX_ROLE_ATTENTION_OUTPUT) {
+    if (model->h.experts == 8 && role == HX_ROLE_ATTENTION_OUTPUT) {
         return HX_Q5_K;
     }
     const bool is_sensitive = role == HX_ROLE_V || role == HX_ROLE_DOWN;
-    return is_sensitive && is_favoured_layer(tensor->layer, model->layers) ? HX_Q6_K : usual;
+    return is_sensitive && is_favoured_layer(tensor->layer, model->h.blocks) ? HX_Q6_K : usual;
 }
 
 /* For rows that the type's blocks don't divide: a type no coarser, with smaller blocks. */
@@ -80,9 +79,9 @@ static hx_type stand_in_for(hx_type type) {
     }
 }
 
-hx_type hx_mix_type(const hx_mix *mix, const hx_blueprint *model, const hx_planned_tensor *tensor) {
-    if (tensor->dims == 1 || tensor->role == HX_ROLE_ROUTER) {
-        return HX_F32;
+hx_type hx_mix_type(const hx_mix *mix, const hx_blueprint *model, const hx_file_tensor *tensor) {
+    if (tensor->keeps_type) {
+        return tensor->type;
     }
     hx_type type = mix->is_graded ? graded_type(mix->type, model, tensor) : mix->type;
     while (hx_type_bytes(type, tensor->shape[0]) < 0) {

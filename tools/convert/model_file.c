@@ -12,7 +12,7 @@ typedef struct job {
     const hx_model_source *source;
     hx_gguf_writer *writer;
     hx_pool *pool;
-    hx_planned_tensor *tensors;
+    hx_file_tensor *tensors;
     int64_t tensor_count;
     int64_t total_bytes;
     int64_t piece_values;
@@ -23,11 +23,11 @@ typedef struct job {
     char error[1024]; /* of the first failure, since each thread has its own hx_last_error() */
 } job;
 
-static int64_t row_bytes(const hx_planned_tensor *tensor) {
+static int64_t row_bytes(const hx_file_tensor *tensor) {
     return hx_type_bytes(tensor->type, tensor->shape[0]);
 }
 
-static int64_t tensor_bytes(const hx_planned_tensor *tensor) {
+static int64_t tensor_bytes(const hx_file_tensor *tensor) {
     return row_bytes(tensor) * tensor->shape[1] * tensor->shape[2];
 }
 
@@ -40,7 +40,7 @@ static int64_t pieces_per_expert(const job *work) {
 }
 
 static hx_status write_piece(const job *work, int64_t index, int32_t thread) {
-    const hx_planned_tensor *tensor = &work->tensors[work->current];
+    const hx_file_tensor *tensor = &work->tensors[work->current];
     const int64_t first_row = index % pieces_per_expert(work) * rows_per_piece(work);
     float *buffers = work->buffers + 2 * work->piece_values * thread;
     const hx_piece piece = {
@@ -75,7 +75,7 @@ static hx_status write_tensors(job *work, const hx_convert_options *options) {
     }
     int64_t done = 0;
     for (work->current = 0; work->current < work->tensor_count; work->current++) {
-        const hx_planned_tensor *tensor = &work->tensors[work->current];
+        const hx_file_tensor *tensor = &work->tensors[work->current];
         hx_pool_for(work->pool, pieces_per_expert(work) * tensor->shape[2], piece_task, work);
         if (work->status != HX_OK) {
             return HX_FAIL(work->status, "%s", work->error);
@@ -100,11 +100,9 @@ static hx_status write_header(job *work) {
 
     HX_TRY(hx_blueprint_tensors(source->model, &work->tensors, &work->tensor_count));
     for (int64_t i = 0; i < work->tensor_count; i++) {
-        hx_planned_tensor *tensor = &work->tensors[i];
-        if (!tensor->keeps_type) {
-            tensor->type = hx_mix_type(source->mix, source->model, tensor);
-        }
-        hx_gguf_declare_tensor(work->writer, tensor->name, tensor->type, tensor->dims,
+        hx_file_tensor *tensor = &work->tensors[i];
+        tensor->type = hx_mix_type(source->mix, source->model, tensor);
+        hx_gguf_declare_tensor(work->writer, tensor->name.text, tensor->type, tensor->dims,
                                tensor->shape);
         work->total_bytes += tensor_bytes(tensor);
         work->piece_values = hx_max(work->piece_values, tensor->shape[0]);

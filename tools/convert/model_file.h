@@ -7,7 +7,7 @@
 
 /* Consecutive rows of one expert's matrix, or a whole vector. */
 typedef struct hx_piece {
-    const hx_planned_tensor *tensor;
+    const hx_file_tensor *tensor;
     int64_t expert;
     int64_t first_row;
     int64_t rows;

@@ -21,8 +21,12 @@ const hx_stored_tensor *hx_find_stored(const hx_checkpoint *checkpoint, const ch
     return found ? found : hx_checkpoint_find(checkpoint, inside.text);
 }
 
-static words spell(const char *form, int64_t layer, int64_t expert, const char *ending) {
+static words spell(const char *source, const hx_file_tensor *tensor, int64_t expert,
+                   const char *ending) {
     words name;
+    const int64_t layer = tensor->layer;
+    const hx_name bias = hx_bias_name(source);
+    const char *form = tensor->is_bias ? bias.text : source;
     const char *mark = strchr(form, '#');
     if (layer < 0) {
         snprintf(name.text, sizeof name.text, "%s%s", form, ending);
@@ -57,7 +61,7 @@ static hx_status check_shape(const hx_stored_tensor *stored, int32_t dims, const
 }
 
 /* Gives the source its shape and steps, if it is simply the tensor or one expert of it. */
-static hx_source settle(hx_source source, const hx_planned_tensor *tensor) {
+static hx_source settle(hx_source source, const hx_file_tensor *tensor) {
     const bool is_one_expert = strchr(source.name, '#');
     const int32_t dims = is_one_expert ? 2 : tensor->dims;
     if (source.shape[0] == 0) {
@@ -99,13 +103,13 @@ static hx_status check_mxfp4(const hx_origin *origin, const hx_source *source) {
     return HX_OK;
 }
 
-hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_planned_tensor *tensor,
+hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_file_tensor *tensor,
                          int64_t expert, hx_origin *origin) {
     const bool is_mxfp4 = tensor->type == HX_MXFP4;
     const char *ending = is_mxfp4 ? "_blocks" : "";
     for (int i = 0; i == 0 || (i < HX_MAX_SOURCES && tensor->sources[i].name); i++) {
         const hx_source source = settle(tensor->sources[i], tensor);
-        const words name = spell(source.name, tensor->layer, expert, ending);
+        const words name = spell(source.name, tensor, expert, ending);
         *origin = (hx_origin){
             .stored = hx_find_stored(checkpoint, name.text),
             .first = source.first + expert * source.steps[2],
@@ -113,7 +117,7 @@ hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_planned_tenso
             .row_step = source.steps[1],
         };
         if (origin->stored && is_mxfp4) {
-            const words scales = spell(source.name, tensor->layer, expert, "_scales");
+            const words scales = spell(source.name, tensor, expert, "_scales");
             origin->scales = hx_find_stored(checkpoint, scales.text);
             return check_mxfp4(origin, &source);
         }
@@ -121,15 +125,15 @@ hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_planned_tenso
             return check_floats(origin->stored, &source);
         }
     }
-    const words missing = spell(tensor->sources[0].name, tensor->layer, expert, ending);
+    const words missing = spell(tensor->sources[0].name, tensor, expert, ending);
     return HX_FAIL(HX_ERROR_DATA, "the checkpoint lacks tensor %s", missing.text);
 }
 
 /* ---- The whole checkpoint ------------------------------------------------------------------- */
 
-static hx_status mark_used(const hx_checkpoint *checkpoint, const hx_planned_tensor *tensors,
+static hx_status mark_used(const hx_checkpoint *checkpoint, const hx_file_tensor *tensors,
                            int64_t count, bool *is_used) {
-    for (const hx_planned_tensor *tensor = tensors; tensor < tensors + count; tensor++) {
+    for (const hx_file_tensor *tensor = tensors; tensor < tensors + count; tensor++) {
         const int64_t experts = tensor->role == HX_ROLE_ROPE_DIVISORS ? 0 : tensor->shape[2];
         for (int64_t expert = 0; expert < experts; expert++) {
             hx_origin origin;
@@ -151,18 +155,19 @@ static bool has_any(const char *name, const char *const *parts) {
 }
 
 static bool is_needless(const char *name, const hx_blueprint *model) {
+    const hx_hparams *h = &model->h;
     /* Older checkpoints hold RoPE's frequencies, which follow from the configuration. */
-    static const char *const BESIDE_TEXT[] = {
+    static const char *const UNUSED_FOR_TEXT[] = {
         "rotary_emb.inv_freq", "visual.", "vision", "audio", "_projector.", "mtp.", NULL,
     };
-    static const char *const BORROWED[] = {".k_proj.", ".v_proj.", ".k_norm.", NULL};
+    static const char *const OWN_KV[] = {".k_proj.", ".v_proj.", ".k_norm.", NULL};
     const char *layers = strstr(name, ".layers.");
     const int64_t layer = layers ? strtol(layers + strlen(".layers."), NULL, 10) : -1;
-    if (layer >= model->layers && layer - model->layers < model->prediction_layers) {
+    if (layer >= h->blocks && layer - h->blocks < model->checkpoint_mtp_layers) {
         return true;
     }
-    const bool borrows = layer >= model->layers - model->borrowing_layers && layer < model->layers;
-    return has_any(name, BESIDE_TEXT) || (borrows && has_any(name, BORROWED));
+    const bool shares_kv = layer >= h->blocks - h->shared_kv_layers && layer < h->blocks;
+    return has_any(name, UNUSED_FOR_TEXT) || (shares_kv && has_any(name, OWN_KV));
 }
 
 static hx_status refuse_unused(const hx_checkpoint *checkpoint, const hx_blueprint *model,
@@ -178,12 +183,12 @@ static hx_status refuse_unused(const hx_checkpoint *checkpoint, const hx_bluepri
 }
 
 hx_status hx_check_origins(const hx_checkpoint *checkpoint, const hx_blueprint *model) {
-    hx_planned_tensor *tensors = NULL;
+    hx_file_tensor *tensors = NULL;
     int64_t count = 0;
-    HX_TRY(hx_blueprint_tensors(model, &tensors, &count));
     bool *is_used = calloc((size_t)checkpoint->tensor_count + 1, sizeof *is_used);
-    hx_status status = is_used ? mark_used(checkpoint, tensors, count, is_used)
+    hx_status status = is_used ? hx_blueprint_tensors(model, &tensors, &count)
                                : HX_FAIL(HX_ERROR_MEMORY, "out of memory for the list of tensors");
+    status = status == HX_OK ? mark_used(checkpoint, tensors, count, is_used) : status;
     status = status == HX_OK ? refuse_unused(checkpoint, model, is_used) : status;
     free(is_used);
     free(tensors);

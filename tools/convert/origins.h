@@ -5,10 +5,7 @@
 #include "convert/blueprint.h"
 #include "convert/safetensors.h"
 
-#define HX_STORED_EMBEDDING "model.embed_tokens.weight"
-#define HX_STORED_OUTPUT "lm_head.weight"
-
-/* Looks for a name such as those, also inside a model that sees or hears. NULL if it is absent. */
+/* Looks for a Hugging Face name, also inside a multimodal model. NULL if it is absent. */
 const hx_stored_tensor *hx_find_stored(const hx_checkpoint *checkpoint, const char *name);
 
 /* Where a matrix stands in a stored tensor, counted in values. */
@@ -21,7 +18,7 @@ typedef struct hx_origin {
 } hx_origin;
 
 /* Finds one expert's matrix, or a whole plain tensor as expert 0, and checks its shape and type. */
-hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_planned_tensor *tensor,
+hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_file_tensor *tensor,
                          int64_t expert, hx_origin *origin);
 
 /* Checks that the checkpoint has all that the model needs, and no weights that would be lost. */

@@ -50,7 +50,7 @@ static int64_t stored_index(hx_reordering order, int64_t index) {
 }
 
 static hx_status read_rows(const hx_origin *origin, const hx_piece *piece) {
-    const hx_planned_tensor *tensor = piece->tensor;
+    const hx_file_tensor *tensor = piece->tensor;
     const int64_t length = tensor->shape[0];
     const int64_t first = origin->first + piece->first_row * origin->row_step;
     const bool in_order = tensor->row_order.outer == 0;
@@ -86,7 +86,7 @@ static void reorder_columns(const hx_piece *piece) {
 }
 
 hx_status hx_read_piece(const hx_origin *origin, const hx_piece *piece) {
-    const hx_planned_tensor *tensor = piece->tensor;
+    const hx_file_tensor *tensor = piece->tensor;
     HX_TRY(read_rows(origin, piece));
     if (tensor->column_order.outer > 0) {
         reorder_columns(piece);
@@ -94,7 +94,7 @@ hx_status hx_read_piece(const hx_origin *origin, const hx_piece *piece) {
     for (int64_t i = 0; tensor->dims == 1 && i < tensor->shape[0]; i++) {
         float *value = &piece->scratch[i];
         *value = tensor->role == HX_ROLE_DECAY ? -expf(*value) : *value;
-        *value = tensor->addend != 0 ? *value + tensor->addend : *value;
+        *value = tensor->adds_one ? *value + 1 : *value;
     }
     return HX_OK;
 }

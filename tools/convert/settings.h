@@ -6,9 +6,6 @@
 #include "convert/blueprint.h"
 #include "convert/folder.h"
 
-enum { HX_SETTING_REQUIRED = -1 }; /* in place of a default */
-enum { HX_MOST_WIDTH = 1 << 20, HX_MOST_HEADS = 1024, HX_MOST_EXPERTS = 4096 };
-
 typedef struct hx_settings {
     const json_t *object;
     hx_status *status;
@@ -22,6 +19,7 @@ void hx_refuse_if(hx_settings from, bool condition, const char *what);
 /* NULL if it is left out or None, which both mean the default. */
 const json_t *hx_setting(hx_settings from, const char *key);
 
+/* A `fallback` may be HX_REQUIRED. */
 hx_settings hx_setting_group(hx_settings from, const char *key);
 int64_t hx_setting_count(hx_settings from, const char *key, int64_t fallback, int64_t limit);
 int64_t hx_setting_count_or_zero(hx_settings from, const char *key, int64_t fallback,
@@ -35,16 +33,16 @@ const char *hx_setting_text(hx_settings from, const char *key, const char *fallb
 /* What a family can do beyond plain, linear and YaRN positions on whole heads. */
 typedef struct hx_rope_options {
     double rotary_share; /* the default partial_rotary_factor; 0 if it must be 1 */
-    bool has_score_gain;
-    bool is_unrounded; /* YaRN's truncate is false */
+    bool has_score_gain; /* YaRN scales whole scores by mscale_all_dim */
 } hx_rope_options;
 
 void hx_read_rope_settings(hx_settings config, hx_blueprint *model, hx_rope_options options);
 void hx_read_expert_settings(hx_settings config, hx_blueprint *model);
+void hx_read_attention_bias(hx_settings config, hx_blueprint *model, bool fallback);
 void hx_require_silu(hx_settings config);
 
-/* Checks that layer_types has full attention at a fixed interval, and `other` in between. */
-void hx_read_layer_types(hx_settings config, hx_blueprint *model, const char *other,
-                         bool ends_in_full);
+/* The fixed interval at which layer_types has full attention, with `other` in between. */
+int64_t hx_read_layer_types(hx_settings config, int64_t layers, const char *other, int64_t fallback,
+                            bool ends_in_full);
 
 #endif

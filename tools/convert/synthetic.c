@@ -16,10 +16,9 @@ static const double LOGIT_DEVIATION = 5;
 
 /* ---- Shapes --------------------------------------------------------------------------------- */
 
-static const hx_named_shape *shape_at(size_t index, const hx_family **family) {
-    for (const hx_family *const *each = hx_families; *each; each++) {
-        *family = *each;
-        for (const hx_named_shape *shape = (*each)->shapes; shape->name; shape++) {
+static const hx_named_shape *shape_at(size_t index) {
+    for (const hx_family *const *family = hx_families; *family; family++) {
+        for (const hx_named_shape *shape = (*family)->shapes; shape->name; shape++) {
             if (index-- == 0) {
                 return shape;
             }
@@ -28,22 +27,17 @@ static const hx_named_shape *shape_at(size_t index, const hx_family **family) {
     return NULL;
 }
 
-static const hx_blueprint *find_shape(const char *name, const hx_family **family) {
-    const hx_named_shape *shape = NULL;
-    for (size_t i = 0; (shape = shape_at(i, family)) && strcasecmp(name, shape->name) != 0; i++) {
-    }
-    return shape ? &shape->model : NULL;
-}
-
 const char *hx_shape_name(size_t index) {
-    const hx_family *family = NULL;
-    const hx_named_shape *shape = shape_at(index, &family);
-    return shape ? shape->name : NULL;
+    return shape_at(index) ? shape_at(index)->name : NULL;
 }
 
 const hx_blueprint *hx_shape_find(const char *name) {
-    const hx_family *family = NULL;
-    return find_shape(name, &family);
+    for (size_t i = 0; shape_at(i); i++) {
+        if (strcasecmp(name, shape_at(i)->name) == 0) {
+            return &shape_at(i)->model;
+        }
+    }
+    return NULL;
 }
 
 /* ---- Weights -------------------------------------------------------------------------------- */
@@ -53,27 +47,27 @@ static double or_one(double scale) {
 }
 
 static double embedding_deviation(const hx_blueprint *model) {
-    return 1 / or_one(model->embedding_scale);
+    return 1 / or_one(model->h.embedding_scale);
 }
 
 /* Attention averages, so it adds what the tokens have in common. At full gain that part would take
  * over within a few layers, and all tokens would pick the same experts. */
 static double attention_gain(const hx_blueprint *model) {
-    return fmin(0.1, 1 / sqrt(2 * (double)model->layers));
+    return fmin(0.1, 1 / sqrt(2 * (double)model->h.blocks));
 }
 
-static double deviation_of(const hx_blueprint *model, const hx_planned_tensor *tensor) {
+static double deviation_of(const hx_blueprint *model, const hx_file_tensor *tensor) {
     const double unit_gain = 1 / sqrt((double)tensor->shape[0]);
     switch (tensor->role) {
     case HX_ROLE_EMBEDDING:
     case HX_ROLE_OUTPUT:
         return embedding_deviation(model);
     case HX_ROLE_ATTENTION_OUTPUT:
-        return unit_gain * attention_gain(model) / or_one(model->residual_scale);
+        return unit_gain * attention_gain(model) / or_one(model->h.residual_scale);
     case HX_ROLE_BIAS:
         return 0.003;
     case HX_ROLE_DOWN:
-        return 0.5 * unit_gain / or_one(model->residual_scale);
+        return 0.5 * unit_gain / or_one(model->h.residual_scale);
     default:
         return unit_gain;
     }
@@ -81,9 +75,9 @@ static double deviation_of(const hx_blueprint *model, const hx_planned_tensor *t
 
 /* Random signs, in pairs that cancel, keep a tied model from favouring the token it was given. */
 static void fill_output_norm(const hx_blueprint *model, float *weights) {
-    const double gain = LOGIT_DEVIATION * or_one(model->logit_divisor) /
-                        (embedding_deviation(model) * sqrt((double)model->width));
-    for (int64_t i = 0; i < model->width; i++) {
+    const double gain = LOGIT_DEVIATION * or_one(model->h.logit_divisor) /
+                        (embedding_deviation(model) * sqrt((double)model->h.hidden_size));
+    for (int64_t i = 0; i < model->h.hidden_size; i++) {
         weights[i] = (float)((hx_random_mix(0, (uint64_t)i / 2) + (uint64_t)i) % 2 ? gain : -gain);
     }
 }
@@ -96,10 +90,10 @@ static void fill_with(float *values, int64_t count, double value) {
 
 static hx_status fill_piece(const void *context, const hx_piece *piece) {
     const hx_blueprint *model = context;
-    const hx_planned_tensor *tensor = piece->tensor;
+    const hx_file_tensor *tensor = piece->tensor;
     const int64_t count = piece->rows * tensor->shape[0];
     uint64_t seed = hx_random_mix((uint64_t)piece->expert, (uint64_t)piece->first_row);
-    for (const char *letter = tensor->name; *letter; letter++) {
+    for (const char *letter = tensor->name.text; *letter; letter++) {
         seed = hx_random_mix(seed, (uint8_t)*letter);
     }
     switch (tensor->role) {
@@ -109,14 +103,14 @@ static hx_status fill_piece(const void *context, const hx_piece *piece) {
     case HX_ROLE_NORM:
         fill_with(piece->blocks, count, 1);
         break;
-    case HX_ROLE_RESULT_NORM:
+    case HX_ROLE_POST_NORM:
         fill_with(piece->blocks, count, attention_gain(model));
         break;
     case HX_ROLE_DECAY:
         fill_with(piece->blocks, count, -0.1);
         break;
     case HX_ROLE_ROPE_DIVISORS:
-        hx_fill_rope_divisors(model, piece->blocks);
+        hx_fill_rope_divisors(model, count, piece->blocks);
         break;
     default:
         hx_random_blocks(tensor->type, seed, (float)deviation_of(model, tensor), count,
@@ -126,7 +120,7 @@ static hx_status fill_piece(const void *context, const hx_piece *piece) {
 }
 
 static hx_status put_vocabulary(const void *context, hx_gguf_writer *writer) {
-    return hx_put_synthetic_vocabulary(((const hx_blueprint *)context)->vocabulary, writer);
+    return hx_put_synthetic_vocabulary(((const hx_blueprint *)context)->h.vocabulary, writer);
 }
 
 hx_status hx_synthesize_blueprint(const hx_blueprint *model, const char *name, const char *out_path,
@@ -144,18 +138,15 @@ hx_status hx_synthesize_blueprint(const hx_blueprint *model, const char *name, c
 
 hx_status hx_synthesize(const char *shape, int64_t layers, const char *out_path,
                         const hx_convert_options *options) {
-    const hx_family *family = NULL;
-    const hx_blueprint *whole = find_shape(shape, &family);
+    const hx_blueprint *whole = hx_shape_find(shape);
     HX_REQUIRE(whole, "there is no shape `%s`", shape);
-    HX_REQUIRE(layers >= 0 && layers <= HX_CONVERT_MAX_LAYERS, "a model has 1 to %d layers",
-               HX_CONVERT_MAX_LAYERS);
+    HX_REQUIRE(layers >= 0 && layers <= HX_MAX_LAYERS, "a model has 1 to %d layers", HX_MAX_LAYERS);
     hx_blueprint model = *whole;
-    model.family = family;
-    model.layers = layers > 0 ? layers : whole->layers;
-    /* A model that is cut short loses its last layers, which are the ones that borrow. */
-    model.borrowing_layers = whole->borrowing_layers
-                                 ? hx_max(whole->borrowing_layers + model.layers - whole->layers, 0)
-                                 : 0;
+    model.h.blocks = layers > 0 ? layers : whole->h.blocks;
+    if (whole->h.shared_kv_layers > 0) { /* cutting a model short takes these first */
+        const int64_t owners = whole->h.blocks - whole->h.shared_kv_layers;
+        model.h.shared_kv_layers = hx_max(model.h.blocks - owners, 0);
+    }
 
     char name[HX_GGUF_NAME_CAPACITY];
     snprintf(name, sizeof name, "%s (random weights)", shape);

@@ -5,7 +5,7 @@
 #include "convert/blueprint.h"
 #include "convert/convert.h"
 
-/* NULL if no shape has that name. Its `family` is left out. */
+/* NULL if no shape has that name. */
 const hx_blueprint *hx_shape_find(const char *name);
 
 /* hx_synthesize, for any dimensions. */

@@ -1,0 +1,203 @@
+#include "model/tensors.h"
+
+#include <stdio.h>
+
+#include "model/architecture.h"
+
+// clang-format off
+typedef enum dim {
+    NONE, ONE, HIDDEN, VOCABULARY, ROTARY_PAIRS, LAYER_INPUT, LAYER_INPUTS,
+    HEADS, HEAD, QUERIES, KEYS, ATTENDED,
+    Q_RANK, KV_RANK, CACHED, NOPE, VALUE, EXPANDED,
+    DELTA_HEADS, DELTA_HEAD, DELTA_QKV, DELTA_VALUES, TAPS,
+    INTERMEDIATE, EXPERTS, EXPERT, GATE_AND_UP, SHARED,
+} dim;
+
+/* In a Hugging Face name, # stands for an expert's number. */
+const hx_tensor_spec hx_tensor_specs[HX_TENSOR_COUNT] = {
+    [HX_ROPE_FREQS] = {"rope_freqs.weight", NULL, {ROTARY_PAIRS}, HX_ROLE_ROPE_DIVISORS},
+    [HX_TOKEN_EMBD] = {"token_embd.weight", "model.embed_tokens.weight",
+        {HIDDEN, VOCABULARY}, HX_ROLE_EMBEDDING, HX_UNBIASED},
+    [HX_OUTPUT_NORM] = {"output_norm.weight", "model.norm.weight", {HIDDEN}, HX_ROLE_OUTPUT_NORM},
+    [HX_OUTPUT] = {"output.weight", "lm_head.weight", {HIDDEN, VOCABULARY}, HX_ROLE_OUTPUT},
+
+    /* Attention */
+    [HX_ATTN_NORM] = {"attn_norm.weight", "input_layernorm.weight", {HIDDEN}, HX_ROLE_NORM},
+    [HX_ATTN_Q] = {"attn_q.weight", "self_attn.q_proj.weight", {HIDDEN, QUERIES}},
+    [HX_ATTN_K] = {"attn_k.weight", "self_attn.k_proj.weight", {HIDDEN, KEYS}, HX_ROLE_K},
+    [HX_ATTN_V] = {"attn_v.weight", "self_attn.v_proj.weight", {HIDDEN, KEYS}, HX_ROLE_V},
+    [HX_ATTN_Q_NORM] = {"attn_q_norm.weight", "self_attn.q_norm.weight", {HEAD}, HX_ROLE_NORM},
+    [HX_ATTN_K_NORM] = {"attn_k_norm.weight", "self_attn.k_norm.weight", {HEAD}, HX_ROLE_NORM},
+    [HX_ATTN_SINKS] = {"attn_sinks.weight", "self_attn.sinks", {HEADS}, HX_ROLE_BIAS},
+    [HX_ATTN_OUTPUT] = {"attn_output.weight", "self_attn.o_proj.weight",
+        {ATTENDED, HIDDEN}, HX_ROLE_ATTENTION_OUTPUT},
+    [HX_POST_ATTN_NORM] = {"post_attention_norm.weight", "post_attention_layernorm.weight",
+        {HIDDEN}, HX_ROLE_POST_NORM},
+
+    /* Multi-head latent attention */
+    [HX_ATTN_Q_A] = {"attn_q_a.weight", "self_attn.q_a_proj.weight", {HIDDEN, Q_RANK}},
+    [HX_ATTN_Q_A_NORM] = {"attn_q_a_norm.weight", "self_attn.q_a_layernorm.weight",
+        {Q_RANK}, HX_ROLE_NORM},
+    [HX_ATTN_Q_B] = {"attn_q_b.weight", "self_attn.q_b_proj.weight", {Q_RANK, QUERIES}},
+    [HX_ATTN_KV_A] = {"attn_kv_a_mqa.weight", "self_attn.kv_a_proj_with_mqa.weight",
+        {HIDDEN, CACHED}},
+    [HX_ATTN_KV_A_NORM] = {"attn_kv_a_norm.weight", "self_attn.kv_a_layernorm.weight",
+        {KV_RANK}, HX_ROLE_NORM},
+    [HX_ATTN_KV_B] = {"attn_kv_b.weight", "self_attn.kv_b_proj.weight",
+        {KV_RANK, EXPANDED}, .form = HX_PREFILL_ONLY},
+    [HX_ATTN_K_B] = {"attn_k_b.weight", NULL, {NOPE, KV_RANK, HEADS}, .form = HX_UNBIASED},
+    [HX_ATTN_V_B] = {"attn_v_b.weight", NULL, {KV_RANK, VALUE, HEADS}, .form = HX_UNBIASED},
+
+    /* Gated DeltaNet */
+    [HX_SSM_QKV] = {"attn_qkv.weight", "linear_attn.in_proj_qkv.weight",
+        {HIDDEN, DELTA_QKV}, HX_ROLE_V},
+    [HX_SSM_GATE] = {"attn_gate.weight", "linear_attn.in_proj_z.weight", {HIDDEN, DELTA_VALUES}},
+    [HX_SSM_ALPHA] = {"ssm_alpha.weight", "linear_attn.in_proj_a.weight",
+        {HIDDEN, DELTA_HEADS}, .form = HX_INGREDIENT},
+    [HX_SSM_BETA] = {"ssm_beta.weight", "linear_attn.in_proj_b.weight",
+        {HIDDEN, DELTA_HEADS}, .form = HX_INGREDIENT},
+    [HX_SSM_CONV] = {"ssm_conv1d.weight", "linear_attn.conv1d.weight",
+        {TAPS, DELTA_QKV}, HX_ROLE_CONVOLUTION},
+    [HX_SSM_A] = {"ssm_a", "linear_attn.A_log", {DELTA_HEADS}, HX_ROLE_DECAY},
+    [HX_SSM_DT] = {"ssm_dt.bias", "linear_attn.dt_bias", {DELTA_HEADS}, HX_ROLE_BIAS},
+    [HX_SSM_NORM] = {"ssm_norm.weight", "linear_attn.norm.weight", {DELTA_HEAD}, HX_ROLE_NORM},
+    [HX_SSM_OUT] = {"ssm_out.weight", "linear_attn.out_proj.weight",
+        {DELTA_VALUES, HIDDEN}, HX_ROLE_ATTENTION_OUTPUT},
+
+    /* The dense feed-forward block */
+    [HX_FFN_NORM] = {"ffn_norm.weight", "post_attention_layernorm.weight", {HIDDEN}, HX_ROLE_NORM},
+    [HX_FFN_GATE] = {"ffn_gate.weight", "mlp.gate_proj.weight", {HIDDEN, INTERMEDIATE}},
+    [HX_FFN_UP] = {"ffn_up.weight", "mlp.up_proj.weight", {HIDDEN, INTERMEDIATE}},
+    [HX_FFN_DOWN] = {"ffn_down.weight", "mlp.down_proj.weight",
+        {INTERMEDIATE, HIDDEN}, HX_ROLE_DOWN},
+    [HX_POST_DENSE_NORM] = {"post_ffw_norm_1.weight", "post_feedforward_layernorm_1.weight",
+        {HIDDEN}, HX_ROLE_NORM},
+    [HX_POST_FFN_NORM] = {"post_ffw_norm.weight", "post_feedforward_layernorm.weight",
+        {HIDDEN}, HX_ROLE_POST_NORM},
+
+    /* Routed experts */
+    [HX_ROUTER_NORM] = {"ffn_gate_inp.scale", "router.scale", {HIDDEN}, HX_ROLE_NORM},
+    [HX_ROUTER] = {"ffn_gate_inp.weight", "mlp.gate.weight", {HIDDEN, EXPERTS}, HX_ROLE_ROUTER},
+    [HX_SELECTION_BIAS] = {"exp_probs_b.bias", "mlp.gate.e_score_correction_bias",
+        {EXPERTS}, HX_ROLE_BIAS},
+    [HX_EXPS_NORM] = {"pre_ffw_norm_2.weight", "pre_feedforward_layernorm_2.weight",
+        {HIDDEN}, HX_ROLE_NORM},
+    [HX_GATE_UP_EXPS] = {"ffn_gate_up_exps.weight", "experts.gate_up_proj",
+        {HIDDEN, GATE_AND_UP, EXPERTS}, .form = HX_UNBIASED},
+    [HX_GATE_EXPS] = {"ffn_gate_exps.weight", "mlp.experts.#.gate_proj.weight",
+        {HIDDEN, EXPERT, EXPERTS}},
+    [HX_UP_EXPS] = {"ffn_up_exps.weight", "mlp.experts.#.up_proj.weight",
+        {HIDDEN, EXPERT, EXPERTS}},
+    [HX_DOWN_EXPS] = {"ffn_down_exps.weight", "mlp.experts.#.down_proj.weight",
+        {EXPERT, HIDDEN, EXPERTS}, HX_ROLE_DOWN},
+    [HX_EXPS_SCALE] = {"ffn_down_exps.scale", "router.per_expert_scale", {EXPERTS}, HX_ROLE_NORM},
+    [HX_POST_EXPS_NORM] = {"post_ffw_norm_2.weight", "post_feedforward_layernorm_2.weight",
+        {HIDDEN}, HX_ROLE_NORM},
+
+    /* Shared experts */
+    [HX_GATE_SHEXP] = {"ffn_gate_shexp.weight", "mlp.shared_experts.gate_proj.weight",
+        {HIDDEN, SHARED}},
+    [HX_UP_SHEXP] = {"ffn_up_shexp.weight", "mlp.shared_experts.up_proj.weight", {HIDDEN, SHARED}},
+    [HX_DOWN_SHEXP] = {"ffn_down_shexp.weight", "mlp.shared_experts.down_proj.weight",
+        {SHARED, HIDDEN}, HX_ROLE_DOWN},
+    [HX_ROUTER_SHEXP] = {"ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight",
+        {HIDDEN}, HX_ROLE_ROUTER, HX_UNBIASED},
+
+    /* Per-layer embeddings */
+    [HX_PER_LAYER_EMBD] = {"per_layer_token_embd.weight", "model.embed_tokens_per_layer.weight",
+        {LAYER_INPUTS, VOCABULARY}, HX_ROLE_EMBEDDING, HX_UNBIASED},
+    [HX_PER_LAYER_PROJ] = {"per_layer_model_proj.weight", "model.per_layer_model_projection.weight",
+        {HIDDEN, LAYER_INPUTS}},
+    [HX_PER_LAYER_NORM] = {"per_layer_proj_norm.weight", "model.per_layer_projection_norm.weight",
+        {LAYER_INPUT}, HX_ROLE_NORM},
+    [HX_LAYER_INPUT_GATE] = {"inp_gate.weight", "per_layer_input_gate.weight",
+        {HIDDEN, LAYER_INPUT}},
+    [HX_LAYER_INPUT_PROJ] = {"proj.weight", "per_layer_projection.weight", {LAYER_INPUT, HIDDEN}},
+    [HX_LAYER_INPUT_NORM] = {"post_norm.weight", "post_per_layer_input_norm.weight",
+        {HIDDEN}, HX_ROLE_POST_NORM},
+    [HX_LAYER_SCALE] = {"layer_output_scale.weight", "layer_scalar", {ONE}, HX_ROLE_NORM},
+};
+// clang-format on
+
+/* ---- Shapes --------------------------------------------------------------------------------- */
+
+static hx_extent extent_of(const hx_hparams *h, dim which) {
+    const hx_key head = hx_head_size_key(h);
+    const hx_key value = hx_value_size_key(h);
+    const int64_t query = h->architecture->has_attention_gate ? 2 * h->head_size : h->head_size;
+    const int64_t nope = h->head_size - h->rotary_dim;
+    const hx_extent shared = {h->shared_experts * h->expert_size, HX_KEY(shared_experts), " times ",
+                              HX_KEY(expert_size)};
+    const hx_extent extents[] = {
+        [NONE] = {1},
+        [ONE] = {1},
+        [HIDDEN] = {h->hidden_size, HX_KEY(hidden_size)},
+        [VOCABULARY] = {h->vocabulary, HX_KEY(vocabulary), " (by default the embedding's rows)"},
+        [ROTARY_PAIRS] = {h->rotary_dim / 2, HX_KEY(rotary_dim)},
+        [LAYER_INPUT] = {h->layer_input_size, HX_KEY(layer_input_size)},
+        [LAYER_INPUTS] = {h->layer_input_size * h->layers, HX_KEY(layer_input_size), " times ",
+                          HX_KEY(blocks)},
+        [HEADS] = {h->heads, HX_KEY(heads)},
+        [HEAD] = {h->head_size, head},
+        [QUERIES] = {h->heads * query, HX_KEY(heads), " times ", head},
+        [KEYS] = {h->kv_heads * h->head_size, HX_KEY(kv_heads), " times ", head},
+        [ATTENDED] = {h->heads * h->value_size, HX_KEY(heads), " times ", value},
+        [Q_RANK] = {h->q_rank, HX_KEY(q_rank)},
+        [KV_RANK] = {h->kv_rank, HX_KEY(kv_rank)},
+        [CACHED] = {h->kv_rank + h->rotary_dim, HX_KEY(kv_rank), " plus ", HX_KEY(rotary_dim)},
+        [NOPE] = {nope, head, " less ", HX_KEY(rotary_dim)},
+        [VALUE] = {h->value_size, value},
+        [EXPANDED] = {h->heads * (nope + h->value_size), HX_KEY(heads),
+                      " times the heads' lengths"},
+        [DELTA_HEADS] = {h->delta_value_heads, HX_KEY(delta_value_heads)},
+        [DELTA_HEAD] = {h->delta_head_size, HX_KEY(delta_head_size)},
+        [DELTA_QKV] = {h->delta_inner_size + 2 * h->delta_key_heads * h->delta_head_size,
+                       HX_KEY(delta_inner_size), " plus the Q and K of ", HX_KEY(delta_key_heads)},
+        [DELTA_VALUES] = {h->delta_inner_size, HX_KEY(delta_inner_size)},
+        [TAPS] = {h->delta_taps, HX_KEY(delta_taps)},
+        [INTERMEDIATE] = {h->intermediate_size, HX_KEY(intermediate_size)},
+        [EXPERTS] = {h->experts, HX_KEY(experts)},
+        [EXPERT] = {h->expert_size, HX_KEY(expert_size), " or else ", HX_KEY(intermediate_size)},
+        [GATE_AND_UP] = {2 * h->expert_size, HX_KEY(expert_size), " times 2"},
+        [SHARED] = h->shared_size ? (hx_extent){h->shared_size, HX_KEY(shared_size)} : shared,
+    };
+    return extents[which];
+}
+
+hx_shape hx_tensor_shape(const hx_hparams *h, hx_tensor_id id) {
+    hx_shape shape = {0};
+    for (size_t i = 0; i < HX_COUNT_OF(shape.extents); i++) {
+        shape.extents[i] = extent_of(h, hx_tensor_specs[id].dims[i]);
+        shape.dims += hx_tensor_specs[id].dims[i] != NONE;
+    }
+    return shape;
+}
+
+hx_shape hx_bias_shape(hx_shape weight) {
+    return (hx_shape){weight.dims - 1, {weight.extents[1], weight.extents[2], {1}}};
+}
+
+/* ---- Names ---------------------------------------------------------------------------------- */
+
+hx_name hx_tensor_name(hx_tensor_id id, int64_t layer) {
+    hx_name name;
+    if (layer < 0) {
+        snprintf(name.text, sizeof name.text, "%s", hx_tensor_specs[id].name);
+    } else {
+        snprintf(name.text, sizeof name.text, "blk.%d.%s", (int)layer, hx_tensor_specs[id].name);
+    }
+    return name;
+}
+
+hx_name hx_bias_name(const char *weight_name) {
+    hx_name name;
+    const char *suffix = strstr(weight_name, ".weight");
+    const int stem = (int)(suffix ? (size_t)(suffix - weight_name) : strlen(weight_name));
+    snprintf(name.text, sizeof name.text, "%.*s%s", stem, weight_name, suffix ? ".bias" : "_bias");
+    return name;
+}
+
+const hx_gguf_tensor *hx_find_tensor(const hx_gguf *file, hx_tensor_id id, int64_t layer) {
+    const hx_name name = hx_tensor_name(id, layer);
+    return hx_gguf_find_tensor(file, name.text);
+}
