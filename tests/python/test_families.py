@@ -105,9 +105,8 @@ def test_the_old_layout_is_as_accurate_when_quantized(hexpert, llama_cpp, dense_
 def test_a_quantized_latent_cache_stays_close(dense_latent, logits, count):
     path, model = dense_latent
     expected = tiny_models.logits_of(model, IDS[:count])
-    assert (
-        0.0005 < np.median(row_errors(logits(path, "--kv", "q8_0", count=count), expected)) < 0.03
-    )
+    errors = row_errors(logits(path, "--kv", "q8_0", count=count), expected)
+    assert np.median(errors) > 0.0005 and errors.max() < 0.03
 
 
 def test_a_selection_bias_implies_the_sigmoid(converted, logits, tmp_path):
@@ -128,7 +127,7 @@ def test_relatives_are_converted(hexpert, logits, tmp_path, monkeypatch, prefix,
     model = tiny_models.build(prefix, tmp_path)
     hexpert("convert", tmp_path, tmp_path / "m.gguf", "--quant", "f32")
     errors = row_errors(logits(tmp_path / "m.gguf"), tiny_models.logits_of(model, IDS[:24]))
-    assert np.median(errors) < TOLERANCE
+    tiny_models.assert_mostly_under(errors, TOLERANCE)
 
 
 # ---- Other ways to write the same model ----
@@ -212,7 +211,8 @@ def test_mxfp4_experts_are_repacked_without_loss(reconvert, logits, tmp_path):
     assert kinds.count(gguf.GGMLQuantizationType.MXFP4) == 6
     ours, expected = float_tensors(packed), float_tensors(plain)
     assert all(np.array_equal(ours[key], expected[key]) for key in expected)
-    assert np.median(row_errors(logits(packed), logits(plain))) < 0.03  # of 8-bit activations
+    errors = row_errors(logits(packed), logits(plain))
+    tiny_models.assert_mostly_under(errors, 0.03)  # of 8-bit activations
 
 
 # ---- Refusals ----

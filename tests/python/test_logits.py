@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tiny_models
 import torch
-from tiny_models import DEVICE, MODELS, hexpert_logits, row_errors
+from tiny_models import DEVICE, MODELS, assert_mostly_under, hexpert_logits, row_errors
 
 TOKENS = 150  # over two pages, and past the original context of the scaled models
 # The cache rounds keys and values to F16, whose relative step is 2^-10. CUDA also multiplies on
@@ -53,10 +53,10 @@ def test_f32_logits_match_transformers(tiny, name, batch):
 @pytest.mark.parametrize(("cache", "limit"), [("q8_0", 0.03), ("q4_0", 0.4)])
 @pytest.mark.parametrize("name", ["qwen3", "granitemoe"])
 def test_quantized_caches_stay_close(tiny, name, cache, limit, batch):
-    """The median, since this much rounding rightly changes some tokens' experts."""
     case = tiny(name)
     errors = row_errors(case.logits("--kv", cache, "--batch", batch), case.expected)
-    assert limit / 30 < np.median(errors) < limit
+    assert np.median(errors) > limit / 30
+    assert_mostly_under(errors, limit)
 
 
 @pytest.mark.parametrize("batch", [TOKENS, 1])
@@ -64,7 +64,7 @@ def test_quantized_caches_stay_close(tiny, name, cache, limit, batch):
 def test_narrower_weights_stay_close(tiny, quant, limit, batch):
     case = tiny("qwen3moe")
     errors = row_errors(case.logits("--batch", batch, quant=quant), case.expected)
-    assert np.median(errors) < limit
+    assert_mostly_under(errors, limit, tail=3 if quant == "q8_0" else 1.5)
 
 
 @pytest.mark.parametrize("batch", [TOKENS, 1])
@@ -131,7 +131,7 @@ def test_layers_of_different_formats_agree_in_every_placement(hexpert, tiny, pla
     case = tiny("qwen3moe")
     placed = placed_logits(hexpert, case, "q4_k_m", *PLACEMENTS[placement])
     whole = case.logits(quant="q4_k_m")
-    assert np.median(row_errors(placed, whole)) < np.median(row_errors(whole, case.expected)) / 3
+    assert_mostly_under(row_errors(placed, whole), np.median(row_errors(whole, case.expected)) / 3)
 
 
 @pytest.mark.parametrize(("stream_from", "chunk"), [(NEVER, 1), (3, 4)])

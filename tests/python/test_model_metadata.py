@@ -78,7 +78,7 @@ def test_yarn_keys_apply(logits, tmp_path, keys, settings):
 def test_expert_weights_may_be_left_unnormalized(logits, tmp_path):
     model = tiny_models.build("qwen3moe", tmp_path, norm_topk_prob=False)
     actual = logits("qwen3moe", {"qwen3moe.expert_weights_norm": False})
-    assert np.median(row_errors(actual, tiny_models.logits_of(model, IDS))) < 1e-3
+    tiny_models.assert_mostly_under(row_errors(actual, tiny_models.logits_of(model, IDS)), 1e-3)
 
 
 def refusal(hexpert, path):

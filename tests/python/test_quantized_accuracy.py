@@ -1,4 +1,5 @@
-"""On files that llama.cpp quantized, our error is at most 1.25 times its own.
+"""On files that llama.cpp quantized, our error is at most 1.25 times its own, and at the 90th
+percentile 1.5 times.
 
 Errors are measured against the dequantized model: the gguf package decodes the file to F32, and
 llama.cpp runs that.
@@ -47,9 +48,11 @@ def assert_as_accurate(hexpert, llama_cpp, path, ids, summary=root_mean_square):
     for our_batch, their_batch in [(1, 1), (len(ids), LLAMA_CPP_PREFILL)]:
         ours = hexpert_logits(hexpert, path, ids, path.with_name("out.npy"), "--batch", our_batch)
         theirs = llama_logits(llama_cpp, path, ids, their_batch)
-        our_error, their_error = (summary(row_errors(logits, exact)) for logits in (ours, theirs))
+        our_errors, their_errors = row_errors(ours, exact), row_errors(theirs, exact)
+        our_error, their_error = summary(our_errors), summary(their_errors)
         print(f"batch {our_batch}: our error is {our_error / their_error:.2f} times theirs")
         assert our_error <= 1.25 * their_error < 0.2
+        assert np.percentile(our_errors, 90) <= 1.5 * np.percentile(their_errors, 90)
 
 
 @pytest.mark.parametrize("name", FORMATS)

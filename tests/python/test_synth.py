@@ -64,7 +64,8 @@ def test_llama_cpp_agrees_at_the_real_size(hexpert, llama_cpp, synth, tmp_path):
     path, ids = synth("deepseek-v2-lite", "--layers", 2), [300, 4000, 49_000, 7, 812]
     ours = tiny_models.hexpert_logits(hexpert, path, ids, tmp_path / "logits.npy")
     assert np.allclose(ours.std(axis=1), 5, rtol=0.15)
-    assert np.median(tiny_models.row_errors(ours, llama_logits(llama_cpp, path, ids, 1))) < 0.03
+    errors = tiny_models.row_errors(ours, llama_logits(llama_cpp, path, ids, 1))
+    tiny_models.assert_mostly_under(errors, 0.03)
 
 
 @pytest.mark.parametrize("mix", MIXES.split())

@@ -330,3 +330,10 @@ def row_errors(actual, expected):
     assert np.isfinite(expected).all()
     difference = actual.astype(np.float64) - expected
     return np.sqrt((difference**2).mean(axis=-1)) / expected.std(axis=-1)
+
+
+def assert_mostly_under(errors, limit, tail=1.5):
+    """For rounding that rightly changes a few tokens' experts, and with them their logits. Half of
+    the errors are under the limit, and nine in ten under `tail` times as much."""
+    assert np.median(errors) < limit
+    assert np.percentile(errors, 90) < tail * limit
