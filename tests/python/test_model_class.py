@@ -120,7 +120,7 @@ def assert_are_those_of(logprobs, tokens, expected, top):
             assert abs(value - row[token]) < tolerance and abs(value - best) < tolerance
 
 
-def test_log_probabilities_and_scores_are_those_of_transformers(tiny):
+def test_log_probabilities_and_scores_are_those_of_transformers(tiny, torch):
     original, path = tiny
     model, prompt = load(path), [(7 * i) % 200 + 5 for i in range(150)]
     reply = model.generate(
