@@ -1,4 +1,4 @@
-/* Carves one buffer into aligned pieces. */
+/* A bump allocator: carves one buffer into aligned pieces. */
 #ifndef HX_BASE_ARENA_H
 #define HX_BASE_ARENA_H
 
@@ -6,8 +6,8 @@
 
 enum { HX_ALIGNMENT = 256 };
 
-/* Taking goes on past the capacity, giving NULL, so that `used` always tells the size needed: the
- * code that lays a buffer out also measures it. */
+/* Past the capacity it gives NULL but goes on counting, so that `used` always tells the size
+ * needed: the code that lays a buffer out also measures it. */
 typedef struct hx_arena {
     char *base;
     size_t capacity;

@@ -17,8 +17,8 @@
 enum {
     CACHE_LINE = 64,
     SPINS_PER_CLOCK_READ = 32,
-    /* The gaps between a model's operations are mostly shorter than the first time. After it, a
-     * waiting thread offers its core to others, and after the second it sleeps. */
+    /* A waiting thread spins until the first of these times, yields until the second, and then
+       sleeps. Most gaps between a model's operations are shorter than the first. */
     YIELD_AFTER_NS = 30000,
     SLEEP_AFTER_NS = 500000,
 };

@@ -1,11 +1,11 @@
-/* What a thread needs to wait without sleeping. */
+/* Helpers for spin-waiting. */
 #ifndef HX_BASE_SPIN_H
 #define HX_BASE_SPIN_H
 
 #include <stdint.h>
 #include <time.h>
 
-/* Leaves the core to its other hardware thread for a moment. */
+/* The pause instruction: leaves the core to its SMT sibling for a moment. */
 static inline void hx_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();

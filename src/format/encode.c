@@ -27,7 +27,7 @@ static void encode_q8_0(const float *values, hx_block_q8_0 *block) {
     }
 }
 
-/* Codes reach -8 but only +7, so the extreme value takes the longer side. */
+/* Codes reach -8 but only +7, so the value of largest magnitude maps to -8. */
 static void encode_q4_0(const float *values, hx_block_q4_0 *block) {
     const float scale = extreme_of_block(values) / -8;
     const float inverse = scale != 0 ? 1 / scale : 0;

@@ -1,11 +1,12 @@
-/* Attention's tasks. Each takes a bundle of rows through its segments. Where bundles are too few to
- * keep the threads busy, as in decode, a round of tasks before that takes one segment each. */
+/* Attention's tasks. Each takes a query block through its segments of keys. Where blocks are too
+ * few to keep the threads busy, as in decode, the keys are split (flash-decoding): a first round of
+ * tasks takes one segment each. */
 #include <string.h>
 
 #include "kernel/cpu/attention.h"
 
 enum {
-    BUNDLES_PER_THREAD = 6, /* with so many, there is no need to split */
+    BLOCKS_PER_THREAD = 6,  /* with so many, there is no need to split */
     SPLIT_BYTES = 32 << 20, /* the room for split results, unless one query needs more */
 };
 
@@ -13,11 +14,11 @@ typedef struct attention {
     const hx_cpu_table *table;
     const hx_attention_args *args;
     int64_t average_bytes;
-    int64_t head_bundles; /* for each KV head; some may be empty */
-    int64_t bundles;
+    int64_t head_blocks; /* for each KV head; some may be empty */
+    int64_t blocks;
 
     int64_t split_segments; /* 0 if the keys are not split */
-    char *split_results;    /* averages [kv_heads, segments, all queries, group] */
+    char *split_results;    /* averages [kv_heads, segments, all queries, group size] */
 
     hx_per_thread q;
     hx_per_thread scores;
@@ -81,7 +82,7 @@ hx_status hx_cpu_attention_merge(hx_queue *queue, const hx_attention_merge_args 
     return HX_OK;
 }
 
-/* ---- Bundles -------------------------------------------------------------------------------- */
+/* ---- Query blocks --------------------------------------------------------------------------- */
 
 static int64_t first_query_of(const hx_attention_args *args, int64_t sequence) {
     return args->query_starts ? args->query_starts[sequence] : sequence * args->max_queries;
@@ -91,34 +92,34 @@ static int64_t keys_of(const hx_attention_args *args, int64_t sequence) {
     return args->key_counts ? args->key_counts[sequence] : args->max_keys;
 }
 
-/* Numbers the bundles of a ragged batch without a table, at the price of a few empty ones. */
-static int64_t first_bundle_of(const hx_attention_args *args, int64_t sequence) {
+/* Numbers the query blocks of a ragged batch without a table, at the price of a few empty ones. */
+static int64_t first_block_of(const hx_attention_args *args, int64_t sequence) {
     const int64_t rows_before = first_query_of(args, sequence) * (args->heads / args->kv_heads);
-    return rows_before / HX_BUNDLE_ROWS + sequence;
+    return rows_before / HX_QUERY_BLOCK_ROWS + sequence;
 }
 
-static hx_bundle bundle_at(const attention *job, int64_t index) {
+static hx_query_block block_at(const attention *job, int64_t index) {
     const hx_attention_args *args = job->args;
     /* Later queries see more keys, so they go first. */
-    const int64_t number = job->head_bundles - 1 - index % job->head_bundles;
+    const int64_t number = job->head_blocks - 1 - index % job->head_blocks;
     int64_t sequence = 0;
     for (int64_t end = args->sequences; end - sequence > 1;) {
         const int64_t middle = (sequence + end) / 2;
-        *(first_bundle_of(args, middle) <= number ? &sequence : &end) = middle;
+        *(first_block_of(args, middle) <= number ? &sequence : &end) = middle;
     }
-    hx_bundle bundle = {
+    hx_query_block block = {
         .table = job->table,
         .args = args,
         .sequence = sequence,
         .first_query = first_query_of(args, sequence),
         .queries = first_query_of(args, sequence + 1) - first_query_of(args, sequence),
         .keys = keys_of(args, sequence),
-        .kv_head = index / job->head_bundles,
-        .group = args->heads / args->kv_heads,
-        .first_row = (number - first_bundle_of(args, sequence)) * HX_BUNDLE_ROWS,
+        .kv_head = index / job->head_blocks,
+        .group_size = args->heads / args->kv_heads,
+        .first_row = (number - first_block_of(args, sequence)) * HX_QUERY_BLOCK_ROWS,
     };
-    bundle.rows = hx_min(bundle.queries * bundle.group - bundle.first_row, HX_BUNDLE_ROWS);
-    return bundle;
+    block.rows = hx_min(block.queries * block.group_size - block.first_row, HX_QUERY_BLOCK_ROWS);
+    return block;
 }
 
 static hx_key_range within_segment(hx_key_range keys, int64_t segment) {
@@ -126,7 +127,7 @@ static hx_key_range within_segment(hx_key_range keys, int64_t segment) {
                           hx_min(keys.end, (segment + 1) * HX_SEGMENT_KEYS)};
 }
 
-static hx_attention_scratch load_queries(const attention *job, const hx_bundle *bundle,
+static hx_attention_scratch load_queries(const attention *job, const hx_query_block *block,
                                          int32_t thread) {
     const hx_attention_args *args = job->args;
     const hx_attention_scratch scratch = {
@@ -136,9 +137,9 @@ static hx_attention_scratch load_queries(const attention *job, const hx_bundle *
     };
     static const float ZEROS[HX_GROUP];
     const int64_t padded = hx_round_up(args->key_size, HX_GROUP);
-    for (int64_t row = 0; row < bundle->rows; row++) {
+    for (int64_t row = 0; row < block->rows; row++) {
         float *q = scratch.q + row * HX_QUERY_STRIDE;
-        job->table->decode(args->q.type, hx_row_in(&args->q, bundle, row), q, args->key_size);
+        job->table->decode(args->q.type, hx_row_in(&args->q, block, row), q, args->key_size);
         job->table->scale(q, q, args->scale, NULL, args->key_size);
         job->table->decode(HX_F32, ZEROS, q + args->key_size, padded - args->key_size);
         if (job->table->prepare_query) {
@@ -148,67 +149,67 @@ static hx_attention_scratch load_queries(const attention *job, const hx_bundle *
     return scratch;
 }
 
-static hx_averages split_results_of(const attention *job, const hx_bundle *bundle,
+static hx_averages split_results_of(const attention *job, const hx_query_block *block,
                                     int64_t segment) {
-    const int64_t plane = bundle->kv_head * job->split_segments + segment;
-    const int64_t query = plane * job->args->total_queries + bundle->first_query;
-    const int64_t row = query * bundle->group + bundle->first_row;
+    const int64_t plane = block->kv_head * job->split_segments + segment;
+    const int64_t query = plane * job->args->total_queries + block->first_query;
+    const int64_t row = query * block->group_size + block->first_row;
     return (hx_averages){job->split_results + row * job->average_bytes, job->average_bytes};
 }
 
 static void run_segment(void *context, int64_t index, int32_t thread) {
     const attention *job = context;
-    const hx_bundle bundle = bundle_at(job, index % job->bundles);
-    if (bundle.rows <= 0) {
+    const hx_query_block block = block_at(job, index % job->blocks);
+    if (block.rows <= 0) {
         return;
     }
-    const int64_t segment = index / job->bundles;
-    const hx_key_range keys = within_segment(hx_visible_keys(&bundle), segment);
+    const int64_t segment = index / job->blocks;
+    const hx_key_range keys = within_segment(hx_visible_keys(&block), segment);
     if (keys.first < keys.end) {
-        const hx_attention_scratch scratch = load_queries(job, &bundle, thread);
-        hx_attend_segment(&bundle, keys, &scratch, split_results_of(job, &bundle, segment));
+        const hx_attention_scratch scratch = load_queries(job, &block, thread);
+        hx_attend_segment(&block, keys, &scratch, split_results_of(job, &block, segment));
     }
 }
 
-static void fold_segments(const attention *job, const hx_bundle *bundle, hx_averages totals,
+static void fold_segments(const attention *job, const hx_query_block *block, hx_averages totals,
                           int32_t thread) {
     const bool split = job->split_segments > 0;
-    const hx_key_range keys = hx_visible_keys(bundle);
+    const hx_key_range keys = hx_visible_keys(block);
     const hx_attention_scratch scratch =
-        split ? (hx_attention_scratch){0} : load_queries(job, bundle, thread);
+        split ? (hx_attention_scratch){0} : load_queries(job, block, thread);
     for (int64_t segment = keys.first / HX_SEGMENT_KEYS; segment * HX_SEGMENT_KEYS < keys.end;
          segment++) {
         hx_averages latest = {hx_piece_of(job->latest, thread), job->average_bytes};
         if (split) {
-            latest = split_results_of(job, bundle, segment);
+            latest = split_results_of(job, block, segment);
         } else {
-            hx_attend_segment(bundle, within_segment(keys, segment), &scratch, latest);
+            hx_attend_segment(block, within_segment(keys, segment), &scratch, latest);
         }
-        for (int64_t row = 0; row < bundle->rows; row++) {
+        for (int64_t row = 0; row < block->rows; row++) {
             fold(job->table, hx_average_at(totals, row), hx_average_at(latest, row),
                  job->args->value_size);
         }
     }
 }
 
-static void run_bundle(void *context, int64_t index, int32_t thread) {
+static void run_block(void *context, int64_t index, int32_t thread) {
     const attention *job = context;
     const hx_attention_args *args = job->args;
-    const hx_bundle bundle = bundle_at(job, index);
-    if (bundle.rows <= 0) {
+    const hx_query_block block = block_at(job, index);
+    if (block.rows <= 0) {
         return;
     }
     const hx_averages totals = {hx_piece_of(job->totals, thread), job->average_bytes};
-    for (int64_t row = 0; row < bundle.rows; row++) {
-        const float sink = args->sinks ? args->sinks[hx_head_of(&bundle, row)] : -INFINITY;
+    for (int64_t row = 0; row < block.rows; row++) {
+        const float sink = args->sinks ? args->sinks[hx_head_of(&block, row)] : -INFINITY;
         start_average(hx_average_at(totals, row), sink, args->value_size);
     }
-    fold_segments(job, &bundle, totals, thread);
-    for (int64_t row = 0; row < bundle.rows; row++) {
-        const int64_t query = bundle.first_query + hx_query_of(&bundle, row);
-        const int64_t place = query * args->heads + hx_head_of(&bundle, row);
+    fold_segments(job, &block, totals, thread);
+    for (int64_t row = 0; row < block.rows; row++) {
+        const int64_t query = block.first_query + hx_query_of(&block, row);
+        const int64_t place = query * args->heads + hx_head_of(&block, row);
         finish_average(job->table, hx_average_at(totals, row), args->value_size, args->output.type,
-                       hx_row_in(&args->output, &bundle, row),
+                       hx_row_in(&args->output, &block, row),
                        args->log_sum_exp ? args->log_sum_exp + place : NULL);
     }
 }
@@ -229,7 +230,7 @@ static int64_t split_room(const attention *job, int32_t threads) {
 
 static int64_t segments_to_split(const attention *job, int32_t threads) {
     const hx_attention_args *args = job->args;
-    if (job->bundles >= BUNDLES_PER_THREAD * threads) {
+    if (job->blocks >= BLOCKS_PER_THREAD * threads) {
         return 0;
     }
     int64_t segments = 0;
@@ -245,7 +246,7 @@ static hx_status plan(const hx_queue *queue, const hx_attention_args *args, int3
     const hx_cpu *cpu = queue->state;
     *job = (attention){&cpu->table, args, .average_bytes = hx_average_bytes(args->value_size)};
     const size_t rows =
-        (size_t)hx_min(args->max_queries * (args->heads / args->kv_heads), HX_BUNDLE_ROWS);
+        (size_t)hx_min(args->max_queries * (args->heads / args->kv_heads), HX_QUERY_BLOCK_ROWS);
     const size_t tile_bytes = (size_t)hx_segment_scratch_bytes(args->key_size, args->value_size);
     hx_arena arena = queue->workspace;
     job->q = hx_take_per_thread(&arena, threads, rows * HX_QUERY_STRIDE * sizeof(float));
@@ -256,8 +257,8 @@ static hx_status plan(const hx_queue *queue, const hx_attention_args *args, int3
     job->split_results = hx_arena_take(&arena, (size_t)split_room(job, threads));
     HX_TRY(hx_queue_claim(queue, &arena));
 
-    job->head_bundles = first_bundle_of(args, args->sequences);
-    job->bundles = job->head_bundles * args->kv_heads;
+    job->head_blocks = first_block_of(args, args->sequences);
+    job->blocks = job->head_blocks * args->kv_heads;
     job->split_segments = segments_to_split(job, threads);
     return HX_OK;
 }
@@ -266,8 +267,8 @@ hx_status hx_cpu_attention(hx_queue *queue, const hx_attention_args *args) {
     const hx_cpu *cpu = queue->state;
     attention job;
     HX_TRY(plan(queue, args, queue->threads, &job));
-    hx_pool_for(cpu->pool, job.bundles * job.split_segments, run_segment, &job);
-    hx_pool_for(cpu->pool, job.bundles, run_bundle, &job);
+    hx_pool_for(cpu->pool, job.blocks * job.split_segments, run_segment, &job);
+    hx_pool_for(cpu->pool, job.blocks, run_block, &job);
     return HX_OK;
 }
 
@@ -284,7 +285,7 @@ hx_status hx_cpu_attention_on_team(hx_queue *queue, const hx_attention_args *arg
                                    const hx_team *team) {
     attention job;
     HX_TRY(plan(queue, args, team->count, &job));
-    run_on_team(team, job.bundles * job.split_segments, run_segment, &job);
-    run_on_team(team, job.bundles, run_bundle, &job);
+    run_on_team(team, job.blocks * job.split_segments, run_segment, &job);
+    run_on_team(team, job.blocks, run_block, &job);
     return HX_OK;
 }

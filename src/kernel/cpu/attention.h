@@ -8,7 +8,7 @@
 
 #include "kernel/cpu/cpu.h"
 
-/* Sums of exp(score - largest), and of the same times each value. */
+/* Online softmax: sums of exp(score - largest), and of the same times each value. */
 typedef struct hx_average {
     float largest; /* -infinity if there were no scores, and then `sums` may hold anything */
     float total;
@@ -29,8 +29,9 @@ static inline hx_average *hx_average_at(hx_averages averages, int64_t index) {
     return (hx_average *)(averages.base + index * averages.stride);
 }
 
-/* Rows of one sequence that share a KV head, and so each conversion of its keys and values. */
-typedef struct hx_bundle {
+/* Rows of one sequence and one GQA group. They share a KV head, so its keys and values are
+ * converted once for all of them. */
+typedef struct hx_query_block {
     const hx_cpu_table *table;
     const hx_attention_args *args;
     int64_t sequence;
@@ -38,10 +39,10 @@ typedef struct hx_bundle {
     int64_t queries;     /* the sequence's */
     int64_t keys;
     int64_t kv_head;
-    int64_t group;     /* how many heads share it */
-    int64_t first_row; /* counted as query * group + head in the group */
+    int64_t group_size; /* the query heads in its GQA group */
+    int64_t first_row;  /* counted as query * group_size + head in the group */
     int64_t rows;
-} hx_bundle;
+} hx_query_block;
 
 typedef struct hx_key_range {
     int64_t first;
@@ -55,28 +56,28 @@ typedef struct hx_attention_scratch {
     void *tile;
 } hx_attention_scratch;
 
-static inline int64_t hx_query_of(const hx_bundle *bundle, int64_t row) {
-    return (uint32_t)(bundle->first_row + row) / (uint32_t)bundle->group;
+static inline int64_t hx_query_of(const hx_query_block *block, int64_t row) {
+    return (uint32_t)(block->first_row + row) / (uint32_t)block->group_size;
 }
 
-static inline int64_t hx_head_of(const hx_bundle *bundle, int64_t row) {
-    return bundle->kv_head * bundle->group +
-           (uint32_t)(bundle->first_row + row) % (uint32_t)bundle->group;
+static inline int64_t hx_head_of(const hx_query_block *block, int64_t row) {
+    return block->kv_head * block->group_size +
+           (uint32_t)(block->first_row + row) % (uint32_t)block->group_size;
 }
 
 /* Where a row is in q, the output or the mask. */
-static inline char *hx_row_in(const hx_tensor *tensor, const hx_bundle *bundle, int64_t row) {
-    const int64_t query = hx_query_of(bundle, row);
-    const int64_t head = hx_head_of(bundle, row);
-    return bundle->args->query_starts ? hx_tensor_head(tensor, 0, bundle->first_query + query, head)
-                                      : hx_tensor_head(tensor, bundle->sequence, query, head);
+static inline char *hx_row_in(const hx_tensor *tensor, const hx_query_block *block, int64_t row) {
+    const int64_t query = hx_query_of(block, row);
+    const int64_t head = hx_head_of(block, row);
+    return block->args->query_starts ? hx_tensor_head(tensor, 0, block->first_query + query, head)
+                                     : hx_tensor_head(tensor, block->sequence, query, head);
 }
 
-/* The keys that any of a bundle's rows can see. */
-hx_key_range hx_visible_keys(const hx_bundle *bundle);
+/* The keys that any of a query block's rows can see. */
+hx_key_range hx_visible_keys(const hx_query_block *block);
 
 /* Takes each row's average over some keys of one segment. */
-void hx_attend_segment(const hx_bundle *bundle, hx_key_range keys,
+void hx_attend_segment(const hx_query_block *block, hx_key_range keys,
                        const hx_attention_scratch *scratch, hx_averages results);
 
 #endif

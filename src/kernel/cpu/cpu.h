@@ -62,8 +62,9 @@ static inline float hx_norm_factor(const hx_norm *norm, double sum_squares, int6
     return (float)(1 / sqrt(sum_squares / (double)count + norm->epsilon));
 }
 
-static inline void hx_cpu_normalize(const hx_cpu_table *table, const hx_norm *norm, float *values,
-                                    int64_t count) {
+/* RMSNorm in place. Does nothing if the norm is off. */
+static inline void hx_cpu_rms_norm(const hx_cpu_table *table, const hx_norm *norm, float *values,
+                                   int64_t count) {
     if (norm->weight) {
         const float factor = hx_norm_factor(norm, table->sum_squares(values, count), count);
         table->scale(values, values, factor, norm->weight, count);

@@ -1,27 +1,28 @@
-/* Matmul. Slots are sorted into crowds that share an expert, inputs are put in the form that the
- * weights want, and threads then take runs of units: one crowd times one band of rows. */
+/* Matmul. Token-expert pairs (the slots of kernels.h) are sorted into expert groups, inputs are
+ * quantized as the weights need, and threads then take runs of units: one expert group times one
+ * row block. */
 #include <string.h>
 
 #include "kernel/cpu/cpu.h"
 
 enum {
-    MOST_IN_CROWD = HX_TILE_TOKENS,
-    FEWEST_IN_FULL_CROWD = 24,
-    CROWD_BYTES = 256 << 10, /* a crowd's inputs stay in the second-level cache */
-    FEWEST_BAND_ROWS = 16,
-    FEWEST_FLOAT_BAND_ROWS = 4, /* a router has few rows, and long ones */
-    BAND_OVERHEAD = 16, /* passing over its inputs costs a band about as much as so many rows */
+    MOST_IN_GROUP = HX_TILE_TOKENS,
+    FEWEST_IN_FULL_GROUP = 24,
+    GROUP_BYTES = 256 << 10, /* a group's inputs stay in the second-level cache */
+    FEWEST_BLOCK_ROWS = 16,
+    FEWEST_FLOAT_BLOCK_ROWS = 4, /* a router has few rows, and long ones */
+    ROW_BLOCK_OVERHEAD = 16,     /* the cost of reading the inputs, in rows of weights */
     TASKS_PER_THREAD = 12,
     TASKS_PER_THREAD_FOR_ONE = 4,
-    MOST_SLOTS_SUMMED_LATER = 32, /* of a token */
+    MOST_PAIRS_SUMMED_LATER = 32, /* of a token */
     SUMMED_COLUMNS = 256,
 };
 
-typedef struct crowd {
-    int32_t expert; /* its place in the weights; their count, for unused slots */
-    int32_t first;  /* in the sorted slots */
+typedef struct expert_group {
+    int32_t expert; /* its place in the weights; their count, for unused pairs */
+    int32_t first;  /* in the sorted pairs */
     int32_t count;
-} crowd;
+} expert_group;
 
 typedef struct part {
     const hx_weights *weights;
@@ -39,25 +40,25 @@ typedef struct matmul {
     part parts[HX_MATMUL_MAX_PARTS];
     int part_count;
 
-    int32_t *expert_ends; /* [experts + 1], in the sorted slots */
-    int32_t *sorted_slots;
-    int32_t *places; /* of each slot among them */
-    crowd *crowds;
-    int64_t crowd_count;
+    int32_t *expert_ends; /* [experts + 1], in the sorted pairs */
+    int32_t *sorted_pairs;
+    int32_t *places; /* of each pair among them */
+    expert_group *groups;
+    int64_t group_count;
 
-    int64_t band_rows;
-    int64_t band_count;
+    int64_t block_rows;
+    int64_t row_block_count;
     int64_t task_count;
 
     hx_per_thread input_row;
     hx_per_thread results; /* of two tiles */
-    hx_per_thread totals;  /* laid out as a tile's results, for all tokens; with slot weights */
-    float *kept;           /* [sorted slots, width], if the slots are summed afterwards */
+    hx_per_thread totals;  /* laid out as a tile's results, for all tokens; with slot_weights */
+    float *kept;           /* [sorted pairs, width], if the pairs are summed afterwards */
 } matmul;
 
-/* A unit, or for a crowd of one a few that lie end to end. */
+/* What one kernel call covers: a unit, or for a group of one pair, a few adjacent units. */
 typedef struct step {
-    const crowd *crowd;
+    const expert_group *group;
     const part *part; /* the gate, if there is an activation */
     int64_t row;
     int64_t rows;
@@ -101,7 +102,7 @@ static void prepare_input(const hx_cpu_table *table, const void *context, int64_
     if (args->input.type != HX_F32 || args->input_norm.weight) {
         float *copy = hx_piece_of(job->input_row, thread);
         table->decode(args->input.type, values, copy, args->columns);
-        hx_cpu_normalize(table, &args->input_norm, copy, args->columns);
+        hx_cpu_rms_norm(table, &args->input_norm, copy, args->columns);
         values = copy;
     }
     const int64_t place = args->input_per_slot ? job->places[row] : row;
@@ -122,91 +123,93 @@ static void prepare_input(const hx_cpu_table *table, const void *context, int64_
 
 /* ---- Planning ------------------------------------------------------------------------------- */
 
-static int64_t expert_of(const hx_matmul_args *args, int64_t slot) {
-    const int32_t id = args->expert_ids ? args->expert_ids[slot] : 0;
+static int64_t expert_of(const hx_matmul_args *args, int64_t pair) {
+    const int32_t id = args->expert_ids ? args->expert_ids[pair] : 0;
     return hx_place_of(args, id) < args->local_experts ? id : args->experts;
 }
 
 /* A stable counting sort. */
-static void sort_slots(const matmul *job) {
+static void sort_pairs(const matmul *job) {
     const hx_matmul_args *args = job->args;
-    const int32_t slots = (int32_t)(args->tokens * args->top_k);
+    const int32_t pairs = (int32_t)(args->tokens * args->top_k);
     int32_t *next = job->expert_ends;
     memset(next, 0, (size_t)(args->experts + 1) * sizeof *next);
-    for (int32_t slot = 0; slot < slots; slot++) {
-        next[expert_of(args, slot)]++;
+    for (int32_t pair = 0; pair < pairs; pair++) {
+        next[expert_of(args, pair)]++;
     }
     for (int32_t expert = 0, start = 0; expert <= args->experts; expert++) {
         const int32_t count = next[expert];
         next[expert] = start;
         start += count;
     }
-    for (int32_t slot = 0; slot < slots; slot++) {
-        job->places[slot] = next[expert_of(args, slot)]++;
-        job->sorted_slots[job->places[slot]] = slot;
+    for (int32_t pair = 0; pair < pairs; pair++) {
+        job->places[pair] = next[expert_of(args, pair)]++;
+        job->sorted_pairs[job->places[pair]] = pair;
     }
 }
 
-/* Then each slot is a crowd, so that all tiles can be tall. */
+/* With one token, each pair is a group of its own, so that all tiles can be tall. */
 static bool is_one_token(const matmul *job) {
     return job->args->tokens == 1;
 }
 
-static void form_crowds(matmul *job) {
+static void form_groups(matmul *job) {
     const int64_t value_bytes = job->parts[0].span == 1 ? sizeof(float) : 1;
-    const int64_t fitting = CROWD_BYTES / (job->args->columns * value_bytes);
+    const int64_t fitting = GROUP_BYTES / (job->args->columns * value_bytes);
     const int64_t limit =
-        is_one_token(job) ? 1 : hx_min(hx_max(fitting, FEWEST_IN_FULL_CROWD), MOST_IN_CROWD);
+        is_one_token(job) ? 1 : hx_min(hx_max(fitting, FEWEST_IN_FULL_GROUP), MOST_IN_GROUP);
     for (int32_t expert = 0, first = 0; expert <= job->args->experts; expert++) {
         while (first < job->expert_ends[expert]) {
             const int64_t left = job->expert_ends[expert] - first;
             const int32_t count = (int32_t)hx_ceil_div(left, hx_ceil_div(left, limit));
-            job->crowds[job->crowd_count++] = (crowd){hx_place_of(job->args, expert), first, count};
+            job->groups[job->group_count++] =
+                (expert_group){hx_place_of(job->args, expert), first, count};
             first += count;
         }
     }
 }
 
-/* Where most experts have one token, a band of each is too short a read to stream well. Then the
- * slots' results are kept, and summed in a second pass. */
+/* Where most experts have one token, a row block of each is too short a read to stream well. Then
+ * the pairs' results are kept, and summed in a second pass. */
 static bool sums_later(const hx_matmul_args *args) {
-    return args->slot_weights && args->top_k <= MOST_SLOTS_SUMMED_LATER &&
+    return args->slot_weights && args->top_k <= MOST_PAIRS_SUMMED_LATER &&
            args->tokens * args->top_k <= args->experts;
 }
 
-/* Otherwise, a unit is a band of every crowd, which one thread sums. Both sum in order of experts:
- * a token's sum then depends neither on the threads nor on the other tokens. */
+/* Otherwise, a unit is one row block of every group, which one thread sums. Both sum in order of
+ * experts: a token's sum then depends neither on the threads nor on the other tokens. */
 static bool sums_at_once(const matmul *job) {
     return job->args->slot_weights && !sums_later(job->args);
 }
 
 static int64_t unit_count(const matmul *job) {
-    return sums_at_once(job) ? job->band_count : job->band_count * job->crowd_count;
+    return sums_at_once(job) ? job->row_block_count : job->row_block_count * job->group_count;
 }
 
 /* Gives the time that the busiest thread takes, in rows. */
-static int64_t cut_bands(matmul *job, int64_t rows, int32_t threads) {
+static int64_t cut_row_blocks(matmul *job, int64_t rows, int32_t threads) {
     const int output_parts = job->args->activation == HX_ACTIVATION_NONE ? job->part_count : 1;
-    job->band_rows = rows;
-    job->band_count = 0;
+    job->block_rows = rows;
+    job->row_block_count = 0;
     for (int index = 0; index < output_parts; index++) {
-        job->band_count += hx_ceil_div(job->args->weights[index].rows, rows);
+        job->row_block_count += hx_ceil_div(job->args->weights[index].rows, rows);
     }
-    return hx_ceil_div(unit_count(job), threads) * (rows + BAND_OVERHEAD);
+    return hx_ceil_div(unit_count(job), threads) * (rows + ROW_BLOCK_OVERHEAD);
 }
 
 static void plan_tasks(matmul *job, int32_t threads) {
-    int64_t best = job->parts[0].span == 1 ? FEWEST_FLOAT_BAND_ROWS : FEWEST_BAND_ROWS;
+    int64_t best = job->parts[0].span == 1 ? FEWEST_FLOAT_BLOCK_ROWS : FEWEST_BLOCK_ROWS;
     for (int64_t rows = 2 * best; !is_one_token(job) && rows <= HX_TILE_ROWS; rows *= 2) {
-        best = cut_bands(job, rows, threads) <= cut_bands(job, best, threads) ? rows : best;
+        best =
+            cut_row_blocks(job, rows, threads) <= cut_row_blocks(job, best, threads) ? rows : best;
     }
-    cut_bands(job, best, threads);
+    cut_row_blocks(job, best, threads);
     const int64_t each = is_one_token(job) ? TASKS_PER_THREAD_FOR_ONE : TASKS_PER_THREAD;
     job->task_count = threads == 1 ? 1 : hx_min(unit_count(job), each * threads);
 }
 
-/* Tasks shrink steadily, down to one unit: long ones stream well, and short ones at the end let the
- * threads finish together. */
+/* Guided scheduling: tasks shrink steadily, down to one unit. Long ones stream well, and short ones
+ * at the end let the threads finish together. */
 static int64_t first_unit_of(const matmul *job, int64_t task) {
     const int64_t tasks_left = job->task_count - task;
     const double share = (double)tasks_left / (double)job->task_count;
@@ -217,16 +220,16 @@ static int64_t first_unit_of(const matmul *job, int64_t task) {
 /* The step that starts at a unit, in a task that ends before unit `end`. */
 static step step_at(const matmul *job, int64_t unit, int64_t end) {
     step found = {
-        .crowd = job->crowds + unit / job->band_count,
+        .group = job->groups + unit / job->row_block_count,
         .part = job->parts,
-        .row = unit % job->band_count * job->band_rows,
+        .row = unit % job->row_block_count * job->block_rows,
     };
     for (; found.row >= found.part->weights->rows; found.part++) {
-        found.row -= hx_round_up(found.part->weights->rows, job->band_rows);
+        found.row -= hx_round_up(found.part->weights->rows, job->block_rows);
         found.column += found.part->weights->rows;
     }
-    const bool tall = sums_at_once(job) ? is_one_token(job) : found.crowd->count == 1;
-    const int64_t most = hx_min((tall ? end - unit : 1) * job->band_rows, HX_TALL_TILE_ROWS);
+    const bool tall = sums_at_once(job) ? is_one_token(job) : found.group->count == 1;
+    const int64_t most = hx_min((tall ? end - unit : 1) * job->block_rows, HX_TALL_TILE_ROWS);
     found.rows = hx_min(found.part->weights->rows - found.row, most);
     found.column += found.row;
     return found;
@@ -235,12 +238,12 @@ static step step_at(const matmul *job, int64_t unit, int64_t end) {
 /* ---- Running -------------------------------------------------------------------------------- */
 
 static bool is_used(const matmul *job, const step *now) {
-    return now->crowd->expert < job->args->local_experts;
+    return now->group->expert < job->args->local_experts;
 }
 
 static const char *weights_of(const step *now) {
     const part *own = now->part;
-    return (const char *)own->weights->data + now->crowd->expert * own->weights->expert_stride +
+    return (const char *)own->weights->data + now->group->expert * own->weights->expert_stride +
            now->row * own->row_bytes;
 }
 
@@ -257,16 +260,16 @@ static void multiply_tile(const hx_cpu_table *table, hx_type type, const hx_tile
 static const char *input_of(const matmul *job, const part *own, int32_t place) {
     const hx_matmul_args *args = job->args;
     const int32_t row =
-        args->input_per_slot ? place : job->sorted_slots[place] / (int32_t)args->top_k;
+        args->input_per_slot ? place : job->sorted_pairs[place] / (int32_t)args->top_k;
     return own->inputs + row * own->input_stride;
 }
 
 /* `next` is the step that follows, for prefetching. */
 static void multiply_part(const matmul *job, const step *now, const step *next, float *results) {
     const part *own = now->part;
-    const void *inputs[MOST_IN_CROWD];
-    for (int32_t i = 0; i < now->crowd->count; i++) {
-        inputs[i] = input_of(job, own, now->crowd->first + i);
+    const void *inputs[MOST_IN_GROUP];
+    for (int32_t i = 0; i < now->group->count; i++) {
+        inputs[i] = input_of(job, own, now->group->first + i);
     }
     const hx_tile tile = {
         .weights = weights_of(now),
@@ -274,20 +277,20 @@ static void multiply_part(const matmul *job, const step *now, const step *next, 
         .row_bytes = own->row_bytes,
         .rows = now->rows,
         .columns = job->args->columns,
-        .tokens = now->crowd->count,
+        .tokens = now->group->count,
         .inputs = inputs,
         .results = results,
     };
     multiply_tile(job->table, own->weights->type, &tile);
-    for (int32_t i = 0; own->weights->bias && i < now->crowd->count; i++) {
-        const float *bias = own->weights->bias + now->crowd->expert * own->weights->rows + now->row;
+    for (int32_t i = 0; own->weights->bias && i < now->group->count; i++) {
+        const float *bias = own->weights->bias + now->group->expert * own->weights->rows + now->row;
         job->table->mix(results + i * HX_TILE_ROWS, 1, bias, 1, now->rows);
     }
 }
 
 static void compute(const matmul *job, const step *now, const step *next, float *results) {
     if (!is_used(job, now)) {
-        for (int32_t i = 0; i < now->crowd->count; i++) {
+        for (int32_t i = 0; i < now->group->count; i++) {
             memset(results + i * HX_TILE_ROWS, 0, (size_t)now->rows * sizeof *results);
         }
         return;
@@ -302,12 +305,12 @@ static void compute(const matmul *job, const step *now, const step *next, float 
     float *ups = results + HX_TILE_RESULTS;
     multiply_part(job, now, &up, results);
     multiply_part(job, &up, later, ups);
-    for (int32_t at = 0; at < now->crowd->count * HX_TILE_ROWS; at += HX_TILE_ROWS) {
+    for (int32_t at = 0; at < now->group->count * HX_TILE_ROWS; at += HX_TILE_ROWS) {
         job->table->activate(job->args->activation, results + at, ups + at, now->rows);
     }
 }
 
-static void write_band(const matmul *job, const step *now, int64_t output_row, float *values) {
+static void write_row_block(const matmul *job, const step *now, int64_t output_row, float *values) {
     const hx_matmul_args *args = job->args;
     const hx_type type = args->output.type;
     char *target = hx_matrix_row(&args->output, output_row) + now->column * hx_float_size(type);
@@ -321,51 +324,52 @@ static void write_band(const matmul *job, const step *now, int64_t output_row, f
     job->table->encode(type, values, target, now->rows);
 }
 
-static void write_each_slot(const matmul *job, step now, const step *next, int32_t thread) {
+static void write_each_pair(const matmul *job, step now, const step *next, int32_t thread) {
     float *results = hx_piece_of(job->results, thread);
     compute(job, &now, next, results);
-    for (int32_t i = 0; i < now.crowd->count; i++) {
-        write_band(job, &now, job->sorted_slots[now.crowd->first + i], results + i * HX_TILE_ROWS);
+    for (int32_t i = 0; i < now.group->count; i++) {
+        write_row_block(job, &now, job->sorted_pairs[now.group->first + i],
+                        results + i * HX_TILE_ROWS);
     }
 }
 
 static void write_weighted_sums(const matmul *job, step now, const step *next, int32_t thread) {
     const hx_matmul_args *args = job->args;
-    const crowd *end = job->crowds + job->crowd_count;
+    const expert_group *end = job->groups + job->group_count;
     float *results = hx_piece_of(job->results, thread);
     float *totals = hx_piece_of(job->totals, thread);
     memset(totals, 0, (size_t)((args->tokens - 1) * HX_TILE_ROWS + now.rows) * sizeof *totals);
-    for (; now.crowd < end && is_used(job, &now); now.crowd++) {
+    for (; now.group < end && is_used(job, &now); now.group++) {
         step neighbour = now;
-        neighbour.crowd++;
-        compute(job, &now, neighbour.crowd < end ? &neighbour : next, results);
-        for (int32_t i = 0; i < now.crowd->count; i++) {
-            const int32_t slot = job->sorted_slots[now.crowd->first + i];
-            job->table->mix(totals + slot / (int32_t)args->top_k * HX_TILE_ROWS, 1,
-                            results + i * HX_TILE_ROWS, args->slot_weights[slot], now.rows);
+        neighbour.group++;
+        compute(job, &now, neighbour.group < end ? &neighbour : next, results);
+        for (int32_t i = 0; i < now.group->count; i++) {
+            const int32_t pair = job->sorted_pairs[now.group->first + i];
+            job->table->mix(totals + pair / (int32_t)args->top_k * HX_TILE_ROWS, 1,
+                            results + i * HX_TILE_ROWS, args->slot_weights[pair], now.rows);
         }
     }
     for (int64_t token = 0; token < args->tokens; token++) {
-        write_band(job, &now, token, totals + token * HX_TILE_ROWS);
+        write_row_block(job, &now, token, totals + token * HX_TILE_ROWS);
     }
 }
 
-static void keep_each_slot(const matmul *job, step now, const step *next, int32_t thread) {
+static void keep_each_pair(const matmul *job, step now, const step *next, int32_t thread) {
     float *results = hx_piece_of(job->results, thread);
     compute(job, &now, next, results);
-    for (int32_t i = 0; i < now.crowd->count; i++) {
-        memcpy(job->kept + (now.crowd->first + i) * hx_matmul_width(job->args) + now.column,
+    for (int32_t i = 0; i < now.group->count; i++) {
+        memcpy(job->kept + (now.group->first + i) * hx_matmul_width(job->args) + now.column,
                results + i * HX_TILE_ROWS, (size_t)now.rows * sizeof *results);
     }
 }
 
-/* The token's slot that follows `place` among the sorted ones, or -1. */
-static int32_t slot_after(const matmul *job, int64_t token, int32_t place) {
+/* The token's pair that follows `place` among the sorted ones, or -1. */
+static int32_t pair_after(const matmul *job, int64_t token, int32_t place) {
     const int32_t top_k = (int32_t)job->args->top_k;
     int32_t found = -1;
-    for (int32_t slot = (int32_t)token * top_k; slot < (token + 1) * top_k; slot++) {
-        const bool is_sooner = found < 0 || job->places[slot] < job->places[found];
-        found = job->places[slot] > place && is_sooner ? slot : found;
+    for (int32_t pair = (int32_t)token * top_k; pair < (token + 1) * top_k; pair++) {
+        const bool is_sooner = found < 0 || job->places[pair] < job->places[found];
+        found = job->places[pair] > place && is_sooner ? pair : found;
     }
     return found;
 }
@@ -379,13 +383,13 @@ static void sum_kept(void *context, int64_t task, int32_t thread) {
     const int64_t column = task / args->tokens * SUMMED_COLUMNS;
     const step piece = {.column = column, .rows = hx_min(width - column, SUMMED_COLUMNS)};
     float total[SUMMED_COLUMNS] = {0};
-    for (int32_t slot = slot_after(job, token, -1);
-         slot >= 0 && expert_of(args, slot) < args->experts;
-         slot = slot_after(job, token, job->places[slot])) {
-        job->table->mix(total, 1, job->kept + job->places[slot] * width + column,
-                        args->slot_weights[slot], piece.rows);
+    for (int32_t pair = pair_after(job, token, -1);
+         pair >= 0 && expert_of(args, pair) < args->experts;
+         pair = pair_after(job, token, job->places[pair])) {
+        job->table->mix(total, 1, job->kept + job->places[pair] * width + column,
+                        args->slot_weights[pair], piece.rows);
     }
-    write_band(job, &piece, token, total);
+    write_row_block(job, &piece, token, total);
 }
 
 static void run_task(void *context, int64_t task, int32_t thread) {
@@ -393,12 +397,12 @@ static void run_task(void *context, int64_t task, int32_t thread) {
     const int64_t end = first_unit_of(job, task + 1);
     for (int64_t unit = first_unit_of(job, task); unit < end;) {
         const step now = step_at(job, unit, end);
-        unit += hx_ceil_div(now.rows, job->band_rows);
+        unit += hx_ceil_div(now.rows, job->block_rows);
         const step next = unit < end ? step_at(job, unit, end) : now;
         if (sums_at_once(job)) {
             write_weighted_sums(job, now, &next, thread);
         } else {
-            (job->args->slot_weights ? keep_each_slot : write_each_slot)(job, now, &next, thread);
+            (job->args->slot_weights ? keep_each_pair : write_each_pair)(job, now, &next, thread);
         }
     }
 }
@@ -407,9 +411,9 @@ void hx_cpu_plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *a
     const hx_matmul_args *args = &plan->args;
     const hx_cpu *cpu = queue->state;
     const int32_t threads = queue->threads;
-    const int64_t slots = args->tokens * args->top_k;
-    const int64_t most_crowds =
-        hx_max(hx_min(args->experts + 1, slots) + slots / FEWEST_IN_FULL_CROWD, args->top_k);
+    const int64_t pairs = args->tokens * args->top_k;
+    const int64_t most_groups =
+        hx_max(hx_min(args->experts + 1, pairs) + pairs / FEWEST_IN_FULL_GROUP, args->top_k);
 
     matmul job = {.table = &cpu->table, .args = args, .part_count = hx_matmul_parts(args)};
     const int64_t totals =
@@ -419,13 +423,13 @@ void hx_cpu_plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *a
         lay_out_part(&job, index, arena);
     }
     job.expert_ends = HX_ARENA_ARRAY(arena, int32_t, args->experts + 1);
-    job.sorted_slots = HX_ARENA_ARRAY(arena, int32_t, slots);
-    job.places = HX_ARENA_ARRAY(arena, int32_t, slots);
-    job.crowds = HX_ARENA_ARRAY(arena, crowd, most_crowds);
+    job.sorted_pairs = HX_ARENA_ARRAY(arena, int32_t, pairs);
+    job.places = HX_ARENA_ARRAY(arena, int32_t, pairs);
+    job.groups = HX_ARENA_ARRAY(arena, expert_group, most_groups);
     job.input_row = hx_take_per_thread(arena, threads, (size_t)args->columns * sizeof(float));
     job.results = hx_take_per_thread(arena, threads, sizeof(float) * 2 * HX_TILE_RESULTS);
     job.totals = hx_take_per_thread(arena, threads, sizeof(float) * (size_t)totals);
-    job.kept = HX_ARENA_ARRAY(arena, float, sums_later(args) ? slots *width : 0);
+    job.kept = HX_ARENA_ARRAY(arena, float, sums_later(args) ? pairs *width : 0);
     _Static_assert(sizeof job <= sizeof plan->job, "the job fits a plan");
     memcpy(plan->job, &job, sizeof job);
 }
@@ -436,8 +440,8 @@ hx_status hx_cpu_run_matmul(hx_queue *queue, const hx_matmul_plan *plan) {
     const int64_t width = hx_matmul_width(args);
     matmul job;
     memcpy(&job, plan->job, sizeof job);
-    sort_slots(&job);
-    form_crowds(&job);
+    sort_pairs(&job);
+    form_groups(&job);
     plan_tasks(&job, queue->threads);
     hx_cpu_for_rows(queue, input_rows_of(args), args->columns, prepare_input, &job);
     hx_pool_for(cpu->pool, job.task_count, run_task, &job);

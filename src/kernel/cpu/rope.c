@@ -23,7 +23,7 @@ static void rotate_head(const hx_cpu_table *table, const hx_rope_args *args, con
     if (values == copy) {
         table->decode(type, head, copy, changed);
     }
-    hx_cpu_normalize(table, norm, values, changed);
+    hx_cpu_rms_norm(table, norm, values, changed);
     table->rotate(args->pairing, values, turn->cosines, turn->sines, args->rotary_dim / 2);
     if (values == copy) {
         table->encode(type, copy, head, changed);
@@ -32,20 +32,21 @@ static void rotate_head(const hx_cpu_table *table, const hx_rope_args *args, con
 
 static void store_heads(const hx_cpu_table *table, const hx_rope_args *args, int64_t row,
                         const hx_tensor *source, const hx_tensor *cache, int64_t size) {
-    const int64_t slot = args->cache_slots[row];
-    for (int64_t head = 0; slot >= 0 && size > 0 && head < args->k_heads; head++) {
+    const int64_t kv_position = args->cache_slots[row];
+    for (int64_t head = 0; kv_position >= 0 && size > 0 && head < args->k_heads; head++) {
         const char *from = hx_tensor_head(source, row / args->tokens, row % args->tokens, head);
-        char *to = hx_tensor_head(cache, slot / args->page_size, slot % args->page_size, head);
+        char *to = hx_tensor_head(cache, kv_position / args->page_size,
+                                  kv_position % args->page_size, head);
         float values[HX_MAX_ROPE_HEAD_SIZE];
         table->decode(source->type, from, values, size);
         if (source == &args->v) {
-            hx_cpu_normalize(table, &args->v_norm, values, size);
+            hx_cpu_rms_norm(table, &args->v_norm, values, size);
         }
         table->encode(cache->type, values, to, size);
     }
 }
 
-/* Gives the place where a head of Q turns, and copies it there if need be. */
+/* Gives the memory in which a head of Q is rotated, and copies it there if need be. */
 static char *place_query(const hx_rope_args *args, int64_t batch, int64_t token, int64_t head) {
     char *query = hx_tensor_head(&args->q, batch, token, head);
     if (!args->q_output.data) {

@@ -1,4 +1,4 @@
-/* Routing: a token's best experts are kept in order as their keys go by. */
+/* Top-k routing: one pass over a token's experts keeps the best in order, by insertion. */
 #include <float.h>
 
 #include "kernel/cpu/cpu.h"
@@ -24,7 +24,7 @@ static void pick_best(const float *keys, int64_t count, int64_t wanted, int32_t 
     }
 }
 
-/* Before any division by a total. In double, since renormalizing can magnify the smallest. */
+/* A score before normalization. In double, since renormalizing can magnify the smallest. */
 static double score_of(hx_scoring scoring, float logit, float largest) {
     if (scoring == HX_SCORING_SIGMOID) {
         return 1 / (1 + exp(-(double)logit));
@@ -104,15 +104,15 @@ static void route_token(const hx_cpu_table *table, const void *context, int64_t 
         pick_best(logits, args->experts, args->top_k, ids, weights);
     }
 
-    for (int64_t slot = 0; slot < args->top_k; slot++) {
-        weights[slot] = logit_of(logits, ids[slot]);
+    for (int64_t rank = 0; rank < args->top_k; rank++) {
+        weights[rank] = logit_of(logits, ids[rank]);
     }
     const scorer shares = args->renormalize ? scorer_of(args->scoring, weights, args->top_k, true)
                                             : scorer_of_all(args, logits);
-    for (int64_t slot = 0; slot < args->top_k; slot++) {
-        const double score = score_of(args->scoring, weights[slot], shares.largest);
-        const double scale = args->expert_scales ? args->expert_scales[ids[slot]] : 1;
-        weights[slot] = (float)(score / shares.total * args->weight_scale * scale);
+    for (int64_t rank = 0; rank < args->top_k; rank++) {
+        const double score = score_of(args->scoring, weights[rank], shares.largest);
+        const double scale = args->expert_scales ? args->expert_scales[ids[rank]] : 1;
+        weights[rank] = (float)(score / shares.total * args->weight_scale * scale);
     }
 }
 

@@ -1,4 +1,4 @@
-/* The small operations on whole rows, which pass through the stack a piece at a time. */
+/* The small operations on whole rows, which work on one piece at a time in a stack buffer. */
 #include <string.h>
 
 #include "kernel/cpu/cpu.h"
@@ -35,7 +35,7 @@ hx_status hx_cpu_gather(hx_queue *queue, const hx_gather_args *args) {
     return HX_OK;
 }
 
-/* One row of an hx_add_norm, and what its norms multiply by. */
+/* One row of an hx_add_norm, and the factors of its RMSNorms. */
 typedef struct norm_row {
     const hx_cpu_table *table;
     const hx_add_norm_args *args;

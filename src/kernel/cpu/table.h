@@ -19,7 +19,7 @@ enum {
     HX_SEGMENT_KEYS = 256,
     HX_SCORE_STRIDE = HX_SEGMENT_KEYS + 16, /* so that rows fall in different sets of the cache */
     HX_QUERY_STRIDE = HX_MAX_KEY_SIZE,
-    HX_BUNDLE_ROWS = 96,
+    HX_QUERY_BLOCK_ROWS = 96,
 };
 
 /* 256 activations in 8 bits, with one scale for each block of the weights that they will meet. The

@@ -1,4 +1,4 @@
-/* Gated DeltaNet, a token at a time. The memory is float64 until the call ends. */
+/* Gated DeltaNet, a token at a time. The recurrent state is float64 until the call ends. */
 #include <math.h>
 #include <string.h>
 

@@ -1,71 +1,72 @@
-/* Matmul, one column of the output at a time, so that each row of weights is decoded once. */
+/* Matmul, one column of the output at a time, so that each row of weights is decoded once. A pair
+ * is a token-expert pair, which kernels.h calls a slot. */
 #include <math.h>
 #include <string.h>
 
 #include "kernel/ref/reference.h"
 
-enum { NO_SLOT = -1 };
+enum { NO_PAIR = -1 };
 
 typedef struct matmul {
     const hx_matmul_args *args;
-    int64_t slots;
-    int64_t *first_slot; /* [experts]: where the chain of an expert's slots starts */
-    int64_t *next_slot;  /* [slots] */
+    int64_t pairs;
+    int64_t *first_pair; /* [experts]: where the chain of an expert's pairs starts */
+    int64_t *next_pair;  /* [pairs] */
     double *inputs;      /* [input rows, columns], normalized */
     double *weight_row;  /* [columns] */
-    double *results;     /* [slots] */
-    double *up_results;  /* [slots] */
+    double *results;     /* [pairs] */
+    double *up_results;  /* [pairs] */
 } matmul;
 
-static int64_t expert_of(const hx_matmul_args *args, int64_t slot) {
-    return args->expert_ids ? args->expert_ids[slot] : 0;
+static int64_t expert_of(const hx_matmul_args *args, int64_t pair) {
+    return args->expert_ids ? args->expert_ids[pair] : 0;
 }
 
 static int64_t place_of(const hx_matmul_args *args, int64_t expert) {
     return args->expert_map ? args->expert_map[expert] : expert;
 }
 
-static bool is_used(const hx_matmul_args *args, int64_t slot) {
-    const int64_t expert = expert_of(args, slot);
+static bool is_used(const hx_matmul_args *args, int64_t pair) {
+    const int64_t expert = expert_of(args, pair);
     return expert >= 0 && expert < args->experts && place_of(args, expert) >= 0 &&
            place_of(args, expert) < args->local_experts;
 }
 
-static int64_t input_row_of(const hx_matmul_args *args, int64_t slot) {
-    return args->input_per_slot ? slot : slot / args->top_k;
+static int64_t input_row_of(const hx_matmul_args *args, int64_t pair) {
+    return args->input_per_slot ? pair : pair / args->top_k;
 }
 
-static void chain_slots(const matmul *job) {
+static void chain_pairs(const matmul *job) {
     for (int64_t expert = 0; expert < job->args->experts; expert++) {
-        job->first_slot[expert] = NO_SLOT;
+        job->first_pair[expert] = NO_PAIR;
     }
-    for (int64_t slot = 0; slot < job->slots; slot++) {
-        if (is_used(job->args, slot)) {
-            job->next_slot[slot] = job->first_slot[expert_of(job->args, slot)];
-            job->first_slot[expert_of(job->args, slot)] = slot;
+    for (int64_t pair = 0; pair < job->pairs; pair++) {
+        if (is_used(job->args, pair)) {
+            job->next_pair[pair] = job->first_pair[expert_of(job->args, pair)];
+            job->first_pair[expert_of(job->args, pair)] = pair;
         }
     }
 }
 
-/* One row of a part, for every slot. */
+/* One row of a part, for every pair. */
 static void multiply(const matmul *job, const hx_weights *weights, int64_t row, double *results) {
     const hx_matmul_args *args = job->args;
     const char *data =
         (const char *)weights->data + row * hx_type_bytes(weights->type, args->columns);
-    for (int64_t slot = 0; slot < job->slots; slot++) {
-        results[slot] = 0;
+    for (int64_t pair = 0; pair < job->pairs; pair++) {
+        results[pair] = 0;
     }
     for (int64_t expert = 0; expert < args->experts; expert++) {
-        if (job->first_slot[expert] == NO_SLOT) {
+        if (job->first_pair[expert] == NO_PAIR) {
             continue;
         }
         const int64_t place = place_of(args, expert);
         hx_ref_read(weights->type, data + place * weights->expert_stride, job->weight_row,
                     args->columns);
         const double bias = weights->bias ? weights->bias[place * weights->rows + row] : 0;
-        for (int64_t slot = job->first_slot[expert]; slot != NO_SLOT; slot = job->next_slot[slot]) {
-            const double *input = job->inputs + input_row_of(args, slot) * args->columns;
-            results[slot] = hx_ref_dot(job->weight_row, input, args->columns) + bias;
+        for (int64_t pair = job->first_pair[expert]; pair != NO_PAIR; pair = job->next_pair[pair]) {
+            const double *input = job->inputs + input_row_of(args, pair) * args->columns;
+            results[pair] = hx_ref_dot(job->weight_row, input, args->columns) + bias;
         }
     }
 }
@@ -73,15 +74,15 @@ static void multiply(const matmul *job, const hx_weights *weights, int64_t row, 
 static double weighted_sum(const matmul *job, int64_t token) {
     const hx_matmul_args *args = job->args;
     double sum = 0;
-    for (int64_t slot = token * args->top_k; slot < (token + 1) * args->top_k; slot++) {
-        sum += is_used(args, slot) ? args->slot_weights[slot] * job->results[slot] : 0;
+    for (int64_t pair = token * args->top_k; pair < (token + 1) * args->top_k; pair++) {
+        sum += is_used(args, pair) ? args->slot_weights[pair] * job->results[pair] : 0;
     }
     return sum;
 }
 
 static void write_column(const matmul *job, int64_t column) {
     const hx_matmul_args *args = job->args;
-    const int64_t rows = args->slot_weights ? args->tokens : job->slots;
+    const int64_t rows = args->slot_weights ? args->tokens : job->pairs;
     for (int64_t row = 0; row < rows; row++) {
         char *output = hx_matrix_row(&args->output, row);
         const double result = args->slot_weights ? weighted_sum(job, row) : job->results[row];
@@ -95,9 +96,9 @@ static void run_gated(const matmul *job) {
     for (int64_t row = 0; row < args->weights[0].rows; row++) {
         multiply(job, &args->weights[0], row, job->results);
         multiply(job, &args->weights[1], row, job->up_results);
-        for (int64_t slot = 0; slot < job->slots; slot++) {
-            job->results[slot] =
-                hx_ref_activate(args->activation, job->results[slot], job->up_results[slot]);
+        for (int64_t pair = 0; pair < job->pairs; pair++) {
+            job->results[pair] =
+                hx_ref_activate(args->activation, job->results[pair], job->up_results[pair]);
         }
         write_column(job, row);
     }
@@ -115,19 +116,19 @@ static void run_side_by_side(const matmul *job) {
 }
 
 static int64_t input_rows_of(const matmul *job) {
-    return job->args->input_per_slot ? job->slots : job->args->tokens;
+    return job->args->input_per_slot ? job->pairs : job->args->tokens;
 }
 
 void hx_ref_plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena) {
     (void)queue;
     const hx_matmul_args *args = &plan->args;
-    matmul job = {.args = args, .slots = args->tokens * args->top_k};
-    job.first_slot = HX_ARENA_ARRAY(arena, int64_t, args->experts);
-    job.next_slot = HX_ARENA_ARRAY(arena, int64_t, job.slots);
+    matmul job = {.args = args, .pairs = args->tokens * args->top_k};
+    job.first_pair = HX_ARENA_ARRAY(arena, int64_t, args->experts);
+    job.next_pair = HX_ARENA_ARRAY(arena, int64_t, job.pairs);
     job.inputs = HX_ARENA_ARRAY(arena, double, (input_rows_of(&job) * args->columns));
     job.weight_row = HX_ARENA_ARRAY(arena, double, args->columns);
-    job.results = HX_ARENA_ARRAY(arena, double, job.slots);
-    job.up_results = HX_ARENA_ARRAY(arena, double, job.slots);
+    job.results = HX_ARENA_ARRAY(arena, double, job.pairs);
+    job.up_results = HX_ARENA_ARRAY(arena, double, job.pairs);
     memcpy(plan->job, &job, sizeof job);
 }
 
@@ -136,7 +137,7 @@ hx_status hx_ref_run_matmul(hx_queue *queue, const hx_matmul_plan *plan) {
     const hx_matmul_args *args = &plan->args;
     matmul job;
     memcpy(&job, plan->job, sizeof job);
-    chain_slots(&job);
+    chain_pairs(&job);
     for (int64_t row = 0; row < input_rows_of(&job); row++) {
         double *input = job.inputs + row * args->columns;
         hx_ref_read(args->input.type, hx_matrix_row(&args->input, row), input, args->columns);

@@ -40,7 +40,7 @@ double hx_ref_element(const hx_matrix *matrix, int64_t row, int64_t column);
 /* `up` under its gate. */
 double hx_ref_activate(hx_activation activation, double gate, double up);
 
-/* Does nothing if the norm is off. */
+/* RMSNorm. Does nothing if the norm is off. */
 void hx_ref_normalize(const hx_norm *norm, double *values, int64_t count);
 
 #endif

@@ -69,20 +69,21 @@ static void rotate_head(const hx_rope_args *args, const rotation *turn, const hx
 
 static void store_heads(const hx_rope_args *args, const hx_tensor *source, const hx_tensor *cache,
                         int64_t size, int64_t batch, int64_t token) {
-    const int64_t slot = args->cache_slots[batch * args->tokens + token];
-    for (int64_t head = 0; slot >= 0 && size > 0 && head < args->k_heads; head++) {
+    const int64_t kv_position = args->cache_slots[batch * args->tokens + token];
+    for (int64_t head = 0; kv_position >= 0 && size > 0 && head < args->k_heads; head++) {
         double values[HX_MAX_ROPE_HEAD_SIZE];
         hx_ref_read(source->type, hx_tensor_head(source, batch, token, head), values, size);
         if (source == &args->v) {
             hx_ref_normalize(&args->v_norm, values, size);
         }
         hx_ref_write(cache->type, values,
-                     hx_tensor_head(cache, slot / args->page_size, slot % args->page_size, head),
+                     hx_tensor_head(cache, kv_position / args->page_size,
+                                    kv_position % args->page_size, head),
                      size);
     }
 }
 
-/* Gives the place where a head of Q turns, and copies it there if need be. */
+/* Gives the memory in which a head of Q is rotated, and copies it there if need be. */
 static char *place_query(const hx_rope_args *args, int64_t batch, int64_t token, int64_t head) {
     char *query = hx_tensor_head(&args->q, batch, token, head);
     if (!args->q_output.data) {

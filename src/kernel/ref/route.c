@@ -88,16 +88,16 @@ static void route_token(const hx_route_args *args, const float *logits, int32_t 
     if (hx_ranks_by_score(args)) {
         rank_by_score(args, logits, keys);
     }
-    for (int64_t slot = 0; slot < args->top_k; slot++) {
-        ids[slot] = next_expert(hx_ranks_by_score(args) ? keys : logits, args->experts,
-                                slot == 0 ? -1 : ids[slot - 1]);
+    for (int64_t rank = 0; rank < args->top_k; rank++) {
+        ids[rank] = next_expert(hx_ranks_by_score(args) ? keys : logits, args->experts,
+                                rank == 0 ? -1 : ids[rank - 1]);
     }
-    for (int64_t slot = 0; slot < args->top_k; slot++) {
+    for (int64_t rank = 0; rank < args->top_k; rank++) {
         const double score = args->renormalize ? share_among(args, logits, ids, args->top_k,
-                                                             logit_of(logits, ids[slot]))
-                                               : score_of(args, logits, ids[slot]);
-        const double scale = args->expert_scales ? args->expert_scales[ids[slot]] : 1;
-        weights[slot] = (float)(score * args->weight_scale * scale);
+                                                             logit_of(logits, ids[rank]))
+                                               : score_of(args, logits, ids[rank]);
+        const double scale = args->expert_scales ? args->expert_scales[ids[rank]] : 1;
+        weights[rank] = (float)(score * args->weight_scale * scale);
     }
 }
 

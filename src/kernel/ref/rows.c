@@ -30,7 +30,7 @@ hx_status hx_ref_gather(hx_queue *queue, const hx_gather_args *args) {
     return HX_OK;
 }
 
-/* The roots that a row's norms divide by. */
+/* The root mean squares that a row's RMSNorms divide by. */
 typedef struct roots {
     double addend;
     double second;

@@ -1,4 +1,5 @@
-/* Grouping slots in blocks. There is nothing to vectorize, so every CPU tier uses these. */
+/* Grouping token-expert pairs in blocks. There is nothing to vectorize, so every CPU tier uses
+ * these. */
 #include <string.h>
 
 #include "kernel/ref/reference.h"
@@ -9,17 +10,17 @@ static void fill(int32_t *values, int64_t first, int64_t end, int64_t value) {
     }
 }
 
-static bool is_used(const hx_slot_blocks_args *args, int64_t slot) {
-    return args->expert_ids[slot] >= 0 && args->expert_ids[slot] < args->experts;
+static bool is_used(const hx_slot_blocks_args *args, int64_t pair) {
+    return args->expert_ids[pair] >= 0 && args->expert_ids[pair] < args->experts;
 }
 
 hx_status hx_ref_group_slots(hx_queue *queue, const hx_slot_blocks_args *args) {
     (void)queue;
     int32_t next[HX_MAX_GROUPED_EXPERTS]; /* an expert's count, then its next place in the list */
     memset(next, 0, (size_t)args->experts * sizeof *next);
-    for (int64_t slot = 0; slot < args->slots; slot++) {
-        if (is_used(args, slot)) {
-            next[args->expert_ids[slot]]++;
+    for (int64_t pair = 0; pair < args->slots; pair++) {
+        if (is_used(args, pair)) {
+            next[args->expert_ids[pair]]++;
         }
     }
     int64_t block = 0;
@@ -32,9 +33,9 @@ hx_status hx_ref_group_slots(hx_queue *queue, const hx_slot_blocks_args *args) {
     *args->length = (int32_t)(block * args->block_size);
     fill(args->block_experts, block, hx_ceil_div(args->capacity, args->block_size), -1);
     fill(args->list, 0, args->capacity, args->slots);
-    for (int64_t slot = 0; slot < args->slots; slot++) {
-        if (is_used(args, slot)) {
-            args->list[next[args->expert_ids[slot]]++] = (int32_t)slot;
+    for (int64_t pair = 0; pair < args->slots; pair++) {
+        if (is_used(args, pair)) {
+            args->list[next[args->expert_ids[pair]]++] = (int32_t)pair;
         }
     }
     return HX_OK;

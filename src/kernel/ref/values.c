@@ -57,7 +57,7 @@ double hx_ref_activate(hx_activation activation, double gate, double up) {
     }
 }
 
-/* Four sums, so that no addition waits for the one before: whole models run on this. */
+/* Four accumulators hide the latency of additions, since whole models run on this. */
 double hx_ref_dot(const double *a, const double *b, int64_t count) {
     double sums[4] = {0};
     int64_t i = 0;

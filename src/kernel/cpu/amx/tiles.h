@@ -13,7 +13,7 @@ enum {
 void hx_amx_fill_quantized(hx_cpu_table *table);
 void hx_amx_fill_bf16(hx_cpu_table *table);
 
-/* The tile instructions use memory without telling the compiler. */
+/* Compiler barrier: the tile intrinsics use memory without telling the compiler. */
 INLINE void settle(const void *memory) {
     __asm__ volatile("" : : "r"(memory) : "memory");
 }

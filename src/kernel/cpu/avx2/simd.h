@@ -126,7 +126,7 @@ INLINE words look_up(const int8_t table[16], words nibbles) {
                                       (__m256i)nibbles);
 }
 
-/* The instruction wants its mask written out. */
+/* The instruction takes its mask only as an immediate. */
 INLINE __m256i blend_lane(__m256i others, __m256i own, int lane) {
 #define BLEND_IF(n) lane == (n) ? _mm256_blend_epi32(others, own, 1 << (n)):
     return BLEND_IF(1) BLEND_IF(2) BLEND_IF(3) BLEND_IF(4) BLEND_IF(5) BLEND_IF(6) BLEND_IF(7) own;

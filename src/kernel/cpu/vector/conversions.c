@@ -58,7 +58,8 @@ INLINE float round_to_codes(const float *restrict values, int count, int8_t *res
     const float largest = hx_bits_float((uint32_t)largest_bits);
     const float inverse = largest > 1e-36F ? 127 / largest : 0;
     for (int i = 0; i < count; i++) {
-        /* Floats of this size are spaced by 1, so the addition rounds into the low bits. */
+        /* Magic-number rounding: floats this large are spaced by 1, so the low bits are the code.
+         */
         codes[i] = (int8_t)hx_float_bits(values[i] * inverse + 0x1.8p23F);
     }
     return largest / 127;

@@ -1,8 +1,8 @@
-/* Gated DeltaNet's inner loops. A lane owns one value's column of the memory. */
+/* Gated DeltaNet's inner loops. A lane owns one value's column of the recurrent state. */
 #include "kernel/cpu/vector/vector.h"
 #include "kernel/delta_net.h"
 
-/* A step takes two keys of a strip, so that no sum waits for the one before. */
+/* A step takes two keys of a strip, with separate accumulators to hide the latency of additions. */
 enum { VECTORS = HX_DELTA_STRIP / LANES, SUMS = 2 * VECTORS };
 
 static void convolve(float *out, const float *window, const float *taps, int64_t channels) {
@@ -16,7 +16,7 @@ static void convolve(float *out, const float *window, const float *taps, int64_t
     }
 }
 
-/* What the strip recalls for a key, summed as `update` sums it. */
+/* The strip's state times a key, summed in the same order as in `update`. */
 INLINE void recall(const float *strip, const float *key, int64_t size, floats recalled[SUMS]) {
     for (int64_t row = 0; row < size; row += 2) {
         const float *at = strip + row * HX_DELTA_STRIP;
@@ -29,7 +29,8 @@ INLINE void recall(const float *strip, const float *key, int64_t size, floats re
     }
 }
 
-/* One pass over a strip writes a token into it, answers its query, and recalls for the next key. */
+/* One pass over a strip of the state adds a token's update, and multiplies the result by that
+ * token's query and by the next token's key. */
 INLINE void update(const hx_delta_chunk *chunk, int64_t first_value, int64_t token,
                    floats recalled[SUMS]) {
     const int64_t size = chunk->size;

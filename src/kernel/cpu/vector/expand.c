@@ -1,5 +1,5 @@
 /* The first half of unpacking the formats that have a codebook: looking their indices up. It is
- * kept apart from the kernels, and rolled, since a gather can be dozens of instructions. */
+ * kept apart from the kernels, and not unrolled, since a gather can be dozens of instructions. */
 #include "kernel/cpu/vector/unpack.h"
 
 enum { RUNS = HX_GROUP / 8, SIGN_BITS = 0x08888888, MOST_WORDS = 27 };

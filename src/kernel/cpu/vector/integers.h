@@ -163,7 +163,8 @@ INLINE floats add_group(arithmetic kind, floats total, ints products, const bloc
 
 /* ---- One token ------------------------------------------------------------------------------ */
 
-/* On Zen 3, a lead of a whole row reads a fifth slower, and so does taking one lane at a time. */
+/* On Zen 3, prefetching a whole row ahead is a fifth slower, and so is prefetching for one lane at
+ * a time. */
 INLINE void prefetch_lanes(const unpacker *format, blocks from) {
     enum { LEAD_BYTES = 384 };
     const int bytes = stretch_bytes(format);
@@ -178,14 +179,14 @@ INLINE void prefetch_lanes(const unpacker *format, blocks from) {
 typedef floats stretch_function(const unpacker *format, floats total, blocks from,
                                 const hx_input_block *input, int groups);
 
-/* Runs a round number of bytes apart would compete for the same sets of the cache. */
+/* Avoids cache-set conflicts, which runs that lie a power of two apart would have. */
 INLINE int64_t run_length(const hx_tile *tile) {
     const int64_t run = hx_ceil_div(tile->rows, LANES);
     return run + (run >= 16 && run * tile->row_bytes % 1024 == 0);
 }
 
-/* Each lane works through its own run of neighbouring rows. A core draws half as much again from
- * memory through several long streams as through one. */
+/* Each lane works through its own run of neighbouring rows. A core gets 1.5 times the memory
+ * bandwidth through several long streams as through one. */
 INLINE void stream(const unpacker *format, const hx_tile *tile, stretch_function *add_stretch) {
     const hx_input_block *input = tile->inputs[0];
     const int64_t run = run_length(tile);

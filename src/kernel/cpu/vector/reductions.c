@@ -1,9 +1,9 @@
-/* Passes that boil an array of floats down to a number, in an order that its length fixes. */
+/* Reductions over an array of floats, in an order that depends only on its length. */
 #include <math.h>
 
 #include "kernel/cpu/vector/vector.h"
 
-/* Independent running results, so that no step waits for the one before. */
+/* Independent accumulators, to hide the latency of each step. */
 enum { CHAINS = 4, STRIDE = CHAINS * LANES };
 
 /* `numbers` keeps a lane set until it meets a NaN. */

@@ -60,7 +60,8 @@ typedef struct unpacker {
 
 enum { EACH_BYTE = 0x01010101 };
 
-/* Kernels make a new value for each block, since GCC keeps one that changes in memory. */
+/* Kernels make a new value for each block: GCC would keep one that changes in memory, and not in
+ * registers. */
 INLINE blocks moved_on(blocks from, int64_t bytes) {
     return (blocks){from.rows, from.offset + bytes, false, NULL};
 }

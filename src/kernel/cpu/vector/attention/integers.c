@@ -19,14 +19,16 @@ _Static_assert((int)HX_KEY_TILE == (int)HX_GROUP, "a tile's weights are rounded 
 
 /* ---- Queries and weights -------------------------------------------------------------------- */
 
-/* Floats of the rounder's size are spaced by 1, so the addition rounds into the low bits. */
+/* Magic-number rounding: floats as large as the rounder are spaced by 1, so the addition rounds
+ * into the low bits. */
 INLINE words round_pairs(floats first, float first_factor, floats second, float second_factor) {
     const floats rounder = splat(0x1.8p23F);
     return join_halves((words)multiply_add(first, splat(first_factor), rounder),
                        (words)multiply_add(second, splat(second_factor), rounder));
 }
 
-/* Gives the unit: what the integer 1 stands for. A NaN comes through in it. */
+/* Gives the scale, called the unit here: what the integer 1 stands for. It is NaN if any value is.
+ */
 INLINE float round_group(const floats values[GROUP_VECTORS], bool may_be_negative, float *pairs) {
     const float limit = 32752; /* a quarter of the most that the sum may be, less its rounding */
     floats sum = {0};
@@ -173,7 +175,8 @@ typedef struct rounded_rows {
 INLINE void add_group(rounded_rows a, int rows, const words *b, int b_stride, float *totals,
                       int64_t stride) {
     ints sums[BLOCK_ROWS][BLOCK_VECTORS] = {0};
-    /* Or the compiler would broadcast them all ahead of the caller's loop, onto the stack. */
+    /* Compiler barrier: otherwise the broadcasts are hoisted out of the caller's loop, and spilled
+     * to the stack. */
     __asm__ volatile("" : "+r"(a.pairs));
     UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
         UNROLLED for (int r = 0; r < rows; r++) {
@@ -234,8 +237,8 @@ static void score_keys(const hx_segment *segment) {
 
 /* Every row's weights for one tile, times the units of the values. */
 typedef struct tile_weights {
-    _Alignas(HX_CACHE_LINE) float pairs[HX_BUNDLE_ROWS * PAIRS];
-    float units[HX_BUNDLE_ROWS];
+    _Alignas(HX_CACHE_LINE) float pairs[HX_QUERY_BLOCK_ROWS * PAIRS];
+    float units[HX_QUERY_BLOCK_ROWS];
 } tile_weights;
 
 INLINE void round_weights(const float *scores, int64_t rows, const tile_units *units,
