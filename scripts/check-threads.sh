@@ -16,13 +16,13 @@ sanitized() {
     TSAN_OPTIONS=halt_on_error=1 "${unrandomized[@]}" "$@"
 }
 
-compile() {
-    cmake --build $build -j "${JOBS:-$(nproc)}" --target "$@"
+configure() {
+    cmake -G Ninja --log-level=WARNING -DHX_TESTS=ON -DHX_SANITIZE=thread "$@"
 }
 
 mapfile -t units < <(basename -s .c tests/unit/test_pool.c tests/unit/test_generat*.c)
-cmake -B $build -G Ninja --log-level=WARNING -DHX_TESTS=ON -DHX_SANITIZE=thread
-compile hexpert chat_driver "${units[@]}"
+configure -B $build
+cmake --build $build -j "${JOBS:-$(nproc)}" --target hexpert chat_driver "${units[@]}"
 for unit in "${units[@]}"; do
     sanitized "$build/$unit"
 done
@@ -30,6 +30,7 @@ HEXPERT_BIN=$build/hexpert sanitized "$(scripts/python-env.sh light)" -m pytest 
     --part=light -m "not slow" tests/python/test_server*.py
 
 if [[ ${1:-} == --kernels ]]; then
-    compile hexpert_harness
-    sanitized $build/hexpert_harness --device cpu --quick
+    configure -B $build-kernels -DHX_KERNELS_ONLY=ON
+    cmake --build $build-kernels -j "${JOBS:-$(nproc)}"
+    sanitized $build-kernels/hexpert_harness --device cpu --quick
 fi

@@ -23,12 +23,10 @@ function(hx_add_cpu_tier tier)
 endfunction()
 
 hx_add_cpu_tier(portable ATTENTION floats)
-if(HX_FUZZ)
+# The fuzzers run no kernels, and a server's threads are tested best with quick ones. The other tiers
+# would take minutes to compile.
+if(HX_FUZZ OR (HX_SANITIZE STREQUAL thread AND NOT HX_KERNELS_ONLY))
     target_compile_options(hexpert_portable PRIVATE -fno-sanitize=all)
-endif()
-# The other tiers take minutes to compile. The fuzzers run no kernels, and all tiers share their work
-# between threads in the same way.
-if(HX_FUZZ OR HX_SANITIZE STREQUAL thread)
     target_compile_definitions(hexpert_kernels_objects PRIVATE HX_PORTABLE_ONLY)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set(avx2 -mavx2 -mfma -mf16c)
