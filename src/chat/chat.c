@@ -3,6 +3,7 @@
 
 #include "chat/dialect.h"
 #include "chat/prompt.h"
+#include "chat/toolset.h"
 #include "model/model.h"
 #include "template/json.h"
 
@@ -147,12 +148,15 @@ static int64_t tokens_before(const hx_tokenizer *tokenizer, const hx_token_list 
     return hx_min((int64_t)from_start, (int64_t)from_end);
 }
 
+static void copy_toolset(hx_heap *h, void *context) {
+    hx_reply_form *form = context;
+    form->tools = form->tools ? hx_toolset_copy(h, form->tools) : NULL;
+}
+
 static hx_status fill_prompt(const rendering *r, hx_prompt *prompt) {
     const hx_tokenizer *tokenizer = r->chat->model->tokenizer;
     prompt->form = r->form;
-    if (r->form.tools && !(prompt->form.tools = strdup(r->form.tools))) {
-        return HX_FAIL(HX_ERROR_MEMORY, "no memory for a prompt");
-    }
+    HX_TRY(hx_heap_run(&prompt->heap, copy_toolset, &prompt->form));
     HX_TRY(hx_tokenizer_encode_marked(tokenizer, r->text, r->length, r->is_own, &prompt->tokens));
     if (prompt->tokens.count == 0) {
         return HX_FAIL(HX_ERROR_DATA, "the chat template gave no text for these messages");
@@ -188,6 +192,8 @@ hx_status hx_prompt_create_bounded(const hx_chat *chat, const char *request, siz
     if (!*prompt) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for a prompt");
     }
+    (*prompt)->heap.limits = hx_template_limits;
+    atomic_init(&(*prompt)->references, 1);
     hx_heap heap = {.limits = hx_template_limits};
     rendering r = {.chat = chat, .json = {request, length}};
     hx_token_list *tokens = &(*prompt)->tokens;
@@ -202,10 +208,16 @@ hx_status hx_prompt_create_bounded(const hx_chat *chat, const char *request, siz
     return status;
 }
 
+hx_prompt *hx_prompt_share(const hx_prompt *prompt) {
+    hx_prompt *shared = (hx_prompt *)prompt;
+    atomic_fetch_add(&shared->references, 1);
+    return shared;
+}
+
 void hx_prompt_destroy(hx_prompt *prompt) {
-    if (prompt) {
+    if (prompt && atomic_fetch_sub(&prompt->references, 1) == 1) {
         free(prompt->tokens.ids);
-        free((char *)prompt->form.tools);
+        hx_heap_free(&prompt->heap);
         free(prompt);
     }
 }

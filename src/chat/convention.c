@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "chat/repair.h"
+
 enum {
     TEXT = HX_PART_START | HX_PART_CONTENT,
     CALL = HX_PART_ENVELOPE | HX_PART_NAME | HX_PART_JSON | HX_PART_GAP | HX_PART_BARE,
@@ -11,13 +13,13 @@ enum {
 
 static const hx_rule THINK[] = {
     {HX_PART_START | HX_PART_REASONING, "<think>", HX_PART_REASONING},
-    {HX_PART_START | HX_PART_REASONING, "</think>", HX_PART_START},
+    {HX_PART_START | HX_PART_REASONING | HX_PART_ENVELOPE, "</think>", HX_PART_START},
     {0},
 };
 
 static const hx_rule MISTRAL_THINK[] = {
     {TEXT, "[THINK]", HX_PART_REASONING},
-    {HX_PART_REASONING, "[/THINK]", HX_PART_START},
+    {HX_PART_START | HX_PART_REASONING | HX_PART_ENVELOPE, "[/THINK]", HX_PART_START},
     {0},
 };
 
@@ -71,12 +73,10 @@ static const hx_rule MISTRAL[] = {
 
 static const hx_rule QWEN_XML[] = {
     {TEXT, "<tool_call>", HX_PART_NAME},
-    {HX_PART_START | HX_PART_NAME, "<function=", HX_PART_NAME},
-    {HX_PART_NAME, "{", HX_PART_ENVELOPE},
+    {HX_PART_NAME, "<function=", HX_PART_NAME},
     {HX_PART_NAME, ">", HX_PART_GAP},
     {HX_PART_GAP, "<parameter=", HX_PART_KEY},
     {HX_PART_KEY, ">", HX_PART_VALUE},
-    {HX_PART_VALUE, "\n</parameter>", HX_PART_GAP},
     {HX_PART_VALUE, "</parameter>", HX_PART_GAP},
     {HX_PART_GAP, "</function>", HX_PART_START},
     {HX_PART_START | CALL, "</tool_call>", HX_PART_START},
@@ -118,21 +118,102 @@ static const hx_rule DEEPSEEK[] = {
 static const hx_rule GEMMA[] = {
     {TEXT | HX_PART_REASONING, "<|tool_call>call:", HX_PART_NAME},
     {HX_PART_NAME, "{", HX_PART_BARE},
-    {HX_PART_BARE, "<|\"|>", HX_PART_QUOTED},
-    {HX_PART_QUOTED, "<|\"|>", HX_PART_BARE},
+    {HX_PART_BARE, HX_RAW_QUOTE_MARKER, HX_PART_QUOTED},
     {TEXT | CALL, "<tool_call|>", HX_PART_START},
+    {0},
+};
+
+/* ---- Slips ---------------------------------------------------------------------------------- */
+
+enum { TAGGED = HX_PART_GAP | HX_PART_KEY | HX_PART_VALUE };
+
+static const hx_rule HARMONY_SLIPS[] = {
+    {HX_PART_JSON, "<|start|>", HX_PART_HEADER},
+    {HX_PART_JSON, "<|channel|>", HX_PART_HEADER},
+    {0},
+};
+
+static const hx_rule HERMES_SLIPS[] = {
+    {HX_PART_START, "{", HX_PART_ENVELOPE},
+    {HX_PART_START | HX_PART_ENVELOPE, "</tool_call>", HX_PART_START},
+    {0},
+};
+
+static const hx_rule GRANITE_SLIPS[] = {
+    {HX_PART_START, "[", HX_PART_ENVELOPE},
+    {HX_PART_START, "{", HX_PART_ENVELOPE},
+    {HX_PART_ENVELOPE, "</tool_call>", HX_PART_START},
+    {0},
+};
+
+static const hx_rule MISTRAL_SLIPS[] = {
+    {HX_PART_GAP, "{", HX_PART_JSON},
+    {0},
+};
+
+static const hx_rule QWEN_XML_SLIPS[] = {
+    {TEXT | HX_PART_GAP, "<function=", HX_PART_NAME},
+    {TEXT | HX_PART_NAME, "<function name=", HX_PART_NAME},
+    {CALL, "<tool_call>", HX_PART_NAME},
+    {HX_PART_NAME, "[", HX_PART_ENVELOPE},
+    {HX_PART_NAME | HX_PART_GAP, "{", HX_PART_JSON},
+    {HX_PART_NAME | TAGGED, "<parameter=", HX_PART_KEY},
+    {HX_PART_NAME | TAGGED, "<parameter name=", HX_PART_KEY},
+    {HX_PART_KEY, "\n", HX_PART_VALUE},
+    {TAGGED, "</parameter>", HX_PART_GAP},
+    {HX_PART_VALUE, "</parameter\n", HX_PART_GAP},
+    {HX_PART_START | CALL | TAGGED, "</function>", HX_PART_START},
+    {TAGGED, "</tool_call>", HX_PART_START},
+    {0},
+};
+
+static const hx_rule GLM_SLIPS[] = {
+    {CALL, "<tool_call>", HX_PART_NAME},
+    {HX_PART_NAME, "[", HX_PART_ENVELOPE},
+    {HX_PART_NAME, "{", HX_PART_JSON},
+    {TAGGED, "<arg_key>", HX_PART_KEY},
+    {HX_PART_KEY, "<arg_value>", HX_PART_VALUE},
+    {TAGGED, "</arg_value>", HX_PART_GAP},
+    {HX_PART_START | TAGGED, "</tool_call>", HX_PART_START},
+    {0},
+};
+
+static const hx_rule KIMI_SLIPS[] = {
+    {CALL, "<|tool_call_begin|>", HX_PART_NAME},
+    {HX_PART_NAME, "{", HX_PART_JSON},
+    {0},
+};
+
+static const hx_rule DEEPSEEK_SLIPS[] = {
+    {CALL, "<｜tool▁call▁begin｜>", HX_PART_NAME},
+    {CALL, "<｜tool▁call▁begin｜>function<｜tool▁sep｜>", HX_PART_NAME},
+    {HX_PART_NAME, "{", HX_PART_JSON},
+    {0},
+};
+
+static const hx_rule GEMMA_SLIPS[] = {
+    {TEXT, "<|tool_call>", HX_PART_NAME},
+    {HX_PART_START, "call:", HX_PART_NAME},
+    {CALL, "<|tool_call>call:", HX_PART_NAME},
+    {HX_PART_NAME, "(", HX_PART_BARE},
     {0},
 };
 
 /* The first whose signs are all there wins. */
 static const hx_convention CONVENTIONS[] = {
-    {"harmony", {"<|channel|>", "<|message|>"}, HARMONY, NO_MARKERS, .has_headers = true},
-    {"gemma", {"<|tool_call>"}, GEMMA_THOUGHT, .calls = GEMMA},
-    {"kimi", {"<|tool_calls_section_begin|>"}, THINK, KIMI, .ids = HX_IDS_BY_NAME},
+    {"harmony",
+     {"<|channel|>", "<|message|>"},
+     HARMONY,
+     NO_MARKERS,
+     HARMONY_SLIPS,
+     .has_headers = true},
+    {"gemma", {"<|tool_call>"}, GEMMA_THOUGHT, GEMMA, .slips = GEMMA_SLIPS},
+    {"kimi", {"<|tool_calls_section_begin|>"}, THINK, KIMI, KIMI_SLIPS, .ids = HX_IDS_BY_NAME},
     {"deepseek-v3",
      {"<｜tool▁calls▁begin｜>", "```json"},
      THINK,
      DEEPSEEK,
+     DEEPSEEK_SLIPS,
      .instructions =
          "To call tools, reply in exactly this form, with one inner block for each "
          "call:\n<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n"
@@ -141,14 +222,26 @@ static const hx_convention CONVENTIONS[] = {
      {"<｜tool▁calls▁begin｜>"},
      THINK,
      DEEPSEEK,
+     DEEPSEEK_SLIPS,
      .instructions = "To call tools, reply in exactly this form, with one inner block for each "
                      "call:\n<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>NAME<｜tool▁sep｜>"
                      "JSON_ARGUMENTS<｜tool▁call▁end｜><｜tool▁calls▁end｜>"},
-    {"glm", {"<arg_key>", "<tool_call>"}, THINK, .calls = GLM},
-    {"qwen-xml", {"<function=", "<parameter="}, THINK, QWEN_XML, .values_on_own_lines = true},
-    {"mistral", {"[TOOL_CALLS]"}, MISTRAL_THINK, MISTRAL, .ids = HX_IDS_OF_NINE},
-    {"granite", {"<|tool_call|>"}, THINK, GRANITE, .replay = {"<|tool_call|>[", "]"}},
-    {"hermes", {"<tool_call>"}, THINK, HERMES, .replay = {"<tool_call>\n", "\n</tool_call>"}},
+    {"glm", {"<arg_key>", "<tool_call>"}, THINK, GLM, .slips = GLM_SLIPS},
+    {"qwen-xml",
+     {"<function=", "<parameter="},
+     THINK,
+     QWEN_XML,
+     QWEN_XML_SLIPS,
+     .values_on_own_lines = true},
+    {"mistral", {"[TOOL_CALLS]"}, MISTRAL_THINK, MISTRAL, MISTRAL_SLIPS, .ids = HX_IDS_OF_NINE},
+    /* Its templates ask for <|tool_call|>, but the models write, and follow, <tool_call>. */
+    {"granite", {"<|tool_call|>"}, THINK, GRANITE, GRANITE_SLIPS, .replay = {"<tool_call>[", "]"}},
+    {"hermes",
+     {"<tool_call>"},
+     THINK,
+     HERMES,
+     HERMES_SLIPS,
+     .replay = {"<tool_call>\n", "\n</tool_call>"}},
     {"llama", {"<|start_header_id|>", "\"parameters\""}, THINK, LLAMA, .only_known_names = true},
     {"plain", .reasoning = THINK},
 };

@@ -19,13 +19,14 @@ typedef enum hx_part {
     HX_PART_GAP = 1 << 7, /* text between markers, which means nothing */
     HX_PART_KEY = 1 << 8,
     HX_PART_VALUE = 1 << 9,
-    HX_PART_BARE = 1 << 10, /* Gemma's notation: JSON without quotes around keys */
-    HX_PART_QUOTED = 1 << 11,
+    HX_PART_BARE = 1 << 10,   /* Gemma's notation: JSON without quotes around keys */
+    HX_PART_QUOTED = 1 << 11, /* a string in it */
 } hx_part;
 
 enum { HX_PARTS_OF_ARGUMENTS = -HX_PART_JSON };
 
-/* The longest marker wins. A marker that is just `{` is also part of the text that follows. */
+/* The longest marker wins. A marker that is just `{` or `(` is also part of the text that follows.
+ */
 typedef struct hx_rule {
     int from;
     const char *marker;
@@ -38,7 +39,8 @@ typedef struct hx_convention {
     const char *name;
     const char *signs[2]; /* text by which a template shows that it uses this convention */
     const hx_rule *reasoning;
-    const hx_rule *calls; /* NULL if the family has none. Both tables end with a zero rule. */
+    const hx_rule *calls; /* NULL if the family has none. Tables end with a zero rule. */
+    const hx_rule *slips; /* what models write by mistake, or NULL. It opens only known tools. */
     bool has_headers;
     bool values_on_own_lines;
     bool only_known_names; /* where a call has no marker, and looks like any other JSON */

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "chat/toolset.h"
 #include "template/json.h"
 #include "template/print.h"
 
@@ -167,9 +168,7 @@ hx_str hx_dialect_render(hx_heap *h, const hx_dialect *d, hx_value request, hx_r
     *form = (hx_reply_form){
         .convention = d->convention,
         .one_call = !flag_or_true(h, request, "parallel_tool_calls"),
-        .tools = tools.kind == HX_NONE
-                     ? NULL
-                     : hx_str_encode(h, hx_to_json(h, tools, &(hx_json_style){0}), NULL),
+        .tools = tools.kind == HX_NONE ? NULL : hx_toolset_create(h, tools),
     };
     const hx_str text = hx_template_render(h, d->parsed, variables);
     form->starts_in_reasoning = ends_in_reasoning(h, d->convention, text);

@@ -2,10 +2,12 @@
 
 #include <string.h>
 
-#include "template/json.h"
+#include "chat/markers.h"
 
 enum {
     MAX_LABEL_BYTES = 512,
+    MAX_TRIALS = 64, /* keeps the time linear */
+    OPENERS = HX_PART_NAME | HX_PART_ENVELOPE,
     TEXT_PARTS = HX_PART_START | HX_PART_CONTENT | HX_PART_REASONING,
 };
 
@@ -29,79 +31,157 @@ static void put_text(hx_parser *p, char byte) {
     p->part = reasons ? HX_PART_REASONING : HX_PART_CONTENT;
 }
 
-/* What looked like a call is none. */
-static void fall_back(hx_parser *p) {
-    hx_caller_close(&p->caller);
-    p->part = HX_PART_START;
-    for (int64_t i = 0; i < p->raw.length; i++) {
-        put_text(p, p->raw.data[i]);
+static void put_bytes(hx_parser *p, const hx_bytes *bytes, int64_t start) {
+    for (int64_t i = start; i < bytes->length; i++) {
+        put_text(p, bytes->data[i]);
     }
-    p->raw.length = p->label.length = 0;
+}
+
+static void forget_raw(hx_parser *p) {
+    p->raw.length = p->label.length = p->lead_in = 0;
+    p->was_reasoning = false;
+}
+
+/* What looked like a call is none, and is text from `start` on. */
+static void fall_back(hx_parser *p, int64_t start) {
+    hx_caller_close(&p->caller);
+    p->part = p->was_reasoning ? HX_PART_REASONING : HX_PART_START;
+    put_bytes(p, &p->raw, start);
+    forget_raw(p);
+}
+
+static bool has_only(const hx_bytes *bytes, int64_t start, const char *set) {
+    return start >= bytes->length ||
+           (int64_t)strspn(bytes->data + start, set) >= bytes->length - start;
 }
 
 /* ---- Calls ---------------------------------------------------------------------------------- */
 
 static void forget_lead_in(hx_parser *p) {
-    p->raw.length = p->spaces.length = p->label.length = 0;
+    forget_raw(p);
+    p->spaces.length = 0;
     p->trims = true;
 }
 
+/* Whether nothing but brackets follows a call's opening marker. */
+static bool call_is_empty(const hx_parser *p) {
+    return p->lead_in > 0 && has_only(&p->raw, p->lead_in, " \n\t\r[]{}");
+}
+
+static void release_stray(hx_parser *p) {
+    const hx_part part = p->part;
+    p->part = HX_PART_START;
+    put_bytes(p, &p->stray, 0);
+    p->stray.length = 0;
+    p->part = part;
+}
+
 static void close_call(hx_parser *p) {
-    const bool was_open = p->caller.open;
+    if (hx_caller_add_encoded(&p->caller, p->stray.data, p->stray.length)) {
+        p->stray.length = 0;
+    }
     hx_caller_close(&p->caller);
     forget_lead_in(p);
-    if (was_open && p->form.one_call) {
+    release_stray(p);
+    if (p->form.one_call) {
         hx_pieces_add(&p->out, HX_PIECE_END, "", 0);
     }
 }
 
+static void add_stray(hx_parser *p, char byte) {
+    add(p, &p->stray, &byte, p->stray.length > 0 || !hx_byte_is_space(byte));
+}
+
 static void add_to_envelope(hx_parser *p, char byte) {
-    if (p->caller.depth == 0 && byte != '{') {
-        const bool separates = hx_byte_is_space(byte) || (byte && strchr("[],;", byte));
-        if (!separates) {
-            fall_back(p);
-        } else if (p->caller.calls > 0 && p->raw.length == 1) {
-            p->raw.length = 0;
+    if (hx_caller_in_json(&p->caller) || byte == '{') {
+        if (!hx_caller_add_envelope(&p->caller, byte)) {
+            return;
         }
-    } else if (hx_caller_add_envelope(&p->caller, byte)) {
         if (p->caller.open) {
             close_call(p);
+        } else if (call_is_empty(p)) {
+            hx_caller_close(&p->caller);
+            forget_lead_in(p);
         } else {
-            fall_back(p);
+            fall_back(p, 0);
         }
+    } else if (!hx_byte_is_in(byte, " \n\t\r[]},;")) {
+        fall_back(p, 0);
+    } else if (byte == ']' && call_is_empty(p)) {
+        forget_lead_in(p);
+    } else if (p->raw.length == 1) {
+        p->raw.length = 0;
     }
 }
 
-static void add_to_call(hx_parser *p, char byte) {
-    const bool skips = p->skips_line_end && byte == '\n';
-    p->skips_line_end = false;
-    if (p->part == HX_PART_KEY) {
-        add(p, &p->label, &byte, 1);
-    } else if (p->part == HX_PART_VALUE && !skips) {
-        hx_caller_add_value(&p->caller, byte);
-    } else if (p->part == HX_PART_QUOTED) {
-        hx_caller_add_quoted(&p->caller, byte);
-    } else if ((p->part == HX_PART_JSON && hx_caller_add_json(&p->caller, byte)) ||
-               (p->part == HX_PART_BARE && hx_caller_add_bare(&p->caller, byte))) {
+static void add_to_json(hx_parser *p, char byte) {
+    if (!hx_caller_in_json(&p->caller)) {
+        const bool is_encoded = p->stray.length > 0 && p->stray.data[0] == '"';
+        if (is_encoded || !hx_byte_is_in(byte, p->part == HX_PART_BARE ? "{(" : "{")) {
+            add_stray(p, byte);
+            return;
+        }
+        p->stray.length = has_only(&p->stray, 0, "`json \n") ? 0 : p->stray.length; /* a fence */
+    }
+    if (hx_caller_add_json(&p->caller, byte)) {
         close_call(p);
         p->part = HX_PART_START;
     }
 }
 
+static void begin_value(hx_parser *p) {
+    hx_caller_begin_value(&p->caller, p->label.data, p->label.length);
+    p->label.length = 0;
+    p->skips_line_end = p->form.convention->values_on_own_lines;
+    p->owes_line_end = false;
+    p->part = HX_PART_VALUE;
+}
+
+static void add_to_value(hx_parser *p, char byte) {
+    const bool is_frame = byte == '\n' && p->form.convention->values_on_own_lines;
+    if (p->owes_line_end) {
+        hx_caller_add_value(&p->caller, '\n');
+    }
+    p->owes_line_end = is_frame && !p->skips_line_end;
+    p->skips_line_end = false;
+    if (!is_frame) {
+        hx_caller_add_value(&p->caller, byte);
+    }
+}
+
+/* Text after a key is a value that lacks its opening tag. */
+static void add_to_gap(hx_parser *p, char byte) {
+    if (p->label.length > 0 && !hx_byte_is_space(byte)) {
+        begin_value(p);
+        add_to_value(p, byte);
+    } else if (hx_has_tagged_values(&p->form)) {
+        add_stray(p, byte);
+    }
+}
+
 static void add_to_part(hx_parser *p, char byte) {
-    if (p->part & TEXT_PARTS) {
+    if (p->part & TEXT_PARTS && p->raw.length == 0) {
         put_text(p, byte);
         return;
     }
     add(p, &p->raw, &byte, !p->caller.open);
-    if (p->part & HX_PARTS_OF_ARGUMENTS) {
-        add_to_call(p, byte);
+    if (p->part & TEXT_PARTS) {
+        if (!hx_byte_is_space(byte)) {
+            fall_back(p, 0);
+        }
     } else if (p->part == HX_PART_ENVELOPE) {
         add_to_envelope(p, byte);
-    } else if (p->label.length < MAX_LABEL_BYTES || (byte & 0xc0) == 0x80) {
+    } else if (p->part & (HX_PART_JSON | HX_PART_BARE)) {
+        add_to_json(p, byte);
+    } else if (p->part == HX_PART_VALUE) {
+        add_to_value(p, byte);
+    } else if (p->part == HX_PART_GAP) {
+        add_to_gap(p, byte);
+    } else if (p->part == HX_PART_KEY || p->label.length < MAX_LABEL_BYTES ||
+               (byte & 0xc0) == 0x80) {
         add(p, &p->label, &byte, 1);
     } else {
-        fall_back(p);
+        fall_back(p, 0);
     }
 }
 
@@ -112,129 +192,202 @@ static hx_part part_after_header(hx_parser *p) {
     add(p, &p->label, " ", 1);
     const char *recipient = p->form.tools ? strstr(p->label.data, "to=") : NULL;
     const bool calls = recipient && hx_caller_open(&p->caller, recipient + 3,
-                                                   (int64_t)strcspn(recipient + 3, " \n"));
+                                                   (int64_t)strcspn(recipient + 3, " \n"), false);
     const bool reasons = strstr(p->label.data, "analysis") != NULL;
     forget_lead_in(p);
     return calls ? HX_PART_JSON : reasons ? HX_PART_REASONING : HX_PART_START;
 }
 
 static bool label_is_blank(const hx_parser *p) {
-    return p->label.length == 0 || !p->label.data[strspn(p->label.data, " \n\t\r")];
+    return has_only(&p->label, 0, " \n\t\r");
+}
+
+/* A key that no value follows is given back as text. */
+static void drop_key(hx_parser *p) {
+    add(p, &p->stray, p->label.data, p->label.length);
+    p->label.length = 0;
 }
 
 /* Ends the current part before a marker that leads to `to`. Says whether the marker counts. */
 static bool leave(hx_parser *p, hx_part to) {
-    const bool restarts = to & (HX_PART_NAME | HX_PART_ENVELOPE);
-    if (p->part == HX_PART_NAME && !(restarts && label_is_blank(p)) &&
-        (restarts || !hx_caller_open(&p->caller, p->label.data, p->label.length))) {
-        return false;
-    }
-    if (p->part == HX_PART_ENVELOPE && !p->caller.open && p->caller.depth > 0) {
-        return false;
-    }
-    if (p->part == HX_PART_VALUE) {
+    const bool goes_on = to & HX_PARTS_OF_ARGUMENTS;
+    if (p->part == HX_PART_NAME && (goes_on || !label_is_blank(p))) {
+        if (to == HX_PART_ENVELOPE ||
+            !hx_caller_open(&p->caller, p->label.data, p->label.length, !goes_on)) {
+            return false;
+        }
+        forget_lead_in(p);
+    } else if (p->part == HX_PART_ENVELOPE && !p->caller.open && hx_caller_in_json(&p->caller)) {
+        if (!hx_caller_end_envelope(&p->caller)) {
+            return false;
+        }
+    } else if (p->part == HX_PART_VALUE) {
         hx_caller_end_value(&p->caller);
-    } else if (p->part == HX_PART_QUOTED) {
-        hx_caller_quote(&p->caller);
+    } else if (p->part & (HX_PART_KEY | HX_PART_GAP) && (!goes_on || to == HX_PART_KEY)) {
+        drop_key(p);
     }
-    if (p->caller.open && !(to & HX_PARTS_OF_ARGUMENTS)) {
+    if (p->caller.open && !goes_on) {
         close_call(p);
     }
     return true;
 }
 
-static void enter(hx_parser *p, hx_part to) {
+/* Keeps a marker that may begin a call, in case none follows. */
+static void add_to_lead_in(hx_parser *p, hx_match m) {
+    const bool is_bracket = m.length == 1;
+    if (p->raw.length == 0) {
+        p->was_reasoning = p->part == HX_PART_REASONING;
+        p->caller.only_known_names = p->form.convention->only_known_names || p->is_trial ||
+                                     (m.table == HX_SLIP_TABLE && p->part & TEXT_PARTS);
+    }
+    p->called_after_reasoning |= p->left_reasoning && m.rule->to & OPENERS;
+    add(p, &p->raw, m.rule->marker, m.rule->marker[0] == '{' ? 0 : m.length);
+    p->lead_in = is_bracket ? p->lead_in : p->raw.length;
+    p->label.length = 0;
+}
+
+static void enter(hx_parser *p, hx_part to, hx_match m) {
+    /* In prose, even a marker that begins or ends a list of calls may only be quoted. */
+    const bool is_in_prose = m.table != HX_REASONING_TABLE && to == HX_PART_START &&
+                             (p->raw.length > 0 || p->part & (HX_PART_CONTENT | HX_PART_REASONING));
+    p->left_reasoning |= m.table == HX_REASONING_TABLE;
     if (p->part == HX_PART_HEADER && to == HX_PART_CONTENT) {
         to = part_after_header(p);
     } else if (p->part == HX_PART_HEADER) {
         add(p, &p->label, " ", 1);
+    } else if (to & OPENERS || is_in_prose) {
+        add_to_lead_in(p, m);
     } else if (to & (TEXT_PARTS | HX_PART_HEADER)) {
         forget_lead_in(p);
     } else if (to == HX_PART_VALUE) {
-        hx_caller_begin_value(&p->caller, p->label.data, p->label.length);
-        p->skips_line_end = p->form.convention->values_on_own_lines;
-    } else if (to == HX_PART_QUOTED) {
-        hx_caller_quote(&p->caller);
-    } else if (to != HX_PART_GAP) {
-        p->label.length = 0;
+        begin_value(p);
     }
     p->part = to;
 }
 
-static void follow(hx_parser *p, const hx_rule *rule) {
-    const bool is_brace = strcmp(rule->marker, "{") == 0;
-    const int64_t length = (int64_t)strlen(rule->marker);
-    if (!leave(p, rule->to)) {
-        add(p, &p->raw, rule->marker, length);
-        fall_back(p);
-        return;
+/* Says whether the marker is used up. If not, it must be read again, in another part. */
+static bool follow(hx_parser *p, hx_match m) {
+    const char *marker = m.rule->marker;
+    const bool is_brace = m.length == 1 && hx_byte_is_in(marker[0], "{(");
+    const bool lacks_name = marker[0] == '{' && p->part == HX_PART_NAME && label_is_blank(p);
+    const hx_part to = lacks_name ? HX_PART_ENVELOPE : m.rule->to;
+    if (to == HX_PART_QUOTED) {
+        add_to_json(p, HX_RAW_QUOTE);
+    } else if (leave(p, to)) {
+        enter(p, to, m);
+        if (is_brace) {
+            add_to_part(p, marker[0]);
+        }
+    } else {
+        add(p, &p->raw, marker, to & OPENERS ? 0 : m.length);
+        fall_back(p, 0);
+        return !(to & OPENERS);
     }
-    if (!is_brace && rule->to & (HX_PART_NAME | HX_PART_ENVELOPE)) {
-        add(p, &p->raw, rule->marker, length);
-    }
-    enter(p, rule->to);
-    if (is_brace) {
-        add_to_part(p, '{');
-    }
+    return true;
 }
 
-static const hx_rule *rules_of(const hx_parser *p, bool calls) {
-    static const hx_rule NONE[] = {{0}};
-    if (!p->form.convention || (calls && !p->form.tools)) {
-        return NONE;
+/* ---- Calls inside reasoning ----------------------------------------------------------------- */
+
+static void end_trial(hx_parser *p) {
+    if (p->trial) {
+        hx_heap_free(&p->trial->heap);
     }
-    return calls ? p->form.convention->calls : p->form.convention->reasoning;
+    p->tried_bytes = 0;
 }
 
-/* The longest marker at the start of `text`. It is `undecided` if more text could give another. */
-static const hx_rule *find_rule(const hx_parser *p, const char *text, size_t length,
-                                bool *undecided) {
-    const hx_rule *best = NULL;
-    for (int calls = 0; calls < 2 && !p->caller.in_string; calls++) {
-        for (const hx_rule *rule = rules_of(p, calls); rule->marker; rule++) {
-            if (!(rule->from & (int)p->part) || rule->marker[0] != text[0]) {
-                continue;
-            }
-            const size_t size = strlen(rule->marker);
-            if (size > length) {
-                *undecided |= memcmp(rule->marker, text, length) == 0;
-            } else if (memcmp(rule->marker, text, size) == 0 &&
-                       (!best || size > strlen(best->marker))) {
-                best = rule;
-            }
+static bool trial_has_text(hx_parser *trial) {
+    const char *text = NULL;
+    size_t length = 0;
+    for (hx_piece kind; (kind = hx_pieces_next(&trial->out, &text, &length));) {
+        if (kind == HX_PIECE_CONTENT || kind == HX_PIECE_REASONING) {
+            return true;
         }
     }
-    return best;
+    return trial->called_after_reasoning;
 }
 
-static void drain(hx_parser *p, bool final) {
+static void drain(hx_parser *p, bool is_all, bool completed);
+
+static void drain_trial(hx_heap *h, void *trial) {
+    (void)h;
+    drain(trial, true, true);
+}
+
+/* Models forget to end their reasoning before they call a tool, but they also draft calls there.
+ * So a call counts only if it is whole, and the reply ends with it. */
+static hx_verdict judge_trial(hx_parser *p, hx_unread unread, bool completed) {
+    hx_status status = HX_OK;
+    if (p->tried_bytes == 0) {
+        const hx_reply_form form = {p->form.convention, .tools = p->form.tools};
+        p->trial = p->trial ? p->trial : HX_NEW(&p->heap, hx_parser);
+        status = hx_parser_init(p->trial, &form, NULL, 0);
+        p->trial->is_trial = true;
+    }
+    hx_parser *trial = p->trial;
+    if (status == HX_OK) {
+        status = hx_parser_add(trial, unread.text + p->tried_bytes,
+                               (size_t)(unread.length - p->tried_bytes));
+    }
+    if (status == HX_OK && unread.is_all) {
+        status = hx_heap_run(&trial->heap, drain_trial, trial);
+    }
+    p->tried_bytes = unread.length;
+    if (status != HX_OK || trial_has_text(trial)) {
+        return HX_NO;
+    }
+    const bool is_whole = trial->caller.calls > 0 && !trial->caller.open && trial->raw.length == 0;
+    return unread.is_all ? hx_verdict_of(completed && is_whole) : HX_UNDECIDED;
+}
+
+static hx_verdict call_ends_reasoning(hx_parser *p, hx_unread unread, bool completed) {
+    if (p->part != HX_PART_REASONING || p->is_trial || p->trials == MAX_TRIALS) {
+        return HX_NO;
+    }
+    const hx_match m = hx_match_marker(&p->form, HX_PART_CONTENT, unread);
+    if (m.verdict != HX_YES || m.table == HX_REASONING_TABLE) {
+        return m.verdict == HX_UNDECIDED ? HX_UNDECIDED : HX_NO;
+    }
+    const hx_verdict verdict = judge_trial(p, unread, completed);
+    if (verdict != HX_UNDECIDED) {
+        p->trials++;
+        end_trial(p);
+    }
+    return verdict;
+}
+
+/* ---- Reading -------------------------------------------------------------------------------- */
+
+/* Reads a marker or some text, and gives its length, or -1 if it must wait for more. */
+static int64_t step(hx_parser *p, hx_unread unread, bool completed) {
+    const hx_unread so_far = {unread.text, unread.length, false};
+    if (unread.is_all && !completed && !(p->part & TEXT_PARTS) &&
+        hx_match_marker(&p->form, (int)p->part, so_far).verdict == HX_UNDECIDED) {
+        return unread.length; /* half a marker, where the reply was cut off */
+    }
+    const hx_match m = hx_next_marker(p, unread);
+    if (m.verdict != HX_NO) {
+        return m.verdict == HX_UNDECIDED ? -1 : follow(p, m) ? m.length : 0;
+    }
+    const hx_verdict calls = call_ends_reasoning(p, unread, completed);
+    if (calls == HX_YES) {
+        forget_lead_in(p);
+        p->part = HX_PART_START;
+    }
+    for (int64_t i = 0; calls == HX_NO && i < m.length; i++) {
+        add_to_part(p, unread.text[i]);
+    }
+    return calls == HX_UNDECIDED ? -1 : calls == HX_YES ? 0 : m.length;
+}
+
+static void drain(hx_parser *p, bool is_all, bool completed) {
     int64_t at = 0;
-    while (at < p->held.length) {
-        bool undecided = false;
-        const hx_rule *rule =
-            find_rule(p, p->held.data + at, (size_t)(p->held.length - at), &undecided);
-        if (undecided && !final) {
+    for (int64_t used = 0; at < p->held.length; at += used) {
+        used = step(p, (hx_unread){p->held.data + at, p->held.length - at, is_all}, completed);
+        if (used < 0) {
             break;
         }
-        if (rule) {
-            follow(p, rule);
-        } else {
-            add_to_part(p, p->held.data[at]);
-        }
-        at += rule ? (int64_t)strlen(rule->marker) : 1;
     }
     hx_bytes_drop_front(&p->held, at);
-}
-
-bool hx_parser_knows(const hx_parser *p, const char *spelling, size_t length) {
-    for (int calls = 0; calls < 2; calls++) {
-        for (const hx_rule *rule = rules_of(p, calls); rule->marker; rule++) {
-            if (memmem(rule->marker, strlen(rule->marker), spelling, length)) {
-                return true;
-            }
-        }
-    }
-    return false;
 }
 
 /* ---- Characters ----------------------------------------------------------------------------- */
@@ -290,11 +443,6 @@ static void copy_settings(hx_heap *h, void *context) {
         stops[i] = hx_str_encode(h, hx_str_own(h, p->out.stops[i]), NULL);
     }
     p->out.stops = stops;
-    if (p->form.tools) {
-        p->caller.tools = hx_from_json(h, hx_str_own(h, p->form.tools));
-        p->caller.only_known_names = p->form.convention->only_known_names;
-        p->form.tools = ""; /* from here on only its presence matters */
-    }
 }
 
 hx_status hx_parser_init(hx_parser *p, const hx_reply_form *form, const char *const *stops,
@@ -303,17 +451,19 @@ hx_status hx_parser_init(hx_parser *p, const hx_reply_form *form, const char *co
         .heap.limits = hx_template_limits,
         .form = *form,
         .out = {.heap = &p->heap, .stops = (const char **)stops, .stop_count = stop_count},
-        .caller.out = &p->out,
-        .part = !form->convention               ? HX_PART_CONTENT
-                : form->convention->has_headers ? HX_PART_HEADER
-                : form->starts_in_reasoning     ? HX_PART_REASONING
-                                                : HX_PART_START,
-        .trims = form->starts_in_reasoning,
+        .caller = {&p->out, form->tools, .repair.heap = &p->heap},
+        .part = !form->convention                                   ? HX_PART_CONTENT
+                : form->convention->has_headers && !form->continues ? HX_PART_HEADER
+                : form->starts_in_reasoning                         ? HX_PART_REASONING
+                                                                    : HX_PART_START,
+        .trims = form->starts_in_reasoning && !form->continues,
     };
     return hx_heap_run(&p->heap, copy_settings, p);
 }
 
 void hx_parser_free(hx_parser *p) {
+    end_trial(p);
+    p->trial = NULL;
     hx_heap_free(&p->heap);
 }
 
@@ -323,7 +473,7 @@ static void add_bytes(hx_heap *h, void *context) {
     for (size_t i = 0; i < t->length; i++) {
         hold_byte(t->parser, (unsigned char)t->bytes[i]);
     }
-    drain(t->parser, false);
+    drain(t->parser, false, false);
 }
 
 hx_status hx_parser_add(hx_parser *p, const char *bytes, size_t length) {
@@ -331,17 +481,37 @@ hx_status hx_parser_add(hx_parser *p, const char *bytes, size_t length) {
                         : hx_heap_run(&p->heap, add_bytes, &(task){p, bytes, length, false});
 }
 
+/* The reply has ended in a call that has no name. Its markers are not shown, unless what follows
+ * them is prose. Where it was cut off, neither is the start of the call. */
+static void end_nameless_call(hx_parser *p, bool completed) {
+    int64_t start = p->lead_in;
+    while (start < p->raw.length && hx_byte_is_space(p->raw.data[start])) {
+        start++;
+    }
+    const bool is_call = p->part != HX_PART_NAME || has_only(&p->raw, start, HX_NAME_BYTES ".:\n");
+    if (p->part == HX_PART_HEADER) {
+        fall_back(p, completed ? 0 : p->raw.length);
+    } else if (p->lead_in == 0 || !(is_call || call_is_empty(p))) {
+        fall_back(p, 0);
+    } else if (completed && !call_is_empty(p)) {
+        fall_back(p, start);
+    } else {
+        forget_lead_in(p);
+    }
+}
+
 static void finish(hx_heap *h, void *context) {
     (void)h;
     const task *t = context;
     hx_parser *p = t->parser;
     replace_partial(p);
-    drain(p, true);
-    if (p->caller.open && t->completed) {
+    drain(p, true, t->completed);
+    if (t->completed) {
         leave(p, HX_PART_START);
-    } else if (!p->caller.open && !(p->part & TEXT_PARTS) &&
-               (p->part != HX_PART_HEADER || t->completed)) {
-        fall_back(p);
+    }
+    release_stray(p);
+    if (!p->caller.open && p->raw.length > 0) {
+        end_nameless_call(p, t->completed);
     }
     if (p->part & (HX_PART_START | HX_PART_CONTENT) && !p->trims) {
         hx_pieces_add(&p->out, HX_PIECE_CONTENT, p->spaces.data, p->spaces.length);
@@ -349,8 +519,35 @@ static void finish(hx_heap *h, void *context) {
     /* Any other kind of piece lets out the content that waits on a stop string. */
     hx_pieces_add(&p->out, t->completed ? HX_PIECE_END : HX_PIECE_NONE, "", 0);
     p->out.ended = true;
+    /* As after any stop string, the tail tells which it was. */
+    add(p, &p->out.tail, t->bytes, p->out.tail.length == 0 ? (int64_t)t->length : 0);
 }
 
 hx_status hx_parser_finish(hx_parser *p, bool completed) {
     return p->out.ended ? HX_OK : hx_heap_run(&p->heap, finish, &(task){p, NULL, 0, completed});
+}
+
+static bool is_in_marker(const hx_parser *p, const char *spelling, size_t length) {
+    for (hx_table table = 0; table < HX_TABLES; table++) {
+        for (const hx_rule *rule = hx_rules_of(&p->form, table); rule->marker; rule++) {
+            if (memmem(rule->marker, strlen(rule->marker), spelling, length)) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+hx_status hx_parser_add_control(hx_parser *p, const char *spelling, size_t length) {
+    bool is_read = is_in_marker(p, spelling, length);
+    for (int64_t i = 0; i < p->out.stop_count; i++) {
+        const char *stop = p->out.stops[i];
+        const bool is_in_stop = memmem(stop, strlen(stop), spelling, length) != NULL;
+        if (is_in_stop && strlen(stop) == length) {
+            return p->out.ended ? HX_OK
+                                : hx_heap_run(&p->heap, finish, &(task){p, stop, length, true});
+        }
+        is_read |= is_in_stop && p->part & (HX_PART_START | HX_PART_CONTENT);
+    }
+    return hx_parser_add(p, spelling, is_read ? length : 0);
 }

@@ -11,7 +11,8 @@ typedef struct hx_reply_form {
     const hx_convention *convention; /* NULL for plain text */
     bool starts_in_reasoning;
     bool one_call;
-    const char *tools; /* OpenAI's list as JSON, or NULL if no call is expected */
+    const hx_value *tools; /* a toolset, or NULL if no call is expected */
+    bool continues;        /* the reply goes on with a message that the prompt began */
 } hx_reply_form;
 
 typedef struct hx_parser {
@@ -23,23 +24,34 @@ typedef struct hx_parser {
     hx_part part;
     unsigned char partial[4]; /* the start of a UTF-8 character */
     size_t partial_count;
-    hx_bytes held;   /* may be the start of a marker */
-    hx_bytes spaces; /* count only if text follows them */
-    bool trims;      /* spaces before the next text are dropped */
-    hx_bytes raw;    /* all since a call seemed to begin, until it has a name */
-    hx_bytes label;  /* a name, key or header */
-    bool skips_line_end;
+    hx_bytes held;      /* may be the start of a marker */
+    hx_bytes spaces;    /* count only if text follows them */
+    bool trims;         /* spaces before the next text are dropped */
+    hx_bytes raw;       /* all since a call seemed to begin, until it has a name */
+    hx_bytes label;     /* a name, key or header */
+    hx_bytes stray;     /* text inside a call that is no part of it, and follows it as content */
+    int64_t lead_in;    /* how much of `raw` is opening markers */
+    bool was_reasoning; /* when `raw` began */
+    bool skips_line_end, owes_line_end; /* around a value on its own lines */
+    int64_t scanned;                    /* how far a look ahead has come in `held` */
+
+    /* Reads what may be a call inside reasoning. It is one if nothing follows it. */
+    struct hx_parser *trial;
+    int64_t trials, tried_bytes;
+    bool is_trial, left_reasoning, called_after_reasoning;
 } hx_parser;
 
-/* It copies the form and the stop strings. The caller frees the parser even if this fails. */
+/* It copies the form, but for its toolset, and the stop strings. The caller frees the parser even
+ * if this fails. */
 hx_status hx_parser_init(hx_parser *p, const hx_reply_form *form, const char *const *stops,
                          int64_t stop_count);
 void hx_parser_free(hx_parser *p);
 
-/* Whether a control token's spelling means anything here. */
-bool hx_parser_knows(const hx_parser *p, const char *spelling, size_t length);
-
 hx_status hx_parser_add(hx_parser *p, const char *bytes, size_t length);
+
+/* A control token ends the reply if it is a stop string. Otherwise it is left out, unless it is
+ * part of a marker or of a stop string. */
+hx_status hx_parser_add_control(hx_parser *p, const char *spelling, size_t length);
 
 /* A reply that the model `completed` has its last call closed, and one that was cut off not. */
 hx_status hx_parser_finish(hx_parser *p, bool completed);

@@ -2,6 +2,8 @@
 #ifndef HX_CHAT_PIECES_H
 #define HX_CHAT_PIECES_H
 
+#include <string.h>
+
 #include "hexpert/engine.h"
 #include "template/heap.h"
 
@@ -14,6 +16,23 @@ typedef struct hx_bytes {
 
 void hx_bytes_add(hx_heap *h, hx_bytes *bytes, const char *data, int64_t length);
 void hx_bytes_drop_front(hx_bytes *bytes, int64_t count);
+
+#define HX_NAME_BYTES "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
+
+static inline bool hx_byte_is_in(char byte, const char *set) {
+    return byte && strchr(set, byte);
+}
+
+static inline bool hx_byte_is_space(char byte) {
+    return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r';
+}
+
+/* The answer to a question that may need more of the reply. */
+typedef enum hx_verdict { HX_NO, HX_YES, HX_UNDECIDED } hx_verdict;
+
+static inline hx_verdict hx_verdict_of(bool truth) {
+    return truth ? HX_YES : HX_NO;
+}
 
 /* Start it zeroed, but for `heap` and the stops. */
 typedef struct hx_pieces {

@@ -2,6 +2,8 @@
 #ifndef HX_CHAT_PROMPT_H
 #define HX_CHAT_PROMPT_H
 
+#include <stdatomic.h>
+
 #include "chat/parser.h"
 #include "text/tokenizer.h"
 
@@ -11,8 +13,13 @@ struct hx_prompt {
     hx_token_list tokens;
     int64_t boundaries[HX_MAX_BOUNDARIES];
     int64_t boundary_count;
-    hx_reply_form form; /* it owns the text of the tools */
+    hx_reply_form form;
+    hx_heap heap; /* of the form's toolset */
+    atomic_long references;
 };
+
+/* Adds to the reference count, which hx_prompt_destroy() takes from. */
+hx_prompt *hx_prompt_share(const hx_prompt *prompt);
 
 /* As hx_prompt_create(), and `*count` gets the prompt's length. A prompt of more than `most_tokens`
  * tokens fails early, with HX_ERROR_FULL, and `*count` is then a lower bound on its length, above

@@ -7,6 +7,7 @@
 
 struct hx_reply {
     const hx_model *model;
+    hx_prompt *prompt; /* a reference, for its toolset */
     hx_parser parser;
 };
 
@@ -48,6 +49,7 @@ hx_status hx_reply_create(const hx_reply_args *args, hx_reply **reply) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for a reply");
     }
     created->model = own.model;
+    created->prompt = own.prompt ? hx_prompt_share(own.prompt) : NULL;
     const hx_reply_form form = own.prompt ? own.prompt->form : (hx_reply_form){0};
     const hx_status status = hx_parser_init(&created->parser, &form, own.stops, own.stop_count);
     if (status != HX_OK) {
@@ -61,6 +63,7 @@ hx_status hx_reply_create(const hx_reply_args *args, hx_reply **reply) {
 void hx_reply_destroy(hx_reply *reply) {
     if (reply) {
         hx_parser_free(&reply->parser);
+        hx_prompt_destroy(reply->prompt);
         free(reply);
     }
 }
@@ -73,9 +76,9 @@ hx_status hx_reply_add(hx_reply *reply, int32_t token) {
     }
     size_t length = 0;
     const char *bytes = tokenizer ? hx_tokenizer_bytes(tokenizer, token, &length) : "";
-    const bool is_hidden = length > 0 && hx_tokenizer_is_control(tokenizer, token) &&
-                           !hx_parser_knows(&reply->parser, bytes, length);
-    return hx_parser_add(&reply->parser, bytes, is_hidden ? 0 : length);
+    return length > 0 && hx_tokenizer_is_control(tokenizer, token)
+               ? hx_parser_add_control(&reply->parser, bytes, length)
+               : hx_parser_add(&reply->parser, bytes, length);
 }
 
 hx_status hx_reply_complete(hx_reply *reply) {

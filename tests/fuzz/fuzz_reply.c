@@ -1,16 +1,19 @@
 /* The parser of reasoning and tool calls. The first byte picks a convention, and the rest is a
  * reply. Its pieces must be UTF-8, in a possible order, and the same whether it comes whole or a
- * byte at a time. */
+ * byte at a time. The arguments of every call that was not cut off must be a JSON object. */
 #include <stdio.h>
 #include <string.h>
 #include <utf8proc.h>
 
 #include "chat/parser.h"
+#include "chat/toolset.h"
 #include "fuzz.h"
+#include "template/json.h"
 
 static const char TOOLS[] =
     "[{\"function\": {\"name\": \"f\", \"parameters\": {\"properties\": {"
-    "\"s\": {\"type\": \"string\"}, \"n\": {\"type\": [\"number\", \"string\"]}}}}}]";
+    "\"s\": {\"type\": \"string\"}, \"n\": {\"type\": [\"number\", \"string\"]},"
+    "\"l\": {\"type\": \"array\"}, \"i\": {\"type\": \"integer\"}}}}}]";
 
 /* One template for each convention, as far as telling them apart goes. */
 static const char *const SIGNS[] = {
@@ -72,18 +75,52 @@ static void parse(const hx_reply_form *form, const uint8_t *data, size_t size, s
     fclose(r->out);
 }
 
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    if (size < 2) {
-        return 0;
+/* In a record, \xff and a digit start each piece. */
+static void expect_valid_arguments(hx_heap *h, const record *r) {
+    const char *end = r->text + r->length;
+    for (const char *at = r->text; (at = memmem(at, (size_t)(end - at),
+                                                "\xff"
+                                                "4",
+                                                2));) {
+        at += 2;
+        const char *next = memchr(at, '\xff', (size_t)(end - at));
+        const bool is_last = !next || (r->last != HX_PIECE_END && !memmem(at, (size_t)(end - at),
+                                                                          "\xff"
+                                                                          "3",
+                                                                          2));
+        const hx_str json = hx_str_decode(h, at, (size_t)((next ? next : end) - at), HX_OWN);
+        EXPECT(is_last || hx_try_json(h, json).kind == HX_DICT);
     }
-    const hx_convention *convention = hx_convention_of(SIGNS[data[0] % HX_COUNT_OF(SIGNS)]);
-    const hx_reply_form form = {convention, size % 5 == 0, size % 7 == 0, TOOLS};
+}
+
+typedef struct input {
+    const uint8_t *data;
+    size_t size;
+} input;
+
+static void check(hx_heap *h, void *context) {
+    const uint8_t *data = ((input *)context)->data;
+    const size_t size = ((input *)context)->size;
+    const hx_reply_form form = {
+        .convention = hx_convention_of(SIGNS[data[0] % HX_COUNT_OF(SIGNS)]),
+        .starts_in_reasoning = size % 5 == 0,
+        .one_call = size % 7 == 0,
+        .tools = hx_toolset_create(h, hx_from_json(h, hx_str_own(h, TOOLS))),
+    };
     record whole = {0};
     record bytewise = {0};
     parse(&form, data + 1, size - 1, size - 1, &whole);
     parse(&form, data + 1, size - 1, 1, &bytewise);
     EXPECT(whole.length == bytewise.length && memcmp(whole.text, bytewise.text, whole.length) == 0);
+    expect_valid_arguments(h, &whole);
     free(whole.text);
     free(bytewise.text);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    hx_heap heap = {.limits = hx_template_limits};
+    heap.limits.depth = 1 << 12;
+    EXPECT(size < 2 || hx_heap_run(&heap, check, &(input){data, size}) == HX_OK);
+    hx_heap_free(&heap);
     return 0;
 }

@@ -5,7 +5,8 @@
  *   {"template", "request"}: the same for a request in OpenAI's form, with the text that is not the
  *       template's own as "foreign"
  *   {"template", "request", "reply", "stop", "completed"}: the pieces of a reply to that request,
- *       whose bytes are given as Latin-1. It is an error if any cut of the bytes changes them. */
+ *       whose bytes are given as Latin-1. It is an error if any cut of the bytes changes them.
+ *       "tokens" may follow the reply; those that start with < are control tokens. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -59,6 +60,12 @@ static hx_value parse(hx_heap *h, test_case *c, const hx_reply_form *form, int64
         good = good && hx_parser_add(&c->parser, bytes + at, (size_t)(end - at)) == HX_OK;
         take_pieces(h, &c->parser, pieces);
         at = end;
+    }
+    const hx_list tokens = hx_iterate(h, hx_field(c->given, "tokens"));
+    for (int64_t i = 0; i < tokens.count; i++) {
+        const char *text = hx_str_encode(h, tokens.items[i].string, NULL);
+        good = good && (text[0] == '<' ? hx_parser_add_control
+                                       : hx_parser_add)(&c->parser, text, strlen(text)) == HX_OK;
     }
     if (!good || hx_parser_finish(&c->parser, hx_truth(hx_field(c->given, "completed"))) != HX_OK) {
         hx_raise(h, "%s", hx_last_error());

@@ -52,7 +52,7 @@ def says(role, content, **fields):
     return {"role": role, "content": content, **fields}
 
 
-def tool(name, description, **properties):
+def tool(name, description, /, **properties):
     parameters = {"type": "object", "properties": properties, "required": list(properties)[:1]}
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": function}
@@ -106,3 +106,29 @@ def reply_as_written(driver, template, message):
     whole = render(driver, template, [USER, message], tools=TOOLS, add_generation_prompt=False)
     shared = os.path.commonprefix([prompt, whole["text"]])
     return whole["text"][len(re.sub(r"<[^<>]*$", "", shared)) :]  # not from within a marker
+
+
+def parse(driver, template, reply, stop=(), completed=True, tokens=(), **fields):
+    """The reply as OpenAI's message, with each call's arguments as text."""
+    result = driver(
+        template=template,
+        request={"messages": [USER], "tools": TOOLS, **fields},
+        reply=(reply if isinstance(reply, bytes) else reply.encode()).decode("latin-1"),
+        stop=stop,
+        completed=completed,
+        tokens=tokens,
+    )
+    assert "error" not in result, result["error"]
+    message = {"content": "", "reasoning": "", "calls": []}
+    for kind, text in result["pieces"]:
+        if kind == "call":
+            message["calls"].append((text, ""))
+        elif kind == "arguments":
+            message["calls"][-1] = (message["calls"][-1][0], text)
+        elif kind != "end":
+            message[kind] += text
+    return {name: value for name, value in message.items() if value}
+
+
+def read_calls(message):
+    return [(name, json.loads(arguments)) for name, arguments in message.get("calls", [])]

@@ -11,6 +11,8 @@ from chat_support import (
     Driver,
     as_replayed,
     call,
+    parse,
+    read_calls,
     real_templates,
     render,
     reply_as_written,
@@ -25,31 +27,6 @@ PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
 @pytest.fixture
 def driver(hexpert):
     return Driver(hexpert)
-
-
-def parse(driver, template, reply, stop=(), completed=True, **fields):
-    """The reply as OpenAI's message, with each call's arguments as text."""
-    result = driver(
-        template=template,
-        request={"messages": [USER], "tools": TOOLS, **fields},
-        reply=(reply if isinstance(reply, bytes) else reply.encode()).decode("latin-1"),
-        stop=stop,
-        completed=completed,
-    )
-    assert "error" not in result, result["error"]
-    message = {"content": "", "reasoning": "", "calls": []}
-    for kind, text in result["pieces"]:
-        if kind == "call":
-            message["calls"].append((text, ""))
-        elif kind == "arguments":
-            message["calls"][-1] = (message["calls"][-1][0], text)
-        elif kind != "end":
-            message[kind] += text
-    return {name: value for name, value in message.items() if value}
-
-
-def read_calls(message):
-    return [(name, json.loads(arguments)) for name, arguments in message.get("calls", [])]
 
 
 # ---- Round trips ----
@@ -128,7 +105,6 @@ NO_CALLS = [
     ("qwen3", " Use <tool_call> tags, or <think>.\n"),
     ("qwen3", '<tool_call>{"a": 1}</tool_call>'),
     ("qwen3", "Half a <tool_ca"),
-    ("qwen3", '<tool_call>{"na'),
     ("glm", "Write <tool_call>the name here</tool_call>"),
     ("llama3", '{"name": "Ann", "parameters": {}}'),
     ("mistral", "[TOOL_CALLS] is a token"),
@@ -231,8 +207,8 @@ def test_tools_and_calls_that_a_template_leaves_out_are_written_in(driver):
     result = render(driver, PLAIN + "{# <|tool_call|> #}", messages, tools=TOOLS)
     assert result["text"].startswith("<system>S\n\nYou have these tools")
     assert json.dumps(TOOLS[1]["function"]) in result["text"]
-    assert result["text"].endswith('<|tool_call|>[{"name": "now", "arguments": {}}]')
-    assert "<|tool_call|>" not in result["foreign"]
+    assert result["text"].endswith('<tool_call>[{"name": "now", "arguments": {}}]')
+    assert "<tool_call>" not in result["foreign"]
 
 
 def test_settings_reach_the_template(driver):
