@@ -8,7 +8,7 @@ static int64_t query_step(const hx_attention_block *block) {
     return block->is_gated ? 2 * block->head_size : block->head_size;
 }
 
-static int64_t row_width(const hx_model *model, const hx_attention_block *block) {
+static int64_t row_size(const hx_model *model, const hx_attention_block *block) {
     const int64_t keys = block->kv_owner ? 0 : block->kv_heads * block->head_size;
     return model->info.heads * query_step(block) + 2 * keys;
 }
@@ -55,14 +55,14 @@ void hx_bind_attention(hx_loader *loader, hx_layer *layer) {
         hx_ignore_tensor(loader, HX_ATTN_V);
         hx_ignore_tensor(loader, HX_ATTN_K_NORM);
     }
-    hx_raise(&model->row_widths.qkv, row_width(model, block));
+    hx_raise(&model->row_sizes.qkv, row_size(model, block));
 }
 
 /* ---- Running -------------------------------------------------------------------------------- */
 
 static hx_tensor qkv_view(const hx_pass *pass, const hx_attention_block *block, int64_t first,
                           int64_t step) {
-    return hx_heads(pass->activations.qkv + first, row_width(pass->model, block), step);
+    return hx_heads(pass->activations.qkv + first, row_size(pass->model, block), step);
 }
 
 static hx_tensor attended_view(const hx_pass *pass, const hx_attention_block *block) {

@@ -99,9 +99,9 @@ hx_attention_args hx_attention_on_batch(const hx_pass *pass, const hx_page_map *
 hx_mixer_output hx_bind_mixer_output(hx_loader *loader, hx_tensor_id id) {
     const hx_linear projection = loader->loaded[id];
     const hx_weight *norm = loader->loaded[HX_POST_ATTN_NORM].weight;
-    hx_raise(&loader->model->row_widths.qkv, projection.weight->columns);
-    hx_raise(&loader->model->row_widths.attended, projection.weight->columns);
-    hx_raise(&loader->model->row_widths.branch, norm ? norm->columns : 0);
+    hx_raise(&loader->model->row_sizes.qkv, projection.weight->columns);
+    hx_raise(&loader->model->row_sizes.attended, projection.weight->columns);
+    hx_raise(&loader->model->row_sizes.branch, norm ? norm->columns : 0);
     return (hx_mixer_output){loader->hparams.layer, projection, norm};
 }
 

@@ -90,7 +90,7 @@ static inline hx_tensor hx_heads(float *values, int64_t token_step, int64_t head
     };
 }
 
-/* Normalizes the residual stream, and writes up to three projections of it side by side. */
+/* Applies RMSNorm to the residual stream, and writes up to three projections of it side by side. */
 void hx_project(hx_pass *pass, const char *stage, const hx_weight *norm,
                 const hx_linear parts[HX_MATMUL_MAX_PARTS], float *output);
 
@@ -103,15 +103,15 @@ hx_rope_args hx_rope_on_batch(const hx_pass *pass, const hx_rope_args *settings,
                               const hx_page_map *pages);
 hx_attention_args hx_attention_on_batch(const hx_pass *pass, const hx_page_map *pages);
 
-/* Whether anything will read what a block mixes for the batch's tokens. */
+/* False in the last layer if no token needs logits: the block then only fills its cache. */
 static inline bool hx_is_needed(const hx_pass *pass, const hx_mixer_output *output) {
     return output->layer < pass->model->info.layers - 1 || pass->shape.outputs > 0;
 }
 
 hx_mixer_output hx_bind_mixer_output(hx_loader *loader, hx_tensor_id id);
 
-/* `mixed` is the activations' `attended` or `qkv`. In the last layer, which has stored all that it
- * will by now, only the tokens that need logits go on. */
+/* `mixed` is the activations' `attended` or `qkv`. In the last layer, whose cache is written by
+ * now, only the tokens that need logits go on. */
 void hx_add_mixer_output(hx_pass *pass, const hx_mixer_output *output, float *mixed);
 
 /* Copies the rows that need logits from an array with a row for each token. */

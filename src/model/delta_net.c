@@ -3,16 +3,16 @@
 #include "model/blocks.h"
 
 /* A row of the activations' `qkv` is q, k and v, then the gate, alpha and beta. */
-static int64_t qkv_width(const hx_delta_net_args *net) {
+static int64_t qkv_size(const hx_delta_net_args *net) {
     return (2 * net->key_heads + net->value_heads) * net->head_size;
 }
 
-static int64_t gate_width(const hx_delta_net_args *net) {
+static int64_t gate_size(const hx_delta_net_args *net) {
     return net->value_heads * net->head_size;
 }
 
-static int64_t row_width(const hx_delta_net_args *net) {
-    return qkv_width(net) + gate_width(net) + 2 * net->value_heads;
+static int64_t row_size(const hx_delta_net_args *net) {
+    return qkv_size(net) + gate_size(net) + 2 * net->value_heads;
 }
 
 /* Stacks alpha on beta, so that all four projections fit the three parts of one matmul. */
@@ -59,15 +59,15 @@ void hx_bind_delta_net(hx_loader *loader, hx_layer *layer) {
     layer->cache.kind = HX_CACHE_RECURRENT;
     layer->cache.state_bytes = hx_delta_net_state_bytes(h->delta_value_heads, h->delta_head_size);
     model->info.recurrent = true;
-    hx_raise(&model->row_widths.qkv, row_width(&model->delta_net));
+    hx_raise(&model->row_sizes.qkv, row_size(&model->delta_net));
 }
 
 static double row_bytes_of(hx_linear linear) {
     return hx_linear_bytes(linear) / (double)linear.weight->rows;
 }
 
-/* In decode a GPU sizes all its strips for the widest rows. Those of alpha and beta are few and
- * often the widest, so there they are a matmul of their own, which overlaps the other. */
+/* A GPU's decode matmul sizes its work for the part with the most bytes a row. Alpha and beta have
+ * few rows, often in a larger format, so then they get a matmul of their own, overlapped. */
 static void project(hx_pass *pass, const hx_delta_net_block *block, float *alpha) {
     const hx_linear parts[] = {block->qkv, block->gate, block->alpha_beta};
     if (!hx_queue_is_gpu(pass->queue) || pass->exact || pass->rows > 1 ||
@@ -88,18 +88,18 @@ void hx_gated_delta_net(hx_pass *pass, const hx_delta_net_block *block) {
     const hx_tensor *states = &pass->caches[block->output.layer].k;
     hx_delta_net_args args = pass->model->delta_net;
     float *qkv = pass->activations.qkv;
-    float *gate = qkv + qkv_width(&args);
-    float *alpha = gate + gate_width(&args);
+    float *gate = qkv + qkv_size(&args);
+    float *alpha = gate + gate_size(&args);
     project(pass, block, alpha);
 
     args.sequences = pass->shape.sequences;
     args.max_tokens = pass->shape.max_queries;
     args.token_starts = pass->batch.query_starts;
     args.total_tokens = pass->shape.tokens;
-    args.qkv = hx_spaced_rows(qkv, row_width(&args));
-    args.gate = hx_spaced_rows(gate, row_width(&args));
-    args.alpha = hx_spaced_rows(alpha, row_width(&args));
-    args.beta = hx_spaced_rows(alpha + args.value_heads, row_width(&args));
+    args.qkv = hx_spaced_rows(qkv, row_size(&args));
+    args.gate = hx_spaced_rows(gate, row_size(&args));
+    args.alpha = hx_spaced_rows(alpha, row_size(&args));
+    args.beta = hx_spaced_rows(alpha + args.value_heads, row_size(&args));
     args.output = hx_rows(pass->activations.attended);
     args.convolution = hx_address(pass, block->convolution);
     args.decay_rates = hx_address(pass, block->decay_rates);

@@ -57,8 +57,8 @@ void hx_bind_feed_forward(hx_loader *loader, hx_feed_forward_block *block) {
     if (hx_is_moe(h)) {
         bind_experts(loader, block);
     }
-    hx_raise(&model->row_widths.intermediate, has_dense ? h->intermediate_size : 0);
-    hx_raise(&model->row_widths.branch, block->output_norm ? h->hidden_size : 0);
+    hx_raise(&model->row_sizes.intermediate, has_dense ? h->intermediate_size : 0);
+    hx_raise(&model->row_sizes.branch, block->output_norm ? h->hidden_size : 0);
     hx_raise(&model->info.hidden_width, hx_has_experts(h) ? 0 : h->intermediate_size);
 }
 
@@ -147,8 +147,7 @@ void hx_gated_feed_forward(hx_pass *pass, const hx_feed_forward_block *block) {
     run_dense(pass, &block->dense, pass->residual);
 }
 
-/* These two serve where hx_moe can't route: with a norm of the router's own, or offloaded experts.
- */
+/* These two route where hx_moe can't: if the router has its own RMSNorm, or with expert offload. */
 static hx_matmul_args router(const hx_pass *pass, const hx_feed_forward_block *block) {
     return (hx_matmul_args){
         .weights = {hx_linear_view(pass, block->router)},

@@ -58,9 +58,11 @@ static hx_status settle_heads(hx_hparams *h) {
 }
 
 static void default_heads(hx_hparams *h) {
-    if (h->kv_rank == 0) {
-        by_default(&h->key_length, h->hidden_size / h->heads);
-        by_default(&h->value_length, h->key_length);
+    if (h->kv_rank == 0 && !hx_key_is_stated(h, HX_KEY(key_length))) {
+        h->key_length = h->hidden_size / h->heads;
+    }
+    if (h->kv_rank == 0 && !hx_key_is_stated(h, HX_KEY(value_length))) {
+        h->value_length = h->key_length;
     }
     by_default(&h->rotary_dim, h->key_length);
     if (h->swa_rope_base > 0) { /* the layers with a window have keys of their own */

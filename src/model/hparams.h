@@ -13,9 +13,6 @@ enum {
     HX_MAX_EXPERTS = 1 << 14,
     HX_MAX_VOCABULARY = 1 << 24,
 };
-
-#define HX_ARCHITECTURE_KEY "general.architecture"
-
 enum { HX_GATING_SOFTMAX = 1, HX_GATING_SIGMOID = 2 };
 enum { HX_REQUIRED = -1 }; /* in place of a default */
 
@@ -41,8 +38,8 @@ enum { HX_REQUIRED = -1 }; /* in place of a default */
     /* Attention */ \
     X(int64_t, heads, "attention.head_count", HX_REQUIRED, 1, HX_MAX_HEADS) \
     X(int64_t, kv_heads, "attention.head_count_kv", 0, 0, HX_MAX_HEADS, .is_per_layer = true) \
-    X(int64_t, key_length, "attention.key_length", 0, 1, HX_MAX_SIZE) \
-    X(int64_t, value_length, "attention.value_length", 0, 1, HX_MAX_SIZE) \
+    X(int64_t, key_length, "attention.key_length", 0, 0, HX_MAX_SIZE) \
+    X(int64_t, value_length, "attention.value_length", 0, 0, HX_MAX_SIZE) \
     X(int64_t, shared_kv_layers, "attention.shared_kv_layers", 0, 0, HX_MAX_LAYERS) \
     /* Sliding-window attention (SWA) */ \
     X(int64_t, window, "attention.sliding_window", HX_REQUIRED, 1, 1 << 24) \
@@ -116,6 +113,8 @@ hx_status hx_read_hparams(const hx_gguf *file, hx_hparams *h);
 hx_status hx_next_layer(hx_hparams *h);
 
 /* ---- Keys by name --------------------------------------------------------------------------- */
+
+#define HX_ARCHITECTURE_KEY "general.architecture"
 
 #define HX_KEY(field) hx_key_##field
 #define HX_KEY_NAME(field) hx_key_specs[HX_KEY(field)].name

@@ -1,9 +1,9 @@
-/* Multi-head latent attention. The cache holds one latent and one rotary part for each token, from
- * which every head's key and value follow by a linear map. That map is either absorbed, into the
- * queries before attention and the results after, or used to expand the cache. */
+/* Multi-head latent attention (MLA). The cache holds one latent and one rotary part for each token,
+ * from which every head's key and value follow by a linear map. That map is either absorbed, into
+ * the queries before attention and the results after, or used to expand the cache. */
 #include "model/blocks.h"
 
-/* With more keys times heads than this, the heads are expanded in turns. */
+/* With more keys times heads than this, a few heads are expanded at a time. */
 enum { MOST_EXPANDED_HEADS = 1 << 18, HALF_BYTES = 2 };
 
 static int64_t cached_size(const hx_model *model) {
@@ -24,8 +24,8 @@ hx_expansion hx_lay_out_expansion(const hx_model *model, int64_t context, hx_are
     return room;
 }
 
-/* Compares the multiplications for each head. The rows of other sequences would be expanded for
- * nothing, since all have the bound of the longest. */
+/* Compares the two ways' multiplications for each head. Only a lone sequence is expanded: in a
+ * batch, each would be padded to the longest. */
 static bool is_worth_expanding(const hx_pass *pass) {
     const hx_model *model = pass->model;
     const int64_t queries = pass->shape.tokens;
@@ -48,21 +48,21 @@ typedef struct projections {
 
 static projections project_down(hx_pass *pass, const hx_latent_block *block, bool packs_queries) {
     const hx_model *model = pass->model;
-    const int64_t query_width = model->info.heads * model->info.head_size;
+    const int64_t query_size = model->info.heads * model->info.head_size;
     const int64_t q_rank = model->latent.q_rank;
     const hx_linear none = {0};
     float *queries = pass->activations.qkv;
     float *latents = pass->activations.attended;
     if (!block->q_down.weight && !packs_queries) {
-        const int64_t step = query_width + cached_size(model);
+        const int64_t step = query_size + cached_size(model);
         hx_project(pass, "qkv", block->norm, (hx_linear[]){block->q, block->kv_down, none},
                    queries);
-        return (projections){queries, step, queries + query_width, step};
+        return (projections){queries, step, queries + query_size, step};
     }
     if (!block->q_down.weight) {
         hx_project(pass, "qkv", block->norm, (hx_linear[]){block->q, none, none}, queries);
         hx_project(pass, "qkv", block->norm, (hx_linear[]){block->kv_down, none, none}, latents);
-        return (projections){queries, query_width, latents, cached_size(model)};
+        return (projections){queries, query_size, latents, cached_size(model)};
     }
     const int64_t step = q_rank + cached_size(model);
     hx_project(pass, "qkv", block->norm, (hx_linear[]){block->q_down, block->kv_down, none},
@@ -76,10 +76,10 @@ static projections project_down(hx_pass *pass, const hx_latent_block *block, boo
                           .input_norm = hx_norm_view(pass, block->q_norm),
                           .output = hx_rows(queries),
                       });
-    return (projections){queries, query_width, latents + q_rank, step};
+    return (projections){queries, query_size, latents + q_rank, step};
 }
 
-/* To hx_rope the rotary part is the key and the latent is the value, which meet in the cache. */
+/* hx_rope takes the rotary part as K and the latent as V, and writes both to one cache row. */
 static hx_rope_args rotation(const hx_pass *pass, const hx_latent_block *block,
                              const projections *from, hx_tensor q_output) {
     const hx_model *model = pass->model;
@@ -107,7 +107,7 @@ static void rotate_and_store(hx_pass *pass, const hx_latent_block *block, const 
 
 /* ---- Absorbed ------------------------------------------------------------------------------- */
 
-/* The heads are the experts, and each token has a slot for every one. */
+/* A per-head matmul, run as an expert matmul in which every token picks every head. */
 static hx_matmul_args map_each_head(const hx_pass *pass, hx_linear map, hx_matrix input,
                                     hx_matrix output) {
     return (hx_matmul_args){
@@ -147,7 +147,7 @@ static void attend_absorbed(hx_pass *pass, const hx_latent_block *block) {
     const int64_t size = cached_size(model);
     const int64_t rank = model->latent.kv_rank;
 
-    /* A matmul's slots are evenly spaced, so nothing may stand between two tokens' queries. */
+    /* The per-head matmul needs evenly spaced heads, so several tokens' queries must be packed. */
     const projections from = project_down(pass, block, pass->rows > 1);
     if (!hx_is_needed(pass, &block->output)) {
         rotate_and_store(pass, block, &from);

@@ -118,8 +118,8 @@ void hx_bind_latent_attention(hx_loader *loader, hx_layer *layer) {
         bind_joined_up_projection(loader, &layer->latent);
     }
     layer->cache = (hx_cache_shape){HX_CACHE_LATENT, .heads = 1, .head_size = cached_size};
-    hx_raise(&model->row_widths.qkv, h->heads * h->head_size + cached_size);
-    hx_raise(&model->row_widths.absorbed, h->heads * cached_size);
-    hx_raise(&model->row_widths.attended, h->heads * h->kv_rank);
-    hx_raise(&model->row_widths.attended, h->q_rank + cached_size);
+    hx_raise(&model->row_sizes.qkv, h->heads * h->head_size + cached_size);
+    hx_raise(&model->row_sizes.absorbed, h->heads * cached_size);
+    hx_raise(&model->row_sizes.attended, h->heads * h->kv_rank);
+    hx_raise(&model->row_sizes.attended, h->q_rank + cached_size);
 }

@@ -12,8 +12,8 @@ void hx_bind_layer_embedding(hx_loader *loader) {
         .projection = loader->loaded[HX_PER_LAYER_PROJ],
         .norm = loader->loaded[HX_PER_LAYER_NORM].weight,
     };
-    hx_raise(&model->row_widths.qkv, h->layer_input_size * h->layers);
-    hx_raise(&model->row_widths.intermediate, h->layer_input_size);
+    hx_raise(&model->row_sizes.qkv, h->layer_input_size * h->layers);
+    hx_raise(&model->row_sizes.intermediate, h->layer_input_size);
 }
 
 void hx_bind_layer_input(hx_loader *loader, hx_layer_input_block *block) {

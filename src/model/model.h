@@ -19,7 +19,7 @@ typedef enum hx_weight_use {
 
 typedef struct hx_weight hx_weight;
 
-/* Works out one [rows, columns] matrix of a weight that the file holds in another form. */
+/* Computes one [rows, columns] matrix of a derived weight, which the file holds in another form. */
 typedef void hx_recipe(const hx_model *model, const hx_weight *weight, int64_t matrix,
                        float *values);
 
@@ -50,7 +50,7 @@ typedef struct hx_linear {
 
 /* ---- Blocks, whose weights are NULL where a model lacks them -------------------------------- */
 
-/* The end of every block that mixes tokens, which adds its result to the residual stream. */
+/* The output projection of attention or DeltaNet, which adds to the residual stream. */
 typedef struct hx_mixer_output {
     int64_t layer;
     hx_linear projection;
@@ -173,13 +173,13 @@ typedef struct hx_layer_embedding {
 } hx_layer_embedding;
 
 /* The floats that a token needs in each of hx_activations' arrays. Binding raises them. */
-typedef struct hx_row_widths {
+typedef struct hx_row_sizes {
     int64_t qkv;
     int64_t absorbed;
     int64_t attended;
     int64_t intermediate;
     int64_t branch;
-} hx_row_widths;
+} hx_row_sizes;
 
 struct hx_model {
     hx_gguf *file;
@@ -191,7 +191,7 @@ struct hx_model {
     hx_scales scales;
     hx_activation activation;
     hx_latent_shape latent;
-    hx_row_widths row_widths;
+    hx_row_sizes row_sizes;
 
     /* Arguments with the fields that are the same in every call. */
     hx_route_args routing;

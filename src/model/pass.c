@@ -24,7 +24,7 @@ static int64_t head_id_count(const hx_model *model, const hx_engine_info *plan) 
 hx_activations hx_lay_out_activations(const hx_model *model, const hx_engine_info *plan,
                                       hx_arena *arena) {
     const hx_model_info *info = &model->info;
-    const hx_row_widths *widths = &model->row_widths;
+    const hx_row_sizes *widths = &model->row_sizes;
     const int64_t rows = plan->batch;
     hx_activations taken;
     taken.residual = HX_ARENA_ARRAY(arena, float, rows * info->width);

@@ -151,7 +151,7 @@ def test_a_file_may_hold_what_text_does_not_use(converted, logits, tmp_path):
     assert np.array_equal(logits(larger), logits(path))
 
 
-def test_borrowing_layers_may_hold_keys_and_values(converted, logits, tmp_path):
+def test_layers_that_share_a_kv_cache_may_hold_keys_and_values(converted, logits, tmp_path):
     path = converted("gemma4")
     unused = {f"blk.3.attn_{name}.weight": JUNK for name in ("k", "v", "k_norm")}
     assert np.array_equal(logits(rewrite(path, tmp_path / "m.gguf", tensors=unused)), logits(path))
@@ -165,7 +165,7 @@ def test_borrowing_layers_may_hold_keys_and_values(converted, logits, tmp_path):
         ("deepseek-v3", "language_model.model.", ["language_model.model.layers.2.enorm.weight"]),
     ],
 )
-def test_a_checkpoint_may_also_see_or_predict(converted, reconvert, name, prefix, extras):
+def test_a_checkpoint_may_be_multimodal_or_have_mtp(converted, reconvert, name, prefix, extras):
     def nest(tensors):
         bare = {key.replace("language_model.", ""): values for key, values in tensors.items()}
         moved = {key.replace("model.", prefix, 1): values for key, values in bare.items()}

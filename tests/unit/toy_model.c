@@ -12,7 +12,8 @@
 #include "gguf/writer.h"
 #include "kernel/random.h"
 
-enum { LAYERS = TOY_LAYERS, EXPERTS = TOY_EXPERTS, WIDTH = 32, HEADS = 2, HEAD = 32, HIDDEN = 16 };
+enum { LAYERS = TOY_LAYERS, EXPERTS = TOY_EXPERTS };
+enum { HIDDEN = 32, HEADS = 2, HEAD = 32, INTERMEDIATE = 16 };
 
 typedef struct toy_tensor {
     const char *name;
@@ -21,22 +22,22 @@ typedef struct toy_tensor {
 } toy_tensor;
 
 static const toy_tensor ENDS[] = {
-    {"token_embd", 2, {WIDTH, TOY_VOCABULARY, 1}},
-    {"output_norm", 1, {WIDTH, 1, 1}},
+    {"token_embd", 2, {HIDDEN, TOY_VOCABULARY, 1}},
+    {"output_norm", 1, {HIDDEN, 1, 1}},
 };
 static const toy_tensor LAYER[] = {
-    {"attn_norm", 1, {WIDTH, 1, 1}},
-    {"attn_q", 2, {WIDTH, HEADS *HEAD, 1}},
-    {"attn_k", 2, {WIDTH, HEAD, 1}},
-    {"attn_v", 2, {WIDTH, HEAD, 1}},
+    {"attn_norm", 1, {HIDDEN, 1, 1}},
+    {"attn_q", 2, {HIDDEN, HEADS *HEAD, 1}},
+    {"attn_k", 2, {HIDDEN, HEAD, 1}},
+    {"attn_v", 2, {HIDDEN, HEAD, 1}},
     {"attn_q_norm", 1, {HEAD, 1, 1}},
     {"attn_k_norm", 1, {HEAD, 1, 1}},
-    {"attn_output", 2, {HEADS * HEAD, WIDTH, 1}},
-    {"ffn_norm", 1, {WIDTH, 1, 1}},
-    {"ffn_gate_inp", 2, {WIDTH, EXPERTS, 1}},
-    {"ffn_gate_exps", 3, {WIDTH, HIDDEN, EXPERTS}},
-    {"ffn_up_exps", 3, {WIDTH, HIDDEN, EXPERTS}},
-    {"ffn_down_exps", 3, {HIDDEN, WIDTH, EXPERTS}},
+    {"attn_output", 2, {HEADS * HEAD, HIDDEN, 1}},
+    {"ffn_norm", 1, {HIDDEN, 1, 1}},
+    {"ffn_gate_inp", 2, {HIDDEN, EXPERTS, 1}},
+    {"ffn_gate_exps", 3, {HIDDEN, INTERMEDIATE, EXPERTS}},
+    {"ffn_up_exps", 3, {HIDDEN, INTERMEDIATE, EXPERTS}},
+    {"ffn_down_exps", 3, {INTERMEDIATE, HIDDEN, EXPERTS}},
 };
 static const size_t TENSORS = HX_COUNT_OF(ENDS) + LAYERS * HX_COUNT_OF(LAYER);
 
@@ -56,14 +57,14 @@ static void write_keys(hx_gguf_writer *writer) {
     hx_gguf_put_string(writer, "general.architecture", "qwen3moe");
     hx_gguf_put_u32(writer, "qwen3moe.block_count", LAYERS);
     hx_gguf_put_u32(writer, "qwen3moe.context_length", TOY_CONTEXT);
-    hx_gguf_put_u32(writer, "qwen3moe.embedding_length", WIDTH);
+    hx_gguf_put_u32(writer, "qwen3moe.embedding_length", HIDDEN);
     hx_gguf_put_u32(writer, "qwen3moe.attention.head_count", HEADS);
     hx_gguf_put_u32(writer, "qwen3moe.attention.head_count_kv", 1);
     hx_gguf_put_u32(writer, "qwen3moe.attention.key_length", HEAD);
     hx_gguf_put_f32(writer, "qwen3moe.attention.layer_norm_rms_epsilon", 1e-6F);
     hx_gguf_put_u32(writer, "qwen3moe.expert_count", EXPERTS);
     hx_gguf_put_u32(writer, "qwen3moe.expert_used_count", 2);
-    hx_gguf_put_u32(writer, "qwen3moe.expert_feed_forward_length", HIDDEN);
+    hx_gguf_put_u32(writer, "qwen3moe.expert_feed_forward_length", INTERMEDIATE);
 }
 
 static void write_tensors(hx_gguf_writer *writer) {
@@ -76,7 +77,7 @@ static void write_tensors(hx_gguf_writer *writer) {
     for (size_t i = 0; i < TENSORS; i++) {
         const toy_tensor *tensor = tensor_at(i, name);
         const int64_t count = tensor->shape[0] * tensor->shape[1] * tensor->shape[2];
-        float values[WIDTH * HEADS * HEAD];
+        float values[HIDDEN * HEADS * HEAD];
         for (uint32_t j = 0; j < count; j++) {
             values[j] = (float)(hx_random_uniform(i, j) - 0.5 + (tensor->dims == 1));
         }

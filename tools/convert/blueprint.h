@@ -81,8 +81,8 @@ void hx_blueprint_put_keys(const hx_blueprint *model, hx_gguf_writer *writer);
  * so this fails for a model that it would refuse. The caller frees `tensors`, in any case. */
 hx_status hx_blueprint_tensors(const hx_blueprint *model, hx_file_tensor **tensors, int64_t *count);
 
-/* Whether the rows of Q and K are reordered: transformers turns value i of a head with value
- * i + size / 2, where these architectures turn neighbours. */
+/* Whether the rows of Q and K are reordered: transformers rotates value i of a head with value
+ * i + size / 2, where these architectures rotate neighbours. */
 bool hx_permutes_qk(const hx_hparams *h);
 
 /* Fills the tensor whose role is HX_ROLE_ROPE_DIVISORS. */

@@ -1,6 +1,5 @@
 #include "convert/config.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "convert/family.h"
@@ -28,10 +27,6 @@ static void read_heads(hx_settings config, const hx_model_type *type, hx_hparams
     if (h->heads % h->kv_heads != 0) {
         HX_REFUSE(config, HX_ERROR_DATA, "num_key_value_heads must divide num_attention_heads");
     }
-    if (h->key_length == 0 || h->key_length % 2 != 0) {
-        HX_REFUSE(config, HX_ERROR_DATA, "head_dim is %" PRId64 "; RoPE needs an even one",
-                  h->key_length);
-    }
 }
 
 static void read_common(hx_settings from, const hx_model_type *type, hx_blueprint *model) {
@@ -58,7 +53,7 @@ static hx_status check_loadable(const hx_blueprint *model) {
 hx_status hx_config_read(const json_t *config, hx_blueprint *model) {
     hx_status status = HX_OK;
     const hx_settings whole = {config, &status};
-    /* A model that also sees or hears has its language model's settings apart. */
+    /* A multimodal model keeps its language model's settings apart. */
     const hx_settings text = hx_setting_group(whole, "text_config");
     const hx_settings from = text.object ? text : whole;
     const hx_model_type *type = NULL;

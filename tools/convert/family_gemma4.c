@@ -32,7 +32,7 @@ static void read_rope(hx_settings config, hx_blueprint *model) {
                  "scaled or partial RoPE in sliding_attention");
     hx_refuse_if(config,
                  strcmp(hx_setting_text(full, "rope_type", "proportional"), "proportional") != 0 ||
-                     hx_setting_positive(full, "factor", 1) != 1 || share > 1 || h->key_length % 2,
+                     hx_setting_positive(full, "factor", 1) != 1 || share > 1,
                  "RoPE other than plain proportional in full_attention");
     h->swa_rope_base = hx_setting_positive(window, "rope_theta", 1e4);
     h->rope_base = hx_setting_positive(full, "rope_theta", 1e6);

@@ -28,7 +28,7 @@ static void read_config(hx_settings config, hx_blueprint *model) {
                  "MXFP4 in rows that are no multiple of 32");
 }
 
-/* A checkpoint has the rows of gate and up in turns. In floats, its matrices are transposed. */
+/* A checkpoint interleaves the rows of gate and up. In floats, its matrices are transposed. */
 static void locate(const hx_blueprint *model, const hx_hparams *h, hx_file_tensor *tensor) {
     if (tensor->id != HX_GATE_EXPS && tensor->id != HX_UP_EXPS && tensor->id != HX_DOWN_EXPS) {
         return;
