@@ -107,7 +107,8 @@ def test_the_headers_compile_as_cpp(prefix):
 @pytest.mark.parametrize("name", ["kernels", "engine"])
 def test_what_a_shared_library_exports_and_needs(prefix, libraries, name):
     library = libraries / f"libhexpert_{name}.so"
-    header = (prefix / f"include/hexpert/{name}.h").read_text()
+    parts = [name, "generate"] if name == "engine" else [name]
+    header = "".join((prefix / f"include/hexpert/{part}.h").read_text() for part in parts)
     symbols = set(run("nm", "-Dj", "--defined-only", library).split())
     versions = {symbol for symbol in symbols if symbol.startswith("HEXPERT_")}
     private = {symbol for symbol in symbols if re.match(r"hx_\w+@@HEXPERT_PRIVATE_", symbol)}
