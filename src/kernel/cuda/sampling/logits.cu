@@ -10,7 +10,7 @@ constexpr int THREADS = WARP * WARP;
 
 __global__ void __launch_bounds__(THREADS)
     bias_kernel(const __grid_constant__ hx_bias_logits_args args, uint64_t *clock) {
-    await_inputs(args, clock);
+    pdl_wait(args, clock);
     const int64_t index = (int64_t)blockIdx.x * THREADS + threadIdx.x;
     if (index < args.count) {
         const hx_logit_bias entry = args.biases[index];
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(THREADS)
     mask_kernel(const __grid_constant__ hx_mask_logits_args args, uint64_t *clock) {
     const int blocks = (int)hx_ceil_div(args.vocabulary, THREADS);
     const int mask = blockIdx.x / blocks, token = blockIdx.x % blocks * THREADS + threadIdx.x;
-    await_inputs(args, clock);
+    pdl_wait(args, clock);
     const uint32_t *words = args.masks + mask * hx_mask_words(args.vocabulary);
     if (token < args.vocabulary && !(words[token / 32] >> token % 32 & 1)) {
         args.logits[args.rows[mask] * args.vocabulary + token] = -INFINITY;
@@ -69,7 +69,7 @@ HX_DEVICE float log_of_sum(const float *logits, int vocabulary, float largest) {
  * winner's warp then finds that thread's next one. */
 __global__ void __launch_bounds__(THREADS)
     score_kernel(const __grid_constant__ hx_score_logits_args args, uint64_t *clock) {
-    await_inputs(args, clock);
+    pdl_wait(args, clock);
     const hx_scored_row row = args.rows[blockIdx.x];
     const int vocabulary = (int)args.vocabulary;
     const float *logits = args.logits + row.row * args.vocabulary;
