@@ -4,6 +4,7 @@
 #include "chat/dialect.h"
 #include "chat/prompt.h"
 #include "chat/toolset.h"
+#include "chat/turns.h"
 #include "model/model.h"
 #include "template/json.h"
 

@@ -42,6 +42,7 @@ typedef struct hx_convention {
     const hx_rule *calls; /* NULL if the family has none. Tables end with a zero rule. */
     const hx_rule *slips; /* what models write by mistake, or NULL. It opens only known tools. */
     bool has_headers;
+    bool has_reasoning_parts; /* its templates may take reasoning as a part of the content */
     bool values_on_own_lines;
     bool only_known_names; /* where a call has no marker, and looks like any other JSON */
     hx_id_style ids;

@@ -3,7 +3,9 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "chat/effort.h"
 #include "chat/toolset.h"
+#include "chat/turns.h"
 #include "template/json.h"
 #include "template/print.h"
 
@@ -57,6 +59,11 @@ static void check_tool(hx_heap *h, const hx_dialect *d, hx_value tool, int64_t i
     if (d->habits.needs_descriptions && hx_is_absent(hx_field(function, "parameters"))) {
         hx_set_field(h, function, "parameters", hx_container(h, HX_DICT));
     }
+    const hx_value parameters = hx_field(function, "parameters");
+    if (d->habits.needs_descriptions && parameters.kind == HX_DICT &&
+        hx_is_absent(hx_field(parameters, "properties"))) {
+        hx_set_field(h, parameters, "properties", hx_container(h, HX_DICT));
+    }
 }
 
 /* Gives none if the model is to call no tool. */
@@ -75,7 +82,7 @@ static hx_value read_tools(hx_heap *h, const hx_dialect *d, hx_value request) {
     for (int64_t i = 0; i < tools.list->count; i++) {
         check_tool(h, d, tools.list->items[i], i);
     }
-    if (!d->convention->calls) {
+    if (!d->convention->calls || d->habits.has_unreadable_calls) {
         hx_raise(h, "`tools` can't be honoured: this chat template has no known way to call tools");
     }
     return tools;
@@ -106,20 +113,6 @@ static hx_str describe_tools(hx_heap *h, const hx_dialect *d, hx_value tools) {
 
 /* ---- Rendering ------------------------------------------------------------------------------ */
 
-static void set_effort(hx_heap *h, const hx_dialect *d, hx_value effort, hx_value variables) {
-    if (hx_is_absent(effort)) {
-        return;
-    }
-    const bool thinks = !hx_is_word(effort, "none");
-    if (effort.kind != HX_STRING ||
-        !(d->has_thinking_switch || thinks == (d->has_effort || d->reasons))) {
-        hx_raise(h, "`reasoning_effort` can't be honoured: this chat template has no such setting");
-    }
-    hx_set_field(h, variables, "reasoning_effort", effort);
-    hx_set_field(h, variables, "enable_thinking", hx_boolean(thinks));
-    hx_set_field(h, variables, "thinking", hx_boolean(thinks));
-}
-
 static hx_value caller_settings(hx_heap *h, const hx_dialect *d, hx_value request) {
     const hx_value variables = hx_container(h, HX_DICT);
     const hx_value given = hx_field(request, "chat_template_kwargs");
@@ -127,126 +120,94 @@ static hx_value caller_settings(hx_heap *h, const hx_dialect *d, hx_value reques
         hx_raise(h, "`chat_template_kwargs` must be an object");
     }
     hx_set_field(h, variables, "documents", hx_none());
-    set_effort(h, d, hx_field(request, "reasoning_effort"), variables);
+    hx_set_effort(h, d->efforts, hx_field(request, "reasoning_effort"), variables);
     for (int64_t i = 0; given.kind == HX_DICT && i < given.list->count; i += 2) {
         hx_store(h, variables, given.list->items[i], given.list->items[i + 1]);
     }
     return variables;
 }
 
-static bool flag_or_true(hx_heap *h, hx_value request, const char *name) {
+static bool read_flag(hx_heap *h, hx_value request, const char *name, bool usual) {
     const hx_value flag = hx_field(request, name);
     if (!hx_is_absent(flag) && flag.kind != HX_BOOLEAN) {
         hx_raise(h, "`%s` must be true or false", name);
     }
-    return hx_is_absent(flag) || flag.integer;
+    return hx_is_absent(flag) ? usual : flag.integer;
 }
 
-static bool ends_in_reasoning(hx_heap *h, const hx_convention *convention, hx_str text) {
+/* Whether the template's last words open the reasoning, or the message that is `continued` does. */
+static bool ends_in_reasoning(hx_heap *h, const hx_convention *convention, hx_str text,
+                              hx_str continued) {
     text = hx_str_strip(h, text, NULL, HX_RIGHT);
+    int64_t latest = -1;
+    bool is_open = false;
     for (const hx_rule *rule = convention->reasoning; rule->marker; rule++) {
         const int64_t start = text.length - (int64_t)strlen(rule->marker);
         if (rule->to == HX_PART_REASONING && start >= 0 &&
             hx_str_has_at(text, start, rule->marker) && hx_origin(text.chars[start]) == HX_OWN) {
             return true;
         }
+        const int64_t at = hx_str_find_last(h, continued, hx_str_own(h, rule->marker));
+        is_open = at > latest ? rule->to == HX_PART_REASONING : is_open;
+        latest = hx_max(latest, at);
     }
-    return false;
+    return is_open;
+}
+
+/* Marks where the prompt is to end, and gives the text that the reply continues. */
+static hx_str mark_continuation(hx_heap *h, hx_turns turns) {
+    static const hx_char CUT[] = {HX_CUT_CHAR};
+    hx_turn *last = &turns.items[turns.count - 1];
+    if (last->role != HX_ROLE_ASSISTANT || last->call_count > 0) {
+        hx_raise(h, "`continue_final_message` needs a last message from the assistant, without "
+                    "tool calls");
+    }
+    const hx_str content = last->content;
+    last->content = hx_str_join(h, content, (hx_str){CUT, 1});
+    return content;
+}
+
+/* The text is the renderer's own, and shrinks in place. */
+static hx_str without_hidden_chars(hx_heap *h, hx_str text, bool continues) {
+    hx_char *chars = (hx_char *)text.chars;
+    int64_t length = 0;
+    int64_t at = 0;
+    for (; at < text.length && chars[at] != HX_CUT_CHAR; at++) {
+        chars[length] = chars[at];
+        length += chars[at] != HX_HIDDEN_CHAR;
+    }
+    if (continues && at == text.length) {
+        hx_raise(h, "`continue_final_message` can't be honoured: this chat template leaves out "
+                    "the last message");
+    }
+    return (hx_str){chars, length};
 }
 
 hx_str hx_dialect_render(hx_heap *h, const hx_dialect *d, hx_value request, hx_reply_form *form) {
+    const bool continues = read_flag(h, request, "continue_final_message", false);
+    const bool adds_prompt = read_flag(h, request, "add_generation_prompt", !continues);
+    if (continues && adds_prompt) {
+        hx_raise(h, "`continue_final_message` and `add_generation_prompt` can't both be true");
+    }
     const hx_value tools = read_tools(h, d, request);
     const hx_value variables = caller_settings(h, d, request);
-    hx_set_field(
-        h, variables, "messages",
-        hx_adapt_messages(h, d, hx_field(request, "messages"), describe_tools(h, d, tools)));
-    hx_set_field(h, variables, "tools", tools);
-    hx_set_field(h, variables, "add_generation_prompt",
-                 hx_boolean(flag_or_true(h, request, "add_generation_prompt")));
+    hx_turns turns = hx_read_turns(h, hx_field(request, "messages"));
+    const hx_str continued = continues ? mark_continuation(h, turns) : (hx_str){0};
+    turns = hx_reshape_turns(h, &d->habits, turns, describe_tools(h, d, tools));
+    hx_set_field(h, variables, "messages", hx_write_turns(h, d, turns));
+    const bool lacks_list = tools.kind == HX_NONE && d->habits.needs_tool_list;
+    hx_set_field(h, variables, "tools", lacks_list ? hx_container(h, HX_LIST) : tools);
+    hx_set_field(h, variables, "add_generation_prompt", hx_boolean(adds_prompt));
     hx_set_field(h, variables, "bos_token", hx_string(d->bos));
     hx_set_field(h, variables, "eos_token", hx_string(d->eos));
     *form = (hx_reply_form){
         .convention = d->convention,
-        .one_call = !flag_or_true(h, request, "parallel_tool_calls"),
+        .one_call = !read_flag(h, request, "parallel_tool_calls", true),
         .tools = tools.kind == HX_NONE ? NULL : hx_toolset_create(h, tools),
+        .continues = continues,
     };
-    const hx_str text = hx_template_render(h, d->parsed, variables);
-    form->starts_in_reasoning = ends_in_reasoning(h, d->convention, text);
+    const hx_str text =
+        without_hidden_chars(h, hx_template_render(h, d->parsed, variables), continues);
+    form->starts_in_reasoning = ends_in_reasoning(h, d->convention, text, continued);
     return text;
-}
-
-/* ---- Learning ------------------------------------------------------------------------------- */
-
-static const char FIRST_SYSTEM[] = "{\"messages\":["
-                                   "{\"role\":\"system\",\"content\":\"Aardvark\"},"
-                                   "{\"role\":\"user\",\"content\":\"Zymurgy\"}]}";
-static const char LATER_SYSTEM[] = "{\"messages\":["
-                                   "{\"role\":\"system\",\"content\":\"Aardvark\"},"
-                                   "{\"role\":\"user\",\"content\":\"a\"},"
-                                   "{\"role\":\"assistant\",\"content\":\"b\"},"
-                                   "{\"role\":\"system\",\"content\":\"Zymurgy\"},"
-                                   "{\"role\":\"user\",\"content\":\"c\"}]}";
-static const char TOOL[] =
-    "{\"messages\":[{\"role\":\"user\",\"content\":\"Aardvark\"}],"
-    "\"tools\":[{\"type\":\"function\",\"function\":{\"name\":\"Zymurgy\"}}]}";
-static const char CALL[] = "{\"messages\":[{\"role\":\"user\",\"content\":\"Aardvark\"},"
-                           "{\"role\":\"assistant\",\"tool_calls\":[{\"id\":\"1\",\"function\":"
-                           "{\"name\":\"f\",\"arguments\":{\"a\":\"Zymurgy\"}}}]},"
-                           "{\"role\":\"tool\",\"tool_call_id\":\"1\",\"content\":\"x\"}]}";
-
-typedef struct probe {
-    const hx_dialect *dialect;
-    const char *request;
-    bool shown;
-} probe;
-
-/* Every probe holds the two words, and tests whether both get through. */
-static void run_probe(hx_heap *h, void *context) {
-    probe *p = context;
-    hx_reply_form form;
-    const hx_value request = hx_from_json(h, hx_str_own(h, p->request));
-    const hx_value text = hx_string(hx_dialect_render(h, p->dialect, request, &form));
-    p->shown = hx_contains(h, text, hx_string(hx_str_own(h, "Aardvark"))) &&
-               hx_contains(h, text, hx_string(hx_str_own(h, "Zymurgy")));
-}
-
-static bool shows(const hx_heap *h, const hx_dialect *d, const char *request) {
-    probe p = {d, request, false};
-    hx_heap scratch = {.limits = h->limits};
-    scratch.limits.steps /= 16; /* so that all probes together stay within the limit */
-    const bool shown = hx_heap_run(&scratch, run_probe, &p) == HX_OK && p.shown;
-    hx_heap_free(&scratch);
-    return shown;
-}
-
-static void learn_calls(const hx_heap *h, hx_dialect *d) {
-    for (int variant = 0; variant < 4; variant++) {
-        d->habits.needs_null_content = variant & 1;
-        d->habits.needs_string_arguments = variant & 2;
-        if (shows(h, d, CALL)) {
-            return;
-        }
-    }
-    d->habits.shows_calls = d->habits.needs_null_content = d->habits.needs_string_arguments = false;
-}
-
-hx_dialect hx_dialect_learn(hx_heap *h, hx_str source, hx_str bos, hx_str eos) {
-    const char *text = hx_str_encode(h, source, NULL);
-    hx_dialect d = {
-        .parsed = hx_template_parse(h, source),
-        .convention = hx_convention_of(text),
-        .habits = {true, true, true, .shows_calls = true},
-        .reasons = strstr(text, "think>") || strstr(text, "[THINK]"),
-        .has_effort = strstr(text, "reasoning_effort") != NULL,
-        .has_thinking_switch = strstr(text, "enable_thinking") || strstr(text, "thinking is def"),
-        .bos = bos,
-        .eos = eos,
-    };
-    hx_habits *habits = &d.habits;
-    habits->shows_later_system = shows(h, &d, LATER_SYSTEM);
-    habits->shows_first_system = shows(h, &d, FIRST_SYSTEM);
-    habits->needs_descriptions = !shows(h, &d, TOOL);
-    habits->shows_tools = shows(h, &d, TOOL);
-    learn_calls(h, &d);
-    return d;
 }

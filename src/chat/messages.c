@@ -1,77 +1,81 @@
-/* From the messages that clients send to those that templates expect. */
+/* Checks the messages that clients send, and reads them into turns. */
 #include <inttypes.h>
-#include <stdio.h>
 
-#include "chat/dialect.h"
+#include "chat/turns.h"
 #include "template/json.h"
-#include "template/print.h"
 
-typedef enum speaker { SYSTEM, USER, ASSISTANT, TOOL } speaker;
-
-static const char *const ROLES[] = {"system", "user", "assistant", "tool"};
-
-typedef struct adapter {
+typedef struct reader {
     hx_heap *heap;
-    const hx_dialect *dialect;
     int64_t index; /* of the message being read */
-    hx_value ids;  /* the latest calls' new ids, by their old ones */
-    int64_t calls;
-    hx_value out;
-    hx_str waiting; /* system text that is to go before the next user message */
-} adapter;
+} reader;
 
-_Noreturn static void refuse(const adapter *a, const char *field, const char *problem) {
-    hx_raise(a->heap, "`messages[%" PRId64 "]%s` %s", a->index, field, problem);
+_Noreturn static void refuse(const reader *r, const char *field, const char *problem) {
+    hx_raise(r->heap, "`messages[%" PRId64 "]%s` %s", r->index, field, problem);
 }
 
-static hx_value own_string(hx_heap *h, const char *text) {
-    return hx_string(hx_str_own(h, text));
-}
-
-static hx_str joined(hx_heap *h, hx_str first, const char *separator, hx_str second) {
-    if (first.length == 0 || second.length == 0) {
-        return first.length == 0 ? second : first;
-    }
-    return hx_str_join(h, hx_str_join(h, first, hx_str_own(h, separator)), second);
-}
-
-static speaker read_role(const adapter *a, hx_value message) {
-    const hx_value role = hx_field(message, "role");
-    for (speaker who = SYSTEM; who <= TOOL; who++) {
-        if (hx_is_word(role, ROLES[who]) || hx_is_word(role, "developer")) {
-            return who;
+static hx_role read_role(const reader *r, hx_value message) {
+    static const struct {
+        const char *name;
+        hx_role role;
+    } ROLES[] = {
+        {"system", HX_ROLE_SYSTEM},       {"developer", HX_ROLE_SYSTEM}, {"user", HX_ROLE_USER},
+        {"assistant", HX_ROLE_ASSISTANT}, {"tool", HX_ROLE_TOOL},        {"function", HX_ROLE_TOOL},
+    };
+    for (size_t i = 0; i < HX_COUNT_OF(ROLES); i++) {
+        if (hx_is_word(hx_field(message, "role"), ROLES[i].name)) {
+            return ROLES[i].role;
         }
     }
-    refuse(a, ".role", "must be system, developer, user, assistant or tool");
+    refuse(r, ".role", "must be system, developer, user, assistant or tool");
 }
 
-static hx_str read_content(const adapter *a, hx_value content) {
+/* An agent sends a tool's result again on every turn, so refusing a part of it would end the
+ * conversation for good. */
+static void put_other_part(const reader *r, hx_builder *text, hx_value type, hx_role role) {
+    if (type.kind != HX_STRING || hx_is_word(type, "text")) {
+        refuse(r, ".content", "has a part without a type or without its text");
+    }
+    const hx_str name = hx_str_slice(type.string, 0, hx_min(type.string.length, 40));
+    if (role != HX_ROLE_TOOL) {
+        hx_raise(r->heap,
+                 "`messages[%" PRId64
+                 "].content` has a part of type \"%s\", and only text is supported",
+                 r->index, hx_str_encode(r->heap, name, NULL));
+    }
+    hx_put_ascii(text, "[A part of type ", HX_FOREIGN);
+    hx_put(text, name);
+    hx_put_ascii(text, " is left out: this model reads only text.]", HX_FOREIGN);
+}
+
+static hx_str read_content(const reader *r, hx_value content, hx_role role) {
     if (content.kind == HX_STRING || hx_is_absent(content)) {
         return content.kind == HX_STRING ? content.string : (hx_str){0};
     }
     if (content.kind != HX_LIST) {
-        refuse(a, ".content", "must be a string or a list of text parts");
+        refuse(r, ".content", "must be a string or a list of text parts");
     }
-    hx_builder text = {.heap = a->heap};
+    hx_builder text = {.heap = r->heap};
     for (int64_t i = 0; i < content.list->count; i++) {
         const hx_value part = content.list->items[i];
-        const bool is_refusal = hx_is_word(hx_field(part, "type"), "refusal");
-        const hx_value words = hx_field(part, is_refusal ? "refusal" : "text");
-        if (words.kind != HX_STRING) {
-            refuse(a, ".content", "has a part that is not text, and only text is supported");
-        }
+        const hx_value type = hx_field(part, "type");
+        const hx_value words = hx_field(part, hx_is_word(type, "refusal") ? "refusal" : "text");
         hx_put_ascii(&text, i > 0 ? "\n" : "", HX_FOREIGN);
-        hx_put(&text, words.string);
+        if (words.kind == HX_STRING) {
+            hx_put(&text, words.string);
+        } else {
+            put_other_part(r, &text, type, role);
+        }
     }
     return hx_built(&text);
 }
 
-/* ---- Calls ---------------------------------------------------------------------------------- */
+/* ---- The assistant's turns ------------------------------------------------------------------ */
 
 /* A model may have written arguments that are no JSON object. Refusing them in a replay would
  * end the conversation for good, so they are wrapped. */
-static hx_value read_arguments(hx_heap *h, hx_value given) {
-    const hx_value value = given.kind == HX_STRING ? hx_try_json(h, given.string) : given;
+static hx_value read_arguments(hx_heap *h, hx_value given, bool is_free_text) {
+    const bool is_json = given.kind == HX_STRING && !is_free_text;
+    const hx_value value = is_json ? hx_try_json(h, given.string) : given;
     if (value.kind == HX_DICT) {
         return value;
     }
@@ -82,192 +86,86 @@ static hx_value read_arguments(hx_heap *h, hx_value given) {
     return wrapper;
 }
 
-/* Some families were trained on ids of one shape, and their templates refuse others. */
-static hx_value adapt_id(adapter *a, hx_value id, hx_str name) {
-    hx_heap *h = a->heap;
-    char text[32];
-    const hx_id_style style = a->dialect->convention->ids;
-    if (style == HX_IDS_AS_GIVEN && id.kind == HX_STRING) {
-        return id;
-    }
-    snprintf(text, sizeof text, style == HX_IDS_BY_NAME ? ":%" PRId64 : "call%05" PRId64,
-             a->calls++);
-    const hx_str start =
-        style == HX_IDS_BY_NAME ? hx_str_join(h, hx_str_own(h, "functions."), name) : (hx_str){0};
-    const hx_value fresh = hx_string(hx_str_join(h, start, hx_str_own(h, text)));
-    hx_store(h, a->ids, id, fresh);
-    return fresh;
-}
-
-static hx_value adapt_call(adapter *a, hx_value given) {
-    hx_heap *h = a->heap;
-    const hx_value name = hx_field(hx_field(given, "function"), "name");
+static hx_call read_call(const reader *r, hx_value id, hx_value function, bool is_custom) {
+    const hx_value name = hx_field(function, "name");
     if (name.kind != HX_STRING) {
-        refuse(a, ".tool_calls", "has a call without a function.name");
+        refuse(r, ".tool_calls", "has a call without a function.name");
     }
-    hx_value arguments = read_arguments(h, hx_field(hx_field(given, "function"), "arguments"));
-    if (a->dialect->habits.needs_string_arguments) {
-        arguments = hx_string(hx_to_json(h, arguments, &(hx_json_style){0}));
-    }
-    const hx_value function = hx_container(h, HX_DICT);
-    hx_set_field(h, function, "name", name);
-    hx_set_field(h, function, "arguments", arguments);
-    const hx_value call = hx_container(h, HX_DICT);
-    hx_set_field(h, call, "id", adapt_id(a, hx_field(given, "id"), name.string));
-    hx_set_field(h, call, "type", own_string(h, "function"));
-    hx_set_field(h, call, "function", function);
-    return call;
+    const hx_value arguments = hx_field(function, is_custom ? "input" : "arguments");
+    return (hx_call){id.kind == HX_STRING ? id : name, name,
+                     read_arguments(r->heap, arguments, is_custom)};
 }
 
-static hx_str with_calls_as_text(const adapter *a, hx_str content, hx_value calls) {
-    hx_heap *h = a->heap;
-    const char *const *replay = a->dialect->convention->replay;
-    for (int64_t i = 0; i < calls.list->count; i++) {
-        hx_builder text = {.heap = h};
-        hx_put_ascii(&text, replay[0] ? replay[0] : "", HX_OWN);
-        hx_put(&text,
-               hx_to_json(h, hx_field(calls.list->items[i], "function"), &(hx_json_style){0}));
-        hx_put_ascii(&text, replay[1] ? replay[1] : "", HX_OWN);
-        content = joined(h, content, "\n", hx_built(&text));
-    }
-    return content;
-}
-
-static hx_value adapt_calls(adapter *a, hx_value given) {
+/* In OpenAI's older form, a `function_call` has no id, and its result gives its name. */
+static void read_calls(const reader *r, hx_value message, hx_turn *turn) {
+    const hx_value given = hx_field(message, "tool_calls");
+    const hx_value older = hx_field(message, "function_call");
     if (!hx_is_absent(given) && given.kind != HX_LIST) {
-        refuse(a, ".tool_calls", "must be a list");
+        refuse(r, ".tool_calls", "must be a list");
     }
-    const hx_value calls = hx_container(a->heap, HX_LIST);
-    a->ids = hx_container(a->heap, HX_DICT);
-    for (int64_t i = 0; given.kind == HX_LIST && i < given.list->count; i++) {
-        hx_append(a->heap, calls, adapt_call(a, given.list->items[i]));
+    const int64_t listed = given.kind == HX_LIST ? given.list->count : 0;
+    hx_call *calls = hx_take(r->heap, listed + 1, sizeof *calls);
+    for (int64_t i = 0; i < listed; i++) {
+        const hx_value call = given.list->items[i];
+        const bool is_custom = hx_is_word(hx_field(call, "type"), "custom");
+        calls[turn->call_count++] = read_call(
+            r, hx_field(call, "id"), hx_field(call, is_custom ? "custom" : "function"), is_custom);
     }
-    return calls;
+    if (listed == 0 && older.kind == HX_DICT) {
+        calls[turn->call_count++] = read_call(r, hx_none(), older, false);
+    }
+    turn->calls = calls;
 }
 
-static hx_str read_reasoning(hx_value given) {
+static hx_str text_of(hx_value message, const char *key) {
+    const hx_value text = hx_field(message, key);
+    return text.kind == HX_STRING ? text.string : (hx_str){0};
+}
+
+static void read_assistant(const reader *r, hx_value message, hx_turn *turn) {
     static const char *const NAMES[] = {"reasoning_content", "reasoning", "thinking"};
-    for (size_t i = 0; i < HX_COUNT_OF(NAMES); i++) {
-        if (hx_field(given, NAMES[i]).kind == HX_STRING) {
-            return hx_field(given, NAMES[i]).string;
+    for (size_t i = 0; i < HX_COUNT_OF(NAMES) && turn->reasoning.length == 0; i++) {
+        turn->reasoning = text_of(message, NAMES[i]);
+    }
+    turn->content = hx_joined(r->heap, turn->content, "\n", text_of(message, "refusal"));
+    read_calls(r, message, turn);
+}
+
+/* ---- Conversations -------------------------------------------------------------------------- */
+
+static hx_turn read_turn(const reader *r, hx_value message) {
+    hx_turn turn = {read_role(r, message), .name = hx_field(message, "name")};
+    turn.content = read_content(r, hx_field(message, "content"), turn.role);
+    if (turn.role == HX_ROLE_ASSISTANT) {
+        read_assistant(r, message, &turn);
+    } else if (turn.role == HX_ROLE_TOOL) {
+        const bool is_older = hx_is_word(hx_field(message, "role"), "function");
+        turn.call_id = is_older ? turn.name : hx_field(message, "tool_call_id");
+        if (turn.call_id.kind != HX_STRING) {
+            refuse(r, is_older ? ".name" : ".tool_call_id", "must be a string");
         }
     }
-    return (hx_str){0};
+    return turn;
 }
 
-static void adapt_assistant(adapter *a, hx_value given, hx_value message) {
-    hx_heap *h = a->heap;
-    const hx_habits *habits = &a->dialect->habits;
-    const hx_value calls = adapt_calls(a, hx_field(given, "tool_calls"));
-    const bool lists_calls = hx_truth(calls) && habits->shows_calls;
-    hx_str content = hx_field(message, "content").string;
-    hx_str reasoning = read_reasoning(given);
-    if (lists_calls) {
-        hx_set_field(h, message, "tool_calls", calls);
-    } else {
-        content = with_calls_as_text(a, content, calls);
-    }
-    /* Beside a call, these templates take one text, or none. */
-    if (lists_calls && a->dialect->convention->has_headers) {
-        reasoning = joined(h, reasoning, "\n\n", content);
-        content = (hx_str){0};
-    }
-    hx_set_field(h, message, "content",
-                 lists_calls && habits->needs_null_content ? hx_none() : hx_string(content));
-    if (reasoning.length > 0) {
-        hx_set_field(h, message, "reasoning_content", hx_string(reasoning));
-        hx_set_field(h, message, "thinking", hx_string(reasoning));
-    }
-}
-
-/* ---- Messages ------------------------------------------------------------------------------- */
-
-/* The role is the template's own text, since some templates build <|user|> from it. */
-static hx_value add_message(adapter *a, speaker role, hx_str content) {
-    const hx_value message = hx_container(a->heap, HX_DICT);
-    hx_set_field(a->heap, message, "role", own_string(a->heap, ROLES[role]));
-    hx_set_field(a->heap, message, "content", hx_string(content));
-    hx_append(a->heap, a->out, message);
-    return message;
-}
-
-static void add_waiting_text(adapter *a) {
-    if (a->waiting.length > 0) {
-        add_message(a, USER, a->waiting);
-    }
-    a->waiting = (hx_str){0};
-}
-
-/* Where the template has no place for it, system text joins a user message next to it. That keeps
- * the roles in turn, and the earlier prompt as it was. */
-static void add_system_text(adapter *a, hx_str text) {
-    const hx_list *out = a->out.list;
-    const hx_habits *habits = &a->dialect->habits;
-    const hx_value last = out->count > 0 ? out->items[out->count - 1] : hx_none();
-    const bool has_place =
-        out->count == 0 ? habits->shows_first_system : habits->shows_later_system;
-    if (hx_is_word(hx_field(last, "role"), "system") ||
-        (!has_place && hx_is_word(hx_field(last, "role"), "user"))) {
-        hx_set_field(a->heap, last, "content",
-                     hx_string(joined(a->heap, hx_field(last, "content").string, "\n\n", text)));
-    } else if (has_place) {
-        add_message(a, SYSTEM, text);
-    } else {
-        a->waiting = joined(a->heap, a->waiting, "\n\n", text);
-    }
-}
-
-static void add_turn(adapter *a, hx_value given, speaker role, hx_str content) {
-    hx_heap *h = a->heap;
-    if (role == USER) {
-        content = joined(h, a->waiting, "\n\n", content);
-        a->waiting = (hx_str){0};
-    }
-    add_waiting_text(a);
-    const hx_value message = add_message(a, role, content);
-    if (hx_field(given, "name").kind == HX_STRING) {
-        hx_set_field(h, message, "name", hx_field(given, "name"));
-    }
-    if (role == ASSISTANT) {
-        adapt_assistant(a, given, message);
-    } else if (role == TOOL) {
-        const hx_value id = hx_field(given, "tool_call_id");
-        if (id.kind != HX_STRING) {
-            refuse(a, ".tool_call_id", "must be a string");
-        }
-        const hx_value *fresh = hx_lookup(h, a->ids, id);
-        hx_set_field(h, message, "tool_call_id", fresh ? *fresh : id);
-    }
-}
-
-hx_value hx_adapt_messages(hx_heap *h, const hx_dialect *dialect, hx_value messages,
-                           hx_str preamble) {
+hx_turns hx_read_turns(hx_heap *h, hx_value messages) {
     if (messages.kind != HX_LIST || messages.list->count == 0) {
         hx_raise(h, "`messages` must be a list of at least one message");
     }
-    adapter a = {h, dialect, .ids = hx_container(h, HX_DICT), .out = hx_container(h, HX_LIST)};
+    const int64_t count = messages.list->count;
+    const hx_turns turns = {hx_take(h, count, sizeof(hx_turn)), count, count};
     bool has_turn = false;
-    for (; a.index < messages.list->count; a.index++) {
-        const hx_value given = messages.list->items[a.index];
-        const speaker role = read_role(&a, given);
-        hx_str content = read_content(&a, hx_field(given, "content"));
-        const bool is_last = a.index == messages.list->count - 1;
-        if (role == SYSTEM) {
-            add_system_text(&a, content);
-            continue;
+    for (reader r = {h, 0}; r.index < count; r.index++) {
+        hx_turn *turn = &turns.items[r.index];
+        *turn = read_turn(&r, messages.list->items[r.index]);
+        const bool is_last = r.index == count - 1;
+        if (turn->role != HX_ROLE_SYSTEM && (is_last || !has_turn)) {
+            turn->content = hx_str_with_origin(h, turn->content,
+                                               is_last ? HX_FROM_LAST_MESSAGE : HX_FROM_FIRST_TURN);
+            has_turn = true;
         }
-        if (!has_turn && preamble.length > 0) {
-            add_system_text(&a, preamble);
-        }
-        if (is_last || !has_turn) {
-            content =
-                hx_str_with_origin(h, content, is_last ? HX_FROM_LAST_MESSAGE : HX_FROM_FIRST_TURN);
-        }
-        has_turn = true;
-        add_turn(&a, given, role, content);
     }
-    add_waiting_text(&a);
-    return a.out;
+    return turns;
 }
 
 /* White space doesn't count, since templates trim it. */

@@ -11,7 +11,7 @@ static hx_value take_value(hx_heap *h, hx_list values, int64_t index) {
 }
 
 hx_str hx_str_interpolate(hx_heap *h, hx_str format, hx_value values) {
-    const hx_list list = values.kind == HX_TUPLE ? *values.list : (hx_list){&values, 1, 1};
+    const hx_list list = values.kind == HX_TUPLE ? *values.list : (hx_list){&values, 1, 1, NULL};
     hx_builder out = {.heap = h};
     int64_t used = 0;
     for (int64_t i = 0; i < format.length; i++) {

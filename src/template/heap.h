@@ -24,6 +24,12 @@ typedef struct hx_heap {
     int64_t steps, depth, bytes;
     int line; /* of the template, for messages; 0 outside one */
 
+    /* The latest long string that was joined, which the next join may extend in place. */
+    struct {
+        void *chars;
+        int64_t length, capacity;
+    } joined;
+
     struct hx_heap_block *blocks;
     char *free_space;
     size_t free_bytes;

@@ -99,7 +99,7 @@ static hx_str searched_part(const hx_invocation *call, int64_t *offset) {
 
 static hx_value has_affix(const hx_invocation *call) {
     hx_value given = hx_argument(call, 0, "");
-    const hx_list choices = given.kind == HX_TUPLE ? *given.list : (hx_list){&given, 1, 1};
+    const hx_list choices = given.kind == HX_TUPLE ? *given.list : (hx_list){&given, 1, 1, NULL};
     int64_t offset = 0;
     const hx_str s = searched_part(call, &offset);
     bool found = false;
@@ -222,7 +222,7 @@ static hx_value partition(const hx_invocation *call) {
     hx_value parts[] = {hx_string(hx_str_slice(s, 0, start)),
                         hx_string(hx_str_slice(s, start, end)),
                         hx_string(hx_str_slice(s, end, s.length))};
-    return hx_copy_as(call->heap, (hx_list){parts, 3, 3}, HX_TUPLE);
+    return hx_copy_as(call->heap, (hx_list){parts, 3, 3, NULL}, HX_TUPLE);
 }
 
 static bool ends_line(hx_char c) {
@@ -323,6 +323,7 @@ static hx_value pop(const hx_invocation *call) {
     }
     const hx_value item = list->items[index];
     list->count--;
+    list->index = NULL;
     hx_spend(call->heap, list->count - index);
     memmove(list->items + index, list->items + index + 1,
             (size_t)(list->count - index) * sizeof item);

@@ -168,7 +168,8 @@ static hx_value evaluate_container(scope *s, const hx_node *node) {
 static bool evaluate_comparison(scope *s, const hx_node *link, hx_value left) {
     for (; link; link = link->next) {
         hx_value right = evaluate(s, link->a);
-        const hx_invocation call = {.heap = s->heap, .self = left, .positional = {&right, 1, 1}};
+        const hx_invocation call = {
+            .heap = s->heap, .self = left, .positional = {&right, 1, 1, NULL}};
         if (hx_str_is(link->name, "not") ? hx_contains(s->heap, right, left)
                                          : !hx_apply_test(link->name, call)) {
             return false;
@@ -252,14 +253,14 @@ static flow execute_for(scope *outer, const hx_node *node, hx_builder *out) {
         }
     }
     for (; loop.position < loop.list->count; loop.position++) {
-        s->variables.list->count = 0; /* each pass starts afresh */
+        hx_clear(s->variables); /* each pass starts afresh */
         assign(s, node->a, loop.list->items[loop.position]);
         hx_store(h, s->variables, hx_string((hx_str){LOOP, HX_COUNT_OF(LOOP)}), loop);
         if (execute(s, node->body, out) == FLOW_BREAK) {
             break;
         }
     }
-    s->variables.list->count = 0;
+    hx_clear(s->variables);
     return loop.list->count == 0 ? execute(s, node->otherwise, out) : FLOW_ON;
 }
 

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <utf8proc.h>
 
-enum { REPLACEMENT = 0xfffd, CHARS_PER_STEP = 8 };
+enum { REPLACEMENT = 0xfffd, CHARS_PER_STEP = 8, LONG_STRING = 1024 };
 
 static void reserve(hx_builder *b, int64_t more) {
     if (more > b->heap->limits.characters - b->length) {
@@ -34,11 +34,20 @@ void hx_put_ascii(hx_builder *b, const char *text, hx_char origin) {
     }
 }
 
+/* Templates and callers gather text by joining to it again and again, which must not copy it. */
 hx_str hx_str_join(hx_heap *h, hx_str a, hx_str b) {
-    hx_builder out = {.heap = h};
-    reserve(&out, a.length + b.length);
-    hx_put(&out, a);
+    hx_builder out = {h, h->joined.chars, h->joined.length, h->joined.capacity};
+    if (a.chars != out.chars || a.length != out.length) {
+        out = (hx_builder){.heap = h};
+        reserve(&out, a.length + b.length);
+        hx_put(&out, a);
+    }
     hx_put(&out, b);
+    if (a.length >= LONG_STRING) {
+        h->joined.chars = out.chars;
+        h->joined.length = out.length;
+        h->joined.capacity = out.capacity;
+    }
     return hx_built(&out);
 }
 

@@ -10,7 +10,7 @@ typedef struct hx_node hx_template;
 
 const hx_template *hx_template_parse(hx_heap *h, hx_str source);
 
-/* `variables` is a dict. */
+/* `variables` is a dict. The text shares its characters with no other. */
 hx_str hx_template_render(hx_heap *h, const hx_template *parsed, hx_value variables);
 
 #endif

@@ -1,5 +1,54 @@
 #include "template/value.h"
 
+#include <string.h>
+
+/* ---- Hash tables ---------------------------------------------------------------------------- */
+
+enum { MIN_INDEXED_ITEMS = 64 };
+
+/* Open addressing. Every comparison is a step, so keys that collide meet the limit on steps. */
+typedef struct hx_index {
+    int64_t covered; /* items of the list */
+    int64_t mask;
+    int32_t slots[]; /* an item's position, or -1 */
+} hx_index;
+
+/* The slot that holds the string, or the empty one where it belongs. */
+static int32_t *slot_of(hx_heap *h, const hx_list *list, hx_str key) {
+    uint64_t hash = 0xcbf29ce484222325; /* FNV-1a */
+    hx_spend(h, key.length / 8);
+    for (int64_t i = 0; i < key.length; i++) {
+        hash = (hash ^ hx_code(key.chars[i])) * 0x100000001b3;
+    }
+    for (hash ^= hash >> 32;; hash++) {
+        int32_t *slot = &list->index->slots[hash & (uint64_t)list->index->mask];
+        if (*slot < 0 || hx_equal(h, list->items[*slot], hx_string(key))) {
+            return slot;
+        }
+    }
+}
+
+/* Covers every item of a list, with a `stride` of 1, or every key of a dict, with 2. */
+static void update_index(hx_heap *h, hx_list *list, int64_t stride) {
+    if (list->count < MIN_INDEXED_ITEMS) {
+        return;
+    }
+    if (!list->index || list->index->mask < 2 * list->count) {
+        int64_t size = MIN_INDEXED_ITEMS;
+        while (size < 4 * list->count) {
+            size *= 2;
+        }
+        list->index = hx_take(h, (int64_t)sizeof(hx_index) + size * (int64_t)sizeof(int32_t), 1);
+        *list->index = (hx_index){.mask = size - 1};
+        memset(list->index->slots, -1, (size_t)size * sizeof(int32_t));
+    }
+    for (int64_t *at = &list->index->covered; *at < list->count; *at += stride) {
+        if (list->items[*at].kind == HX_STRING) {
+            *slot_of(h, list, list->items[*at].string) = (int32_t)*at;
+        }
+    }
+}
+
 /* ---- Containers ----------------------------------------------------------------------------- */
 
 hx_value hx_container(hx_heap *h, hx_kind kind) {
@@ -15,6 +64,11 @@ void hx_append(hx_heap *h, hx_value container, hx_value item) {
     list->items[list->count++] = item;
 }
 
+void hx_clear(hx_value container) {
+    container.list->count = 0;
+    container.list->index = NULL;
+}
+
 hx_value hx_copy_as(hx_heap *h, hx_list items, hx_kind kind) {
     const hx_value copy = hx_container(h, kind);
     copy.list->items =
@@ -24,10 +78,14 @@ hx_value hx_copy_as(hx_heap *h, hx_list items, hx_kind kind) {
 }
 
 hx_value hx_pair(hx_heap *h, hx_value first, hx_value second) {
-    return hx_copy_as(h, (hx_list){(hx_value[]){first, second}, 2, 2}, HX_TUPLE);
+    return hx_copy_as(h, (hx_list){(hx_value[]){first, second}, 2, 2, NULL}, HX_TUPLE);
 }
 
 hx_value *hx_lookup(hx_heap *h, hx_value dict, hx_value key) {
+    if (dict.list->index && key.kind == HX_STRING) {
+        const int32_t at = *slot_of(h, dict.list, key.string);
+        return at < 0 ? NULL : &dict.list->items[at + 1];
+    }
     for (int64_t i = 0; i < dict.list->count; i += 2) {
         if (hx_equal(h, dict.list->items[i], key)) {
             return &dict.list->items[i + 1];
@@ -43,6 +101,7 @@ void hx_store(hx_heap *h, hx_value dict, hx_value key, hx_value value) {
     } else {
         hx_append(h, dict, key);
         hx_append(h, dict, value);
+        update_index(h, dict.list, 2);
     }
 }
 
@@ -80,7 +139,7 @@ hx_list hx_iterate(hx_heap *h, hx_value v) {
         items[i] =
             v.kind == HX_DICT ? v.list->items[2 * i] : hx_string(hx_str_slice(v.string, i, i + 1));
     }
-    return (hx_list){items, count, count};
+    return (hx_list){items, count, count, NULL};
 }
 
 hx_value hx_pairs(hx_heap *h, hx_value dict) {
@@ -185,6 +244,12 @@ bool hx_contains(hx_heap *h, hx_value container, hx_value item) {
     }
     if (container.kind == HX_DICT) {
         return hx_lookup(h, container, item) != NULL;
+    }
+    if (hx_is_listed(container) && item.kind == HX_STRING) {
+        update_index(h, container.list, 1);
+        if (container.list->index) {
+            return *slot_of(h, container.list, item.string) >= 0;
+        }
     }
     const hx_list items = hx_iterate(h, container);
     for (int64_t i = 0; i < items.count; i++) {

@@ -28,6 +28,7 @@ typedef struct hx_list {
     hx_value *items;
     int64_t count;
     int64_t capacity;
+    struct hx_index *index; /* of the strings among many keys or items; NULL after a removal */
 } hx_list;
 
 struct hx_value {
@@ -103,6 +104,7 @@ static inline bool hx_is_word(hx_value v, const char *ascii) {
 /* An empty container of any kind. */
 hx_value hx_container(hx_heap *h, hx_kind kind);
 void hx_append(hx_heap *h, hx_value container, hx_value item);
+void hx_clear(hx_value container);
 hx_value hx_pair(hx_heap *h, hx_value first, hx_value second);
 
 /* A container's items as another kind, in a list of their own. */

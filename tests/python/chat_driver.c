@@ -3,7 +3,7 @@
  * It reads a JSON list of cases, and prints a list of results, or of {"error": ...}:
  *   {"template", "variables"}: the rendered text
  *   {"template", "request"}: the same for a request in OpenAI's form, with the text that is not the
- *       template's own as "foreign"
+ *       template's own as "foreign", and the steps and bytes that it took as "work"
  *   {"template", "request", "reply", "stop", "completed"}: the pieces of a reply to that request,
  *       whose bytes are given as Latin-1. It is an error if any cut of the bytes changes them.
  *       "tokens" may follow the reply; those that start with < are control tokens. */
@@ -97,7 +97,12 @@ static void set_text(hx_heap *h, hx_value result, hx_str text) {
 /* As the library reads a request: from UTF-8, and only the fields that count. */
 static hx_value read_request(hx_heap *h, hx_value given) {
     size_t length = 0;
-    const char *json = hx_str_encode(h, hx_to_json(h, given, &(hx_json_style){0}), &length);
+    const hx_heap before = *h;
+    const hx_str text =
+        given.kind == HX_STRING ? given.string : hx_to_json(h, given, &(hx_json_style){0});
+    const char *json = hx_str_encode(h, text, &length);
+    h->steps = before.steps; /* that was no work of the library's */
+    h->bytes = before.bytes;
     return hx_select_json(h, json, length, hx_request_fields);
 }
 
@@ -117,6 +122,7 @@ static void run_case(hx_heap *h, void *context) {
             hx_dialect_render(h, &dialect, read_request(h, hx_field(c->given, "request")), &form));
         hx_set_field(h, c->result, "convention",
                      hx_string(hx_str_own(h, dialect.convention->name)));
+        hx_set_field(h, c->result, "work", hx_integer(h->steps + h->bytes));
         if (hx_field(c->given, "reply").kind == HX_STRING) {
             hx_set_field(h, c->result, "pieces", parse_at_every_cut(h, c, &form));
         }

@@ -132,3 +132,8 @@ def parse(driver, template, reply, stop=(), completed=True, tokens=(), **fields)
 
 def read_calls(message):
     return [(name, json.loads(arguments)) for name, arguments in message.get("calls", [])]
+
+
+def refuses_tools(driver, template):
+    result = driver(template=template, request={"messages": [USER], "tools": TOOLS})
+    return "no known way to call tools" in result.get("error", "")

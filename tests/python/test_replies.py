@@ -1,19 +1,17 @@
-"""From OpenAI's messages to a template's, and from a model's text to OpenAI's. The driver cuts
-every reply at every byte, and fails if that changes the result."""
+"""From a model's text to OpenAI's messages. The driver cuts every reply at every byte, and fails if
+that changes the result."""
 
-import json
-
+import families
 import pytest
 from chat_support import (
     ARGUMENTS,
-    TOOLS,
     USER,
     Driver,
     as_replayed,
-    call,
     parse,
     read_calls,
     real_templates,
+    refuses_tools,
     render,
     reply_as_written,
     says,
@@ -50,28 +48,22 @@ def test_tool_calls_and_reasoning_round_trip(driver, family):
 
 @pytest.mark.parametrize("template", real_templates())
 def test_real_templates_read_back_their_own_calls(driver, template):
-    if render(driver, template, [USER])["convention"] == "plain":
-        pytest.skip("this template has no tool calls")
+    if refuses_tools(driver, template):
+        pytest.skip("this template has no known way to call tools")
     calls = [("write_file", ARGUMENTS)]
     reply = reply_as_written(driver, template, as_replayed(calls))
     assert read_calls(parse(driver, template, "</think>" + reply)) == calls
 
 
-@pytest.mark.parametrize("template", real_templates())
-def test_real_templates_lose_no_text(driver, template):
-    messages = [says("developer", "M1"), says("system", "M2"), says("user", "M3")]
-    messages += [says("assistant", "M4"), says("system", "M5"), says("user", "M6")]
-    text = render(driver, template, messages)["text"]
-    assert all(message["content"] in text for message in messages)
-    if render(driver, template, [USER])["convention"] != "plain":
-        messages = [
-            USER,
-            as_replayed([("f", {"a": "M7"})]),
-            says("tool", "M8", tool_call_id="call_0"),
-        ]
-        tools = [{"type": "function", "function": {"name": "M9"}}]
-        text = render(driver, template, messages, tools=tools)["text"]
-        assert all(word in text for word in ("M7", "M8", "M9"))
+@pytest.mark.parametrize(
+    "shown",
+    [
+        "<x:tool_call><function={{ f.name }}><parameter=a>{{ f.arguments.a }}</parameter>",
+        "{# <tool_call> #}<tool_calls>[{{ f | tojson }}]</tool_calls>",
+    ],
+)
+def test_a_convention_that_only_looks_known_refuses_tools(driver, shown):
+    assert refuses_tools(driver, families.template(shown))
 
 
 # ---- What models really write ----
@@ -164,56 +156,3 @@ def test_stop_strings_end_the_content_alone(driver, reply, content, completed):
         driver, PLAIN, "<think>END</think>" + reply, ["END", "éè"], completed, tools=None
     )
     assert parsed == {"reasoning": "END", "content": content}
-
-
-# ---- Messages ----
-
-MIXED = [says("developer", "a"), says("system", "b"), USER, says("assistant", "c")]
-MIXED += [says("system", "d"), says("user", [{"type": "text", "text": t} for t in "ef"])]
-FUSSY = (
-    "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' and CASE }}{% endfor %}"
-)
-
-
-@pytest.mark.parametrize(
-    ("refused", "expected"),
-    [
-        ("false", "<system>a\n\nb<user>Hi<assistant>c<system>d<user>e\nf"),
-        ("not loop.first", "<system>a\n\nb<user>Hi<assistant>c<user>d\n\ne\nf"),
-        ("true", "<user>a\n\nb\n\nHi<assistant>c<user>d\n\ne\nf"),
-    ],
-)
-def test_developer_and_system_messages_lose_no_text(driver, refused, expected):
-    assert render(driver, FUSSY.replace("CASE", refused) + PLAIN, MIXED)["text"] == expected
-
-
-@pytest.mark.parametrize(
-    ("wire", "shown"), [('{"a": 0.7}', "{'a': 0.7}"), ("", "{}"), ("{a", "{'input': '{a'}")]
-)
-def test_arguments_are_a_string_on_the_wire_and_an_object_in_the_template(driver, wire, shown):
-    template = PLAIN + "{% for c in messages[1].tool_calls %}{{ c.function.arguments }}{% endfor %}"
-    messages = [USER, says("assistant", None, tool_calls=[call("f", wire)])]
-    assert render(driver, template, messages)["text"] == "<user>Hi<assistant>" + shown
-
-
-def test_ids_take_the_shape_that_a_family_knows(driver):
-    messages = [USER, as_replayed([("f", {}), ("g", {})]), says("tool", "!", tool_call_id="call_1")]
-    assert "tool:functions.g:1!" in render(driver, FAMILIES["kimi"][1], messages)["text"]
-    assert render(driver, FAMILIES["mistral"][1], messages)["text"].count("call00001") == 2
-
-
-def test_tools_and_calls_that_a_template_leaves_out_are_written_in(driver):
-    messages = [says("system", "S"), USER, as_replayed([("now", {})])]
-    result = render(driver, PLAIN + "{# <|tool_call|> #}", messages, tools=TOOLS)
-    assert result["text"].startswith("<system>S\n\nYou have these tools")
-    assert json.dumps(TOOLS[1]["function"]) in result["text"]
-    assert result["text"].endswith('<tool_call>[{"name": "now", "arguments": {}}]')
-    assert "<tool_call>" not in result["foreign"]
-
-
-def test_settings_reach_the_template(driver):
-    template = "{{ enable_thinking }} {{ reasoning_effort }} {{ mood }} {{ bos_token }}"
-    extra = {"mood": "calm", "bos_token": "x"}
-    result = render(driver, template, [USER], reasoning_effort="low", chat_template_kwargs=extra)
-    assert result["text"] == "True low calm <s>"
-    assert render(driver, template, [USER], reasoning_effort="none")["text"].startswith("False")

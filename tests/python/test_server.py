@@ -210,7 +210,7 @@ REFUSALS = [
     ("tools", TOOLS),
     ("tools", [STRICT]),
     ("tool_choice", "required"),
-    ("reasoning_effort", "high"),
+    ("reasoning_effort", ["high"]),
 ]
 
 
