@@ -37,6 +37,8 @@ add_executable(placement_driver python/placement_driver.c)
 target_link_libraries(placement_driver PRIVATE test_helpers)
 add_executable(replay_routing ../bench/replay_routing.c)
 target_link_libraries(replay_routing PRIVATE hexpert_engine)
+add_library(time_masks MODULE ../bench/time_masks.c)
+target_link_libraries(time_masks PRIVATE hexpert_engine)
 add_executable(time_handoff ../bench/time_handoff.c)
 target_link_libraries(time_handoff PRIVATE hexpert_kernels)
 

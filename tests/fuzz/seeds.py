@@ -105,8 +105,17 @@ def write_chat_seeds(root: Path) -> None:
             (root / "reply" / f"{number}-{convention}").write_text(chr(convention) + reply)
 
 
+def write_grammar_seeds(root: Path) -> None:
+    make = runpy.run_path(str(Path(__file__).parents[1] / "python/random_schemas.py"))
+    for seed in range(120):
+        text = json.dumps(make["random_schema"](seed))
+        (root / "grammar" / f"schema-{seed}").write_text(chr(seed % 3) + text)
+    for number, pattern in enumerate(make["PATTERNS"]):
+        (root / "grammar" / f"regex-{number}").write_text(chr(3) + pattern)
+
+
 def main(root: Path) -> None:
-    for fuzzer in ("gguf", "model", "safetensors", "config", "template", "reply"):
+    for fuzzer in ("gguf", "model", "safetensors", "config", "template", "reply", "grammar"):
         (root / fuzzer).mkdir(parents=True, exist_ok=True)
     for architecture in ARCHITECTURES:
         write_model(root / "gguf" / architecture, architecture)
@@ -118,6 +127,7 @@ def main(root: Path) -> None:
             text = json.dumps(config(model_type, rope_type))
             (root / "config" / f"{model_type}-{rope_type}").write_text(text)
     write_chat_seeds(root)
+    write_grammar_seeds(root)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,251 @@
+#include "grammar/matcher.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "grammar/automaton.h"
+
+enum {
+    KEPT_STATES = 4096, /* with more states, or bytes, the automaton starts afresh */
+    KEPT_BYTES = 4 << 20,
+    KEPT_MASKS = 16,
+    LONG_WALK = 2000, /* nodes of a trie, past which a mask is worth keeping */
+};
+
+/* The steps are those of one call. */
+static const hx_limits LIMITS = {.steps = 20000000, .depth = 1, .bytes = 64 << 20};
+
+typedef struct kept_mask {
+    hx_state_id state;
+    uint32_t *words;
+} kept_mask;
+
+struct hx_matcher {
+    hx_automaton automaton;
+    const hx_lexicon *lexicon;
+    hx_state_id state;
+    kept_mask last;              /* whole; free text stays in one state for long */
+    kept_mask plain[KEPT_MASKS]; /* of plain tokens alone */
+    int64_t plain_count;
+
+    /* The argument of the current call. */
+    uint32_t *mask;
+    int32_t token;
+};
+
+static size_t mask_bytes(const hx_matcher *m) {
+    return (size_t)m->lexicon->words * sizeof(uint32_t);
+}
+
+static void allow(uint32_t *mask, int32_t token) {
+    mask[token / 32] |= 1U << token % 32;
+}
+
+static void keep(hx_matcher *m, kept_mask *kept, hx_state_id state) {
+    if (!kept->words) {
+        kept->words = hx_take(&m->automaton.heap, m->lexicon->words, sizeof(uint32_t));
+    }
+    memcpy(kept->words, m->mask, mask_bytes(m));
+    kept->state = state;
+}
+
+/* Allows the tokens of a trie that lead on from `start`, and gives the number of nodes visited. */
+static int64_t walk(hx_automaton *a, const hx_trie *trie, hx_state_id start, uint32_t *mask) {
+    hx_state_id path[HX_LONGEST_TOKEN + 1];
+    path[0] = start;
+    int64_t visited = 0;
+    for (int64_t i = 0; i < trie->count; visited++) {
+        const hx_trie_node *node = &trie->items[i];
+        hx_state_id state = a->next[path[node->depth]][node->byte];
+        if (state == HX_STATE_UNKNOWN) {
+            state = hx_automaton_explore(a, path[node->depth], node->byte);
+        }
+        if (state == HX_STATE_DEAD) {
+            i = node->after;
+            continue;
+        }
+        const uint32_t token = node->token < 0 ? 0 : (uint32_t)node->token;
+        mask[token / 32] |= (uint32_t)(node->token >= 0) << token % 32;
+        path[node->depth + 1] = state;
+        i++;
+    }
+    return visited;
+}
+
+/* ---- Plain tokens --------------------------------------------------------------------------- */
+
+static const hx_lexeme *lexeme_of(const hx_matcher *m, const hx_thread *t) {
+    const hx_grammar_node *node = &m->automaton.grammar->nodes.items[t->node];
+    return node->kind == HX_STEP_LEXEME && hx_cursor_is_between_chars(t->cursor) ? node->lexeme
+                                                                                 : NULL;
+}
+
+/* The slice that is exactly the plain tokens allowed, or -1 if there is none. */
+static int64_t find_slice(const hx_matcher *m, hx_threads threads) {
+    for (const hx_thread *t = threads.items; t < threads.items + threads.count; t++) {
+        const hx_lexeme *l = lexeme_of(m, t);
+        if (!l || !l->dfa->states[t->cursor.state].open) {
+            continue;
+        }
+        if (hx_lexeme_has_room(l, t->cursor, HX_LONGEST_PLAIN)) {
+            return HX_LONGEST_PLAIN;
+        }
+        /* The one other thread of a string that may end here waits for the closing quote. */
+        const bool is_alone = threads.count == 1 + hx_lexeme_may_end(l, t->cursor);
+        if (l->escaped && l->dfa->farthest == 0 && is_alone) {
+            return l->max - t->cursor.length;
+        }
+    }
+    return -1;
+}
+
+/* A plain token can't leave a JSON string, so there the stack and a distant limit on the length
+ * make no difference. Without them, many states are one. */
+static hx_state_id simplify(hx_matcher *m, hx_threads threads) {
+    hx_automaton *a = &m->automaton;
+    for (int64_t i = 0; i < threads.count; i++) {
+        hx_thread t = threads.items[i];
+        const hx_lexeme *l = lexeme_of(m, &t);
+        const hx_grammar_node *node = &a->grammar->nodes.items[t.node];
+        if (node->kind == HX_STEP_BYTES && node->bytes[t.cursor.length] == '"') {
+            continue;
+        }
+        if (l && l->escaped) {
+            t.frame = HX_NO_FRAME;
+            t.counter = 0;
+        }
+        if (l && t.cursor.length >= l->min && hx_lexeme_has_room(l, t.cursor, HX_LONGEST_PLAIN)) {
+            t.cursor.length = l->max == HX_UNBOUNDED ? t.cursor.length : HX_UNBOUNDED;
+        }
+        HX_PUSH(&a->heap, &a->reached, t);
+    }
+    return hx_automaton_settle(a);
+}
+
+static void start_with_plain_tokens(hx_matcher *m, hx_threads threads) {
+    const int64_t slice = find_slice(m, threads);
+    if (slice >= 0) {
+        memcpy(m->mask, m->lexicon->slices + slice * m->lexicon->words, mask_bytes(m));
+        return;
+    }
+    const hx_state_id state = simplify(m, threads);
+    for (int64_t i = 0; i < hx_min(m->plain_count, KEPT_MASKS); i++) {
+        if (m->plain[i].state == state) {
+            memcpy(m->mask, m->plain[i].words, mask_bytes(m));
+            return;
+        }
+    }
+    memset(m->mask, 0, mask_bytes(m));
+    if (walk(&m->automaton, &m->lexicon->plain, state, m->mask) > LONG_WALK) {
+        keep(m, &m->plain[m->plain_count % KEPT_MASKS], state);
+        m->plain_count++;
+    }
+}
+
+/* ---- Entry points --------------------------------------------------------------------------- */
+
+static hx_status run(hx_matcher *m, void (*work)(hx_heap *, void *)) {
+    m->automaton.heap.steps = 0;
+    const hx_status status = hx_heap_run(&m->automaton.heap, work, m);
+    return status == HX_OK ? HX_OK : HX_FAIL(status, "the constraint failed: %s", hx_last_error());
+}
+
+static void start(hx_heap *h, void *context) {
+    (void)h;
+    hx_matcher *m = context;
+    m->state = hx_automaton_start(&m->automaton);
+}
+
+hx_status hx_matcher_create(const hx_grammar *grammar, hx_matcher **matcher) {
+    hx_matcher *m = malloc(sizeof *m);
+    if (!m) {
+        return HX_FAIL(HX_ERROR_MEMORY, "no memory for a constraint");
+    }
+    *m = (hx_matcher){.automaton = {grammar, .heap.limits = LIMITS}, .lexicon = grammar->lexicon};
+    const hx_status status = run(m, start);
+    if (status != HX_OK) {
+        hx_matcher_destroy(m);
+        return status;
+    }
+    *matcher = m;
+    return HX_OK;
+}
+
+void hx_matcher_destroy(hx_matcher *matcher) {
+    if (matcher) {
+        hx_automaton_free(&matcher->automaton);
+        free(matcher);
+    }
+}
+
+static void fill_mask(hx_heap *h, void *context) {
+    (void)h;
+    hx_matcher *m = context;
+    const hx_threads threads = hx_automaton_threads(&m->automaton, m->state);
+    start_with_plain_tokens(m, threads);
+    const int64_t visited = walk(&m->automaton, &m->lexicon->others, m->state, m->mask);
+    for (int64_t i = 0; i < threads.count; i++) {
+        const hx_grammar_node *node = &m->automaton.grammar->nodes.items[threads.items[i].node];
+        if (node->kind == HX_STEP_TOKEN) {
+            allow(m->mask, node->other);
+        }
+        for (int64_t j = 0; node->kind == HX_STEP_RETURN && j < m->lexicon->ends.count; j++) {
+            allow(m->mask, m->lexicon->ends.items[j]);
+        }
+    }
+    if (visited > LONG_WALK) {
+        keep(m, &m->last, m->state);
+    }
+}
+
+hx_status hx_matcher_mask(hx_matcher *m, uint32_t *mask) {
+    if (m->last.state == m->state) {
+        memcpy(mask, m->last.words, mask_bytes(m));
+        return HX_OK;
+    }
+    m->mask = mask;
+    return run(m, fill_mask);
+}
+
+static void advance(hx_heap *h, void *context) {
+    hx_matcher *m = context;
+    if (m->lexicon->tokens[m->token].role == HX_ROLE_END) {
+        const hx_threads threads = hx_automaton_threads(&m->automaton, m->state);
+        for (int64_t i = 0; i < threads.count; i++) {
+            if (threads.items[i].node == HX_RULE_END) {
+                return;
+            }
+        }
+    }
+    m->state = hx_automaton_after_token(&m->automaton, m->state, m->token);
+    if (m->state == HX_STATE_DEAD) {
+        hx_raise(h, "it does not allow token %d here", m->token);
+    }
+}
+
+static void move_state(hx_heap *h, void *context) {
+    (void)h;
+    hx_matcher **pair = context;
+    pair[1]->state =
+        hx_automaton_copy_state(&pair[1]->automaton, &pair[0]->automaton, pair[0]->state);
+}
+
+/* Forgets all states but the current one, so that a long reply needs no more memory than a short.
+ */
+static hx_status start_afresh(hx_matcher *m) {
+    hx_matcher old = *m;
+    *m = (hx_matcher){.automaton = {old.automaton.grammar, .heap.limits = LIMITS},
+                      .lexicon = old.lexicon};
+    const hx_status status = hx_heap_run(&m->automaton.heap, move_state, (hx_matcher *[]){&old, m});
+    hx_automaton_free(&old.automaton);
+    return status;
+}
+
+hx_status hx_matcher_advance(hx_matcher *m, int32_t token) {
+    HX_REQUIRE(token >= 0 && token < m->lexicon->size, "token %d is not in the vocabulary", token);
+    if (m->automaton.states.count > KEPT_STATES || m->automaton.heap.bytes > KEPT_BYTES) {
+        HX_TRY(start_afresh(m));
+    }
+    m->token = token;
+    return run(m, advance);
+}
