@@ -279,9 +279,10 @@ HX_API void hx_chat_destroy(hx_chat *chat);
 typedef struct hx_prompt hx_prompt;
 
 /* `request` is `length` bytes of JSON: an object as OpenAI's chat API takes it. These fields count:
- * messages, tools, tool_choice, parallel_tool_calls, reasoning_effort, chat_template_kwargs,
- * add_generation_prompt and continue_final_message. An error about a field starts with its name in
- * backquotes. */
+ * messages, tools, tool_choice, parallel_tool_calls, response_format, reasoning_effort,
+ * chat_template_kwargs, add_generation_prompt and continue_final_message. An error about a field
+ * starts with its name in backquotes. The requests of generate.h enforce formats, strict tools and
+ * forced calls. */
 HX_API hx_status hx_prompt_create(const hx_chat *chat, const char *request, size_t length,
                                   hx_prompt **prompt);
 HX_API void hx_prompt_destroy(hx_prompt *prompt);

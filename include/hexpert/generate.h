@@ -102,9 +102,22 @@ typedef struct hx_request_args {
 
     /* If set, it starts when it is first read, and pauses when this many tokens are unread. */
     int64_t read_ahead;
+
+    /* At most one of these three, or the prompt's `response_format`, constrains the reply's
+     * content, which follows any reasoning. Stop strings and stop tokens then don't end it early.
+     * What can't be enforced is refused, in an error that starts with the field's name in
+     * backquotes. */
+    const char *schema; /* a JSON Schema, as JSON */
+    const char *regex;  /* that the whole content matches */
+    const char *const *choices;
+    int64_t choice_count;
+
+    const int64_t
+        *reasoning_budget; /* ends the reasoning after so many tokens; NULL for no limit */
 } hx_request_args;
 
-/* Queues a request. A prompt that is longer than the context gives HX_ERROR_FULL. */
+/* Compiles any constraint, and queues a request. A prompt that is longer than the context gives
+ * HX_ERROR_FULL. */
 HX_API hx_status hx_request_submit(hx_generator *generator, const hx_request_args *args,
                                    hx_request **request);
 

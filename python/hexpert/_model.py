@@ -16,6 +16,7 @@ from ._generator import DONE, Generator, Logprob, Request
 from ._library import Handle, Type, check, create, describe, engine, kernels
 from ._queue import AUTO, CPU, CUDA, open_queue
 from ._reply import Reply, Sampling
+from ._requests import Constraint, Schema
 from ._settings import choose, within
 
 Text = str | Iterable[int]
@@ -214,6 +215,7 @@ class Model:
         stop: str | Sequence[str],
         sampling: Sampling,
         logprobs: int | None,
+        constraint: Constraint,
     ) -> Reply | list[Reply]:
         def start(prompt: _Prompt, read_ahead: int) -> Reply:
             args = self._args_for(prompt)
@@ -221,6 +223,7 @@ class Model:
             _requests.set_ending(args, max_tokens, stop)
             _requests.set_sampling(args, sampling)
             _requests.set_logprobs(args, "logprobs", logprobs or 0)
+            _requests.set_constraint(args, constraint)
             return Reply(self._generator.submit(args), prompt.tokens)
 
         if isinstance(prompts, list):
@@ -245,19 +248,24 @@ class Model:
         stop: str | Sequence[str] = (),
         sampling: Sampling = _ADVISED,
         logprobs: int | None = None,
+        schema: Schema | None = None,
+        regex: str | None = None,
+        choices: Sequence[str] | None = None,
         **settings: Any,
     ) -> Reply | list[Reply]:
         """Continues a text, or tokens, until an end token, a `stop` string, `max_tokens` or the end
         of the context. A list of prompts gives a list of replies, and reading one advances all.
 
         `logprobs` asks for log-probabilities, with so many of the likeliest tokens beside each. The
-        `settings` are fields of Sampling, such as `temperature`, and override `sampling`."""
+        `settings` are fields of Sampling, such as `temperature`, and override `sampling`.
+
+        The text can be held to a JSON `schema`, to a `regex`, or to one of some `choices`."""
         prompts = (
             [*map(self._text_prompt, prompt)] if _is_batch(prompt) else self._text_prompt(prompt)
         )
-        return self._reply_to(
-            prompts, max_tokens, stop, dataclasses.replace(sampling, **settings), logprobs
-        )
+        sampling = dataclasses.replace(sampling, **settings)
+        constraint = Constraint(schema, regex, choices)
+        return self._reply_to(prompts, max_tokens, stop, sampling, logprobs, constraint)
 
     def _chat_prompt(self, messages: Conversation, fields: Mapping[str, Any]) -> _Prompt:
         listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
@@ -282,22 +290,29 @@ class Model:
         messages: Any,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
+        response_format: Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         sampling: Sampling = _ADVISED,
         logprobs: int | None = None,
+        schema: Schema | None = None,
+        regex: str | None = None,
+        choices: Sequence[str] | None = None,
+        reasoning_budget: int | None = None,
         **settings: Any,
     ) -> Reply | list[Reply]:
         """Answers one message of the user's, or a conversation, or each of a list of them. That and
-        the next five arguments are as in OpenAI's chat API, and the rest as in `generate`."""
+        the next six arguments are as in OpenAI's chat API, and the rest as in `generate`.
+        `reasoning_budget` ends the model's reasoning after so many tokens."""
         fields = {
             "tools": tools,
             "tool_choice": tool_choice,
             "parallel_tool_calls": parallel_tool_calls,
+            "response_format": response_format,
             "reasoning_effort": reasoning_effort,
             "chat_template_kwargs": chat_template_kwargs,
         }
@@ -306,9 +321,9 @@ class Model:
             if _is_batch(messages)
             else self._chat_prompt(messages, fields)
         )
-        return self._reply_to(
-            prompts, max_tokens, stop, dataclasses.replace(sampling, **settings), logprobs
-        )
+        sampling = dataclasses.replace(sampling, **settings)
+        constraint = Constraint(schema, regex, choices, reasoning_budget)
+        return self._reply_to(prompts, max_tokens, stop, sampling, logprobs, constraint)
 
     def _start_scoring(self, text: Text, before: list[int], top: int) -> Request:
         tokens = before + self._tokens_of("text", text, bos=not before)

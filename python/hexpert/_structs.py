@@ -253,6 +253,10 @@ hx_request_args = _sized(
     (c_int64, "scored_tokens top_logprobs"),
     (c_bool, "embedding"),
     (c_int64, "read_ahead"),
+    (c_char_p, "schema regex"),
+    (POINTER(c_char_p), "choices"),
+    (c_int64, "choice_count"),
+    (POINTER(c_int64), "reasoning_budget"),
 )
 hx_event = _sized(
     "hx_event",

@@ -149,15 +149,16 @@ static int64_t tokens_before(const hx_tokenizer *tokenizer, const hx_token_list 
     return hx_min((int64_t)from_start, (int64_t)from_end);
 }
 
-static void copy_toolset(hx_heap *h, void *context) {
+static void copy_form(hx_heap *h, void *context) {
     hx_reply_form *form = context;
     form->tools = form->tools ? hx_toolset_copy(h, form->tools) : NULL;
+    form->demands = hx_copy_demands(h, form->demands);
 }
 
 static hx_status fill_prompt(const rendering *r, hx_prompt *prompt) {
     const hx_tokenizer *tokenizer = r->chat->model->tokenizer;
     prompt->form = r->form;
-    HX_TRY(hx_heap_run(&prompt->heap, copy_toolset, &prompt->form));
+    HX_TRY(hx_heap_run(&prompt->heap, copy_form, &prompt->form));
     HX_TRY(hx_tokenizer_encode_marked(tokenizer, r->text, r->length, r->is_own, &prompt->tokens));
     if (prompt->tokens.count == 0) {
         return HX_FAIL(HX_ERROR_DATA, "the chat template gave no text for these messages");

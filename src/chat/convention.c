@@ -260,3 +260,11 @@ const hx_convention *hx_convention_of(const char *template_source) {
     }
     return c;
 }
+
+const char *hx_reasoning_marker(const hx_convention *convention, hx_part to) {
+    const hx_rule *rule = convention->reasoning;
+    while (rule->marker && rule->to != to) {
+        rule++;
+    }
+    return rule->marker;
+}

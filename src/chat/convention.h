@@ -56,4 +56,7 @@ typedef struct hx_convention {
 
 const hx_convention *hx_convention_of(const char *template_source);
 
+/* The first marker of its reasoning that leads to a part, or NULL. */
+const char *hx_reasoning_marker(const hx_convention *convention, hx_part to);
+
 #endif

@@ -47,12 +47,6 @@ static void check_tool(hx_heap *h, const hx_dialect *d, hx_value tool, int64_t i
         hx_raise(h, "`tools[%" PRId64 "]` must have the type \"function\" and a function.name",
                  index);
     }
-    if (hx_truth(hx_field(function, "strict"))) {
-        hx_raise(h,
-                 "`tools[%" PRId64 "].function.strict` can't be honoured, because nothing holds "
-                 "the model to a schema; leave it out",
-                 index);
-    }
     if (d->habits.needs_descriptions && hx_is_absent(hx_field(function, "description"))) {
         hx_set_field(h, function, "description", hx_string((hx_str){0}));
     }
@@ -72,9 +66,6 @@ static hx_value read_tools(hx_heap *h, const hx_dialect *d, hx_value request) {
     const hx_value choice = hx_field(request, "tool_choice");
     if (!hx_is_absent(tools) && tools.kind != HX_LIST) {
         hx_raise(h, "`tools` must be a list");
-    }
-    if (!hx_is_absent(choice) && !hx_is_word(choice, "auto") && !hx_is_word(choice, "none")) {
-        hx_raise(h, "`tool_choice` can only be \"auto\" or \"none\": a call can't be forced");
     }
     if (!hx_truth(tools) || hx_is_word(choice, "none")) {
         return hx_none();
@@ -205,7 +196,10 @@ hx_str hx_dialect_render(hx_heap *h, const hx_dialect *d, hx_value request, hx_r
         .one_call = !read_flag(h, request, "parallel_tool_calls", true),
         .tools = tools.kind == HX_NONE ? NULL : hx_toolset_create(h, tools),
         .continues = continues,
+        .demands = hx_read_demands(h, request, tools),
     };
+    form->one_call |= hx_is_word(hx_field(hx_field(request, "tool_choice"), "type"), "function");
+    form->demands.may_reason = d->reasons;
     const hx_str text =
         without_hidden_chars(h, hx_template_render(h, d->parsed, variables), continues);
     form->starts_in_reasoning = ends_in_reasoning(h, d->convention, text, continued);

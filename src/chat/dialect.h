@@ -36,6 +36,7 @@ typedef struct hx_dialect {
     const hx_template *parsed;
     const hx_convention *convention;
     hx_habits habits;
+    bool reasons;     /* it has the marker that ends reasoning */
     unsigned efforts; /* a bit for each hx_effort that it knows */
     hx_str bos, eos;
 } hx_dialect;

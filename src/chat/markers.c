@@ -10,7 +10,7 @@ const hx_rule *hx_rules_of(const hx_reply_form *form, hx_table table) {
     if (!c || (table != HX_REASONING_TABLE && !form->tools)) {
         return NONE;
     }
-    const hx_rule *const tables[] = {c->reasoning, c->calls, c->slips};
+    const hx_rule *const tables[] = {c->reasoning, c->calls, form->is_held ? NULL : c->slips};
     return tables[table] ? tables[table] : NONE;
 }
 
@@ -127,6 +127,9 @@ static hx_verdict judge_end_of_name(hx_unread unread, int64_t at) {
 
 static hx_verdict judge(hx_parser *p, hx_unread unread, hx_match *m) {
     const hx_part to = m->rule->to;
+    if (p->form.is_held) {
+        return hx_verdict_of(!hx_repair_in_string(&p->caller.repair) || to == HX_PART_QUOTED);
+    }
     if (p->part == HX_PART_VALUE) {
         return to == HX_PART_KEY ? judge_key(p, unread, m->length)
                                  : judge_end_of_value(p, unread, m);
@@ -144,7 +147,8 @@ static hx_verdict judge(hx_parser *p, hx_unread unread, hx_match *m) {
 }
 
 hx_match hx_next_marker(hx_parser *p, hx_unread unread) {
-    hx_match m = hx_match_marker(&p->form, (int)p->part, unread);
+    const bool is_literal = p->form.is_verbatim && p->part == HX_PART_CONTENT;
+    hx_match m = hx_match_marker(&p->form, is_literal ? 0 : (int)p->part, unread);
     if (m.rule) {
         m.verdict = judge(p, unread, &m);
         p->scanned = m.verdict == HX_UNDECIDED ? p->scanned : 0;

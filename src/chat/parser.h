@@ -5,6 +5,7 @@
 
 #include "chat/calls.h"
 #include "chat/convention.h"
+#include "chat/demands.h"
 
 /* What a prompt says about the reply that follows it. */
 typedef struct hx_reply_form {
@@ -13,6 +14,9 @@ typedef struct hx_reply_form {
     bool one_call;
     const hx_value *tools; /* a toolset, or NULL if no call is expected */
     bool continues;        /* the reply goes on with a message that the prompt began */
+    hx_demands demands;
+    bool is_held;     /* a grammar enforces the demands, so the reply makes no slips */
+    bool is_verbatim; /* it covers the content too, in which markers then mean nothing */
 } hx_reply_form;
 
 typedef struct hx_parser {

@@ -14,7 +14,7 @@ struct hx_prompt {
     int64_t boundaries[HX_MAX_BOUNDARIES];
     int64_t boundary_count;
     hx_reply_form form;
-    hx_heap heap; /* of the form's toolset */
+    hx_heap heap; /* of the form's toolset and demands */
     atomic_long references;
 };
 

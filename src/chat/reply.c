@@ -81,6 +81,16 @@ hx_status hx_reply_add(hx_reply *reply, int32_t token) {
                : hx_parser_add(&reply->parser, bytes, length);
 }
 
+void hx_reply_hold(hx_reply *reply, bool with_content) {
+    reply->parser.form.is_held = true;
+    reply->parser.form.is_verbatim = with_content;
+    reply->parser.out.stop_count = with_content ? 0 : reply->parser.out.stop_count;
+}
+
+bool hx_reply_is_reasoning(const hx_reply *reply) {
+    return reply->parser.part == HX_PART_REASONING;
+}
+
 hx_status hx_reply_complete(hx_reply *reply) {
     return hx_parser_finish(&reply->parser, true);
 }

@@ -4,6 +4,12 @@
 
 #include "hexpert/engine.h"
 
+/* Says that a grammar holds the reply, and whether that covers its content. Stop strings could
+ * spoil such content, so they cease to count. */
+void hx_reply_hold(hx_reply *reply, bool with_content);
+
+bool hx_reply_is_reasoning(const hx_reply *reply);
+
 /* Ends it as an end token would. */
 hx_status hx_reply_complete(hx_reply *reply);
 

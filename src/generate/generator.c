@@ -33,6 +33,7 @@ hx_status hx_generator_build(const hx_generator_plan *plan, hx_generator **gener
     *created = (hx_generator){
         .model = plan->engine.args.model,
         .plan.size = sizeof created->plan,
+        .grammars = {plan->engine.args.model, .lock = PTHREAD_MUTEX_INITIALIZER},
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .step_ended = PTHREAD_COND_INITIALIZER,
     };
@@ -61,6 +62,7 @@ void hx_generator_destroy(hx_generator *generator) {
         hx_scheduler_plan(&generator->scheduler); /* which frees the destroyed requests */
     }
     hx_scheduler_free(&generator->scheduler);
+    hx_grammar_cache_free(&generator->grammars);
     hx_engine_destroy(generator->engine);
     free(generator);
 }
@@ -90,6 +92,11 @@ static void run_step(hx_generator *g) {
     g->prefilling = s->feed_count == 1 && s->feeds[0].count > 1 ? s->fed[0] : NULL;
     pthread_mutex_unlock(&g->lock);
     const hx_status submitted = hx_engine_submit(g->engine, s->feeds, s->feed_count);
+    for (int64_t i = 0; i < s->feed_count && submitted == HX_OK; i++) {
+        if (s->feeds[i].token_masks && s->feeds[i].sampled) {
+            s->fed[i]->fill_mask(s->fed[i]);
+        }
+    }
     const hx_status status = submitted == HX_OK ? hx_engine_collect(g->engine) : submitted;
     pthread_mutex_lock(&g->lock);
     g->prefilling = NULL;

@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 
+#include "generate/grammar_cache.h"
 #include "generate/scheduler.h"
 #include "generate/sizing.h"
 
@@ -12,6 +13,8 @@ struct hx_generator {
     const hx_model *model;
     hx_engine *engine; /* only the thread that is stepping uses it */
     hx_engine_info plan;
+
+    hx_grammar_cache grammars;
 
     /* The lock covers the rest, and all of each request. It is let go while the engine runs. */
     pthread_mutex_t lock;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "chat/reply.h"
+#include "generate/constraint.h"
 #include "generate/events.h"
 #include "generate/pooling.h"
 #include "generate/settings.h"
@@ -11,6 +12,7 @@ struct hx_request {
     hx_generator *generator;
     hx_job job;
     hx_reply *reply;
+    hx_constraint constraint; /* only the thread that is stepping uses it */
     hx_pooling pooling;
     int32_t *stop_tokens;
     int64_t stop_token_count;
@@ -29,6 +31,7 @@ struct hx_request {
 static void free_request(hx_request *request) {
     hx_job_free(&request->job);
     hx_reply_destroy(request->reply);
+    hx_constraint_free(&request->constraint);
     free(request->pooling.embedding);
     free(request->stop_tokens);
     hx_events_free(&request->events);
@@ -74,12 +77,16 @@ static bool is_stop_token(const hx_request *request, int32_t token) {
 }
 
 static hx_status add_token(hx_request *request, int32_t token, const hx_logprob *logprobs) {
+    hx_constraint *constraint = &request->constraint;
+    HX_TRY(hx_raise_failure(&constraint->failure));
     HX_TRY(add_token_event(request, HX_EVENT_TOKEN, token, logprobs));
-    if (is_stop_token(request, token)) {
+    if (!constraint->matcher && is_stop_token(request, token)) {
         HX_TRY(hx_reply_complete(request->reply));
     } else if (!request->ignores_end || !hx_token_is_end(request->generator->model, token)) {
         HX_TRY(hx_reply_add(request->reply, token));
     }
+    hx_constraint_add(constraint, token, hx_reply_is_reasoning(request->reply));
+    request->job.sampling.token_masks = hx_constraint_mask(constraint);
     return add_pieces(request);
 }
 
@@ -110,6 +117,10 @@ static bool on_token(hx_job *job, int32_t token, const hx_logprob *logprobs) {
     return goes_on(job->owner, add_token(job->owner, token, logprobs));
 }
 
+static void fill_mask(hx_job *job) {
+    hx_constraint_fill(&((hx_request *)job->owner)->constraint);
+}
+
 static void on_done(hx_job *job, hx_outcome outcome, hx_status status) {
     hx_request *request = job->owner;
     request->is_done = true;
@@ -131,6 +142,7 @@ static hx_status prepare(hx_request *request, const hx_request_args *args) {
     job->on_hidden_state = on_hidden_state;
     job->on_token = on_token;
     job->on_done = on_done;
+    job->fill_mask = fill_mask;
     job->owner = request;
     request->ignores_end = args->ignore_end;
     request->read_ahead = hx_min(args->read_ahead, request->generator->plan.context + 1);
@@ -143,7 +155,13 @@ static hx_status prepare(hx_request *request, const hx_request_args *args) {
     request->stop_tokens = hx_copy_of(args->stop_tokens, args->stop_token_count,
                                       args->stop_token_count, sizeof(int32_t));
     HX_TRY(request->stop_tokens ? HX_OK : HX_FAIL(HX_ERROR_MEMORY, "no memory for a request"));
-    return hx_reply_create(&parsing, &request->reply);
+    HX_TRY(hx_reply_create(&parsing, &request->reply));
+    HX_TRY(hx_constraint_init(&request->constraint, &request->generator->grammars, args));
+    if (request->constraint.matcher) {
+        hx_reply_hold(request->reply, request->constraint.holds_content);
+    }
+    job->sampling.token_masks = hx_constraint_mask(&request->constraint);
+    return HX_OK;
 }
 
 hx_status hx_request_submit(hx_generator *generator, const hx_request_args *args,

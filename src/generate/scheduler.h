@@ -42,6 +42,7 @@ struct hx_job {
     void (*on_hidden_state)(hx_job *job, const float *state);
     bool (*on_token)(hx_job *job, int32_t token, const hx_logprob *logprobs); /* false ends it */
     void (*on_done)(hx_job *job, hx_outcome outcome, hx_status status);
+    void (*fill_mask)(hx_job *job); /* of `sampling`; whoever runs a step calls it meanwhile */
     void *owner;
     atomic_bool cancelled; /* any thread may set it */
 

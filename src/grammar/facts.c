@@ -40,7 +40,7 @@ const hx_dfa *hx_schema_pattern(hx_schema *s, const char *keyword, hx_str patter
 
 static hx_list values_of(const hx_fact *fact) {
     const hx_value *value = fact->term.value;
-    return value->kind == HX_LIST ? *value->list : (hx_list){(hx_value *)value, 1, 1};
+    return value->kind == HX_LIST ? *value->list : (hx_list){(hx_value *)value, .count = 1};
 }
 
 /* The texts of a fact's strings, or of its numbers. A whole number has two. */

@@ -55,7 +55,7 @@ static bool names_type(hx_value type, const char *name) {
 bool hx_type_allows(hx_heap *h, hx_value type, hx_json_type wanted) {
     static const char *const NAMES[] = {"null",   "boolean", "boolean", "number",
                                         "string", "array",   "object",  "integer"};
-    const hx_list names = type.kind == HX_LIST ? *type.list : (hx_list){&type, 1, 1};
+    const hx_list names = type.kind == HX_LIST ? *type.list : (hx_list){&type, .count = 1};
     hx_spend(h, names.count);
     for (int64_t i = 0; i < names.count; i++) {
         size_t known = 0;

@@ -122,7 +122,12 @@ def write_scripted_model(path, scripts, template):
     embedding = np.eye(len(tokens), width, dtype=np.float32)
     output = np.zeros_like(embedding)
     output[follower, range(len(tokens))] = 4
+    return write_bigram_model(path, tokens, embedding, output, template)
 
+
+def write_bigram_model(path, tokens, embedding, output, template):
+    """`tokens` are spellings and types, and begin with the end token and "ab"."""
+    width = embedding.shape[1]
     writer = gguf.GGUFWriter(path, "llama")
     sizes = {"block_count": 1, "context_length": 1 << 20, "embedding_length": width}
     sizes |= {"feed_forward_length": 32, "attention.head_count": 1, "attention.head_count_kv": 1}

@@ -7,11 +7,13 @@ typedef struct completion {
     hx_session session;
     const char *prompt;
     const char *prompt_file;
+    const char *schema_file;
     bool special;
     int64_t limit;
     hx_sampling sampling;
     int64_t seed;
 
+    char *schema;
     int32_t *tokens;
     int64_t count;
 } completion;
@@ -25,6 +27,7 @@ static void parse(completion *c, const hx_call *call) {
          .help = "read <|im_end|> and the like as control tokens, not as text"},
         {"--tokens", 'n', "N", "the most tokens to generate (default 128)", .integer = &c->limit,
          .max = 1 << 24},
+        hx_schema_option(&c->schema_file),
         HX_SAMPLING_OPTIONS(c->sampling),
         {"--seed", .value = "N", .integer = &c->seed, .max = 0x1p63,
          .help = "the same seed gives the same text (default 0)"},
@@ -38,6 +41,7 @@ static void parse(completion *c, const hx_call *call) {
 
 static hx_status complete(completion *c) {
     hx_session *session = &c->session;
+    HX_TRY(hx_read_schema(c->schema_file, &c->schema));
     HX_TRY(hx_session_open(session));
     HX_TRY(
         hx_session_tokenize(session, c->prompt, c->prompt_file, c->special, &c->tokens, &c->count));
@@ -48,6 +52,7 @@ static hx_status complete(completion *c) {
     args.count = hx_max(c->count, 1);
     args.max_tokens = c->limit;
     args.no_reply = c->limit == 0;
+    args.schema = c->schema;
     args.seed = (const uint64_t *)&c->seed;
     hx_engine_args engine =
         hx_session_engine_args(session, hx_min(args.count + c->limit, session->shape.context));
@@ -62,6 +67,7 @@ static hx_status run(const hx_call *call) {
     c.sampling.repetition_penalty = 1; /* a plain continuation, whatever the file advises */
     parse(&c, call);
     const hx_status status = complete(&c);
+    free(c.schema);
     free(c.tokens);
     hx_session_close(&c.session);
     return status;

@@ -24,6 +24,15 @@ hx_option hx_template_option(const char **path) {
                        .help = "a Jinja chat template to use in place of the model's"};
 }
 
+hx_option hx_schema_option(const char **path) {
+    return (hx_option){"--schema", .value = "FILE", .text = path,
+                       .help = "a JSON Schema that the reply must satisfy"};
+}
+
+hx_status hx_read_schema(const char *path, char **schema) {
+    return path ? hx_read_text_file(path, schema, &(size_t){0}) : HX_OK;
+}
+
 hx_status hx_open_chat(const hx_session *session, const char *path, hx_chat **chat) {
     char *text = NULL;
     size_t length = 0;
@@ -125,6 +134,8 @@ hx_status hx_print_reply(const hx_session *session, hx_request_args args, int64_
 
     if (p.event.finish == HX_FINISH_LENGTH && is_cramped) {
         fputs("stopped because the context is full; a larger --ctx goes further\n", stderr);
+    } else if (p.event.finish == HX_FINISH_LENGTH && args.schema) {
+        fputs("the JSON may be incomplete; a larger --tokens goes further\n", stderr);
     }
     if (p.tokens > 0 || p.event.finish != HX_FINISH_CANCELLED) {
         report_speed("prefill", prompt_tokens - p.event.cached_tokens,

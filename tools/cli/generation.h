@@ -39,6 +39,10 @@ typedef struct hx_sampling {
 hx_request_args hx_sampling_request(const hx_sampling *sampling);
 
 hx_option hx_template_option(const char **path);
+hx_option hx_schema_option(const char **path);
+
+/* Reads the file at `path`, if that is given. The caller frees the text. */
+hx_status hx_read_schema(const char *path, char **schema);
 
 /* Takes the template from the file at `path`, or without one from the model. */
 hx_status hx_open_chat(const hx_session *session, const char *path, hx_chat **chat);

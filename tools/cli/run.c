@@ -15,6 +15,8 @@ typedef struct conversation {
     const char *prompt;
     const char *prompt_file;
     const char *template_file;
+    const char *schema_file;
+    char *schema;
     int effort;
     int64_t limit;
     int64_t seed;
@@ -38,6 +40,7 @@ static void parse(conversation *c, const hx_call *call) {
          .text = &c->prompt_file},
         {"--system", 's', "TEXT", "the system message", .text = &c->transcript.system},
         hx_template_option(&c->template_file),
+        hx_schema_option(&c->schema_file),
         {"--reasoning", .value = "auto|none|low|medium|high", .choice = &c->effort,
          .help = "how hard the model thinks first, if its template has that setting"},
         {"--tokens", 'n', "N", "the most tokens in a reply (default: until the context is full)",
@@ -83,6 +86,7 @@ static hx_status make_prompt(conversation *c, turn *t) {
 static hx_status generate(conversation *c, turn *t) {
     HX_TRY(make_prompt(c, t));
     hx_request_args args = hx_sampling_request(&c->sampling);
+    args.schema = c->schema;
     args.prompt = t->prompt;
     args.max_tokens = c->limit;
     args.seed = c->seed >= 0 ? (const uint64_t *)&c->seed : NULL;
@@ -158,6 +162,7 @@ static hx_status read_only_message(const conversation *c, hx_message *message) {
 
 static hx_status start(conversation *c, bool has_turns) {
     hx_session *session = &c->session;
+    HX_TRY(hx_read_schema(c->schema_file, &c->schema));
     HX_TRY(hx_session_open(session));
     HX_TRY(hx_open_chat(session, c->template_file, &c->chat));
     hx_engine_args engine = hx_session_engine_args(session, 0);
@@ -179,6 +184,7 @@ static hx_status run(const hx_call *call) {
     }
     hx_line_editor_close(&editor);
     hx_transcript_free(&c.transcript);
+    free(c.schema);
     hx_chat_destroy(c.chat);
     hx_session_close(&c.session);
     return status;

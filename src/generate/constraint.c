@@ -1,0 +1,152 @@
+#include "generate/constraint.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "chat/prompt.h"
+#include "model/model.h"
+#include "template/print.h"
+
+/* ---- Reading the arguments ------------------------------------------------------------------ */
+
+typedef struct listing {
+    const hx_request_args *args;
+    const char *json;
+} listing;
+
+static void list_choices(hx_heap *h, void *context) {
+    listing *l = context;
+    const hx_value list = hx_container(h, HX_LIST);
+    for (int64_t i = 0; i < l->args->choice_count; i++) {
+        hx_append(h, list, hx_string(hx_str_own(h, l->args->choices[i])));
+    }
+    l->json = hx_str_encode(h, hx_to_json(h, list, &(hx_json_style){0}), NULL);
+}
+
+static hx_status demand(hx_demands *demands, hx_content_form form, const char *field,
+                        const char *content) {
+    if (content) {
+        HX_REQUIRE(!demands->content, "`%s` can't be used together with `%s`", field,
+                   demands->field);
+        demands->form = form;
+        demands->field = field;
+        demands->content = content;
+    }
+    return HX_OK;
+}
+
+static hx_status read_demands(hx_heap *h, const hx_request_args *args, hx_reply_form *form) {
+    HX_REQUIRE(args->choices ? args->choice_count > 0 : args->choice_count == 0,
+               "`choices` must list at least one string, and choice_count tell how many");
+    for (int64_t i = 0; i < args->choice_count; i++) {
+        HX_REQUIRE(args->choices[i], "`choices` has a NULL in it");
+    }
+    listing choices = {args, NULL};
+    HX_TRY(args->choices ? hx_heap_run(h, list_choices, &choices) : HX_OK);
+    hx_demands *demands = &form->demands;
+    HX_TRY(demand(demands, HX_CONTENT_SCHEMA, "schema", args->schema));
+    HX_TRY(demand(demands, HX_CONTENT_REGEX, "regex", args->regex));
+    HX_TRY(demand(demands, HX_CONTENT_CHOICES, "choices", choices.json));
+    const bool fixes_all = demands->content || demands->forces_call;
+    HX_REQUIRE(!fixes_all || args->min_tokens == 0,
+               "`min_tokens` can't be used with a constraint, which decides where a reply may end");
+    HX_REQUIRE(!fixes_all || !form->continues,
+               "`continue_final_message` can't be used with a constraint or a forced call");
+    return HX_OK;
+}
+
+static hx_status compile(hx_constraint *c, hx_grammar_cache *cache, const hx_reply_form *form) {
+    if (!cache->model->tokenizer) {
+        return HX_FAIL(HX_ERROR_UNSUPPORTED, "`%s` needs a model that has a vocabulary",
+                       form->demands.field);
+    }
+    c->holds_content = form->demands.content != NULL;
+    HX_TRY(hx_grammar_cache_get(cache, form, &c->grammar));
+    return hx_matcher_create(c->grammar->grammar, &c->matcher);
+}
+
+static hx_status set_budget(hx_constraint *c, const hx_model *model, const hx_reply_form *form,
+                            int64_t budget) {
+    HX_REQUIRE(budget >= 0, "`reasoning_budget` must not be negative");
+    HX_REQUIRE(form->convention, "`reasoning_budget` needs a conversation, not plain text");
+    const char *text = hx_end_of_reasoning(form);
+    c->budget = budget;
+    c->is_reasoning = form->starts_in_reasoning;
+    return hx_tokenizer_encode(model->tokenizer, text, strlen(text), HX_ENCODE_CONTROL, &c->ending);
+}
+
+hx_status hx_constraint_init(hx_constraint *c, hx_grammar_cache *cache,
+                             const hx_request_args *args) {
+    hx_reply_form form = args->prompt ? args->prompt->form : (hx_reply_form){0};
+    hx_heap heap = {.limits = hx_template_limits};
+    hx_status status = read_demands(&heap, args, &form);
+    if (status == HX_OK && hx_demands_anything(&form.demands)) {
+        status = compile(c, cache, &form);
+    }
+    hx_heap_free(&heap);
+    HX_TRY(status);
+    HX_TRY(args->reasoning_budget ? set_budget(c, cache->model, &form, *args->reasoning_budget)
+                                  : HX_OK);
+    c->untaken = -1;
+    c->words = hx_ceil_div(cache->model->info.vocabulary, 32);
+    if ((c->matcher || c->ending.count > 0) &&
+        !(c->mask = malloc((size_t)c->words * sizeof *c->mask))) {
+        return HX_FAIL(HX_ERROR_MEMORY, "no memory for a request");
+    }
+    return HX_OK;
+}
+
+void hx_constraint_free(hx_constraint *c) {
+    hx_matcher_destroy(c->matcher);
+    hx_grammar_release(c->grammar);
+    free(c->mask);
+    free(c->ending.ids);
+}
+
+/* ---- Masks ---------------------------------------------------------------------------------- */
+
+static bool ends_reasoning(const hx_constraint *c) {
+    return c->ending.count > 0 && (c->forced > 0 || (c->is_reasoning && c->budget == 0));
+}
+
+const uint32_t *hx_constraint_mask(const hx_constraint *c) {
+    return c->matcher || ends_reasoning(c) ? c->mask : NULL;
+}
+
+static hx_status follow_grammar(hx_constraint *c) {
+    const int32_t token = c->untaken;
+    c->untaken = -1;
+    HX_TRY(token < 0 ? HX_OK : hx_matcher_advance(c->matcher, token));
+    HX_TRY(hx_matcher_mask(c->matcher, c->mask));
+    for (int64_t i = 0; i < c->words; i++) {
+        if (c->mask[i]) {
+            return HX_OK;
+        }
+    }
+    return HX_FAIL(HX_ERROR_DATA, "the model has no token for what the constraint needs next");
+}
+
+/* A failure is kept for when the token comes. The grammar puts off the end of the reasoning while a
+ * character is incomplete. */
+void hx_constraint_fill(hx_constraint *c) {
+    const size_t bytes = (size_t)c->words * sizeof *c->mask;
+    if (c->matcher && c->failure.status == HX_OK) {
+        hx_keep_failure(&c->failure, follow_grammar(c));
+    }
+    if (!c->matcher || c->failure.status != HX_OK) {
+        memset(c->mask, -1, bytes);
+    }
+    const int32_t token = ends_reasoning(c) ? c->ending.ids[c->forced] : -1;
+    if (token >= 0 && c->mask[token / 32] >> token % 32 & 1) {
+        memset(c->mask, 0, bytes);
+        c->mask[token / 32] = 1U << token % 32;
+    }
+}
+
+void hx_constraint_add(hx_constraint *c, int32_t token, bool is_reasoning) {
+    const bool was_forced = ends_reasoning(c) && token == c->ending.ids[c->forced];
+    c->forced = was_forced ? (c->forced + 1) % c->ending.count : 0;
+    c->budget -= c->is_reasoning && c->budget > 0;
+    c->is_reasoning = is_reasoning;
+    c->untaken = token;
+}
