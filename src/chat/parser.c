@@ -2,11 +2,10 @@
 
 #include <string.h>
 
-#include "chat/markers.h"
+#include "chat/trial.h"
 
 enum {
     MAX_LABEL_BYTES = 512,
-    MAX_TRIALS = 64, /* keeps the time linear */
     OPENERS = HX_PART_NAME | HX_PART_ENVELOPE,
     TEXT_PARTS = HX_PART_START | HX_PART_CONTENT | HX_PART_REASONING,
 };
@@ -286,75 +285,6 @@ static bool follow(hx_parser *p, hx_match m) {
     return true;
 }
 
-/* ---- Calls inside reasoning ----------------------------------------------------------------- */
-
-static void end_trial(hx_parser *p) {
-    if (p->trial) {
-        hx_heap_free(&p->trial->heap);
-    }
-    p->tried_bytes = 0;
-}
-
-static bool trial_has_text(hx_parser *trial) {
-    const char *text = NULL;
-    size_t length = 0;
-    for (hx_piece kind; (kind = hx_pieces_next(&trial->out, &text, &length));) {
-        if (kind == HX_PIECE_CONTENT || kind == HX_PIECE_REASONING) {
-            return true;
-        }
-    }
-    return trial->called_after_reasoning;
-}
-
-static void drain(hx_parser *p, bool is_all, bool completed);
-
-static void drain_trial(hx_heap *h, void *trial) {
-    (void)h;
-    drain(trial, true, true);
-}
-
-/* Models forget to end their reasoning before they call a tool, but they also draft calls there.
- * So a call counts only if it is whole, and the reply ends with it. */
-static hx_verdict judge_trial(hx_parser *p, hx_unread unread, bool completed) {
-    hx_status status = HX_OK;
-    if (p->tried_bytes == 0) {
-        const hx_reply_form form = {p->form.convention, .tools = p->form.tools};
-        p->trial = p->trial ? p->trial : HX_NEW(&p->heap, hx_parser);
-        status = hx_parser_init(p->trial, &form, NULL, 0);
-        p->trial->is_trial = true;
-    }
-    hx_parser *trial = p->trial;
-    if (status == HX_OK) {
-        status = hx_parser_add(trial, unread.text + p->tried_bytes,
-                               (size_t)(unread.length - p->tried_bytes));
-    }
-    if (status == HX_OK && unread.is_all) {
-        status = hx_heap_run(&trial->heap, drain_trial, trial);
-    }
-    p->tried_bytes = unread.length;
-    if (status != HX_OK || trial_has_text(trial)) {
-        return HX_NO;
-    }
-    const bool is_whole = trial->caller.calls > 0 && !trial->caller.open && trial->raw.length == 0;
-    return unread.is_all ? hx_verdict_of(completed && is_whole) : HX_UNDECIDED;
-}
-
-static hx_verdict call_ends_reasoning(hx_parser *p, hx_unread unread, bool completed) {
-    if (p->part != HX_PART_REASONING || p->is_trial || p->trials == MAX_TRIALS) {
-        return HX_NO;
-    }
-    const hx_match m = hx_match_marker(&p->form, HX_PART_CONTENT, unread);
-    if (m.verdict != HX_YES || m.table == HX_REASONING_TABLE) {
-        return m.verdict == HX_UNDECIDED ? HX_UNDECIDED : HX_NO;
-    }
-    const hx_verdict verdict = judge_trial(p, unread, completed);
-    if (verdict != HX_UNDECIDED) {
-        p->trials++;
-        end_trial(p);
-    }
-    return verdict;
-}
-
 /* ---- Reading -------------------------------------------------------------------------------- */
 
 /* Reads a marker or some text, and gives its length, or -1 if it must wait for more. */
@@ -368,7 +298,7 @@ static int64_t step(hx_parser *p, hx_unread unread, bool completed) {
     if (m.verdict != HX_NO) {
         return m.verdict == HX_UNDECIDED ? -1 : follow(p, m) ? m.length : 0;
     }
-    const hx_verdict calls = call_ends_reasoning(p, unread, completed);
+    const hx_verdict calls = hx_call_ends_reasoning(p, unread, completed);
     if (calls == HX_YES) {
         forget_lead_in(p);
         p->part = HX_PART_START;
@@ -462,7 +392,7 @@ hx_status hx_parser_init(hx_parser *p, const hx_reply_form *form, const char *co
 }
 
 void hx_parser_free(hx_parser *p) {
-    end_trial(p);
+    hx_trial_end(p);
     p->trial = NULL;
     hx_heap_free(&p->heap);
 }
@@ -479,6 +409,15 @@ static void add_bytes(hx_heap *h, void *context) {
 hx_status hx_parser_add(hx_parser *p, const char *bytes, size_t length) {
     return p->out.ended ? HX_OK
                         : hx_heap_run(&p->heap, add_bytes, &(task){p, bytes, length, false});
+}
+
+static void flush(hx_heap *h, void *parser) {
+    (void)h;
+    drain(parser, true, true);
+}
+
+hx_status hx_parser_flush(hx_parser *p) {
+    return hx_heap_run(&p->heap, flush, p);
 }
 
 /* The reply has ended in a call that has no name. Its markers are not shown, unless what follows

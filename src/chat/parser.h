@@ -57,6 +57,9 @@ hx_status hx_parser_add(hx_parser *p, const char *bytes, size_t length);
  * part of a marker or of a stop string. */
 hx_status hx_parser_add_control(hx_parser *p, const char *spelling, size_t length);
 
+/* Reads what is held back as if no more could come, but closes nothing. */
+hx_status hx_parser_flush(hx_parser *p);
+
 /* A reply that the model `completed` has its last call closed, and one that was cut off not. */
 hx_status hx_parser_finish(hx_parser *p, bool completed);
 

@@ -39,7 +39,7 @@ static void render(hx_heap *h, void *context) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     /* Lower limits than the real ones, so that reaching them takes little time. */
-    hx_heap heap = {.limits = {40000, hx_template_limits.depth, 1 << 14, 1 << 20}};
+    hx_heap heap = {.limits = {160000, hx_template_limits.depth, 1 << 14, 1 << 20}};
     const hx_status status =
         hx_heap_run(&heap, render, &(input){size > 0 ? (const char *)data : "", size});
     EXPECT(status == HX_OK || status == HX_ERROR_DATA);
