@@ -122,7 +122,10 @@ def run_schema(
     except ValueError as error:
         return "refused", str(error), []
     score.compile_times.append(time.thread_time_ns() - start)
-    times = [feed(score.engine, tokens, mask) for _, tokens in tests]
+    try:
+        times = [feed(score.engine, tokens, mask) for _, tokens in tests]
+    except ValueError as error:
+        return "failed", str(error), []
     for outcome, validity in (("accepted an invalid instance", False), ("too strict", True)):
         for index, (valid, tokens) in enumerate(tests):
             if valid == validity and (len(times[index]) == len(tokens)) != valid:

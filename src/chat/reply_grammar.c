@@ -245,9 +245,13 @@ static int32_t write_reply(hx_grammar *g, void *context) {
     const int32_t reasoning = hx_grammar_match(g, free_text(b, HX_PART_REASONING), end);
     const char *open =
         has_headers ? HARMONY_ANALYSIS : hx_reasoning_marker(form->convention, HX_PART_REASONING);
-    return form->starts_in_reasoning
-               ? reasoning
-               : hx_grammar_either(g, answer, hx_grammar_phrase(g, open, reasoning));
+    if (form->starts_in_reasoning) {
+        return reasoning;
+    }
+    /* Some models start with a line end, which only a pattern or a choice would mind. */
+    const bool allows_space = !has_headers && form->demands.form <= HX_CONTENT_SCHEMA;
+    return hx_grammar_phrase(g, allows_space ? "~" : "",
+                             hx_grammar_either(g, answer, hx_grammar_phrase(g, open, reasoning)));
 }
 
 hx_status hx_reply_grammar(const hx_lexicon *lexicon, const hx_reply_form *form,

@@ -146,6 +146,27 @@ hx_lexeme hx_shape_lexeme(hx_schema *s, hx_shape shape) {
     return lexeme;
 }
 
+static bool is_listing(const hx_fact *fact) {
+    return fact->kind == HX_FACT_AMONG && !fact->term.negated;
+}
+
+bool hx_shape_lists_agree(hx_schema *s, hx_shape shape) {
+    const hx_fact *first = shape.facts;
+    while (first && !is_listing(first)) {
+        first = first->earlier;
+    }
+    const hx_list values = first ? values_of(first) : (hx_list){0};
+    bool agree = !first;
+    for (int64_t i = 0; i < values.count && !agree; i++) {
+        agree = hx_json_type_of(values.items[i]) == HX_JSON_NUMBER;
+        for (const hx_fact *fact = first->earlier; fact && agree; fact = fact->earlier) {
+            hx_list others = is_listing(fact) ? values_of(fact) : values;
+            agree = hx_contains(s->heap, (hx_value){HX_LIST, .list = &others}, values.items[i]);
+        }
+    }
+    return agree;
+}
+
 /* ---- Arrays and objects --------------------------------------------------------------------- */
 
 typedef HX_LIST_OF(hx_fact) fact_list;

@@ -12,8 +12,10 @@ enum {
     LONG_WALK = 2000, /* nodes of a trie, past which a mask is worth keeping */
 };
 
-/* The steps are those of one call. */
-static const hx_limits LIMITS = {.steps = 20000000, .depth = 1, .bytes = 64 << 20};
+/* Every request of a batch waits for the slowest mask. So work comes out of an allowance, which
+ * each token tops up. It is ample for real schemas, and ends a reply that would hold up others. */
+enum { STEPS_PER_TOKEN = 100000 };
+static const hx_limits LIMITS = {.steps = 4000000, .depth = 1, .bytes = 64 << 20};
 
 typedef struct kept_mask {
     hx_state_id state;
@@ -145,7 +147,6 @@ static void start_with_plain_tokens(hx_matcher *m, hx_threads threads) {
 /* ---- Entry points --------------------------------------------------------------------------- */
 
 static hx_status run(hx_matcher *m, void (*work)(hx_heap *, void *)) {
-    m->automaton.heap.steps = 0;
     const hx_status status = hx_heap_run(&m->automaton.heap, work, m);
     return status == HX_OK ? HX_OK : HX_FAIL(status, "the constraint failed: %s", hx_last_error());
 }
@@ -237,6 +238,7 @@ static hx_status start_afresh(hx_matcher *m) {
     *m = (hx_matcher){.automaton = {old.automaton.grammar, .heap.limits = LIMITS},
                       .lexicon = old.lexicon};
     const hx_status status = hx_heap_run(&m->automaton.heap, move_state, (hx_matcher *[]){&old, m});
+    m->automaton.heap.steps = old.automaton.heap.steps;
     hx_automaton_free(&old.automaton);
     return status;
 }
@@ -246,6 +248,7 @@ hx_status hx_matcher_advance(hx_matcher *m, int32_t token) {
     if (m->automaton.states.count > KEPT_STATES || m->automaton.heap.bytes > KEPT_BYTES) {
         HX_TRY(start_afresh(m));
     }
+    m->automaton.heap.steps = hx_max(m->automaton.heap.steps - STEPS_PER_TOKEN, 0);
     m->token = token;
     return run(m, advance);
 }

@@ -64,6 +64,9 @@ static bool may_exist(hx_schema *s, hx_shape shape) {
     if (shape.type == HX_JSON_ARRAY) {
         return shape.min == 0 || may_hold(s, hx_shape_item(s, shape, 0));
     }
+    if (shape.type == HX_JSON_NUMBER) {
+        return hx_shape_lists_agree(s, shape);
+    }
     if (shape.type != HX_JSON_OBJECT) {
         return !shape.facts || hx_lexeme_create(s->heap, hx_shape_lexeme(s, shape));
     }

@@ -124,6 +124,10 @@ const hx_value *hx_schema_resolve(hx_schema *s, const hx_value *reference);
 /* The texts of a string or a number, with the bounds on their length. */
 hx_lexeme hx_shape_lexeme(hx_schema *s, hx_shape shape);
 
+/* Whether a number can be in all the lists of a shape. An empty lexeme would prove nothing, since
+ * other facts limit how a number is spelled. */
+bool hx_shape_lists_agree(hx_schema *s, hx_shape shape);
+
 /* The names that an object's facts mention, as strings, those of `properties` first. */
 hx_list hx_shape_names(hx_schema *s, hx_shape shape);
 

@@ -126,6 +126,12 @@ def test_every_valid_value_can_come(model, schema):
     assert {json.loads(text) for text in all_replies(model, 400, schema=schema)} == valid
 
 
+def test_numbers_that_only_an_exponent_can_spell_do_not_escape_one_of(model):
+    schema = {"type": "number", "oneOf": [{"enum": [1e-7, 1e60, -3]}, {"minimum": 0}]}
+    for text in all_replies(model, 100, schema=schema):
+        validate(text, schema)
+
+
 def test_regular_expressions_and_choices(model):
     for pattern in [*PATTERNS, r"\d+(\.\d\d)? (EUR|€)", r"[^\x00-\x7f]{3}"]:
         assert all(re.fullmatch(pattern, text) for text in all_replies(model, 8, regex=pattern))
