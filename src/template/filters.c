@@ -44,7 +44,7 @@ static hx_value replace(const hx_invocation *call) {
                             hx_string(hx_to_str(h, hx_argument(call, 1, "new"))),
                             hx_argument(call, 2, "count")};
     return by_method(
-        &(hx_invocation){.heap = h, .self = call->self, .positional = {arguments, 3, 3}},
+        &(hx_invocation){.heap = h, .self = call->self, .positional = {arguments, .count = 3}},
         "replace");
 }
 
