@@ -5,7 +5,7 @@ import random
 NAMES = ["a", "b", "kind", "é", "x-1", "a_b"]
 ODD_NAMES = [*NAMES, "", 'q"\\', "two words", "\n😀"]
 VALUES = [None, True, False, 0, -7, 2.5, "", "a", "12", "null", 'é"\n', [], [1, "a"], {"a": [None]}]
-FORMATS = ["date", "time", "date-time", "email", "ipv4", "ipv6", "uuid", "int32"]
+FORMATS = ["date", "time", "date-time", "email", "ipv4", "ipv6", "uuid", "uri", "uri-reference"]
 BOUNDS = [-1000, -12, -1.5, -0.001, 0, 0.1, 1, 2.25, 7, 99, 100, 12345.678, 2**53]
 
 # Python reads these as ECMAScript does, on all but texts that end in a line end.

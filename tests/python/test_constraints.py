@@ -10,7 +10,7 @@ import jsonschema
 import numpy as np
 import pytest
 from families import FAMILIES
-from random_schemas import NAMES, PATTERNS, random_schema
+from random_schemas import FORMATS, NAMES, PATTERNS, random_schema
 from serving import spelled, write_bigram_model, write_scripted_model
 from tiny_models import DEVICE
 
@@ -102,6 +102,14 @@ def test_random_schemas_give_valid_json(model):
             validate(text, schema)
             finished += 1
     assert finished > 300  # the others have no valid value, or ran long
+
+
+def test_formats(model):
+    assert set(FORMATS) <= set(jsonschema.Draft202012Validator.FORMAT_CHECKER.checkers)
+    for name in [*FORMATS, "int32"]:
+        schema = {"type": "string", "format": name, "maxLength": 40}
+        for text in all_replies(model, 25, schema=schema):
+            validate(text, schema)
 
 
 def all_replies(model, count, **constraint):
