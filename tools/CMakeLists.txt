@@ -15,10 +15,10 @@ target_include_directories(hexpert_tools SYSTEM PUBLIC ${HX_CURL_HEADERS} ${HX_C
 
 # It links the static libraries, whose private functions it uses.
 add_executable(hexpert)
-hx_add_folders(hexpert cli server)
+hx_add_folders(hexpert api cli server)
 hx_find_small(event libevent-dev)
 hx_find_small(edit libedit-dev)
-target_link_libraries(hexpert PRIVATE hexpert_tools ${HX_LIBRARY_event} ${HX_LIBRARY_edit})
+target_link_libraries(hexpert PRIVATE hexpert_tools ${HX_LIBRARY_event} ${HX_LIBRARY_edit} resolv)
 # What libedit's static archive needs, where the system has them.
 hx_find_small(tinfo libncurses-dev OPTIONAL)
 hx_find_small(bsd libbsd-dev OPTIONAL)

@@ -7,7 +7,9 @@ import re
 import socket
 import subprocess
 import time
+from pathlib import Path
 
+import anthropic
 import gguf
 import numpy as np
 import openai
@@ -15,6 +17,7 @@ import tokenizers
 from tiny_models import DEVICE
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES, EMBEDDINGS = "/v1/responses", "/v1/messages", "/v1/embeddings"
 
 # For the tiny random models. Like many real templates, it starts with the token that the tokenizer
 # also adds, and opens the reply with text that later turns leave out.
@@ -39,6 +42,11 @@ class Server:
         direct = openai.DefaultHttpxClient(trust_env=False, verify=False)
         return openai.OpenAI(base_url=url, api_key=key, max_retries=0, http_client=direct)
 
+    def anthropic(self, key="none"):
+        url = f"http://127.0.0.1:{self.port}"
+        direct = anthropic.DefaultHttpxClient(trust_env=False, verify=False)
+        return anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, http_client=direct)
+
     def ask(self, path, body=None, method=None, headers=None):
         """Gives the response, with its body as `data`."""
         data = json.dumps(body) if isinstance(body, dict) else body
@@ -55,6 +63,18 @@ class Server:
         response = self.ask(path, body)
         assert response.status == status, response.data
         return json.loads(response.data)
+
+    def events(self, path, **body):
+        """The JSON of a stream's events. Any name that an event has must be its type."""
+        response = self.ask(path, {**body, "stream": True})
+        assert response.status == 200, response.data
+        found = re.findall(r"^(?:event: (.*)\n)?data: (\{.*)\n\n", response.data.decode(), re.M)
+        assert all(name == json.loads(data).get("type", "") for name, data in found)
+        return [json.loads(data) for _, data in found]
+
+    def peak_bytes(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=60)
@@ -97,6 +117,15 @@ def serving(hexpert, model, *options, env=None):
             assert process.returncode == 0, server.log
         finally:
             process.kill()
+
+
+def as_pieces(reply):
+    """Markers become control tokens, and the text between them tokens of three bytes."""
+    pieces = []
+    for i, part in enumerate(re.split(r"(<[|｜][^<>]*>|<\w+\|>|\[[A-Z_]+\])", reply)):
+        data = part.encode()
+        pieces += [part] if i % 2 else [data[at : at + 3] for at in range(0, len(data), 3)]
+    return pieces
 
 
 def spelled(piece):

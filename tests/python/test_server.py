@@ -12,7 +12,7 @@ import tiny_models
 from chat_support import ARGUMENTS, TOOLS, Driver, as_replayed, reply_as_written, says, tool
 from families import END, FAMILIES
 from gguf_edit import rewrite
-from serving import CHAT, TEMPLATE, TEXT, serving, write_scripted_model
+from serving import CHAT, EMBEDDINGS, TEMPLATE, TEXT, as_pieces, serving, write_scripted_model
 from tiny_models import BOS_ID, EOS_ID
 
 CONTEXT = 448
@@ -87,15 +87,6 @@ def test_the_openai_client_drives_a_real_model(hexpert, smollm):
 # ---- Tool calls and text, from a model that follows a script ----
 
 
-def as_pieces(reply):
-    """Markers become control tokens, and the text between them tokens of three bytes."""
-    pieces = []
-    for i, part in enumerate(re.split(r"(<[|｜][^<>]*>|<\w+\|>|\[[A-Z_]+\])", reply)):
-        data = part.encode()
-        pieces += [part] if i % 2 else [data[at : at + 3] for at in range(0, len(data), 3)]
-    return pieces
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tool_call_round_trip(hexpert, tmp_path, family):
     calls = [("write_file", ARGUMENTS), ("now", {})]
@@ -165,7 +156,8 @@ def test_developer_messages_text_parts_and_unknown_fields(server):
     parts = [{"type": "text", "text": "c"}, {"type": "text", "text": "d"}]
     given = [says("developer", "a"), says("system", "b"), says("user", parts, colour="red")]
     plain = [says("system", "a\n\nb"), says("user", "c\nd")]
-    extra = {"colour": {"red": 2**64}, "store": False, "response_format": {"type": "text"}}
+    extra = {"colour": {"red": 2**64}, "store": True, "response_format": {"type": "text"}}
+    extra |= {"verbosity": "low", "prediction": {"content": "a"}, "typical_p": 1.0}
     assert essence(chat(server, given, extra_body=extra)) == essence(chat(server, plain))
 
 
@@ -199,13 +191,23 @@ REFUSALS = [
     ("temperature", 2.5),
     ("temperature", "hot"),
     ("n", 0),
-    ("max_tokens", 0),
+    ("max_tokens", -2),
+    ("mirostat", 2),
+    ("echo", True),
+    ("stop_token_ids", [320]),
     ("seed", 1.5),
     ("stream", 1),
     ("stop", ["x"] * 33),
     ("top_logprobs", 3),
     ("logit_bias", {"320": 1}),
-    ("response_format", {"type": "json_object"}),
+    ("response_format", {"type": "xml"}),
+    ("response_format", {"type": "json_schema", "json_schema": {"schema": {"contains": {}}}}),
+    ("guided_json", {"type": "array", "uniqueItems": True}),
+    ("guided_regex", "(a)\\1"),
+    ("guided_choice", []),
+    ("guided_choice", [1]),
+    ("structured_outputs", {"regex": "a", "choice": ["a"]}),
+    ("grammar", 'root ::= "a"'),
     ("functions", [{"name": "f"}]),
     ("tools", TOOLS),
     ("tools", [STRICT]),
@@ -219,7 +221,7 @@ def test_what_cannot_be_honoured_gets_a_400_that_names_it(server):
         error = server.post(CHAT, 400, **{"messages": HELLO, name: value})["error"]
         assert error["param"].startswith(name) and name in error["message"]
         assert error["type"] == "invalid_request_error"
-    for name, value in [("prompt", [320]), ("prompt", []), ("echo", True), ("best_of", 2)]:
+    for name, value in [("prompt", [320]), ("prompt", []), ("suffix", "a"), ("best_of", 2)]:
         assert server.post(TEXT, 400, **{"prompt": "a", name: value})["error"]["param"] == name
 
 
@@ -227,6 +229,51 @@ def test_a_model_without_a_template_still_completes_text(hexpert, tiny):
     with serving(hexpert, tiny("qwen3moe")) as server:
         assert "--template" in server.post(CHAT, 400, messages=HELLO)["error"]["message"]
         assert server.post(TEXT, prompt="a", ignore_eos=True)["usage"]["completion_tokens"] == 16
+
+
+# ---- Constraints ----
+
+PAIR = {
+    "type": "object",
+    "properties": {"a": {"type": "boolean"}, "b": {"type": "integer", "enum": [1, 2]}},
+    "required": ["a", "b"],
+    "additionalProperties": False,
+}
+PAIRS = r'\{\s*"a"\s*:\s*(true|false)\s*,\s*"b"\s*:\s*[12]\s*\}'
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "pattern"),
+    [
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": PAIR}}, PAIRS),
+        ("json_schema", PAIR, PAIRS),
+        ("guided_json", json.dumps(PAIR), PAIRS),
+        ("structured_outputs", {"json": PAIR}, PAIRS),
+        ("guided_regex", r"[0-9]{3}-x", r"[0-9]{3}-x"),
+        ("structured_outputs", {"regex": "[ab]{4}"}, "[ab]{4}"),
+        ("guided_choice", ["yes", "no"], "yes|no"),
+        ("structured_outputs", {"choice": ["up", "down"]}, "up|down"),
+    ],
+)
+def test_every_spelling_of_a_constraint_holds(server, field, value, pattern):
+    asked = {field: value, "n": 3, "max_tokens": 200}
+    texts = [choice["text"] for choice in server.post(TEXT, prompt="a", **asked)["choices"]]
+    replies = server.post(CHAT, messages=HELLO, **asked)["choices"]
+    for text in texts + [choice["message"]["content"] for choice in replies]:
+        assert re.fullmatch(pattern, text.strip()), text
+
+
+def test_formats_hold_in_responses_and_messages(server):
+    form = {"type": "json_schema", "name": "pair", "schema": PAIR}
+    response = server.client().responses.create(model="m", input="a", text={"format": form})
+    message = server.post("/v1/messages", messages=HELLO, output_config={"format": form})
+    assert re.fullmatch(PAIRS, response.output_text.strip())
+    assert re.fullmatch(PAIRS, message["content"][0]["text"].strip())
+    for asked in (
+        {"response_format": {"type": "json_object"}},
+        {"structured_outputs": {"json_object": True}},
+    ):
+        assert server.post(TEXT, prompt="a", **asked)["choices"][0]["text"].lstrip()[0] == "{"
 
 
 # ---- Sampling ----
@@ -239,7 +286,12 @@ def test_seeds_and_several_choices(server):
     assert len(set(texts)) == 3
     assert essence(streamed(server, **settings)) == essence(whole)
     assert chat(server).choices[0].message.content == texts[0]
-    assert essence(chat(server, seed=None)) != essence(chat(server, seed=None))
+    unseeded = chat(server, seed=None)
+    assert (
+        essence(chat(server, seed=None))
+        != essence(unseeded)
+        == essence(chat(server, seed=unseeded.seed))
+    )
     both = server.post(TEXT, prompt=["a", [5, 6, 7]], n=2, max_tokens=1)
     assert [choice["index"] for choice in both["choices"]] == [0, 1, 2, 3]
     assert (both["usage"]["prompt_tokens"], both["usage"]["completion_tokens"]) == (5, 4)
@@ -269,9 +321,76 @@ def test_biases_and_penalties(server):
 
     assert text() == "A" * 30
     assert text(frequency_penalty=2).count("B") >= 8
-    assert text(repetition_penalty=10)[:2] == "AB"
+    assert text(repetition_penalty=10)[:2] == text(repeat_penalty=10)[:2] == "AB"
     assert text(logit_bias={}, presence_penalty=-2) != text(logit_bias={})
     assert text(logit_bias={a: -100, b: 85}) == "B" * 30
+
+
+def test_stop_tokens_and_a_least_length(server):
+    a, b = server.post("/tokenize", prompt="AB", add_special_tokens=False)["tokens"]
+
+    def reply(favourite, **settings):
+        settings |= {"logit_bias": {favourite: 100, b: 85}, "temperature": 0}
+        choice = server.post(TEXT, prompt="x", **settings)["choices"][0]
+        return choice["text"], choice["finish_reason"]
+
+    assert reply(a, stop_token_ids=[7, a]) == reply(EOS_ID) == ("", "stop")
+    assert (
+        reply(a, stop_token_ids=[a], min_tokens=3) == reply(EOS_ID, min_tokens=3) == ("BBB", "stop")
+    )
+
+
+def test_a_prompt_is_echoed_and_scored(hexpert, server, tiny, tmp_path):
+    ids = server.post("/tokenize", prompt="that é tea")["tokens"]
+    logits = tiny_models.hexpert_logits(hexpert, tiny("qwen3moe"), ids, tmp_path / "logits.npy")
+    expected = logits - np.logaddexp.reduce(logits.astype(np.float64), axis=1, keepdims=True)
+    scores = pytest.approx([None, *expected[range(len(ids) - 1), ids[1:]]], abs=1e-3)
+    assert server.post("/detokenize", tokens=ids)["prompt"] == tiny_models.BOS + "that é tea"
+
+    settings = {"prompt": "that é tea", "echo": True, "logprobs": 1}
+    scored = server.post(TEXT, **settings, max_tokens=0)
+    assert scored["usage"]["completion_tokens"] == 0
+    choice = scored["choices"][0]
+    assert (choice["text"], choice["logprobs"]["token_logprobs"]) == ("that é tea", scores)
+    best = [max(top.values()) for top in choice["logprobs"]["top_logprobs"][1:]]
+    assert best == pytest.approx(expected.max(axis=1)[:-1], abs=1e-3)
+
+    ending = {**settings, "max_tokens": 1, "logit_bias": {EOS_ID: 100}}
+    chunks = [event["choices"][0] for event in server.events(TEXT, **ending)]
+    streamed = [value for c in chunks if c["logprobs"] for value in c["logprobs"]["token_logprobs"]]
+    assert "".join(chunk["text"] for chunk in chunks) == "that é tea" and streamed[:-1] == scores
+
+    listed = server.post(TEXT, prompt=ids, prompt_logprobs=2)["choices"][0]["prompt_logprobs"]
+    assert [
+        entry and entry[str(id)]["logprob"] for entry, id in zip(listed, ids, strict=True)
+    ] == scores
+    assert listed[1][str(expected[0].argmax())]["rank"] == 1
+    of_chat = server.post(CHAT, messages=HELLO, prompt_logprobs=0, max_tokens=1, n=2)
+    assert len(of_chat["prompt_logprobs"]) == of_chat["usage"]["prompt_tokens"]
+
+
+@pytest.mark.parametrize("pooling", [None, 2, 3])
+def test_embeddings_are_the_pooled_hidden_states_of_transformers(hexpert, tmp_path, torch, pooling):
+    original = tiny_models.build("qwen3", tmp_path)
+    hexpert("convert", tmp_path, tmp_path / "f32.gguf", "--quant", "f32")
+    keys = {"qwen3.pooling_type": pooling} if pooling else {}
+    inputs = [[5 + (i * j) % 200 for j in range(1 + 3 * i)] for i in range(40)]
+    with torch.no_grad():
+        states = [original.model(torch.tensor([ids])).last_hidden_state[0] for ids in inputs]
+    pooled = torch.stack([{None: s.mean(0), 2: s[0], 3: s[-1]}[pooling] for s in states])
+    model = rewrite(tmp_path / "f32.gguf", tmp_path / "pooled.gguf", keys)
+    with serving(
+        hexpert, model, "--ctx", CONTEXT, "--parallel", 3, "--max-queue", 0, "--batch", 50
+    ) as server:
+        for dimensions, settings in [
+            (None, {}),
+            (8, {"dimensions": 8, "encoding_format": "float"}),
+        ]:
+            made = server.client().embeddings.create(model="any", input=inputs, **settings)
+            expected = torch.nn.functional.normalize(pooled[:, :dimensions]).numpy()
+            assert np.abs(np.array([item.embedding for item in made.data]) - expected).max() < 2e-3
+            assert made.usage.prompt_tokens == sum(map(len, inputs))
+        assert server.post(EMBEDDINGS, 400, input="x" * CONTEXT * 9)["error"]["param"] == "input"
 
 
 def test_defaults_come_from_the_models_metadata(hexpert, server, tiny, template, tmp_path):

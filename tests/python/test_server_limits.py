@@ -6,10 +6,12 @@ import re
 import subprocess
 import sys
 
+import anthropic
 import numpy_models
 import openai
 import pytest
 import tiny_models
+from chat_support import says
 from conftest import ROOT
 from serving import CHAT, TEMPLATE, TEXT, serving, wire, write_scripted_model
 
@@ -46,7 +48,8 @@ def test_plain_routes(server):
     assert json.loads(server.ask("/health").data) == {"status": "ok"}
     assert server.ask("/health", method="HEAD").status == 200
     assert server.client().models.retrieve("any").id == "parrot.gguf"
-    assert error_of(server.ask("/v1/embeddings", {})) == (404, "unknown_url")
+    unknown = server.ask("/v1/images", {})
+    assert error_of(unknown) == (404, "unknown_url") and b"/v1/responses, " in unknown.data
     assert error_of(server.ask(CHAT)) == (405, None)
     for line in server.ask("/metrics").data.decode().splitlines():
         assert re.fullmatch(
@@ -58,7 +61,11 @@ def test_bodies_that_are_too_large_too_deep_or_no_json(server):
     for body in (b"", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "x"} x'):
         assert error_of(server.ask(TEXT, body)) == (400, "invalid_json")
     assert error_of(server.ask(TEXT, b" " * (1 << 20) + b"{}")) == (413, "request_too_large")
-    assert server.ask(TEXT, b" " * (3 << 20)).status == 413
+    assert error_of(server.ask(TEXT, b" " * (3 << 20))) == (413, "request_too_large")
+    assert error_of(server.ask(TEXT, iter([b" " * (1 << 19)] * 6))) == (413, "request_too_large")
+    assert error_of(server.ask(TEXT, {**SHORT, "x": [{}] * 140_000})) == (413, "request_too_large")
+    assert server.ask("/health", headers={f"a{i}": "b" for i in range(100)}).status == 431
+    assert error_of(server.ask(TEXT, {**SHORT, "n": 4})) == (400, "invalid_value")
     for depth, status in [(63, 200), (64, 413)]:
         body = '\ufeff{"prompt": "[\\"[", "x": ' + "[" * depth + "]" * depth + "}"
         assert server.ask(TEXT, body.encode()).status == status
@@ -85,10 +92,31 @@ def test_the_api_key(hexpert, parrot):
         for key in ("sesam", "sesamesesame", "Sesame"):
             with pytest.raises(openai.AuthenticationError):
                 server.client(key).models.list()
+        assert server.anthropic("sesame").messages.count_tokens(
+            model="", messages=[says("user", "a")]
+        )
+        with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+            server.anthropic("sesam").messages.count_tokens(model="", messages=[says("user", "a")])
         assert error_of(server.ask("/metrics")) == (401, "invalid_api_key")
         assert server.ask("/health").status == 200
         assert server.ask("/health", headers={"Origin": "http://a.test"}).status == 403
     assert "sesame" not in server.log
+
+
+def test_a_line_is_logged_for_each_request_without_its_text(hexpert, parrot):
+    for options, lines in [([], 2), (["--quiet"], 0)]:
+        with serving(hexpert, parrot, "--ctx", 64, *options) as server:
+            server.post(TEXT, prompt="secret", max_tokens=3)
+            server.ask("/secret")
+        logged = server.log.partition("/v1\n")[2]
+        assert logged.count("\n") == lines and "secret" not in logged
+        line = r"/v1/completions 200 in \d+ ms, 6 tokens in \(0 cached\), 3 out, the first .* ms"
+        assert re.fullmatch(rf"({line}\n\(no route\) 404 in \d+ ms\n)?", logged)
+
+
+def test_without_ctx_a_request_may_use_the_models_whole_context(hexpert, parrot):
+    with serving(hexpert, parrot) as server:
+        assert server.client().models.retrieve("any").max_model_len == CONTEXT
 
 
 def test_the_warning_about_listening_beyond_loopback(hexpert, tmp_path):

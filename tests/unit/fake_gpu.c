@@ -211,6 +211,7 @@ static bool run_copy(const fake_task *t) {
 static hx_status enqueue_copy(hx_queue *queue, void *target, const void *source, size_t bytes) {
     assert_true(is_on_device(target) || is_on_device(source));
     assert_true(!capture || (block_at(target) && block_at(source)));
+    fake_gpu.pcie_bytes += capture || is_on_device(target) == is_on_device(source) ? 0 : bytes;
     fake_gpu.side_bytes += queue == main_queue ? 0 : bytes;
     return enqueue(queue, &(fake_task){run_copy, .copy = {target, source, bytes}}, 0);
 }

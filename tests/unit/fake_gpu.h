@@ -22,7 +22,8 @@ typedef struct fake_gpu_state {
     size_t used;
     size_t most_used;
     size_t pinned;
-    size_t side_bytes; /* copied there */
+    size_t pcie_bytes; /* copied to or from the host, outside graphs */
+    size_t side_bytes; /* copied on the side stream */
     int operations;    /* enqueued one by one, copies included */
     int fetched;       /* pairs */
     int overlaps;      /* matmuls that may start before the operation ahead has ended */

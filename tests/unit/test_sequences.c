@@ -4,74 +4,37 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include <cmocka.h>
 
-#include "convert/family.h"
-#include "convert/synthetic.h"
+#include "base/common.h"
 #include "fake_gpu.h"
-#include "hexpert/engine.h"
 #include "kernel/random.h"
+#include "small_models.h"
 
-enum { VOCABULARY = 260, WINDOW = 70, CONTEXT = 400, SEQUENCES = 3, MOST_FED = 50 };
-enum { PLAIN, LATENT, RECURRENT, WINDOWED, BORROWING, KINDS };
+enum { CONTEXT = 400, SEQUENCES = 3, MOST_FED = 50 };
 
-// clang-format off
-#define SMALL .hidden_size = 16, .vocabulary = VOCABULARY, .heads = 2, .kv_heads = 1, \
-    .key_length = 16, .intermediate_size = 8, .context = 1 << 20, .norm_epsilon = 1e-6
-
-static const hx_blueprint BLUEPRINTS[KINDS] = {
-    [PLAIN] = {&hx_family_llama, {&hx_llama, .blocks = 2, SMALL}},
-    [LATENT] = {&hx_family_deepseek, {&hx_deepseek2, .blocks = 2, SMALL, .rotary_dim = 8,
-        .kv_rank = 16, .mla_key_length = 16, .mla_value_length = 8,
-        .experts = 2, .experts_used = 1}},
-    [RECURRENT] = {&hx_family_qwen35, {&hx_qwen35, .blocks = 3, SMALL, .full_interval = 2,
-        .delta_key_heads = 1, .delta_value_heads = 2, .delta_head_size = 16, .delta_taps = 4}},
-    [WINDOWED] = {&hx_family_gpt_oss, {&hx_gpt_oss, .blocks = 2, SMALL, .window = WINDOW,
-        .experts = 2, .experts_used = 1}, .has_bias = {[HX_ROUTER] = true, [HX_UP_EXPS] = true}},
-    [BORROWING] = {&hx_family_gemma4, {&hx_gemma4, .blocks = 4, SMALL, .full_interval = 2,
-        .window = WINDOW, .swa_key_length = 8, .swa_rope_base = 1e3, .shared_kv_layers = 2,
-        .layer_input_size = 8, .has[HX_ATTN_V] = true}, .swa_kv_heads = 2},
-};
-// clang-format on
-
-static hx_model *models[KINDS];
 static hx_queue *cpu;
 static hx_queue *reference; /* which the fake GPU computes with */
 
 static int set_up(void **state) {
-    (void)state;
     hx_queue_args args = {.size = sizeof args, .device = HX_DEVICE_CPU, .threads = 1};
     assert_int_equal(hx_queue_create(&args, &cpu), HX_OK);
     args.tier = "reference";
     assert_int_equal(hx_queue_create(&args, &reference), HX_OK);
-    for (int kind = 0; kind < KINDS; kind++) {
-        char path[] = "/tmp/hexpert-sequences-XXXXXX";
-        close(mkstemp(path));
-        const hx_convert_options options = {.mix = "f32", .threads = 1};
-        assert_int_equal(hx_synthesize_blueprint(&BLUEPRINTS[kind], NULL, path, &options), HX_OK);
-        const hx_status status = hx_model_open(path, &models[kind]);
-        unlink(path);
-        assert_int_equal(status, HX_OK);
-    }
-    return 0;
+    return small_models_set_up(state);
 }
 
 static int tear_down(void **state) {
-    (void)state;
-    for (int kind = 0; kind < KINDS; kind++) {
-        hx_model_close(models[kind]);
-    }
     hx_queue_destroy(cpu);
     hx_queue_destroy(reference);
-    return 0;
+    return small_models_tear_down(state);
 }
 
 static hx_engine *start(int kind, hx_queue *queue, hx_engine_args args) {
     hx_engine *engine = NULL;
     args.size = sizeof args;
-    args.model = models[kind];
+    args.model = small_models[kind];
     args.queue = queue;
     args.context = args.context ? args.context : CONTEXT;
     args.exact = true;
@@ -216,7 +179,7 @@ static void each_kind_says_how_far_it_can_go_back(void **state) {
         [LATENT] = {300, 300, 299, 236, 100, 0},
         [RECURRENT] = {300, 300},
         [WINDOWED] = {300, 300, 299, 236},
-        [BORROWING] = {300, 300, 299, 236},
+        [SHARED_KV] = {300, 300, 299, 236},
     };
     for (int kind = 0; kind < KINDS; kind++) {
         hx_engine *engine = start(kind, cpu, (hx_engine_args){0});
@@ -235,7 +198,7 @@ static void each_kind_says_how_far_it_can_go_back(void **state) {
 static int64_t bytes_per_token(int kind) {
     int64_t bytes[2];
     for (int i = 0; i < 2; i++) {
-        const hx_engine_args args = {sizeof args, models[kind], cpu, .context = 4096 << i};
+        const hx_engine_args args = {sizeof args, small_models[kind], cpu, .context = 4096 << i};
         hx_engine_info plan = {.size = sizeof plan};
         assert_int_equal(hx_engine_plan(&args, &plan), HX_OK);
         assert_int_equal(plan.sequence_bytes > 0, kind > LATENT);
@@ -251,7 +214,7 @@ static void only_full_layers_grow_with_the_context(void **state) {
     assert_int_equal(bytes_per_token(LATENT), 2 * (16 + 8) * 2);
     assert_int_equal(bytes_per_token(RECURRENT), LAYER);
     assert_int_equal(bytes_per_token(WINDOWED), LAYER);
-    assert_int_equal(bytes_per_token(BORROWING), LAYER);
+    assert_int_equal(bytes_per_token(SHARED_KV), LAYER);
 }
 
 static hx_status refuse_logits(void *receiver, const float *logits) {

@@ -1,4 +1,5 @@
-/* `hexpert serve`: serves OpenAI's API with a generator that is sized for many requests. */
+/* `hexpert serve`: serves OpenAI's and Anthropic's APIs with a generator that is sized for many
+ * requests. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,7 +32,7 @@ static void parse(service *s, const hx_call *call) {
         {"--host", 0, "ADDRESS", "where to listen (default 127.0.0.1)", .text = &s->host},
         {"--port", 0, "N", "0 takes any free one (default 8080)", .integer = &s->port,
          .max = 65535},
-        {"--api-key", 0, "KEY", "what clients must send as a bearer token (or HEXPERT_API_KEY)",
+        {"--api-key", 0, "KEY", "what clients must send as their key (or HEXPERT_API_KEY)",
          .text = &settings->api_key},
         {"--cors", 0, "ORIGINS", "the web origins that may use the server, separated by commas",
          .text = &settings->origins},
@@ -53,6 +54,7 @@ static void parse(service *s, const hx_call *call) {
          .integer = &settings->max_queue, .max = 1 << 14},
         {"--idle-timeout", 0, "SECONDS", "to send a whole request, or go on reading (default 60)",
          .integer = &settings->idle_seconds, .min = 1, .max = 86400},
+        {"--quiet", .flag = &settings->quiet, .help = "log no line for each request"},
         HX_SAMPLING_OPTIONS(s->sampling),
         HX_PENALTY_OPTION(s->sampling),
         {0},
@@ -148,7 +150,7 @@ static hx_status run(const hx_call *call) {
 
 const hx_command hx_serve_command = {
     .name = "serve",
-    .summary = "Serve a model over OpenAI's HTTP API",
+    .summary = "Serve a model over OpenAI's and Anthropic's HTTP APIs",
     .example = "hexpert serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8080",
     .run = run,
 };

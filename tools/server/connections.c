@@ -4,36 +4,63 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
-#include <time.h>
+#include <sys/eventfd.h>
+#include <sys/queue.h>
 
 #include "server/state.h"
 
 enum {
     SURPLUS_CONNECTIONS = 64, /* that get a 429; any more are closed at once */
     SURPLUS_SECONDS = 2,
-    QUIET_SECONDS = 10, /* before a stream gets a comment, so that nothing on the way gives up */
-    READ_AHEAD_BYTES = 1 << 20,
+    REFUSED_SECONDS = 5,
 };
 
-double hx_server_clock(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+static void extend_deadline(hx_connection *connection) {
+    const int64_t usual = connection->server->settings.idle_seconds;
+    const int64_t seconds = connection->is_surplus   ? SURPLUS_SECONDS
+                            : connection->is_refused ? REFUSED_SECONDS
+                                                     : usual;
+    connection->deadline = hx_server_clock() + (double)seconds;
 }
 
-static void extend_deadline(hx_connection *connection) {
-    const int64_t seconds =
-        connection->is_surplus ? SURPLUS_SECONDS : connection->server->settings.idle_seconds;
-    connection->deadline = hx_server_clock() + (double)seconds;
+static int64_t unsent_bytes(const hx_connection *connection) {
+    return (int64_t)evbuffer_get_length(bufferevent_get_output(connection->socket));
+}
+
+bool hx_connection_is_congested(const hx_connection *connection) {
+    return unsent_bytes(connection) > HX_FREE_BYTES;
+}
+
+/* A request's time starts at its first byte. */
+static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *context) {
+    (void)input;
+    hx_connection *connection = context;
+    if (change->n_added > 0 && !connection->busy && !connection->upload.has_begun) {
+        connection->upload.has_begun = true;
+        connection->arrival = hx_server_clock();
+        extend_deadline(connection);
+    }
+    hx_upload_update(connection, change);
 }
 
 /* libevent's own write timeout would not do: each chunk that is added starts it afresh. */
 static void on_output(struct evbuffer *output, const struct evbuffer_cb_info *change,
-                      void *connection) {
+                      void *context) {
     (void)output;
+    hx_connection *connection = context;
+    connection->server->response_bytes += (int64_t)change->n_added - (int64_t)change->n_deleted;
     if (change->n_deleted > 0 || change->orig_size == 0) {
         extend_deadline(connection);
     }
+    if (connection->request && change->orig_size > HX_FREE_BYTES &&
+        !hx_connection_is_congested(connection)) {
+        eventfd_write(connection->server->wake_loop, 1);
+    }
+}
+
+static void free_connection(hx_connection *connection) {
+    hx_upload_free(connection);
+    free(connection);
 }
 
 static void on_close(struct evhttp_connection *http, void *context) {
@@ -45,11 +72,14 @@ static void on_close(struct evhttp_connection *http, void *context) {
     }
     *place = connection->next;
     connection->server->connection_count--;
+    hx_break_if_out_of_memory(connection); /* which may be why, and is no other request's fault */
     if (connection->request) {
-        hx_api_request_abandon(connection->request);
+        hx_http_request_abandon(connection->request);
     }
+    connection->server->response_bytes -= unsent_bytes(connection);
+    evbuffer_remove_cb(bufferevent_get_input(connection->socket), on_input, connection);
     evbuffer_remove_cb(bufferevent_get_output(connection->socket), on_output, connection);
-    free(connection);
+    free_connection(connection);
 }
 
 /* libevent 2.1 shows its connection only with the first request, except as the argument of the
@@ -62,7 +92,8 @@ static void adopt(evutil_socket_t descriptor, short what, void *context) {
     struct bufferevent *socket = connection->socket;
     void *http = NULL;
     bufferevent_getcb(socket, NULL, NULL, NULL, &http);
-    if (http && server->connection_count < settings->max_connections + SURPLUS_CONNECTIONS) {
+    if (http && connection->upload.unread &&
+        server->connection_count < settings->max_connections + SURPLUS_CONNECTIONS) {
         connection->http = http;
         connection->is_surplus = server->connection_count++ >= settings->max_connections;
         connection->next = server->connections;
@@ -70,14 +101,14 @@ static void adopt(evutil_socket_t descriptor, short what, void *context) {
         extend_deadline(connection);
         evhttp_connection_set_closecb(http, on_close, connection);
         evbuffer_add_cb(bufferevent_get_output(socket), on_output, connection);
-        bufferevent_setwatermark(socket, EV_READ, 0,
-                                 (size_t)(2 * settings->max_body + READ_AHEAD_BYTES));
+        evbuffer_add_cb(bufferevent_get_input(socket), on_input, connection);
+        hx_break_if_out_of_memory(connection);
         setsockopt(bufferevent_getfd(socket), IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     } else {
         if (http) {
             evhttp_connection_free(http);
         }
-        free(connection);
+        free_connection(connection);
     }
     bufferevent_decref(socket);
 }
@@ -86,7 +117,9 @@ struct bufferevent *hx_connection_accept(struct event_base *events, void *server
     struct bufferevent *socket = bufferevent_socket_new(events, -1, 0);
     hx_connection *connection = socket ? malloc(sizeof *connection) : NULL;
     if (connection && event_base_once(events, -1, EV_TIMEOUT, adopt, connection, NULL) == 0) {
-        *connection = (hx_connection){.server = server, .socket = socket};
+        *connection =
+            (hx_connection){.server = server, .socket = socket, .upload.unread = evbuffer_new()};
+        TAILQ_INIT(&connection->upload.headers);
         bufferevent_incref(socket);
     } else {
         free(connection);
@@ -94,19 +127,24 @@ struct bufferevent *hx_connection_accept(struct event_base *events, void *server
     return socket;
 }
 
-static void on_response_sent(struct evhttp_request *request, void *connection) {
-    (void)request;
-    ((hx_connection *)connection)->busy = false;
+static void on_response_sent(struct evhttp_request *http, void *context) {
+    (void)http;
+    hx_connection *connection = context;
+    connection->busy = false;
+    hx_upload_begin(connection);
 }
 
-hx_connection *hx_connection_begin_request(hx_server *server, struct evhttp_request *request) {
+hx_connection *hx_connection_begin_request(hx_server *server, struct evhttp_request *http) {
     hx_connection *connection = server->connections;
-    while (connection && connection->http != evhttp_request_get_connection(request)) {
+    while (connection && connection->http != evhttp_request_get_connection(http)) {
         connection = connection->next;
     }
     if (connection) {
         connection->busy = true;
-        evhttp_request_set_on_complete_cb(request, on_response_sent, connection);
+        connection->arrival = hx_server_clock();
+        hx_upload_keep(connection,
+                       (int64_t)evbuffer_get_length(bufferevent_get_input(connection->socket)));
+        evhttp_request_set_on_complete_cb(http, on_response_sent, connection);
     }
     return connection;
 }
@@ -126,13 +164,10 @@ void hx_connections_sweep(hx_server *server) {
     const double now = hx_server_clock();
     for (hx_connection *c = server->connections, *next = NULL; c; c = next) {
         next = c->next;
-        hx_api_request *request = c->request;
-        const bool has_output = evbuffer_get_length(bufferevent_get_output(c->socket)) > 0;
-        if ((!c->busy || has_output) && now > c->deadline) {
+        if (c->is_broken || ((!c->busy || unsent_bytes(c) > 0) && now > c->deadline)) {
             evhttp_connection_free(c->http);
-        } else if (request && request->streaming && now > request->last_write + QUIET_SECONDS) {
-            hx_send_raw_event(request->http, ":\n\n");
-            request->last_write = now;
+        } else if (c->request) {
+            hx_http_request_keep_alive(c->request);
         }
     }
 }

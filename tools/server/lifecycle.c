@@ -1,178 +1,227 @@
-/* The life of a request on the event loop's thread. It goes to the parsing thread and comes back,
- * and then the events of its choices become its response. */
+/* The life of a request on the event loop's thread. It goes to a parsing thread and comes back, and
+ * then its protocol turns the generator's events into the response. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
-#include "cli/flag_names.h"
 #include "server/state.h"
 
-static void free_buffer(struct evbuffer *buffer) {
-    if (buffer) {
-        evbuffer_free(buffer);
-    }
+enum {
+    SMALL_BODY_BYTES = 1 << 20, /* larger ones have a thread of their own, and hold up no others */
+    QUIET_SECONDS =
+        10, /* before a stream gets a sign of life, so that nothing on the way gives up */
+};
+
+/* Then the event loop gets to its sockets again. */
+static const double TURN_SECONDS = 0.005;
+
+static void count_response_bytes(hx_server *server, hx_http_request *request, int64_t bytes) {
+    server->response_bytes += bytes - request->response_bytes;
+    request->response_bytes = bytes;
 }
 
-static void end_generation(hx_choice *choice) {
-    hx_server *server = choice->request->server;
-    if (choice->generation) {
-        hx_request_destroy(choice->generation);
-        choice->generation = NULL;
-        server->generations--;
-        sem_post(&server->generator_has_work);
-    }
-}
-
-static void free_request(hx_api_request *request) {
-    for (hx_choice *c = request->choices; c && c < request->choices + request->choice_count; c++) {
-        end_generation(c);
-        free_buffer(c->content);
-        free_buffer(c->reasoning);
-        free_buffer(c->arguments);
-        json_decref(c->tool_calls);
-        json_decref(c->logprobs);
-    }
-    free(request->choices);
-    json_decref(request->answer);
-    free_buffer(request->body);
+static void free_request(hx_server *server, hx_http_request *request) {
+    count_response_bytes(server, request, 0);
+    hx_api_request_free(&request->api);
+    hx_free_buffer(request->body);
     free(request);
 }
 
-/* Parts the request from its client. hx_api_requests_advance then frees it. */
-static struct evhttp_request *detach(hx_api_request *request) {
-    struct evhttp_request *http = request->http;
+void hx_http_request_begin(hx_connection *connection, struct evhttp_request *http) {
+    hx_server *server = connection->server;
+    hx_http_request *request = hx_watched_alloc(sizeof *request);
+    hx_fault fault = {0};
+    if (request) {
+        request->api.protocol = connection->route->protocol;
+        request->api.service = &server->service;
+        request->api.out = evbuffer_new();
+        request->body = evbuffer_new();
+    }
+    hx_fault_if_queue_full(&fault, &server->service, server->unparsed + 1);
+    if (hx_fault_if_out_of_memory(&fault) || fault.status != 0 || !request) {
+        if (request) {
+            free_request(server, request);
+        }
+        hx_send_fault(connection, http, &fault);
+        return;
+    }
+    evbuffer_add_buffer(request->body, evhttp_request_get_input_buffer(http));
+    request->body_bytes = (int64_t)evbuffer_get_length(request->body);
+    request->http = http;
+    request->connection = connection;
+    connection->request = request;
+    server->body_bytes += request->body_bytes;
+    server->unparsed++;
+    hx_connection_watch(connection);
+    hx_request_queue_push(request->body_bytes > SMALL_BODY_BYTES ? &server->large_bodies
+                                                                 : &server->small_bodies,
+                          request);
+}
+
+/* Parts the request from its client. hx_http_requests_advance then frees it. */
+static void detach(hx_http_request *request) {
     request->http = NULL;
     request->connection->request = NULL;
-    return http;
 }
 
 /* libevent frees an unanswered request with its connection, unless it has cut it loose. */
-void hx_api_request_abandon(hx_api_request *request) {
-    struct evhttp_request *http = detach(request);
-    request->abandoned = true;
-    request->server->counts.abandoned++;
-    eventfd_write(request->server->wake_up, 1);
-    if (!evhttp_request_get_connection(http)) {
-        evhttp_request_free(http);
+void hx_http_request_abandon(hx_http_request *request) {
+    hx_record_response(request->connection, HX_CLIENT_LEFT);
+    eventfd_write(request->connection->server->wake_loop, 1);
+    if (!evhttp_request_get_connection(request->http)) {
+        evhttp_request_free(request->http);
+    }
+    request->api.abandoned = true;
+    detach(request);
+}
+
+/* ---- Sending -------------------------------------------------------------------------------- */
+
+static void flush(hx_http_request *request) {
+    if (evbuffer_get_length(request->api.out) > 0) {
+        request->last_write = hx_server_clock();
+        evhttp_send_reply_chunk(request->http, request->api.out);
+        hx_break_if_out_of_memory(request->connection);
     }
 }
 
-static void fail(hx_api_request *request) {
-    struct evhttp_request *http = detach(request);
-    if (request->streaming) {
-        hx_send_event(http, hx_fault_json(&request->fault));
-        evhttp_send_reply_end(http);
-    } else {
-        hx_send_fault(request->server, http, &request->fault);
+void hx_http_request_keep_alive(hx_http_request *request) {
+    if (request->is_streaming && hx_server_clock() > request->last_write + QUIET_SECONDS) {
+        evbuffer_add_printf(request->api.out, "%s", request->api.protocol->stream.keep_alive);
+        flush(request);
     }
 }
 
-void hx_api_request_begin(hx_connection *connection, struct evhttp_request *http,
-                          hx_route_kind route) {
-    hx_server *server = connection->server;
-    hx_fault fault = {0};
-    hx_fault_if_queue_full(&fault, server, server->unparsed + 1);
-    hx_api_request *request = calloc(1, sizeof *request);
-    struct evbuffer *body = evbuffer_new();
-    if (fault.status != 0 || !request || !body) {
-        free(request);
-        free_buffer(body);
-        hx_fault_set(&fault, 503, NULL, "the server is out of memory");
-        hx_send_fault(server, http, &fault);
+/* What was written since the last flush may be torn, if memory ran out. Ending the stream may close
+ * the connection at once, so that comes last. */
+static void end_stream(hx_http_request *request) {
+    hx_api_request *api = &request->api;
+    struct evhttp_request *http = request->http;
+    if (api->fault.status != 0) {
+        evbuffer_drain(api->out, evbuffer_get_length(api->out));
+        api->protocol->stream.fail(api);
+    }
+    flush(request);
+    hx_record_response(request->connection, api->fault.status ? api->fault.status : 200);
+    detach(request);
+    evhttp_send_reply_end(http);
+}
+
+static void end_response(hx_http_request *request) {
+    const hx_fault *fault = &request->api.fault;
+    if (fault->status == 500) {
+        fprintf(stderr, "hexpert: a request failed: %s\n", fault->message);
+    }
+    if (request->is_streaming) {
+        end_stream(request);
         return;
     }
-    evbuffer_add_buffer(body, evhttp_request_get_input_buffer(http));
-    request->server = server;
-    request->route = route;
-    request->http = http;
-    request->connection = connection;
-    request->arrival = hx_server_clock();
-    request->body = body;
-    connection->request = request;
-    server->unparsed++;
-    hx_connection_watch(connection);
-    hx_request_queue_push(&server->to_parser, request);
-}
-
-static void begin_response(hx_api_request *request) {
-    if (request->fault.status != 0) {
-        fail(request);
-    } else if (request->route == HX_ROUTE_TOKENIZE) {
-        hx_send_json(request->server, detach(request), 200, json_incref(request->answer));
+    if (fault->status != 0) {
+        hx_send_fault(request->connection, request->http, fault);
     } else {
-        request->unfinished = request->choice_count;
-        hx_response_begin(request);
+        evbuffer_add_buffer(evhttp_request_get_output_buffer(request->http), request->api.out);
+        hx_send_body(request->connection, request->http, 200, "application/json");
+    }
+    detach(request);
+}
+
+/* One that alone would take most of the budget will never do better. */
+static void check_budget(hx_server *server, hx_http_request *request) {
+    const int64_t before = request->response_bytes;
+    count_response_bytes(server, request, (int64_t)hx_api_request_bytes(&request->api));
+    if (request->response_bytes > HX_RESPONSE_BUDGET / 2) {
+        hx_fault_set(&request->api.fault, 400, "response_too_large",
+                     "the response is over the limit of %d MiB; stream it, or ask for less",
+                     HX_RESPONSE_BUDGET / 2 >> 20);
+    } else if (request->response_bytes > hx_max(before, HX_FREE_BYTES) &&
+               server->response_bytes > HX_RESPONSE_BUDGET) {
+        hx_fault_set(&request->api.fault, 503, NULL,
+                     "the server holds too many large responses; try again soon");
     }
 }
 
-/* ---- Events --------------------------------------------------------------------------------- */
+static void send_what_is_ready(hx_server *server, hx_http_request *request) {
+    hx_api_request *api = &request->api;
+    hx_fault_if_out_of_memory(&api->fault);
+    check_budget(server, request);
+    if (api->fault.status != 0 || api->unfinished == 0) {
+        end_response(request);
+    } else if (api->form.stream) {
+        if (!request->is_streaming) {
+            request->is_streaming = true;
+            hx_start_stream(request->connection, request->http);
+        }
+        flush(request);
+    }
+}
 
-static void on_token(hx_choice *choice, const hx_event *event) {
-    hx_api_request *request = choice->request;
-    hx_server_counts *counts = &request->server->counts;
-    if (choice->generated++ == 0 && choice->index % request->choices_per_prompt == 0) {
-        request->cached_tokens += event->cached_tokens;
-        counts->prompt_tokens += choice->prompt_tokens;
-        counts->cached_tokens += event->cached_tokens;
+/* ---- Advancing ------------------------------------------------------------------------------ */
+
+static void activate(hx_server *server, hx_http_request *request) {
+    server->unparsed--;
+    server->body_bytes -= request->body_bytes;
+    request->is_active = true;
+    request->last_write = hx_server_clock();
+    if (request->http) {
+        if (request->api.fault.status == 0 && request->api.unfinished > 0) {
+            hx_api_request_begin(&request->api);
+        }
+        send_what_is_ready(server, request);
+    }
+    hx_request_queue_push(&server->active, request);
+}
+
+static void count_tokens(hx_server_counts *counts, const hx_api_request *api, int64_t sign) {
+    counts->prompt_tokens += sign * api->read_tokens;
+    counts->cached_tokens += sign * api->cached_tokens;
+    counts->generated_tokens += sign * api->generated_tokens;
+}
+
+/* A stream whose client lags takes no events, and so its choices soon pause. */
+static bool advance(hx_server *server, hx_http_request *request) {
+    hx_server_counts *counts = &server->counts;
+    hx_api_request *api = &request->api;
+    count_tokens(counts, api, -1);
+    const bool had_event =
+        !hx_connection_is_congested(request->connection) && hx_api_request_advance(api);
+    count_tokens(counts, api, 1);
+    if (request->first_token == 0 && api->generated_tokens > 0) {
+        request->first_token = hx_server_clock();
         counts->first_tokens++;
-        counts->first_token_seconds += hx_server_clock() - request->arrival;
+        counts->first_token_seconds += request->first_token - request->connection->arrival;
     }
-    counts->generated_tokens++;
-    if (event->logprobs) {
-        hx_response_add_logprobs(choice, event->logprobs);
+    if (had_event || api->fault.status != 0) {
+        send_what_is_ready(server, request);
     }
+    return had_event || !request->http;
 }
 
-static void on_done(hx_choice *choice, hx_finish finish) {
-    hx_api_request *request = choice->request;
-    choice->finish_reason = finish == HX_FINISH_STOP         ? "stop"
-                            : finish == HX_FINISH_TOOL_CALLS ? "tool_calls"
-                                                             : "length";
-    end_generation(choice);
-    hx_response_finish_choice(choice);
-    if (--request->unfinished == 0) {
-        hx_response_end(request, detach(request));
+/* The requests take turns, until none has an event. Reading and destroying them gives the generator
+ * work, as does a new one. */
+void hx_http_requests_advance(hx_server *server) {
+    const double deadline = hx_server_clock() + TURN_SECONDS;
+    bool has_changed = false;
+    for (hx_http_request *request; (request = hx_request_queue_pop(&server->parsed, false));) {
+        activate(server, request);
+        has_changed = true;
     }
-}
-
-/* Gives whether there may be another. */
-static bool handle_event(hx_choice *choice) {
-    hx_api_request *request = choice->request;
-    hx_event event = {.size = sizeof event};
-    if (hx_request_next(choice->generation, &event) != HX_OK) {
-        hx_fault_set(&request->fault, 500, NULL, "%s", hx_error_with_flags());
-        fprintf(stderr, "hexpert: a request failed: %s\n", request->fault.message);
-        fail(request);
-    } else if (event.kind == HX_EVENT_TOKEN) {
-        on_token(choice, &event);
-    } else if (event.kind == HX_EVENT_TEXT) {
-        hx_response_add(choice, event.piece, event.text, event.length);
-    } else if (event.kind == HX_EVENT_DONE) {
-        on_done(choice, event.finish);
-    }
-    return event.kind != HX_EVENT_NONE;
-}
-
-void hx_api_requests_advance(hx_server *server) {
-    for (hx_api_request *request; (request = hx_request_queue_pop(&server->to_loop, false));) {
-        server->unparsed--;
-        request->next = server->generating;
-        server->generating = request;
-        if (request->http) {
-            begin_response(request);
+    for (int64_t idle = 0; idle < server->active.count;) {
+        if (hx_server_clock() > deadline) {
+            eventfd_write(server->wake_loop, 1);
+            has_changed = true;
+            break;
         }
-    }
-    for (hx_api_request **link = &server->generating, *request; (request = *link);) {
-        for (int64_t i = 0; i < request->choice_count; i++) {
-            while (request->http && request->choices[i].generation &&
-                   handle_event(&request->choices[i])) {
-            }
-        }
+        hx_http_request *request = hx_request_queue_pop(&server->active, false);
+        const bool is_idle = request->http && !advance(server, request);
+        idle = is_idle ? idle + 1 : 0;
+        has_changed |= !is_idle;
         if (request->http) {
-            link = &request->next;
+            hx_request_queue_push(&server->active, request);
         } else {
-            *link = request->next;
-            free_request(request);
+            free_request(server, request);
         }
+    }
+    if (has_changed) {
+        eventfd_write(server->wake_generator, 1);
     }
 }

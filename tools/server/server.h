@@ -1,8 +1,8 @@
-/* Serves OpenAI's HTTP API.
+/* Serves the protocols of tools/api over HTTP. Nothing here knows the shape of their JSON.
  *
- * It has three threads. The caller's runs libevent and writes responses, one parses requests and
- * submits them to the generator, and one runs the generator's steps. So neither a large request nor
- * a slow client holds up the model, and the model holds up no connection. */
+ * The caller's thread runs libevent and writes responses, a few parse requests and submit them to
+ * the generator, and one runs the generator's steps. So neither a large request nor a slow client
+ * holds up the model, and the model holds up no connection. */
 #ifndef HX_SERVER_SERVER_H
 #define HX_SERVER_SERVER_H
 
@@ -40,6 +40,7 @@ typedef struct hx_server_settings {
     int64_t max_connections;
     int64_t max_queue;
     int64_t idle_seconds;
+    bool quiet; /* logs no requests */
 
     void (*on_ready)(const void *context, int64_t parallel);
     const void *context;

@@ -2,78 +2,72 @@
 #ifndef HX_SERVER_STATE_H
 #define HX_SERVER_STATE_H
 
-#include <event2/buffer.h>
 #include <event2/http.h>
-#include <jansson.h>
-#include <semaphore.h>
-#include <stdatomic.h>
+#include <event2/keyvalq_struct.h>
 
-#include "base/status.h"
+#include "api/request.h"
 #include "server/request_queue.h"
 #include "server/server.h"
 
-enum { HX_MAX_CHOICES = 128, HX_MAX_JSON_DEPTH = 64 };
+/* One budget covers the bodies of all requests, and another their responses. So that small requests
+ * always go on, what a request holds up to this size is never refused. */
+enum { HX_FREE_BYTES = 64 << 10, HX_BUDGET_BODIES = 4, HX_RESPONSE_BUDGET = 256 << 20 };
 
-typedef enum hx_route_kind { HX_ROUTE_CHAT, HX_ROUTE_TEXT, HX_ROUTE_TOKENIZE } hx_route_kind;
+enum { HX_MAX_HEADER_BYTES = 64 << 10, HX_CLIENT_LEFT = 499 /* in the log, as nginx has it */ };
 
 typedef struct hx_server hx_server;
+struct hx_connection;
+
+/* A route is either a GET that `send` answers, or a POST that a protocol reads. */
+typedef struct hx_http_route {
+    const char *path; /* one that ends with a slash takes anything after it */
+    void (*send)(struct hx_connection *connection, struct evhttp_request *http);
+    const hx_protocol *protocol;
+} hx_http_route;
+
+/* What has come of a request that is still arriving. */
+typedef struct hx_upload {
+    bool has_begun;
+    bool has_head;
+    bool is_checked;
+    struct evbuffer *unread; /* of its head */
+    int lines;
+    struct evkeyvalq headers;
+    int64_t bytes; /* that the connection holds, of this request and any after it */
+} hx_upload;
 
 typedef struct hx_connection {
     hx_server *server;
     struct bufferevent *socket;
     struct evhttp_connection *http;
     bool is_surplus; /* past the limit, so it gets only a 429 */
+    bool is_refused; /* in mid-upload, so all that still comes is dropped */
+    bool is_broken;  /* so the next sweep closes it */
     bool busy;       /* from a whole request until its whole response has been sent */
     double deadline; /* to send the next whole request, or to read more of a response */
-    hx_api_request *request;
+    hx_upload upload;
+
+    /* Of its latest request. */
+    const hx_http_route *route; /* NULL if there is none such */
+    double arrival;
+    hx_http_request *request; /* while a protocol has it */
+
     struct hx_connection *next;
 } hx_connection;
 
-/* An error in OpenAI's terms. */
-typedef struct hx_fault {
-    int status; /* of HTTP; 0 if there is no fault */
-    const char *code;
-    char message[1024]; /* if it starts with a name in backquotes, that is the parameter */
-} hx_fault;
+/* A protocol's request, and how it came. */
+struct hx_http_request {
+    hx_http_request *next; /* in its queue */
+    hx_api_request api;    /* a parsing thread's, while that has the request */
+    struct evbuffer *body;
+    int64_t body_bytes;
+    int64_t response_bytes; /* as last counted */
 
-/* One of the texts that a request asks for. */
-typedef struct hx_choice {
-    hx_api_request *request;
-    int64_t index;
-    int64_t prompt_tokens;
-    hx_request *generation; /* NULL once it has ended */
-
-    const char *finish_reason;
-    int64_t generated, calls, characters;
-    struct evbuffer *content, *reasoning, *arguments; /* of a reply that is not streamed */
-    json_t *tool_calls, *logprobs;
-} hx_choice;
-
-/* A request that needs the model, and its response. */
-struct hx_api_request {
-    hx_api_request *next; /* in a queue, and then among those that are generating */
-    hx_server *server;
-    hx_route_kind route;
     struct evhttp_request *http; /* NULL once it is answered, or the client has gone */
     hx_connection *connection;
-    atomic_bool abandoned;
-    double arrival, last_write;
-
-    /* The parsing thread fills these, and then hands them over. */
-    struct evbuffer *body;
-    hx_fault fault;
-    json_t *answer; /* of /tokenize */
-    bool stream, stream_usage;
-    int64_t top_logprobs; /* -1 without log-probabilities */
-    int64_t prompt_tokens;
-    hx_choice *choices;
-    int64_t choice_count, choices_per_prompt;
-
-    char id[40];
-    int64_t created;
-    int64_t cached_tokens;
-    bool streaming;
-    int64_t unfinished; /* choices without a finish reason */
+    bool is_active; /* it has been parsed */
+    bool is_streaming;
+    double first_token, last_write;
 };
 
 typedef struct hx_server_counts {
@@ -85,68 +79,90 @@ typedef struct hx_server_counts {
 } hx_server_counts;
 
 struct hx_server {
-    /* These never change, so every thread may read them. */
+    /* Every thread may use these. */
     hx_server_settings settings;
-    hx_model_info shape;
-    hx_engine_info plan;
-    int64_t parallel;
-    int64_t started;
-
-    /* The threads share these. */
-    hx_request_queue to_parser, to_loop;
-    int wake_up;              /* an eventfd, which has the event loop look at its requests */
-    sem_t generator_has_work; /* posted after a request is submitted or destroyed */
+    hx_service service;
+    hx_request_queue small_bodies, large_bodies, parsed;
+    int wake_loop, wake_generator; /* eventfds */
     atomic_bool is_stopping;
-    _Atomic int64_t generations; /* of all choices; only the parsing thread adds to them */
 
+    int64_t started;
     struct event_base *events;
     struct evhttp *http;
     struct evhttp_bound_socket *bound;
     hx_connection *connections;
     int64_t connection_count;
-    int64_t unparsed; /* requests that the parsing thread has */
-    hx_api_request *generating;
+    int64_t unparsed; /* requests that the parsing threads have */
+    hx_request_queue active;
+    int64_t body_bytes, response_bytes;
+    void *reserve; /* of memory, which is freed for as long as it takes to send a response */
     bool draining;
     hx_server_counts counts;
 };
 
-/* connections.c */
-struct bufferevent *hx_connection_accept(struct event_base *events, void *server);
-hx_connection *hx_connection_begin_request(hx_server *server, struct evhttp_request *request);
-void hx_connection_watch(const hx_connection *connection);
-void hx_connections_sweep(hx_server *server);
 double hx_server_clock(void);
 
-/* routes.c */
-void hx_route_request(struct evhttp_request *request, void *server);
+/* ---- connections.c -------------------------------------------------------------------------- */
 
-/* http.c. Those that take JSON release it, and take NULL as a lack of memory. */
-void hx_fault_set(hx_fault *fault, int status, const char *code, const char *format, ...)
-    __attribute__((format(printf, 4, 5)));
-void hx_fault_if_queue_full(hx_fault *fault, const hx_server *server, int64_t texts);
-json_t *hx_fault_json(const hx_fault *fault);
-json_t *hx_json_lossy(const char *text);
-void hx_send_body(hx_server *server, struct evhttp_request *request, int status, const char *type);
-void hx_send_json(hx_server *server, struct evhttp_request *request, int status, json_t *json);
-void hx_send_fault(hx_server *server, struct evhttp_request *request, const hx_fault *fault);
-void hx_start_events(hx_server *server, struct evhttp_request *request);
-void hx_send_event(struct evhttp_request *request, json_t *json);
-void hx_send_raw_event(struct evhttp_request *request, const char *text);
+struct bufferevent *hx_connection_accept(struct event_base *events, void *server);
+hx_connection *hx_connection_begin_request(hx_server *server, struct evhttp_request *http);
+void hx_connection_watch(const hx_connection *connection);
 
-/* lifecycle.c */
-void hx_api_request_begin(hx_connection *connection, struct evhttp_request *http,
-                          hx_route_kind route);
-void hx_api_request_abandon(hx_api_request *request);
-void hx_api_requests_advance(hx_server *server);
+/* Whether its client is far behind with reading. */
+bool hx_connection_is_congested(const hx_connection *connection);
 
-/* request.c, on the parsing thread: submits the request's choices, or fills its answer or fault. */
-void hx_api_request_read(hx_api_request *request);
+void hx_connections_sweep(hx_server *server);
 
-/* response.c */
-void hx_response_begin(hx_api_request *request);
-void hx_response_add_logprobs(hx_choice *choice, const hx_logprob *logprobs);
-void hx_response_add(hx_choice *choice, hx_piece kind, const char *text, size_t length);
-void hx_response_finish_choice(hx_choice *choice);
-void hx_response_end(hx_api_request *request, struct evhttp_request *http);
+/* ---- uploads.c ------------------------------------------------------------------------------ */
+
+/* Starts on the connection's next request, of which some bytes may be there already. */
+void hx_upload_begin(hx_connection *connection);
+
+/* Looks at what has changed in the socket's input, and may refuse the request. */
+void hx_upload_update(hx_connection *connection, const struct evbuffer_cb_info *change);
+
+/* Stops counting all but `bytes` as the connection's. */
+void hx_upload_keep(hx_connection *connection, int64_t bytes);
+void hx_upload_free(hx_connection *connection);
+
+/* ---- access.c ------------------------------------------------------------------------------- */
+
+/* Checks what a request's head tells: that there is room for its connection, and its origin. Then,
+ * unless it `is_public`, its key. It adds to the response's `reply` headers. */
+void hx_check_access(const hx_connection *connection, const struct evkeyvalq *headers,
+                     bool is_public, struct evkeyvalq *reply, hx_fault *fault);
+void hx_check_body_size(const hx_server *server, int64_t bytes, hx_fault *fault);
+
+/* ---- routes.c and metrics.c ----------------------------------------------------------------- */
+
+const hx_http_route *hx_find_route(const char *path);
+void hx_route_request(struct evhttp_request *http, void *server);
+void hx_send_metrics(hx_connection *connection, struct evhttp_request *http);
+
+/* ---- http.c --------------------------------------------------------------------------------- */
+
+/* Counts and logs the connection's latest request. */
+void hx_record_response(const hx_connection *connection, int status);
+
+/* Writes a fault as the connection's route would. */
+void hx_write_fault(const hx_connection *connection, const hx_fault *fault, struct evbuffer *out);
+
+/* These send what is in the request's output buffer, or the JSON, which they release, or the fault.
+ */
+void hx_send_body(hx_connection *connection, struct evhttp_request *http, int status,
+                  const char *type);
+void hx_send_json(hx_connection *connection, struct evhttp_request *http, json_t *json);
+void hx_send_fault(hx_connection *connection, struct evhttp_request *http, const hx_fault *fault);
+void hx_start_stream(const hx_connection *connection, struct evhttp_request *http);
+
+/* If an allocation has failed while libevent was sending, the response would never end. */
+void hx_break_if_out_of_memory(hx_connection *connection);
+
+/* ---- lifecycle.c ---------------------------------------------------------------------------- */
+
+void hx_http_request_begin(hx_connection *connection, struct evhttp_request *http);
+void hx_http_request_abandon(hx_http_request *request);
+void hx_http_request_keep_alive(hx_http_request *request);
+void hx_http_requests_advance(hx_server *server);
 
 #endif

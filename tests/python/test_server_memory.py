@@ -1,0 +1,226 @@
+"""What clients can make `hexpert serve` hold, and how it fares without memory or descriptors."""
+
+import contextlib
+import json
+import os
+import re
+import resource
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from chat_support import says, tool
+from conftest import PROGRAM
+from families import FAMILIES
+from serving import CHAT, RESPONSES, TEXT, serving, wire, write_scripted_model
+
+MIB = 1 << 20
+SHORT = {"prompt": "x", "max_tokens": 3}
+KEY = {"Authorization": "Bearer sesame"}
+plain_build = pytest.mark.skipif(
+    re.search(rb"__[at]san_init", PROGRAM.read_bytes()) is not None,
+    reason="a sanitizer holds on to memory",
+)
+
+
+@pytest.fixture(scope="module")
+def parrot(tmp_path_factory):
+    path = tmp_path_factory.mktemp("parrot") / "parrot.gguf"
+    return write_scripted_model(path, {}, FAMILIES["qwen3"][1])
+
+
+def head(length, *headers):
+    return "\r\n".join(
+        [f"POST {TEXT} HTTP/1.1", f"Content-Length: {length}", *headers, "", ""]
+    ).encode()
+
+
+def status_line(connection):
+    with connection.makefile("rb") as stream:
+        return int(stream.readline().split()[1])
+
+
+def status_field(server, name):
+    return int(
+        re.search(rf"{name}:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]
+    )
+
+
+def allow_only(server, more_bytes):
+    """As `ulimit -v` does, above what the server has now."""
+    limit = (status_field(server, "VmSize") << 10) + more_bytes
+    resource.prlimit(server.process.pid, resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+
+
+def test_a_large_request_is_refused_from_its_head(hexpert, parrot):
+    with serving(hexpert, parrot, "--ctx", 64, "--api-key", "sesame") as server:
+        for expect in ([], ["Expect: 100-continue"]):
+            for length, key, status in [(MIB, [], 401), (33 * MIB, ["x-api-key: sesame"], 413)]:
+                with server.connect() as connection:
+                    connection.sendall(head(length, *expect, *key))
+                    assert status_line(connection) == status
+        with server.connect() as connection:
+            connection.sendall(head(MIB, "Expect: 100-continue", "x-api-key: sesame"))
+            assert status_line(connection) == 100
+        assert server.ask(TEXT, b" " * 20 * MIB).status == 401, (
+            "a client that sends all first sees it too"
+        )
+        assert server.ask(TEXT, SHORT, headers=KEY).status == 200
+
+
+def test_uploads_share_one_budget_that_small_requests_pass(hexpert, parrot):
+    with serving(hexpert, parrot, "--ctx", 64, "--max-body", 1) as server:
+        with contextlib.ExitStack() as stack:
+            for held in range(1, 5):
+                stack.enter_context(server.connect()).sendall(head(MIB) + b" " * (MIB - 1))
+                server.wait_for("body_bytes", lambda count, least=held * (MIB - 1): count >= least)
+            refused = server.ask(TEXT, json.dumps(SHORT) + " " * (MIB // 2))
+            assert (refused.status, refused.headers["Retry-After"]) == (503, "1")
+            assert server.post(TEXT, **SHORT)["choices"][0]["text"] == "xxx"
+        server.wait_for("body_bytes", lambda count: count == 0)
+        assert server.ask(TEXT, json.dumps(SHORT) + " " * (MIB // 2)).status == 200
+
+
+def test_a_late_request_has_its_full_time(hexpert, parrot):
+    with (
+        serving(hexpert, parrot, "--ctx", 64, "--idle-timeout", 3) as server,
+        server.connect() as connection,
+    ):
+        for part in (wire(TEXT, SHORT)[:9], wire(TEXT, SHORT)[9:]):
+            time.sleep(1.7)
+            connection.sendall(part)
+        assert status_line(connection) == 200
+
+
+def test_a_stream_that_is_not_read_pauses_and_then_goes_on(hexpert, parrot):
+    tokens = 9000  # their events are more than the system's buffers hold
+    with (
+        serving(hexpert, parrot, "--ctx", 2 * tokens, "--parallel", 1) as server,
+        socket.socket() as slow,
+    ):
+        slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        slow.connect(("127.0.0.1", server.port))
+        body = {
+            "messages": [says("user", "a")],
+            "max_tokens": tokens,
+            "logprobs": True,
+            "top_logprobs": 20,
+            "stream": True,
+        }
+        slow.sendall(wire(CHAT, body, header="Connection: close"))
+        server.wait_for("generated_tokens_total", lambda count: count > 0)
+        assert server.post(TEXT, **SHORT)["choices"][0]["text"] == "xxx"
+        assert (
+            server.metric("generated_tokens_total") < tokens
+            and server.metric("response_bytes") < MIB
+        )
+        with slow.makefile("rb") as stream:
+            assert stream.read().count(b'"delta":{"content":":"}') == tokens
+
+
+def test_without_descriptors_it_pauses_accepting(hexpert, parrot):
+    with serving(hexpert, parrot, "--ctx", 64) as server:
+        files = len(os.listdir(f"/proc/{server.process.pid}/fd"))
+        before = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (files + 1, before[1]))
+        with server.connect() as first, server.begin(TEXT, **SHORT) as second:
+            switches = status_field(server, "\nvoluntary_ctxt_switches")
+            while (
+                status_field(server, "\nvoluntary_ctxt_switches") < switches + 3
+            ):  # a spin never sleeps
+                time.sleep(0.05)
+            first.close()
+            assert status_line(second) == 200
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, before)
+    assert server.log.count("\n") < 5
+
+
+@plain_build
+def test_memory_follows_the_response_and_not_the_request(hexpert, parrot):
+    with serving(hexpert, parrot, "--ctx", 2048, "--cache-tokens", 4096) as server:
+        idle = server.peak_bytes()
+        asked = {"messages": [says("user", "a")], "n": 128, "logprobs": True, "top_logprobs": 20}
+        response = server.ask(CHAT, asked | {"max_tokens": 100})
+        assert (
+            response.status == 200
+            and server.peak_bytes() - idle < 1.5 * len(response.data) + 8 * MIB
+        )
+        for path, body in [
+            (TEXT, {"prompt": "a b " * 4_000_000}),
+            (CHAT, {"messages": [says("user", "a b " * 4_000_000)]}),
+        ]:
+            assert server.post(path, 400, **body)["error"]["code"] == "context_length_exceeded"
+        assert server.post(TEXT, 413, **SHORT, ignored=[{}] * 3_000_000)
+        assert server.peak_bytes() - idle < 200 * MIB
+
+
+@plain_build
+def test_failed_allocations_give_503(hexpert, parrot):
+    text = "a b " * 500_000
+    bodies = [
+        ("/tokenize", {"prompt": text}),
+        ("/tokenize", {"messages": [says("user", text)]}),
+        (TEXT, {**SHORT, "ignored": [{}] * 130_000}),
+        (TEXT, {"prompt": "a", "n": 128, "logprobs": 20, "max_tokens": 60}),
+    ]
+    with serving(hexpert, parrot, "--ctx", 2048) as server:
+        expected = [server.post(path, **body, seed=1) for path, body in bodies]
+    statuses = set()
+    for mebibytes in (1, 4, 12, 30):
+        with serving(hexpert, parrot, "--ctx", 2048) as server:
+            allow_only(server, mebibytes * MIB)
+            for (path, body), right in zip(bodies, expected, strict=True):
+                response = server.ask(path, body | {"seed": 1})
+                statuses.add(response.status)
+                given = json.loads(response.data)
+                assert response.status == 503 or all(
+                    given.get(key) == right.get(key) for key in ("tokens", "choices")
+                ), given
+            assert server.ask("/health").status == 200
+    assert statuses == {200, 503}
+
+
+@plain_build
+@pytest.mark.heavy
+def test_every_limit_pressed_at_once(hexpert, parrot):
+    """The cap is the total that docs/server.md states."""
+    big_tool = tool("f", "", **{f"p{i}": {"type": "string"} for i in range(20)})
+    loads = [
+        (TEXT, {"prompt": "a b " * 4_000_000}),
+        (TEXT, {**SHORT, "ignored": [{"a": 1, "b": 2}] * 130_000 + [0] * 600_000}),
+        (
+            CHAT,
+            {
+                "messages": [says("user", "a")],
+                "tools": [big_tool],
+                "n": 100,
+                "logprobs": True,
+                "top_logprobs": 20,
+                "max_tokens": 100,
+            },
+        ),
+        (RESPONSES, {"input": "a", "metadata": {"a": "b" * 15 * MIB}, "max_output_tokens": 9}),
+    ]
+    with serving(hexpert, parrot, "--ctx", 2048) as server, contextlib.ExitStack() as stack:
+        allow_only(server, 1024 * MIB)
+
+        def press(path, body):
+            for _ in range(3):
+                response = server.ask(path, body)
+                assert b"out of memory" not in response.data[:200]
+                assert response.status in (200, 400, 429, 503)
+
+        for _ in range(200):
+            stack.enter_context(server.connect()).sendall(head(MIB) + b" " * 60_000)
+        for _ in range(20):
+            stack.enter_context(
+                server.begin(TEXT, prompt="x", max_tokens=2000, logprobs=20, stream=True)
+            )
+        with ThreadPoolExecutor(8) as pool:
+            pressing = [pool.submit(press, path, json.dumps(body)) for path, body in loads * 2]
+            while not all(future.done() for future in pressing):
+                assert server.ask("/health").status == 200
+                assert server.post(TEXT, **SHORT)["choices"][0]["text"] == "xxx"
+            [future.result() for future in pressing]

@@ -1,0 +1,16 @@
+/* Small made-up models, one with each kind of cache. */
+#ifndef HX_TESTS_SMALL_MODELS_H
+#define HX_TESTS_SMALL_MODELS_H
+
+#include "hexpert/engine.h"
+
+enum { VOCABULARY = 260, HIDDEN_SIZE = 16, WINDOW = 70 };
+enum { PLAIN, LATENT, RECURRENT, WINDOWED, SHARED_KV, KINDS };
+
+extern hx_model *small_models[KINDS];
+
+/* Group fixtures for cmocka. */
+int small_models_set_up(void **state);
+int small_models_tear_down(void **state);
+
+#endif

@@ -1,0 +1,27 @@
+/* Builds a list of messages in the shape of Chat Completions, which the chat templates take, from
+ * the items and blocks of other protocols. Arguments are borrowed unless it says otherwise. */
+#ifndef HX_API_CONVERSATION_H
+#define HX_API_CONVERSATION_H
+
+#include "api/fields.h"
+
+/* Turns a string or a list of parts into a message's content. Only in a tool's result may a part be
+ * other than text. A fault names `field`[`index`]. */
+json_t *hx_content_of(json_t *given, bool is_result, const char *field, size_t index,
+                      hx_fault *fault);
+
+/* These take `content`. */
+void hx_add_message(json_t *messages, const char *role, json_t *content);
+void hx_add_result(json_t *messages, json_t *call_id, json_t *content);
+
+/* An assistant's turn is its reasoning, content and calls, in that order. Reasoning starts one, and
+ * the others join the last message if it is one. They take `content` and `name`. */
+void hx_add_reasoning(json_t *messages, json_t *text);
+void hx_add_answer(json_t *messages, json_t *content);
+void hx_add_call(json_t *messages, json_t *id, json_t *name, json_t *arguments);
+
+/* A tool, and a choice of it. Both take `name`. */
+json_t *hx_function_tool(json_t *name, json_t *description, json_t *parameters, json_t *strict);
+json_t *hx_function_choice(json_t *name);
+
+#endif
