@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Record a real model's routing over some texts, and print the hit rates of the GPU's cache on it.
+"""Record a real model's routing over some texts, and print the expert cache's hit rates on it.
 
 It needs torch and transformers, and `make test-programs`. Example:
   bench/expert_cache.py ibm-granite/granite-3.1-1b-a400m-instruct LICENSE src/base/pool.c
@@ -36,11 +36,11 @@ def record(name: str, texts: list[Path], tokens: int) -> tuple[torch.Tensor, int
     return torch.cat(picks), logits[0].shape[-1]
 
 
-def best_fixed_rate(picks: torch.Tensor, experts: int, places: int) -> float:
+def best_fixed_rate(picks: torch.Tensor, experts: int, slots: int) -> float:
     """The hit rate of the placement that one would choose with hindsight, and never change."""
     numbers = picks + experts * torch.arange(picks.shape[1])[:, None]
     counts = numbers.flatten().bincount(minlength=experts * picks.shape[1])
-    return float(counts.topk(places).values.sum() / counts.sum())
+    return float(counts.topk(slots).values.sum() / counts.sum())
 
 
 def main() -> None:
@@ -56,15 +56,15 @@ def main() -> None:
     picks, experts = record(options.model, options.texts, options.tokens)
     tokens, layers, top_k = picks.shape
     print(f"{tokens:,} tokens, each picking {top_k} of {experts} experts in {layers} layers:\n")
-    print("| Experts on the GPU | Hit rate | Best fixed placement | Moves for each miss |")
+    print("| Experts in VRAM | Hit rate | Best fixed placement | Promotions for each miss |")
     print("|---|---|---|---|")
     for share in SHARES:
-        places = int(share * layers * experts)
-        command = [str(word) for word in (options.replayer, layers, experts, top_k, places)]
+        slots = int(share * layers * experts)
+        command = [str(word) for word in (options.replayer, layers, experts, top_k, slots)]
         report = subprocess.check_output(command, input=picks.int().numpy().tobytes())
-        total, misses, moves = map(int, report.split())
-        rates = f"{1 - misses / total:.1%} | {best_fixed_rate(picks, experts, places):.1%}"
-        print(f"| {share:.1%} | {rates} | {moves / misses:.3f} |")
+        total, misses, promotions = map(int, report.split())
+        rates = f"{1 - misses / total:.1%} | {best_fixed_rate(picks, experts, slots):.1%}"
+        print(f"| {share:.1%} | {rates} | {promotions / misses:.3f} |")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 /* Runs a model with a share of its experts on the GPU, a real one or the fake.
  *
- *   placement_driver MODEL cuda|fake|eager SHARE STREAM_FROM CHUNK [exact|borrow|cancel] < ids >
+ *   placement_driver MODEL cuda|fake|eager SHARE STREAM_FROM CHUNK [exact|fetch|cancel] < ids >
  * logits
  *
  * It reads int32 token ids and feeds them CHUNK at a time. It writes their logits as float32, and

@@ -95,8 +95,8 @@ PLACEMENTS = {  # the share of experts on the GPU, the step that streams, and th
     "cpu-decode": (0, NEVER, 1),
     "cpu-streamed": (0, 2, 37),
     "moving-batches": (0.4, NEVER, 7),
-    "borrowed-decode": (0.3, NEVER, 1, "borrow"),
-    "borrowed-pairs": (0, NEVER, 2, "borrow"),
+    "fetched-decode": (0.3, NEVER, 1, "fetch"),
+    "fetched-pairs": (0, NEVER, 2, "fetch"),
     "cached-streamed": (0.3, 3, 37),
 }
 
