@@ -86,7 +86,7 @@ def test_the_engine_example(examples, environment, model, way):
 
 
 def test_the_documented_fragments(hexpert, environment, model):
-    includes = "".join(f"#include <{name}.h>\n" for name in ("stdio", "stdlib", "hexpert/engine"))
+    includes = "".join(f"#include <{name}.h>\n" for name in ("stdio", "stdlib", "hexpert/generate"))
     (model.parent / "page.c").write_text(f"{includes}int main(void) {{\n{documented('c')}}}\n")
     script = (
         "cc -std=c99 -pedantic -Wall -Werror page.c $(pkg-config --cflags --libs hexpert-engine)"
@@ -94,7 +94,7 @@ def test_the_documented_fragments(hexpert, environment, model):
     printed = run("sh", "-ec", f"{script}; ./a.out", cwd=model.parent, env=environment)
     text = hexpert("complete", model, "-p", "Once upon a time", "-n", 16, "--temp", 0).stdout
     assert len(text.split()) > 8
-    assert printed.startswith(f"drew token 2\n{text}next come tokens ")
+    assert printed.startswith(f"drew token 2\n{text}{text}next come tokens ")
 
 
 def test_the_headers_compile_as_cpp(prefix):
