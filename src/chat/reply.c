@@ -88,7 +88,7 @@ void hx_reply_hold(hx_reply *reply, bool with_content) {
 }
 
 bool hx_reply_is_reasoning(const hx_reply *reply) {
-    return reply->parser.part == HX_PART_REASONING;
+    return reply->parser.part == HX_PART_REASONING && reply->parser.tried_bytes == 0;
 }
 
 hx_status hx_reply_complete(hx_reply *reply) {

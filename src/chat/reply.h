@@ -8,6 +8,7 @@
  * spoil such content, so they cease to count. */
 void hx_reply_hold(hx_reply *reply, bool with_content);
 
+/* False while a call inside the reasoning is on trial: ending the reasoning would not end that. */
 bool hx_reply_is_reasoning(const hx_reply *reply);
 
 /* Ends it as an end token would. */

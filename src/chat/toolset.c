@@ -1,14 +1,15 @@
 #include "chat/toolset.h"
 
-/* Of subschemas and enum values for one parameter. It ends cycles, and keeps the time linear. */
-enum { MAX_VISITS = 200 };
+/* Of subschemas and of enum values for one parameter. They end cycles, and keep the time linear.
+ * What lies past them may be of any kind. */
+enum { MAX_VISITS = 200, MAX_VALUES = 2000 };
 
 static const unsigned ANY = ~0U;
 
 typedef struct walk {
     hx_heap *heap;
     hx_value root;
-    int visits;
+    int visits, values;
 } walk;
 
 /* Follows a JSON pointer into the same schema, such as #/$defs/Shelf. */
@@ -43,6 +44,12 @@ static unsigned kinds_of_type(hx_value type) {
     return ANY;
 }
 
+/* To a schema, 1 and 1.0 are one value. */
+static unsigned kinds_of_value(hx_value value) {
+    const unsigned numbers = 1 << HX_INTEGER | 1 << HX_REAL;
+    return numbers >> value.kind & 1 ? numbers : 1U << value.kind;
+}
+
 /* NOLINTBEGIN(misc-no-recursion): MAX_VISITS bounds it */
 static unsigned allowed_kinds(walk *w, hx_value schema);
 
@@ -50,11 +57,13 @@ typedef enum choice { OF_TYPES, OF_VALUES, OF_SCHEMAS } choice;
 
 static unsigned kinds_of_any(walk *w, hx_value list, choice of) {
     unsigned kinds = 0;
-    for (int64_t i = 0; list.kind == HX_LIST && i < list.list->count && w->visits++ < MAX_VISITS;
-         i++) {
+    for (int64_t i = 0; list.kind == HX_LIST && i < list.list->count; i++) {
+        if (of == OF_SCHEMAS ? w->visits >= MAX_VISITS : w->values++ >= MAX_VALUES) {
+            return ANY;
+        }
         const hx_value item = list.list->items[i];
         kinds |= of == OF_TYPES    ? kinds_of_type(item)
-                 : of == OF_VALUES ? 1U << item.kind
+                 : of == OF_VALUES ? kinds_of_value(item)
                                    : allowed_kinds(w, item);
     }
     return kinds ? kinds : ANY;
@@ -75,7 +84,7 @@ static unsigned allowed_kinds(walk *w, hx_value schema) {
     for (int64_t i = 0; all.kind == HX_LIST && i < hx_min(all.list->count, MAX_VISITS); i++) {
         kinds &= allowed_kinds(w, all.list->items[i]);
     }
-    kinds &= constant.kind == HX_UNDEFINED ? ANY : 1U << constant.kind;
+    kinds &= constant.kind == HX_UNDEFINED ? ANY : kinds_of_value(constant);
     return kinds & kinds_of_any(w, hx_field(schema, "enum"), OF_VALUES);
 }
 /* NOLINTEND(misc-no-recursion) */
@@ -83,12 +92,12 @@ static unsigned allowed_kinds(walk *w, hx_value schema) {
 static hx_value parameter_kinds(hx_heap *h, hx_value root) {
     const hx_value reference = hx_field(root, "$ref");
     const hx_value schema =
-        reference.kind == HX_STRING ? resolve(&(walk){h, root, 0}, reference.string) : root;
+        reference.kind == HX_STRING ? resolve(&(walk){h, .root = root}, reference.string) : root;
     const hx_value properties = hx_field(schema, "properties");
     const hx_value parameters = hx_container(h, HX_DICT);
     for (int64_t i = 0; properties.kind == HX_DICT && i < properties.list->count; i += 2) {
         const hx_value *property = &properties.list->items[i];
-        const unsigned kinds = allowed_kinds(&(walk){h, root, 0}, property[1]);
+        const unsigned kinds = allowed_kinds(&(walk){h, .root = root}, property[1]);
         hx_store(h, parameters, property[0], hx_integer(kinds == ANY ? 0 : kinds));
     }
     return parameters;

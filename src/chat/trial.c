@@ -45,7 +45,7 @@ static hx_verdict judge_trial(hx_parser *p, hx_unread unread, bool completed) {
 }
 
 hx_verdict hx_call_ends_reasoning(hx_parser *p, hx_unread unread, bool completed) {
-    if (p->part != HX_PART_REASONING || p->is_trial || p->trials == MAX_TRIALS) {
+    if (p->part != HX_PART_REASONING || p->form.is_held || p->is_trial || p->trials == MAX_TRIALS) {
         return HX_NO;
     }
     const hx_match m = hx_match_marker(&p->form, HX_PART_CONTENT, unread);

@@ -1,6 +1,6 @@
 /* Models forget to end their reasoning before they call a tool, but they also draft calls there. So
  * a second parser tries such a call, which counts only if it is whole and the reply ends with it.
- */
+ * Under a grammar it never counts, since nothing has held its arguments. */
 #ifndef HX_CHAT_TRIAL_H
 #define HX_CHAT_TRIAL_H
 

@@ -25,6 +25,7 @@ POINT = {
     "additionalProperties": False,
 }
 UNIQUE = {"properties": {"set": {"type": "array", "uniqueItems": True}}}
+COLD = {"temperature": 0, "max_tokens": 50}
 load = functools.partial(Model, device=DEVICE, threads=1, context=8192, parallel=16)
 
 
@@ -223,6 +224,32 @@ def test_a_strict_tool_leaves_the_choice_to_the_model(paths, family):
     assert seen["f"] > 0 and seen["stop"] > 0
 
 
+def drafting_model(folder):
+    """It drafts a wrong call in its reasoning, and ends with that."""
+    draft = [b"<tool_call>", b'{"name": "f", "arguments": {"x": "no"}}', b"</tool_call>"]
+    scripts = {"go": ["<think>", b"Hm", *draft, "</think>"]}
+    template = "{# <think> </think> <tool_call> #}@go@"
+    return load(write_scripted_model(folder / "model.gguf", scripts, template))
+
+
+def test_a_draft_in_the_reasoning_is_no_call_to_a_strict_tool(tmp_path):
+    with drafting_model(tmp_path) as model:
+        message = model.chat("Hi", tools=[function("f", POINT, strict=True)], **COLD).message()
+    assert "tool_calls" not in message and '"no"' in message["reasoning_content"]
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "glm"])
+def test_plain_text_keeps_the_type_that_its_schema_needs(paths, family):
+    many = {"type": "string", "enum": [f"a{number}" for number in range(250)]}
+    properties = {"a": {"anyOf": [many, {"type": "null"}]}, "b": {"enum": [1, "a"]}}
+    schema = {**POINT, "properties": properties, "required": ["a", "b"]}
+    options = {"tools": [function("f", schema)], "tool_choice": function("f", None)}
+    with load(paths["tokens"], chat_template=FAMILIES[family][1]) as model:
+        for seed in range(40):
+            reply = model.chat("Hi", reasoning_budget=0, **hot(seed, **options))
+            assert checked_calls(reply, {"f": schema}) == ["f"]
+
+
 # ---- The budget ----
 
 
@@ -238,6 +265,14 @@ def test_a_budget_ends_the_reasoning_without_a_constraint(tmp_path):
         ]:
             message = model.chat("Hi", temperature=0, reasoning_budget=budget).message()
             assert (message.get("reasoning_content"), message["content"]) == (thought, "Done")
+
+
+@pytest.mark.parametrize("budget", range(6))
+def test_a_budget_lets_a_call_in_the_reasoning_end(tmp_path, budget):
+    with drafting_model(tmp_path) as model:
+        reply = model.chat("Hi", tools=[function("f", POINT)], reasoning_budget=budget, **COLD)
+        reply.message()
+    assert reply.finish_reason == ("stop" if budget < 2 else "tool_calls")
 
 
 # ---- Refusals ----
