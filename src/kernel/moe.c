@@ -184,7 +184,8 @@ static bool is_left_out(const hx_matmul_plan *matmul) {
 
 /* The matmuls take turns with the workspace that follows the layer's own. */
 static hx_status plan_layer(const hx_queue *queue, const hx_moe_args *args, layer *plan) {
-    hx_arena own = queue->workspace;
+    /* While measuring, the workspace may have been freed, and its address may be the input's. */
+    hx_arena own = queue->measured ? (hx_arena){0} : queue->workspace;
     plan->memory = lay_out(args, &own);
     describe_matmuls(args, plan);
     hx_arena most = own;
