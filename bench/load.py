@@ -84,7 +84,9 @@ async def speed(port: int, clients: int, options: argparse.Namespace) -> float:
     body = {"max_tokens": options.tokens, "temperature": 1, "top_p": 0.9, "top_k": 0}
     body |= {"stream": True, "ignore_eos": True, "stream_options": {"include_usage": True}}
     prompts = [[random.randrange(2, 256) for _ in range(options.prompt)] for _ in range(clients)]
-    results = await asyncio.gather(*(timed_stream(port, body | {"prompt": p}) for p in prompts))
+    bodies = [body | options.every | {"prompt": prompt} for prompt in prompts]
+    bodies[0] |= options.first
+    results = await asyncio.gather(*(timed_stream(port, each) for each in bodies))
     tokens = sum(documents(result[2])[-1]["usage"]["completion_tokens"] - 1 for result in results)
     return float(tokens / (max(r[1] for r in results) - min(r[0] for r in results)))
 
@@ -198,6 +200,10 @@ def main() -> int:
     parser.add_argument("--clients", default="64", help="for speed, a list such as 1,32")
     parser.add_argument("--prompt", type=int, default=1, help="speed: tokens in a prompt")
     parser.add_argument("--tokens", type=int, default=256, help="speed: tokens in a reply")
+    for flag, whose in (("--every", "every request"), ("--first", "the first client's request")):
+        parser.add_argument(
+            flag, type=json.loads, default={}, metavar="JSON", help=f"speed: fields of {whose}"
+        )
     parser.add_argument("--runs", type=int, default=3, help="speed: runs after one to warm up")
     parser.add_argument("--requests", type=int, default=5000, help="soak: how many")
     parser.add_argument("--pid", type=int, help="soak: the server's, to check that memory is flat")

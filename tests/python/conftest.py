@@ -21,6 +21,7 @@ PYTHON_ENVIRONMENT = {
 # Heavy tests need PyTorch, llama.cpp or a large download, and only `make test-all` runs them. They
 # are those of these modules, those that use these fixtures, and those marked `heavy`.
 HEAVY_MODULES = {
+    "test_clients",
     "test_convert",
     "test_drop_ins",
     "test_families",
