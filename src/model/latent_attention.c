@@ -147,8 +147,10 @@ static void attend_absorbed(hx_pass *pass, const hx_latent_block *block) {
     const int64_t size = cached_size(model);
     const int64_t rank = model->latent.kv_rank;
 
-    /* The per-head matmul needs evenly spaced heads, so several tokens' queries must be packed. */
-    const projections from = project_down(pass, block, pass->rows > 1);
+    /* The per-head matmul needs evenly spaced heads, so several tokens' queries must be packed. On
+     * a GPU that changes the kernel, so an exact pass packs one token's too. */
+    const bool packs_queries = pass->rows > 1 || (pass->exact && hx_queue_is_gpu(pass->queue));
+    const projections from = project_down(pass, block, packs_queries);
     if (!hx_is_needed(pass, &block->output)) {
         rotate_and_store(pass, block, &from);
     } else {
