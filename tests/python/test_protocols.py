@@ -197,6 +197,9 @@ def test_what_responses_refuses(server):
         ({"input": []}, "input"),
         ({"input": "x" * CONTEXT}, "input"),
         ({"background": True}, "background"),
+        ({"tools": [{"type": "local_shell"}]}, "tools[0]"),
+        ({"tools": [{"type": "namespace", "name": "n" * 200, "tools": []}]}, "tools[0].name"),
+        ({"include": ["message.output_text.logprobs"]}, "include"),
     ]:
         with pytest.raises(openai.BadRequestError) as caught:
             server.client().responses.create(model="", **{"input": "Hi"} | body)

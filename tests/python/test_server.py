@@ -204,7 +204,7 @@ REFUSALS = [
     ("response_format", {"type": "json_schema", "json_schema": {"schema": {"contains": {}}}}),
     ("guided_json", {"type": "array", "uniqueItems": True}),
     ("guided_regex", "(a)\\1"),
-    ("guided_choice", []),
+    ("guided_choice", "a"),
     ("guided_choice", [1]),
     ("structured_outputs", {"regex": "a", "choice": ["a"]}),
     ("grammar", 'root ::= "a"'),
@@ -223,6 +223,27 @@ def test_what_cannot_be_honoured_gets_a_400_that_names_it(server):
         assert error["type"] == "invalid_request_error"
     for name, value in [("prompt", [320]), ("prompt", []), ("suffix", "a"), ("best_of", 2)]:
         assert server.post(TEXT, 400, **{"prompt": "a", name: value})["error"]["param"] == name
+
+
+def test_values_that_ask_for_nothing_change_nothing(server):
+    neutral = dict.fromkeys(["json_schema", "response_format", "guided_regex", "grammar"], "")
+    neutral |= {"guided_json": False, "guided_choice": [], "prompt_logprobs": False}
+    neutral |= {"top_n_sigma": 0, "repeat_penalty": 0, "n_predict": -2}
+    usual = {"prompt": "a", "seed": 1, "max_tokens": 8}
+    assert server.post(TEXT, **usual, **neutral)["choices"] == server.post(TEXT, **usual)["choices"]
+
+
+def test_biases_that_leave_no_token_are_the_clients_fault(server):
+    banned = dict.fromkeys(map(str, range(320)), -100)
+    error = server.post(TEXT, 400, prompt="a", logit_bias=banned)["error"]
+    assert "biases" in error["message"]
+
+
+def test_a_number_past_64_bits_keeps_its_digits(server):
+    form = {"type": "json_schema", "json_schema": {"schema": {"const": 12345678901234567891}}}
+    reply = server.post(CHAT, messages=HELLO, response_format=form)["choices"][0]["message"]
+    text = server.post(TEXT, prompt="a", response_format=form, max_tokens=99)["choices"][0]["text"]
+    assert json.loads(reply["content"]) == json.loads(text) == 12345678901234567891
 
 
 def test_a_model_without_a_template_still_completes_text(hexpert, tiny):

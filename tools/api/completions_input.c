@@ -49,15 +49,18 @@ static void read_settings(hx_reading *r, bool is_chat) {
     form->stream_usage = hx_field_flag(&stream_options, "include_usage", false);
     form->echo = !is_chat && hx_field_flag(f, "echo", false);
     form->top_logprobs = read_logprobs(f, is_chat);
-    form->prompt_logprobs = hx_field_integer(f, "prompt_logprobs", 0, HX_MAX_TOP_LOGPROBS, -1);
+    form->prompt_logprobs =
+        json_is_false(hx_field_value(f, "prompt_logprobs"))
+            ? -1
+            : hx_field_integer(f, "prompt_logprobs", 0, HX_MAX_TOP_LOGPROBS, -1);
     if (form->prompt_logprobs >= 0 && form->stream) {
         HX_INVALID(f->fault, "`prompt_logprobs` can't be streamed");
     }
     r->args.logprobs = form->top_logprobs >= 0;
     r->args.top_logprobs = hx_max(hx_max(form->top_logprobs, form->prompt_logprobs), 0);
-    /* OpenAI's default for /v1/completions is 16. Some clients send -1 for no limit. */
-    r->max_tokens =
-        hx_field_integer(f, "n_predict", HX_NO_LIMIT, INT32_MAX, is_chat ? HX_NO_LIMIT : 16);
+    /* OpenAI's default for /v1/completions is 16. To llama.cpp, -1 and -2 are no limit. */
+    r->max_tokens = hx_max(
+        hx_field_integer(f, "n_predict", -2, INT32_MAX, is_chat ? HX_NO_LIMIT : 16), HX_NO_LIMIT);
     r->max_tokens = hx_field_integer(f, "max_tokens", HX_NO_LIMIT, INT32_MAX, r->max_tokens);
     r->max_tokens = hx_field_integer(f, "max_completion_tokens", 0, INT32_MAX, r->max_tokens);
 }

@@ -72,19 +72,19 @@ void hx_read_constraint(hx_reading *r) {
     const hx_fields nested = hx_field_object(f, NESTED);
     hx_fields_refuse(f, UNSUPPORTED);
     hx_fields_refuse(&nested, UNSUPPORTED);
-    read_schema(r, hx_field_value(f, "json_schema"), "json_schema");
-    read_schema(r, hx_field_value(f, "guided_json"), "guided_json");
-    read_regex(r, hx_field_value(f, "guided_regex"), "guided_regex");
-    read_choices(r, hx_field_list(f, "guided_choice"), "guided_choice");
-    read_schema(r, hx_field_value(&nested, "json"), NESTED);
-    read_any_object(r, hx_field_flag(&nested, "json_object", false) ? nested.root : NULL, NESTED);
-    read_regex(r, hx_field_value(&nested, "regex"), NESTED);
-    read_choices(r, hx_field_list(&nested, "choice"), NESTED);
+    read_schema(r, hx_field_if_set(f, "json_schema"), "json_schema");
+    read_schema(r, hx_field_if_set(f, "guided_json"), "guided_json");
+    read_regex(r, hx_field_if_set(f, "guided_regex"), "guided_regex");
+    read_choices(r, hx_field_if_set(f, "guided_choice"), "guided_choice");
+    read_schema(r, hx_field_if_set(&nested, "json"), NESTED);
+    read_any_object(r, hx_field_if_set(&nested, "json_object"), NESTED);
+    read_regex(r, hx_field_if_set(&nested, "regex"), NESTED);
+    read_choices(r, hx_field_if_set(&nested, "choice"), NESTED);
 }
 
 void hx_read_text_format(hx_reading *r) {
     static const char FIELD[] = "response_format";
-    const hx_fields format = hx_field_object(&r->fields, FIELD);
+    const hx_fields format = {hx_field_if_set(&r->fields, FIELD), r->fields.fault};
     json_t *schema = json_object_get(hx_field_value(&format, "json_schema"), "schema");
     if (hx_member_is(format.root, "type", "json_object")) {
         read_any_object(r, format.root, FIELD);

@@ -1,5 +1,7 @@
 #include "api/conversation.h"
 
+#include <string.h>
+
 static json_t *part_of(json_t *given, bool is_result, const char *field, size_t index,
                        hx_fault *fault) {
     json_t *text =
@@ -52,9 +54,14 @@ static json_t *assistant_turn(json_t *messages, bool can_join) {
     return last_of(messages);
 }
 
+/* A turn keeps its first reasoning. More between two calls starts no new turn, or the first call's
+ * result would not follow its own. */
 void hx_add_reasoning(json_t *messages, json_t *text) {
     if (json_string_length(text) > 0) {
-        json_object_set(assistant_turn(messages, false), "reasoning_content", text);
+        json_t *turn = assistant_turn(messages, json_object_get(last_of(messages), "tool_calls"));
+        if (!json_object_get(turn, "reasoning_content")) {
+            json_object_set(turn, "reasoning_content", text);
+        }
     }
 }
 
@@ -79,6 +86,20 @@ json_t *hx_function_tool(json_t *name, json_t *description, json_t *parameters, 
                      name, "description", json_is_null(description) ? NULL : description,
                      "parameters", json_is_null(parameters) ? NULL : parameters, "strict",
                      json_is_true(strict) ? strict : NULL);
+}
+
+void hx_refuse_built_in_tool(const json_t *tool, size_t index, hx_fault *fault) {
+    static const char *const KINDS[] = {"local_shell", "shell",        "apply_patch", "computer",
+                                        "bash_",       "text_editor_", "memory_"};
+    const char *type = json_string_value(json_object_get(tool, "type"));
+    for (size_t i = 0; type && i < sizeof KINDS / sizeof *KINDS; i++) {
+        if (strncmp(type, KINDS[i], strlen(KINDS[i])) == 0) {
+            HX_INVALID(fault,
+                       "`tools[%zu]` is of the type %.40s, which only its vendor's models know; "
+                       "give it as a function with a schema",
+                       index, type);
+        }
+    }
 }
 
 json_t *hx_function_choice(json_t *name) {

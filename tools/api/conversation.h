@@ -24,4 +24,7 @@ void hx_add_call(json_t *messages, json_t *id, json_t *name, json_t *arguments);
 json_t *hx_function_tool(json_t *name, json_t *description, json_t *parameters, json_t *strict);
 json_t *hx_function_choice(json_t *name);
 
+/* A tool that the client would run, but of a type that has no schema. */
+void hx_refuse_built_in_tool(const json_t *tool, size_t index, hx_fault *fault);
+
 #endif

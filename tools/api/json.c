@@ -1,20 +1,20 @@
 #include "api/json.h"
 
+#include <pthread.h>
 #include <string.h>
 #include <sys/random.h>
 #include <utf8proc.h>
 
 enum { JSON_FLAGS = JSON_COMPACT | JSON_ENCODE_ANY, FLOAT_DIGITS = 9, ID_CHARACTERS = 24 };
 
-void hx_make_id(char id[HX_ID_BYTES], const char *prefix) {
+void hx_make_id(char id[HX_ID_BYTES]) {
     static const char ALPHABET[] = "abcdefghijklmnopqrstuvwxyz234567";
     unsigned char random[ID_CHARACTERS] = {0};
     (void)!getrandom(random, sizeof random, 0);
-    char *end = stpcpy(id, prefix);
     for (size_t i = 0; i < sizeof random; i++) {
-        *end++ = ALPHABET[random[i] % strlen(ALPHABET)];
+        id[i] = ALPHABET[random[i] % strlen(ALPHABET)];
     }
-    *end = '\0';
+    id[ID_CHARACTERS] = '\0';
 }
 
 /* ---- Strings -------------------------------------------------------------------------------- */
@@ -51,12 +51,43 @@ json_t *hx_json_of_buffer(struct evbuffer *buffer) {
 
 /* ---- Writing -------------------------------------------------------------------------------- */
 
-static int add_to_buffer(const char *text, size_t length, void *buffer) {
-    return evbuffer_add(buffer, text, length);
+static char big_number_mark[HX_ID_BYTES];
+
+static void make_mark(void) {
+    hx_make_id(big_number_mark);
+}
+
+const char *hx_big_number_mark(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_mark);
+    return big_number_mark;
+}
+
+typedef struct writer {
+    struct evbuffer *out;
+    bool holds_quote;
+    bool follows_number;
+} writer;
+
+/* Jansson gives a string's quotes as pieces of their own. A big number loses them and its mark. */
+static int add_piece(const char *piece, size_t length, void *context) {
+    writer *w = context;
+    const bool is_quote = length == 1 && *piece == '"';
+    const bool is_number =
+        length > ID_CHARACTERS && memcmp(piece, hx_big_number_mark(), ID_CHARACTERS) == 0;
+    const size_t skipped = is_number ? ID_CHARACTERS : is_quote;
+    if (w->holds_quote && !is_number) {
+        evbuffer_add(w->out, "\"", 1);
+    }
+    w->holds_quote = is_quote && !w->follows_number;
+    w->follows_number = is_number;
+    return evbuffer_add(w->out, piece + skipped, length - skipped);
 }
 
 static void write_with(size_t flags, struct evbuffer *out, json_t *json) {
-    json_dump_callback(json, add_to_buffer, out, JSON_FLAGS | flags);
+    writer w = {.out = out};
+    json_dump_callback(json, add_piece, &w, JSON_FLAGS | flags);
+    add_piece("", 0, &w);
     json_decref(json);
 }
 

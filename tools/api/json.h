@@ -9,13 +9,17 @@
 
 enum { HX_ID_BYTES = 40 };
 
-/* A prefix of up to 15 bytes, and random letters and digits. */
-void hx_make_id(char id[HX_ID_BYTES], const char *prefix);
+/* Random letters and digits. */
+void hx_make_id(char id[HX_ID_BYTES]);
 
 /* A string, with U+FFFD for bytes that are no UTF-8. */
 json_t *hx_json_text(const char *bytes, size_t length);
 json_t *hx_json_string(const char *text);
 json_t *hx_json_of_buffer(struct evbuffer *buffer);
+
+/* In a tree, a whole number past 64 bits is a string of this random mark and its digits. It is
+ * written as a number again. */
+const char *hx_big_number_mark(void);
 
 void hx_write_json(struct evbuffer *out, json_t *json);
 

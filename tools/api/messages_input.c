@@ -38,8 +38,7 @@ static void add_result(json_t *messages, const json_t *block, size_t index, hx_f
     hx_add_result(messages, json_object_get(block, "tool_use_id"), content);
 }
 
-/* New kinds of block keep coming, and those of tools that we don't run mean nothing to the model.
- */
+/* New kinds of block keep coming, and those of hosted tools mean nothing to the model. */
 static bool is_for_the_model(const json_t *block) {
     return !json_is_object(block) || json_object_get(block, "text") ||
            hx_member_is(block, "type", "image") || hx_member_is(block, "type", "document") ||
@@ -91,6 +90,7 @@ static json_t *read_tools(const hx_fields *f) {
     for (size_t i = 0; i < json_array_size(given); i++) {
         const json_t *tool = json_array_get(given, i);
         json_t *schema = json_object_get(tool, "input_schema");
+        hx_refuse_built_in_tool(tool, i, f->fault);
         if (schema) {
             json_array_append_new(tools,
                                   hx_function_tool(json_incref(json_object_get(tool, "name")),
@@ -115,7 +115,7 @@ static json_t *read_effort(const hx_fields *thinking, const hx_fields *output) {
         return json_string("none");
     }
     if (effort) {
-        return json_string(strcmp(effort, "max") == 0 ? "xhigh" : effort);
+        return json_string(effort);
     }
     return thinking->root ? json_string("medium") : NULL;
 }
@@ -146,7 +146,8 @@ static json_t *read_conversation(const hx_reading *r) {
     }
     const json_t *last = json_array_get(messages, json_array_size(messages) - 1);
     const bool continues =
-        hx_member_is(last, "role", "assistant") && !json_object_get(last, "tool_calls");
+        hx_member_is(json_array_get(given, json_array_size(given) - 1), "role", "assistant") &&
+        !json_object_get(last, "tool_calls");
     return json_pack("{s:o, s:o, s:o*, s:b, s:o*, s:o*, s:b, s:O*}", "messages", messages, "tools",
                      read_tools(f), "tool_choice", read_tool_choice(&choice), "parallel_tool_calls",
                      !hx_field_flag(&choice, "disable_parallel_tool_use", false),

@@ -6,7 +6,6 @@
 /* Clients drop a thinking block that has none. Nothing checks it. */
 static const char SIGNATURE[] = "hexpert";
 
-/* Claude Code compacts its conversation only on these very words. */
 static json_t *error_json(const hx_fault *fault) {
     const char *type = fault->status == 401   ? "authentication_error"
                        : fault->status == 403 ? "permission_error"
@@ -16,6 +15,7 @@ static json_t *error_json(const hx_fault *fault) {
                        : fault->status == 503 ? "overloaded_error"
                        : fault->status >= 500 ? "api_error"
                                               : "invalid_request_error";
+    /* Claude Code compacts its conversation only on these very words. */
     json_t *message =
         fault->prompt_tokens > 0
             ? json_sprintf("prompt is too long: %" PRId64 " tokens > %" PRId64 " maximum",

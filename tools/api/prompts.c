@@ -22,7 +22,7 @@ static bool fits(const hx_reading *r, hx_status status, int64_t count, int64_t m
         hx_fault_set(
             fault, 400, "context_length_exceeded",
             "`%s` has %s%" PRId64 " tokens, and this model's maximum context length is %" PRId64
-            " tokens with the reply; shorten it, or serve with a larger --ctx",
+            " tokens with the reply; shorten it, or serve with more memory or a larger --ctx",
             field, status == HX_ERROR_FULL ? "at least " : "", count, r->request->service->context);
         fault->prompt_tokens = count;
         fault->most_tokens = most;
@@ -87,8 +87,8 @@ static int32_t *read_ids(const hx_reading *r, const json_t *given, const char *f
         tokens[(*count)++] = (int32_t)id;
     }
     if (!json_is_array(given) || *count < (int64_t)json_array_size(given)) {
-        HX_INVALID(r->fields.fault, "`%s` must be a string, or a list of token ids below %" PRId64,
-                   field, vocabulary);
+        HX_INVALID(r->fields.fault, "`%s` is no list of token ids below %" PRId64, field,
+                   vocabulary);
     }
     return tokens;
 }

@@ -88,7 +88,7 @@ void hx_api_request_read(hx_api_request *request, char *body, size_t length) {
                     length,  .max_tokens = HX_NO_LIMIT, .args = request->service->defaults};
     request->created = time(NULL);
     request->choices_per_prompt = 1;
-    hx_make_id(request->id, "");
+    hx_make_id(request->id);
     r.fields.root = hx_fields_parse(body, length, &request->fault);
     if (hx_is_sound(&r)) {
         request->protocol->read(&r);

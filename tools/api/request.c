@@ -55,7 +55,7 @@ static bool open_part(hx_choice *choice, hx_piece kind, const char *name, size_t
     part->kind = kind;
     part->index = choice->last_part ? choice->last_part->index + 1 : 0;
     part->name = kind == HX_PIECE_CALL ? hx_json_text(name, length) : NULL;
-    hx_make_id(part->id, "");
+    hx_make_id(part->id);
     *(choice->last_part ? &choice->last_part->next : &choice->first_part) = part;
     choice->last_part = part;
     choice->calls += kind == HX_PIECE_CALL;
@@ -118,8 +118,8 @@ static bool take_event(hx_choice *choice) {
     hx_event event = {.size = sizeof event};
     const hx_status status = hx_request_next(choice->generation, &event);
     if (status != HX_OK) {
-        hx_fault_set(&request->fault, status == HX_ERROR_MEMORY ? 503 : 500, NULL, "%s",
-                     hx_error_with_flags());
+        const int code = status == HX_ERROR_MEMORY ? 503 : status == HX_ERROR_ARGUMENT ? 400 : 500;
+        hx_fault_set(&request->fault, code, NULL, "%s", hx_error_with_flags());
     } else if (event.kind == HX_EVENT_TEXT) {
         hx_choice_add_text(choice, event.piece, event.text, event.length);
     } else if (event.kind != HX_EVENT_NONE && request->protocol->on_event) {

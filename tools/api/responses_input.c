@@ -4,6 +4,8 @@
 #include "api/conversation.h"
 #include "api/responses.h"
 
+enum { MOST_NAMESPACE_BYTES = 128 }; /* each of its tools has a copy */
+
 static const hx_unsupported UNSUPPORTED[] = {
     {"background", NULL, "wait for the response, or stream it"},
     {"conversation", NULL, "use `previous_response_id`"},
@@ -104,8 +106,9 @@ static json_t *earlier_messages(const hx_reading *r) {
     struct evbuffer *text = id ? evbuffer_new() : NULL;
     json_t *messages = json_array();
     if (text && hx_store_get(&r->request->service->store, id, text)) {
+        char *whole = (char *)evbuffer_pullup(text, -1);
         json_t *stored =
-            hx_parse_json((const char *)evbuffer_pullup(text, -1), evbuffer_get_length(text), NULL);
+            whole ? hx_fields_parse(whole, evbuffer_get_length(text), r->fields.fault) : NULL;
         json_array_extend(messages, json_object_get(stored, "messages"));
         add_items(messages, json_object_get(stored, "output"), r->fields.fault);
         json_decref(stored);
@@ -188,6 +191,12 @@ static json_t *read_tools(const hx_reading *r) {
         json_t *tool = json_array_get(given, i);
         const json_t *members =
             hx_member_is(tool, "type", "namespace") ? json_object_get(tool, "tools") : NULL;
+        if (members && json_string_length(json_object_get(tool, "name")) > MOST_NAMESPACE_BYTES) {
+            HX_INVALID(r->fields.fault, "`tools[%zu].name` is over the limit of %d bytes", i,
+                       MOST_NAMESPACE_BYTES);
+            break;
+        }
+        hx_refuse_built_in_tool(tool, i, r->fields.fault);
         for (size_t j = 0; j < json_array_size(members); j++) {
             add_tool(r->request, tools, json_array_get(members, j), json_object_get(tool, "name"));
         }
@@ -253,6 +262,9 @@ void hx_read_response_request(hx_reading *r) {
     hx_fields_refuse(f, UNSUPPORTED);
     hx_read_settings(r);
     r->max_tokens = hx_field_integer(f, "max_output_tokens", 1, INT32_MAX, HX_NO_LIMIT);
+    if (includes(f, "message.output_text.logprobs")) {
+        HX_INVALID(f->fault, "`include` asks for log-probabilities; use /v1/chat/completions");
+    }
     r->request->form.encrypted_reasoning = includes(f, "reasoning.encrypted_content");
     json_t *conversation = json_pack(
         "{s:o, s:o, s:o*, s:b, s:O*, s:o*, s:O*}", "messages", read_messages(r), "tools",

@@ -115,7 +115,10 @@ void hx_read_settings(hx_reading *r) {
     read_number(f, "min_p", 0, 1, &r->min_p, &args->min_p);
     args->presence_penalty = hx_field_number(f, "presence_penalty", -2, 2, 0);
     args->frequency_penalty = hx_field_number(f, "frequency_penalty", -2, 2, 0);
-    read_number(f, "repeat_penalty", 0.01, 10, &r->repetition_penalty, &args->repetition_penalty);
+    if (hx_field_if_set(f, "repeat_penalty")) {
+        read_number(f, "repeat_penalty", 0.01, 10, &r->repetition_penalty,
+                    &args->repetition_penalty);
+    }
     read_number(f, "repetition_penalty", 0.01, 10, &r->repetition_penalty,
                 &args->repetition_penalty);
     args->min_tokens = hx_field_integer(f, "min_tokens", 0, INT32_MAX, 0);

@@ -3,6 +3,10 @@
 #include <stdlib.h>
 
 #include "api/reading.h"
+#include "model/model.h"
+#include "text/tokenizer.h"
+
+enum { MOST_TEXT_BYTES = 16 << 20 };
 
 static void tokenize(hx_reading *r) {
     const json_t *content = hx_field_value(&r->fields, "content");
@@ -30,7 +34,17 @@ static void detokenize(hx_reading *r) {
     int64_t count = 0;
     int32_t *tokens =
         hx_read_prompt(r, hx_field_list(&r->fields, "tokens"), HX_NO_LIMIT, "tokens", &count);
-    if (tokens) {
+    size_t bytes = 0;
+    const hx_tokenizer *tokenizer = r->request->service->model->tokenizer;
+    for (int64_t i = 0; tokens && tokenizer && i < count; i++) {
+        size_t length = 0;
+        hx_tokenizer_bytes(tokenizer, tokens[i], &length);
+        bytes += length;
+    }
+    if (bytes > MOST_TEXT_BYTES) {
+        HX_INVALID(r->fields.fault, "`tokens` spell over %d MiB of text; send fewer at once",
+                   MOST_TEXT_BYTES >> 20);
+    } else if (tokens) {
         json_t *text = hx_spell_tokens(r->request->service->model, tokens, count);
         hx_write_json(r->request->out, json_pack("{s:O, s:o}", "prompt", text, "content", text));
     }

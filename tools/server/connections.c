@@ -13,6 +13,7 @@ enum {
     SURPLUS_CONNECTIONS = 64, /* that get a 429; any more are closed at once */
     SURPLUS_SECONDS = 2,
     REFUSED_SECONDS = 5,
+    CONGESTED_BYTES = 64 << 10,
 };
 
 static void extend_deadline(hx_connection *connection) {
@@ -28,7 +29,7 @@ static int64_t unsent_bytes(const hx_connection *connection) {
 }
 
 bool hx_connection_is_congested(const hx_connection *connection) {
-    return unsent_bytes(connection) > HX_FREE_BYTES;
+    return unsent_bytes(connection) > CONGESTED_BYTES;
 }
 
 /* A request's time starts at its first byte. */
@@ -52,7 +53,7 @@ static void on_output(struct evbuffer *output, const struct evbuffer_cb_info *ch
     if (change->n_deleted > 0 || change->orig_size == 0) {
         extend_deadline(connection);
     }
-    if (connection->request && change->orig_size > HX_FREE_BYTES &&
+    if (connection->request && change->orig_size > CONGESTED_BYTES &&
         !hx_connection_is_congested(connection)) {
         eventfd_write(connection->server->wake_loop, 1);
     }

@@ -95,7 +95,7 @@ void hx_send_body(hx_connection *connection, struct evhttp_request *http, int st
     hx_record_response(connection, status);
     add_headers(connection, http, status, type);
     evhttp_send_reply(http, status, status == 429 ? "Too Many Requests" : NULL, NULL);
-    connection->server->reserve = malloc(HX_FREE_BYTES);
+    connection->server->reserve = malloc(HX_RESERVE_BYTES);
     hx_break_if_out_of_memory(connection);
 }
 

@@ -133,7 +133,7 @@ static void check_budget(hx_server *server, hx_http_request *request) {
         hx_fault_set(&request->api.fault, 400, "response_too_large",
                      "the response is over the limit of %d MiB; stream it, or ask for less",
                      HX_RESPONSE_BUDGET / 2 >> 20);
-    } else if (request->response_bytes > hx_max(before, HX_FREE_BYTES) &&
+    } else if (!request->is_streaming && request->response_bytes > hx_max(before, HX_FREE_BYTES) &&
                server->response_bytes > HX_RESPONSE_BUDGET) {
         hx_fault_set(&request->api.fault, 503, NULL,
                      "the server holds too many large responses; try again soon");

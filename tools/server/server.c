@@ -167,7 +167,7 @@ static hx_status start(hx_server *server, resources *r) {
     HX_TRY(describe_service(&server->settings, &server->service));
     fit_descriptors(&server->settings);
     mallopt(M_ARENA_MAX, 1); /* so that what one thread has freed serves the others too */
-    server->reserve = malloc(HX_FREE_BYTES);
+    server->reserve = malloc(HX_RESERVE_BYTES);
     hx_watch_allocations();
     json_object_seed(0); /* before other threads use Jansson */
     bool good = start_http(server) && start_events(server, r->events);

@@ -13,6 +13,8 @@
  * always go on, what a request holds up to this size is never refused. */
 enum { HX_FREE_BYTES = 64 << 10, HX_BUDGET_BODIES = 4, HX_RESPONSE_BUDGET = 256 << 20 };
 
+enum { HX_RESERVE_BYTES = 64 << 10 };
+
 enum { HX_MAX_HEADER_BYTES = 64 << 10, HX_CLIENT_LEFT = 499 /* in the log, as nginx has it */ };
 
 typedef struct hx_server hx_server;

@@ -27,6 +27,9 @@ static void read_line(hx_connection *connection, char *line) {
         rest[strcspn(rest, " ?")] = '\0';
         connection->route = hx_find_route(rest);
     } else if (has_rest) {
+        for (char *end = strchr(rest, '\0'); end > rest && strchr(" \t", end[-1]); end--) {
+            end[-1] = '\0';
+        }
         evhttp_add_header(&upload->headers, line, rest);
     }
 }
@@ -75,7 +78,7 @@ static void check_room(const hx_connection *connection, hx_fault *fault) {
                      "the server is receiving too many large requests; try again soon");
     }
     if (bytes > 0) { /* libevent hangs up if it has no memory to read into, so ask for some first */
-        free(hx_watched_alloc(HX_FREE_BYTES));
+        free(hx_watched_alloc(HX_RESERVE_BYTES));
         hx_fault_if_out_of_memory(fault);
     }
 }
