@@ -30,10 +30,10 @@ typedef struct hx_generator_args {
     int64_t
         chunk; /* prompt tokens in a step while others generate; 0 means 64, or 1,024 on a GPU */
 
-    /* Sizes the defaults for many users: 32 requests at once, 96 cached ones, and a cache of 4
-     * contexts on the CPU or one for each request on a GPU. A `context` of 0 then gives as much of
-     * the model's as the memory holds. */
-    bool for_server;
+    /* If not 0, sizes the defaults for many users: 32 requests at once, 96 cached ones, and a cache
+     * of 4 contexts on the CPU or one for each request on a GPU. A `context` of 0 then gives as
+     * much of the model's as the memory holds. */
+    int64_t for_server;
 } hx_generator_args;
 
 HX_API hx_status hx_generator_create(const hx_generator_args *args, hx_generator **generator);
@@ -79,7 +79,8 @@ typedef struct hx_request_args {
     int64_t stop_count;
     const int32_t *stop_tokens; /* end the reply as the model's own end tokens do */
     int64_t stop_token_count;
-    int64_t min_tokens; /* neither kind is drawn until the reply has so many */
+    int64_t min_tokens; /* neither kind is drawn until the reply has so many; stop strings still end
+                           it */
 
     /* As in hx_feed, but a top_p of 0 gives the best token. NULL takes hx_model_sampling's. */
     const double *temperature;
@@ -112,8 +113,8 @@ typedef struct hx_request_args {
     const char *const *choices;
     int64_t choice_count;
 
-    const int64_t
-        *reasoning_budget; /* ends the reasoning after so many tokens; NULL for no limit */
+    /* Ends the reasoning after so many tokens; NULL for no limit. */
+    const int64_t *reasoning_budget;
 } hx_request_args;
 
 /* Compiles any constraint, and queues a request. A prompt that is longer than the context gives

@@ -149,7 +149,7 @@ static bool ends_in_reasoning(hx_heap *h, const hx_convention *convention, hx_st
 static hx_str mark_continuation(hx_heap *h, hx_turns turns) {
     static const hx_char CUT[] = {HX_CUT_CHAR};
     hx_turn *last = &turns.items[turns.count - 1];
-    if (last->role != HX_ROLE_ASSISTANT || last->call_count > 0) {
+    if (last->role != HX_SPEAKER_ASSISTANT || last->call_count > 0) {
         hx_raise(h, "`continue_final_message` needs a last message from the assistant, without "
                     "tool calls");
     }

@@ -18,8 +18,9 @@ static hx_role read_role(const reader *r, hx_value message) {
         const char *name;
         hx_role role;
     } ROLES[] = {
-        {"system", HX_ROLE_SYSTEM},       {"developer", HX_ROLE_SYSTEM}, {"user", HX_ROLE_USER},
-        {"assistant", HX_ROLE_ASSISTANT}, {"tool", HX_ROLE_TOOL},        {"function", HX_ROLE_TOOL},
+        {"system", HX_SPEAKER_SYSTEM}, {"developer", HX_SPEAKER_SYSTEM},
+        {"user", HX_SPEAKER_USER},     {"assistant", HX_SPEAKER_ASSISTANT},
+        {"tool", HX_SPEAKER_TOOL},     {"function", HX_SPEAKER_TOOL},
     };
     for (size_t i = 0; i < HX_COUNT_OF(ROLES); i++) {
         if (hx_is_word(hx_field(message, "role"), ROLES[i].name)) {
@@ -36,7 +37,7 @@ static void put_other_part(const reader *r, hx_builder *text, hx_value type, hx_
         refuse(r, ".content", "has a part without a type or without its text");
     }
     const hx_str name = hx_str_slice(type.string, 0, hx_min(type.string.length, 40));
-    if (role != HX_ROLE_TOOL) {
+    if (role != HX_SPEAKER_TOOL) {
         hx_raise(r->heap,
                  "`messages[%" PRId64
                  "].content` has a part of type \"%s\", and only text is supported",
@@ -136,9 +137,9 @@ static void read_assistant(const reader *r, hx_value message, hx_turn *turn) {
 static hx_turn read_turn(const reader *r, hx_value message) {
     hx_turn turn = {read_role(r, message), .name = hx_field(message, "name")};
     turn.content = read_content(r, hx_field(message, "content"), turn.role);
-    if (turn.role == HX_ROLE_ASSISTANT) {
+    if (turn.role == HX_SPEAKER_ASSISTANT) {
         read_assistant(r, message, &turn);
-    } else if (turn.role == HX_ROLE_TOOL) {
+    } else if (turn.role == HX_SPEAKER_TOOL) {
         const bool is_older = hx_is_word(hx_field(message, "role"), "function");
         turn.call_id = is_older ? turn.name : hx_field(message, "tool_call_id");
         if (turn.call_id.kind != HX_STRING) {
@@ -159,7 +160,7 @@ hx_turns hx_read_turns(hx_heap *h, hx_value messages) {
         hx_turn *turn = &turns.items[r.index];
         *turn = read_turn(&r, messages.list->items[r.index]);
         const bool is_last = r.index == count - 1;
-        if (turn->role != HX_ROLE_SYSTEM && (is_last || !has_turn)) {
+        if (turn->role != HX_SPEAKER_SYSTEM && (is_last || !has_turn)) {
             turn->content = hx_str_with_origin(h, turn->content,
                                                is_last ? HX_FROM_LAST_MESSAGE : HX_FROM_FIRST_TURN);
             has_turn = true;

@@ -5,7 +5,12 @@
 
 #include "chat/dialect.h"
 
-typedef enum hx_role { HX_ROLE_SYSTEM, HX_ROLE_USER, HX_ROLE_ASSISTANT, HX_ROLE_TOOL } hx_role;
+typedef enum hx_role {
+    HX_SPEAKER_SYSTEM,
+    HX_SPEAKER_USER,
+    HX_SPEAKER_ASSISTANT,
+    HX_SPEAKER_TOOL
+} hx_role;
 
 typedef struct hx_call {
     hx_value id, name;

@@ -141,9 +141,9 @@ hx_value hx_write_turns(hx_heap *h, const hx_dialect *dialect, hx_turns turns) {
         if (turn->name.kind == HX_STRING) {
             hx_set_field(h, message, "name", turn->name);
         }
-        if (turn->role == HX_ROLE_ASSISTANT) {
+        if (turn->role == HX_SPEAKER_ASSISTANT) {
             write_assistant(&w, turn, message);
-        } else if (turn->role == HX_ROLE_TOOL) {
+        } else if (turn->role == HX_SPEAKER_TOOL) {
             const hx_value *fresh = hx_lookup(h, w.ids, turn->call_id);
             hx_set_field(h, message, "tool_call_id",
                          fresh ? *fresh : new_id(&w, turn->call_id, (hx_str){0}));

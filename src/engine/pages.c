@@ -40,9 +40,9 @@ static bool fill_pool(hx_page_pool *pool, int64_t sequences) {
 hx_status hx_pages_init(hx_pages *pages, const hx_model_info *model, const hx_engine_info *plan) {
     *pages = (hx_pages){.window = model->window};
     pages->lengths = calloc((size_t)plan->sequences, sizeof *pages->lengths);
-    pages->window_pages = calloc((size_t)plan->sequences, sizeof *pages->window_pages);
+    pages->first_window_page = calloc((size_t)plan->sequences, sizeof *pages->first_window_page);
     pages->checkpoints = calloc((size_t)plan->draft_tokens + 1, sizeof *pages->checkpoints);
-    bool has_memory = pages->lengths && pages->window_pages && pages->checkpoints;
+    bool has_memory = pages->lengths && pages->first_window_page && pages->checkpoints;
     for (hx_page_kind kind = 0; kind < HX_PAGE_KINDS; kind++) {
         hx_page_pool *pool = &pages->pools[kind];
         pool->count = hx_pool_pages(model, plan, kind);
@@ -61,7 +61,7 @@ void hx_pages_free(hx_pages *pages) {
         free(pages->pools[kind].free_pages);
     }
     free(pages->lengths);
-    free(pages->window_pages);
+    free(pages->first_window_page);
     free(pages->checkpoints);
 }
 
@@ -121,7 +121,7 @@ static hx_checkpoint find_checkpoint(const hx_pages *pages, int64_t sequence, in
 
 /* A sequence holds the entries of its table from the first of these up to the second. */
 static int64_t first_entry(const hx_pages *pages, hx_page_kind kind, int64_t sequence) {
-    return kind == HX_PAGE_WINDOW ? pages->window_pages[sequence] : 0;
+    return kind == HX_PAGE_WINDOW ? pages->first_window_page[sequence] : 0;
 }
 
 static int64_t end_entry(const hx_pages *pages, hx_page_kind kind, int64_t length) {
@@ -143,7 +143,7 @@ void hx_pages_resize(hx_pages *pages, int64_t sequence, int64_t length) {
         }
     }
     pages->lengths[sequence] = length;
-    pages->window_pages[sequence] = length > 0 ? pages->window_pages[sequence] : 0;
+    pages->first_window_page[sequence] = length > 0 ? pages->first_window_page[sequence] : 0;
 }
 
 /* The first page that the token after `length` others sees through the window. */
@@ -152,7 +152,7 @@ static int64_t first_seen(const hx_pages *pages, int64_t length) {
 }
 
 void hx_pages_slide(hx_pages *pages, int64_t sequence) {
-    int64_t *first = &pages->window_pages[sequence];
+    int64_t *first = &pages->first_window_page[sequence];
     while (*first < first_seen(pages, pages->lengths[sequence] - REWIND_TOKENS)) {
         release(&pages->pools[HX_PAGE_WINDOW],
                 hx_pages_of(pages, HX_PAGE_WINDOW, sequence)[(*first)++]);
@@ -168,7 +168,7 @@ int64_t hx_pages_reusable(const hx_pages *pages, int64_t sequence, int64_t lengt
     if (pages->pools[HX_PAGE_STATE].count > 0) {
         length = find_checkpoint(pages, sequence, length).length;
     }
-    return first_seen(pages, length) < pages->window_pages[sequence] ? 0 : hx_max(length, 0);
+    return first_seen(pages, length) < pages->first_window_page[sequence] ? 0 : hx_max(length, 0);
 }
 
 static void share_pages(hx_pages *pages, int64_t target, int64_t source, int64_t length) {
@@ -185,7 +185,7 @@ static void share_pages(hx_pages *pages, int64_t target, int64_t source, int64_t
         }
     }
     pages->lengths[target] = length;
-    pages->window_pages[target] = pages->window_pages[source];
+    pages->first_window_page[target] = pages->first_window_page[source];
 }
 
 void hx_pages_share(hx_pages *pages, int64_t target, int64_t source, int64_t length) {

@@ -38,7 +38,7 @@ typedef struct hx_pages {
     hx_page_pool pools[HX_PAGE_KINDS];
     int64_t window;
     int64_t *lengths;           /* [sequences], in tokens */
-    int64_t *window_pages;      /* [sequences]: how many of each have been left behind */
+    int64_t *first_window_page; /* [sequences]: those before it have been left behind */
     hx_checkpoint *checkpoints; /* [draft_tokens] */
     int64_t checkpoint_count;
 } hx_pages;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "chat/prompt.h"
+#include "kernel/logits.h"
 #include "model/model.h"
 #include "template/print.h"
 
@@ -88,7 +89,7 @@ hx_status hx_constraint_init(hx_constraint *c, hx_grammar_cache *cache,
     HX_TRY(args->reasoning_budget ? set_budget(c, cache->model, &form, *args->reasoning_budget)
                                   : HX_OK);
     c->untaken = -1;
-    c->words = hx_ceil_div(cache->model->info.vocabulary, 32);
+    c->words = hx_mask_words(cache->model->info.vocabulary);
     if ((c->matcher || c->ending.count > 0) &&
         !(c->mask = malloc((size_t)c->words * sizeof *c->mask))) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for a request");

@@ -7,10 +7,11 @@
 #include "model/model.h"
 #include "text/tokenizer.h"
 
-enum { MAX_GRAMMARS = 64, MAX_BYTES = 64 << 20 };
+enum { MAX_GRAMMARS = 64, MAX_BYTES = 64 << 20, MAX_LIVE_BYTES = 256 << 20 };
 
 void hx_grammar_release(hx_cached_grammar *entry) {
     if (entry && atomic_fetch_sub(&entry->references, 1) == 1) {
+        entry->cache->live_bytes -= entry->grammar ? entry->grammar->heap.bytes : 0;
         hx_grammar_destroy(entry->grammar);
         free(entry->key);
         free(entry);
@@ -38,9 +39,9 @@ static hx_status make_lexicon(const hx_model *model, hx_lexicon **lexicon) {
     }
     for (int32_t id = 0; id < size; id++) {
         tokens[id].bytes = hx_tokenizer_bytes(model->tokenizer, id, &tokens[id].length);
-        tokens[id].role = hx_token_is_end(model, id)                      ? HX_ROLE_END
-                          : hx_tokenizer_is_control(model->tokenizer, id) ? HX_ROLE_CONTROL
-                                                                          : HX_ROLE_TEXT;
+        tokens[id].role = hx_token_is_end(model, id)                      ? HX_LEXICON_END
+                          : hx_tokenizer_is_control(model->tokenizer, id) ? HX_LEXICON_CONTROL
+                                                                          : HX_LEXICON_TEXT;
     }
     const hx_status status = hx_lexicon_create(tokens, size, lexicon);
     free(tokens);
@@ -89,6 +90,20 @@ static hx_status look_up(hx_grammar_cache *cache, const char *key, hx_cached_gra
     return status;
 }
 
+/* Adds a new grammar, unless it is too much beside those that requests are using. */
+static bool admit(hx_grammar_cache *cache, hx_cached_grammar *fresh) {
+    pthread_mutex_lock(&cache->lock);
+    if ((cache->live_bytes += fresh->grammar->heap.bytes) > MAX_LIVE_BYTES) {
+        drop_from(&cache->newest);
+    }
+    const bool fits = cache->live_bytes <= MAX_LIVE_BYTES;
+    if (fits) {
+        put_first(cache, fresh);
+    }
+    pthread_mutex_unlock(&cache->lock);
+    return fits;
+}
+
 hx_status hx_grammar_cache_get(hx_grammar_cache *cache, const hx_reply_form *form,
                                hx_cached_grammar **entry) {
     hx_cached_grammar *fresh = calloc(1, sizeof *fresh);
@@ -97,6 +112,7 @@ hx_status hx_grammar_cache_get(hx_grammar_cache *cache, const hx_reply_form *for
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for a grammar");
     }
     atomic_init(&fresh->references, 1);
+    fresh->cache = cache;
     hx_status status = look_up(cache, fresh->key, entry);
     if (status == HX_OK && !*entry) {
         status = hx_reply_grammar(cache->lexicon, form, &fresh->grammar);
@@ -105,9 +121,13 @@ hx_status hx_grammar_cache_get(hx_grammar_cache *cache, const hx_reply_form *for
         hx_grammar_release(fresh);
         return status;
     }
-    pthread_mutex_lock(&cache->lock);
-    put_first(cache, fresh);
-    pthread_mutex_unlock(&cache->lock);
+    if (!admit(cache, fresh)) {
+        hx_grammar_release(fresh);
+        return HX_FAIL(HX_ERROR_MEMORY,
+                       "the constraints of other requests take all of the %d MiB that there are "
+                       "for them; try again soon",
+                       MAX_LIVE_BYTES >> 20);
+    }
     *entry = fresh;
     return HX_OK;
 }

@@ -11,6 +11,7 @@
 typedef struct hx_cached_grammar {
     hx_grammar *grammar;
     atomic_int references;
+    struct hx_grammar_cache *cache;
     struct hx_cached_grammar *older;
     char *key;
 } hx_cached_grammar;
@@ -21,6 +22,7 @@ typedef struct hx_grammar_cache {
     pthread_mutex_t lock;
     hx_lexicon *lexicon; /* made for the first grammar */
     hx_cached_grammar *newest;
+    _Atomic int64_t live_bytes; /* of grammars that are cached or in use */
 } hx_grammar_cache;
 
 /* Release all grammars first. */

@@ -40,7 +40,7 @@ static int64_t unread(const hx_scheduler *s, const hx_job *job) {
 }
 
 static bool is_paused(const hx_job *job) {
-    return job->length >= job->allowed;
+    return job->length >= job->pause_length;
 }
 
 /* ---- Coming and going ----------------------------------------------------------------------- */
@@ -72,7 +72,7 @@ void hx_scheduler_add(hx_scheduler *s, hx_job *job) {
 
 void hx_scheduler_allow(hx_scheduler *s, hx_job *job, int64_t length) {
     s->queue_may_move |= is_paused(job) && length > job->length;
-    job->allowed = length;
+    job->pause_length = length;
 }
 
 bool hx_scheduler_has_work(const hx_scheduler *s) {
@@ -172,7 +172,7 @@ static void start(hx_scheduler *s, hx_job *job, hx_match match) {
         job->cached = job->sequence < 0 ? match.length : hx_min(job->cached, match.length);
     }
     job->sequence = hx_prefix_claim(&s->cache, match);
-    job->start = match.length;
+    job->resumed_at = match.length;
     job->fork = match.common >= match.length + HX_PAGE_TOKENS ? match.common : 0;
 }
 
@@ -205,7 +205,7 @@ static int64_t next_snapshot(const hx_scheduler *s, const hx_job *job, int64_t p
     for (int64_t i = 0; takes_snapshots && i <= job->boundary_count; i++) {
         const int64_t place = hx_min(i < job->boundary_count ? job->boundaries[i] : job->fork,
                                      job->prompt_length - 1);
-        const bool pays = i >= job->boundary_count - 1 || place >= job->start + HX_PAGE_TOKENS;
+        const bool pays = i >= job->boundary_count - 1 || place >= job->resumed_at + HX_PAGE_TOKENS;
         next = place > position && pays ? hx_min(next, place) : next;
     }
     return next;
@@ -239,7 +239,7 @@ static hx_feed feed_of(const hx_scheduler *s, hx_job *job, int64_t count) {
     feed.logprob_rows = rows_to_score(s, job, count) + (draws ? job->sampling.logprob_rows : 0);
     feed.targets = job->tokens + job->prompt_length - job->unscored;
     feed.hidden_rows = hx_max(job->unpooled - (unread(s, job) - count), 0);
-    feed.bias_count += job->length < job->least ? job->early_bias_count : 0;
+    feed.bias_count += job->length < job->min_length ? job->early_bias_count : 0;
     return feed;
 }
 
@@ -295,7 +295,9 @@ static bool fits(hx_scheduler *s) {
 
 void hx_scheduler_plan(hx_scheduler *s) {
     drop_idle(s);
-    s->most_tokens = s->counts.running > 0 ? s->most_tokens : s->cache.runner.batch;
+    if (s->counts.running == 0 || s->counts.running < s->running_when_refused) {
+        s->most_tokens = s->cache.runner.batch;
+    }
     if (s->queue_may_move) {
         admit(s);
     }
@@ -307,14 +309,18 @@ void hx_scheduler_plan(hx_scheduler *s) {
 
 /* ---- After a step --------------------------------------------------------------------------- */
 
-/* The smaller steps last until no job is running. */
+/* Smaller steps last until a job ends, which may have freed memory. */
 void hx_scheduler_refused(hx_scheduler *s, hx_status status) {
+    if (status == HX_ERROR_CANCELLED) {
+        return; /* nothing has run, and the next plan drops the cancelled job */
+    }
     int64_t tokens = 0;
     for (int64_t i = 0; i < s->feed_count; i++) {
         tokens += s->feeds[i].count;
     }
     if (status == HX_ERROR_MEMORY && tokens > 1) {
         s->most_tokens = tokens / 2;
+        s->running_when_refused = s->counts.running;
         return;
     }
     for (int64_t i = 0; i < s->feed_count; i++) {
@@ -325,8 +331,10 @@ void hx_scheduler_refused(hx_scheduler *s, hx_status status) {
 static void take_token(hx_scheduler *s, hx_job *job, const hx_logprob *logprobs) {
     if (job->sampled < 0) {
         fail(s, job,
-             HX_FAIL(HX_ERROR_DATA,
-                     "the model's logits are not numbers; its weights may be damaged"));
+             job->sampling.bias_count > 0
+                 ? HX_FAIL(HX_ERROR_ARGUMENT, "the logit biases leave no token to draw; ban fewer")
+                 : HX_FAIL(HX_ERROR_DATA,
+                           "the model's logits are not numbers; its weights may be damaged"));
         return;
     }
     job->tokens[job->length++] = job->sampled;

@@ -28,10 +28,10 @@ struct hx_job {
     int64_t limit;             /* from prompt_length, for no reply, to one more than the context */
     const int64_t *boundaries; /* as in hx_prompt_info */
     int64_t boundary_count;
-    int64_t allowed;  /* it pauses at this length, until hx_scheduler_allow raises it */
-    int64_t unscored; /* how many of the prompt's last tokens still need log-probabilities */
-    int64_t unpooled; /* and how many of their hidden states are still wanted */
-    int64_t least;    /* until this length, `early_bias_count` more of its biases hold */
+    int64_t pause_length; /* it pauses at this length, until hx_scheduler_allow raises it */
+    int64_t unscored;     /* how many of the prompt's last tokens still need log-probabilities */
+    int64_t unpooled;     /* and how many of their hidden states are still wanted */
+    int64_t min_length;   /* until this length, `early_bias_count` more of its biases hold */
     int64_t early_bias_count;
 
     /* Its settings for the draw. `logprobs` has room for a step's rows, and `logprob_rows` is 1 if
@@ -49,8 +49,8 @@ struct hx_job {
     int64_t cached; /* of the prompt's tokens, known once it has started */
     int64_t length;
     int64_t sequence;
-    int64_t fork;  /* where another prompt parts from this one, or 0 */
-    int64_t start; /* where it last took up its text */
+    int64_t fork;       /* where another prompt parts from this one, or 0 */
+    int64_t resumed_at; /* where it last took up its text */
     int32_t sampled;
     hx_job *next;
 };
@@ -67,6 +67,7 @@ typedef struct hx_scheduler {
     int64_t parallel;
     int64_t chunk;
     int64_t most_tokens; /* in a step: the batch, or less since the engine refused one */
+    int64_t running_when_refused;
     hx_scheduler_counts counts;
 
     hx_job *queue;

@@ -43,8 +43,8 @@ static hx_status read_prompt(hx_job *job, const hx_generator *generator,
     const int64_t most = args->max_tokens > 0 ? hx_min(args->max_tokens, room) : room;
     job->prompt_length = prompt.count;
     job->limit = prompt.count + (args->no_reply ? 0 : most);
-    job->least = prompt.count + hx_min(args->min_tokens, room);
-    job->allowed = args->read_ahead > 0 ? 0 : INT64_MAX;
+    job->min_length = prompt.count + hx_min(args->min_tokens, room);
+    job->pause_length = args->read_ahead > 0 ? 0 : INT64_MAX;
     job->unscored = args->scored_tokens;
     job->boundary_count = hx_max(prompt.boundary_count, 1);
     job->boundaries = hx_copy_of(prompt.boundary_count > 0 ? prompt.boundaries : &prompt.count,

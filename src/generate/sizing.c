@@ -63,6 +63,11 @@ static bool fits(const hx_memory_plan *plan, const hx_engine_info *least) {
            info->buffer_bytes >= least->buffer_bytes;
 }
 
+static bool is_all_in_vram(const hx_memory_plan *plan) {
+    return hx_queue_is_gpu(plan->args.queue) && plan->info.spare_bytes >= 0 &&
+           plan->info.ram_experts == 0;
+}
+
 /* Shrinks whichever takes more, the sequences' own states or the shared pages, until they fit or
  * are at their least. The context grows with the cache, up to `most_context`. */
 static hx_status shrink_to_fit(hx_engine_args args, int64_t least_sequences, int64_t least_tokens,
@@ -117,16 +122,22 @@ static hx_status plan_engine(const hx_generator_args *args, hx_engine_args engin
     if (engine.sequences == 1 && engine.cache_tokens == 0 && engine.context == most_context) {
         return HX_OK;
     }
-    /* Batch invariance costs the CPU little, and keeps requests from changing each other's texts.
-     */
+    const hx_memory_plan alone = *plan;
+    const bool may_be_alone =
+        !args->for_server && args->parallel + engine.sequences + engine.cache_tokens == 0;
+    /* Batch invariance costs the CPU little, and no request then changes another's text. */
     engine.exact |= !hx_queue_is_gpu(engine.queue) && (parallel > 1 || args->for_server);
     const range sequences = sequences_for(args, &engine, parallel);
     engine.sequences = sequences.wished;
     const range tokens = cache_tokens_for(args, &engine, parallel);
     engine.cache_tokens = hx_max(tokens.wished, most_context);
     const bool has_states = plan->info.sequence_bytes > 0;
-    return shrink_to_fit(engine, has_states ? sequences.least : sequences.wished, tokens.least,
-                         most_context, plan);
+    HX_TRY(shrink_to_fit(engine, has_states ? sequences.least : sequences.wished, tokens.least,
+                         most_context, plan));
+    if (may_be_alone && is_all_in_vram(&alone) && !is_all_in_vram(plan)) {
+        *plan = alone; /* spare sequences are not worth that */
+    }
+    return HX_OK;
 }
 
 hx_status hx_plan_generator(const hx_generator_args *given, hx_generator_plan *plan) {
@@ -143,7 +154,8 @@ hx_status hx_plan_generator(const hx_generator_args *given, hx_generator_plan *p
     const int64_t parallel = args.parallel ? args.parallel : usual;
     HX_TRY(plan_engine(&args, engine, parallel, &plan->engine));
     const bool leaves_spares = args.parallel == 0 && engine.sequences == 0;
-    plan->parallel = hx_min(parallel, plan->engine.info.sequences / (leaves_spares ? 2 : 1));
+    plan->parallel =
+        hx_max(hx_min(parallel, plan->engine.info.sequences / (leaves_spares ? 2 : 1)), 1);
     plan->chunk = args.chunk;
     return HX_OK;
 }

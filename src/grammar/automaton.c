@@ -163,7 +163,8 @@ hx_state_id hx_automaton_explore(hx_automaton *a, hx_state_id state, uint8_t byt
 
 hx_state_id hx_automaton_after_token(hx_automaton *a, hx_state_id state, int32_t token) {
     const hx_spelling spelling = a->grammar->lexicon->tokens[token];
-    hx_state_id at = spelling.role == HX_ROLE_TEXT && spelling.length > 0 ? state : HX_STATE_DEAD;
+    hx_state_id at =
+        spelling.role == HX_LEXICON_TEXT && spelling.length > 0 ? state : HX_STATE_DEAD;
     for (size_t i = 0; i < spelling.length; i++) {
         const uint8_t byte = (uint8_t)spelling.bytes[i];
         at = a->next[at][byte] == HX_STATE_UNKNOWN ? hx_automaton_explore(a, at, byte)

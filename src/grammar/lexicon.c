@@ -74,12 +74,12 @@ static void arrange(hx_heap *h, void *context) {
     token_list others = {0};
     for (int32_t id = 0; id < l->size; id++) {
         const hx_spelling token = l->tokens[id];
-        if (token.role == HX_ROLE_END) {
+        if (token.role == HX_LEXICON_END) {
             HX_PUSH(h, &l->ends, id);
         } else if (is_bracketed(token)) {
             HX_PUSH(h, &l->bracketed, id);
         }
-        if (token.role == HX_ROLE_TEXT && token.length > 0 && token.length <= HX_LONGEST_TOKEN) {
+        if (token.role == HX_LEXICON_TEXT && token.length > 0 && token.length <= HX_LONGEST_TOKEN) {
             const int length = plain_length(token);
             token_list *list = length > 0 ? &plain : &others;
             HX_PUSH(h, list, id);

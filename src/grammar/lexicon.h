@@ -10,7 +10,7 @@ enum { HX_LONGEST_TOKEN = 255 };
 /* A plain token is up to this many plain characters (see dfa.h). Nearly all tokens are. */
 enum { HX_LONGEST_PLAIN = 32 };
 
-typedef enum hx_token_role { HX_ROLE_TEXT, HX_ROLE_CONTROL, HX_ROLE_END } hx_token_role;
+typedef enum hx_token_role { HX_LEXICON_TEXT, HX_LEXICON_CONTROL, HX_LEXICON_END } hx_token_role;
 
 typedef struct hx_spelling {
     const char *bytes;

@@ -210,7 +210,7 @@ hx_status hx_matcher_mask(hx_matcher *m, uint32_t *mask) {
 
 static void advance(hx_heap *h, void *context) {
     hx_matcher *m = context;
-    if (m->lexicon->tokens[m->token].role == HX_ROLE_END) {
+    if (m->lexicon->tokens[m->token].role == HX_LEXICON_END) {
         const hx_threads threads = hx_automaton_threads(&m->automaton, m->state);
         for (int64_t i = 0; i < threads.count; i++) {
             if (threads.items[i].node == HX_RULE_END) {

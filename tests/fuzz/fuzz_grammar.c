@@ -29,17 +29,17 @@ static const char *const WORDS[] = {"<|\"|>",
 /* Token 0 is the end. */
 static const hx_lexicon *make_lexicon(void) {
     static char bytes[MOST_TOKENS][2];
-    hx_spelling tokens[MOST_TOKENS] = {{"", 0, HX_ROLE_END}};
+    hx_spelling tokens[MOST_TOKENS] = {{"", 0, HX_LEXICON_END}};
     const size_t pieces = sizeof PIECES - 1;
     int32_t count = 1;
     for (size_t i = 0; i < 256 + pieces * pieces; i++, count++) {
         bytes[count][0] = (char)(i < 256 ? (int)i : PIECES[(i - 256) / pieces]);
         bytes[count][1] = PIECES[i % pieces];
-        tokens[count] = (hx_spelling){bytes[count], i < 256 ? 1 : 2, HX_ROLE_TEXT};
+        tokens[count] = (hx_spelling){bytes[count], i < 256 ? 1 : 2, HX_LEXICON_TEXT};
     }
     for (size_t i = 0; i < HX_COUNT_OF(WORDS); i++) {
         tokens[count++] =
-            (hx_spelling){WORDS[i], strlen(WORDS[i]), i ? HX_ROLE_TEXT : HX_ROLE_CONTROL};
+            (hx_spelling){WORDS[i], strlen(WORDS[i]), i ? HX_LEXICON_TEXT : HX_LEXICON_CONTROL};
     }
     hx_lexicon *lexicon = NULL;
     EXPECT(hx_lexicon_create(tokens, count, &lexicon) == HX_OK);
@@ -98,7 +98,8 @@ static void follow(const hx_lexicon *lexicon, hx_matcher *matcher, bool is_json,
     for (int step = 0; !met_a_limit(hx_matcher_mask(matcher, mask)); step++) {
         if (is_json && allows(mask, 0)) {
             hx_heap heap = {.limits = hx_template_limits};
-            EXPECT(hx_heap_run(&heap, parse, &(hx_spelling){text, length, HX_ROLE_TEXT}) == HX_OK);
+            EXPECT(hx_heap_run(&heap, parse, &(hx_spelling){text, length, HX_LEXICON_TEXT}) ==
+                   HX_OK);
             hx_heap_free(&heap);
         }
         const int32_t token = draw(lexicon, mask, true, &seed);

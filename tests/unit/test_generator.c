@@ -157,6 +157,44 @@ static void requests_may_be_cancelled_or_destroyed_at_any_time(void **state) {
     take_down(r);
 }
 
+static void *cancel_when_it_runs(void *context) {
+    const reader *target = context;
+    for (hx_generator_info info = {.size = sizeof info}; info.running == 0 && info.steps == 0;) {
+        hx_generator_describe(target->generator, &info);
+    }
+    hx_request_cancel(target->request);
+    return NULL;
+}
+
+/* Each prompt's length is new, so the cancel often strikes while the engine plans the step. */
+static void a_cancel_during_a_prefill_is_no_failure(void **state) {
+    (void)state;
+    for (int round = 0; round < 30; round++) {
+        const rig r = start(round % KINDS, 2);
+        reader target = {r.generator, .prompt_length = 100 + round};
+        pthread_t thread;
+        submit(&target);
+        assert_int_equal(pthread_create(&thread, NULL, cancel_when_it_runs, &target), 0);
+        read_up_to(&target, INT64_MAX);
+        pthread_join(thread, NULL);
+        assert_true(target.status == HX_OK && target.finish != 0);
+        hx_request_destroy(target.request);
+        take_down(r);
+    }
+}
+
+static void spare_sequences_push_no_model_out_of_vram(void **state) {
+    (void)state;
+    hx_queue *gpu = fake_gpu_create();
+    hx_engine_args engine = {sizeof engine, small_models[RECURRENT], gpu, .context = CONTEXT};
+    hx_engine_info alone = {.size = sizeof alone};
+    assert_int_equal(hx_engine_plan(&engine, &alone), HX_OK);
+    fake_gpu.capacity -= (size_t)alone.spare_bytes;
+    const rig r = start_on(gpu, engine, (hx_generator_args){0});
+    assert_true(info_of(r).engine->sequences == 1 && info_of(r).parallel == 1);
+    take_down(r);
+}
+
 static void a_step_without_the_workspace_is_run_in_smaller_ones(void **state) {
     (void)state;
     const rig r = start_on(
@@ -203,6 +241,8 @@ int main(void) {
         cmocka_unit_test(threads_get_the_tokens_that_they_get_alone),
         cmocka_unit_test(an_unread_request_pauses_and_keeps_nobody_waiting),
         cmocka_unit_test(requests_may_be_cancelled_or_destroyed_at_any_time),
+        cmocka_unit_test(a_cancel_during_a_prefill_is_no_failure),
+        cmocka_unit_test(spare_sequences_push_no_model_out_of_vram),
         cmocka_unit_test(a_step_without_the_workspace_is_run_in_smaller_ones),
         cmocka_unit_test(a_servers_context_grows_with_the_memory),
     };

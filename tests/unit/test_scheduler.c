@@ -75,7 +75,7 @@ static void add(hx_scheduler *s, text *t, const text *source, int64_t shared, in
                       hx_min(shared + fresh + reply, FAKE_CONTEXT),
                       t->boundaries,
                       shared + fresh > 3,
-                      .allowed = INT64_MAX,
+                      .pause_length = INT64_MAX,
                       .sampling.logprobs = t->logprobs,
                       .sampling.seed = (uint64_t)random_below(1000),
                       .on_scored = on_scored,
@@ -227,7 +227,7 @@ static void a_paused_job_makes_way_and_resumes_from_the_cache(void **state) {
     for (fake_kind kind = 0; kind < FAKE_KINDS; kind++) {
         hx_scheduler s = start(kind, 6, 1, ROOMY);
         add(&s, &texts[0], NULL, 0, 200, 50);
-        texts[0].job.allowed = 210;
+        texts[0].job.pause_length = 210;
         add(&s, &texts[1], NULL, 0, 10, 10);
         run(&s);
         assert_true(texts[0].job.length == 210 && !texts[0].done && texts[1].done);
