@@ -78,6 +78,19 @@ hx_status hx_attention(hx_queue *queue, const hx_attention_args *args) {
     return hx_end_call(queue, queue->backend->attention(queue, &own));
 }
 
+hx_status hx_rope_and_attention(hx_queue *queue, const hx_rope_args *rope,
+                                const hx_attention_args *attention) {
+    hx_rope_args own_rope;
+    hx_attention_args own;
+    HX_TRY(hx_read_rope(queue, rope, &own_rope));
+    HX_TRY(read_attention(queue, attention, &own));
+    if (queue->backend->rope_and_attention && own_rope.tokens > 0 && own.total_queries > 0) {
+        return hx_end_call(queue, queue->backend->rope_and_attention(queue, &own_rope, &own));
+    }
+    HX_TRY(hx_rope(queue, rope));
+    return hx_attention(queue, attention);
+}
+
 hx_status hx_attention_on_team(hx_queue *queue, const hx_attention_args *args,
                                const hx_team *team) {
     hx_attention_args own;

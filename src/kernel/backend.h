@@ -40,6 +40,13 @@ typedef struct hx_matmul_plan {
     /* It is independent of the operation just before it, which has work to do and overlaps nothing
      * itself. So it may skip the PDL wait until it accumulates or ends. */
     bool overlaps;
+    bool constant_weights; /* the operation just before it doesn't write them */
+
+    /* [tokens], optional: logits whose sigmoids multiply a dense matmul's results. They apply only
+     * if planning sets `applies_gates`. */
+    const float *output_gates;
+    bool applies_gates;
+
     char job[HX_MATMUL_JOB_BYTES]; /* the back end's own struct, copied in and out */
 } hx_matmul_plan;
 
@@ -56,6 +63,9 @@ typedef struct hx_backend {
     hx_status (*run_matmul)(hx_queue *queue, const hx_matmul_plan *plan);
 
     hx_status (*attention)(hx_queue *queue, const hx_attention_args *args);
+    /* Optional, for hx_rope_and_attention. */
+    hx_status (*rope_and_attention)(hx_queue *queue, const hx_rope_args *rope,
+                                    const hx_attention_args *args);
     /* NULL on a GPU. Several threads are in it at once, so it leaves the queue unchanged. */
     hx_status (*attention_on_team)(hx_queue *queue, const hx_attention_args *args,
                                    const hx_team *team);

@@ -35,8 +35,12 @@ hx_status hx_check_expert_map(const int32_t *map, int64_t local_experts);
  */
 hx_status hx_plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena);
 
-/* hx_matmul, with `overlaps` as in hx_matmul_plan. */
-hx_status hx_run_matmul(hx_queue *queue, const hx_matmul_args *args, bool overlaps);
+/* hx_matmul, with the two promises of hx_matmul_plan. */
+hx_status hx_run_matmul(hx_queue *queue, const hx_matmul_args *args, bool overlaps,
+                        bool constant_weights);
+
+/* Reads, checks and completes the arguments. `tokens` becomes 0 if there is nothing to do. */
+hx_status hx_read_rope(const hx_queue *queue, const hx_rope_args *given, hx_rope_args *args);
 
 /* All but the pointers and the number of experts. It fills in the defaults. */
 hx_status hx_check_route_settings(hx_route_args *args);

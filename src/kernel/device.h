@@ -34,6 +34,16 @@ HX_INTERNAL hx_status hx_read_through(hx_queue *queue, const void *memory, size_
 
 /* ---- Overlap -------------------------------------------------------------------------------- */
 
+/* hx_matmul with weights and biases that no queued operation writes, as a model's. A GPU loads them
+ * while the operation ahead still runs. */
+HX_INTERNAL hx_status hx_matmul_of_constants(hx_queue *queue, const hx_matmul_args *args);
+
+/* hx_rope, which stores each sequence's last key and value, and then hx_attention of its queries
+ * over that cache. A GPU may do both in one kernel, which leaves q and k unrotated in memory. Of
+ * all the operands, the operation ahead may write only q, k and v. */
+HX_INTERNAL hx_status hx_rope_and_attention(hx_queue *queue, const hx_rope_args *rope,
+                                            const hx_attention_args *attention);
+
 /* One of these. */
 typedef struct hx_leading_operation {
     const hx_matmul_args *matmul;

@@ -56,9 +56,9 @@ hx_status hx_plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *
     return HX_OK;
 }
 
-hx_status hx_run_matmul(hx_queue *queue, const hx_matmul_args *args, bool overlaps) {
-    hx_matmul_plan plan;
-    plan.overlaps = overlaps;
+hx_status hx_run_matmul(hx_queue *queue, const hx_matmul_args *args, bool overlaps,
+                        bool constant_weights) {
+    hx_matmul_plan plan = {.overlaps = overlaps, .constant_weights = constant_weights};
     HX_TRY(hx_begin_call(queue, &plan.args, sizeof plan.args, args, "hx_matmul_args"));
     if (plan.args.tokens == 0) {
         return HX_OK;
@@ -71,7 +71,11 @@ hx_status hx_run_matmul(hx_queue *queue, const hx_matmul_args *args, bool overla
 }
 
 hx_status hx_matmul(hx_queue *queue, const hx_matmul_args *args) {
-    return hx_run_matmul(queue, args, false);
+    return hx_run_matmul(queue, args, false, false);
+}
+
+hx_status hx_matmul_of_constants(hx_queue *queue, const hx_matmul_args *args) {
+    return hx_run_matmul(queue, args, false, true);
 }
 
 static hx_status check_selection(hx_route_args *args) {

@@ -171,11 +171,17 @@ static void describe_matmuls(const hx_moe_args *args, layer *plan) {
     if (gates_with_router(args)) {
         matmuls[ROUTER].args.weights[1] = args->shared_gate;
         matmuls[SHARED_GATE].args.weights[0].rows = 0;
+        plan->memory.shared_gates = memory->logits + args->experts;
     }
-    for (int i = 0; i < MATMULS; i++) {
-        matmuls[i].overlaps = (i == SHARED_GATE_UP && args->router.rows != 0) ||
-                              (i == SHARED_DOWN && args->accumulate);
-    }
+}
+
+/* What the back end may overlap or fuse. Nothing in the layer writes weights. */
+static void offer_shortcuts(const hx_moe_args *args, layer *plan) {
+    hx_matmul_plan *matmuls = plan->matmuls;
+    matmuls[SHARED_GATE_UP].overlaps = args->router.rows != 0;
+    matmuls[SHARED_DOWN].overlaps = args->accumulate;
+    matmuls[SHARED_DOWN].output_gates = args->shared_gate.rows ? plan->memory.shared_gates : NULL;
+    matmuls[SHARED_DOWN].constant_weights = matmuls[DOWN].constant_weights = true;
 }
 
 static bool is_left_out(const hx_matmul_plan *matmul) {
@@ -188,6 +194,7 @@ static hx_status plan_layer(const hx_queue *queue, const hx_moe_args *args, laye
     hx_arena own = queue->measured ? (hx_arena){0} : queue->workspace;
     plan->memory = lay_out(args, &own);
     describe_matmuls(args, plan);
+    offer_shortcuts(args, plan);
     hx_arena most = own;
     for (hx_matmul_plan *matmul = plan->matmuls; matmul < plan->matmuls + MATMULS; matmul++) {
         hx_arena arena = own;
@@ -211,27 +218,27 @@ static hx_status route(hx_queue *queue, const hx_moe_args *args, const scratch *
 
 static hx_status gate_shared(hx_queue *queue, const hx_moe_args *args, const scratch *memory) {
     const int64_t size = args->shared.gate.rows;
-    float *gates = gates_with_router(args) ? memory->logits + args->experts : memory->shared_gates;
     const hx_elementwise_args gating = {
         .size = sizeof gating,
         .tokens = args->tokens,
         .head_size = size,
         .values = {.data = memory->shared_hidden, .token_stride = size * (int64_t)sizeof(float)},
         .activation = HX_ACTIVATION_SIGMOID,
-        .gates = {.data = gates, .token_stride = sizeof(float)},
+        .gates = {.data = memory->shared_gates, .token_stride = sizeof(float)},
         .one_gate_per_head = true,
     };
     return hx_elementwise(queue, &gating);
 }
 
 static hx_status run_layer(hx_queue *queue, const hx_moe_args *args) {
-    layer plan;
+    layer plan = {0};
     HX_TRY(plan_layer(queue, args, &plan));
+    const bool gates = args->shared_gate.rows != 0 && !plan.matmuls[SHARED_DOWN].applies_gates;
     HX_TRY(multiply(queue, &plan.matmuls[ROUTER]));
     HX_TRY(args->router.rows != 0 ? route(queue, args, &plan.memory) : HX_OK);
     HX_TRY(multiply(queue, &plan.matmuls[SHARED_GATE_UP]));
     HX_TRY(multiply(queue, &plan.matmuls[SHARED_GATE]));
-    HX_TRY(args->shared_gate.rows != 0 ? gate_shared(queue, args, &plan.memory) : HX_OK);
+    HX_TRY(gates ? gate_shared(queue, args, &plan.memory) : HX_OK);
     HX_TRY(multiply(queue, &plan.matmuls[GATE_UP]));
     HX_TRY(multiply(queue, &plan.matmuls[SHARED_DOWN]));
     return multiply(queue, &plan.matmuls[DOWN]);

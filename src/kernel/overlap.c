@@ -127,5 +127,5 @@ hx_status hx_run_overlapped(hx_queue *queue, hx_leading_operation first,
         tokens = first.rope->batch * first.rope->tokens;
     }
     /* An empty operation launches nothing, which would leave an unknown one ahead. */
-    return hx_run_matmul(queue, second, tokens > 0 && is_independent(second, &ahead));
+    return hx_run_matmul(queue, second, tokens > 0 && is_independent(second, &ahead), false);
 }

@@ -73,20 +73,23 @@ static hx_status check_cache(const hx_rope_args *args) {
     return hx_check_cache_tensor(&args->v_cache, args->value_size, "v_cache");
 }
 
-hx_status hx_rope(hx_queue *queue, const hx_rope_args *args) {
-    hx_rope_args own;
-    HX_TRY(hx_begin_call(queue, &own, sizeof own, args, "hx_rope_args"));
-    HX_TRY(hx_check_range(own.batch, 0, HX_MAX_COUNT, "batch"));
-    HX_TRY(hx_check_range(own.tokens, 0, HX_MAX_COUNT, "tokens"));
-    if (own.batch * own.tokens == 0 || (own.q_heads == 0 && own.k_heads == 0)) {
+hx_status hx_read_rope(const hx_queue *queue, const hx_rope_args *given, hx_rope_args *args) {
+    HX_TRY(hx_begin_call(queue, args, sizeof *args, given, "hx_rope_args"));
+    HX_TRY(hx_check_range(args->batch, 0, HX_MAX_COUNT, "batch"));
+    HX_TRY(hx_check_range(args->tokens, 0, HX_MAX_COUNT, "tokens"));
+    if (args->batch * args->tokens == 0 || (args->q_heads == 0 && args->k_heads == 0)) {
+        args->tokens = 0;
         return HX_OK;
     }
-    HX_TRY(hx_check_range(own.batch * own.tokens, 0, HX_MAX_COUNT, "batch * tokens"));
-    HX_TRY(hx_check_range(own.start_position, INT32_MIN, INT32_MAX, "start_position"));
-    HX_TRY(check_heads(&own));
-    HX_TRY(check_speeds(&own));
-    if (own.cache_slots) {
-        HX_TRY(check_cache(&own));
-    }
-    return queue->measured ? HX_OK : queue->backend->rope(queue, &own);
+    HX_TRY(hx_check_range(args->batch * args->tokens, 0, HX_MAX_COUNT, "batch * tokens"));
+    HX_TRY(hx_check_range(args->start_position, INT32_MIN, INT32_MAX, "start_position"));
+    HX_TRY(check_heads(args));
+    HX_TRY(check_speeds(args));
+    return args->cache_slots ? check_cache(args) : HX_OK;
+}
+
+hx_status hx_rope(hx_queue *queue, const hx_rope_args *args) {
+    hx_rope_args own;
+    HX_TRY(hx_read_rope(queue, args, &own));
+    return own.tokens == 0 || queue->measured ? HX_OK : queue->backend->rope(queue, &own);
 }

@@ -74,7 +74,7 @@ static const hx_page_map *pages_of(const hx_pass *pass, const hx_attention_block
     return block->window ? &pass->batch.window_pages : &pass->batch.pages;
 }
 
-static void rotate_and_store(hx_pass *pass, const hx_attention_block *block) {
+static hx_rope_args rotation(const hx_pass *pass, const hx_attention_block *block) {
     const int64_t size = block->head_size;
     const int64_t first_key = pass->model->info.heads * query_step(block);
     hx_rope_args args = hx_rope_on_batch(pass, block->rope, pages_of(pass, block));
@@ -93,11 +93,11 @@ static void rotate_and_store(hx_pass *pass, const hx_attention_block *block) {
         args.v_norm = hx_norm_view(pass, block->v_norm);
         args.v_cache = pass->caches[block->output.layer].v;
     }
-    hx_profile_mark(pass->profile, "rope", 0);
-    HX_RUN(pass, hx_rope, args);
+    return args;
 }
 
-static void attend(hx_pass *pass, const hx_attention_block *block) {
+/* With `rope`, this rotates and stores too. */
+static void attend(hx_pass *pass, const hx_attention_block *block, const hx_rope_args *rope) {
     const hx_attention_block *owner = block->kv_owner ? block->kv_owner : block;
     const hx_layer_cache *cache = &pass->caches[owner->output.layer];
     hx_attention_args args = hx_attention_on_batch(pass, pages_of(pass, block));
@@ -112,7 +112,11 @@ static void attend(hx_pass *pass, const hx_attention_block *block) {
     const int64_t keys = block->window ? pass->window_keys : pass->keys;
     hx_profile_mark(pass->profile, block->window ? "window attention" : "attention",
                     (double)(keys * cache->k.batch_stride) / HX_PAGE_TOKENS);
-    HX_RUN(pass, hx_attention, args);
+    args.size = sizeof args;
+    if (pass->status == HX_OK) {
+        pass->status = rope ? hx_rope_and_attention(pass->queue, rope, &args)
+                            : hx_attention(pass->queue, &args);
+    }
 }
 
 static void gate(hx_pass *pass, const hx_attention_block *block) {
@@ -131,9 +135,15 @@ static void gate(hx_pass *pass, const hx_attention_block *block) {
 void hx_grouped_query_attention(hx_pass *pass, const hx_attention_block *block) {
     hx_project(pass, "qkv", block->norm, (hx_linear[]){block->q, block->k, block->v},
                pass->activations.qkv);
-    rotate_and_store(pass, block);
-    if (hx_is_needed(pass, &block->output)) {
-        attend(pass, block);
+    const hx_rope_args rope = rotation(pass, block);
+    const bool attends = hx_is_needed(pass, &block->output);
+    const bool together = attends && pass->shape.max_queries == 1 && hx_queue_is_gpu(pass->queue);
+    if (!together) {
+        hx_profile_mark(pass->profile, "rope", 0);
+        HX_RUN(pass, hx_rope, rope);
+    }
+    if (attends) {
+        attend(pass, block, together ? &rope : NULL);
         if (block->is_gated) {
             gate(pass, block);
         }

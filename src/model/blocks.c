@@ -8,7 +8,10 @@ static hx_matmul_args complete(const hx_pass *pass, hx_matmul_args args) {
 }
 
 void hx_multiply(hx_pass *pass, hx_matmul_args args) {
-    HX_RUN(pass, hx_matmul, complete(pass, args));
+    args = complete(pass, args);
+    if (pass->status == HX_OK) {
+        pass->status = hx_matmul_of_constants(pass->queue, &args);
+    }
 }
 
 void hx_multiply_overlapped(hx_pass *pass, hx_leading_operation first, hx_matmul_args second) {

@@ -52,7 +52,8 @@ void hx_add_layer_input(hx_pass *pass, const hx_layer_input_block *block, float 
         }                                                                                          \
     } while (0)
 
-/* HX_RUN of hx_matmul and of hx_run_overlapped, with the pass's `exact` in every matmul. */
+/* HX_RUN of hx_matmul_of_constants and of hx_run_overlapped, with the pass's `exact` in every
+ * matmul. */
 void hx_multiply(hx_pass *pass, hx_matmul_args args);
 void hx_multiply_overlapped(hx_pass *pass, hx_leading_operation first, hx_matmul_args second);
 

@@ -25,6 +25,8 @@ static const hx_attention_case SPECIAL_CASES[] = {
     {4, 2, 64, 64, HX_F16, HX_F16, 2, {1, 1}, {0, 0}, HX_WITH_SINKS, .quick = true},
     {4, 2, 64, 64, HX_Q8_0, HX_Q8_0, 3, {1, 40, 2}, {0, 0, 9}, .page_size = 16, .quick = true},
     {4, 2, 64, 64, HX_F16, HX_F16, 1, {70}, {20}, HX_CAUSAL, .quick = true},
+    {32, 4, 128, 128, HX_F16, HX_F16, 1, {4}, {4100}, HX_CAUSAL, .page_size = 64},
+    {24, 2, 64, 64, HX_F16, HX_F16, 3, {8, 0, 3}, {140, 9, 2}, HX_WITH_SINKS, 16, .window = 130},
     {4, 2, 8, 8, HX_F16, HX_BF16, 1, {2}, {50}, HX_FLAT_SCORES, .quick = true},
     {4, 2, 64, 128, HX_F16, HX_F16, 2, {1, 20}, {90, 20}, HX_CAUSAL, .quick = true},
     {4, 2, 200, 40, HX_BF16, HX_BF16, 2, {1, 20}, {90, 20}, HX_CAUSAL, .quick = true},

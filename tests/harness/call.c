@@ -72,6 +72,9 @@ static hx_status run_once(hx_queue *queue, hx_call *call) {
         return hx_delta_net(queue, SIZED(call->delta_net));
     case HX_CALL_ROPE:
         return hx_rope(queue, SIZED(call->rope));
+    case HX_CALL_ROPE_ATTENTION:
+        return hx_rope_and_attention(queue, SIZED(call->rope_attention.rope),
+                                     SIZED(call->rope_attention.attention));
     case HX_CALL_TOP_P:
         return hx_sample_top_p(queue, SIZED(call->top_p));
     case HX_CALL_LOGITS:

@@ -13,6 +13,7 @@ typedef enum hx_operation {
     HX_CALL_MERGE,
     HX_CALL_DELTA_NET,
     HX_CALL_ROPE,
+    HX_CALL_ROPE_ATTENTION,
     HX_CALL_TOP_P,
     HX_CALL_LOGITS,
     HX_CALL_GATHER,
@@ -38,6 +39,10 @@ typedef struct hx_call {
         hx_attention_merge_args merge;
         hx_delta_net_args delta_net;
         hx_rope_args rope;
+        struct {
+            hx_rope_args rope;
+            hx_attention_args attention;
+        } rope_attention;
         hx_sample_top_p_args top_p;
         hx_sample_logits_args logits;
         hx_gather_args gather;

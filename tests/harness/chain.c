@@ -1,5 +1,6 @@
 /* Operations back to back on a GPU, where a kernel may start before the one that writes its inputs
- * has ended. Routing supplies attention's key count and page table, anew in each round. */
+ * has ended. Routing supplies attention's key count and page table, and a matmul's experts, anew in
+ * each round. */
 #include <string.h>
 
 #include "format/format.h"
@@ -8,14 +9,18 @@
 #include "session.h"
 
 enum { ROUNDS = 24, PAGES = 128, PAGE_SIZE = 16, SEEN_PAGES = 8, HEADS = 8, SIZE = 128 };
-enum { WORKSPACE_BYTES = 1 << 20 };
+enum { ROWS = 40, WORKSPACE_BYTES = 1 << 20 };
 
 typedef struct memory {
     char workspace[WORKSPACE_BYTES];
     float logits[ROUNDS][PAGES];
     float query[HEADS][SIZE];
     hx_half cache[PAGES][PAGE_SIZE][SIZE];
-    float outputs[ROUNDS][HEADS][SIZE];
+    struct {
+        float attended[HEADS][SIZE];
+        float products[SEEN_PAGES][ROWS];
+    } outputs[ROUNDS];
+    int32_t picks[SEEN_PAGES];
     int32_t ids[1 + SEEN_PAGES];
     float weights[1 + SEEN_PAGES];
 } memory;
@@ -25,6 +30,34 @@ static void fill(void *target, hx_type type, int64_t count) {
         const float value = (float)(4 * hx_random_uniform((uint64_t)count, (uint32_t)i) - 2);
         hx_encode(type, &value, (char *)target + hx_type_bytes(type, i), 1);
     }
+}
+
+/* The cache serves as experts, of which a quarter are out of range. A GPU copies the weights
+ * before the ids are written, on a guess that is wrong here. */
+static hx_status multiply_picks(hx_queue *queue, memory *device, int round, bool apart) {
+    const hx_route_args route = {
+        .size = sizeof route,
+        .logits = device->logits[round],
+        .tokens = 1,
+        .experts = PAGES,
+        .top_k = SEEN_PAGES,
+        .expert_ids = device->picks,
+        .slot_weights = device->weights,
+    };
+    const hx_matmul_args matmul = {
+        .size = sizeof matmul,
+        .weights = {{device->cache, HX_F16, ROWS, sizeof device->cache[0]}},
+        .columns = 32,
+        .experts = PAGES * 3 / 4,
+        .tokens = 1,
+        .input = {.data = device->query},
+        .expert_ids = device->picks,
+        .top_k = SEEN_PAGES,
+        .output = {.data = device->outputs[round].products},
+    };
+    HX_TRY(hx_route(queue, &route));
+    HX_TRY(apart ? hx_queue_wait(queue) : HX_OK);
+    return hx_matmul_of_constants(queue, &matmul);
 }
 
 static hx_status run_round(hx_queue *queue, memory *device, int round, bool apart) {
@@ -46,7 +79,7 @@ static hx_status run_round(hx_queue *queue, memory *device, int round, bool apar
         .q = {.data = device->query, .head_stride = sizeof device->query[0]},
         .k = cache,
         .v = cache,
-        .output = {.data = device->outputs[round], .head_stride = sizeof device->query[0]},
+        .output = {.data = device->outputs[round].attended, .head_stride = sizeof device->query[0]},
         .heads = HEADS,
         .kv_heads = 1,
         .key_size = SIZE,
@@ -70,6 +103,7 @@ static hx_status run_rounds(hx_queue *queue, memory *device, bool apart) {
     HX_TRY(apart ? hx_queue_set_stream(queue, NULL) : functions->begin_graph(queue));
     for (int round = 0; round < ROUNDS; round++) {
         HX_TRY(run_round(queue, device, round, apart));
+        HX_TRY(multiply_picks(queue, device, round, apart));
     }
     if (apart) {
         return HX_OK;

@@ -38,6 +38,7 @@ static const hx_matmul_case SPECIAL_CASES[] = {
     {{HX_Q5_1, HX_Q5_1}, {9, 9}, 128, 130 * 131 / 2, 131, 1, .options = HX_STAIRCASE | GATE_UP},
     {{HX_BF16}, {20}, 72, 130 * 131 / 2, 131, 1, .options = HX_STAIRCASE},
     {{HX_MXFP4, HX_MXFP4}, {45, 45}, 2880, 1, 6, 4, .options = HX_WITH_CLAMPS | HX_WITH_BIAS},
+    {{HX_Q8_0, HX_Q8_0}, {20, 20}, 64, 1, 6, 3, .options = HX_WITH_CLAMPS | HX_WEIGHTED},
     {{HX_MXFP4}, {35}, 96, 1, 3, 3, .options = DOWN, .quick = true},
     {{HX_MXFP4}, {35}, 96, 9, 3, 3, .options = 0, .quick = true},
     {{HX_MXFP4}, {35}, 224, 70, 3, 2, .options = 0},
@@ -65,7 +66,7 @@ static const hx_matmul_case GPU_CASES[] = {
     {{HX_IQ1_S, HX_IQ1_S}, {2050, 2050}, 1792, 1, 8, 8, .options = GATE_UP},
     {{HX_IQ3_XXS}, {7171}, 1024, 1, 8, 8, .options = DOWN},
     {{HX_Q4_K}, {2048}, 4096, 32, 0, 0, .options = HX_ACCUMULATE},
-    /* Thin tiles of many strips, which pass through their stages several times. */
+    /* Small-M tiles of many strips, which pass through their stages several times. */
     {{HX_Q4_K, HX_Q4_K},
      {200, 200},
      2048,

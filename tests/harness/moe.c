@@ -47,6 +47,14 @@ static const layer LAYERS[] = {
     {HX_Q3_K, HX_Q2_K, 256, 256, 16, 4, 1, HALVES | GROUPS},
     {HX_Q8_0, HX_Q8_0, 32, 32, 40, 40, 1, GIVEN_IDS | SHARED_GATE, 32},
     {HX_F16, HX_F32, 72, 100, 6, 2, 1, NORM | BIASES, 40, .quick = true},
+    /* Few tokens, for which a GPU copies down's weights on a guess of the ids. */
+    {HX_Q4_K, HX_Q6_K, 2048, 768, 16, 8, 1, NORM | IN_PLACE},
+    {HX_Q4_K, HX_Q6_K, 1024, 256, 128, 8, 8, NORM | IN_PLACE},
+    {HX_Q4_K, HX_Q5_K, 512, 256, 200, 8, 3, NORM | IN_PLACE | SHARED_GATE, 512, .quick = true},
+    {HX_Q4_0, HX_Q8_0, 2080, 352, 24, 6, 2, NORM | BIASES, 2816, HX_ACTIVATION_CLAMPED_SILU},
+    {HX_Q8_0, HX_Q4_1, 96, 64, 64, 4, 7, GIVEN_IDS | SHARED_GATE | IN_PLACE, 64, .quick = true},
+    {HX_F16, HX_Q8_0, 128, 96, 32, 4, 4, HALVES | GROUPS | SHARED_GATE, 32},
+    {HX_F32, HX_F32, 64, 32, 8, 2, 2, NORM | IN_PLACE, 64},
 };
 
 static hx_weights make_weights(hx_trial *trial, hx_type type, int64_t experts, int64_t rows,

@@ -81,6 +81,7 @@ void hx_check_attention(const hx_session *session);
 void hx_check_chain(const hx_session *session);
 void hx_check_delta_net(const hx_session *session);
 void hx_check_rope(const hx_session *session);
+void hx_check_rope_attention(const hx_session *session);
 void hx_check_sampling(const hx_session *session);
 void hx_check_small_operations(const hx_session *session);
 

@@ -133,6 +133,15 @@ hx_status allow_shared_memory(const Gpu &gpu, const void *kernel, size_t bytes) 
                  "loading a kernel");
 }
 
+/* See spread_out(). */
+size_t take_shared_memory(Gpu &gpu, const Grid &grid) {
+    const size_t smaller_half = half_shared_limit(gpu);
+    const bool takes_half = gpu.hopper && grid.spread && grid.blocks <= gpu.multiprocessors &&
+                            grid.shared_bytes <= smaller_half;
+    gpu.took_larger_half = takes_half && !gpu.took_larger_half;
+    return takes_half ? smaller_half + (gpu.took_larger_half ? 2048 : 0) : grid.shared_bytes;
+}
+
 } // namespace
 
 const hx_device_functions device_functions = {
@@ -167,7 +176,8 @@ hx_status launch_untyped_in_clusters(const hx_queue *queue, const void *kernel, 
                "the operation is too large for one launch; split the batch");
     Gpu &gpu = gpu_of(queue);
     const DeviceScope scope(gpu.index);
-    HX_TRY(allow_shared_memory(gpu, kernel, grid.shared_bytes));
+    const size_t shared_bytes = take_shared_memory(gpu, grid);
+    HX_TRY(allow_shared_memory(gpu, kernel, shared_bytes));
 
     cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                          {cudaLaunchAttributeClusterDimension}};
@@ -176,7 +186,7 @@ hx_status launch_untyped_in_clusters(const hx_queue *queue, const void *kernel, 
     const cudaLaunchConfig_t config = {
         .gridDim = dim3((unsigned)grid.blocks),
         .blockDim = dim3((unsigned)grid.threads),
-        .dynamicSmemBytes = grid.shared_bytes,
+        .dynamicSmemBytes = shared_bytes,
         .stream = gpu.stream,
         .attrs = attributes,
         .numAttrs = !gpu.hopper          ? 0U

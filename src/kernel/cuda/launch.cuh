@@ -23,7 +23,8 @@ struct Gpu {
     cudaStream_t own_stream;
     cudaEvent_t event; /* by which it follows another queue; made on first use */
 
-    uint64_t *clock; /* for the next kernel to fill */
+    uint64_t *clock;       /* for the next kernel to fill */
+    bool took_larger_half; /* the latest launch did; see spread_out() */
 };
 
 inline Gpu &gpu_of(const hx_queue *queue) {
@@ -65,14 +66,19 @@ struct Grid {
     int64_t blocks;
     int threads;
     size_t shared_bytes;
+    bool spread; /* see spread_out() */
 };
 
-/* Under PDL, blocks would pile up on whichever multiprocessors are free first. Where there
- * is one for each, asking for over half of the shared memory keeps them apart. */
-inline Grid spread_out(Grid grid, const Gpu &gpu) {
-    if (gpu.hopper && grid.blocks <= gpu.multiprocessors) {
-        grid.shared_bytes = hx_max(grid.shared_bytes, gpu.most_shared_bytes / 2 + 1024);
-    }
+/* The most shared memory with which a block leaves room for one of the next kernel. */
+inline int half_shared_limit(const Gpu &gpu) {
+    return gpu.hopper ? (gpu.most_shared_bytes - 3 * 1024) / 2 : PORTABLE_SHARED_BYTES;
+}
+
+/* Under PDL, blocks would pile up on whichever multiprocessors are free first. So kernels with one
+ * block for each take a little over and a little under half of the shared memory, in turns. Then a
+ * multiprocessor holds one block of the running kernel and one of the next. */
+inline Grid spread_out(Grid grid) {
+    grid.spread = true;
     return grid;
 }
 
@@ -106,6 +112,8 @@ hx_status route(hx_queue *queue, const hx_route_args *args);
 hx_status group_slots(hx_queue *queue, const hx_slot_blocks_args *args);
 hx_status ungroup_slots(hx_queue *queue, const hx_slot_blocks_args *args);
 hx_status attention(hx_queue *queue, const hx_attention_args *args);
+hx_status rope_and_attention(hx_queue *queue, const hx_rope_args *rope,
+                             const hx_attention_args *args);
 hx_status attention_merge(hx_queue *queue, const hx_attention_merge_args *args);
 hx_status delta_net(hx_queue *queue, const hx_delta_net_args *args);
 hx_status rope(hx_queue *queue, const hx_rope_args *args);

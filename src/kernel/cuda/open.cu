@@ -33,6 +33,7 @@ const hx_backend BACKEND = {
     .plan_matmul = plan_matmul,
     .run_matmul = run_matmul,
     .attention = attention,
+    .rope_and_attention = rope_and_attention,
     .attention_on_team = nullptr,
     .delta_net = delta_net,
     .sample_top_p = sample_top_p,

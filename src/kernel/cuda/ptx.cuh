@@ -25,13 +25,26 @@ HX_DEVICE int warp_id() {
 
 /* ---- Programmatic dependent launch (PDL) ---------------------------------------------------- */
 
-/* The PDL wait: waits until the kernels ahead have ended, then lets the next one launch. Before
- * this, a kernel may only compute on its argument, prefetch, and read what it reads again
- * afterwards. Every block calls it, even one with no work, since the next kernel's wait covers the
- * earlier ones only through ours. `clock`, if given, receives the time in nanoseconds at which the
- * wait ended. */
+/* The next kernel launches once a thread of every block has called this. */
+HX_DEVICE void launch_next() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/* `clock`, if given, receives the time in nanoseconds. */
+HX_DEVICE void record_time(uint64_t *clock) {
+    if (clock && blockIdx.x == 0 && threadIdx.x == 0) {
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(*clock));
+    }
+}
+
+/* The PDL wait: waits until the kernels ahead have ended, then lets the next one launch. So when a
+ * kernel starts, only the one just ahead can still be running, and before this it may touch only
+ * what that one doesn't. Every block calls it, even one with no work, since the next kernel's wait
+ * covers the earlier ones only through ours. */
 template <typename Argument>
-HX_DEVICE void pdl_wait(const Argument &argument, uint64_t *clock) {
+HX_DEVICE void pdl_wait([[maybe_unused]] const Argument &argument, uint64_t *clock) {
 #if __CUDA_ARCH__ >= 900
     /* The first read of each line of the argument misses the constant cache; better now. */
     uint32_t touched = 0;
@@ -43,13 +56,9 @@ HX_DEVICE void pdl_wait(const Argument &argument, uint64_t *clock) {
         __nanosleep(0);
     }
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
-#else
-    (void)argument;
 #endif
-    if (clock && blockIdx.x == 0 && threadIdx.x == 0) {
-        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(*clock));
-    }
+    launch_next();
+    record_time(clock);
 }
 
 /* Compiler barrier: compute these before the PDL wait, and not at their first use. */

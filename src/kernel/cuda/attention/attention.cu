@@ -84,28 +84,43 @@ Merge merge_of(const Attention &job) {
 
 } // namespace
 
-hx_status attention(hx_queue *queue, const hx_attention_args *args) {
-    const Gpu &gpu = gpu_of(queue);
-    Attention job = describe(*args);
-    const AttentionKernel kernel = choose_kernel(job, gpu);
-    const int64_t rows = hx_min(args->max_queries, args->total_queries) * job.group.value;
-    job.row_tiles = Divisor::of(hx_ceil_div(rows, kernel.rows));
-    const int64_t blocks = args->sequences * args->kv_heads * job.row_tiles.value;
-    choose_splits(job, kernel, gpu, blocks);
+/* `rope_args` may be NULL. */
+hx_status rope_and_attention(hx_queue *queue, const hx_rope_args *rope_args,
+                             const hx_attention_args *attention_args) {
+    RopeAttention job = {describe(*attention_args)};
+    const hx_attention_args &args = job.args;
+    const AttentionKernel kernel = choose_kernel(job, gpu_of(queue));
+    const int64_t queries = hx_min(args.max_queries, args.total_queries);
+    job.head_tiles = Divisor::of(hx_ceil_div(job.group.value, kernel.rows));
+    job.row_tiles =
+        Divisor::of(kernel.parts_queries ? queries * job.head_tiles.value
+                                         : hx_ceil_div(queries * job.group.value, kernel.rows));
+    const int64_t blocks = args.sequences * args.kv_heads * job.row_tiles.value;
+    choose_splits(job, kernel, gpu_of(queue), blocks);
     const int splits = job.splits.value;
 
     hx_arena arena = queue->workspace;
     const bool needs_merge = splits > 1 && !job.clustered;
     if (needs_merge) {
-        const int64_t part_rows = splits * args->total_queries * args->heads;
-        job.part_outputs = HX_ARENA_ARRAY(&arena, float, part_rows * args->value_size);
+        const int64_t part_rows = splits * args.total_queries * args.heads;
+        job.part_outputs = HX_ARENA_ARRAY(&arena, float, part_rows *args.value_size);
         job.part_log_sum_exp = HX_ARENA_ARRAY(&arena, float, part_rows);
     }
     HX_TRY(hx_queue_claim(queue, &arena));
 
     const Grid grid = {blocks * splits, kernel.threads, (size_t)kernel.shared_bytes};
-    HX_TRY(launch_in_clusters(queue, kernel.entry, grid, job.clustered ? splits : 1, job));
+    const int cluster = job.clustered ? splits : 1;
+    if (rope_args && fuse_rope(job, kernel, *rope_args)) {
+        HX_TRY(launch_in_clusters(queue, kernel.entry_with_rope, grid, cluster, job));
+    } else {
+        HX_TRY(rope_args ? rope(queue, rope_args) : HX_OK);
+        HX_TRY(launch_in_clusters<Attention>(queue, kernel.entry, grid, cluster, job));
+    }
     return needs_merge ? merge_parts(queue, merge_of(job)) : HX_OK;
+}
+
+hx_status attention(hx_queue *queue, const hx_attention_args *args) {
+    return rope_and_attention(queue, nullptr, args);
 }
 
 } // namespace hx

@@ -7,11 +7,25 @@
 
 namespace hx {
 
+constexpr int MOST_FUSED_ROTARY_DIM = 128;
+
+/* RoPE and the cache write of each sequence's one new token, for the decode kernel to do. */
+struct FusedRope {
+    hx_tensor k, v; /* F32, like q */
+    hx_norm q_norm, k_norm, v_norm;
+    const int32_t *positions, *cache_slots;
+    int rotary_dim;
+    bool neox;
+    float magnitude;
+    uint64_t speeds[MOST_FUSED_ROTARY_DIM / 2];
+};
+
 struct Attention {
     hx_attention_args args;
     Divisor group; /* the GQA group: heads for each KV head */
     Divisor kv_heads;
     Divisor row_tiles;
+    Divisor head_tiles; /* of one query's GQA group, in the decode kernel */
     Divisor splits;
     int page_bits;
     bool bfloat;  /* F16 can't hold every BF16 value, so a BF16 cache is multiplied as BF16 */
@@ -24,6 +38,11 @@ struct Attention {
     float *part_log_sum_exp;
 };
 
+/* Only a kernel that does RoPE takes the whole as its argument. */
+struct RopeAttention : Attention {
+    FusedRope rope;
+};
+
 /* A kernel, and what each of its blocks takes on. Three families offer one; where a family has
  * none for a job, `entry` is NULL. */
 struct AttentionKernel {
@@ -34,9 +53,13 @@ struct AttentionKernel {
     int shared_bytes;
     int residents; /* how many blocks it takes to keep a multiprocessor busy */
     bool can_cluster;
+    bool parts_queries; /* each query has blocks of its own */
+    void (*entry_with_rope)(RopeAttention, uint64_t *);
 };
 
 AttentionKernel decode_attention(const Attention &job);
+/* Fills in the job's RoPE, if the kernel can do it. */
+bool fuse_rope(RopeAttention &job, const AttentionKernel &kernel, const hx_rope_args &rope);
 AttentionKernel warpgroup_attention(const Attention &job);
 AttentionKernel general_attention(const Attention &job);
 

@@ -1,10 +1,11 @@
-/* Attention for one query in each sequence, with the usual caches and no options but a window and
- * sinks. At short contexts its time is that of one warp's instructions and dependent loads, so it
- * has few of either.
+/* Attention for one query in each sequence, or a few, with the usual caches and no options but a
+ * window and sinks. At short contexts its time is that of one warp's instructions and dependent
+ * loads, so it has few of either.
  *
- * A block takes eight heads of one KV head. The warps of all its splits take turns at tiles of
- * keys, each copying its own, and meet only to merge. Products are transposed, with the heads as
- * their eight columns, so no part of the tensor cores' work is padding. */
+ * A block takes eight heads of one query and KV head. The warps of all its splits take turns at
+ * tiles of keys, each copying its own, and meet only to merge. Products are transposed, with the
+ * heads as their eight columns, so no part of the tensor cores' work is padding. */
+#include "kernel/cuda/attention/decode_rope.cuh"
 #include "kernel/cuda/attention/decode_tile.cuh"
 #include "kernel/cuda/mbarrier.cuh"
 
@@ -29,6 +30,8 @@ struct Shared {
         Part<Tile::SIZE> parts[HEADS];
     } warps[WARPS];
     Part<Tile::SIZE> from_splits[HEADS]; /* from each split, for each head that this block merges */
+    alignas(16) char queries[HEADS][2 * Tile::SIZE + 16]; /* after a fused RoPE */
+    float2 turns[MOST_FUSED_ROTARY_DIM / 2];
     Mbarrier splits_done;
 };
 
@@ -60,6 +63,7 @@ struct TilePlace {
 /* Which heads and keys a warp takes, and where they lie. */
 struct Share {
     int sequence, kv_head, split;
+    int query_in_sequence, query_in_batch;
     int first_head, last_head;
     int merged_head; /* that this warp merges */
     bool has_query;
@@ -73,9 +77,10 @@ struct Share {
     HX_DEVICE explicit Share(const Attention &job) {
         sequence = blockIdx.x;
         split = job.splits.split_off(sequence);
-        const int row_tile = job.row_tiles.split_off(sequence);
+        query_in_sequence = job.row_tiles.split_off(sequence);
+        const int head_tile = job.head_tiles.split_off(query_in_sequence);
         kv_head = job.kv_heads.split_off(sequence);
-        first_head = kv_head * job.group.value + row_tile * HEADS;
+        first_head = kv_head * job.group.value + head_tile * HEADS;
         last_head = (kv_head + 1) * job.group.value - 1;
         merged_head = min(first_head + warp_id(), last_head);
     }
@@ -100,14 +105,17 @@ struct Share {
     }
 
     /* Without a window, none of these reads waits for another. Whatever they give, the next stays
-     * within its array. */
-    HX_DEVICE void locate(const Attention &job) {
+     * within its array. The query's last `uncached` keys are left out. */
+    HX_DEVICE void locate(const Attention &job, int uncached) {
         const hx_attention_args &args = job.args;
         const int32_t *starts = args.query_starts;
         const int count =
             args.key_counts ? readings.read(0, args.key_counts + sequence) : INT32_MAX;
-        const int start = starts ? readings.read(1, starts + sequence) : sequence;
-        const int end = starts ? readings.read(2, starts + sequence + 1) : sequence + 1;
+        const int most = (int)args.max_queries;
+        const int start = starts ? readings.read(1, starts + sequence) : sequence * most;
+        const int end = starts ? readings.read(2, starts + sequence + 1) : start + most;
+        query_in_batch = start + query_in_sequence;
+        const int later_queries = args.causal ? max(end - query_in_batch - 1, 0) : 0;
         const auto read_page = [&] {
             const int32_t *entry = page_entry(job, tile_key);
             return entry ? readings.read(3, entry) : sequence;
@@ -115,20 +123,22 @@ struct Share {
         tile_key = (warp_id() * job.splits.value + split) * TILE_KEYS;
         int page = read_page();
         first_key = 0;
-        end_key = max(min(count, (int)args.max_keys), 0);
+        end_key = max(max(min(count, (int)args.max_keys), 0) - later_queries, 0);
         if (args.window && end_key > args.window) {
             first_key = end_key - (int)args.window;
             tile_key += first_key & -TILE_KEYS;
             page = read_page();
         }
+        end_key -= uncached;
         tile = place_of(job, tile_key, page);
 
         const auto head_in = [&](const hx_tensor &tensor, int head) {
-            return hx_tensor_head(&tensor, starts ? 0 : start, starts ? start : 0, head);
+            return hx_tensor_head(&tensor, starts ? 0 : sequence,
+                                  starts ? query_in_batch : query_in_sequence, head);
         };
-        has_query = start < end;
+        has_query = query_in_batch < end;
         query = head_in(args.q, min(first_head + lane_id() / 4, last_head));
-        result = {job, split, start, merged_head, head_in(args.output, merged_head)};
+        result = {job, split, query_in_batch, merged_head, head_in(args.output, merged_head)};
         /* Compiler barrier: compute these before the PDL wait. */
         asm volatile("" : "+l"(query), "+l"(result.values), "+l"(result.log_sum_exp));
     }
@@ -157,20 +167,6 @@ class WarpDecode {
     static HX_DEVICE void await_tile() {
         await_older_copies<1>();
         __syncwarp();
-    }
-
-    HX_DEVICE void load_queries(const char *query, hx_type query_type) {
-        with_float_type(query_type, [&](hx_type type) {
-#pragma unroll
-            for (int i = 0; i < 2 * STEPS; i++) {
-                const int index = 4 * i + lane_id() % 4;
-                const auto *halves = reinterpret_cast<const uint32_t *>(query);
-                const float2 pair = type == HX_F32 ? reinterpret_cast<const float2 *>(query)[index]
-                                    : type == HX_F16 ? unpack_pair<false>(halves[index])
-                                                     : unpack_pair<true>(halves[index]);
-                queries[i] = pack_pair<Tile::BFLOAT>(pair.x, pair.y);
-            }
-        });
     }
 
     /* Two chains of products take half as long as one. */
@@ -222,18 +218,39 @@ class WarpDecode {
     }
 
   public:
+    HX_DEVICE void load_queries(const char *query, hx_type query_type) {
+        with_float_type(query_type, [&](hx_type type) {
+#pragma unroll
+            for (int i = 0; i < 2 * STEPS; i++) {
+                const int index = 4 * i + lane_id() % 4;
+                const auto *halves = reinterpret_cast<const uint32_t *>(query);
+                const float2 pair = type == HX_F32 ? reinterpret_cast<const float2 *>(query)[index]
+                                    : type == HX_F16 ? unpack_pair<false>(halves[index])
+                                                     : unpack_pair<true>(halves[index]);
+                queries[i] = pack_pair<Tile::BFLOAT>(pair.x, pair.y);
+            }
+        });
+    }
+
+    HX_DEVICE void load_queries(const Shared<Tile> &shared) {
+#pragma unroll
+        for (int i = 0; i < 2 * STEPS; i += 4) {
+            uint32_t four[4];
+            load_matrices(four, &shared.queries[lane_id() % HEADS][16 * (i + lane_id() / HEADS)]);
+            memcpy(queries + i, four, sizeof four);
+        }
+    }
+
+    /* The first tiles are already on their way. */
     HX_DEVICE void visit_keys(const Attention &job, const Share &share, Tile &keys, Tile &values) {
         const auto stride = (uint32_t)job.args.k.token_stride;
         TilePlace tile = share.tile;
-        keys.fetch(tile.keys, stride, tile.seen);
-        values.fetch(tile.values, stride, tile.seen);
-        load_queries(share.query, job.args.q.type);
 #pragma unroll 1
         for (int key = share.tile_key; tile.seen;) {
             const uint32_t seen = tile.seen;
             key += WARPS * TILE_KEYS * job.splits.value;
             const int32_t *entry = share.page_entry(job, key);
-            const int page = entry ? __ldcg(entry) : share.sequence;
+            const int page = entry && key < share.end_key ? __ldcg(entry) : share.sequence;
             await_tile();
             multiply_keys(keys, job.args.scale * LOG2_E);
             __syncwarp();
@@ -286,6 +303,15 @@ struct Merged {
             values = values + load_aligned_quad(part_at(i).values, HX_F32, column) * factor;
         }
     }
+
+    /* Adds one more key. */
+    HX_DEVICE void absorb(float score, const Quad &own_values) {
+        const float base = softmax_base(fmaxf(top, score));
+        const float shrink = fast_exp2(top - base), weight = fast_exp2(score - base);
+        values = values * shrink + own_values * weight;
+        sum = sum * shrink + weight;
+        top = fmaxf(top, score);
+    }
 };
 
 /* Warp i sends its head to block i % splits of the cluster, where warp i merges what came. Tells
@@ -316,10 +342,10 @@ HX_DEVICE bool merge_in_cluster(Merged &merged, Shared<Tile> &shared, int splits
     return owner == split;
 }
 
-/* Speculative prefetch: lengths and pages are seldom the work of the kernel just ahead, so it finds
- * and prefetches its first tiles before the PDL wait, and afterwards only checks them. */
+/* Every block of a cluster has its barrier ready once all have passed join_cluster(). */
 template <typename Tile>
-HX_DEVICE void prepare(Share &share, Shared<Tile> &shared, const Attention &job, uint64_t *clock) {
+HX_DEVICE void open_cluster([[maybe_unused]] Shared<Tile> &shared,
+                            [[maybe_unused]] const Attention &job) {
 #if __CUDA_ARCH__ >= 900
     if (job.clustered) {
         if (threadIdx.x == 0) {
@@ -332,47 +358,104 @@ HX_DEVICE void prepare(Share &share, Shared<Tile> &shared, const Attention &job,
         __syncwarp();
         __cluster_barrier_arrive_relaxed();
     }
-    share.locate(job);
+#endif
+}
+
+HX_DEVICE void join_cluster([[maybe_unused]] const Attention &job) {
+#if __CUDA_ARCH__ >= 900
+    if (job.clustered) {
+        __cluster_barrier_wait();
+    }
+#endif
+}
+
+template <typename Tile>
+HX_DEVICE void fetch_first_tiles(const Share &share, Shared<Tile> &shared, const Attention &job) {
+    Tile *tiles = shared.warps[warp_id()].tiles;
+    const auto stride = (uint32_t)job.args.k.token_stride;
+    tiles[0].fetch(share.tile.keys, stride, share.tile.seen);
+    tiles[1].fetch(share.tile.values, stride, share.tile.seen);
+}
+
+/* Speculative prefetch: lengths and pages are seldom the work of the kernel just ahead, so it finds
+ * and prefetches its first tiles before the PDL wait, and afterwards only checks them. */
+template <typename Tile>
+HX_DEVICE void start(Share &share, Shared<Tile> &shared, WarpDecode<Tile> &warp,
+                     const Attention &job, uint64_t *clock) {
+#if __CUDA_ARCH__ >= 900
+    share.locate(job, 0);
     Tile *tiles = shared.warps[warp_id()].tiles;
     const auto stride = (uint32_t)job.args.k.token_stride;
     tiles[0].prefetch(share.tile.keys, stride, share.tile.seen);
     tiles[1].prefetch(share.tile.values, stride, share.tile.seen);
-    if (job.clustered) {
-        __cluster_barrier_wait();
-    }
     constexpr bool GUESSED = true;
 #else
     constexpr bool GUESSED = false;
-    (void)shared;
 #endif
+    join_cluster(job);
     pdl_wait(job, clock);
     if (!GUESSED || __builtin_expect(!share.readings.still_hold(), false)) {
-        share.locate(job);
+        share.locate(job, 0);
+    }
+    if (share.has_query && share.tile.seen) {
+        fetch_first_tiles(share, shared, job);
+        warp.load_queries(share.query, job.args.q.type);
     }
 }
 
+/* With a fused RoPE the kernel ahead writes only q, k and v, so the first tiles can be in shared
+ * memory by the end of the PDL wait. */
 template <typename Tile>
+HX_DEVICE void start_with_rope(Share &share, Shared<Tile> &shared, WarpDecode<Tile> &warp,
+                               NewToken<Tile::SIZE> &token, const RopeAttention &job,
+                               uint64_t *clock) {
+    token.locate(job, share.sequence, share.merged_head, share.kv_head);
+    share.locate(job, 1);
+    fetch_first_tiles(share, shared, job);
+    token.find_turns(job.rope, shared.turns);
+    join_cluster(job);
+    pdl_wait<Attention>(job, clock);
+    token.fetch(job.rope);
+    token.template store_query<Tile::BFLOAT>(shared.queries[warp_id()]);
+    __syncthreads();
+    warp.load_queries(shared);
+    if (share.split == 0 && warp_id() == HEADS - 1 &&
+        share.first_head == share.kv_head * job.group.value) {
+        token.template write_cache<Tile::BFLOAT>(job, share.kv_head);
+    }
+}
+
+template <typename Tile, typename Job>
 __global__ void __launch_bounds__(WARPS *WARP, 2)
-    decode_kernel(const __grid_constant__ Attention job, uint64_t *clock) {
+    decode_kernel(const __grid_constant__ Job job, uint64_t *clock) {
+    constexpr bool WITH_ROPE = std::is_same_v<Job, RopeAttention>;
     extern __shared__ __align__(16) char memory[];
     auto &shared = *reinterpret_cast<Shared<Tile> *>(memory);
     auto &own = shared.warps[warp_id()];
     Share share(job);
-    prepare(share, shared, job, clock);
+    WarpDecode<Tile> warp;
+    NewToken<Tile::SIZE> token;
+    open_cluster(shared, job);
+    if constexpr (WITH_ROPE) {
+        start_with_rope(share, shared, warp, token, job, clock);
+    } else {
+        start(share, shared, warp, job, clock);
+    }
     if (!share.has_query) {
         return;
     }
-    WarpDecode<Tile> warp;
-    if (share.tile.seen) {
-        warp.visit_keys(job, share, own.tiles[0], own.tiles[1]);
-    }
+    const float new_score = WITH_ROPE ? token.product() * (job.args.scale * LOG2_E) : 0;
     const float sink = sink_score(job, share.split, share.merged_head);
+    warp.visit_keys(job, share, own.tiles[0], own.tiles[1]);
     warp.tabulate(own.parts);
     __syncthreads();
 
     const int column = 4 * lane_id() % Tile::SIZE;
     Merged merged(
         column, sink, [&](int i) -> auto & { return shared.warps[i].parts[warp_id()]; });
+    if (WITH_ROPE && share.split == 0) {
+        merged.absorb(new_score, token.values());
+    }
     if (job.clustered && !merge_in_cluster(merged, shared, job.splits.value, share.split, column)) {
         return;
     }
@@ -386,26 +469,66 @@ __global__ void __launch_bounds__(WARPS *WARP, 2)
 }
 
 template <hx_type TYPE, int SIZE>
-AttentionKernel offer_for(const hx_attention_args &args) {
+AttentionKernel offer_for(const Attention &job) {
+    const hx_attention_args &args = job.args;
     using Tile = DecodeTile<TYPE, SIZE>;
     static_assert(sizeof(Shared<Tile>) <= PORTABLE_SHARED_BYTES);
     if (!is_aligned(args.k, Tile::PIECE_BYTES) || !is_aligned(args.v, Tile::PIECE_BYTES)) {
         return {};
     }
-    return {.entry = decode_kernel<Tile>,
-            .rows = HEADS,
-            .keys = WARPS * TILE_KEYS,
-            .threads = WARPS * WARP,
-            .shared_bytes = sizeof(Shared<Tile>),
-            .residents = Tile::QUANTIZED ? 2 : 1,
-            .can_cluster = true};
+    AttentionKernel kernel = {.entry = decode_kernel<Tile, Attention>,
+                              .rows = HEADS,
+                              .keys = WARPS * TILE_KEYS,
+                              .threads = WARPS * WARP,
+                              .shared_bytes = sizeof(Shared<Tile>),
+                              .residents = Tile::QUANTIZED ? 2 : 1,
+                              .can_cluster = true,
+                              .parts_queries = true};
+    if constexpr (!Tile::QUANTIZED) {
+        kernel.entry_with_rope = decode_kernel<Tile, RopeAttention>;
+    }
+    return kernel;
 }
 
 template <hx_type TYPE>
-AttentionKernel offer(const hx_attention_args &args) {
-    return args.key_size == 128  ? offer_for<TYPE, 128>(args)
-           : args.key_size == 64 ? offer_for<TYPE, 64>(args)
-                                 : AttentionKernel{};
+AttentionKernel offer(const Attention &job) {
+    return job.args.key_size == 128  ? offer_for<TYPE, 128>(job)
+           : job.args.key_size == 64 ? offer_for<TYPE, 64>(job)
+                                     : AttentionKernel{};
+}
+
+/* Each query reads the cache anew. While that is short, it costs less than a launch to merge. */
+bool has_few_queries(const hx_attention_args &args) {
+    constexpr int64_t MOST_QUERIES = 8, MOST_KEYS_READ = 16384;
+    const int64_t keys = args.window ? hx_min(args.window, args.max_keys) : args.max_keys;
+    return args.max_queries == 1 ||
+           (args.max_queries <= MOST_QUERIES &&
+            args.sequences * args.max_queries * args.kv_heads * keys <= MOST_KEYS_READ);
+}
+
+bool is_same(const hx_tensor &a, const hx_tensor &b) {
+    return a.data == b.data && a.type == b.type && a.batch_stride == b.batch_stride &&
+           a.token_stride == b.token_stride && a.head_stride == b.head_stride;
+}
+
+bool can_fuse(const hx_rope_args &rope, const hx_attention_args &args) {
+    bool all = args.max_queries == 1 && args.query_starts && args.page_table && rope.batch == 1 &&
+               rope.positions && rope.cache_slots && !rope.q_output.data &&
+               rope.tokens == args.total_queries && rope.tokens == args.sequences &&
+               rope.page_size == args.page_size;
+    all &=
+        is_same(rope.q, args.q) && is_same(rope.k_cache, args.k) && is_same(rope.v_cache, args.v);
+    all &= rope.q_heads == args.heads && rope.k_heads == args.kv_heads &&
+           rope.head_size == args.key_size && rope.value_size == args.value_size;
+    all &= rope.rotary_dim >= 8 && rope.rotary_dim <= MOST_FUSED_ROTARY_DIM &&
+           (rope.rotary_dim & (rope.rotary_dim - 1)) == 0;
+    for (const hx_tensor &tensor : {rope.q, rope.k, rope.v}) {
+        all &= tensor.type == HX_F32 && has_aligned_quads(tensor);
+    }
+    for (const hx_norm &norm : {rope.q_norm, rope.k_norm, rope.v_norm}) {
+        all &= reinterpret_cast<uintptr_t>(norm.weight) % sizeof(Quad) == 0;
+    }
+    return all;
 }
 
 } // namespace
@@ -416,14 +539,34 @@ AttentionKernel decode_attention(const Attention &job) {
                               args.k.token_stride == args.v.token_stride;
     const bool tiles_compact = (!args.page_table || args.page_size >= TILE_KEYS) &&
                                (uint64_t)args.k.token_stride <= INT32_MAX / TILE_KEYS;
-    if (args.max_queries != 1 || !job.plain_scores || !caches_alike || !tiles_compact ||
-        !has_aligned_quads(args.q)) {
+    if (args.exact || !has_few_queries(args) || !job.plain_scores || !caches_alike ||
+        !tiles_compact || !has_aligned_quads(args.q)) {
         return {};
     }
-    return args.k.type == HX_F16    ? offer<HX_F16>(args)
-           : args.k.type == HX_BF16 ? offer<HX_BF16>(args)
-           : args.k.type == HX_Q8_0 ? offer<HX_Q8_0>(args)
-                                    : offer<HX_Q4_0>(args);
+    return args.k.type == HX_F16    ? offer<HX_F16>(job)
+           : args.k.type == HX_BF16 ? offer<HX_BF16>(job)
+           : args.k.type == HX_Q8_0 ? offer<HX_Q8_0>(job)
+                                    : offer<HX_Q4_0>(job);
+}
+
+bool fuse_rope(RopeAttention &job, const AttentionKernel &kernel, const hx_rope_args &rope) {
+    if (!kernel.entry_with_rope || !can_fuse(rope, job.args)) {
+        return false;
+    }
+    job.rope = {rope.k,
+                rope.v,
+                rope.q_norm,
+                rope.k_norm,
+                rope.v_norm,
+                rope.positions,
+                rope.cache_slots,
+                (int)rope.rotary_dim,
+                rope.pairing == HX_ROPE_NEOX,
+                rope.magnitude};
+    hx_rope_speeds speeds;
+    hx_rope_speeds_of(&rope, &speeds);
+    memcpy(job.rope.speeds, speeds.turns, sizeof *speeds.turns * rope.rotary_dim / 2);
+    return true;
 }
 
 } // namespace hx

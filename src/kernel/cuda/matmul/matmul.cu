@@ -28,7 +28,7 @@ void plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena) {
     const hx_matmul_args &args = plan->args;
     PlannedMatmul planned;
     if (!plan_small_matmul(gpu, args, &planned) &&
-        (args.exact || !suits_matvec(args) || !plan_matvec(gpu, args, plan->overlaps, &planned))) {
+        (args.exact || !suits_matvec(args) || !plan_matvec(gpu, plan, &planned))) {
         plan_tiles(gpu, args, arena, &planned);
     }
     static_assert(sizeof planned <= sizeof plan->job);

@@ -30,7 +30,7 @@ struct PlannedMatmul {
 };
 
 /* Few pairs for each expert: one kernel, bound by memory. Gives false if the shape doesn't fit. */
-bool plan_matvec(const Gpu &gpu, const hx_matmul_args &args, bool overlaps, PlannedMatmul *planned);
+bool plan_matvec(const Gpu &gpu, hx_matmul_plan *plan, PlannedMatmul *planned);
 
 /* A small F32 matrix and a few dozen tokens: one kernel. It declines likewise. */
 bool plan_small_matmul(const Gpu &gpu, const hx_matmul_args &args, PlannedMatmul *planned);

@@ -6,7 +6,8 @@
  * its way the block quantizes its input.
  *
  * The kernel lasts a few microseconds, in which a warp runs a few hundred instructions. So the host
- * works out all that it can, and the rest comes before the wait for the previous kernel. */
+ * works out all that it can, and the rest comes before the PDL wait, as do the copies of weights
+ * that the kernel ahead doesn't write. */
 #include "kernel/cuda/matmul/matvec.cuh"
 #include "kernel/cuda/matmul/strip.cuh"
 
@@ -39,6 +40,9 @@ struct Strip {
     const int32_t *expert_id;
     int part, pair, row;
     int buffer_at, row_at, input_at;
+    int guess = -1; /* the expert that was copied early */
+    int phase = 0;  /* of the copy that counts */
+    float weight = 1, bias = 0;
 
     HX_DEVICE Strip(const Matvec &job, const Run &run) {
         int source = warp_id();
@@ -75,17 +79,52 @@ struct Strip {
         return {reinterpret_cast<Mbarrier *>(shared + job.barriers_at) + warp_id(), job.tma};
     }
 
-    HX_DEVICE void prepare_copy(const Matvec &job, char *shared) const {
+    HX_DEVICE const char *source_in(const Matvec &job, int expert) const {
+        return first_expert + expert * job.args.weights[part].expert_stride;
+    }
+
+    HX_DEVICE void start_copy(const Matvec &job, char *shared, const char *source) const {
+        copier(job, shared).start(shared + buffer_at, {source, bytes, last != 0});
+    }
+
+    /* Comes before the PDL wait. An expert's id is seldom the work of the kernel just ahead, so an
+     * early copy speculates on it. */
+    HX_DEVICE void prepare_copy(const Matvec &job, char *shared) {
+        const hx_matmul_args &args = job.args;
         copier(job, shared).prepare();
-        if (!job.args.expert_ids) {
+        if (blockIdx.x < job.early_blocks && bytes > 0) {
+            const int expert = args.expert_ids ? hx_place_of(&args, __ldcg(expert_id)) : 0;
+            if (expert < (int)args.local_experts) {
+                guess = expert;
+                start_copy(job, shared, source_in(job, guess));
+            }
+        } else if (!args.expert_ids) {
             prefetch_by_warp(first_expert, bytes);
         }
     }
 
-    HX_DEVICE void start_copy(const Matvec &job, char *shared, int expert) {
-        const char *source = first_expert + expert * job.args.weights[part].expert_stride;
+    /* Has the expert's weights on their way, and gives whether the pair is used. The copy of a
+     * wrong guess must end first. */
+    HX_DEVICE bool take_expert(const Matvec &job, char *shared, int id) {
+        const hx_matmul_args &args = job.args;
+        const int expert = hx_place_of(&args, id);
+        if (guess >= 0 && __builtin_expect(guess != expert, false)) {
+            copier(job, shared).await(phase++);
+            __syncwarp();
+        }
+        if (expert == (int)args.local_experts) {
+            return false;
+        }
+        const char *source = source_in(job, expert);
         row_at += skew_of(source);
-        copier(job, shared).start(shared + buffer_at, {source, bytes, last != 0});
+        if (guess != expert) {
+            start_copy(job, shared, source);
+        }
+        weight = weighted ? args.slot_weights[pair] : 1;
+        if (job.biased && args.weights[part].bias) {
+            bias = args.weights[part].bias[expert * args.weights[part].rows + row];
+        }
+        return true;
     }
 
     /* The dot product of the row that this lane shares. */
@@ -222,13 +261,9 @@ HX_DEVICE float combine_sources(const Matvec &job, const float *results) {
 /* In place of pdl_wait, for a kernel that needs only what came before the one ahead. That has
  * ended, since the one ahead lets others start only after its own wait. */
 HX_DEVICE void skip_pdl_wait(uint64_t *clock) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
+    launch_next();
     __threadfence(); /* drops what this multiprocessor has cached of the input */
-#endif
-    if (clock && blockIdx.x == 0 && threadIdx.x == 0) {
-        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(*clock));
-    }
+    record_time(clock);
 }
 
 template <bool PLAIN>
@@ -258,18 +293,7 @@ __global__ void __launch_bounds__(MATVEC_WARPS *WARP, 2)
 
     const int id = strip.bytes <= 0 ? -1 : args.expert_ids ? *strip.expert_id : 0;
     eight.fetch(args);
-    const int expert = hx_place_of(&args, id);
-    const bool used = expert < (int)args.local_experts;
-    float pair_weight = 1;
-    float bias = 0;
-    if (used) {
-        strip.start_copy(job, shared, expert);
-        pair_weight = strip.weighted ? args.slot_weights[strip.pair] : 1;
-        if (job.biased && args.weights[strip.part].bias) {
-            bias =
-                args.weights[strip.part].bias[expert * args.weights[strip.part].rows + strip.row];
-        }
-    }
+    const bool used = strip.take_expert(job, shared, id);
     float earlier =
         args.accumulate && writes && !job.overlaps ? load_value(output, output_type, 0) : 0;
     stage_input(job, shared, first_input, eight);
@@ -279,20 +303,24 @@ __global__ void __launch_bounds__(MATVEC_WARPS *WARP, 2)
     float result = 0;
     if (used) {
         const float factor = input_factor(job, shared);
-        Strip::copier(job, shared).await();
-        result = (strip.multiply(job, shared) * factor + bias) * pair_weight;
+        Strip::copier(job, shared).await(strip.phase);
+        result = (strip.multiply(job, shared) * factor + strip.bias) * strip.weight;
     }
     float *results = reinterpret_cast<float *>(shared + job.results_at);
     if (strip.bytes > 0 && job.lane_in_row() == 0) {
         results[warp_id() * job.strip_rows() + job.row_in_strip()] = result;
     }
     __syncthreads();
+    float sum = writes ? combine_sources(job, results + threadIdx.x) : 0;
+    if (job.output_gates) {
+        sum = activate(HX_ACTIVATION_SIGMOID, job.output_gates[run.output_row], sum);
+    }
     if (job.overlaps && (args.accumulate || blockIdx.x == 0)) { /* so that we end after it */
         pdl_wait(job, nullptr);
         earlier = args.accumulate && writes ? load_value(output, output_type, 0) : 0;
     }
     if (writes) {
-        store_value(output, output_type, 0, earlier + combine_sources(job, results + threadIdx.x));
+        store_value(output, output_type, 0, earlier + sum);
     }
 }
 

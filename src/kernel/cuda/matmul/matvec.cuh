@@ -16,7 +16,9 @@ struct Matvec {
     int gated;                          /* 1 with an activation, else 0 */
     int pairs;                          /* that one output sums */
     bool biased;
-    bool overlaps; /* it overlaps the operation ahead, as in hx_matmul_plan */
+    bool overlaps;             /* it overlaps the operation ahead, as in hx_matmul_plan */
+    int early_blocks;          /* so many start their copies before the PDL wait */
+    const float *output_gates; /* as in hx_matmul_plan */
     Divisor output_rows;
     Divisor pairs_per_input;
 

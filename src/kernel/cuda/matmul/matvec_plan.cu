@@ -8,7 +8,8 @@ namespace {
 /* A lane takes about 256 weights, and fewer of the wide formats. Where there are strips to spare,
  * it takes more, as a block would otherwise spend its time on the input. */
 void choose_lanes(Matvec &job, int multiprocessors) {
-    constexpr int LANE_BYTES = 272, MOST_LANE_BYTES = 400, SPARE_STRIPS = 3 * MATVEC_WARPS;
+    constexpr int LANE_BYTES = 272, MOST_LANE_BYTES = 400;
+    const int64_t spare_strips = job.gated ? 40 : 48; /* for each multiprocessor */
     const int64_t widest = hx_max(job.row_bytes[0], hx_max(job.row_bytes[1], job.row_bytes[2]));
     const int64_t lanes =
         hx_max(hx_ceil_div(job.args.columns, HX_MAX_BLOCK_VALUES), hx_ceil_div(widest, LANE_BYTES));
@@ -19,7 +20,7 @@ void choose_lanes(Matvec &job, int multiprocessors) {
     const int64_t room = PORTABLE_SHARED_BYTES * 7 / 8 - (int64_t)job.inputs * job.groups_bytes();
     while (job.lane_bits > 0 && 2 * widest <= MOST_LANE_BYTES << job.lane_bits &&
            2 * job.sources() * job.strip_rows() * widest <= room &&
-           rows >= (int64_t)SPARE_STRIPS * multiprocessors * job.strip_rows()) {
+           rows >= spare_strips * multiprocessors * job.strip_rows()) {
         job.lane_bits--;
     }
     job.strip_bytes = (int)hx_round_up(job.strip_rows() * widest + 15, 16);
@@ -82,14 +83,17 @@ int number_runs(Matvec &job) {
     return runs;
 }
 
-/* Gives a grid of no blocks if the shape doesn't fit. */
-Grid plan(Matvec &job, int multiprocessors) {
+/* Gives a grid of no blocks if the shape doesn't fit. A pair's weight goes into its up result,
+ * which the clamped activation doesn't pass through in proportion. */
+Grid lay_out_grid(Matvec &job, const Gpu &gpu) {
+    const int multiprocessors = gpu.multiprocessors;
     const hx_matmul_args &args = job.args;
     job.gated = args.activation != HX_ACTIVATION_NONE;
     job.pairs = args.slot_weights ? (int)args.top_k : 1;
     job.inputs = args.input_per_slot ? job.pairs : 1;
     if (args.columns % GROUP != 0 || args.columns > PORTABLE_SHARED_BYTES ||
-        job.sources() > MATVEC_WARPS || (job.inputs > 1 && args.input_norm.weight)) {
+        job.sources() > MATVEC_WARPS || (job.inputs > 1 && args.input_norm.weight) ||
+        (args.slot_weights && args.activation == HX_ACTIVATION_CLAMPED_SILU)) {
         return {};
     }
     job.output_rows = Divisor::of(args.tokens * args.top_k / job.pairs);
@@ -104,7 +108,7 @@ Grid plan(Matvec &job, int multiprocessors) {
     for (int64_t strips = choose_strips(job, multiprocessors); strips > 0; strips--) {
         job.strips = Divisor::of(strips);
         const int shared_bytes = lay_out_shared(job);
-        if (shared_bytes <= PORTABLE_SHARED_BYTES) {
+        if (shared_bytes <= half_shared_limit(gpu)) {
             const int64_t input_warps =
                 hx_min(hx_ceil_div(job.inputs * job.eighths.value, WARP), MATVEC_WARPS);
             return {(int64_t)number_runs(job) * job.output_rows.value,
@@ -114,17 +118,31 @@ Grid plan(Matvec &job, int multiprocessors) {
     return {};
 }
 
+/* A dense matrix that takes several waves of blocks does better with a prefetch to L2. */
+bool gains_from_early_copies(const hx_matmul_args &args, const Gpu &gpu) {
+    int64_t bytes = 0;
+    for (int part = 0; part < hx_matmul_parts(&args); part++) {
+        bytes += args.weights[part].rows * hx_type_bytes(args.weights[part].type, args.columns);
+    }
+    return args.expert_ids || bytes <= (int64_t)gpu.multiprocessors * half_shared_limit(gpu);
+}
+
 } // namespace
 
-bool plan_matvec(const Gpu &gpu, const hx_matmul_args &args, bool overlaps,
-                 PlannedMatmul *planned) {
-    Matvec job = {args};
+bool plan_matvec(const Gpu &gpu, hx_matmul_plan *plan, PlannedMatmul *planned) {
+    Matvec job = {plan->args};
     job.tma = gpu.hopper;
-    job.overlaps = gpu.hopper && overlaps;
-    const Grid grid = plan(job, gpu.multiprocessors);
+    job.overlaps = gpu.hopper && plan->overlaps;
+    job.output_gates = plan->output_gates;
+    if (gpu.hopper && plan->constant_weights && !job.overlaps &&
+        gains_from_early_copies(job.args, gpu)) {
+        job.early_blocks = 2 * gpu.multiprocessors; /* later ones start after the wait anyway */
+    }
+    const Grid grid = lay_out_grid(job, gpu);
     planned->run = run_matvec;
-    planned->grid = job.overlaps ? grid : spread_out(grid, gpu);
+    planned->grid = job.overlaps ? grid : spread_out(grid);
     planned->keep(job);
+    plan->applies_gates = grid.blocks > 0;
     return grid.blocks > 0;
 }
 

@@ -77,10 +77,10 @@ struct StripCopier {
         span.copy_together(target, lane_id(), WARP);
     }
 
-    HX_DEVICE void await() const {
+    HX_DEVICE void await(int phase) const {
 #if __CUDA_ARCH__ >= 900
         if (tma) {
-            return barrier->await(0);
+            return barrier->await(phase);
         }
 #endif
         await_copies();

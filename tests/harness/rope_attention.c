@@ -1,0 +1,176 @@
+/* The cases of a decode step's RoPE, cache write and attention as one call, which a GPU may fuse.
+ */
+#include <inttypes.h>
+#include <math.h>
+
+#include "kernel/shapes.h"
+#include "trial.h"
+
+enum { NEOX = 1 << 0, QK_NORM = 1 << 1, V_NORM = 1 << 2, SINKS = 1 << 3 };
+
+static const char *const OPTION_NAMES[] = {"neox", "qk-norm", "v-norm", "sinks"};
+
+enum { PAGE_SIZE = 16, MOST_SEQUENCES = 4 };
+
+typedef struct step {
+    int64_t heads, kv_heads, size, rotary_dim;
+    hx_type cache_type;
+    int32_t keys[MOST_SEQUENCES]; /* with the new one; the sequences end at the first 0 */
+    unsigned options;
+    int64_t window;
+} step;
+
+static const step STEPS[] = {
+    {32, 4, 128, 128, HX_F16, {200}, NEOX | QK_NORM},
+    {32, 4, 128, 128, HX_F16, {1, 16, 17, 129}, NEOX | QK_NORM},
+    {8, 1, 128, 128, HX_F16, {5000}, NEOX},
+    {12, 1, 128, 32, HX_BF16, {33, 300}, NEOX | QK_NORM | V_NORM},
+    {6, 2, 128, 64, HX_F16, {65, 2, 1100}, 0},
+    {16, 2, 64, 64, HX_F16, {300, 128, 129, 5}, NEOX | SINKS, 128},
+    {3, 3, 64, 64, HX_BF16, {70, 1}, QK_NORM, 1},
+    {4, 2, 64, 8, HX_F16, {40}, NEOX | V_NORM},
+    {4, 2, 256, 256, HX_F16, {1, 150, 1030}, NEOX | QK_NORM | V_NORM, 1024},
+    {16, 2, 256, 64, HX_F16, {600}, NEOX | QK_NORM},
+    {4, 2, 64, 48, HX_F16, {40, 3}, NEOX},
+    {4, 2, 96, 96, HX_F16, {40, 3}, QK_NORM},
+};
+
+static hx_norm make_norm(hx_trial *trial, const step *shape, unsigned option) {
+    return shape->options & option
+               ? (hx_norm){hx_trial_floats(trial, "norm", shape->size, 0.5, 1.2), 0.1F}
+               : (hx_norm){0};
+}
+
+static hx_tensor make_heads(hx_trial *trial, const char *name, hx_shape shape) {
+    const hx_tensor tensor = hx_trial_tensor(trial, name, HX_OUTPUT, HX_F32, shape, HX_PADDED);
+    hx_trial_fill_tensor(trial, &tensor, shape, 1);
+    return tensor;
+}
+
+/* Only the earlier keys are filled in, so reading any other gives NaN. */
+static hx_tensor make_cache(hx_trial *trial, const step *shape, const hx_attention_args *args) {
+    const int64_t pages = args->sequences * args->pages_per_sequence;
+    const hx_tensor cache =
+        hx_trial_tensor(trial, "cache", HX_OUTPUT, shape->cache_type,
+                        (hx_shape){pages, PAGE_SIZE, shape->kv_heads, shape->size}, HX_PACKED);
+    for (int64_t entry = 0; entry < pages; entry++) {
+        const int64_t left = shape->keys[entry / args->pages_per_sequence] - 1 -
+                             entry % args->pages_per_sequence * PAGE_SIZE;
+        hx_tensor page = cache;
+        page.data = hx_tensor_head(&cache, args->page_table[entry], 0, 0);
+        const int64_t tokens = hx_max(hx_min(left, PAGE_SIZE), 0);
+        hx_trial_fill_tensor(trial, &page, (hx_shape){1, tokens, shape->kv_heads, shape->size}, 1);
+    }
+    return cache;
+}
+
+static void make_batch(hx_trial *trial, const step *shape, hx_rope_args *rope,
+                       hx_attention_args *args) {
+    const int64_t count = args->sequences, pages = count * args->pages_per_sequence;
+    int32_t *table = HX_TRIAL_ARRAY(trial, "page_table", HX_INPUT, int32_t, pages);
+    int32_t *starts = HX_TRIAL_ARRAY(trial, "query_starts", HX_INPUT, int32_t, count + 1);
+    int32_t *positions = HX_TRIAL_ARRAY(trial, "positions", HX_INPUT, int32_t, count);
+    int32_t *slots = HX_TRIAL_ARRAY(trial, "cache_slots", HX_INPUT, int32_t, count);
+    for (int64_t entry = 0; entry < pages; entry++) {
+        table[entry] = (int32_t)(pages - 1 - entry);
+    }
+    starts[0] = 0;
+    for (int32_t i = 0; i < count; i++) {
+        const int32_t last = positions[i] = shape->keys[i] - 1;
+        starts[i + 1] = i + 1;
+        slots[i] =
+            table[i * args->pages_per_sequence + last / PAGE_SIZE] * PAGE_SIZE + last % PAGE_SIZE;
+    }
+    args->page_table = table;
+    args->query_starts = starts;
+    args->key_counts =
+        hx_trial_copy(trial, "key_counts", HX_INPUT, shape->keys, (size_t)count * sizeof(int32_t));
+    rope->positions = positions;
+    rope->cache_slots = slots;
+}
+
+static void make_call(hx_trial *trial, const step *shape, int64_t sequences, int64_t most_keys) {
+    const hx_shape queries = {1, sequences, shape->heads, shape->size};
+    const hx_shape keys = {1, sequences, shape->kv_heads, shape->size};
+    hx_rope_args *rope = &trial->call.rope_attention.rope;
+    hx_attention_args *args = &trial->call.rope_attention.attention;
+    *rope = (hx_rope_args){.batch = 1, .tokens = sequences, .page_size = PAGE_SIZE};
+    *args = (hx_attention_args){.sequences = sequences, .total_queries = sequences};
+    args->max_queries = 1;
+    args->max_keys = most_keys;
+    args->page_size = PAGE_SIZE;
+    args->pages_per_sequence = hx_ceil_div(most_keys, PAGE_SIZE);
+    args->causal = true;
+    args->window = shape->window;
+    make_batch(trial, shape, rope, args);
+    rope->q_heads = args->heads = shape->heads;
+    rope->k_heads = args->kv_heads = shape->kv_heads;
+    rope->head_size = rope->value_size = args->key_size = args->value_size = shape->size;
+    rope->rotary_dim = shape->rotary_dim;
+    rope->pairing = shape->options & NEOX ? HX_ROPE_NEOX : HX_ROPE_INTERLEAVED;
+    rope->magnitude = 0.9F;
+    rope->q_norm = make_norm(trial, shape, QK_NORM);
+    rope->k_norm = make_norm(trial, shape, QK_NORM);
+    rope->v_norm = make_norm(trial, shape, V_NORM);
+    rope->q = args->q = make_heads(trial, "q", queries);
+    rope->k = make_heads(trial, "k", keys);
+    rope->v = make_heads(trial, "v", keys);
+    rope->k_cache = args->k = make_cache(trial, shape, args);
+    rope->v_cache = args->v = make_cache(trial, shape, args);
+    args->sinks =
+        shape->options & SINKS ? hx_trial_floats(trial, "sinks", shape->heads, 0, 3) : NULL;
+    args->output = hx_trial_tensor(trial, "output", HX_OUTPUT, HX_F32, queries, HX_PADDED);
+}
+
+/* An output meets four roundings to the cache's type: of q, k, v and the weights. Each may move it
+ * by twice that share of the row's largest value. q and k may be left as they were. */
+static void expect_token(hx_trial *trial, const step *shape, int64_t token) {
+    const hx_rope_args *rope = &trial->call.rope_attention.rope;
+    const hx_attention_args *args = &trial->call.rope_attention.attention;
+    const double rounding = hx_rounding_of(shape->cache_type);
+    const int64_t page = rope->cache_slots[token] / PAGE_SIZE;
+    const int64_t row = rope->cache_slots[token] % PAGE_SIZE;
+    for (int64_t head = 0; head < shape->heads; head++) {
+        hx_trial_expect_relative(trial, hx_tensor_head(&args->output, 0, token, head), HX_F32,
+                                 shape->size, 4 * 2 * rounding);
+        hx_trial_expect_row(trial, hx_tensor_head(&rope->q, 0, token, head), HX_F32, shape->size,
+                            INFINITY);
+    }
+    for (int64_t head = 0; head < shape->kv_heads; head++) {
+        hx_trial_expect_row(trial, hx_tensor_head(&rope->k, 0, token, head), HX_F32, shape->size,
+                            INFINITY);
+        hx_trial_expect_relative(trial, hx_tensor_head(&args->k, page, row, head),
+                                 shape->cache_type, shape->size, 2 * rounding);
+        hx_trial_expect_relative(trial, hx_tensor_head(&args->v, page, row, head),
+                                 shape->cache_type, shape->size, 2 * rounding);
+    }
+}
+
+static void try_step(const hx_session *session, const step *shape) {
+    int64_t sequences = 0, most_keys = 0;
+    for (; sequences < MOST_SEQUENCES && shape->keys[sequences] > 0; sequences++) {
+        most_keys = hx_max(most_keys, shape->keys[sequences]);
+    }
+    hx_trial trial;
+    if (!hx_trial_begin(&trial, session, most_keys < 1000,
+                        "attention/with-rope/%s/heads=%" PRId64 "+%" PRId64 "/size=%" PRId64
+                        "/rotary=%" PRId64 "/%" PRId64 "x%" PRId64 "%s",
+                        hx_type_name(shape->cache_type), shape->heads, shape->kv_heads, shape->size,
+                        shape->rotary_dim, sequences, most_keys,
+                        hx_option_names(shape->options, OPTION_NAMES))) {
+        return;
+    }
+    trial.call.operation = HX_CALL_ROPE_ATTENTION;
+    make_call(&trial, shape, sequences, most_keys);
+    hx_trial_solve(&trial);
+    for (int64_t token = 0; token < sequences; token++) {
+        expect_token(&trial, shape, token);
+    }
+    hx_trial_finish(&trial);
+}
+
+void hx_check_rope_attention(const hx_session *session) {
+    for (size_t i = 0; i < HX_COUNT_OF(STEPS); i++) {
+        try_step(session, &STEPS[i]);
+    }
+}
