@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from serving import serving
 
 # Greedy, and on the tier that every machine has, so that the replies are the same everywhere.
-REPEATABLE = ["--temp", 0, "--cpu-tier", "avx2", "--exact", "-t", 2, "--ctx", 2048]
+REPEATABLE = ["--temp", 0, "--cpu-tier", "avx2", "--exact", "--ctx", 2048]
 CITIES = ["Paris", "Tokyo", "Lima"]
 QUESTIONS = [f"What is the weather in {city}?" for city in CITIES]
 FACT = "Ada is 36 years old. Give her name and age as JSON."
