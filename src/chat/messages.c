@@ -13,10 +13,10 @@ _Noreturn static void refuse(const reader *r, const char *field, const char *pro
     hx_raise(r->heap, "`messages[%" PRId64 "]%s` %s", r->index, field, problem);
 }
 
-static hx_role read_role(const reader *r, hx_value message) {
+static hx_speaker read_role(const reader *r, hx_value message) {
     static const struct {
         const char *name;
-        hx_role role;
+        hx_speaker role;
     } ROLES[] = {
         {"system", HX_SPEAKER_SYSTEM}, {"developer", HX_SPEAKER_SYSTEM},
         {"user", HX_SPEAKER_USER},     {"assistant", HX_SPEAKER_ASSISTANT},
@@ -32,7 +32,7 @@ static hx_role read_role(const reader *r, hx_value message) {
 
 /* An agent sends a tool's result again on every turn, so refusing a part of it would end the
  * conversation for good. */
-static void put_other_part(const reader *r, hx_builder *text, hx_value type, hx_role role) {
+static void put_other_part(const reader *r, hx_builder *text, hx_value type, hx_speaker role) {
     if (type.kind != HX_STRING || hx_is_word(type, "text")) {
         refuse(r, ".content", "has a part without a type or without its text");
     }
@@ -48,7 +48,7 @@ static void put_other_part(const reader *r, hx_builder *text, hx_value type, hx_
     hx_put_ascii(text, " is left out: this model reads only text.]", HX_FOREIGN);
 }
 
-static hx_str read_content(const reader *r, hx_value content, hx_role role) {
+static hx_str read_content(const reader *r, hx_value content, hx_speaker role) {
     if (content.kind == HX_STRING || hx_is_absent(content)) {
         return content.kind == HX_STRING ? content.string : (hx_str){0};
     }

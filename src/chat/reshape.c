@@ -18,7 +18,7 @@ hx_str hx_joined(hx_heap *h, hx_str first, const char *separator, hx_str second)
     return hx_str_join(h, hx_str_join(h, first, hx_str_own(h, separator)), second);
 }
 
-static hx_turn *last_if(const shaper *s, hx_role role) {
+static hx_turn *last_if(const shaper *s, hx_speaker role) {
     hx_turn *last = s->out.count > 0 ? &s->out.items[s->out.count - 1] : NULL;
     return last && last->role == role ? last : NULL;
 }

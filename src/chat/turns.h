@@ -5,12 +5,12 @@
 
 #include "chat/dialect.h"
 
-typedef enum hx_role {
+typedef enum hx_speaker {
     HX_SPEAKER_SYSTEM,
     HX_SPEAKER_USER,
     HX_SPEAKER_ASSISTANT,
     HX_SPEAKER_TOOL
-} hx_role;
+} hx_speaker;
 
 typedef struct hx_call {
     hx_value id, name;
@@ -18,7 +18,7 @@ typedef struct hx_call {
 } hx_call;
 
 typedef struct hx_turn {
-    hx_role role;
+    hx_speaker role;
     hx_str content, reasoning;
     hx_value name;
     hx_value call_id; /* that a tool result answers */

@@ -18,19 +18,6 @@ void hx_grammar_release(hx_cached_grammar *entry) {
     }
 }
 
-static void drop_from(hx_cached_grammar **link) {
-    while (*link) {
-        hx_cached_grammar *entry = *link;
-        *link = entry->older;
-        hx_grammar_release(entry);
-    }
-}
-
-void hx_grammar_cache_free(hx_grammar_cache *cache) {
-    drop_from(&cache->newest);
-    hx_lexicon_destroy(cache->lexicon);
-}
-
 static hx_status make_lexicon(const hx_model *model, hx_lexicon **lexicon) {
     const int32_t size = (int32_t)model->info.vocabulary;
     hx_spelling *tokens = calloc((size_t)size, sizeof *tokens);
@@ -59,19 +46,33 @@ static char *key_of(const hx_reply_form *form) {
     return length < 0 ? NULL : key;
 }
 
-/* Makes an entry the newest, takes a reference to it, and drops the oldest that don't fit. */
+/* Drops the entries that don't fit, oldest first. One that is in use stays, since that would free
+ * nothing, and another request may share it. */
+static void trim(hx_grammar_cache *cache, int64_t most_bytes) {
+    int64_t bytes = 0;
+    int count = 0;
+    for (hx_cached_grammar **link = &cache->newest, *entry; (entry = *link);) {
+        bytes += entry->grammar->heap.bytes;
+        if ((bytes > most_bytes || ++count > MAX_GRAMMARS) && entry->references == 1) {
+            *link = entry->older;
+            hx_grammar_release(entry);
+        } else {
+            link = &entry->older;
+        }
+    }
+}
+
+void hx_grammar_cache_free(hx_grammar_cache *cache) {
+    trim(cache, 0);
+    hx_lexicon_destroy(cache->lexicon);
+}
+
+/* Makes an entry the newest, and takes a reference to it. */
 static void put_first(hx_grammar_cache *cache, hx_cached_grammar *entry) {
     atomic_fetch_add(&entry->references, 1);
     entry->older = cache->newest;
     cache->newest = entry;
-    hx_cached_grammar **link = &entry->older;
-    int64_t bytes = entry->grammar->heap.bytes;
-    for (int count = 1; *link && count < MAX_GRAMMARS; count++, link = &(*link)->older) {
-        if ((bytes += (*link)->grammar->heap.bytes) > MAX_BYTES) {
-            break;
-        }
-    }
-    drop_from(link);
+    trim(cache, MAX_BYTES);
 }
 
 static hx_status look_up(hx_grammar_cache *cache, const char *key, hx_cached_grammar **entry) {
@@ -94,7 +95,7 @@ static hx_status look_up(hx_grammar_cache *cache, const char *key, hx_cached_gra
 static bool admit(hx_grammar_cache *cache, hx_cached_grammar *fresh) {
     pthread_mutex_lock(&cache->lock);
     if ((cache->live_bytes += fresh->grammar->heap.bytes) > MAX_LIVE_BYTES) {
-        drop_from(&cache->newest);
+        trim(cache, 0);
     }
     const bool fits = cache->live_bytes <= MAX_LIVE_BYTES;
     if (fits) {

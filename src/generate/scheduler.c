@@ -1,5 +1,6 @@
 #include "generate/scheduler.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -328,13 +329,18 @@ void hx_scheduler_refused(hx_scheduler *s, hx_status status) {
     }
 }
 
+static hx_status explain_missing_token(const hx_job *job) {
+    for (int64_t i = 0; i < job->sampling.bias_count; i++) {
+        HX_REQUIRE(
+            job->sampling.biases[i].bias != -INFINITY,
+            "the biases ban every token that could come next, unless the weights are damaged");
+    }
+    return HX_FAIL(HX_ERROR_DATA, "the model's logits are not numbers; its weights may be damaged");
+}
+
 static void take_token(hx_scheduler *s, hx_job *job, const hx_logprob *logprobs) {
     if (job->sampled < 0) {
-        fail(s, job,
-             job->sampling.bias_count > 0
-                 ? HX_FAIL(HX_ERROR_ARGUMENT, "the logit biases leave no token to draw; ban fewer")
-                 : HX_FAIL(HX_ERROR_DATA,
-                           "the model's logits are not numbers; its weights may be damaged"));
+        fail(s, job, explain_missing_token(job));
         return;
     }
     job->tokens[job->length++] = job->sampled;

@@ -40,7 +40,7 @@ HX_INTERNAL hx_status hx_matmul_of_constants(hx_queue *queue, const hx_matmul_ar
 
 /* hx_rope, which stores each sequence's last key and value, and then hx_attention of its queries
  * over that cache. A GPU may do both in one kernel, which leaves q and k unrotated in memory. Of
- * all the operands, the operation ahead may write only q, k and v. */
+ * all the operands, the operation ahead, and any that it overlaps, may write only q, k and v. */
 HX_INTERNAL hx_status hx_rope_and_attention(hx_queue *queue, const hx_rope_args *rope,
                                             const hx_attention_args *attention);
 

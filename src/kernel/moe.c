@@ -233,12 +233,13 @@ static hx_status gate_shared(hx_queue *queue, const hx_moe_args *args, const scr
 static hx_status run_layer(hx_queue *queue, const hx_moe_args *args) {
     layer plan = {0};
     HX_TRY(plan_layer(queue, args, &plan));
-    const bool gates = args->shared_gate.rows != 0 && !plan.matmuls[SHARED_DOWN].applies_gates;
+    const bool gates_separately =
+        args->shared_gate.rows != 0 && !plan.matmuls[SHARED_DOWN].applies_gates;
     HX_TRY(multiply(queue, &plan.matmuls[ROUTER]));
     HX_TRY(args->router.rows != 0 ? route(queue, args, &plan.memory) : HX_OK);
     HX_TRY(multiply(queue, &plan.matmuls[SHARED_GATE_UP]));
     HX_TRY(multiply(queue, &plan.matmuls[SHARED_GATE]));
-    HX_TRY(gates ? gate_shared(queue, args, &plan.memory) : HX_OK);
+    HX_TRY(gates_separately ? gate_shared(queue, args, &plan.memory) : HX_OK);
     HX_TRY(multiply(queue, &plan.matmuls[GATE_UP]));
     HX_TRY(multiply(queue, &plan.matmuls[SHARED_DOWN]));
     return multiply(queue, &plan.matmuls[DOWN]);

@@ -193,6 +193,9 @@ REFUSALS = [
     ("n", 0),
     ("max_tokens", -2),
     ("mirostat", 2),
+    ("top_n_sigma", 1),
+    ("typical_p", 0),
+    ("stop", 10**20),
     ("echo", True),
     ("stop_token_ids", [320]),
     ("seed", 1.5),
@@ -221,7 +224,11 @@ def test_what_cannot_be_honoured_gets_a_400_that_names_it(server):
         error = server.post(CHAT, 400, **{"messages": HELLO, name: value})["error"]
         assert error["param"].startswith(name) and name in error["message"]
         assert error["type"] == "invalid_request_error"
-    for name, value in [("prompt", [320]), ("prompt", []), ("suffix", "a"), ("best_of", 2)]:
+    for name, value in [
+        *(("prompt", prompt) for prompt in ([320], [], 10**20, [10**20])),
+        ("suffix", "a"),
+        ("best_of", 2),
+    ]:
         assert server.post(TEXT, 400, **{"prompt": "a", name: value})["error"]["param"] == name
 
 

@@ -164,9 +164,9 @@ def test_constraints_in_use_share_a_budget(hexpert, parrot):
         with contextlib.ExitStack() as unread:
             statuses = [
                 status_line(unread.enter_context(server.begin(TEXT, **endless, json_schema=each)))
-                for each in long
+                for each in [*long, long[0]]
             ]
-        assert statuses == [200, 200, 503]
+        assert statuses == [200, 200, 503, 200]
 
 
 @plain_build

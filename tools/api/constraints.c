@@ -28,7 +28,7 @@ static void read_schema(hx_reading *r, json_t *given, const char *field) {
     if (!claim(r, given, field)) {
         return;
     }
-    r->args.schema = json_string_value(given);
+    r->args.schema = hx_text_of(given);
     if (!r->args.schema && (r->schema = evbuffer_new())) {
         hx_write_json(r->schema, json_incref(given));
         evbuffer_add(r->schema, "", 1);
@@ -43,7 +43,7 @@ static void read_any_object(hx_reading *r, const json_t *given, const char *fiel
 }
 
 static const char *text_of(const hx_reading *r, const json_t *given) {
-    const char *text = json_string_value(given);
+    const char *text = hx_text_of(given);
     if (!text || strlen(text) != json_string_length(given)) {
         HX_INVALID(r->fields.fault, "`%s` takes strings with no NUL in them", r->constraint_field);
     }
@@ -57,7 +57,9 @@ static void read_regex(hx_reading *r, const json_t *given, const char *field) {
 }
 
 static void read_choices(hx_reading *r, const json_t *given, const char *field) {
-    if (claim(r, given, field)) {
+    if (given && !json_is_array(given)) {
+        HX_INVALID(r->fields.fault, "`%s` takes a list of choices", field);
+    } else if (claim(r, given, field)) {
         r->args.choices = r->choices =
             (const char **)hx_watched_alloc((json_array_size(given) + 1) * sizeof *r->choices);
         for (size_t i = 0; r->choices && i < json_array_size(given); i++) {
@@ -77,7 +79,7 @@ void hx_read_constraint(hx_reading *r) {
     read_regex(r, hx_field_if_set(f, "guided_regex"), "guided_regex");
     read_choices(r, hx_field_if_set(f, "guided_choice"), "guided_choice");
     read_schema(r, hx_field_if_set(&nested, "json"), NESTED);
-    read_any_object(r, hx_field_if_set(&nested, "json_object"), NESTED);
+    read_any_object(r, hx_field_flag(&nested, "json_object", false) ? nested.root : NULL, NESTED);
     read_regex(r, hx_field_if_set(&nested, "regex"), NESTED);
     read_choices(r, hx_field_if_set(&nested, "choice"), NESTED);
 }

@@ -12,7 +12,6 @@ json_t *hx_field_value(const hx_fields *f, const char *name) {
 json_t *hx_field_if_set(const hx_fields *f, const char *name) {
     json_t *value = hx_field_value(f, name);
     const bool is_empty = json_is_false(value) ||
-                          (json_is_number(value) && json_number_value(value) == 0) ||
                           (json_is_string(value) && json_string_length(value) == 0) ||
                           (json_is_array(value) && json_array_size(value) == 0);
     return is_empty ? NULL : value;
@@ -21,7 +20,7 @@ json_t *hx_field_if_set(const hx_fields *f, const char *name) {
 static json_t *value_of_type(const hx_fields *f, const char *name, json_type type,
                              const char *type_name) {
     json_t *value = hx_field_value(f, name);
-    if (value && json_typeof(value) != type) {
+    if (value && (json_typeof(value) != type || (type == JSON_STRING && !hx_text_of(value)))) {
         HX_INVALID(f->fault, "`%s` must be %s", name, type_name);
         return NULL;
     }

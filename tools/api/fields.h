@@ -17,7 +17,7 @@ typedef struct hx_fields {
 json_t *hx_fields_parse(char *text, size_t length, hx_fault *fault);
 
 json_t *hx_field_value(const hx_fields *f, const char *name);
-/* NULL also for false, 0, "" and [], which clients send for a feature that is off. */
+/* NULL also for false, "" and [], which clients send for a feature that is off. */
 json_t *hx_field_if_set(const hx_fields *f, const char *name);
 /* The members of an object in a field. */
 hx_fields hx_field_object(const hx_fields *f, const char *name);

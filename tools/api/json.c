@@ -1,5 +1,6 @@
 #include "api/json.h"
 
+#include <ctype.h>
 #include <pthread.h>
 #include <string.h>
 #include <sys/random.h>
@@ -63,6 +64,19 @@ const char *hx_big_number_mark(void) {
     return big_number_mark;
 }
 
+static bool is_big_number(const char *text, size_t length) {
+    bool is = length > ID_CHARACTERS && memcmp(text, hx_big_number_mark(), ID_CHARACTERS) == 0;
+    for (size_t at = ID_CHARACTERS; is && at < length; at++) {
+        is = isdigit((unsigned char)text[at]) || (at == ID_CHARACTERS && text[at] == '-');
+    }
+    return is;
+}
+
+const char *hx_text_of(const json_t *value) {
+    const char *text = json_string_value(value);
+    return text && !is_big_number(text, json_string_length(value)) ? text : NULL;
+}
+
 typedef struct writer {
     struct evbuffer *out;
     bool holds_quote;
@@ -73,8 +87,7 @@ typedef struct writer {
 static int add_piece(const char *piece, size_t length, void *context) {
     writer *w = context;
     const bool is_quote = length == 1 && *piece == '"';
-    const bool is_number =
-        length > ID_CHARACTERS && memcmp(piece, hx_big_number_mark(), ID_CHARACTERS) == 0;
+    const bool is_number = is_big_number(piece, length);
     const size_t skipped = is_number ? ID_CHARACTERS : is_quote;
     if (w->holds_quote && !is_number) {
         evbuffer_add(w->out, "\"", 1);

@@ -21,6 +21,9 @@ json_t *hx_json_of_buffer(struct evbuffer *buffer);
  * written as a number again. */
 const char *hx_big_number_mark(void);
 
+/* NULL if it is no string, or only such a one. */
+const char *hx_text_of(const json_t *value);
+
 void hx_write_json(struct evbuffer *out, json_t *json);
 
 /* Leaves out the brackets or braces around it. */

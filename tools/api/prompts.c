@@ -98,7 +98,7 @@ int32_t *hx_read_prompt(hx_reading *r, const json_t *given, int64_t most, const 
     int32_t *tokens = NULL;
     hx_status status = HX_OK;
     *count = 0;
-    if (json_is_string(given)) {
+    if (hx_text_of(given)) {
         status = tokenize(r, given, most, &tokens, count);
     } else {
         tokens = read_ids(r, given, field, count);

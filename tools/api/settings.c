@@ -20,7 +20,6 @@ static const hx_unsupported UNSUPPORTED[] = {
     {"typical_p", "1", NO_SAMPLER},
     {"tfs_z", "1", NO_SAMPLER},
     {"top_a", "0", NO_SAMPLER},
-    {"top_n_sigma", "-1", NO_SAMPLER},
     {"mirostat", "0", NO_SAMPLER},
     {"dynatemp_range", "0", NO_SAMPLER},
     {"dry_multiplier", "0", NO_SAMPLER},
@@ -34,7 +33,7 @@ void hx_read_stops(hx_reading *r, const char *name) {
     r->args.stops = r->stops;
     for (size_t i = 0; i < count; i++) {
         const json_t *stop = json_is_array(given) ? json_array_get(given, i) : given;
-        const char *text = json_string_value(stop);
+        const char *text = hx_text_of(stop);
         if (!text || count > HX_MAX_STOPS || strlen(text) != json_string_length(stop) ||
             strlen(text) > HX_MAX_STOP_BYTES) {
             HX_INVALID(r->fields.fault, "`%s` must be up to %d strings, each of up to %d bytes",
@@ -106,6 +105,9 @@ void hx_read_settings(hx_reading *r) {
     const hx_fields *f = &r->fields;
     hx_request_args *args = &r->args;
     hx_fields_refuse(f, UNSUPPORTED);
+    if (json_number_value(hx_field_value(f, "top_n_sigma")) > 0) {
+        hx_fields_refuse(f, (hx_unsupported[]){{"top_n_sigma", NULL, NO_SAMPLER}, {0}});
+    }
     r->request->form.stream = hx_field_flag(f, "stream", false);
     r->request->seed = hx_field_integer(f, "seed", INT64_MIN, INT64_MAX, random_seed());
     read_number(f, "temperature", 0, 2, &r->temperature, &args->temperature);
@@ -115,7 +117,7 @@ void hx_read_settings(hx_reading *r) {
     read_number(f, "min_p", 0, 1, &r->min_p, &args->min_p);
     args->presence_penalty = hx_field_number(f, "presence_penalty", -2, 2, 0);
     args->frequency_penalty = hx_field_number(f, "frequency_penalty", -2, 2, 0);
-    if (hx_field_if_set(f, "repeat_penalty")) {
+    if (hx_field_number(f, "repeat_penalty", 0, 10, 0) != 0) { /* 0 is off in llama.cpp */
         read_number(f, "repeat_penalty", 0.01, 10, &r->repetition_penalty,
                     &args->repetition_penalty);
     }

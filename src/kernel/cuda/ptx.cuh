@@ -40,9 +40,9 @@ HX_DEVICE void record_time(uint64_t *clock) {
 }
 
 /* The PDL wait: waits until the kernels ahead have ended, then lets the next one launch. So when a
- * kernel starts, only the one just ahead can still be running, and before this it may touch only
- * what that one doesn't. Every block calls it, even one with no work, since the next kernel's wait
- * covers the earlier ones only through ours. */
+ * kernel starts, only the one just ahead can still be running, with any that it overlaps, and
+ * before this it may touch only what those don't. Every block calls it, even one with no work,
+ * since the next kernel's wait covers the earlier ones only through ours. */
 template <typename Argument>
 HX_DEVICE void pdl_wait([[maybe_unused]] const Argument &argument, uint64_t *clock) {
 #if __CUDA_ARCH__ >= 900
