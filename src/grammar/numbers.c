@@ -80,10 +80,14 @@ static int final_relation(const decimal *bound, comparison c) {
 }
 
 const hx_dfa *hx_numbers_compared(hx_heap *h, hx_value bound, int relations) {
-    /* Many decimals round to one double, so an open bound becomes the closed one beside it. */
+    /* Many decimals round to one double, so an open bound becomes the closed one beside it. So does
+     * any bound past 64 bits, which was itself rounded. */
     const double real = hx_need_number(h, bound);
-    if ((relations == HX_BELOW || relations == HX_ABOVE) && fabs(real) < 0x1p52) {
-        bound = hx_real(nextafter(real, relations == HX_BELOW ? -INFINITY : INFINITY));
+    const int side = relations & ~HX_EQUAL;
+    const bool was_rounded = bound.kind == HX_REAL && fabs(real) >= 0x1p63;
+    if ((side == HX_BELOW || side == HX_ABOVE) &&
+        (was_rounded || (relations == side && fabs(real) < 0x1p52))) {
+        bound = hx_real(nextafter(real, side == HX_BELOW ? -INFINITY : INFINITY));
         relations |= HX_EQUAL;
     }
     const decimal d = decimal_of(bound);

@@ -281,6 +281,7 @@ def test_a_budget_lets_a_call_in_the_reasoning_end(tmp_path, budget):
 REFUSED = [
     ("`uniqueItems`", UNIQUE),
     ("`contains`", {"contains": {"const": 1}}),
+    (UNSATISFIABLE, {"type": "integer", "minimum": 2**63 + 1, "maximum": 2**63 + 5}),
     ("`unevaluatedProperties`", {"unevaluatedProperties": False}),
     ("`$dynamicRef`", {"$dynamicRef": "#a"}),
     ("`$ref`", {"$ref": "other.json"}),
