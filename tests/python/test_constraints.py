@@ -16,6 +16,8 @@ from tiny_models import DEVICE
 
 from hexpert import Model
 
+pytestmark = pytest.mark.slow  # a sanitized library can't go into a plain program
+
 MARKERS = r"<[^<>{} ]{2,}>|\[/?[A-Z_]{4,}\]"
 UNSATISFIABLE = "no output was found"
 POINT = {
