@@ -94,7 +94,8 @@ static hx_status look_up(hx_grammar_cache *cache, const char *key, hx_cached_gra
 /* Adds a new grammar, unless it is too much beside those that requests are using. */
 static bool admit(hx_grammar_cache *cache, hx_cached_grammar *fresh) {
     pthread_mutex_lock(&cache->lock);
-    if ((cache->live_bytes += fresh->grammar->heap.bytes) > MAX_LIVE_BYTES) {
+    cache->live_bytes += fresh->grammar->heap.bytes;
+    if (cache->live_bytes > MAX_LIVE_BYTES) {
         trim(cache, 0);
     }
     const bool fits = cache->live_bytes <= MAX_LIVE_BYTES;

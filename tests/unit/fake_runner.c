@@ -109,7 +109,7 @@ static void fill_logprobs(const hx_feed *feed, const int32_t *text, int64_t leng
 
 static void run(const hx_feed *feed) {
     sequence *s = &fake.sequences[feed->sequence];
-    int32_t text[FAKE_CONTEXT];
+    int32_t text[FAKE_CONTEXT] = {0};
     for (int64_t i = 0; i < feed->count; i++) {
         append(s, feed->tokens[i]);
     }

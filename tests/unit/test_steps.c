@@ -216,7 +216,8 @@ static void check_outputs(int kind, hx_queue *queue) {
     assert_int_equal(hx_engine_step(engine, &alone, 1), HX_OK);
     assert_int_equal(hx_engine_submit(engine, both, 2), HX_OK);
     for (int i = 0; i < DRAWS * WORDS; i++) { /* only now */
-        o.masks[i / WORDS][i % WORDS] = (uint32_t)(roll(UINT32_MAX) & roll(UINT32_MAX));
+        const int64_t half = roll(UINT32_MAX);
+        o.masks[i / WORDS][i % WORDS] = (uint32_t)(half & roll(UINT32_MAX));
     }
     assert_int_equal(hx_engine_collect(engine), HX_OK);
 

@@ -34,7 +34,8 @@ bool hx_reserve_choices(hx_reading *r, int64_t count, int64_t at_once) {
     }
     if (hx_is_sound(r)) {
         request->texts = at_once;
-        hx_fault_if_queue_full(&request->fault, service, service->texts += at_once);
+        const int64_t others = atomic_fetch_add(&service->texts, at_once);
+        hx_fault_if_queue_full(&request->fault, service, others + at_once);
         request->choices = hx_watched_alloc((size_t)count * sizeof *request->choices);
     }
     return hx_is_sound(r);
