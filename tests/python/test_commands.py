@@ -45,7 +45,7 @@ def test_help_has_an_example(hexpert, command):
         ("complete m -p", "-p needs a value"),
         ("complete m -p a b", "`b` is one argument too many"),
         ("complete m -p a --colour", "no option `--colour`"),
-        ("complete m -p a -n -1", "--tokens takes an integer"),
+        ("complete m -p a -n -3", "--tokens takes an integer"),
         ("complete m -p a -n 1,2", "--tokens takes an integer"),
         ("complete m -p a --seed 99999999999999999999", "--seed takes an integer"),
         ("complete m -p a --temp nan", "--temp takes a number"),

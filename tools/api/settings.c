@@ -115,8 +115,9 @@ void hx_read_settings(hx_reading *r) {
     args->top_k = hx_field_value(f, "top_k") ? &r->top_k : args->top_k;
     read_number(f, "top_p", 0, 1, &r->top_p, &args->top_p);
     read_number(f, "min_p", 0, 1, &r->min_p, &args->min_p);
-    args->presence_penalty = hx_field_number(f, "presence_penalty", -2, 2, 0);
-    args->frequency_penalty = hx_field_number(f, "frequency_penalty", -2, 2, 0);
+    args->presence_penalty = hx_field_number(f, "presence_penalty", -2, 2, args->presence_penalty);
+    args->frequency_penalty =
+        hx_field_number(f, "frequency_penalty", -2, 2, args->frequency_penalty);
     if (hx_field_number(f, "repeat_penalty", 0, 10, 0) != 0) { /* 0 is off in llama.cpp */
         read_number(f, "repeat_penalty", 0.01, 10, &r->repetition_penalty,
                     &args->repetition_penalty);

@@ -7,8 +7,11 @@
 enum { HX_EXIT_USAGE = 2 };
 
 typedef struct hx_call hx_call;
+typedef struct hx_usage hx_usage;
+typedef void hx_describer(const hx_call *call, const hx_usage *usage);
 
-/* A command that fails has its hx_last_error() printed, and the program exits with 1. */
+/* `run` parses its options before it does anything else. If it fails, its hx_last_error() is
+ * printed, and the program exits with 1. */
 typedef struct hx_command {
     const char *name;
     const char *summary;
@@ -21,6 +24,7 @@ struct hx_call {
     const hx_command *command;
     int count;
     char **words;
+    hx_describer *describe; /* if set, parsing hands it the options and exits */
 };
 
 /* The value of an option such as `--ids 1,2,3`. The caller frees `values`. */
@@ -58,9 +62,14 @@ void hx_parse_options(const hx_call *call, const hx_option *own, const hx_option
 _Noreturn void hx_usage_error(const hx_call *call, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
-/* Reads a file ("-" is stdin) as it is written, less any byte-order mark. The caller frees `text`,
- * which also has a final NUL. */
+/* Reads a file ("-" is stdin) as it is written, less any byte-order mark; that of UTF-16 or UTF-32
+ * has it converted to UTF-8. It warns of bytes that are not text. The caller frees `text`, which
+ * also has a final NUL. */
 hx_status hx_read_text_file(const char *path, char **text, size_t *length);
+
+/* The same for a template or schema, in which a NUL is an error. Without a path it reads nothing.
+ */
+hx_status hx_read_source_file(const char *path, char **text);
 
 /* Sends what was printed to stdout on its way, and fails if it could not be written. */
 hx_status hx_flush_output(void);

@@ -29,6 +29,8 @@ static void parse(completion *c, const hx_call *call) {
          .max = 1 << 24},
         hx_schema_option(&c->schema_file),
         HX_SAMPLING_OPTIONS(c->sampling),
+        {"--repeat-penalty", .value = "R", .real = &c->sampling.repetition_penalty, .min = 0.01,
+         .max = 10, .help = "penalize the tokens generated so far (default 1, for none)"},
         {"--seed", .value = "N", .integer = &c->seed, .max = 0x1p63,
          .help = "the same seed gives the same text (default 0)"},
         {0},
@@ -41,7 +43,7 @@ static void parse(completion *c, const hx_call *call) {
 
 static hx_status complete(completion *c) {
     hx_session *session = &c->session;
-    HX_TRY(hx_read_schema(c->schema_file, &c->schema));
+    HX_TRY(hx_read_source_file(c->schema_file, &c->schema));
     HX_TRY(hx_session_open(session));
     HX_TRY(
         hx_session_tokenize(session, c->prompt, c->prompt_file, c->special, &c->tokens, &c->count));
@@ -59,7 +61,10 @@ static hx_status complete(completion *c) {
     engine.sequences = 1;
     HX_TRY(hx_session_start_generator(session, engine, (hx_generator_args){0}));
     const int64_t room = session->plan.context + 1 - args.count; /* the last token is never fed */
-    return hx_print_reply(session, args, args.count, room, NULL);
+    hx_reply_speed speed;
+    HX_TRY(hx_print_reply(session, args, args.count, room, NULL, &speed));
+    hx_report_speed(&speed);
+    return HX_OK;
 }
 
 static hx_status run(const hx_call *call) {

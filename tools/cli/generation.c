@@ -16,6 +16,8 @@ hx_request_args hx_sampling_request(const hx_sampling *sampling) {
         .top_p = if_given(&sampling->top_p),
         .min_p = if_given(&sampling->min_p),
         .repetition_penalty = if_given(&sampling->repetition_penalty),
+        .presence_penalty = sampling->presence_penalty,
+        .frequency_penalty = sampling->frequency_penalty,
     };
 }
 
@@ -29,16 +31,9 @@ hx_option hx_schema_option(const char **path) {
                        .help = "a JSON Schema that the reply must satisfy"};
 }
 
-hx_status hx_read_schema(const char *path, char **schema) {
-    return path ? hx_read_text_file(path, schema, &(size_t){0}) : HX_OK;
-}
-
 hx_status hx_open_chat(const hx_session *session, const char *path, hx_chat **chat) {
     char *text = NULL;
-    size_t length = 0;
-    if (path) {
-        HX_TRY(hx_read_text_file(path, &text, &length));
-    }
+    HX_TRY(hx_read_source_file(path, &text));
     const hx_status status = hx_chat_create(session->model, text, chat);
     free(text);
     return status;
@@ -68,16 +63,20 @@ static void print_generated(FILE *stream, const char *text, size_t length) {
         const unsigned char byte = (unsigned char)text[i];
         if (is_terminal && byte == 0xc2 && i + 1 < length && (unsigned char)text[i + 1] < 0xa0) {
             i++;
-        } else if (!is_terminal || byte >= ' ' || byte == '\n' || byte == '\t') {
+        } else if (!is_terminal || (byte >= ' ' && byte != 0x7f) || byte == '\n' || byte == '\t') {
             fputc(byte, stream);
         }
     }
 }
 
+static void dim_stderr(bool dim) {
+    fputs(!isatty(STDERR_FILENO) ? "" : dim ? "\033[2m" : "\033[0m", stderr);
+}
+
 /* Reasoning goes to stderr, so that a pipe gets only the answer. */
 static void show_reasoning(printing *p, bool is_reasoning) {
     if (is_reasoning != p->is_reasoning) {
-        fputs(!isatty(STDERR_FILENO) ? "" : is_reasoning ? "\033[2m" : "\033[0m", stderr);
+        dim_stderr(is_reasoning);
         fputs(is_reasoning ? "" : "\n\n", stderr);
     }
     p->is_reasoning = is_reasoning;
@@ -107,15 +106,8 @@ static hx_status print_events(printing *p, hx_generator *generator, hx_request *
     return HX_OK;
 }
 
-static void report_speed(const char *phase, int64_t tokens, double seconds) {
-    if (tokens > 0) {
-        fprintf(stderr, "%s: %" PRId64 " tokens in %.2f s, %.1f tokens/s\n", phase, tokens, seconds,
-                (double)tokens / seconds);
-    }
-}
-
 hx_status hx_print_reply(const hx_session *session, hx_request_args args, int64_t prompt_tokens,
-                         int64_t room, FILE *record) {
+                         int64_t room, FILE *record, hx_reply_speed *speed) {
     const bool is_cramped = args.max_tokens > room;
     args.max_tokens = hx_min(args.max_tokens, hx_max(room, 1));
     printing p = {record, .event.size = sizeof p.event};
@@ -137,10 +129,40 @@ hx_status hx_print_reply(const hx_session *session, hx_request_args args, int64_
     } else if (p.event.finish == HX_FINISH_LENGTH && args.schema) {
         fputs("the JSON may be incomplete; a larger --tokens goes further\n", stderr);
     }
+    *speed = (hx_reply_speed){.length = prompt_tokens + p.tokens};
     if (p.tokens > 0 || p.event.finish != HX_FINISH_CANCELLED) {
-        report_speed("prefill", prompt_tokens - p.event.cached_tokens,
-                     (p.tokens > 0 ? p.first_token : end) - start);
-        report_speed("decode", p.tokens - 1, end - p.first_token);
+        speed->prefill = (hx_phase){prompt_tokens - p.event.cached_tokens,
+                                    (p.tokens > 0 ? p.first_token : end) - start};
+        speed->decode = (hx_phase){p.tokens - 1, end - p.first_token};
     }
     return HX_OK;
+}
+
+/* ---- Speeds --------------------------------------------------------------------------------- */
+
+static void report_phase(const char *name, hx_phase phase) {
+    if (phase.tokens > 0) {
+        fprintf(stderr, "%s: %" PRId64 " tokens in %.2f s, %.1f tokens/s\n", name, phase.tokens,
+                phase.seconds, (double)phase.tokens / phase.seconds);
+    }
+}
+
+void hx_report_speed(const hx_reply_speed *speed) {
+    report_phase("prefill", speed->prefill);
+    report_phase("decode", speed->decode);
+}
+
+static void report_rate(const char *name, hx_phase phase) {
+    if (phase.tokens > 0) {
+        fprintf(stderr, "%s %.1f tokens/s, ", name, (double)phase.tokens / phase.seconds);
+    }
+}
+
+void hx_report_speed_briefly(const hx_reply_speed *speed, int64_t context) {
+    dim_stderr(true);
+    report_rate("prefill", speed->prefill);
+    report_rate("decode", speed->decode);
+    fprintf(stderr, "context %" PRId64 " of %" PRId64, speed->length, context);
+    dim_stderr(false);
+    fputc('\n', stderr);
 }

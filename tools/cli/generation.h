@@ -14,10 +14,12 @@ typedef struct hx_sampling {
     double top_p;
     double min_p;
     double repetition_penalty;
+    double presence_penalty;
+    double frequency_penalty;
 } hx_sampling;
 
 #define HX_MODELS_SAMPLING                                                                         \
-    { -1, -1, -1, -1, -1 }
+    { -1, -1, -1, -1, -1, 0, 0 }
 
 /* Rows for a command's table of options. */
 // clang-format off
@@ -29,7 +31,11 @@ typedef struct hx_sampling {
     {"--top-p", .value = "P", .real = &(s).top_p, .max = 1, \
      .help = "keep the most likely tokens, up to a total of P (default: the model's, or 0.95)"}, \
     {"--min-p", .value = "P", .real = &(s).min_p, .max = 1, \
-     .help = "drop tokens under P times the best one's chance (default: the model's, or 0)"}
+     .help = "drop tokens under P times the best one's chance (default: the model's, or 0)"}, \
+    {"--presence-penalty", .value = "X", .real = &(s).presence_penalty, .min = -2, .max = 2, \
+     .help = "subtract X from the logit of a token that the reply has (default 0)"}, \
+    {"--frequency-penalty", .value = "X", .real = &(s).frequency_penalty, .min = -2, .max = 2, \
+     .help = "subtract X for each time that the reply has it (default 0)"}
 #define HX_PENALTY_OPTION(s) \
     {"--repeat-penalty", .value = "R", .real = &(s).repetition_penalty, .min = 0.01, .max = 10, \
      .help = "penalize the tokens of the reply so far (default: the model's, or 1 for none)"}
@@ -41,17 +47,28 @@ hx_request_args hx_sampling_request(const hx_sampling *sampling);
 hx_option hx_template_option(const char **path);
 hx_option hx_schema_option(const char **path);
 
-/* Reads the file at `path`, if that is given. The caller frees the text. */
-hx_status hx_read_schema(const char *path, char **schema);
-
 /* Takes the template from the file at `path`, or without one from the model. */
 hx_status hx_open_chat(const hx_session *session, const char *path, hx_chat **chat);
 
+typedef struct hx_phase {
+    int64_t tokens;
+    double seconds;
+} hx_phase;
+
+typedef struct hx_reply_speed {
+    hx_phase prefill;
+    hx_phase decode;
+    int64_t length; /* of the prompt and the reply together */
+} hx_reply_speed;
+
 /* Runs a request to its end, or through the `room` that its prompt leaves in the context. It prints
- * the content to stdout and to `record`, if that is given, and reasoning and the speeds to stderr.
- */
+ * the content to stdout and to `record`, if that is given, and reasoning to stderr. */
 hx_status hx_print_reply(const hx_session *session, hx_request_args args, int64_t prompt_tokens,
-                         int64_t room, FILE *record);
+                         int64_t room, FILE *record, hx_reply_speed *speed);
+
+/* To stderr: a line for each phase, or for a chat one dim line in all. */
+void hx_report_speed(const hx_reply_speed *speed);
+void hx_report_speed_briefly(const hx_reply_speed *speed, int64_t context);
 
 /* Cancels the reply that is being printed, if any. It is a signal handler. */
 void hx_interrupt_reply(int signal_number);

@@ -1,20 +1,25 @@
-/* Parses a command's words by its tables of options, and prints its help from the same tables. */
-#include <errno.h>
+/* Parses a command's words by its tables of options, and by the table of aliases. */
 #include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/cli.h"
-
-enum { MAX_OPTIONS = 48, HELP_COLUMN = 28 };
+#include "cli/aliases.h"
+#include "cli/nearest.h"
 
 typedef struct parser {
     const hx_call *call;
-    const hx_option *options[MAX_OPTIONS];
-    bool given[MAX_OPTIONS];
-    int count;
+    hx_usage usage;
+    bool given[HX_MAX_OPTIONS];
+    const char *positionals[HX_MAX_OPTIONS];
+    int positional_count;
 } parser;
+
+/* An option as it was typed. */
+typedef struct spelling {
+    char name[80];
+    const char *value; /* what follows a = in the word, or else the next word; NULL if neither */
+    bool is_attached;
+} spelling;
 
 void hx_usage_error(const hx_call *call, const char *format, ...) {
     char message[512];
@@ -28,212 +33,170 @@ void hx_usage_error(const hx_call *call, const char *format, ...) {
     exit(HX_EXIT_USAGE);
 }
 
-static bool is_positional(const hx_option *option) {
-    return option->name[0] != '-';
-}
-
-/* ---- Help ----------------------------------------------------------------------------------- */
-
-static void print_synopsis(const parser *p) {
-    printf("Usage: hexpert %s", p->call->command->name);
-    for (int i = 0; i < p->count; i++) {
-        const hx_option *option = p->options[i];
-        if (is_positional(option)) {
-            printf(option->required ? " %s" : " [%s]", option->name);
-        } else if (option->required && option->letter) {
-            printf(" -%c %s", option->letter, option->value);
-        } else if (option->required) {
-            printf(" %s %s", option->name, option->value);
+static int index_of(const hx_usage *usage, const char *name) {
+    for (int i = 0; i < usage->count; i++) {
+        if (strcmp(name, usage->options[i]->name) == 0) {
+            return i;
         }
     }
-    puts(" [OPTIONS]\n");
+    return -1;
 }
 
-static void print_option(const hx_option *option) {
-    int width = option->letter ? printf("  -%c, ", option->letter) : printf("  ");
-    width += printf("%s", option->name);
-    if (option->value && !is_positional(option)) {
-        width += printf(" %s", option->value);
-    }
-    if (width >= HELP_COLUMN - 1) {
-        putchar('\n');
-        width = 0;
-    }
-    printf("%*s%s\n", HELP_COLUMN - width, "", option->help);
+const hx_option *hx_find_option(const hx_usage *usage, const char *name) {
+    const int index = index_of(usage, name);
+    return index >= 0 ? usage->options[index] : NULL;
 }
 
-_Noreturn static void exit_with_help(const parser *p) {
-    printf("%s\n\n", p->call->command->summary);
-    print_synopsis(p);
-    for (int i = 0; i < p->count; i++) {
-        print_option(p->options[i]);
+const hx_option *hx_find_spelling(const hx_usage *usage, const char *word) {
+    for (int i = 0; i < usage->count; i++) {
+        const char letter = usage->options[i]->letter;
+        if (letter && strcmp(word, (char[]){'-', letter, '\0'}) == 0) {
+            return usage->options[i];
+        }
     }
-    printf("\nExample:\n  %s\n", p->call->command->example);
+    return word[0] == '-' ? hx_find_option(usage, word) : NULL;
+}
+
+_Noreturn static void describe_and_exit(const parser *p, hx_describer *describe) {
+    describe(p->call, &p->usage);
     exit(hx_flush_output() == HX_OK ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
-/* ---- Values --------------------------------------------------------------------------------- */
+/* ---- Named options -------------------------------------------------------------------------- */
 
-/* Reads the integer at `*cursor`, which ends the word or stands before a comma. */
-static int64_t read_integer(const hx_call *call, const hx_option *option, const char **cursor) {
-    char *end = NULL;
-    errno = 0;
-    const long long value = strtoll(*cursor, &end, 10);
-    const bool ends_well = *end == '\0' || (option->integers && *end == ',');
-    if (errno || end == *cursor || !ends_well || (double)value < option->min ||
-        (double)value > option->max) {
-        hx_usage_error(call, "%s takes %s from %.0f to %.0f, not `%.40s`", option->name,
-                       option->integers ? "comma-separated integers" : "an integer", option->min,
-                       option->max, *cursor);
+_Noreturn static void refuse_unknown(const parser *p, const char *name) {
+    hx_nearest nearest = {.word = name};
+    for (int i = 0; i < p->usage.count; i++) {
+        hx_offer_names(&nearest,
+                       hx_is_positional(p->usage.options[i]) ? "" : p->usage.options[i]->name);
     }
-    *cursor = *end ? end + 1 : end;
-    return value;
-}
-
-static void read_integers(const hx_call *call, const hx_option *option, const char *word) {
-    hx_integers *list = option->integers;
-    list->count = 1;
-    for (const char *c = word; *c; c++) {
-        list->count += *c == ',';
-    }
-    free(list->values);
-    list->values = calloc((size_t)list->count, sizeof *list->values);
-    if (!list->values) {
-        hx_usage_error(call, "the list after %s is too long for the free memory", option->name);
-    }
-    for (int64_t i = 0; i < list->count; i++) {
-        list->values[i] = read_integer(call, option, &word);
-    }
-}
-
-static double read_real(const hx_call *call, const hx_option *option, const char *word) {
-    char *end = NULL;
-    const double value = strtod(word, &end);
-    if (end == word || *end != '\0' || !(value >= option->min && value <= option->max)) {
-        hx_usage_error(call, "%s takes a number from %g to %g, not `%.40s`", option->name,
-                       option->min, option->max, word);
-    }
-    return value;
-}
-
-/* The units are powers of 1,024, as on a card's box. */
-static int64_t read_size(const hx_call *call, const hx_option *option, const char *word) {
-    static const char *const UNITS[] = {"K", "KB", "KiB", "M", "MB", "MiB",
-                                        "G", "GB", "GiB", "T", "TB", "TiB"};
-    char *end = NULL;
-    const double number = strtod(word, &end);
-    for (size_t i = 0; i < HX_COUNT_OF(UNITS); i++) {
-        const double bytes = number * (double)((int64_t)1024 << 10 * (i / 3));
-        if (strcasecmp(end, UNITS[i]) == 0 && bytes >= 1 && bytes < 0x1p62) {
-            return (int64_t)bytes;
+    hx_offer_names(&nearest, "--help");
+    for (const hx_alias *alias = hx_aliases; alias->names; alias++) {
+        if (alias->kind != HX_ALIAS_REFUSED && hx_find_option(&p->usage, alias->option)) {
+            if (hx_item_index(alias->names, name, false) >= 0) {
+                hx_usage_error(p->call, "%s takes one of %s", name, alias->values);
+            }
+            hx_offer_names(&nearest, alias->names);
         }
     }
-    hx_usage_error(call, "%s takes a size with its unit, such as 8G or 7500M, not `%.40s`",
-                   option->name, word);
+    hx_usage_error(p->call, "there is no option `%s`%s", name, nearest.hint);
 }
 
-static int read_choice(const hx_call *call, const hx_option *option, const char *word) {
-    const char *choice = option->value;
-    for (int index = 0; *choice; index++) {
-        const size_t length = strcspn(choice, "|");
-        if (length == strlen(word) && strncasecmp(choice, word, length) == 0) {
-            return index;
-        }
-        choice += length + (choice[length] == '|');
-    }
-    hx_usage_error(call, "%s takes one of %s, not `%.40s`", option->name, option->value, word);
-}
-
-static void store(const hx_call *call, const hx_option *option, const char *word) {
-    if (option->text) {
-        *option->text = word;
-    } else if (option->integer) {
-        *option->integer = read_integer(call, option, &word);
-    } else if (option->integers) {
-        read_integers(call, option, word);
-    } else if (option->bytes) {
-        *option->bytes = read_size(call, option, word);
-    } else if (option->real) {
-        *option->real = read_real(call, option, word);
-    } else if (option->choice) {
-        *option->choice = read_choice(call, option, word);
+/* `name` is what any error calls the option. */
+static void set(parser *p, const hx_option *option, const char *name, const char *value) {
+    hx_option named = *option;
+    named.name = name;
+    p->given[index_of(&p->usage, option->name)] = true;
+    if (option->flag) {
+        *option->flag = true;
+    } else {
+        hx_store_value(p->call, &named, value);
     }
 }
 
-/* ---- Words ---------------------------------------------------------------------------------- */
-
-static void add_table(parser *p, const hx_option *table) {
-    for (; table && table->name && p->count < MAX_OPTIONS; table++) {
-        p->options[p->count++] = table;
+static void follow_alias(parser *p, const hx_alias *alias, const spelling *typed) {
+    const hx_option *option = hx_find_option(&p->usage, alias->option);
+    if (alias->kind == HX_ALIAS_NOTED) {
+        fprintf(stderr, "note: %s is ignored: %s\n", typed->name, alias->text);
+    } else if (alias->kind == HX_ALIAS_REFUSED) {
+        hx_usage_error(p->call, "%s is not supported: %s", typed->name, alias->text);
+    } else if (alias->kind == HX_ALIAS_RENAMES) {
+        set(p, option, typed->name, typed->value);
+    } else if (alias->text) {
+        set(p, option, typed->name, alias->text);
     }
 }
 
-static void take_positional(parser *p, const char *word) {
-    for (int i = 0; i < p->count; i++) {
-        if (is_positional(p->options[i]) && !p->given[i]) {
-            p->given[i] = true;
-            store(p->call, p->options[i], word);
+/* As in llama.cpp, --top_k is --top-k. */
+static spelling read_spelling(const char *word, const char *next) {
+    const size_t length = strcspn(word, "=");
+    spelling typed = {.value = word[length] ? word + length + 1 : next,
+                      .is_attached = word[length] != '\0'};
+    snprintf(typed.name, sizeof typed.name, "%.*s", (int)length, word);
+    for (char *c = typed.name; (c = strchr(c, '_'));) {
+        *c = '-';
+    }
+    return typed;
+}
+
+/* Takes `--flag`, `--name=value` or `--name value`, and returns how many words that was. */
+static int take_option(parser *p, const char *word, const char *next) {
+    if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
+        describe_and_exit(p, hx_print_help);
+    }
+    const spelling typed = read_spelling(word, next);
+    const hx_alias *alias = hx_find_alias(&p->usage, typed.name, typed.value);
+    const hx_option *option = hx_find_spelling(&p->usage, typed.name);
+    if (!alias && !option) {
+        refuse_unknown(p, typed.name);
+    }
+    const bool takes_value = alias ? alias->values != NULL : !option->flag;
+    if (!takes_value && typed.is_attached) {
+        hx_usage_error(p->call, "%s takes no value", typed.name);
+    }
+    if (takes_value && !typed.value) {
+        hx_usage_error(p->call, "%s needs a value%s%s", typed.name, option ? ": " : "",
+                       option ? option->value : "");
+    }
+    if (alias) {
+        follow_alias(p, alias, &typed);
+    } else {
+        set(p, option, option->name, typed.value);
+    }
+    return takes_value && !typed.is_attached ? 2 : 1;
+}
+
+/* ---- The whole line ------------------------------------------------------------------------- */
+
+static void add_table(hx_usage *usage, const hx_option *table) {
+    for (; table && table->name && usage->count < HX_MAX_OPTIONS; table++) {
+        usage->options[usage->count++] = table;
+    }
+}
+
+static void place_positional(parser *p, const char *word) {
+    for (int i = 0; i < p->usage.count; i++) {
+        const hx_option *option = p->usage.options[i];
+        if (hx_is_positional(option) && !p->given[i]) {
+            set(p, option, option->name, word);
             return;
         }
     }
     hx_usage_error(p->call, "`%.80s` is one argument too many; quote text that has spaces", word);
 }
 
-static const hx_option *take_named(parser *p, const char *word, size_t length) {
-    for (int i = 0; i < p->count; i++) {
-        const hx_option *option = p->options[i];
-        if ((length == 2 && word[1] == option->letter) ||
-            (length == strlen(option->name) && strncmp(word, option->name, length) == 0)) {
-            p->given[i] = true;
-            return option;
-        }
-    }
-    hx_usage_error(p->call, "there is no option `%.*s`", (int)hx_min((int64_t)length, 80), word);
-}
-
-/* Takes `--flag`, `--name=value` or `--name value`, and returns how many words that was. */
-static int take_option(parser *p, const char *word, const char *next) {
-    if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
-        exit_with_help(p);
-    }
-    const size_t length = strcspn(word, "=");
-    const hx_option *option = take_named(p, word, length);
-    const char *attached = word[length] ? word + length + 1 : NULL;
-    if (option->flag) {
-        if (attached) {
-            hx_usage_error(p->call, "%s takes no value", option->name);
-        }
-        *option->flag = true;
-        return 1;
-    }
-    if (!attached && !next) {
-        hx_usage_error(p->call, "%s needs a value: %s", word, option->value);
-    }
-    store(p->call, option, attached ? attached : next);
-    return attached ? 1 : 2;
-}
-
-void hx_parse_options(const hx_call *call, const hx_option *own, const hx_option *shared) {
-    parser p = {.call = call};
-    add_table(&p, own);
-    add_table(&p, shared);
-
+/* Positional words wait for the end, since an alias such as -m may yet take one's place. */
+static void take_words(parser *p) {
+    const hx_call *call = p->call;
     bool options_ended = false;
-    for (int i = 0; i < call->count;) {
+    for (int i = 0; i < call->count && p->positional_count < HX_MAX_OPTIONS;) {
         const char *word = call->words[i];
         if (options_ended || word[0] != '-' || word[1] == '\0') {
-            take_positional(&p, word);
+            p->positionals[p->positional_count++] = word;
             i++;
         } else if (strcmp(word, "--") == 0) {
             options_ended = true;
             i++;
         } else {
-            i += take_option(&p, word, i + 1 < call->count ? call->words[i + 1] : NULL);
+            i += take_option(p, word, i + 1 < call->count ? call->words[i + 1] : NULL);
         }
     }
-    for (int i = 0; i < p.count; i++) {
-        if (p.options[i]->required && !p.given[i]) {
-            hx_usage_error(call, "%s is missing", p.options[i]->name);
+    for (int i = 0; i < p->positional_count; i++) {
+        place_positional(p, p->positionals[i]);
+    }
+}
+
+void hx_parse_options(const hx_call *call, const hx_option *own, const hx_option *shared) {
+    parser p = {.call = call};
+    add_table(&p.usage, own);
+    add_table(&p.usage, shared);
+    if (call->describe) {
+        describe_and_exit(&p, call->describe);
+    }
+    take_words(&p);
+    for (int i = 0; i < p.usage.count; i++) {
+        if (p.usage.options[i]->required && !p.given[i]) {
+            hx_usage_error(call, "%s is missing", p.usage.options[i]->name);
         }
     }
 }

@@ -95,12 +95,13 @@ static hx_feed sampling_feed(int64_t sequence, int32_t *token) {
     };
 }
 
-/* Keeps what an earlier case left in the cache, as far as it can. */
+/* Keeps what an earlier run left in the cache, as far as it can. A recurrent state or a sliding
+ * window that has moved on is computed again. */
 static hx_status go_to_depth(const trial *t) {
     hx_engine *engine = t->session->engine;
     for (int64_t i = 0; i < t->session->plan.sequences; i++) {
-        const int64_t kept = hx_min(hx_sequence_length(engine, i), t->timing->depth);
-        HX_TRY(hx_sequence_truncate(engine, i, kept));
+        const int64_t wanted = hx_min(hx_sequence_length(engine, i), t->timing->depth);
+        HX_TRY(hx_sequence_truncate(engine, i, hx_sequence_reusable(engine, i, wanted)));
     }
     for (int64_t i = 0; i < t->timing->sequences; i++) {
         const int64_t length = hx_sequence_length(engine, i);

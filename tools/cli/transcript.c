@@ -40,7 +40,8 @@ static void write_message(FILE *out, const char *role, const char *text, size_t 
     fputs("\"}", out);
 }
 
-hx_status hx_transcript_prompt(const hx_transcript *t, const hx_chat *chat, hx_prompt **prompt) {
+hx_status hx_transcript_prompt(const hx_transcript *t, int64_t first, const hx_chat *chat,
+                               hx_prompt **prompt) {
     char *json = NULL;
     size_t length = 0;
     FILE *out = open_memstream(&json, &length);
@@ -55,8 +56,8 @@ hx_status hx_transcript_prompt(const hx_transcript *t, const hx_chat *chat, hx_p
     if (t->system) {
         write_message(out, "system", t->system, strlen(t->system));
     }
-    for (int64_t i = 0; i < t->count; i++) {
-        fputs(i > 0 || t->system ? "," : "", out);
+    for (int64_t i = first; i < t->count; i++) {
+        fputs(i > first || t->system ? "," : "", out);
         write_message(out, i % 2 ? "assistant" : "user", t->messages[i].text,
                       t->messages[i].length);
     }

@@ -10,7 +10,7 @@ typedef struct hx_message {
     size_t length;
 } hx_message;
 
-/* Start it zeroed, but for the first two fields. */
+/* Start it zeroed, but for the first two fields, which it does not own. */
 typedef struct hx_transcript {
     const char *system; /* or NULL */
     const char *effort; /* likewise */
@@ -27,6 +27,8 @@ void hx_transcript_remove(hx_transcript *t, int64_t first, int64_t end);
 
 void hx_transcript_free(hx_transcript *t);
 
-hx_status hx_transcript_prompt(const hx_transcript *t, const hx_chat *chat, hx_prompt **prompt);
+/* Leaves out the messages before `first`, which is even. */
+hx_status hx_transcript_prompt(const hx_transcript *t, int64_t first, const hx_chat *chat,
+                               hx_prompt **prompt);
 
 #endif
