@@ -125,6 +125,7 @@ hx_status hx_engine_submit(hx_engine *engine, const hx_feed *feeds, int64_t coun
     HX_TRY(hx_check_no_step(engine));
     atomic_store(&engine->stage.cancelled, false);
     HX_TRY(hx_read_feeds(engine, feeds, count));
+    HX_TRY(hx_gguf_check_unchanged(engine->stage.model->file));
     if (count > 0) {
         step->shape.max_keys = bound_on_keys(engine);
         const hx_work work = work_of(engine);
@@ -145,6 +146,7 @@ static hx_status finish_chunk(hx_engine *engine, const hx_output_chunk *chunk, h
     const hx_status waited = hx_queue_wait(stage->queue);
     HX_TRY(stage->offload && chunk->first == 0 ? hx_offload_end(stage->offload, &engine->plan)
                                                : HX_OK);
+    HX_TRY(hx_gguf_check_unchanged(stage->model->file));
     HX_TRY(waited);
     HX_TRY(status);
     if (stage->profile) {

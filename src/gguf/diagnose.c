@@ -44,11 +44,23 @@ hx_status hx_gguf_refuse_foreign_file(hx_gguf_shard shard) {
                    shard.size);
 }
 
-/* The types of llama.cpp that hexpert lacks. */
+/* The types of other programs that hexpert lacks. */
 static const char *const foreign_types[] = {
-    [9] = "Q8_1",   [15] = "Q8_K",  [24] = "I8",       [25] = "I16",      [26] = "I32",
-    [27] = "I64",   [28] = "F64",   [31] = "Q4_0_4_4", [32] = "Q4_0_4_8", [33] = "Q4_0_8_8",
-    [34] = "TQ1_0", [35] = "TQ2_0", [40] = "NVFP4",    [41] = "Q1_0",
+    [4] = "4 (Ollama's first layout of MXFP4)",
+    [9] = "Q8_1",
+    [15] = "Q8_K",
+    [24] = "I8",
+    [25] = "I16",
+    [26] = "I32",
+    [27] = "I64",
+    [28] = "F64",
+    [31] = "Q4_0_4_4",
+    [32] = "Q4_0_4_8",
+    [33] = "Q4_0_8_8",
+    [34] = "TQ1_0",
+    [35] = "TQ2_0",
+    [40] = "NVFP4",
+    [41] = "Q1_0",
 };
 
 #define LISTED(NAME, name, values) " " #NAME

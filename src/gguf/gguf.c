@@ -1,12 +1,9 @@
 /* Maps a model's shards and joins them into one list of tensors. */
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "gguf/shard.h"
@@ -22,38 +19,9 @@ typedef struct split {
 
 /* ---- Mapping -------------------------------------------------------------------------------- */
 
-static hx_status map_descriptor(int descriptor, hx_gguf_shard *shard) {
-    struct stat about;
-    if (fstat(descriptor, &about) != 0 || !S_ISREG(about.st_mode)) {
-        return HX_FAIL(HX_ERROR_IO, "not a regular file");
-    }
-    if (about.st_size == 0) {
-        return hx_gguf_refuse_foreign_file((hx_gguf_shard){0});
-    }
-    const size_t size = (size_t)about.st_size;
-    const void *bytes = mmap(NULL, size, PROT_READ, MAP_SHARED, descriptor, 0);
-    if (bytes == MAP_FAILED) {
-        return HX_FAIL(HX_ERROR_IO, "can't map its %zu bytes: %s", size, strerror(errno));
-    }
-    *shard = (hx_gguf_shard){bytes, size};
-    return HX_OK;
-}
-
 static hx_status map_shard(const char *path, hx_gguf_shard *shard) {
-    /* Without O_NONBLOCK, opening a named pipe would wait for a writer. */
-    const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (descriptor < 0) {
-        return HX_FAIL(HX_ERROR_IO, "can't open it: %s", strerror(errno));
-    }
-    const hx_status status = map_descriptor(descriptor, shard);
-    close(descriptor);
-    return status;
-}
-
-static void unmap_shard(hx_gguf_shard shard) {
-    if (shard.bytes) {
-        munmap((void *)shard.bytes, shard.size);
-    }
+    HX_TRY(hx_mapping_open(path, &shard->mapping, &shard->bytes, &shard->size));
+    return shard->size > 0 ? HX_OK : hx_gguf_refuse_foreign_file(*shard);
 }
 
 static void release_range(const char *start, size_t bytes) {
@@ -136,11 +104,11 @@ static hx_status add_shard(opening *state, int64_t index, const char *path) {
 static hx_status peek_split(const char *path, split *place) {
     hx_gguf_cursor cursor = {.header_limit = HX_GGUF_MAX_HEADER_BYTES};
     hx_gguf keys = {0};
-    HX_TRY(map_shard(path, &cursor.shard));
-    hx_status status = hx_gguf_parse_keys(&cursor, &keys);
+    hx_status status = map_shard(path, &cursor.shard);
+    status = status == HX_OK ? hx_gguf_parse_keys(&cursor, &keys) : status;
     status = status == HX_OK ? read_split(&keys, place) : status;
     free(keys.keys);
-    unmap_shard(cursor.shard);
+    hx_mapping_close(cursor.shard.mapping);
     return status;
 }
 
@@ -171,6 +139,10 @@ static int compare_names(const void *a, const void *b) {
     return strcmp(a, b);
 }
 
+static void sort_tensors(hx_gguf *file) {
+    qsort(file->tensors, (size_t)file->tensor_count, sizeof *file->tensors, compare_names);
+}
+
 static hx_status index_tensors(const opening *state) {
     hx_gguf *file = state->file;
     if (state->stated_tensors >= 0 && state->stated_tensors != file->tensor_count) {
@@ -179,7 +151,7 @@ static hx_status index_tensors(const opening *state) {
                        "; download them all from one place",
                        state->stated_tensors, file->tensor_count);
     }
-    qsort(file->tensors, (size_t)file->tensor_count, sizeof *file->tensors, compare_names);
+    sort_tensors(file);
     for (int64_t i = 1; i < file->tensor_count; i++) {
         if (compare_names(&file->tensors[i - 1], &file->tensors[i]) == 0) {
             return HX_FAIL(HX_ERROR_DATA, "tensor %s appears twice", file->tensors[i].name);
@@ -234,7 +206,6 @@ static hx_status open_path(const char *path, bool with_tensors, hx_gguf **file) 
     *file = NULL;
     HX_TRY(in_file(path, peek_split(path, &given)));
     HX_TRY(begin_opening(given.count, with_tensors, &state));
-    state.file->is_mapped = true;
     return end_opening(&state, add_shards(&state, path, given), file);
 }
 
@@ -250,7 +221,7 @@ hx_status hx_gguf_open_memory(const void *bytes, size_t size, hx_gguf **file) {
     opening state;
     *file = NULL;
     HX_TRY(begin_opening(1, true, &state));
-    state.file->shards[0] = (hx_gguf_shard){bytes, size};
+    state.file->shards[0] = (hx_gguf_shard){bytes, size, NULL};
     const hx_status status = parse_shard(&state, 0, state.file);
     return end_opening(&state, status == HX_OK ? index_tensors(&state) : status, file);
 }
@@ -259,13 +230,20 @@ void hx_gguf_close(hx_gguf *file) {
     if (!file) {
         return;
     }
-    for (int64_t i = 0; file->is_mapped && i < file->shard_count; i++) {
-        unmap_shard(file->shards[i]);
+    for (int64_t i = 0; i < file->shard_count; i++) {
+        hx_mapping_close(file->shards[i].mapping);
     }
     free(file->shards);
     free(file->tensors);
     free(file->keys);
     free(file);
+}
+
+hx_status hx_gguf_check_unchanged(const hx_gguf *file) {
+    for (int64_t i = 0; i < file->shard_count; i++) {
+        HX_TRY(hx_mapping_check(file->shards[i].mapping));
+    }
+    return HX_OK;
 }
 
 /* ---- Tensors -------------------------------------------------------------------------------- */
@@ -294,8 +272,31 @@ const hx_gguf_tensor *hx_gguf_find_tensor(const hx_gguf *file, const char *name)
                    compare_names);
 }
 
+/* The length of "blk.N." if the name is that and then `rest`, or else 0. */
+static int block_prefix(const char *name, const char *rest) {
+    int length = 0;
+    sscanf(name, "blk.%*[0-9].%n", &length);
+    return strcmp(name + length, rest) == 0 ? length : 0;
+}
+
+void hx_gguf_rename_tensors(hx_gguf *file, const char *old_name, const char *new_name) {
+    for (int64_t i = 0; i < file->tensor_count; i++) {
+        if (block_prefix(file->tensors[i].name, new_name) > 0) {
+            return;
+        }
+    }
+    for (int64_t i = 0; i < file->tensor_count; i++) {
+        char *name = file->tensors[i].name;
+        const size_t prefix = (size_t)block_prefix(name, old_name);
+        if (prefix > 0 && prefix + strlen(new_name) < HX_GGUF_NAME_CAPACITY) {
+            memcpy(name + prefix, new_name, strlen(new_name) + 1);
+        }
+    }
+    sort_tensors(file);
+}
+
 void hx_gguf_release_pages(const hx_gguf *file, const hx_gguf_tensor *tensor) {
-    if (file->is_mapped) { /* a caller's own memory would be zeroed */
+    if (file->shards[0].mapping) { /* a caller's own memory would be zeroed */
         release_range(tensor->data, (size_t)tensor->bytes);
     }
 }

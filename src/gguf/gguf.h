@@ -27,6 +27,10 @@ void hx_gguf_close(hx_gguf *file);
 
 uint64_t hx_gguf_file_bytes(const hx_gguf *file); /* of all shards */
 
+/* Fails, from then on, once a shard has been written to or cut short, or could not be read. What
+ * was read from the mapping is sound if this succeeds afterwards. It costs an fstat a shard. */
+hx_status hx_gguf_check_unchanged(const hx_gguf *file);
+
 /* ---- Keys ----------------------------------------------------------------------------------- */
 
 /* Bytes as the file has them: not terminated, and not always valid UTF-8. */
@@ -47,6 +51,15 @@ static inline bool hx_gguf_text_is(hx_gguf_text text, const char *expected) {
 typedef enum hx_gguf_need { HX_GGUF_REQUIRED, HX_GGUF_OPTIONAL } hx_gguf_need;
 
 bool hx_gguf_has(const hx_gguf *file, const char *key);
+
+/* Whether the key is there, and holds this string. */
+bool hx_gguf_says(const hx_gguf *file, const char *key, const char *text);
+
+/* The name of some key with this prefix. Its `data` is NULL if there is none. */
+hx_gguf_text hx_gguf_key_starting(const hx_gguf *file, const char *prefix);
+
+/* How many values a key holds: 0 if it is absent, and 1 if it is no array. */
+int64_t hx_gguf_value_count(const hx_gguf *file, const char *key);
 
 /* The getters' errors name the key. Integers and booleans may be stored as any integer type, and
  * floats as any number. A number may also be stored once per layer, if the values are all equal. */
@@ -92,6 +105,10 @@ const hx_gguf_tensor *hx_gguf_tensor_at(const hx_gguf *file, int64_t index);
 
 /* NULL if there is none. */
 const hx_gguf_tensor *hx_gguf_find_tensor(const hx_gguf *file, const char *name);
+
+/* Calls each "blk.N.`old_name`" "blk.N.`new_name`", unless the new name is in use. It moves the
+ * tensors in their list, so it must come before any is looked up. */
+void hx_gguf_rename_tensors(hx_gguf *file, const char *old_name, const char *new_name);
 
 /* Takes a tensor's pages out of this process's memory, after it was copied elsewhere. The data
  * stays valid: reading it again goes back to the file. */

@@ -26,6 +26,27 @@ bool hx_gguf_has(const hx_gguf *file, const char *key) {
     return find_key(file, key) != NULL;
 }
 
+bool hx_gguf_says(const hx_gguf *file, const char *key, const char *text) {
+    hx_gguf_text value = {0};
+    return hx_gguf_get_text(file, key, HX_GGUF_OPTIONAL, &value) == HX_OK && value.data &&
+           hx_gguf_text_is(value, text);
+}
+
+hx_gguf_text hx_gguf_key_starting(const hx_gguf *file, const char *prefix) {
+    for (int64_t i = 0; i < file->key_count; i++) {
+        const hx_gguf_text name = file->keys[i].name;
+        if (name.length >= strlen(prefix) && memcmp(name.data, prefix, strlen(prefix)) == 0) {
+            return name;
+        }
+    }
+    return (hx_gguf_text){0};
+}
+
+int64_t hx_gguf_value_count(const hx_gguf *file, const char *key) {
+    const hx_gguf_key *found = find_key(file, key);
+    return found ? found->count : 0;
+}
+
 static kind kind_of(const hx_gguf_key *key) {
     if (key->type == HX_GGUF_STRING) {
         return key->is_array ? KIND_STRINGS : KIND_STRING;
@@ -38,6 +59,8 @@ static hx_status look_up(const hx_gguf *file, const char *name, hx_gguf_need nee
                          const hx_gguf_key **key) {
     static const char *const kinds[] = {"an integer", "a floating-point number", "a string",
                                         "an array of strings"};
+    /* A string's length is read from the file again, so it must be the one that was checked. */
+    HX_TRY(file->shards ? hx_mapping_check(file->shards[0].mapping) : HX_OK);
     *key = find_key(file, name);
     if (!*key) {
         return need == HX_GGUF_OPTIONAL ? HX_OK : HX_FAIL(HX_ERROR_DATA, "key %s is missing", name);

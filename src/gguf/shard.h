@@ -6,6 +6,7 @@
 #include "base/status.h"
 #include "gguf/gguf.h"
 #include "gguf/layout.h"
+#include "gguf/mapping.h"
 
 /* Far above real models, and low enough that any file is judged within a second and 200 MB. */
 enum {
@@ -28,6 +29,7 @@ typedef struct hx_gguf_key {
 typedef struct hx_gguf_shard {
     const char *bytes;
     size_t size;
+    hx_mapping *mapping; /* NULL if the memory is the caller's */
 } hx_gguf_shard;
 
 struct hx_gguf {
@@ -37,7 +39,6 @@ struct hx_gguf {
     int64_t tensor_count;
     hx_gguf_shard *shards;
     int64_t shard_count;
-    bool is_mapped;
 };
 
 /* A place in a shard's header. */

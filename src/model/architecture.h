@@ -15,8 +15,9 @@ typedef bool hx_condition(const hx_hparams *h);
 typedef struct hx_key_row {
     hx_key key;
     hx_condition *when; /* on the keys above it; if NULL, it is always read */
-    bool keeps_zero;    /* it is written even if 0, which is also its default */
+    bool keeps_zero;    /* it is written even if 0, and its default is `fallback` */
     bool as_array;      /* it is written for each layer */
+    double fallback;
 } hx_key_row;
 
 typedef struct hx_tensor_row {
@@ -96,8 +97,15 @@ extern const hx_key_row hx_plain_keys[]; /* those two lists, and no more */
     {HX_ROPE_FREQS, .is_optional = true}, {HX_TOKEN_EMBD}, {HX_OUTPUT_NORM}, \
     {HX_OUTPUT, .is_optional = true}
 
+/* A file may stack the three projections in one matrix. */
+#define HX_QKV_TENSORS_WHEN(has_q, has_k, has_v) \
+    {HX_ATTN_QKV, has_q, .is_optional = true}, {HX_ATTN_Q, has_q, .unless = HX_ATTN_QKV}, \
+    {HX_ATTN_K, has_k, .unless = HX_ATTN_QKV}, {HX_ATTN_V, has_v, .unless = HX_ATTN_QKV}
+
+#define HX_QKV_TENSORS(when) HX_QKV_TENSORS_WHEN(when, when, when)
+
 #define HX_DELTA_NET_TENSORS(when) \
-    {HX_SSM_QKV, when}, {HX_SSM_GATE, when}, {HX_SSM_ALPHA, when}, {HX_SSM_BETA, when}, \
+    {HX_ATTN_QKV, when}, {HX_SSM_GATE, when}, {HX_SSM_ALPHA, when}, {HX_SSM_BETA, when}, \
     {HX_SSM_CONV, when}, {HX_SSM_A, when}, {HX_SSM_DT, when}, {HX_SSM_NORM, when}, \
     {HX_SSM_OUT, when}
 

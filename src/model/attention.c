@@ -34,7 +34,7 @@ void hx_bind_attention(hx_loader *loader, hx_layer *layer) {
         .rope = h->is_swa && h->swa_rope_base > 0 ? &model->swa_rope : &model->rope,
         .is_gated = h->architecture->has_attention_gate,
         .norm = loaded[HX_ATTN_NORM].weight,
-        .q = loaded[HX_ATTN_Q],
+        .q = loaded[HX_ATTN_QKV].weight ? loaded[HX_ATTN_QKV] : loaded[HX_ATTN_Q],
         .k = loaded[HX_ATTN_K],
         .v = loaded[HX_ATTN_V].weight ? loaded[HX_ATTN_V] : loaded[HX_ATTN_K],
         .q_norm = loaded[HX_ATTN_Q_NORM].weight,
@@ -51,6 +51,10 @@ void hx_bind_attention(hx_loader *loader, hx_layer *layer) {
     } else {
         block->kv_owner = &model->layers[h->kv_owners[h->is_swa]].attention;
         block->kv_heads = block->kv_owner->kv_heads;
+        if (loaded[HX_ATTN_QKV].weight) {
+            block->q.rows = h->heads * query_step(block);
+            block->q.expert_rows = block->q.weight->rows;
+        }
         hx_ignore_tensor(loader, HX_ATTN_K);
         hx_ignore_tensor(loader, HX_ATTN_V);
         hx_ignore_tensor(loader, HX_ATTN_K_NORM);

@@ -40,7 +40,7 @@ void hx_bind_delta_net(hx_loader *loader, hx_layer *layer) {
     };
     layer->delta_net = (hx_delta_net_block){
         .norm = loaded[HX_ATTN_NORM].weight,
-        .qkv = loaded[HX_SSM_QKV],
+        .qkv = loaded[HX_ATTN_QKV],
         .gate = loaded[HX_SSM_GATE],
         .alpha_beta.weight = hx_derive_weight(loader, alpha_beta, 1),
         .convolution = loaded[HX_SSM_CONV].weight,

@@ -42,7 +42,7 @@ static const hx_key_row KEYS[] = {
     {HX_KEY(key_length)}, {HX_KEY(value_length)},
     {HX_KEY(swa_key_length)}, {HX_KEY(swa_value_length)},
     {HX_KEY(swa_rotary_dim)}, {HX_KEY(swa_rope_base)},
-    {HX_KEY(logit_cap), .keeps_zero = true}, /* llama.cpp's default is 30 */
+    {HX_KEY(logit_cap), .keeps_zero = true, .fallback = 30},
     {0},
 };
 
@@ -51,7 +51,7 @@ static const hx_tensor_row TENSORS[] = {
     {HX_PER_LAYER_EMBD, has_inputs}, {HX_PER_LAYER_PROJ, has_inputs},
     {HX_PER_LAYER_NORM, has_inputs},
 
-    {HX_ATTN_NORM}, {HX_ATTN_Q}, {HX_ATTN_K, hx_owns_kv}, {HX_ATTN_V, owns_values},
+    {HX_ATTN_NORM}, HX_QKV_TENSORS_WHEN(NULL, hx_owns_kv, owns_values),
     {HX_ATTN_Q_NORM}, {HX_ATTN_K_NORM, hx_owns_kv}, {HX_ATTN_OUTPUT}, {HX_POST_ATTN_NORM},
 
     {HX_FFN_NORM, .source = "pre_feedforward_layernorm.weight"}, HX_DENSE_TENSORS(NULL),

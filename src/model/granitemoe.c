@@ -16,7 +16,7 @@ static const hx_key_row KEYS[] = {
 
 static const hx_tensor_row TENSORS[] = {
     HX_MODEL_TENSORS,
-    {HX_ATTN_NORM}, {HX_ATTN_Q}, {HX_ATTN_K}, {HX_ATTN_V}, {HX_ATTN_OUTPUT},
+    {HX_ATTN_NORM}, HX_QKV_TENSORS(NULL), {HX_ATTN_OUTPUT},
     {HX_FFN_NORM}, HX_EXPERT_TENSORS(NULL),
     {0},
 };

@@ -4,12 +4,18 @@
 #include <stdio.h>
 
 #include "model/architecture.h"
+#include "model/ollama.h"
 
 static hx_status find_architecture(hx_hparams *h) {
 #define ADDRESS(name) &hx_##name,
     static const hx_architecture *const KNOWN[] = {HX_ARCHITECTURES(ADDRESS) NULL};
     hx_gguf_text name = {0};
     HX_TRY(hx_gguf_get_text(h->file, HX_ARCHITECTURE_KEY, HX_GGUF_REQUIRED, &name));
+    h->alias = hx_ollama_alias_of(h->file);
+    if (h->alias) {
+        h->architecture = h->alias->architecture;
+        return HX_OK;
+    }
     char names[256] = "";
     for (const hx_architecture *const *known = KNOWN; *known; known++) {
         if (hx_gguf_text_is(name, (*known)->name)) {
@@ -156,7 +162,8 @@ hx_status hx_read_hparams(const hx_gguf *file, hx_hparams *h) {
     HX_TRY(settle_rope(h));
     HX_TRY(settle_experts(h));
     HX_TRY(h->full_interval > 0 ? check_delta_net(h) : HX_OK);
-    return h->architecture->amend ? h->architecture->amend(h) : HX_OK;
+    HX_TRY(h->architecture->amend ? h->architecture->amend(h) : HX_OK);
+    return hx_check_unread_keys(h);
 }
 
 static hx_status settle_kv_heads(hx_hparams *h) {

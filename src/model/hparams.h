@@ -103,7 +103,8 @@ struct hx_hparams {
     double router_scale;
 
     const hx_gguf *file;
-    bool has[HX_TENSOR_COUNT]; /* which tensors the file holds for the layer */
+    const struct hx_ollama_alias *alias; /* if the file calls its architecture as Ollama does */
+    bool has[HX_TENSOR_COUNT];           /* which tensors the file holds for the layer */
 };
 
 /* Reads and checks a file's keys, and leaves `h` outside the layers. */
@@ -134,12 +135,16 @@ typedef struct hx_key_spec {
 extern const hx_key_spec hx_key_specs[HX_KEY_COUNT];
 extern const char *const hx_rope_scaling_names[HX_ROPE_YARN + 1];
 
+hx_name hx_prefixed_key(const hx_hparams *h, const char *suffix); /* "ARCHITECTURE.suffix" */
 hx_name hx_full_key_name(const hx_hparams *h, hx_key key);
 double hx_key_value(const hx_hparams *h, hx_key key);
 bool hx_key_is_stated(const hx_hparams *h, hx_key key);
 
 /* Outside the layers this reads all of the architecture's keys, and in a layer those that vary. */
 hx_status hx_read_keys(hx_hparams *h);
+
+/* Fails if a key that the architecture does not read asks for other arithmetic. */
+hx_status hx_check_unread_keys(const hx_hparams *h);
 
 /* Fails with a message that starts with the key's full name and value. */
 hx_status hx_refuse_key(const hx_hparams *h, hx_key key, const char *format, ...)

@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "model/architecture.h"
+#include "model/ollama.h"
 
 #define SPEC(type, field, ...)                                                                     \
     {offsetof(hx_hparams, field), _Generic((type)0, double : true, default : false), __VA_ARGS__},
@@ -11,10 +12,15 @@
 const hx_key_spec hx_key_specs[HX_KEY_COUNT] = {{.name = ""}, HX_KEYS(SPEC)};
 const char *const hx_rope_scaling_names[] = {"none", "linear", "yarn"};
 
-hx_name hx_full_key_name(const hx_hparams *h, hx_key key) {
+hx_name hx_prefixed_key(const hx_hparams *h, const char *suffix) {
     hx_name name;
-    snprintf(name.text, sizeof name.text, "%s.%s", h->architecture->name, hx_key_specs[key].name);
+    snprintf(name.text, sizeof name.text, "%s.%s",
+             h->alias ? h->alias->name : h->architecture->name, suffix);
     return name;
+}
+
+hx_name hx_full_key_name(const hx_hparams *h, hx_key key) {
+    return hx_prefixed_key(h, hx_key_specs[key].name);
 }
 
 bool hx_key_is_stated(const hx_hparams *h, hx_key key) {
@@ -89,8 +95,9 @@ static hx_status read_value(const hx_hparams *h, const hx_key_spec *spec, const 
 static hx_status read_key(hx_hparams *h, const hx_key_row *row) {
     const hx_key_spec *spec = &hx_key_specs[row->key];
     const hx_name name = hx_full_key_name(h, row->key);
-    double value = row->keeps_zero ? 0 : spec->fallback;
-    if (value == HX_REQUIRED || hx_gguf_has(h->file, name.text)) {
+    double value = row->keeps_zero ? row->fallback : spec->fallback;
+    if (!hx_ollama_implies(h->alias, row->key, &value) &&
+        (value == HX_REQUIRED || hx_gguf_has(h->file, name.text))) {
         HX_TRY(read_value(h, spec, name.text, &value));
         if (value < spec->low || value > spec->high) {
             return HX_FAIL(HX_ERROR_DATA, "%s is %.10g; it must be from %.10g to %.10g", name.text,

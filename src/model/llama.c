@@ -9,7 +9,7 @@ static void run_layer(hx_pass *pass, const hx_layer *layer) {
 // clang-format off
 static const hx_tensor_row TENSORS[] = {
     HX_MODEL_TENSORS,
-    {HX_ATTN_NORM}, {HX_ATTN_Q}, {HX_ATTN_K}, {HX_ATTN_V}, {HX_ATTN_OUTPUT},
+    {HX_ATTN_NORM}, HX_QKV_TENSORS(NULL), {HX_ATTN_OUTPUT},
     {HX_FFN_NORM}, HX_DENSE_TENSORS(hx_is_dense), HX_EXPERT_TENSORS(hx_is_moe),
     {0},
 };

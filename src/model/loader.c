@@ -32,9 +32,10 @@ static hx_status report_missing(const hx_hparams *h, const char *name) {
     if (h->layer < 0) {
         return HX_FAIL(HX_ERROR_DATA, "tensor %s is missing", name);
     }
-    return HX_FAIL(
-        HX_ERROR_DATA, "tensor %s is missing, though %s.%s is %" PRId64 " and %s is %" PRId64, name,
-        h->architecture->name, HX_KEY_NAME(blocks), h->blocks, HX_KEY_NAME(experts), h->experts);
+    const hx_name blocks = hx_full_key_name(h, HX_KEY(blocks));
+    return HX_FAIL(HX_ERROR_DATA,
+                   "tensor %s is missing, though %s is %" PRId64 " and %s is %" PRId64, name,
+                   blocks.text, h->blocks, HX_KEY_NAME(experts), h->experts);
 }
 
 static void mark_taken(const hx_loader *loader, const hx_gguf_tensor *tensor) {
@@ -181,7 +182,7 @@ static bool starts_with(const char *text, const char *start) {
 }
 
 static bool is_unused_for_text(const hx_hparams *h, const char *name) {
-    static const char *const PREFIXES[] = {"v.", "a.", "mm.", "mtp."};
+    static const char *const PREFIXES[] = {"v.", "a.", "mm.", "model.vision_tower.", "mtp."};
     for (size_t i = 0; i < HX_COUNT_OF(PREFIXES); i++) {
         if (starts_with(name, PREFIXES[i])) {
             return true;

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 
 #include "model/blocks.h"
+#include "model/ollama.h"
+#include "text/keys.h"
 #include "text/tokenizer.h"
 
 static void describe(hx_model *model, const hx_hparams *h) {
@@ -109,20 +111,31 @@ static hx_status run_loader(hx_model *model) {
 static hx_status load_vocabulary(hx_model *model) {
     hx_gguf_text kind = {"none", strlen("none")};
     model->info.bos_token = -1;
-    HX_TRY(hx_gguf_get_text(model->file, "tokenizer.ggml.model", HX_GGUF_OPTIONAL, &kind));
+    HX_TRY(hx_gguf_get_text(model->file, HX_KEY_TOKENIZER, HX_GGUF_OPTIONAL, &kind));
     if (hx_gguf_text_is(kind, "none") || hx_gguf_text_is(kind, "no_vocab")) {
         return HX_OK;
     }
     HX_TRY(hx_tokenizer_load(model->file, &model->tokenizer));
     if (hx_tokenizer_size(model->tokenizer) != model->info.vocabulary) {
-        return HX_FAIL(HX_ERROR_DATA,
-                       "tokenizer.ggml.tokens has %d entries, but %s has %" PRId64 " rows",
+        return HX_FAIL(HX_ERROR_DATA, HX_KEY_TOKENS " has %d entries, but %s has %" PRId64 " rows",
                        hx_tokenizer_size(model->tokenizer), hx_tensor_specs[HX_TOKEN_EMBD].name,
                        model->info.vocabulary);
     }
     model->info.bos_token = hx_tokenizer_bos(model->tokenizer);
     model->info.adds_bos = hx_tokenizer_adds_bos(model->tokenizer);
     return HX_OK;
+}
+
+static hx_status load(hx_model *model) {
+    hx_rename_ollama_tensors(model->file);
+    hx_status status = run_loader(model);
+    status = status == HX_OK ? load_vocabulary(model) : status;
+    HX_TRY(hx_gguf_check_unchanged(model->file));
+    if (status == HX_ERROR_DATA && hx_is_from_ollama(model->file)) {
+        hx_set_error("%s. The file has Ollama's layout; use a GGUF that llama.cpp converted",
+                     hx_last_error());
+    }
+    return status;
 }
 
 hx_status hx_model_open(const char *path, hx_model **model) {
@@ -134,8 +147,7 @@ hx_status hx_model_open(const char *path, hx_model **model) {
     }
     hx_status status = hx_gguf_open(path, &opened->file);
     if (status == HX_OK) {
-        status = run_loader(opened);
-        status = status == HX_OK ? load_vocabulary(opened) : status;
+        status = load(opened);
         if (status != HX_OK) {
             hx_set_error("%s: %s", path, hx_last_error());
         }

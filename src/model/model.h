@@ -66,7 +66,7 @@ typedef struct hx_attention_block {
     const struct hx_attention_block *kv_owner; /* an earlier block whose KV cache it shares */
 
     const hx_weight *norm;
-    hx_linear q, k, v;
+    hx_linear q, k, v; /* where they are fused, `q` is all three */
     const hx_weight *q_norm, *k_norm, *v_norm;
     const hx_weight *sinks;
     hx_mixer_output output;

@@ -10,14 +10,14 @@ static void run_layer(hx_pass *pass, const hx_layer *layer) {
 // clang-format off
 static const hx_tensor_row QWEN2[] = {
     HX_MODEL_TENSORS,
-    {HX_ATTN_NORM}, {HX_ATTN_Q}, {HX_ATTN_K}, {HX_ATTN_V}, {HX_ATTN_OUTPUT},
+    {HX_ATTN_NORM}, HX_QKV_TENSORS(NULL), {HX_ATTN_OUTPUT},
     {HX_FFN_NORM}, HX_DENSE_TENSORS(NULL),
     {0},
 };
 
 static const hx_tensor_row QWEN3[] = {
     HX_MODEL_TENSORS,
-    {HX_ATTN_NORM}, {HX_ATTN_Q}, {HX_ATTN_K}, {HX_ATTN_V},
+    {HX_ATTN_NORM}, HX_QKV_TENSORS(NULL),
     {HX_ATTN_Q_NORM}, {HX_ATTN_K_NORM}, {HX_ATTN_OUTPUT},
     {HX_FFN_NORM}, HX_DENSE_TENSORS(NULL),
     {0},

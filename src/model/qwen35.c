@@ -22,7 +22,7 @@ static const hx_key_row KEYS[] = {
 
 #define MIXER_TENSORS \
     HX_MODEL_TENSORS, {HX_ATTN_NORM}, \
-    {HX_ATTN_Q, hx_owns_kv}, {HX_ATTN_K, hx_owns_kv}, {HX_ATTN_V, hx_owns_kv}, \
+    HX_QKV_TENSORS(hx_owns_kv), \
     {HX_ATTN_Q_NORM, hx_owns_kv}, {HX_ATTN_K_NORM, hx_owns_kv}, {HX_ATTN_OUTPUT, hx_owns_kv}, \
     HX_DELTA_NET_TENSORS(hx_is_recurrent), \
     {HX_FFN_NORM, .named_as = HX_POST_ATTN_NORM}

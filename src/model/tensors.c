@@ -7,9 +7,9 @@
 // clang-format off
 typedef enum dim {
     NONE, ONE, HIDDEN, VOCABULARY, ROTARY_PAIRS, LAYER_INPUT, LAYER_INPUTS,
-    HEADS, HEAD, QUERIES, KEYS, ATTENDED,
+    HEADS, HEAD, QUERIES, KEYS, QKV, ATTENDED,
     Q_RANK, KV_RANK, CACHED, NOPE, VALUE, EXPANDED,
-    DELTA_HEADS, DELTA_HEAD, DELTA_QKV, DELTA_VALUES, TAPS,
+    DELTA_HEADS, DELTA_HEAD, DELTA_VALUES, TAPS,
     INTERMEDIATE, EXPERTS, EXPERT, GATE_AND_UP, SHARED,
 } dim;
 
@@ -23,6 +23,7 @@ const hx_tensor_spec hx_tensor_specs[HX_TENSOR_COUNT] = {
 
     /* Attention */
     [HX_ATTN_NORM] = {"attn_norm.weight", "input_layernorm.weight", {HIDDEN}, HX_ROLE_NORM},
+    [HX_ATTN_QKV] = {"attn_qkv.weight", "linear_attn.in_proj_qkv.weight", {HIDDEN, QKV}, HX_ROLE_V},
     [HX_ATTN_Q] = {"attn_q.weight", "self_attn.q_proj.weight", {HIDDEN, QUERIES}},
     [HX_ATTN_K] = {"attn_k.weight", "self_attn.k_proj.weight", {HIDDEN, KEYS}, HX_ROLE_K},
     [HX_ATTN_V] = {"attn_v.weight", "self_attn.v_proj.weight", {HIDDEN, KEYS}, HX_ROLE_V},
@@ -49,15 +50,13 @@ const hx_tensor_spec hx_tensor_specs[HX_TENSOR_COUNT] = {
     [HX_ATTN_V_B] = {"attn_v_b.weight", NULL, {KV_RANK, VALUE, HEADS}, .form = HX_UNBIASED},
 
     /* Gated DeltaNet */
-    [HX_SSM_QKV] = {"attn_qkv.weight", "linear_attn.in_proj_qkv.weight",
-        {HIDDEN, DELTA_QKV}, HX_ROLE_V},
     [HX_SSM_GATE] = {"attn_gate.weight", "linear_attn.in_proj_z.weight", {HIDDEN, DELTA_VALUES}},
     [HX_SSM_ALPHA] = {"ssm_alpha.weight", "linear_attn.in_proj_a.weight",
         {HIDDEN, DELTA_HEADS}, .form = HX_INGREDIENT},
     [HX_SSM_BETA] = {"ssm_beta.weight", "linear_attn.in_proj_b.weight",
         {HIDDEN, DELTA_HEADS}, .form = HX_INGREDIENT},
     [HX_SSM_CONV] = {"ssm_conv1d.weight", "linear_attn.conv1d.weight",
-        {TAPS, DELTA_QKV}, HX_ROLE_CONVOLUTION},
+        {TAPS, QKV}, HX_ROLE_CONVOLUTION},
     [HX_SSM_A] = {"ssm_a", "linear_attn.A_log", {DELTA_HEADS}, HX_ROLE_DECAY},
     [HX_SSM_DT] = {"ssm_dt.bias", "linear_attn.dt_bias", {DELTA_HEADS}, HX_ROLE_BIAS},
     [HX_SSM_NORM] = {"ssm_norm.weight", "linear_attn.norm.weight", {DELTA_HEAD}, HX_ROLE_NORM},
@@ -128,6 +127,11 @@ static hx_extent extent_of(const hx_hparams *h, dim which) {
     const int64_t nope = h->head_size - h->rotary_dim;
     const hx_extent shared = {h->shared_experts * h->expert_size, HX_KEY(shared_experts), " times ",
                               HX_KEY(expert_size)};
+    const hx_extent qkv = {h->heads * query + 2 * h->kv_heads * h->head_size, HX_KEY(heads),
+                           " with the K and V of ", HX_KEY(kv_heads)};
+    const hx_extent delta_qkv = {h->delta_inner_size + 2 * h->delta_key_heads * h->delta_head_size,
+                                 HX_KEY(delta_inner_size), " plus the Q and K of ",
+                                 HX_KEY(delta_key_heads)};
     const hx_extent extents[] = {
         [NONE] = {1},
         [ONE] = {1},
@@ -141,6 +145,7 @@ static hx_extent extent_of(const hx_hparams *h, dim which) {
         [HEAD] = {h->head_size, head},
         [QUERIES] = {h->heads * query, HX_KEY(heads), " times ", head},
         [KEYS] = {h->kv_heads * h->head_size, HX_KEY(kv_heads), " times ", head},
+        [QKV] = hx_is_recurrent(h) ? delta_qkv : qkv,
         [ATTENDED] = {h->heads * h->value_size, HX_KEY(heads), " times ", value},
         [Q_RANK] = {h->q_rank, HX_KEY(q_rank)},
         [KV_RANK] = {h->kv_rank, HX_KEY(kv_rank)},
@@ -151,8 +156,6 @@ static hx_extent extent_of(const hx_hparams *h, dim which) {
                       " times the heads' lengths"},
         [DELTA_HEADS] = {h->delta_value_heads, HX_KEY(delta_value_heads)},
         [DELTA_HEAD] = {h->delta_head_size, HX_KEY(delta_head_size)},
-        [DELTA_QKV] = {h->delta_inner_size + 2 * h->delta_key_heads * h->delta_head_size,
-                       HX_KEY(delta_inner_size), " plus the Q and K of ", HX_KEY(delta_key_heads)},
         [DELTA_VALUES] = {h->delta_inner_size, HX_KEY(delta_inner_size)},
         [TAPS] = {h->delta_taps, HX_KEY(delta_taps)},
         [INTERMEDIATE] = {h->intermediate_size, HX_KEY(intermediate_size)},

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "model/model.h"
+#include "text/keys.h"
 #include "text/tokenizer.h"
 
 hx_status hx_tokenize(const hx_model *model, const hx_tokenize_args *args, int32_t **tokens,
@@ -21,7 +22,7 @@ hx_status hx_tokenize_bounded(const hx_model *model, const hx_tokenize_args *arg
     HX_REQUIRE(own.text || own.length == 0, "text is NULL");
     if (!model->tokenizer) {
         return HX_FAIL(HX_ERROR_UNSUPPORTED,
-                       "the model has no vocabulary (tokenizer.ggml.model), so it takes only ids");
+                       "the model has no vocabulary (" HX_KEY_TOKENIZER "), so it takes only ids");
     }
     const unsigned flags =
         (own.no_bos ? 0 : HX_ENCODE_BOS) | (own.parse_control ? HX_ENCODE_CONTROL : 0);

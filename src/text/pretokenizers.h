@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "gguf/gguf.h"
+#include "text/keys.h"
 
 enum { HX_MAX_SPLIT_STAGES = 6, HX_MAX_PRETOKENIZER_NAMES = 4 };
 
@@ -26,12 +27,6 @@ typedef struct hx_pretokenizer {
     bool whole_words; /* a word that is a token is taken as it is, whatever the merges say */
     bool adds_bos;    /* unless the file says otherwise */
 } hx_pretokenizer;
-
-/* Settings of tokenizer.json that standard GGUF has no key for. Conversion writes them only where
- * they differ from what the standard keys imply. */
-#define HX_KEY_NFC "tokenizer.hexpert.nfc"
-#define HX_KEY_WHOLE_WORDS "tokenizer.hexpert.ignore_merges"
-#define HX_KEY_PREPEND_SCHEME "tokenizer.hexpert.prepend_scheme"
 
 /* NULL past the last. */
 const hx_pretokenizer *hx_pretokenizer_at(size_t index);

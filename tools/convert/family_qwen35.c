@@ -54,7 +54,7 @@ static void locate(const hx_blueprint *model, const hx_hparams *h, hx_file_tenso
     const hx_reordering after_q_and_k = value_heads(h, 2 * h->delta_key_heads * size, size);
     hx_source *source = &tensor->sources[0];
     switch (tensor->id) {
-    case HX_SSM_QKV:
+    case HX_ATTN_QKV:
         tensor->row_order = after_q_and_k;
         break;
     case HX_SSM_CONV:

@@ -1,0 +1,19 @@
+/* A file mapped for reading, which another program may write to or cut short at any time. */
+#ifndef HX_GGUF_MAPPING_H
+#define HX_GGUF_MAPPING_H
+
+#include "base/status.h"
+
+typedef struct hx_mapping hx_mapping;
+
+/* The caller closes `mapping` even if this fails. An empty file gives no bytes.
+ *
+ * While any mapping is open, SIGBUS is caught: a mapping whose pages can't be read turns into
+ * zeros, and fails its next check. Any other SIGBUS goes to the handler that was there before. */
+hx_status hx_mapping_open(const char *path, hx_mapping **mapping, const char **bytes, size_t *size);
+
+/* These two take NULL. Any thread may check. */
+hx_status hx_mapping_check(hx_mapping *mapping);
+void hx_mapping_close(hx_mapping *mapping);
+
+#endif
