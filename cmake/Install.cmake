@@ -34,6 +34,29 @@ function(hx_install_library name)
         DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 endfunction()
 
+# The program writes them while it is being installed, so a build never has to run it.
+function(hx_install_man_pages)
+    if(CMAKE_CROSSCOMPILING AND NOT CMAKE_CROSSCOMPILING_EMULATOR)
+        message(STATUS "No man pages will be installed: that needs CMAKE_CROSSCOMPILING_EMULATOR")
+        return()
+    endif()
+    install(CODE "
+        set(program \"${CMAKE_CROSSCOMPILING_EMULATOR};$<TARGET_FILE:hexpert>\")
+        set(man_folder \"${CMAKE_INSTALL_MANDIR}\")
+        include(\"${PROJECT_SOURCE_DIR}/cmake/InstallManPages.cmake\")")
+endfunction()
+
+function(hx_install_completion)
+    set(data ${CMAKE_INSTALL_DATADIR})
+    install(FILES tools/completion/hexpert.bash RENAME hexpert
+        DESTINATION ${data}/bash-completion/completions)
+    install(FILES tools/completion/hexpert.fish DESTINATION ${data}/fish/vendor_completions.d)
+    # Debian's zsh looks in the first under /usr/local, and only in the second under /usr.
+    foreach(folder site-functions vendor-completions)
+        install(FILES tools/completion/_hexpert DESTINATION ${data}/zsh/${folder})
+    endforeach()
+endfunction()
+
 set(kernels_need "-pthread -lm")
 if(HX_CUDA)
     get_filename_component(cuda_folder ${CUDA_cudart_static_LIBRARY} DIRECTORY)
@@ -45,6 +68,8 @@ if(NOT HX_KERNELS_ONLY)
     hx_install_library(engine STATIC_LIBS "-lpcre2-8 -lutf8proc"
         REQUIRES "hexpert-kernels = ${PROJECT_VERSION}" DESCRIPTION "Runs GGUF language models")
     install(TARGETS hexpert)
+    hx_install_man_pages()
+    hx_install_completion()
 endif()
 
 foreach(form shared static)

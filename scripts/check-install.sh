@@ -30,6 +30,12 @@ check_program() {
     expect_answer "$1" run $model -p "$question" -n 32 --temp 0
 }
 
+check_shared_files() {
+    grep -q 'temp' "$1/man/man1/hexpert-run.1"
+    ls "$1"/{bash-completion/completions/hexpert,zsh/vendor-completions/_hexpert} \
+        "$1/fish/vendor_completions.d/hexpert.fish"
+}
+
 # Builds one level below the sources, so that ccache sees the same relative paths as in BUILD.
 pip_build() {
     CC=cc HEXPERT_CUDA=OFF TMPDIR=$work venv/bin/pip "$@" --quiet -C build-dir=build-wheel
@@ -58,6 +64,8 @@ git)
     ;;
 deb)
     deb=$(echo "$build"/hexpert_*.deb)
+    dpkg --extract "$deb" . # a slim system's dpkg leaves man pages out when it installs
+    check_shared_files usr/share
     if ((EUID == 0)) && ! dpkg --status hexpert &>/dev/null; then
         trap 'dpkg --purge hexpert; rm -rf "$work"' EXIT
         apt-get install -qq -y --no-remove "$deb"
@@ -68,12 +76,12 @@ deb)
     else
         echo "Not root, or hexpert is installed already, so the .deb is only unpacked"
         apt-get install -qq --simulate "$deb"
-        dpkg --extract "$deb" .
         check_program usr/bin/hexpert
     fi
     ;;
 tarball)
     tar -xf "$build"/hexpert-*.tar.gz --strip-components 1
+    check_shared_files share
     check_program bin/hexpert
     ;;
 *)

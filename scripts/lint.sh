@@ -37,5 +37,5 @@ check clang-tidy tidy
 check ruff "$python" -m ruff check --quiet .
 check 'ruff format' "$python" -m ruff format --quiet --diff .
 check mypy on_files '^\./(bench|examples|python|scripts|tests/fuzz|tools)/.*\.py$' "$python" -m mypy
-check shellcheck shellcheck scripts/*.sh .ci/run
+check shellcheck shellcheck scripts/*.sh .ci/run tools/completion/*.bash
 exit $status

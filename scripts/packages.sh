@@ -32,6 +32,9 @@ lint  shellcheck           has_command shellcheck
 ci    ccache               has_command ccache
 ci    g++                  has_command c++
 ci    git                  has_command git
+ci    groff-base           has_command groff
+ci    zsh                  has_command zsh
+ci    fish                 has_command fish
 arm   gcc-aarch64-linux-gnu has_command aarch64-linux-gnu-gcc
 arm   libc6-dev-arm64-cross test -e /usr/aarch64-linux-gnu/lib/libc.a
 arm   qemu-user            has_command qemu-aarch64

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 typedef int64_t limit_reader(const char *folder);
@@ -95,6 +96,13 @@ int32_t hx_cgroup_cpus(const char *membership, const char *root) {
 
 int64_t hx_cgroup_memory(const char *membership, const char *root) {
     return tightest(memory_of, membership, root);
+}
+
+int64_t hx_memory_limit(void) {
+    struct rlimit space;
+    const bool is_set = getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur <= INT64_MAX;
+    return tighter(is_set ? (int64_t)space.rlim_cur : 0,
+                   hx_cgroup_memory(HX_OWN_CGROUPS, HX_CGROUP_ROOT));
 }
 
 int32_t hx_default_threads(void) {

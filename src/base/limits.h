@@ -10,6 +10,9 @@
 /* How many threads the affinity mask and the cgroup quota let this process keep busy. */
 int32_t hx_default_threads(void);
 
+/* The bytes that the cgroup and the limit on the address space allow, or 0 if neither is set. */
+int64_t hx_memory_limit(void);
+
 /* What cgroup v1 or v2 allows: CPUs' worth of time, rounded up, and bytes. Each is 0 if there is no
  * limit. `membership` and `root` are like the two paths above. */
 int32_t hx_cgroup_cpus(const char *membership, const char *root);

@@ -16,6 +16,23 @@ const char *hx_version(void) {
     return HX_VERSION;
 }
 
+/* The bytes of the UTF-8 character that starts here, or 1 if none does. */
+static int character_length(const unsigned char *text) {
+    const int length = text[0] >= 0xf0 ? 4 : text[0] >= 0xe0 ? 3 : text[0] >= 0xc2 ? 2 : 1;
+    for (int i = 1; i < length; i++) {
+        if ((text[i] & 0xc0) != 0x80) {
+            return 1;
+        }
+    }
+    return length;
+}
+
+/* Besides ASCII's there are U+0080 to U+009F, which a terminal may also obey as lone bytes. */
+static bool is_control(const unsigned char *text, int length) {
+    return length == 1 ? text[0] < ' ' || (text[0] >= 0x7f && text[0] < 0xa0)
+                       : text[0] == 0xc2 && text[1] < 0xa0;
+}
+
 void hx_set_error(const char *format, ...) {
     char message[HX_MESSAGE_BYTES] = "";
     va_list arguments;
@@ -24,12 +41,13 @@ void hx_set_error(const char *format, ...) {
     va_end(arguments);
 
     /* Messages quote names from files, which must not reach a terminal or log as control codes. */
-    for (char *c = message; *c; c++) {
-        if ((unsigned char)*c < ' ' || *c == '\x7f') {
-            *c = '?';
-        }
+    char *end = last_error;
+    for (const unsigned char *c = (const unsigned char *)message; *c;) {
+        const int length = character_length(c);
+        end = is_control(c, length) ? stpcpy(end, "?") : mempcpy(end, c, (size_t)length);
+        c += length;
     }
-    memcpy(last_error, message, sizeof message);
+    *end = '\0';
 }
 
 void hx_keep_failure(hx_failure *failure, hx_status status) {

@@ -30,7 +30,12 @@ static hx_status load(hx_engine *engine, const hx_memory_plan *plan) {
         return hx_report_shortage(plan);
     }
     const hx_status status = place_all_but_experts_in_ram(engine, plan);
-    HX_TRY(status == HX_ERROR_MEMORY ? hx_report_shortage(plan) : status);
+    if (status == HX_ERROR_MEMORY) {
+        return plan->info.spare_bytes < 0
+                   ? hx_report_shortage(plan)
+                   : HX_FAIL(status, "%s; use a smaller `context` or `batch`", hx_last_error());
+    }
+    HX_TRY(status);
     return stage->offload
                ? hx_offload_load(stage->offload, stage->placement.addresses, &engine->plan)
                : HX_OK;

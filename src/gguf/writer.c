@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/status.h"
+#include "base/units.h"
 #include "gguf/layout.h"
 
 enum { VERSION = 3, MAX_NAME_ATTEMPTS = 100 };
@@ -301,8 +302,8 @@ static hx_status reserve(const hx_gguf_writer *writer, int64_t bytes) {
         return HX_OK;
     }
     if (errno == ENOSPC || errno == EDQUOT) {
-        return HX_FAIL(HX_ERROR_IO, "no room for the %.1f GiB of %s; free some, or write elsewhere",
-                       (double)bytes * 0x1p-30, writer->path);
+        return HX_FAIL(HX_ERROR_IO, "no room for the %s of %s; free some, or write elsewhere",
+                       hx_in_units(bytes).text, writer->path);
     }
     return ftruncate(writer->descriptor, bytes) == 0 ? HX_OK : cannot_write(writer);
 }

@@ -6,12 +6,14 @@
 
 #include "base/limits.h"
 #include "base/spin.h"
+#include "base/units.h"
 #include "kernel/backend.h"
 
 static hx_status host_alloc(hx_queue *queue, size_t bytes, void **memory) {
     (void)queue;
     if (posix_memalign(memory, HX_ALIGNMENT, bytes) != 0) {
-        return HX_FAIL(HX_ERROR_MEMORY, "could not allocate %zu MiB of RAM", bytes >> 20);
+        return HX_FAIL(HX_ERROR_MEMORY, "could not allocate %s of RAM",
+                       hx_in_units((int64_t)bytes).text);
     }
     return HX_OK;
 }
@@ -60,7 +62,7 @@ static hx_status host_memory(const hx_queue *queue, uint64_t *total, uint64_t *a
     const uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
     *total = page * (uint64_t)sysconf(_SC_PHYS_PAGES);
     *available = available_memory(page * (uint64_t)sysconf(_SC_AVPHYS_PAGES));
-    const uint64_t limit = (uint64_t)hx_cgroup_memory(HX_OWN_CGROUPS, HX_CGROUP_ROOT);
+    const uint64_t limit = (uint64_t)hx_memory_limit();
     *total = limit > 0 && limit < *total ? limit : *total;
     *available = *available < *total ? *available : *total;
     return HX_OK;

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import resource
+import shutil
 import subprocess
 
 import numpy as np
@@ -39,6 +40,20 @@ def test_help_has_an_example(hexpert, command):
     [
         ("", "Usage"),
         ("fly", "no command `fly`"),
+        ("sevre", "did you mean `serve`?"),
+        ("-m model.gguf", "options follow the command"),
+        ("run m --tmep 0", "no option `--tmep`; did you mean `--temp`?"),
+        ("run m -temp 0", "did you mean `--temp`?"),
+        ("run m --thread 1", "did you mean `--threads`?"),
+        ("run m --ctxsize 1", "did you mean `--ctx-size`?"),
+        ("run m --zebra", "no option `--zebra`\n"),
+        ("run m a -p b", "`a` is one argument too many"),
+        ("run m -c", "-c needs a value"),
+        ("run m -c many", "-c takes an integer"),
+        ("run m -ctk q5_1", "-ctk takes one of f16|q8_0|q4_0"),
+        ("run m --jinja=1", "takes no value"),
+        ("run m --lora a.gguf", "--lora is not supported: merge"),
+        ("run m -no-cnv", "`hexpert complete`"),
         ("complete", "MODEL is missing"),
         ("complete m", "-p TEXT or -f FILE"),
         ("complete m -p a -f b", "-p TEXT or -f FILE"),
@@ -60,6 +75,9 @@ def test_help_has_an_example(hexpert, command):
         ("info -t 0", "--threads"),
         ("logits m --ids 1,,2 -o x", "comma-separated"),
         ("logits m --ids 1, -o x", "comma-separated"),
+        ("logits m --ids [1, 2] -o x", "quote a list that has spaces"),
+        ("logits m --ids [] -o x", "comma-separated"),
+        ("logits m --ids 1] -o x", "comma-separated"),
         ("logits m --ids 1", "--output is missing"),
         ("bench m -p 0 -n 0", "nothing to time"),
         ("bench m --parallel 8 --batch 4", "--batch"),
@@ -105,6 +123,101 @@ def test_a_failed_write_keeps_the_old_logits(hexpert, model, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
+def test_logits_take_the_output_of_tokenize(hexpert, model, tmp_path):
+    printed = hexpert("tokenize", model, "-p", "one two").stdout
+    hexpert("logits", model, "--ids", printed, "-o", tmp_path / "a.npy")
+    ids = ",".join(map(str, json.loads(printed)))
+    (tmp_path / "b.npy").touch()
+    (tmp_path / "link").symlink_to("b.npy")
+    assert hexpert("logits", model, "--ids", ids, "-o", tmp_path / "link").stderr == ""
+    assert len(np.load(tmp_path / "a.npy")) == len(json.loads(printed)) > 1
+    assert (tmp_path / "a.npy").read_bytes() == (tmp_path / "b.npy").read_bytes()
+
+
+def test_no_output_replaces_a_models_file(hexpert, model, tmp_path):
+    folder = shutil.copytree(model.parent, tmp_path / "folder")
+    own = folder / model.name
+    (tmp_path / "link").symlink_to(own)
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    for arguments in [
+        ["logits", own, "--ids", 1, "-o", own],
+        ["logits", own, "--ids", 1, "-o", tmp_path / "link"],
+        ["logits", folder, "--ids", 1, "-o", folder / "config.json"],
+        ["convert", folder, folder / "model.safetensors"],
+    ]:
+        assert "would be overwritten" in hexpert(*arguments, status=1).stderr
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    hexpert("convert", folder, own, "--quant", "f16")
+    assert own.stat().st_size < len(before[own])
+
+
+def test_every_command_tells_of_nan_weights(hexpert, model, tmp_path):
+    norm = np.full(256, np.nan, np.float32)
+    path = rewrite(model, tmp_path / "nan.gguf", tensors={"output_norm.weight": norm})
+    result = hexpert("logits", path, "--ids", "1,2,3", "-o", tmp_path / "out.npy")
+    assert "warning: 3 of 3 rows hold NaN" in result.stderr
+    assert np.isnan(np.load(tmp_path / "out.npy")).all()
+    for line in ["complete -p a", "perplexity -f -", "bench -p 2 -n 0"]:
+        assert "damaged" in hexpert(*line.split(), path, input="one two", status=1).stderr
+
+
+@pytest.mark.parametrize("closed", [[0], [1], [2], [0, 1, 2]], ids=str)
+def test_a_closed_stream_sends_no_message_into_a_file(hexpert, model, tmp_path, closed):
+    def run(*arguments, status=0):
+        def close():
+            for descriptor in closed:
+                os.close(descriptor)
+
+        env = {"HEXPERT_CACHE": str(tmp_path / "cache")}
+        return hexpert(*arguments, status=status, env=env, preexec_fn=close)
+
+    run("convert", model.parent, tmp_path / "out.gguf", "--quant", "f32")
+    assert (tmp_path / "out.gguf").read_bytes() == model.read_bytes()
+    run("logits", model, "--ids", 1, "--ctx", 1 << 16, "-o", tmp_path / "out.npy")  # it warns
+    assert np.load(tmp_path / "out.npy").shape == (1, tiny_models.VOCABULARY)
+    run("download", model.parent, status=int(1 in closed))
+    cached = [path.read_bytes() for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+    assert any(data.startswith(b"GGUF") for data in cached)
+    assert not any(b"100% of" in data for data in cached)
+
+
+@pytest.mark.parametrize("key", ["general.architecture", "tokenizer.ggml.pre"])
+def test_control_codes_in_metadata_do_not_reach_the_terminal(hexpert, model, tmp_path, key):
+    path = rewrite(model, tmp_path / "m.gguf", keys={key: "a\x9b2J\x1b[2J\x85ě😛"})
+    assert "a?2J?[2J?ě😛" in hexpert("complete", path, "-p", "a", status=1).stderr
+    path.write_bytes(path.read_bytes().replace(b"a\xc2\x9b2J", b"ab\x9b2J"))
+    assert b"\x9b2J" not in hexpert("complete", path, "-p", "a", status=1, text=False).stderr
+
+
+@pytest.mark.slow  # sanitizers reserve terabytes of address space
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("complete MODEL -p a --ctx 1000000", "has room for 200 MiB"),
+        ("bench MODEL -p 1 -n 0 --ctx 1 --parallel 1 -t 1024", "can't start 1024 threads"),
+    ],
+)
+def test_running_out_of_address_space_names_the_limit(hexpert, model, line, words):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (200 << 20, 200 << 20))
+
+    command, *rest = [model if word == "MODEL" else word for word in line.split()]
+    result = hexpert(command, "--device", "cpu", "-t", 1, *rest, status=1, preexec_fn=limit)
+    assert words in result.stderr
+    assert "`ulimit -v` limits this process to 200.0 MiB" in result.stderr
+
+
+def test_a_full_disk_is_named_with_the_files_size(hexpert, model, tmp_path):
+    script = 'mount -t tmpfs -o size=64k none "$0" && exec "$@"'
+    small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
+    if subprocess.run([*small_disk, "true"], check=False).returncode != 0:
+        pytest.skip("this user may not mount a file system in a namespace")
+    command = [hexpert.path, "convert", model.parent, tmp_path / "out.gguf", "--quant", "f32"]
+    result = subprocess.run([*small_disk, *command], capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert f"no room for the {model.stat().st_size / 2**20:.1f} MiB of" in result.stderr
+
+
 def test_a_closed_pipe_is_an_error_and_not_a_signal(hexpert, model):
     reader, writer = os.pipe()
     os.close(reader)
@@ -142,6 +255,7 @@ def test_sampling_follows_the_seed_and_the_filters(hexpert, model):
     greedy = text("--temp", 0)
     assert text("--seed", 1) == text("--seed", 1, "-t", 3)
     assert len({greedy, text("--seed", 1), text("--seed", 2)}) == 3
+    assert text("--seed", -1, "--temp", 9) != text("--seed", -1, "--temp", 9)
     for option in [("--top-k", 1), ("--top-p", 0), ("--top-p", 1e-8), ("--min-p", 1)]:
         assert text("--seed", 1, *option) == greedy
 
@@ -187,6 +301,15 @@ def test_bench_can_skip_a_phase(hexpert, model):
     assert report["decode_tok_s"] > 0
     table = hexpert("bench", model, "-p", 5, "-n", 0, "-r", 1).stdout.splitlines()
     assert [line.split()[:2] for line in table] == [["phase", "tokens"], ["prefill", "5"]]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ["qwen35moe", "gpt-oss"])
+def test_bench_returns_to_a_depth_past_a_state_or_window(hexpert, tmp_path, name):
+    numpy_models.build_any(name, tmp_path)
+    options = ["-p", 200, "-n", 2, "-d", "300,70", "--parallel", "1,2", "-r", 1, "--json"]
+    cases = json.loads(hexpert("bench", tmp_path, *options).stdout)["cases"]
+    assert [case["depth"] for case in cases if case["tok_s"] > 0] == [300] * 3 + [70] * 3
 
 
 def test_bench_profile_accounts_for_every_layer_and_weight(hexpert, model):

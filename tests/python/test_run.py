@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import pty
+import re
 import select
 import subprocess
 import termios
@@ -122,6 +123,45 @@ def test_a_long_chat_forgets_its_oldest_messages(hexpert, tmp_path):
         terminal.expect("oldest messages are left out")
         terminal.expect("Heard it")
         terminal.type("/exit\r")
+
+
+def test_a_paste_that_is_too_long_is_refused_and_the_conversation_kept(hexpert, tmp_path):
+    model = model_that_expects(tmp_path, "a|Hi é\x1b[2J|b?")
+    with chatting(hexpert, model, "--ctx", "64") as terminal:
+        terminal.type("a\r")
+        terminal.expect("decode")
+        terminal.type("a long line\r" * 20)
+        assert "left out" not in terminal.expect("use a larger --ctx")
+        terminal.type("b?\r")
+        assert "Heard it" in terminal.expect("decode")
+        terminal.type("/bye\r")
+
+
+def test_the_chats_commands(hexpert, tmp_path):
+    model = model_that_expects(tmp_path, "Be terse.|/no_think|Hi é\x1b[2J|/help me?")
+    with chatting(hexpert, model, "-s", "Be wordy.", "--ctx", "200") as terminal:
+        terminal.type("/help\r")
+        assert {"/system", "/clear", "/bye"} < set(terminal.expect("goes on").split())
+        terminal.type("/system\r")
+        terminal.expect("Be wordy.")
+        terminal.type("/claer\r")
+        terminal.expect("did you mean `/clear`?")
+        terminal.type("/no_think\r")
+        terminal.expect("Hi é[2J\r\n")
+        speeds = r"\x1b\[2mprefill [\d.]+ tokens/s, decode [\d.]+ tokens/s, context 26 of 200"
+        assert re.fullmatch(speeds, terminal.expect("\x1b[0m\r\n"))
+        terminal.type("/system  Be terse.\r")
+        terminal.expect("is set")
+        terminal.type("/help me?\r")
+        assert "Heard it" in terminal.expect("decode")
+        terminal.type("/bye \r")
+
+
+def test_a_question_needs_no_option_and_takes_piped_input(hexpert, tmp_path):
+    model = model_that_expects(tmp_path, "Why?\n\nOr not?")
+    assert hexpert("run", model, "Why?", input="Or not?").stdout == "Heard it\n"
+    assert hexpert("run", "Why?\n\nOr not?", "-m", model, input="").stdout == "Heard it\n"
+    assert hexpert("run", model, "-p", "Why?", input="Or not?").stdout == "Not heard\n"
 
 
 def test_a_real_model_answers(hexpert, smollm):

@@ -71,6 +71,10 @@ hx_status hx_read_text_file(const char *path, char **text, size_t *length);
  */
 hx_status hx_read_source_file(const char *path, char **text);
 
+/* Fails if writing a file that starts with `magic` to `path` would replace one of another kind that
+ * is a GGUF file, or lies in `source`, if that names a folder. */
+hx_status hx_check_overwrite(const char *path, const char *magic, const char *source);
+
 /* Sends what was printed to stdout on its way, and fails if it could not be written. */
 hx_status hx_flush_output(void);
 

@@ -31,8 +31,8 @@ static void parse(completion *c, const hx_call *call) {
         HX_SAMPLING_OPTIONS(c->sampling),
         {"--repeat-penalty", .value = "R", .real = &c->sampling.repetition_penalty, .min = 0.01,
          .max = 10, .help = "penalize the tokens generated so far (default 1, for none)"},
-        {"--seed", .value = "N", .integer = &c->seed, .max = 0x1p63,
-         .help = "the same seed gives the same text (default 0)"},
+        {"--seed", .value = "N", .integer = &c->seed, .min = -1, .max = 0x1p63,
+         .help = "the same seed gives the same text; -1 takes a random one (default 0)"},
         {0},
     };
     hx_session_parse(&c->session, call, options);
@@ -55,7 +55,7 @@ static hx_status complete(completion *c) {
     args.max_tokens = c->limit;
     args.no_reply = c->limit == 0;
     args.schema = c->schema;
-    args.seed = (const uint64_t *)&c->seed;
+    args.seed = c->seed >= 0 ? (const uint64_t *)&c->seed : NULL;
     hx_engine_args engine =
         hx_session_engine_args(session, hx_min(args.count + c->limit, session->shape.context));
     engine.sequences = 1;

@@ -15,7 +15,8 @@ static hx_status run(const hx_call *call) {
     hx_parse_writing_options(call, options, &writing);
     char *folder = NULL;
     HX_TRY(hx_resolve_source(source, &folder));
-    const hx_status status = hx_convert(folder, writing.out_path, &writing.options);
+    hx_status status = hx_check_overwrite(writing.out_path, "GGUF", folder);
+    status = status == HX_OK ? hx_convert(folder, writing.out_path, &writing.options) : status;
     hx_progress_end(&writing.progress);
     free(folder);
     return status;

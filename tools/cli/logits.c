@@ -1,6 +1,7 @@
 /* `hexpert logits`: writes the logits after every token as a NumPy array. */
 #include <errno.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,24 +10,33 @@
 
 #include "cli/session.h"
 
+static const char NUMPY_MAGIC[] = "\x93NUMPY";
+
 typedef struct dump {
     hx_session session;
     hx_integers ids;
     const char *path;
 
     int32_t *tokens;
+    char *target;    /* where `path` leads, if it exists: /dev/stdout may be a link to a file */
     char *temporary; /* NULL when writing straight to a device or a pipe */
     FILE *file;
+    int64_t broken_rows;
 } dump;
 
 static hx_status write_error(const dump *d) {
     return HX_FAIL(HX_ERROR_IO, "could not write %s: %s", d->path, strerror(errno));
 }
 
+static const char *target_of(const dump *d) {
+    return d->target ? d->target : d->path;
+}
+
 static hx_status open_output(dump *d) {
     struct stat existing;
     const bool special = stat(d->path, &existing) == 0 && !S_ISREG(existing.st_mode);
-    if (!special && asprintf(&d->temporary, "%s.%d.part", d->path, (int)getpid()) < 0) {
+    d->target = realpath(d->path, NULL);
+    if (!special && asprintf(&d->temporary, "%s.%d.part", target_of(d), (int)getpid()) < 0) {
         d->temporary = NULL;
         return write_error(d);
     }
@@ -38,7 +48,7 @@ static hx_status close_output(dump *d, hx_status status) {
     if (d->file && fclose(d->file) != 0 && status == HX_OK) {
         status = write_error(d);
     }
-    if (d->temporary && status == HX_OK && rename(d->temporary, d->path) != 0) {
+    if (d->temporary && status == HX_OK && rename(d->temporary, target_of(d)) != 0) {
         status = write_error(d);
     }
     if (d->temporary && status != HX_OK) {
@@ -55,12 +65,17 @@ static void write_header(FILE *file, int64_t rows, int64_t columns) {
     snprintf(dictionary, sizeof dictionary,
              "{'descr': '<f4', 'fortran_order': False, 'shape': (%" PRId64 ", %" PRId64 "), }",
              rows, columns);
-    fprintf(file, "\x93NUMPY%c%c%c%c%-*s\n", 1, 0, LENGTH, 0, LENGTH - 1, dictionary);
+    fprintf(file, "%s%c%c%c%c%-*s\n", NUMPY_MAGIC, 1, 0, LENGTH, 0, LENGTH - 1, dictionary);
 }
 
 static hx_status write_row(void *receiver, const float *logits) {
-    const dump *d = receiver;
+    dump *d = receiver;
     const size_t count = (size_t)d->session.shape.vocabulary;
+    size_t sound = 0;
+    while (sound < count && logits[sound] < INFINITY) { /* minus infinity only bans a token */
+        sound++;
+    }
+    d->broken_rows += sound < count;
     return fwrite(logits, sizeof *logits, count, d->file) == count ? HX_OK : write_error(d);
 }
 
@@ -73,6 +88,7 @@ static hx_status dump_logits(dump *d) {
     for (int64_t i = 0; i < d->ids.count; i++) {
         d->tokens[i] = (int32_t)d->ids.values[i];
     }
+    HX_TRY(hx_check_overwrite(d->path, NUMPY_MAGIC, session->model_name));
     HX_TRY(hx_session_open(session));
     HX_TRY(open_output(d));
     HX_TRY(hx_session_start(session, hx_session_engine_args(session, d->ids.count)));
@@ -84,7 +100,14 @@ static hx_status dump_logits(dump *d) {
         .receive_logits = write_row,
         .receiver = d,
     };
-    return hx_session_feed(session, feed);
+    HX_TRY(hx_session_feed(session, feed));
+    if (d->broken_rows > 0) {
+        fprintf(stderr,
+                "warning: %" PRId64 " of %" PRId64
+                " rows hold NaN or infinity; the model's weights may be damaged\n",
+                d->broken_rows, d->ids.count);
+    }
+    return HX_OK;
 }
 
 static hx_status run(const hx_call *call) {
@@ -102,6 +125,7 @@ static hx_status run(const hx_call *call) {
     hx_session_close(&d.session);
     free(d.ids.values);
     free(d.tokens);
+    free(d.target);
     free(d.temporary);
     return status;
 }

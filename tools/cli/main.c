@@ -5,8 +5,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include "base/units.h"
 #include "cli/aliases.h"
 #include "cli/flag_names.h"
 #include "cli/nearest.h"
@@ -63,11 +65,24 @@ hx_status hx_flush_output(void) {
     return HX_OK;
 }
 
+/* Under such a limit, memory runs out on a machine that has plenty. */
+static void name_memory_limit(int resource, char ulimit_letter) {
+    struct rlimit limit;
+    if (getrlimit(resource, &limit) == 0 && limit.rlim_cur <= INT64_MAX) {
+        fprintf(stderr, "note: `ulimit -%c` limits this process to %s\n", ulimit_letter,
+                hx_in_units((int64_t)limit.rlim_cur).text);
+    }
+}
+
 static int finish(hx_status status) {
     if (status == HX_OK && hx_flush_output() == HX_OK) {
         return EXIT_SUCCESS;
     }
     fprintf(stderr, "hexpert: %s\n", hx_error_with_flags());
+    if (status == HX_ERROR_MEMORY) {
+        name_memory_limit(RLIMIT_AS, 'v');
+        name_memory_limit(RLIMIT_DATA, 'd');
+    }
     return EXIT_FAILURE;
 }
 

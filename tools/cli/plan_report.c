@@ -2,20 +2,6 @@
 
 #include <inttypes.h>
 
-#include "base/common.h"
-
-hx_size_text hx_in_units(int64_t bytes) {
-    static const char *const UNITS[] = {"KiB", "MiB", "GiB"};
-    size_t unit = 0;
-    double value = (double)bytes / 1024;
-    for (; value >= 1024 && unit + 1 < HX_COUNT_OF(UNITS); unit++) {
-        value /= 1024;
-    }
-    hx_size_text size;
-    snprintf(size.text, sizeof size.text, "%.1f %s", value, UNITS[unit]);
-    return size;
-}
-
 static int64_t total_of(const hx_queue_info *device, const hx_engine_info *plan) {
     const int64_t reserve = device->device == HX_DEVICE_CPU ? 0 : plan->reserve_bytes;
     return plan->weight_bytes + plan->cache_bytes + plan->buffer_bytes + reserve;

@@ -4,14 +4,8 @@
 
 #include <stdio.h>
 
+#include "base/units.h"
 #include "hexpert/engine.h"
-
-typedef struct hx_size_text {
-    char text[32];
-} hx_size_text;
-
-/* Such as "17.3 GiB". */
-hx_size_text hx_in_units(int64_t bytes);
 
 /* Every part, a line each. */
 void hx_print_plan(FILE *stream, const hx_queue_info *device, const hx_engine_info *plan);

@@ -54,8 +54,8 @@ static void parse(conversation *c, const hx_call *call) {
          .integer = &c->limit, .min = 1, .max = 1 << 24},
         HX_SAMPLING_OPTIONS(c->sampling),
         HX_PENALTY_OPTION(c->sampling),
-        {"--seed", .value = "N", .integer = &c->seed, .max = 0x1p63,
-         .help = "the same seed gives the same replies (default: a random one)"},
+        {"--seed", .value = "N", .integer = &c->seed, .min = -1, .max = 0x1p63,
+         .help = "the same seed gives the same replies (default -1, for a random one)"},
         {0},
     };
     hx_session_parse(&c->session, call, options);

@@ -73,8 +73,12 @@ hx_status hx_json_parse(const char *text, size_t length, json_t **object) {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
     const size_t skipped = length >= 3 && memcmp(text, byte_order_mark, 3) == 0 ? 3 : 0;
     json_error_t error;
+    errno = 0;
     *object = json_loadb(text + skipped, length - skipped,
                          JSON_DECODE_INT_AS_REAL | JSON_REJECT_DUPLICATES, &error);
+    if (!*object && errno == ENOMEM) { /* which Jansson reports as bad JSON */
+        return HX_FAIL(HX_ERROR_MEMORY, "out of memory for its JSON");
+    }
     if (!*object) {
         return HX_FAIL(HX_ERROR_DATA, "expected JSON in UTF-8: %s, at line %d", error.text,
                        error.line);
