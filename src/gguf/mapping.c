@@ -11,6 +11,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/units.h"
+
 /* The signal handler walks the list without a lock, so entries are reused and never freed. */
 struct hx_mapping {
     hx_mapping *next;
@@ -114,7 +116,9 @@ static hx_status map_file(hx_mapping *mapping, const char *path) {
     const size_t size = (size_t)about.st_size;
     char *bytes = size ? mmap(NULL, size, PROT_READ, MAP_SHARED, mapping->descriptor, 0) : NULL;
     if (bytes == MAP_FAILED) {
-        return HX_FAIL(HX_ERROR_IO, "can't map its %zu bytes: %s", size, strerror(errno));
+        const int error = errno;
+        return HX_FAIL(error == ENOMEM ? HX_ERROR_MEMORY : HX_ERROR_IO, "can't map its %s: %s",
+                       hx_in_units((int64_t)size).text, strerror(error));
     }
     mapping->modified = about.st_mtim;
     mapping->size = size;

@@ -194,15 +194,19 @@ def test_control_codes_in_metadata_do_not_reach_the_terminal(hexpert, model, tmp
     ("line", "words"),
     [
         ("complete MODEL -p a --ctx 1000000", "has room for 200 MiB"),
-        ("bench MODEL -p 1 -n 0 --ctx 1 --parallel 1 -t 1024", "can't start 1024 threads"),
+        ("info -t 1024", "can't start 1024 threads"),
+        ("info large.gguf", "can't map its 1.0 GiB"),
     ],
 )
-def test_running_out_of_address_space_names_the_limit(hexpert, model, line, words):
+def test_running_out_of_address_space_names_the_limit(hexpert, model, tmp_path, line, words):
     def limit():
         resource.setrlimit(resource.RLIMIT_AS, (200 << 20, 200 << 20))
 
+    os.truncate(shutil.copy(model, tmp_path / "large.gguf"), 1 << 30)
     command, *rest = [model if word == "MODEL" else word for word in line.split()]
-    result = hexpert(command, "--device", "cpu", "-t", 1, *rest, status=1, preexec_fn=limit)
+    result = hexpert(
+        command, "--device", "cpu", "-t", 1, *rest, status=1, preexec_fn=limit, cwd=tmp_path
+    )
     assert words in result.stderr
     assert "`ulimit -v` limits this process to 200.0 MiB" in result.stderr
 

@@ -6,7 +6,7 @@ function __hexpert_candidates
     set -l program (string replace -r '^~/' "$HOME/" -- $words[1])
     for line in ($program --complete $words[2..] "$current" 2>/dev/null)
         if test "$line" = :files
-            __fish_complete_path "$current"
+            complete --do-complete "__hexpert_any_file $current" # an unknown command takes files
         else
             printf '%s\n' $line
         end
