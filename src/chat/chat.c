@@ -183,11 +183,13 @@ static hx_status build_prompt(hx_heap *h, rendering *r, hx_prompt *prompt) {
 
 hx_status hx_prompt_create(const hx_chat *chat, const char *request, size_t length,
                            hx_prompt **prompt) {
-    return hx_prompt_create_bounded(chat, request, length, 0, prompt, &(int64_t){0});
+    return hx_prompt_create_bounded(chat, request, length, (hx_text_bounds){0},
+                                    hx_template_limits.bytes, prompt, &(int64_t){0});
 }
 
 hx_status hx_prompt_create_bounded(const hx_chat *chat, const char *request, size_t length,
-                                   int64_t most_tokens, hx_prompt **prompt, int64_t *count) {
+                                   hx_text_bounds most, int64_t most_bytes, hx_prompt **prompt,
+                                   int64_t *count) {
     *count = 0;
     HX_REQUIRE(chat && request && prompt, "hx_prompt_create got a NULL argument");
     *prompt = calloc(1, sizeof **prompt);
@@ -196,12 +198,14 @@ hx_status hx_prompt_create_bounded(const hx_chat *chat, const char *request, siz
     }
     (*prompt)->heap.limits = hx_template_limits;
     atomic_init(&(*prompt)->references, 1);
-    hx_heap heap = {.limits = hx_template_limits};
+    hx_heap heap = {.limits = hx_template_limits, .cancelled = most.cancelled};
+    heap.limits.bytes = most_bytes;
     rendering r = {.chat = chat, .json = {request, length}};
     hx_token_list *tokens = &(*prompt)->tokens;
-    tokens->most = (size_t)most_tokens;
+    tokens->most = most;
     const hx_status status = build_prompt(&heap, &r, *prompt);
     *count = (int64_t)(status == HX_OK ? tokens->count : tokens->needed);
+    tokens->most = (hx_text_bounds){0}; /* the prompt may outlive what cancels it */
     hx_heap_free(&heap);
     if (status != HX_OK) {
         hx_prompt_destroy(*prompt);

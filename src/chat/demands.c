@@ -60,7 +60,7 @@ static hx_value read_choice(hx_heap *h, hx_value choice, hx_value tools, bool *f
     }
     for (int64_t i = 0; named.kind == HX_LIST && i < named.list->count; i++) {
         if (!lists_tool(h, tools, name_of(named.list->items[i]))) {
-            hx_raise(h, "`tool_choice` must name, as function.name, a tool that `tools` has");
+            hx_raise(h, "`tool_choice` must name a tool that `tools` has");
         }
     }
     if (*forces && !hx_truth(named.kind == HX_LIST ? named : tools)) {

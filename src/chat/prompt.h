@@ -21,10 +21,10 @@ struct hx_prompt {
 /* Adds to the reference count, which hx_prompt_destroy() takes from. */
 hx_prompt *hx_prompt_share(const hx_prompt *prompt);
 
-/* As hx_prompt_create(), and `*count` gets the prompt's length. A prompt of more than `most_tokens`
- * tokens fails early, with HX_ERROR_FULL, and `*count` is then a lower bound on its length, above
- * `most_tokens`. 0 sets no limit. */
+/* As hx_prompt_create(), within bounds, and with `most_bytes` of memory for the template. `*count`
+ * gets the prompt's length, or after HX_ERROR_FULL a lower bound on it. */
 hx_status hx_prompt_create_bounded(const hx_chat *chat, const char *request, size_t length,
-                                   int64_t most_tokens, hx_prompt **prompt, int64_t *count);
+                                   hx_text_bounds most, int64_t most_bytes, hx_prompt **prompt,
+                                   int64_t *count);
 
 #endif

@@ -88,9 +88,12 @@ const char *hx_end_of_reasoning(const hx_reply_form *form) {
 
 /* ---- Building ------------------------------------------------------------------------------- */
 
+enum { BRIEF_STEPS = 1000000, BRIEF_BYTES = 8 << 20 };
+
 typedef struct builder {
     hx_grammar *grammar;
     const hx_reply_form *form;
+    bool brief;
     char field[64]; /* that is being worked on */
 } builder;
 
@@ -230,6 +233,11 @@ static int32_t write_reply(hx_grammar *g, void *context) {
     builder *b = context;
     const hx_reply_form *form = b->form;
     b->grammar = g;
+    if (b->brief) {
+        g->heap.limits.steps = BRIEF_STEPS;
+        g->heap.limits.bytes = BRIEF_BYTES;
+        g->heap.at_limit = HX_ERROR_FULL;
+    }
     const int32_t answer = write_answer(b);
     if (!form->convention) {
         /* Many vocabularies start a word with a space, and JSON may follow one. */
@@ -254,9 +262,9 @@ static int32_t write_reply(hx_grammar *g, void *context) {
                              hx_grammar_either(g, answer, hx_grammar_phrase(g, open, reasoning)));
 }
 
-hx_status hx_reply_grammar(const hx_lexicon *lexicon, const hx_reply_form *form,
+hx_status hx_reply_grammar(const hx_lexicon *lexicon, const hx_reply_form *form, bool brief,
                            hx_grammar **grammar) {
-    builder b = {.form = form};
+    builder b = {.form = form, .brief = brief};
     const hx_status status = hx_grammar_create(lexicon, write_reply, &b, grammar);
     return status == HX_OK
                ? HX_OK

@@ -6,8 +6,9 @@
 #include "chat/parser.h"
 #include "grammar/grammar.h"
 
-/* An error starts with the name of the field at fault. */
-hx_status hx_reply_grammar(const hx_lexicon *lexicon, const hx_reply_form *form,
+/* An error starts with the name of the field at fault. A `brief` try has a small share of the steps
+ * and the memory, and fails with HX_ERROR_FULL if it needs more. */
+hx_status hx_reply_grammar(const hx_lexicon *lexicon, const hx_reply_form *form, bool brief,
                            hx_grammar **grammar);
 
 /* The text that takes a reply from its reasoning to its answer. */

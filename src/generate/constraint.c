@@ -56,14 +56,15 @@ static hx_status read_demands(hx_heap *h, const hx_request_args *args, hx_reply_
     return HX_OK;
 }
 
-static hx_status compile(hx_constraint *c, hx_grammar_cache *cache, const hx_reply_form *form) {
+static hx_status look_up(hx_constraint *c, hx_grammar_cache *cache, const hx_reply_form *form) {
     if (!cache->model->tokenizer) {
         return HX_FAIL(HX_ERROR_UNSUPPORTED, "`%s` needs a model that has a vocabulary",
                        form->demands.field);
     }
     c->holds_content = form->demands.content != NULL;
-    HX_TRY(hx_grammar_cache_get(cache, form, &c->grammar));
-    return hx_matcher_create(c->grammar->grammar, &c->matcher);
+    c->form = *form;
+    c->form.demands.content = NULL;
+    return hx_grammar_cache_find(cache, form, &c->grammar);
 }
 
 static hx_status set_budget(hx_constraint *c, const hx_model *model, const hx_reply_form *form,
@@ -82,7 +83,7 @@ hx_status hx_constraint_init(hx_constraint *c, hx_grammar_cache *cache,
     hx_heap heap = {.limits = hx_template_limits};
     hx_status status = read_demands(&heap, args, &form);
     if (status == HX_OK && hx_demands_anything(&form.demands)) {
-        status = compile(c, cache, &form);
+        status = look_up(c, cache, &form);
     }
     hx_heap_free(&heap);
     HX_TRY(status);
@@ -90,14 +91,33 @@ hx_status hx_constraint_init(hx_constraint *c, hx_grammar_cache *cache,
                                   : HX_OK);
     c->untaken = -1;
     c->words = hx_mask_words(cache->model->info.vocabulary);
-    if ((c->matcher || c->ending.count > 0) &&
+    if ((c->grammar || c->ending.count > 0) &&
         !(c->mask = malloc((size_t)c->words * sizeof *c->mask))) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for a request");
     }
     return HX_OK;
 }
 
+static hx_status count_matcher(hx_constraint *c) {
+    return hx_grammar_count_matcher(c->grammar, hx_matcher_bytes(c->matcher), &c->matcher_bytes);
+}
+
+hx_status hx_constraint_compile(hx_constraint *c, bool brief) {
+    const hx_grammar *grammar = NULL;
+    if (!hx_constraint_is_ready(c)) {
+        HX_TRY(hx_grammar_compile(c->grammar, c->form, brief, &grammar));
+    }
+    if (grammar) {
+        HX_TRY(hx_matcher_create(grammar, &c->matcher));
+        HX_TRY(count_matcher(c));
+    }
+    return HX_OK;
+}
+
 void hx_constraint_free(hx_constraint *c) {
+    if (c->matcher) {
+        hx_grammar_count_matcher(c->grammar, 0, &c->matcher_bytes);
+    }
     hx_matcher_destroy(c->matcher);
     hx_grammar_release(c->grammar);
     free(c->mask);
@@ -111,7 +131,7 @@ static bool ends_reasoning(const hx_constraint *c) {
 }
 
 const uint32_t *hx_constraint_mask(const hx_constraint *c) {
-    return c->matcher || ends_reasoning(c) ? c->mask : NULL;
+    return c->grammar || ends_reasoning(c) ? c->mask : NULL;
 }
 
 static hx_status follow_grammar(hx_constraint *c) {
@@ -119,6 +139,7 @@ static hx_status follow_grammar(hx_constraint *c) {
     c->untaken = -1;
     HX_TRY(token < 0 ? HX_OK : hx_matcher_advance(c->matcher, token));
     HX_TRY(hx_matcher_mask(c->matcher, c->mask));
+    HX_TRY(count_matcher(c));
     for (int64_t i = 0; i < c->words; i++) {
         if (c->mask[i]) {
             return HX_OK;

@@ -10,7 +10,9 @@
 /* Start it zeroed. */
 typedef struct hx_constraint {
     hx_cached_grammar *grammar; /* NULL if there is only a budget, or nothing */
-    hx_matcher *matcher;
+    hx_reply_form form;         /* of that grammar, whose entry has the content */
+    hx_matcher *matcher;        /* once it is compiled */
+    int64_t matcher_bytes;
     bool holds_content;
     int32_t untaken; /* the last token, until the matcher has taken it; or -1 */
     uint32_t *mask;
@@ -23,11 +25,18 @@ typedef struct hx_constraint {
     bool is_reasoning;
 } hx_constraint;
 
-/* Checks the arguments, and compiles what they and the prompt demand. Free it also after a failure.
- */
+/* Checks the arguments, and looks up what they and the prompt demand. The prompt must outlive it.
+ * Free it also after a failure. */
 hx_status hx_constraint_init(hx_constraint *c, hx_grammar_cache *cache,
                              const hx_request_args *args);
 void hx_constraint_free(hx_constraint *c);
+
+/* Makes it ready. A `brief` call leaves one that would take long as it is. */
+hx_status hx_constraint_compile(hx_constraint *c, bool brief);
+
+static inline bool hx_constraint_is_ready(const hx_constraint *c) {
+    return !c->grammar || c->matcher;
+}
 
 /* Where the next draw's mask will be, or NULL if that draw is free. */
 const uint32_t *hx_constraint_mask(const hx_constraint *c);

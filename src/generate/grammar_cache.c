@@ -9,10 +9,31 @@
 
 enum { MAX_GRAMMARS = 64, MAX_BYTES = 64 << 20, MAX_LIVE_BYTES = 256 << 20 };
 
+/* Replies under way have more room than new grammars, so that those can't end them. */
+enum { MAX_BYTES_UNDER_WAY = 384 << 20, SMALL_MATCHER_BYTES = 256 << 10 };
+
+typedef enum progress { UNTRIED, TRYING, COSTLY, COMPILING, SETTLED } progress;
+
+/* The cache's lock covers all that changes in it. */
+struct hx_cached_grammar {
+    hx_grammar_cache *cache;
+    hx_cached_grammar *older;
+    atomic_int references;
+    char *key;
+    const char *content; /* the end of the key, or NULL */
+    int64_t bytes;
+
+    progress progress;
+    pthread_cond_t progressed;
+    hx_grammar *grammar; /* once it is settled, either this */
+    hx_failure refusal;  /* or this */
+};
+
 void hx_grammar_release(hx_cached_grammar *entry) {
     if (entry && atomic_fetch_sub(&entry->references, 1) == 1) {
-        entry->cache->live_bytes -= entry->grammar ? entry->grammar->heap.bytes : 0;
+        entry->cache->live_bytes -= entry->bytes;
         hx_grammar_destroy(entry->grammar);
+        pthread_cond_destroy(&entry->progressed);
         free(entry->key);
         free(entry);
     }
@@ -35,14 +56,16 @@ static hx_status make_lexicon(const hx_model *model, hx_lexicon **lexicon) {
     return status;
 }
 
-/* All that a grammar depends on, or NULL if there is no memory. JSON holds no raw line end. */
+/* All that a grammar or its refusal depends on, or NULL if there is no memory. The content follows
+ * the first line end, since JSON holds no raw one. */
 static char *key_of(const hx_reply_form *form) {
     const hx_demands *d = &form->demands;
     char *key = NULL;
     const int length =
-        asprintf(&key, "%s %d%d%d%d%d%d %s\n%s", form->convention ? form->convention->name : "",
+        asprintf(&key, "%s %d%d%d%d%d%d %s %s\n%s", form->convention ? form->convention->name : "",
                  form->starts_in_reasoning, form->one_call, form->continues, d->may_reason,
-                 d->forces_call, d->form, d->tools ? d->tools : "", d->content ? d->content : "");
+                 d->forces_call, d->form, d->content ? d->field : "", d->tools ? d->tools : "",
+                 d->content ? d->content : "");
     return length < 0 ? NULL : key;
 }
 
@@ -52,7 +75,7 @@ static void trim(hx_grammar_cache *cache, int64_t most_bytes) {
     int64_t bytes = 0;
     int count = 0;
     for (hx_cached_grammar **link = &cache->newest, *entry; (entry = *link);) {
-        bytes += entry->grammar->heap.bytes;
+        bytes += entry->bytes;
         if ((bytes > most_bytes || ++count > MAX_GRAMMARS) && entry->references == 1) {
             *link = entry->older;
             hx_grammar_release(entry);
@@ -67,69 +90,129 @@ void hx_grammar_cache_free(hx_grammar_cache *cache) {
     hx_lexicon_destroy(cache->lexicon);
 }
 
-/* Makes an entry the newest, and takes a reference to it. */
-static void put_first(hx_grammar_cache *cache, hx_cached_grammar *entry) {
-    atomic_fetch_add(&entry->references, 1);
-    entry->older = cache->newest;
-    cache->newest = entry;
-    trim(cache, MAX_BYTES);
+static hx_status refuse_for_room(void) {
+    return HX_FAIL(HX_ERROR_MEMORY, "the constraints of other requests take all the memory that "
+                                    "there is for them; try again soon");
 }
 
-static hx_status look_up(hx_grammar_cache *cache, const char *key, hx_cached_grammar **entry) {
-    pthread_mutex_lock(&cache->lock);
-    const hx_status status = cache->lexicon ? HX_OK : make_lexicon(cache->model, &cache->lexicon);
+/* Counts more bytes as an entry's, unless they are too many beside those that requests are using.
+ */
+static hx_status admit(hx_cached_grammar *entry, int64_t bytes) {
+    hx_grammar_cache *cache = entry->cache;
+    if (cache->live_bytes + bytes > MAX_LIVE_BYTES) {
+        trim(cache, 0);
+    }
+    HX_TRY(cache->live_bytes + bytes > MAX_LIVE_BYTES ? refuse_for_room() : HX_OK);
+    cache->live_bytes += bytes;
+    entry->bytes += bytes;
+    return HX_OK;
+}
+
+/* ---- Finding -------------------------------------------------------------------------------- */
+
+/* Makes the entry with the key of `fresh` the newest, and takes a reference to it. If there is
+ * none, `fresh` becomes it. */
+static hx_status find(hx_grammar_cache *cache, hx_cached_grammar *fresh,
+                      hx_cached_grammar **entry) {
+    HX_TRY(cache->lexicon ? HX_OK : make_lexicon(cache->model, &cache->lexicon));
     hx_cached_grammar **link = &cache->newest;
-    while (*link && strcmp((*link)->key, key) != 0) {
+    while (*link && strcmp((*link)->key, fresh->key) != 0) {
         link = &(*link)->older;
     }
-    *entry = *link;
-    if (*entry) {
-        *link = (*entry)->older;
-        put_first(cache, *entry);
+    hx_cached_grammar *found = *link;
+    if (found) {
+        *link = found->older;
+    } else {
+        HX_TRY(admit(fresh, (int64_t)(sizeof *fresh + strlen(fresh->key))));
+        found = fresh;
+        found->references++; /* the cache's */
     }
+    found->references++;
+    found->older = cache->newest;
+    *entry = cache->newest = found;
+    trim(cache, MAX_BYTES);
+    return HX_OK;
+}
+
+hx_status hx_grammar_cache_find(hx_grammar_cache *cache, const hx_reply_form *form,
+                                hx_cached_grammar **entry) {
+    char *key = key_of(form);
+    hx_cached_grammar *fresh = key ? malloc(sizeof *fresh) : NULL;
+    if (!fresh) {
+        free(key);
+        return HX_FAIL(HX_ERROR_MEMORY, "no memory for a grammar");
+    }
+    *fresh = (hx_cached_grammar){
+        .cache = cache,
+        .references = 1,
+        .key = key,
+        .content = form->demands.content ? strchr(key, '\n') + 1 : NULL,
+        .progressed = PTHREAD_COND_INITIALIZER,
+    };
+    pthread_mutex_lock(&cache->lock);
+    const hx_status status = find(cache, fresh, entry);
     pthread_mutex_unlock(&cache->lock);
+    hx_grammar_release(fresh);
     return status;
 }
 
-/* Adds a new grammar, unless it is too much beside those that requests are using. */
-static bool admit(hx_grammar_cache *cache, hx_cached_grammar *fresh) {
-    pthread_mutex_lock(&cache->lock);
-    cache->live_bytes += fresh->grammar->heap.bytes;
-    if (cache->live_bytes > MAX_LIVE_BYTES) {
-        trim(cache, 0);
-    }
-    const bool fits = cache->live_bytes <= MAX_LIVE_BYTES;
-    if (fits) {
-        put_first(cache, fresh);
-    }
-    pthread_mutex_unlock(&cache->lock);
-    return fits;
-}
+/* ---- Compiling ------------------------------------------------------------------------------ */
 
-hx_status hx_grammar_cache_get(hx_grammar_cache *cache, const hx_reply_form *form,
-                               hx_cached_grammar **entry) {
-    hx_cached_grammar *fresh = calloc(1, sizeof *fresh);
-    if (!fresh || !(fresh->key = key_of(form))) {
-        free(fresh);
-        return HX_FAIL(HX_ERROR_MEMORY, "no memory for a grammar");
+/* Keeps what came of compiling. A lack of memory may pass, so it settles nothing. */
+static hx_status settle(hx_cached_grammar *entry, hx_status status, hx_grammar *grammar) {
+    const bool was_brief = entry->progress == TRYING;
+    if (was_brief && status == HX_ERROR_FULL) {
+        entry->progress = COSTLY;
+        return HX_OK;
     }
-    atomic_init(&fresh->references, 1);
-    fresh->cache = cache;
-    hx_status status = look_up(cache, fresh->key, entry);
-    if (status == HX_OK && !*entry) {
-        status = hx_reply_grammar(cache->lexicon, form, &fresh->grammar);
-    }
-    if (!fresh->grammar) {
-        hx_grammar_release(fresh);
+    status = status == HX_OK ? admit(entry, grammar->heap.bytes) : status;
+    if (status == HX_ERROR_MEMORY) {
+        hx_grammar_destroy(grammar);
+        entry->progress = was_brief ? UNTRIED : COSTLY;
         return status;
     }
-    if (!admit(cache, fresh)) {
-        hx_grammar_release(fresh);
-        return HX_FAIL(HX_ERROR_MEMORY,
-                       "the constraints of other requests take all of the %d MiB that there are "
-                       "for them; try again soon",
-                       MAX_LIVE_BYTES >> 20);
-    }
-    *entry = fresh;
+    entry->progress = SETTLED;
+    entry->grammar = grammar;
+    hx_keep_failure(&entry->refusal, status);
+    entry->cache->compilations++;
+    trim(entry->cache, MAX_BYTES);
     return HX_OK;
+}
+
+/* It lets go of the lock meanwhile. */
+static hx_status compile(hx_cached_grammar *entry, const hx_reply_form *form, bool brief) {
+    hx_grammar_cache *cache = entry->cache;
+    hx_grammar *grammar = NULL;
+    entry->progress = brief ? TRYING : COMPILING;
+    pthread_mutex_unlock(&cache->lock);
+    const hx_status status = hx_reply_grammar(cache->lexicon, form, brief, &grammar);
+    pthread_mutex_lock(&cache->lock);
+    pthread_cond_broadcast(&entry->progressed);
+    return settle(entry, status, grammar);
+}
+
+hx_status hx_grammar_compile(hx_cached_grammar *entry, hx_reply_form form, bool brief,
+                             const hx_grammar **grammar) {
+    pthread_mutex_t *lock = &entry->cache->lock;
+    form.demands.content = entry->content;
+    pthread_mutex_lock(lock);
+    while (entry->progress == TRYING || (entry->progress == COMPILING && !brief)) {
+        pthread_cond_wait(&entry->progressed, lock);
+    }
+    const bool is_due = entry->progress == UNTRIED || (entry->progress == COSTLY && !brief);
+    hx_status status = is_due ? compile(entry, &form, brief) : HX_OK;
+    status = status == HX_OK ? hx_raise_failure(&entry->refusal) : status;
+    *grammar = entry->grammar;
+    pthread_mutex_unlock(lock);
+    return status;
+}
+
+hx_status hx_grammar_count_matcher(const hx_cached_grammar *entry, int64_t bytes,
+                                   int64_t *counted) {
+    const int64_t growth = bytes - *counted;
+    const int64_t total = entry->cache->live_bytes += growth;
+    *counted = bytes;
+    return growth > 0 && bytes > SMALL_MATCHER_BYTES && total > MAX_BYTES_UNDER_WAY
+               ? refuse_for_room()
+               : HX_OK;
 }

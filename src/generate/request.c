@@ -1,4 +1,6 @@
 /* The life of a request: its job's tokens go through the reply parser, and come out as events. */
+#include "generate/request.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,7 +26,7 @@ struct hx_request {
 
     hx_finish finish;
     hx_failure failure;
-    bool is_done;      /* the scheduler has let go of the job */
+    bool is_done;      /* the scheduler has let go of the job, or never had it */
     bool is_destroyed; /* and the caller of the request; the later of the two frees it */
 };
 
@@ -157,35 +159,58 @@ static hx_status prepare(hx_request *request, const hx_request_args *args) {
     HX_TRY(request->stop_tokens ? HX_OK : HX_FAIL(HX_ERROR_MEMORY, "no memory for a request"));
     HX_TRY(hx_reply_create(&parsing, &request->reply));
     HX_TRY(hx_constraint_init(&request->constraint, &request->generator->grammars, args));
-    if (request->constraint.matcher) {
+    if (request->constraint.grammar) {
         hx_reply_hold(request->reply, request->constraint.holds_content);
     }
     job->sampling.token_masks = hx_constraint_mask(&request->constraint);
     return HX_OK;
 }
 
-hx_status hx_request_submit(hx_generator *generator, const hx_request_args *args,
+hx_status hx_request_create(hx_generator *generator, const hx_request_args *args,
                             hx_request **request) {
     hx_request_args own;
-    HX_REQUIRE(generator && request,
-               "hx_request_submit needs a generator and somewhere to put the request");
-    *request = NULL;
     HX_TRY(hx_read_args(&own, sizeof own, args, "hx_request_args"));
     hx_request *created = calloc(1, sizeof *created);
     if (!created) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for a request");
     }
     created->generator = generator;
+    created->is_done = true;
     const hx_status status = prepare(created, &own);
     if (status != HX_OK) {
         free_request(created);
         return status;
     }
-    pthread_mutex_lock(&generator->lock);
-    hx_scheduler_add(&generator->scheduler, &created->job);
-    pthread_mutex_unlock(&generator->lock);
     *request = created;
     return HX_OK;
+}
+
+hx_status hx_request_start(hx_request *request, bool brief, bool *has_started) {
+    hx_generator *generator = request->generator;
+    *has_started = false;
+    HX_TRY(hx_constraint_compile(&request->constraint, brief));
+    if (hx_constraint_is_ready(&request->constraint)) {
+        pthread_mutex_lock(&generator->lock);
+        request->is_done = false;
+        hx_scheduler_add(&generator->scheduler, &request->job);
+        pthread_mutex_unlock(&generator->lock);
+        *has_started = true;
+    }
+    return HX_OK;
+}
+
+hx_status hx_request_submit(hx_generator *generator, const hx_request_args *args,
+                            hx_request **request) {
+    HX_REQUIRE(generator && request,
+               "hx_request_submit needs a generator and somewhere to put the request");
+    *request = NULL;
+    HX_TRY(hx_request_create(generator, args, request));
+    const hx_status status = hx_request_start(*request, false, &(bool){false});
+    if (status != HX_OK) {
+        free_request(*request);
+        *request = NULL;
+    }
+    return status;
 }
 
 /* If this comes too late and strikes the next step, the scheduler runs that one again. */

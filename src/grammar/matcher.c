@@ -179,6 +179,10 @@ void hx_matcher_destroy(hx_matcher *matcher) {
     }
 }
 
+int64_t hx_matcher_bytes(const hx_matcher *m) {
+    return m->automaton.heap.bytes + m->automaton.rows * (int64_t)sizeof *m->automaton.next;
+}
+
 static void fill_mask(hx_heap *h, void *context) {
     (void)h;
     hx_matcher *m = context;

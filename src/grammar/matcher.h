@@ -10,6 +10,9 @@ typedef struct hx_matcher hx_matcher;
 hx_status hx_matcher_create(const hx_grammar *grammar, hx_matcher **matcher);
 void hx_matcher_destroy(hx_matcher *matcher);
 
+/* The memory that it holds, which grows as it meets new states. */
+int64_t hx_matcher_bytes(const hx_matcher *matcher);
+
 /* Fills the lexicon's `words` of a mask. End tokens are allowed where the output is complete. */
 hx_status hx_matcher_mask(hx_matcher *matcher, uint32_t *mask);
 

@@ -9,11 +9,11 @@
 
 hx_status hx_tokenize(const hx_model *model, const hx_tokenize_args *args, int32_t **tokens,
                       int64_t *count) {
-    return hx_tokenize_bounded(model, args, 0, tokens, count);
+    return hx_tokenize_bounded(model, args, (hx_text_bounds){0}, tokens, count);
 }
 
 hx_status hx_tokenize_bounded(const hx_model *model, const hx_tokenize_args *args,
-                              int64_t most_tokens, int32_t **tokens, int64_t *count) {
+                              hx_text_bounds most, int32_t **tokens, int64_t *count) {
     hx_tokenize_args own;
     HX_REQUIRE(model && tokens && count, "hx_tokenize needs a model and somewhere to put tokens");
     *tokens = NULL;
@@ -26,7 +26,7 @@ hx_status hx_tokenize_bounded(const hx_model *model, const hx_tokenize_args *arg
     }
     const unsigned flags =
         (own.no_bos ? 0 : HX_ENCODE_BOS) | (own.parse_control ? HX_ENCODE_CONTROL : 0);
-    hx_token_list list = {.most = (size_t)most_tokens};
+    hx_token_list list = {.most = most};
     const hx_status status =
         hx_tokenizer_encode(model->tokenizer, own.text ? own.text : "", own.length, flags, &list);
     if (status != HX_OK) {

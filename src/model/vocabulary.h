@@ -3,10 +3,10 @@
 #define HX_MODEL_VOCABULARY_H
 
 #include "hexpert/engine.h"
+#include "text/tokenizer.h"
 
-/* As hx_tokenize(), but a text of more than `most_tokens` tokens fails early, with HX_ERROR_FULL.
- * `*count` is then a lower bound on its tokens, and above `most_tokens`. 0 sets no limit. */
+/* As hx_tokenize(), within bounds. After HX_ERROR_FULL, `*count` is a lower bound on the tokens. */
 hx_status hx_tokenize_bounded(const hx_model *model, const hx_tokenize_args *args,
-                              int64_t most_tokens, int32_t **tokens, int64_t *count);
+                              hx_text_bounds most, int32_t **tokens, int64_t *count);
 
 #endif

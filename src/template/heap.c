@@ -37,6 +37,7 @@ typedef struct hx_heap_block {
 static void run_guarded(hx_heap *h, void (*work)(hx_heap *, void *), void *context) {
     jmp_buf escape;
     h->escape = &escape;
+    h->failure = HX_OK;
     if (setjmp(escape) == 0) {
         work(h, context);
         h->failure = HX_OK;
@@ -80,11 +81,15 @@ void hx_raise(hx_heap *h, const char *format, ...) {
     } else {
         hx_set_error("%s", message);
     }
-    h->failure = HX_ERROR_DATA;
+    h->failure = h->failure == HX_OK ? HX_ERROR_DATA : h->failure;
     longjmp(*h->escape, 1);
 }
 
 static char *add_block(hx_heap *h, size_t bytes) {
+    if (h->cancelled && *h->cancelled) {
+        h->failure = HX_ERROR_CANCELLED;
+        hx_raise(h, "the work was cancelled");
+    }
     block *added = malloc(sizeof *added + bytes);
     if (!added) {
         h->failure = HX_FAIL(HX_ERROR_MEMORY, "out of memory while applying the chat template");
@@ -97,6 +102,7 @@ static char *add_block(hx_heap *h, size_t bytes) {
 
 void *hx_take(hx_heap *h, int64_t count, size_t size) {
     if (count > (h->limits.bytes - h->bytes) / (int64_t)size) {
+        h->failure = h->at_limit;
         hx_raise(h, "this needs more than the limit of %" PRId64 " MiB of memory",
                  h->limits.bytes >> 20);
     }
@@ -130,6 +136,7 @@ void *hx_grow(hx_heap *h, void *items, int64_t count, int64_t needed, int64_t *c
 void hx_spend(hx_heap *h, int64_t steps) {
     h->steps += steps;
     if (h->steps > h->limits.steps) {
+        h->failure = h->at_limit;
         hx_raise(h, "this takes more than the limit of %" PRId64 " steps", h->limits.steps);
     }
 }

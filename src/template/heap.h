@@ -6,6 +6,7 @@
 #define HX_TEMPLATE_HEAP_H
 
 #include <setjmp.h>
+#include <stdatomic.h>
 
 #include "base/status.h"
 
@@ -18,9 +19,12 @@ typedef struct hx_limits {
 
 extern const hx_limits hx_template_limits;
 
-/* Start it zeroed, but for `limits`. */
+/* Start it zeroed, but for `limits`. The next two fields are optional. */
 typedef struct hx_heap {
     hx_limits limits;
+    hx_status at_limit;           /* of steps or bytes, in place of HX_ERROR_DATA */
+    const atomic_bool *cancelled; /* is looked at whenever the heap grows */
+
     int64_t steps, depth, bytes;
     int line; /* of the template, for messages; 0 outside one */
 
@@ -41,6 +45,7 @@ typedef struct hx_heap {
 hx_status hx_heap_run(hx_heap *h, void (*work)(hx_heap *h, void *context), void *context);
 void hx_heap_free(hx_heap *h);
 
+/* Fails with HX_ERROR_DATA, or after a nested run has failed, with the status of that. */
 _Noreturn void hx_raise(hx_heap *h, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /* Gives uninitialized memory. */

@@ -19,12 +19,15 @@ typedef struct encoder {
 } encoder;
 
 static hx_status check_room(hx_token_list *list, size_t more) {
-    if (list->most == 0 || list->count + more <= list->most) {
+    if (list->most.cancelled && *list->most.cancelled) {
+        return HX_FAIL(HX_ERROR_CANCELLED, "tokenizing was cancelled");
+    }
+    if (list->most.tokens == 0 || list->count + more <= list->most.tokens) {
         return HX_OK;
     }
     list->needed = list->count + more;
     return HX_FAIL(HX_ERROR_FULL, "the prompt has at least %zu tokens, and the limit is %zu",
-                   list->needed, list->most);
+                   list->needed, list->most.tokens);
 }
 
 hx_status hx_tokenizer_check_fit(const hx_tokenizer *tokenizer, size_t length,
@@ -56,6 +59,14 @@ static hx_status emit_fallback(encoder *e, const char *bytes, int32_t length) {
         HX_TRY(emit(e, byte_tokens[(uint8_t)bytes[i]]));
     }
     return HX_OK;
+}
+
+/* Makes room for the symbols of a word. */
+static hx_status reserve_symbols(encoder *e, size_t count) {
+    const size_t most = e->tokens->most.symbols;
+    HX_REQUIRE(most == 0 || count <= most,
+               "the text runs for over %zu characters with no break between words; split it", most);
+    return hx_text_reserve(&e->symbols, count * sizeof(hx_symbol));
 }
 
 static hx_status merge_and_emit(encoder *e, const char *text, int32_t count) {
@@ -90,7 +101,7 @@ static hx_status encode_word(void *context, hx_gguf_text word) {
     if (whole >= 0) {
         return emit(e, whole);
     }
-    HX_TRY(hx_text_reserve(&e->symbols, word.length * sizeof(hx_symbol)));
+    HX_TRY(reserve_symbols(e, word.length));
     hx_symbol *symbols = e->symbols.data;
     int32_t count = 0;
     for (size_t i = 0; i < word.length; i++) {
@@ -155,13 +166,11 @@ static size_t spell_spaces(hx_gguf_text text, char *out) {
 
 static hx_status encode_sentencepiece(encoder *e, hx_gguf_text text, bool first) {
     HX_TRY(hx_text_reserve(&e->spelling, (text.length + 1) * HX_SPACE_MARK_BYTES));
-    HX_TRY(hx_text_reserve(&e->symbols, (text.length + 1) * sizeof(hx_symbol)));
     char *spelling = e->spelling.data;
     const hx_gguf_text prefix = {" ", needs_space(e->tokenizer->space_prefix, text, first)};
     size_t length = spell_spaces(prefix, spelling);
     length += spell_spaces(text, spelling + length);
 
-    hx_symbol *symbols = e->symbols.data;
     int32_t count = 0;
     bool in_word = false;
     for (size_t at = 0; at < length;) {
@@ -175,6 +184,8 @@ static hx_status encode_sentencepiece(encoder *e, hx_gguf_text text, bool first)
             count = 0;
         }
         in_word = !is_space;
+        HX_TRY(reserve_symbols(e, (size_t)count + 1));
+        hx_symbol *symbols = e->symbols.data;
         symbols[count++] = (hx_symbol){
             .token = hx_vocabulary_find(e->vocabulary, spelling + at, step),
             .start = (int32_t)at,

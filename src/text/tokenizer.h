@@ -2,6 +2,8 @@
 #ifndef HX_TEXT_TOKENIZER_H
 #define HX_TEXT_TOKENIZER_H
 
+#include <stdatomic.h>
+
 #include "base/status.h"
 
 struct hx_gguf;
@@ -16,13 +18,19 @@ enum {
     HX_ENCODE_CONTROL = 2,
 };
 
-/* A growing list of ids. Start it zeroed; the owner frees `ids`, also after a failure.
- * With `most` set, encoding stops as soon as it is sure to pass that count, with HX_ERROR_FULL. */
+/* What may stop encoding early. 0 and NULL stop nothing. */
+typedef struct hx_text_bounds {
+    size_t tokens;  /* HX_ERROR_FULL, as soon as the count is sure to pass it */
+    size_t symbols; /* of one word, whose merges take some 80 bytes for each */
+    const atomic_bool *cancelled;
+} hx_text_bounds;
+
+/* A growing list of ids. Start it zeroed; the owner frees `ids`, also after a failure. */
 typedef struct hx_token_list {
     int32_t *ids;
     size_t count;
     size_t capacity;
-    size_t most;
+    hx_text_bounds most;
     size_t needed; /* after HX_ERROR_FULL: a lower bound on the whole count */
 } hx_token_list;
 

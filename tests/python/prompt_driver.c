@@ -41,7 +41,8 @@ static void answer(const hx_model *model, hx_prompt *prompt, const char *text) {
     const hx_tokenize_args args = {sizeof args, text, strlen(text), .no_bos = true};
     int32_t *tokens = NULL;
     int64_t count = 0;
-    check(hx_tokenize_bounded(model, &args, (int64_t)args.length, &tokens, &count));
+    check(hx_tokenize_bounded(model, &args, (hx_text_bounds){.tokens = args.length}, &tokens,
+                              &count));
     for (int i = 0; i < REPLIES; i++) {
         print_pieces(replies[i], tokens, count);
         hx_reply_destroy(replies[i]);
@@ -61,8 +62,9 @@ int main(int argc, char **argv) {
     int64_t count = 0;
     check(hx_model_open(argv[1], &model));
     check(hx_chat_create(model, NULL, &chat));
-    const hx_status status = hx_prompt_create_bounded(chat, request, length,
-                                                      strtoll(argv[2], NULL, 10), &prompt, &count);
+    const hx_text_bounds most = {.tokens = strtoull(argv[2], NULL, 10)};
+    const hx_status status = hx_prompt_create_bounded(chat, request, length, most,
+                                                      hx_template_limits.bytes, &prompt, &count);
     if (status == HX_ERROR_FULL) {
         printf("%" PRId64 " %s\n", count, hx_last_error());
     } else {

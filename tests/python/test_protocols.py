@@ -30,6 +30,7 @@ ANTHROPIC_TOOLS = [
     for f in FUNCTIONS
 ]
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+CHATS_NAMES = r"response_format|function\.|json_schema\.|tool_call|continue_final"
 THOUGHT = "<think>\nHm é\n</think>\n\n"
 
 
@@ -37,6 +38,7 @@ def calling(name, arguments):
     return f"\n<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
+UNENFORCEABLE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
 SCRIPTS = {
     "call": THOUGHT + "Writing." + calling("write_file", ARGUMENTS) + calling("now", {}),
     "patch": calling("patch", {"input": 'a "b"\nc'}) + calling("files__now", {}),
@@ -186,9 +188,23 @@ def test_a_response_is_replayed_with_its_reasoning(server, way):
     assert_same_prompt(server, RESPONSES, second | common, {"messages": chat, "tools": TOOLS})
 
 
+def test_a_small_request_goes_on_from_a_large_response(server):
+    shortened = [{"type": "a" * (1 << 20)}]  # to a note, in the prompt but not in the store
+    item = {"call_id": "1", "name": "now", "arguments": "{}", "output": shortened}
+    turns = [says("user", "Hi")]
+    turns += [{"type": kind, **item} for kind in ("function_call", "function_call_output")]
+    first = server.post(RESPONSES, input=turns)
+    second = server.post(RESPONSES, input="More", previous_response_id=first["id"])
+    assert second["usage"]["input_tokens"] > first["usage"]["total_tokens"]
+
+
 def test_what_responses_refuses(server):
     unstored = server.post(RESPONSES, input="Hi", store=False)
     image = says("user", [{"type": "input_image", "image_url": "data:,"}])
+    question, hosted = says("user", "Hi"), {"type": "web_search"}
+    strict = {"type": "function", "name": "f", "parameters": UNENFORCEABLE, "strict": True}
+    group = {"type": "namespace", "name": "n", "tools": [*FLAT_TOOLS[:1], strict]}
+    result = {"type": "function_call_output", "call_id": "1"}
     for body, param in [
         ({"previous_response_id": unstored["id"]}, "previous_response_id"),
         ({"input": [image]}, "input[0]"),
@@ -200,10 +216,23 @@ def test_what_responses_refuses(server):
         ({"tools": [{"type": "local_shell"}]}, "tools[0]"),
         ({"tools": [{"type": "namespace", "name": "n" * 200, "tools": []}]}, "tools[0].name"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
+        ({"text": {"format": {"type": "json_schema", "schema": UNENFORCEABLE}}}, "text.format"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+        ({"text": {"format": {"type": "yaml"}}}, "text.format"),
+        ({"text": {"format": {"type": "json_object"}}, "guided_regex": "a"}, "guided_regex"),
+        ({"reasoning": {"effort": []}}, "reasoning.effort"),
+        ({"instructions": "Be", "input": [question, {"type": "function_call"}]}, "input[1]"),
+        ({"instructions": "Be", "input": [{**result, "call_id": 1}]}, "input[0]"),
+        ({"instructions": "Be", "input": [{**result, "output": [{"type": "text"}]}]}, "input[0]"),
+        ({"tools": [hosted, {"type": "function"}]}, "tools[1].name"),
+        ({"tools": [hosted, strict]}, "tools[1].parameters"),
+        ({"tools": [hosted, group]}, "tools[1].tools[1].parameters"),
+        ({"tools": FLAT_TOOLS, "tool_choice": {"type": "function", "name": "x"}}, "tool_choice"),
     ]:
         with pytest.raises(openai.BadRequestError) as caught:
-            server.client().responses.create(model="", **{"input": "Hi"} | body)
+            server.client().responses.create(model="", input="Hi", extra_body=body)
         assert caught.value.param == param
+        assert not re.search(CHATS_NAMES + "|messages", caught.value.message)
 
 
 # ---- Messages ----
@@ -299,6 +328,32 @@ def test_a_last_assistant_message_is_continued(server):
     assert server.post(MESSAGES, messages=messages, max_tokens=2)["content"][0]["text"] == "qq"
     reply = server.post(CHAT, messages=messages, max_tokens=2, continue_final_message=True)
     assert reply["choices"][0]["message"]["content"] == "qq"
+
+
+def test_errors_name_the_fields_of_messages(server):
+    def shaped(schema):
+        return {"type": "json_schema", "schema": schema}
+
+    question, hosted = says("user", "Hi"), {"type": "web_search_20250305", "name": "web_search"}
+    strict = {"name": "f", "input_schema": UNENFORCEABLE, "strict": True}
+    continued = [question, says("assistant", "It")]
+    for body, field in [
+        ({"output_config": {"format": shaped(UNENFORCEABLE)}}, "output_config.format"),
+        ({"output_format": shaped(UNENFORCEABLE)}, "output_format"),
+        ({"output_config": {"format": shaped(None)}}, "output_config.format.schema"),
+        ({"output_config": {"format": shaped({})}, "messages": continued}, "messages[1]"),
+        ({"messages": [question, says("assistant", [{"type": "tool_use"}])]}, "messages[1]"),
+        ({"messages": [says("user", [{"type": "tool_result"}])]}, "messages[0]"),
+        ({"system": [{"type": "text", "text": "Be"}, IMAGE]}, "system[1]"),
+        ({"system": 1}, "system"),
+        ({"tools": [hosted, {"input_schema": {}}]}, "tools[1].name"),
+        ({"tools": [hosted, strict]}, "tools[1].input_schema"),
+        ({"tools": ANTHROPIC_TOOLS, "tool_choice": {"type": "all"}}, "tool_choice.type"),
+        ({"tools": ANTHROPIC_TOOLS, "tool_choice": {"type": "tool", "name": "x"}}, "tool_choice"),
+    ]:
+        asked = {"system": "Be", "messages": [question]} | body
+        message = server.post(MESSAGES, 400, **asked)["error"]["message"]
+        assert message.startswith(f"`{field}` ") and not re.search(CHATS_NAMES, message)
 
 
 def test_errors_are_anthropics(server):

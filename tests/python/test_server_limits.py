@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import numpy_models
@@ -170,6 +171,37 @@ def test_a_client_that_leaves_cancels_its_own_request_alone(server):
         assert after["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
     expect(0, 0)
     assert server.metric("processed_tokens_total") < 900_000
+
+
+def costly(length):
+    """A pattern whose DFA has two to the power of `length` states."""
+    return {"prompt": "x", "max_tokens": 1, "guided_regex": f"(a|b)*a(a|b){{{length}}}"}
+
+
+def test_costly_constraints_hold_up_no_others(hexpert, parrot):
+    with serving(hexpert, parrot, "--ctx", 64) as server:
+        with contextlib.ExitStack() as stack:
+            for length in range(22, 42):
+                stack.enter_context(server.begin(TEXT, **costly(length)))
+            server.wait_for("requests_compiling", lambda count: count > 10)
+            assert server.post(TEXT, **SHORT)["choices"][0]["text"] == "xxx"
+            assert server.post(TEXT, **SHORT, guided_regex="yz")["choices"][0]["text"] == "yz"
+            assert server.post(TEXT, 400, **SHORT, guided_regex="(")
+            assert server.metric("requests_compiling") > 0
+        server.wait_for("requests_compiling", lambda count: count == 0)
+        assert server.metric("compilations_total") < 22, "those whose clients left are dropped"
+
+
+@pytest.mark.parametrize(("length", "status"), [(2, 200), (13, 200), (22, 400)])
+def test_a_constraint_is_compiled_once(hexpert, parrot, length, status):
+    with serving(hexpert, parrot, "--ctx", 64) as server, ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(lambda _: server.post(TEXT, status, **costly(length)), range(6)))
+        assert server.metric("compilations_total") == 1
+    for reply in replies:
+        if status == 200:
+            assert reply["choices"][0]["text"] in ("a", "b", "ab")
+        else:
+            assert reply["error"]["message"].startswith("`guided_regex` can't be enforced")
 
 
 def test_the_limits_on_connections_and_idle_time(hexpert, parrot):

@@ -159,7 +159,7 @@ def test_memory_follows_the_response_and_not_the_request(hexpert, parrot):
 @plain_build
 def test_constraints_in_use_share_a_budget(hexpert, parrot):
     with serving(hexpert, parrot, "--ctx", 2048) as server:
-        long = [{"type": "string", "minLength": 30_000_000 + i} for i in range(3)]  # 115 MB each
+        long = [{"type": "string", "minLength": 26_000_000 + i} for i in range(3)]  # 100 MiB each
         endless = {"prompt": "a", "max_tokens": 2000, "n": 64, "logprobs": 20, "stream": True}
         with contextlib.ExitStack() as unread:
             statuses = [

@@ -127,13 +127,13 @@ static void a_limit_stops_encoding_early(void **state) {
     memset(text, 'x', sizeof text);
     for (int byte_level = 0; byte_level < 2; byte_level++) {
         hx_tokenizer *tokenizer = make_tokenizer(byte_level ? "qwen2" : NULL);
-        hx_token_list exact = {.most = 100};
+        hx_token_list exact = {.most.tokens = 100};
         assert_int_equal(encode_within(tokenizer, text, 100, &exact), HX_OK);
-        hx_token_list over = {.most = 100};
+        hx_token_list over = {.most.tokens = 100};
         assert_int_equal(encode_within(tokenizer, text, 101, &over), HX_ERROR_FULL);
         assert_string_equal(hx_last_error(),
                             "the prompt has at least 101 tokens, and the limit is 100");
-        hx_token_list hopeless = {.most = 100};
+        hx_token_list hopeless = {.most.tokens = 100};
         assert_int_equal(encode_within(tokenizer, text, sizeof text, &hopeless), HX_ERROR_FULL);
         assert_int_equal(hopeless.count, 0);
         assert_in_range(hopeless.needed, 101, sizeof text);

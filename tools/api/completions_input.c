@@ -66,8 +66,8 @@ static void read_settings(hx_reading *r, bool is_chat) {
 }
 
 /* `scores` counts those of all the request's prompts. */
-static hx_choice *submit(hx_reading *r, const int32_t *tokens, int64_t count, bool is_scored,
-                         int64_t *scores) {
+static hx_choice *prepare(hx_reading *r, const int32_t *tokens, int64_t count, bool is_scored,
+                          int64_t *scores) {
     const hx_response_form *form = &r->request->form;
     r->args.scored_tokens = is_scored ? count - 1 : 0;
     *scores += r->args.scored_tokens * (1 + r->args.top_logprobs);
@@ -79,7 +79,7 @@ static hx_choice *submit(hx_reading *r, const int32_t *tokens, int64_t count, bo
     }
     r->request->kept_bytes +=
         (size_t)(r->args.scored_tokens * (3 + r->args.top_logprobs)) * sizeof(hx_logprob);
-    hx_choice *choice = hx_submit_choice(r, tokens, count);
+    hx_choice *choice = hx_prepare_choice(r, tokens, count);
     if (is_scored && form->prompt_logprobs >= 0) {
         hx_add_prompt_logprobs(choice, NULL);
     }
@@ -93,7 +93,7 @@ void hx_read_chat_completion(hx_reading *r) {
     int64_t scores = 0;
     hx_reserve_choices(r, count, count);
     for (int64_t i = 0; i < count && hx_is_sound(r); i++) {
-        submit(r, NULL, prompt.count, i == 0 && r->request->form.prompt_logprobs >= 0, &scores);
+        prepare(r, NULL, prompt.count, i == 0 && r->request->form.prompt_logprobs >= 0, &scores);
     }
 }
 
@@ -118,7 +118,7 @@ static void add_text(hx_reading *r, json_t *given, int64_t *scores) {
     int64_t count = 0;
     int32_t *tokens = hx_read_prompt(r, given, hx_room_for_prompt(r), "prompt", &count);
     for (int64_t i = 0; tokens && i < r->request->choices_per_prompt && hx_is_sound(r); i++) {
-        hx_choice *choice = submit(r, tokens, count, is_scored, scores);
+        hx_choice *choice = prepare(r, tokens, count, is_scored, scores);
         if (choice && form->echo) {
             echo(choice, given, tokens);
         }

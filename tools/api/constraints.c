@@ -11,13 +11,14 @@ static const hx_unsupported UNSUPPORTED[] = {
     {0},
 };
 
-/* Whether a value is given. A reply takes one constraint. */
-static bool claim(hx_reading *r, const json_t *given, const char *field) {
+/* Whether a value is given for the generator's `argument`. A reply takes one constraint. */
+static bool claim(hx_reading *r, const json_t *given, const char *field, const char *argument) {
     if (given && r->constraint_field) {
         HX_INVALID(r->fields.fault, "`%s` can't be used together with `%s`", field,
                    r->constraint_field);
     } else if (given) {
         r->constraint_field = field;
+        hx_name_field(r->request, argument, json_string(field));
         return true;
     }
     return false;
@@ -25,7 +26,7 @@ static bool claim(hx_reading *r, const json_t *given, const char *field) {
 
 /* vLLM also takes a schema as a string of JSON. */
 static void read_schema(hx_reading *r, json_t *given, const char *field) {
-    if (!claim(r, given, field)) {
+    if (!claim(r, given, field, "schema")) {
         return;
     }
     r->args.schema = hx_text_of(given);
@@ -37,7 +38,7 @@ static void read_schema(hx_reading *r, json_t *given, const char *field) {
 }
 
 static void read_any_object(hx_reading *r, const json_t *given, const char *field) {
-    if (claim(r, given, field)) {
+    if (claim(r, given, field, "schema")) {
         r->args.schema = "{\"type\": \"object\"}";
     }
 }
@@ -51,7 +52,7 @@ static const char *text_of(const hx_reading *r, const json_t *given) {
 }
 
 static void read_regex(hx_reading *r, const json_t *given, const char *field) {
-    if (claim(r, given, field)) {
+    if (claim(r, given, field, "regex")) {
         r->args.regex = text_of(r, given);
     }
 }
@@ -59,7 +60,7 @@ static void read_regex(hx_reading *r, const json_t *given, const char *field) {
 static void read_choices(hx_reading *r, const json_t *given, const char *field) {
     if (given && !json_is_array(given)) {
         HX_INVALID(r->fields.fault, "`%s` takes a list of choices", field);
-    } else if (claim(r, given, field)) {
+    } else if (claim(r, given, field, "choices")) {
         r->args.choices = r->choices =
             (const char **)hx_watched_alloc((json_array_size(given) + 1) * sizeof *r->choices);
         for (size_t i = 0; r->choices && i < json_array_size(given); i++) {
@@ -103,14 +104,5 @@ void hx_read_reasoning_budget(hx_reading *r, const hx_fields *f, const char *nam
     if (budget != HX_NO_LIMIT) {
         r->reasoning_budget = budget;
         r->args.reasoning_budget = &r->reasoning_budget;
-    }
-}
-
-/* The generator's error starts with its own name for the constraint. */
-void hx_fault_if_constraint_refused(const hx_reading *r, hx_status status) {
-    const char *own = r->args.schema ? "`schema`" : r->args.regex ? "`regex`" : "`choices`";
-    if (status != HX_OK && status != HX_ERROR_MEMORY && r->constraint_field &&
-        strncmp(hx_last_error(), own, strlen(own)) == 0) {
-        HX_INVALID(r->fields.fault, "`%s`%s", r->constraint_field, hx_last_error() + strlen(own));
     }
 }

@@ -1,5 +1,6 @@
 #include "api/conversation.h"
 
+#include <stdio.h>
 #include <string.h>
 
 static json_t *part_of(json_t *given, bool is_result, const char *field, size_t index,
@@ -10,9 +11,11 @@ static json_t *part_of(json_t *given, bool is_result, const char *field, size_t 
     if (json_is_string(text)) {
         return json_pack("{s:s, s:O}", "type", "text", "text", text);
     }
-    if (!is_result || !type) {
+    if (!type || strcmp(type, "text") == 0) {
+        HX_INVALID(fault, "`%s[%zu]` has a part without a type or without its text", field, index);
+    } else if (!is_result) {
         HX_INVALID(fault, "`%s[%zu]` has a part of type %.40s, and only text is supported", field,
-                   index, type ? type : "null");
+                   index, type);
     }
     return json_pack("{s:s?}", "type", type); /* an image's data would only take up room */
 }
@@ -27,8 +30,8 @@ json_t *hx_content_of(json_t *given, bool is_result, const char *field, size_t i
                    index);
     }
     for (size_t i = 0; i < json_array_size(given); i++) {
-        json_array_append_new(parts,
-                              part_of(json_array_get(given, i), is_result, field, index, fault));
+        json_array_append_new(parts, part_of(json_array_get(given, i), is_result, field,
+                                             index == HX_EACH_PART ? i : index, fault));
     }
     return parts;
 }
@@ -81,11 +84,45 @@ void hx_add_call(json_t *messages, json_t *id, json_t *name, json_t *arguments) 
                                     "function", "name", name, "arguments", arguments));
 }
 
-json_t *hx_function_tool(json_t *name, json_t *description, json_t *parameters, json_t *strict) {
-    return json_pack("{s:s, s:{s:o*, s:O*, s:O*, s:O*}}", "type", "function", "function", "name",
-                     name, "description", json_is_null(description) ? NULL : description,
-                     "parameters", json_is_null(parameters) ? NULL : parameters, "strict",
-                     json_is_true(strict) ? strict : NULL);
+json_t *hx_needed_text(const json_t *item, const char *name, const char *field, size_t index,
+                       hx_fault *fault) {
+    json_t *text = json_object_get(item, name);
+    if (!hx_text_of(text)) {
+        HX_INVALID(fault, "`%s[%zu]` has a %.40s without a string as its `%s`", field, index,
+                   json_string_value(json_object_get(item, "type")), name);
+    }
+    return text;
+}
+
+void hx_add_tool(hx_api_request *request, json_t *tools, const json_t *given, const char *place,
+                 json_t *name, const char *schema_name, json_t *schema) {
+    json_t *description = json_object_get(given, "description");
+    json_t *strict = json_object_get(given, "strict");
+    char librarys[64];
+    if (!hx_text_of(json_object_get(given, "name"))) {
+        HX_INVALID(&request->fault, "`%s.name` must be a string", place);
+    }
+    snprintf(librarys, sizeof librarys, "tools[%zu].function.parameters", json_array_size(tools));
+    hx_name_field(request, librarys, json_sprintf("%s.%s", place, schema_name));
+    json_array_append_new(tools, json_pack("{s:s, s:{s:o*, s:O*, s:O*, s:O*}}", "type", "function",
+                                           "function", "name", name, "description",
+                                           json_is_null(description) ? NULL : description,
+                                           "parameters", json_is_null(schema) ? NULL : schema,
+                                           "strict", json_is_true(strict) ? strict : NULL));
+}
+
+json_t *hx_response_format(hx_api_request *request, const json_t *given, const char *place) {
+    json_t *schema = json_object_get(given, "schema");
+    if (!given) {
+        return NULL;
+    }
+    if (hx_member_is(given, "type", "json_schema") && !json_is_object(schema) &&
+        !json_is_boolean(schema)) {
+        HX_INVALID(&request->fault, "`%s.schema` must be a JSON Schema", place);
+    }
+    hx_name_field(request, "response_format", json_string(place));
+    return json_pack("{s:O*, s:{s:O*}}", "type", json_object_get(given, "type"), "json_schema",
+                     "schema", schema);
 }
 
 void hx_refuse_built_in_tool(const json_t *tool, size_t index, hx_fault *fault) {

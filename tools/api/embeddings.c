@@ -20,7 +20,7 @@ static void submit_next(hx_api_request *request) {
         .no_reply = true,
         .embedding = true,
     };
-    hx_succeeds(&request->fault,
+    hx_succeeds(request,
                 hx_request_submit(request->service->generator, &args, &choice->generation));
 }
 

@@ -6,15 +6,10 @@
 #include "api/allocation.h"
 #include "api/json.h"
 
-enum { HX_MAX_JSON_DEPTH = 64, HX_MAX_BODY_VALUES = 1 << 20, HX_MAX_BODY_CONTAINERS = 1 << 17 };
-
 typedef struct hx_fields {
     json_t *root;
     hx_fault *fault;
 } hx_fields;
-
-/* Gives an object, or NULL after a fault. It may mend the text in place. */
-json_t *hx_fields_parse(char *text, size_t length, hx_fault *fault);
 
 json_t *hx_field_value(const hx_fields *f, const char *name);
 /* NULL also for false, "" and [], which clients send for a feature that is off. */

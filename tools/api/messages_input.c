@@ -1,4 +1,5 @@
 /* Reads the requests of Anthropic's Messages. */
+#include <stdio.h>
 #include <string.h>
 
 #include "api/conversation.h"
@@ -18,7 +19,11 @@ static bool is_billing_header(const json_t *part) {
 }
 
 static void add_system(json_t *messages, const hx_fields *f) {
-    json_t *parts = hx_content_of(hx_field_value(f, "system"), false, "system", 0, f->fault);
+    json_t *given = hx_field_value(f, "system");
+    if (given && !json_is_string(given) && !json_is_array(given)) {
+        HX_INVALID(f->fault, "`system` must be a string or a list of text blocks");
+    }
+    json_t *parts = hx_content_of(given, false, "system", HX_EACH_PART, f->fault);
     if (is_billing_header(json_array_get(parts, 0))) {
         json_array_remove(parts, 0);
     }
@@ -35,7 +40,8 @@ static void add_result(json_t *messages, const json_t *block, size_t index, hx_f
         json_array_insert_new(content, 0,
                               json_pack("{s:s, s:s}", "type", "text", "text", "Error:"));
     }
-    hx_add_result(messages, json_object_get(block, "tool_use_id"), content);
+    hx_add_result(messages, hx_needed_text(block, "tool_use_id", "messages", index, fault),
+                  content);
 }
 
 /* New kinds of block keep coming, and those of hosted tools mean nothing to the model. */
@@ -52,7 +58,8 @@ static void add_block(json_t *messages, json_t *block, json_t *rest, size_t inde
         add_result(messages, block, index, fault);
     } else if (hx_member_is(block, "type", "tool_use")) {
         hx_add_call(messages, json_object_get(block, "id"),
-                    json_incref(json_object_get(block, "name")), json_object_get(block, "input"));
+                    json_incref(hx_needed_text(block, "name", "messages", index, fault)),
+                    json_object_get(block, "input"));
     } else if (hx_member_is(block, "type", "thinking")) {
         hx_add_reasoning(messages, json_object_get(block, "thinking"));
     } else if (is_for_the_model(block)) {
@@ -84,7 +91,8 @@ static void add_message(json_t *messages, const json_t *message, size_t index, h
 /* ---- Tools and settings --------------------------------------------------------------------- */
 
 /* One without a schema would run on Anthropic's side, and is left out. */
-static json_t *read_tools(const hx_fields *f) {
+static json_t *read_tools(const hx_reading *r) {
+    const hx_fields *f = &r->fields;
     const json_t *given = hx_field_list(f, "tools");
     json_t *tools = json_array();
     for (size_t i = 0; i < json_array_size(given); i++) {
@@ -92,10 +100,10 @@ static json_t *read_tools(const hx_fields *f) {
         json_t *schema = json_object_get(tool, "input_schema");
         hx_refuse_built_in_tool(tool, i, f->fault);
         if (schema) {
-            json_array_append_new(tools,
-                                  hx_function_tool(json_incref(json_object_get(tool, "name")),
-                                                   json_object_get(tool, "description"), schema,
-                                                   json_object_get(tool, "strict")));
+            char place[32];
+            snprintf(place, sizeof place, "tools[%zu]", i);
+            hx_add_tool(r->request, tools, tool, place, json_incref(json_object_get(tool, "name")),
+                        "input_schema", schema);
         }
     }
     return tools;
@@ -105,6 +113,10 @@ static json_t *read_tool_choice(const hx_fields *choice) {
     const char *type = hx_field_text(choice, "type");
     if (type && strcmp(type, "tool") == 0) {
         return hx_function_choice(json_incref(hx_field_value(choice, "name")));
+    }
+    if (type && strcmp(type, "any") != 0 && strcmp(type, "auto") != 0 &&
+        strcmp(type, "none") != 0) {
+        HX_INVALID(choice->fault, "`tool_choice.type` must be auto, any, tool or none");
     }
     return type ? json_string(strcmp(type, "any") == 0 ? "required" : type) : NULL;
 }
@@ -120,13 +132,11 @@ static json_t *read_effort(const hx_fields *thinking, const hx_fields *output) {
     return thinking->root ? json_string("medium") : NULL;
 }
 
-static json_t *read_format(const hx_fields *f, const hx_fields *output) {
-    const hx_fields format = hx_field_value(f, "output_format")
-                                 ? hx_field_object(f, "output_format")
-                                 : hx_field_object(output, "format");
-    return format.root ? json_pack("{s:O*, s:{s:O*}}", "type", hx_field_value(&format, "type"),
-                                   "json_schema", "schema", hx_field_value(&format, "schema"))
-                       : NULL;
+static json_t *read_format(const hx_reading *r, const hx_fields *output) {
+    const json_t *older = hx_field_object(&r->fields, "output_format").root;
+    return older ? hx_response_format(r->request, older, "output_format")
+                 : hx_response_format(r->request, hx_field_object(output, "format").root,
+                                      "output_config.format");
 }
 
 static json_t *read_conversation(const hx_reading *r) {
@@ -148,11 +158,15 @@ static json_t *read_conversation(const hx_reading *r) {
     const bool continues =
         hx_member_is(json_array_get(given, json_array_size(given) - 1), "role", "assistant") &&
         !json_object_get(last, "tool_calls");
+    if (continues) {
+        hx_name_field(r->request, "continue_final_message",
+                      json_sprintf("messages[%zu]", json_array_size(given) - 1));
+    }
     return json_pack("{s:o, s:o, s:o*, s:b, s:o*, s:o*, s:b, s:O*}", "messages", messages, "tools",
-                     read_tools(f), "tool_choice", read_tool_choice(&choice), "parallel_tool_calls",
+                     read_tools(r), "tool_choice", read_tool_choice(&choice), "parallel_tool_calls",
                      !hx_field_flag(&choice, "disable_parallel_tool_use", false),
                      "reasoning_effort", read_effort(&thinking, &output), "response_format",
-                     read_format(f, &output), "continue_final_message", continues,
+                     read_format(r, &output), "continue_final_message", continues,
                      "chat_template_kwargs", hx_field_value(f, "chat_template_kwargs"));
 }
 

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "api/messages.h"
+#include "api/parsing.h"
 
 /* Clients drop a thinking block that has none. Nothing checks it. */
 static const char SIGNATURE[] = "hexpert";
@@ -29,7 +30,7 @@ static json_t *error_json(const hx_fault *fault) {
 static json_t *input_json(const hx_reply_part *part) {
     const size_t length = evbuffer_get_length(part->text);
     char *text = (char *)evbuffer_pullup(part->text, -1);
-    json_t *input = text ? hx_fields_parse(text, length, &(hx_fault){0}) : NULL;
+    json_t *input = text ? hx_parse_object(text, length, &(hx_fault){0}) : NULL;
     return input ? input : json_object();
 }
 

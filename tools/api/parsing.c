@@ -1,10 +1,14 @@
-/* Makes a tree of a body, within limits, and of what clients send that Jansson would refuse. */
+#include "api/parsing.h"
+
 #include <ctype.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/fields.h"
+#include "api/allocation.h"
+#include "api/json.h"
+
+enum { MAX_DEPTH = 64, MAX_VALUES = 1 << 20, MAX_CONTAINERS = 1 << 17 };
 
 /* Whether the text starts with the escape of a surrogate whose second digit is in `digits`. */
 static bool is_surrogate(const char *text, size_t length, const char *digits) {
@@ -59,7 +63,7 @@ static void mend_and_measure(char *text, size_t length, marked_copy *copy, hx_fa
     int64_t containers = 0;
     int64_t values = 1;
     bool in_string = false;
-    for (size_t at = 0; at < length && depth <= HX_MAX_JSON_DEPTH;) {
+    for (size_t at = 0; at < length && depth <= MAX_DEPTH;) {
         const char c = text[at];
         const bool opens = !in_string && (c == '{' || c == '[');
         in_string ^= c == '"';
@@ -74,18 +78,18 @@ static void mend_and_measure(char *text, size_t length, marked_copy *copy, hx_fa
                       : 1;
         }
     }
-    if (depth > HX_MAX_JSON_DEPTH) {
+    if (depth > MAX_DEPTH) {
         hx_fault_set(fault, 413, "request_too_large",
-                     "the JSON nests deeper than the limit of %d levels", HX_MAX_JSON_DEPTH);
-    } else if (values > HX_MAX_BODY_VALUES || containers > HX_MAX_BODY_CONTAINERS) {
+                     "the JSON nests deeper than the limit of %d levels", MAX_DEPTH);
+    } else if (values > MAX_VALUES || containers > MAX_CONTAINERS) {
         hx_fault_set(
             fault, 413, "request_too_large",
             "the JSON is over the limit of %d values, of which %d may be objects and lists",
-            HX_MAX_BODY_VALUES, HX_MAX_BODY_CONTAINERS);
+            MAX_VALUES, MAX_CONTAINERS);
     }
 }
 
-json_t *hx_fields_parse(char *text, size_t length, hx_fault *fault) {
+json_t *hx_parse_object(char *text, size_t length, hx_fault *fault) {
     static const char MARK[] = "\xef\xbb\xbf";
     if (length >= strlen(MARK) && memcmp(text, MARK, strlen(MARK)) == 0) {
         memset(text, ' ', strlen(MARK));

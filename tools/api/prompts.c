@@ -8,16 +8,29 @@
 #include "model/model.h"
 #include "model/vocabulary.h"
 
-/* How far to count. An agent trims its conversation by the count in the error, so that is exact for
- * one that is a little too long. The library takes 0 for no limit. */
-static int64_t bound_of(int64_t most) {
-    return most == HX_NO_LIMIT ? 0 : 2 * most + 2;
+/* These bound the memory and the time that a request's prompts may take. */
+enum {
+    MOST_COUNTED_TOKENS = 1 << 22,
+    MOST_WORD_SYMBOLS = 1 << 21,
+    SMALL_TEMPLATE_BYTES = 64 << 20,
+    LARGE_TEMPLATE_BYTES = 256 << 20,
+};
+
+/* An agent trims its conversation by the count in the error, so that is exact for one that is a
+ * little too long. */
+static hx_text_bounds bounds_of(const hx_reading *r, int64_t most) {
+    const int64_t tokens = most == HX_NO_LIMIT ? MOST_COUNTED_TOKENS : 2 * most + 2;
+    return (hx_text_bounds){(size_t)tokens, MOST_WORD_SYMBOLS, &r->request->abandoned};
 }
 
 /* `status` is that of tokenizing, which stops early at a prompt that is far too long. */
 static bool fits(const hx_reading *r, hx_status status, int64_t count, int64_t most,
                  const char *field) {
     hx_fault *fault = r->fields.fault;
+    if (most == HX_NO_LIMIT && status == HX_ERROR_FULL) {
+        HX_INVALID(fault, "`%s` has over %d tokens, which is the limit for counting; split it",
+                   field, MOST_COUNTED_TOKENS);
+    }
     if (fault->status == 0 && most != HX_NO_LIMIT && count > most) {
         hx_fault_set(
             fault, 400, "context_length_exceeded",
@@ -27,7 +40,7 @@ static bool fits(const hx_reading *r, hx_status status, int64_t count, int64_t m
         fault->prompt_tokens = count;
         fault->most_tokens = most;
     }
-    hx_succeeds(fault, status);
+    hx_succeeds(r->request, status);
     return hx_is_sound(r);
 }
 
@@ -48,10 +61,12 @@ hx_prompt_info hx_read_conversation(hx_reading *r, json_t *conversation, int64_t
     }
     if (hx_is_sound(r)) {
         const hx_status status = hx_prompt_create_bounded(
-            service->chat, text, written ? evbuffer_get_length(written) : r->length, bound_of(most),
+            service->chat, text, written ? evbuffer_get_length(written) : r->length,
+            bounds_of(r, most), r->request->is_large ? LARGE_TEMPLATE_BYTES : SMALL_TEMPLATE_BYTES,
             &r->prompt, &prompt.count);
         if (fits(r, status, prompt.count, most, field)) {
             hx_prompt_describe(r->prompt, &prompt);
+            r->request->kept_bytes += (size_t)r->prompt->heap.bytes;
         }
     }
     hx_free_buffer(written);
@@ -69,7 +84,7 @@ static hx_status tokenize(const hx_reading *r, const json_t *text, int64_t most,
         .no_bos = !hx_field_flag(&r->fields, "add_special_tokens", true),
         .parse_control = true,
     };
-    HX_TRY(hx_tokenize_bounded(service->model, &args, bound_of(most), tokens, count));
+    HX_TRY(hx_tokenize_bounded(service->model, &args, bounds_of(r, most), tokens, count));
     if (!args.no_bos && service->shape.adds_bos && *count > 1 &&
         (*tokens)[1] == service->shape.bos_token) {
         memmove(*tokens, *tokens + 1, (size_t)(--*count) * sizeof **tokens);

@@ -4,19 +4,15 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "api/parsing.h"
+#include "generate/request.h"
+
 /* A choice pauses this far ahead of a client that reads slowly. */
 enum { READ_AHEAD = 256 };
 
 bool hx_is_sound(const hx_reading *r) {
     hx_fault_if_out_of_memory(&r->request->fault);
     return r->request->fault.status == 0 && !r->request->abandoned;
-}
-
-bool hx_succeeds(hx_fault *fault, hx_status status) {
-    if (status != HX_OK) {
-        hx_fault_set(fault, status == HX_ERROR_MEMORY ? 503 : 400, NULL, "%s", hx_last_error());
-    }
-    return status == HX_OK;
 }
 
 int64_t hx_room_for_prompt(const hx_reading *r) {
@@ -52,7 +48,7 @@ hx_choice *hx_add_choice(hx_reading *r, int64_t prompt_tokens) {
     return choice;
 }
 
-hx_choice *hx_submit_choice(hx_reading *r, const int32_t *tokens, int64_t count) {
+hx_choice *hx_prepare_choice(hx_reading *r, const int32_t *tokens, int64_t count) {
     hx_api_request *request = r->request;
     hx_choice *choice = hx_add_choice(r, count);
     const int64_t room = request->service->context - count;
@@ -68,11 +64,8 @@ hx_choice *hx_submit_choice(hx_reading *r, const int32_t *tokens, int64_t count)
     args.no_reply = r->max_tokens == 0;
     args.seed = &seed;
     args.read_ahead = READ_AHEAD;
-    const hx_status status =
-        hx_request_submit(request->service->generator, &args, &choice->generation);
-    hx_fault_if_constraint_refused(r, status);
-    hx_succeeds(&request->fault, status);
-    request->submitted++;
+    hx_succeeds(request,
+                hx_request_create(request->service->generator, &args, &choice->generation));
     return choice;
 }
 
@@ -80,17 +73,40 @@ void hx_answer_conversation(hx_reading *r, json_t *conversation, const char *fie
     const hx_prompt_info prompt =
         hx_read_conversation(r, conversation, hx_room_for_prompt(r), field);
     if (hx_reserve_choices(r, 1, 1)) {
-        hx_submit_choice(r, NULL, prompt.count);
+        hx_prepare_choice(r, NULL, prompt.count);
     }
+}
+
+static void submit_prepared(hx_api_request *request, bool brief) {
+    request->deferral = HX_NOT_DEFERRED;
+    while (request->submitted < request->choice_count &&
+           request->choices[request->submitted].generation && request->fault.status == 0 &&
+           !request->abandoned) {
+        bool has_started = false;
+        hx_request *generation = request->choices[request->submitted].generation;
+        if (hx_succeeds(request, hx_request_start(generation, brief, &has_started)) &&
+            !has_started) {
+            request->deferral = HX_DEFERRED_COMPILING;
+            return;
+        }
+        request->submitted++;
+    }
+    json_decref(request->field_names);
+    request->field_names = NULL;
+}
+
+void hx_api_request_compile(hx_api_request *request) {
+    submit_prepared(request, false);
 }
 
 void hx_api_request_read(hx_api_request *request, char *body, size_t length) {
     hx_reading r = {request, {NULL, &request->fault},   body,
                     length,  .max_tokens = HX_NO_LIMIT, .args = request->service->defaults};
+    request->deferral = HX_NOT_DEFERRED;
     request->created = time(NULL);
     request->choices_per_prompt = 1;
     hx_make_id(request->id);
-    r.fields.root = hx_fields_parse(body, length, &request->fault);
+    r.fields.root = hx_parse_object(body, length, &request->fault);
     if (hx_is_sound(&r)) {
         request->protocol->read(&r);
     }
@@ -99,4 +115,7 @@ void hx_api_request_read(hx_api_request *request, char *body, size_t length) {
     hx_free_buffer(r.schema);
     free((void *)r.choices);
     json_decref(r.fields.root);
+    if (request->deferral == HX_NOT_DEFERRED) {
+        submit_prepared(request, true);
+    }
 }

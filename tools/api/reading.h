@@ -30,8 +30,14 @@ struct hx_reading {
 /* Whether there is no fault, and the client is still there. */
 bool hx_is_sound(const hx_reading *r);
 
-/* Records a library's failure as the request's fault. */
-bool hx_succeeds(hx_fault *fault, hx_status status);
+/* ---- field_names.c -------------------------------------------------------------------------- */
+
+/* The library's errors name its own arguments, and the fields of Chat Completions. This notes what
+ * the client calls one of them, and takes `name`. */
+void hx_name_field(hx_api_request *request, const char *librarys, json_t *name);
+
+/* Records a library's failure as the request's fault, in the client's names. */
+bool hx_succeeds(hx_api_request *request, hx_status status);
 
 /* ---- settings.c ----------------------------------------------------------------------------- */
 
@@ -49,12 +55,10 @@ void hx_read_text_format(hx_reading *r);
 
 void hx_read_reasoning_budget(hx_reading *r, const hx_fields *f, const char *name);
 
-/* `status` is that of submitting. The fault names the field as the client did. */
-void hx_fault_if_constraint_refused(const hx_reading *r, hx_status status);
-
 /* ---- prompts.c ------------------------------------------------------------------------------ */
 
-/* Unless `most` is HX_NO_LIMIT, these two refuse a prompt of more tokens, and name `field`. */
+/* These two refuse a prompt of more than `most` tokens, and name `field`. With HX_NO_LIMIT it need
+ * not fit the context, but only the limit on counting. */
 
 /* Makes the reading's prompt of a conversation in the shape of Chat Completions, which it releases,
  * or with NULL of the body. */
@@ -81,8 +85,9 @@ bool hx_reserve_choices(hx_reading *r, int64_t count, int64_t at_once);
 
 hx_choice *hx_add_choice(hx_reading *r, int64_t prompt_tokens);
 
-/* Adds and submits one choice of the reading's prompt, or else of `tokens`. */
-hx_choice *hx_submit_choice(hx_reading *r, const int32_t *tokens, int64_t count);
+/* Adds one choice of the reading's prompt, or else of `tokens`. It is submitted after the reading.
+ */
+hx_choice *hx_prepare_choice(hx_reading *r, const int32_t *tokens, int64_t count);
 
 /* All of the above, for a conversation with one reply. */
 void hx_answer_conversation(hx_reading *r, json_t *conversation, const char *field);

@@ -1,6 +1,5 @@
 #include "api/request.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,15 +15,6 @@ json_t *hx_openai_error(const hx_fault *fault) {
         message[0] == '`' ? hx_json_text(message + 1, strcspn(message + 1, "`")) : NULL;
     return json_pack("{s:{s:o, s:s, s:o?, s:s?}}", "error", "message", hx_json_string(message),
                      "type", type, "param", parameter, "code", fault->code);
-}
-
-void hx_fault_if_queue_full(hx_fault *fault, const hx_service *service, int64_t texts) {
-    if (texts > service->parallel + service->max_queue) {
-        hx_fault_set(fault, 429, "queue_full",
-                     "the queue is at its limit of %" PRId64
-                     " texts, which --max-queue sets; try again soon",
-                     service->max_queue);
-    }
 }
 
 json_t *hx_prefixed_id(const char *prefix, const char *id) {
@@ -184,6 +174,7 @@ void hx_api_request_free(hx_api_request *request) {
     }
     request->service->texts -= request->texts;
     free(request->choices);
+    json_decref(request->field_names);
     json_decref(request->tools);
     hx_free_buffer(request->out);
     hx_free_buffer(request->repeated);

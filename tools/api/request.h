@@ -6,28 +6,10 @@
 #include <stdatomic.h>
 
 #include "api/allocation.h"
-#include "api/store.h"
-#include "hexpert/generate.h"
+#include "api/service.h"
 
-/* What is served. Only the last two fields change. */
-typedef struct hx_service {
-    const hx_model *model;
-    hx_model_info shape;
-    const char *model_name;
-    hx_generator *generator;
-    const hx_chat *chat;      /* or NULL, */
-    const char *chat_error;   /* and then why */
-    hx_request_args defaults; /* of sampling, where a request is silent */
-    int64_t context;
-    int64_t parallel;
-    int64_t max_queue;
-
-    _Atomic int64_t texts; /* that are running or waiting */
-    hx_response_store store;
-} hx_service;
-
-/* Sets a 429 if so many texts are more than can run and wait. */
-void hx_fault_if_queue_full(hx_fault *fault, const hx_service *service, int64_t texts);
+/* A request with more text than this is large. Reading a small one takes little time and memory. */
+enum { HX_SMALL_REQUEST_BYTES = 1 << 20 };
 
 typedef struct hx_api_request hx_api_request;
 
@@ -49,7 +31,7 @@ typedef struct hx_choice {
     int64_t index;
     int64_t prompt_tokens;
     int32_t *waiting_prompt; /* its tokens, until it is submitted */
-    hx_request *generation;  /* from then until it is done */
+    hx_request *generation;  /* until it is done */
 
     hx_finish finish; /* 0 until then */
     json_t *stop;     /* the stop string that ended it, if one did */
@@ -102,13 +84,23 @@ typedef struct hx_response_form {
     int64_t dimensions;
 } hx_response_form;
 
-/* Start it with the first three fields, and the rest zero. */
+/* Work that is left for a thread where it holds up no small request. */
+typedef enum hx_deferral {
+    HX_NOT_DEFERRED,
+    HX_DEFERRED_READING,  /* it has turned out to be large */
+    HX_DEFERRED_COMPILING /* its constraint is costly */
+} hx_deferral;
+
+/* Start it with the first four fields, and the rest zero. */
 struct hx_api_request {
     const hx_protocol *protocol;
     hx_service *service;
-    struct evbuffer *out;  /* the response, or what is new of a stream */
+    struct evbuffer *out; /* the response, or what is new of a stream */
+    bool is_large;
     atomic_bool abandoned; /* by its client */
+    hx_deferral deferral;
     hx_fault fault;
+    json_t *field_names; /* the client's, by the library's, until the choices are submitted */
 
     hx_response_form form;
     char id[HX_ID_BYTES]; /* without a prefix */
@@ -130,8 +122,11 @@ struct hx_api_request {
     size_t kept_bytes;                                    /* of text and tokens */
 };
 
-/* Reads the body, which it may change, and submits the choices. It may take long. */
+/* Reads the body, which it may change, and submits the choices, unless it defers either. */
 void hx_api_request_read(hx_api_request *request, char *body, size_t length);
+
+/* Compiles the constraint that was deferred, and submits the choices. */
+void hx_api_request_compile(hx_api_request *request);
 
 /* Starts a stream. */
 void hx_api_request_begin(hx_api_request *request);

@@ -1,7 +1,9 @@
 /* Reads the requests of OpenAI's Responses. */
+#include <stdio.h>
 #include <string.h>
 
 #include "api/conversation.h"
+#include "api/parsing.h"
 #include "api/responses.h"
 
 enum { MOST_NAMESPACE_BYTES = 128 }; /* each of its tools has a copy */
@@ -71,6 +73,10 @@ static void add_message(json_t *messages, const json_t *item, size_t index, hx_f
 /* Those of tools that would run on OpenAI's side mean nothing to the model, and are left out. */
 static void add_item(json_t *messages, const json_t *item, size_t index, hx_fault *fault) {
     json_t *call_id = json_object_get(item, "call_id");
+    if (hx_member_is(item, "type", "function_call") ||
+        hx_member_is(item, "type", "custom_tool_call")) {
+        hx_needed_text(item, "name", "input", index, fault);
+    }
     if (hx_member_is(item, "type", "reasoning")) {
         add_reasoning(messages, item);
     } else if (hx_member_is(item, "type", "function_call")) {
@@ -81,7 +87,7 @@ static void add_item(json_t *messages, const json_t *item, size_t index, hx_faul
         json_decref(arguments);
     } else if (hx_member_is(item, "type", "function_call_output") ||
                hx_member_is(item, "type", "custom_tool_call_output")) {
-        hx_add_result(messages, call_id,
+        hx_add_result(messages, hx_needed_text(item, "call_id", "input", index, fault),
                       hx_content_of(json_object_get(item, "output"), true, "input", index, fault));
     } else if (hx_member_is(item, "type", "item_reference")) {
         HX_INVALID(fault,
@@ -105,10 +111,10 @@ static json_t *earlier_messages(const hx_reading *r) {
     const char *id = hx_field_text(&r->fields, "previous_response_id");
     struct evbuffer *text = id ? evbuffer_new() : NULL;
     json_t *messages = json_array();
-    if (text && hx_store_get(&r->request->service->store, id, text)) {
+    if (text && hx_store_get(&r->request->service->store, id, text) > 0) {
         char *whole = (char *)evbuffer_pullup(text, -1);
         json_t *stored =
-            whole ? hx_fields_parse(whole, evbuffer_get_length(text), r->fields.fault) : NULL;
+            whole ? hx_parse_object(whole, evbuffer_get_length(text), r->fields.fault) : NULL;
         json_array_extend(messages, json_object_get(stored, "messages"));
         add_items(messages, json_object_get(stored, "output"), r->fields.fault);
         json_decref(stored);
@@ -160,7 +166,8 @@ static json_t *custom_parameters(const json_t *tool) {
 }
 
 /* One that would run on OpenAI's side is left out. */
-static void add_tool(hx_api_request *request, json_t *tools, json_t *tool, json_t *namespace) {
+static void add_tool(hx_api_request *request, json_t *tools, json_t *tool, json_t *namespace,
+                     const char *place) {
     const bool is_custom = hx_member_is(tool, "type", "custom");
     if (!is_custom && !hx_member_is(tool, "type", "function")) {
         return;
@@ -174,8 +181,7 @@ static void add_tool(hx_api_request *request, json_t *tools, json_t *tool, json_
                                       "namespace", namespace, "custom", is_custom));
         request->kept_bytes += (1 << 10) + 2 * json_string_length(name);
     }
-    json_array_append_new(tools, hx_function_tool(name, json_object_get(tool, "description"),
-                                                  parameters, json_object_get(tool, "strict")));
+    hx_add_tool(request, tools, tool, place, name, "parameters", parameters);
     json_decref(parameters);
     if (!is_custom) { /* the response repeats the tool, and must have both */
         json_object_update_missing_new(tool,
@@ -197,10 +203,14 @@ static json_t *read_tools(const hx_reading *r) {
             break;
         }
         hx_refuse_built_in_tool(tool, i, r->fields.fault);
+        char place[64];
         for (size_t j = 0; j < json_array_size(members); j++) {
-            add_tool(r->request, tools, json_array_get(members, j), json_object_get(tool, "name"));
+            snprintf(place, sizeof place, "tools[%zu].tools[%zu]", i, j);
+            add_tool(r->request, tools, json_array_get(members, j), json_object_get(tool, "name"),
+                     place);
         }
-        add_tool(r->request, tools, tool, NULL);
+        snprintf(place, sizeof place, "tools[%zu]", i);
+        add_tool(r->request, tools, tool, NULL, place);
     }
     return tools;
 }
@@ -224,12 +234,16 @@ static json_t *tool_choice_of(json_t *given) {
 
 /* ---- The request ---------------------------------------------------------------------------- */
 
-static json_t *read_format(const hx_fields *f) {
-    const hx_fields text = hx_field_object(f, "text");
-    json_t *format = hx_field_object(&text, "format").root;
-    return hx_member_is(format, "type", "json_schema")
-               ? json_pack("{s:s, s:O}", "type", "json_schema", "json_schema", format)
-               : json_incref(format);
+static json_t *read_format(const hx_reading *r) {
+    const hx_fields text = hx_field_object(&r->fields, "text");
+    return hx_response_format(r->request, hx_field_object(&text, "format").root, "text.format");
+}
+
+/* What a request goes on from counts as its own text. */
+static bool turns_out_large(const hx_reading *r) {
+    const char *id = hx_field_text(&r->fields, "previous_response_id");
+    return id && !r->request->is_large &&
+           r->length + hx_store_get(&r->request->service->store, id, NULL) > HX_SMALL_REQUEST_BYTES;
 }
 
 static void keep_repeated_fields(const hx_reading *r) {
@@ -259,6 +273,13 @@ static bool includes(const hx_fields *f, const char *what) {
 void hx_read_response_request(hx_reading *r) {
     const hx_fields *f = &r->fields;
     const hx_fields reasoning = hx_field_object(f, "reasoning");
+    if (turns_out_large(r)) {
+        r->request->is_large = true;
+        r->request->deferral = HX_DEFERRED_READING;
+        return;
+    }
+    hx_name_field(r->request, "messages", json_string("input"));
+    hx_name_field(r->request, "reasoning_effort", json_string("reasoning.effort"));
     hx_fields_refuse(f, UNSUPPORTED);
     hx_read_settings(r);
     r->max_tokens = hx_field_integer(f, "max_output_tokens", 1, INT32_MAX, HX_NO_LIMIT);
@@ -270,7 +291,7 @@ void hx_read_response_request(hx_reading *r) {
         "{s:o, s:o, s:o*, s:b, s:O*, s:o*, s:O*}", "messages", read_messages(r), "tools",
         read_tools(r), "tool_choice", tool_choice_of(hx_field_value(f, "tool_choice")),
         "parallel_tool_calls", hx_field_flag(f, "parallel_tool_calls", true), "reasoning_effort",
-        hx_field_value(&reasoning, "effort"), "response_format", read_format(f),
+        hx_field_value(&reasoning, "effort"), "response_format", read_format(r),
         "chat_template_kwargs", hx_field_value(f, "chat_template_kwargs"));
     keep_repeated_fields(r);
     hx_answer_conversation(r, conversation, "input");

@@ -39,17 +39,18 @@ void hx_store_put(hx_response_store *store, const char *id, struct evbuffer *tex
     pthread_mutex_unlock(&store->lock);
 }
 
-bool hx_store_get(hx_response_store *store, const char *id, struct evbuffer *text) {
+size_t hx_store_get(hx_response_store *store, const char *id, struct evbuffer *text) {
     pthread_mutex_lock(&store->lock);
     const stored *entry = store->oldest;
     while (entry && strcmp(entry->id, id) != 0) {
         entry = entry->newer;
     }
-    if (entry) {
-        evbuffer_add(text, entry->text, entry->length);
+    const size_t length = entry ? entry->length : 0;
+    if (entry && text) {
+        evbuffer_add(text, entry->text, length);
     }
     pthread_mutex_unlock(&store->lock);
-    return entry != NULL;
+    return length;
 }
 
 void hx_store_free(hx_response_store *store) {

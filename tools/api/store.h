@@ -21,8 +21,8 @@ typedef struct hx_response_store {
 /* Takes the bytes out of `text`. */
 void hx_store_put(hx_response_store *store, const char *id, struct evbuffer *text);
 
-/* Adds a copy to `text`, and gives whether there was one. */
-bool hx_store_get(hx_response_store *store, const char *id, struct evbuffer *text);
+/* Adds a copy to `text`, unless that is NULL. Gives its length, or 0 if there is none. */
+size_t hx_store_get(hx_response_store *store, const char *id, struct evbuffer *text);
 
 void hx_store_free(hx_response_store *store);
 

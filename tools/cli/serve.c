@@ -13,7 +13,7 @@ typedef struct service {
     hx_session session;
     hx_sampling sampling;
     hx_server_settings settings;
-    const char *host;
+    hx_service served;
     const char *template_file;
     int64_t port;
     hx_generator_args sizes;
@@ -29,7 +29,7 @@ static void parse(service *s, const hx_call *call) {
     hx_server_settings *settings = &s->settings;
     const hx_option options[] = {
         hx_model_option(&s->session, true),
-        {"--host", 0, "ADDRESS", "where to listen (default 127.0.0.1)", .text = &s->host},
+        {"--host", 0, "ADDRESS", "where to listen (default 127.0.0.1)", .text = &settings->host},
         {"--port", 0, "N", "0 takes any free one (default 8080)", .integer = &s->port,
          .max = 65535},
         {"--api-key", 0, "KEY", "what clients must send as their key (or HEXPERT_API_KEY)",
@@ -37,7 +37,7 @@ static void parse(service *s, const hx_call *call) {
         {"--cors", 0, "ORIGINS", "the web origins that may use the server, separated by commas",
          .text = &settings->origins},
         {"--name", 0, "NAME", "what the API calls the model (default: from MODEL)",
-         .text = &settings->model_name},
+         .text = &s->served.model_name},
         hx_template_option(&s->template_file),
         {"--parallel", 0, "N", "texts that are generated at once (default 32, if they fit)",
          .integer = &s->sizes.parallel, .min = 1, .max = 1024},
@@ -51,7 +51,7 @@ static void parse(service *s, const hx_call *call) {
         {"--max-connections", 0, "N", "most open connections (default 512)",
          .integer = &settings->max_connections, .min = 1, .max = 1 << 14},
         {"--max-queue", 0, "N", "most texts that wait for their turn (default 256)",
-         .integer = &settings->max_queue, .max = 1 << 14},
+         .integer = &s->served.max_queue, .max = 1 << 14},
         {"--idle-timeout", 0, "SECONDS", "to send a whole request, or go on reading (default 60)",
          .integer = &settings->idle_seconds, .min = 1, .max = 86400},
         {"--quiet", .flag = &settings->quiet, .help = "log no line for each request"},
@@ -76,14 +76,14 @@ static const char *public_name(const char *model) {
     return access(model, F_OK) == 0 ? name : model;
 }
 
-static void announce(const void *context, int64_t parallel) {
+static void announce(const void *context) {
     const service *s = context;
     const hx_engine_info *plan = &s->session.plan;
     fprintf(stderr,
             "on %s: up to %" PRId64 " tokens a request and %" PRId64
             " requests at once, in a cache of %" PRId64 " tokens (%" PRId64 " MiB)\n"
             "listening at %s/v1\n",
-            s->session.processor.name, plan->context, parallel, plan->cache_tokens,
+            s->session.processor.name, plan->context, s->served.parallel, plan->cache_tokens,
             plan->cache_bytes >> 20, s->url);
 }
 
@@ -101,7 +101,7 @@ static hx_status open_chat(service *s) {
 static hx_status serve(service *s) {
     hx_server_settings *settings = &s->settings;
     hx_address address;
-    HX_TRY(hx_address_resolve(s->host, s->port, &address));
+    HX_TRY(hx_address_resolve(settings->host, s->port, &address));
     if (!address.is_loopback && !settings->api_key) {
         fputs("warning: this --host reaches beyond this machine, and without --api-key anyone "
               "there can use the model\n",
@@ -113,28 +113,28 @@ static hx_status serve(service *s) {
     hx_engine_args engine = hx_session_engine_args(&s->session, 0);
     engine.cache_tokens = s->cache_tokens;
     HX_TRY(hx_session_start_generator(&s->session, engine, s->sizes));
-    settings->generator = s->session.generator;
-    settings->defaults = hx_sampling_request(&s->sampling);
-    settings->model = s->session.model;
-    settings->chat = s->chat;
-    if (!settings->model_name) {
-        settings->model_name = public_name(s->session.model_name);
+    hx_service *served = &s->served;
+    served->generator = s->session.generator;
+    served->defaults = hx_sampling_request(&s->sampling);
+    served->model = s->session.model;
+    served->chat = s->chat;
+    if (!served->model_name) {
+        served->model_name = public_name(s->session.model_name);
     }
-    return hx_serve(settings);
+    return hx_serve(settings, served);
 }
 
 static hx_status run(const hx_call *call) {
     service s = {
         .sampling = HX_MODELS_SAMPLING,
-        .settings = {.chat_error = s.chat_error,
-                     .listener = -1,
+        .settings = {.listener = -1,
+                     .host = "127.0.0.1",
                      .max_connections = 512,
-                     .max_queue = 256,
                      .idle_seconds = 60,
                      .on_ready = announce,
                      .context = &s},
         .sizes.for_server = true,
-        .host = "127.0.0.1",
+        .served = {.chat_error = s.chat_error, .max_queue = 256},
         .port = 8080,
         .body_mib = 16,
     };

@@ -1,16 +1,14 @@
 /* The life of a request on the event loop's thread. It goes to a parsing thread and comes back, and
- * then its protocol turns the generator's events into the response. */
+ * perhaps to the compiling one. Then its protocol turns the generator's events into the response.
+ */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
 #include "server/state.h"
 
-enum {
-    SMALL_BODY_BYTES = 1 << 20, /* larger ones have a thread of their own, and hold up no others */
-    QUIET_SECONDS =
-        10, /* before a stream gets a sign of life, so that nothing on the way gives up */
-};
+/* Then a stream gets a sign of life, so that nothing on the way gives up. */
+enum { QUIET_SECONDS = 10 };
 
 /* Then the event loop gets to its sockets again. */
 static const double TURN_SECONDS = 0.005;
@@ -33,11 +31,11 @@ void hx_http_request_begin(hx_connection *connection, struct evhttp_request *htt
     hx_fault fault = {0};
     if (request) {
         request->api.protocol = connection->route->protocol;
-        request->api.service = &server->service;
+        request->api.service = server->service;
         request->api.out = evbuffer_new();
         request->body = evbuffer_new();
     }
-    hx_fault_if_queue_full(&fault, &server->service, server->unparsed + 1);
+    hx_fault_if_queue_full(&fault, server->service, server->unparsed + 1);
     if (hx_fault_if_out_of_memory(&fault) || fault.status != 0 || !request) {
         if (request) {
             free_request(server, request);
@@ -53,8 +51,8 @@ void hx_http_request_begin(hx_connection *connection, struct evhttp_request *htt
     server->body_bytes += request->body_bytes;
     server->unparsed++;
     hx_connection_watch(connection);
-    hx_request_queue_push(request->body_bytes > SMALL_BODY_BYTES ? &server->large_bodies
-                                                                 : &server->small_bodies,
+    request->api.is_large = request->body_bytes > HX_SMALL_REQUEST_BYTES;
+    hx_request_queue_push(request->api.is_large ? &server->large_bodies : &server->small_bodies,
                           request);
 }
 
@@ -128,13 +126,14 @@ static void end_response(hx_http_request *request) {
 /* One that alone would take most of the budget will never do better. */
 static void check_budget(hx_server *server, hx_http_request *request) {
     const int64_t before = request->response_bytes;
+    const int64_t budget = HX_RESPONSE_BUDGET + (request->is_streaming ? HX_STREAM_MARGIN : 0);
     count_response_bytes(server, request, (int64_t)hx_api_request_bytes(&request->api));
     if (request->response_bytes > HX_RESPONSE_BUDGET / 2) {
         hx_fault_set(&request->api.fault, 400, "response_too_large",
                      "the response is over the limit of %d MiB; stream it, or ask for less",
                      HX_RESPONSE_BUDGET / 2 >> 20);
-    } else if (!request->is_streaming && request->response_bytes > hx_max(before, HX_FREE_BYTES) &&
-               server->response_bytes > HX_RESPONSE_BUDGET) {
+    } else if (request->response_bytes > hx_max(before, HX_FREE_BYTES) &&
+               server->response_bytes > budget) {
         hx_fault_set(&request->api.fault, 503, NULL,
                      "the server holds too many large responses; try again soon");
     }
@@ -158,8 +157,6 @@ static void send_what_is_ready(hx_server *server, hx_http_request *request) {
 /* ---- Advancing ------------------------------------------------------------------------------ */
 
 static void activate(hx_server *server, hx_http_request *request) {
-    server->unparsed--;
-    server->body_bytes -= request->body_bytes;
     request->is_active = true;
     request->last_write = hx_server_clock();
     if (request->http) {
@@ -169,6 +166,23 @@ static void activate(hx_server *server, hx_http_request *request) {
         send_what_is_ready(server, request);
     }
     hx_request_queue_push(&server->active, request);
+}
+
+/* What a request holds while it waits for its constraint counts as its response. */
+static void take_back(hx_server *server, hx_http_request *request) {
+    (*(request->is_compiling ? &server->compiling : &server->unparsed))--;
+    server->body_bytes -= request->body_bytes;
+    request->body_bytes = 0;
+    request->is_compiling = request->http && request->api.deferral == HX_DEFERRED_COMPILING;
+    if (request->is_compiling) {
+        check_budget(server, request);
+    }
+    if (request->is_compiling && request->api.fault.status == 0) {
+        server->compiling++;
+        hx_request_queue_push(&server->constraints, request);
+    } else {
+        activate(server, request);
+    }
 }
 
 static void count_tokens(hx_server_counts *counts, const hx_api_request *api, int64_t sign) {
@@ -202,7 +216,7 @@ void hx_http_requests_advance(hx_server *server) {
     const double deadline = hx_server_clock() + TURN_SECONDS;
     bool has_changed = false;
     for (hx_http_request *request; (request = hx_request_queue_pop(&server->parsed, false));) {
-        activate(server, request);
+        take_back(server, request);
         has_changed = true;
     }
     for (int64_t idle = 0; idle < server->active.count;) {

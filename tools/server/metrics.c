@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "generate/generator.h"
 #include "server/state.h"
 
 static void add_heading(struct evbuffer *out, const char *name, const char *type,
@@ -13,7 +14,8 @@ static void add_heading(struct evbuffer *out, const char *name, const char *type
 void hx_send_metrics(hx_connection *connection, struct evhttp_request *http) {
     const hx_server *server = connection->server;
     hx_generator_info progress = {.size = sizeof progress};
-    hx_generator_describe(server->settings.generator, &progress);
+    hx_generator_describe(server->service->generator, &progress);
+    const hx_grammar_cache *grammars = &server->service->generator->grammars;
     const hx_server_counts *counts = &server->counts;
     const struct {
         const char *name;
@@ -23,11 +25,14 @@ void hx_send_metrics(hx_connection *connection, struct evhttp_request *http) {
         {"connections", server->connection_count, "Open connections."},
         {"requests_running", progress.running, "Texts in the batch."},
         {"requests_waiting", progress.waiting, "Texts in the queue."},
+        {"requests_compiling", server->compiling, "Requests that wait for a costly constraint."},
         {"cache_tokens", progress.engine->cache_tokens, "Size of the cache."},
         {"cache_free_tokens", progress.cache_room,
          "Room that neither a request nor the prefix cache holds."},
         {"body_bytes", server->body_bytes, "Held of requests that are arriving or being parsed."},
         {"response_bytes", server->response_bytes, "Held of responses that are not yet sent."},
+        {"constraint_bytes", grammars->live_bytes, "Held of constraints, cached or in use."},
+        {"compilations_total", grammars->compilations, "Constraints that were not in the cache."},
         {"requests_cancelled_total", counts->abandoned, "Requests whose client left."},
         {"prompt_tokens_total", counts->prompt_tokens, "Tokens of prompts that were read."},
         {"cached_tokens_total", counts->cached_tokens, "Those that the prefix cache gave."},

@@ -8,9 +8,9 @@ static void send_health(hx_connection *connection, struct evhttp_request *http) 
 }
 
 static json_t *model_json(const hx_server *server) {
-    return json_pack("{s:o, s:s, s:I, s:s, s:I}", "id", hx_json_string(server->service.model_name),
+    return json_pack("{s:o, s:s, s:I, s:s, s:I}", "id", hx_json_string(server->service->model_name),
                      "object", "model", "created", (json_int_t)server->started, "owned_by",
-                     "hexpert", "max_model_len", (json_int_t)server->service.context);
+                     "hexpert", "max_model_len", (json_int_t)server->service->context);
 }
 
 static void send_model(hx_connection *connection, struct evhttp_request *http) {

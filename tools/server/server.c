@@ -10,7 +10,7 @@
 
 #include "server/state.h"
 
-enum { SWEEP_MICROSECONDS = 100000, SPARE_DESCRIPTORS = 256, THREADS = 4 };
+enum { SWEEP_MICROSECONDS = 100000, SPARE_DESCRIPTORS = 256, THREADS = 5 };
 enum { WAKE_UP, SWEEP, TERMINATE, INTERRUPT, EVENT_COUNT };
 
 typedef struct resources {
@@ -21,6 +21,11 @@ typedef struct resources {
 
 /* ---- The other threads ---------------------------------------------------------------------- */
 
+static void give_back(hx_server *server, hx_http_request *request) {
+    hx_request_queue_push(&server->parsed, request);
+    eventfd_write(server->wake_loop, 1);
+}
+
 static void *parse_requests(hx_server *server, hx_request_queue *queue) {
     for (hx_http_request *request; (request = hx_request_queue_pop(queue, true));) {
         const size_t length = evbuffer_get_length(request->body);
@@ -28,9 +33,12 @@ static void *parse_requests(hx_server *server, hx_request_queue *queue) {
         if (!hx_fault_if_out_of_memory(&request->api.fault) && !request->api.abandoned) {
             hx_api_request_read(&request->api, body, length);
         }
-        evbuffer_drain(request->body, length);
-        hx_request_queue_push(&server->parsed, request);
-        eventfd_write(server->wake_loop, 1);
+        if (request->api.deferral == HX_DEFERRED_READING && queue == &server->small_bodies) {
+            hx_request_queue_push(&server->large_bodies, request);
+        } else {
+            evbuffer_drain(request->body, length);
+            give_back(server, request);
+        }
     }
     return NULL;
 }
@@ -43,10 +51,19 @@ static void *parse_large_requests(void *server) {
     return parse_requests(server, &((hx_server *)server)->large_bodies);
 }
 
+static void *compile_constraints(void *context) {
+    hx_server *server = context;
+    for (hx_http_request *request; (request = hx_request_queue_pop(&server->constraints, true));) {
+        hx_api_request_compile(&request->api);
+        give_back(server, request);
+    }
+    return NULL;
+}
+
 static void *run_generator(void *context) {
     hx_server *server = context;
     while (!server->is_stopping) {
-        const bool has_work = hx_generator_step(server->settings.generator);
+        const bool has_work = hx_generator_step(server->service->generator);
         eventfd_write(server->wake_loop, 1);
         if (!has_work) {
             eventfd_read(server->wake_generator, &(eventfd_t){0});
@@ -67,7 +84,7 @@ static void on_sweep(evutil_socket_t descriptor, short what, void *context) {
     (void)descriptor, (void)what;
     hx_server *server = context;
     hx_connections_sweep(server);
-    bool busy = server->unparsed + server->active.count > 0;
+    bool busy = server->unparsed + server->compiling + server->active.count > 0;
     for (const hx_connection *c = server->connections; c; c = c->next) {
         busy |= c->busy;
     }
@@ -145,26 +162,11 @@ static bool start_events(hx_server *server, struct event *events[EVENT_COUNT]) {
     return good;
 }
 
-static hx_status describe_service(const hx_server_settings *settings, hx_service *service) {
-    hx_generator_info sizes = {.size = sizeof sizes};
-    HX_TRY(hx_generator_describe(settings->generator, &sizes));
-    service->model = settings->model;
-    service->model_name = settings->model_name;
-    service->generator = settings->generator;
-    service->chat = settings->chat;
-    service->chat_error = settings->chat_error;
-    service->defaults = settings->defaults;
-    service->context = sizes.engine->context;
-    service->parallel = sizes.parallel;
-    service->max_queue = settings->max_queue;
-    service->shape.size = sizeof service->shape;
-    return hx_model_describe(settings->model, &service->shape);
-}
-
 static hx_status start(hx_server *server, resources *r) {
     static void *(*const BODIES[THREADS])(void *) = {parse_small_requests, parse_small_requests,
-                                                     parse_large_requests, run_generator};
-    HX_TRY(describe_service(&server->settings, &server->service));
+                                                     parse_large_requests, compile_constraints,
+                                                     run_generator};
+    HX_TRY(hx_service_open(server->service));
     fit_descriptors(&server->settings);
     mallopt(M_ARENA_MAX, 1); /* so that what one thread has freed serves the others too */
     server->reserve = malloc(HX_RESERVE_BYTES);
@@ -183,6 +185,7 @@ static hx_status start(hx_server *server, resources *r) {
 static void stop(hx_server *server, resources *r) {
     hx_request_queue_close(&server->small_bodies);
     hx_request_queue_close(&server->large_bodies);
+    hx_request_queue_close(&server->constraints);
     server->is_stopping = true;
     eventfd_write(server->wake_generator, 1);
     for (int i = 0; i < r->thread_count; i++) {
@@ -200,16 +203,17 @@ static void stop(hx_server *server, resources *r) {
     }
     close(server->wake_loop);
     close(server->wake_generator);
-    hx_store_free(&server->service.store);
+    hx_service_close(server->service);
     free(server->reserve);
 }
 
-hx_status hx_serve(const hx_server_settings *settings) {
+hx_status hx_serve(const hx_server_settings *settings, hx_service *service) {
     hx_server server = {
         .settings = *settings,
-        .service.store = HX_EMPTY_STORE,
+        .service = service,
         .small_bodies = HX_EMPTY_REQUEST_QUEUE,
         .large_bodies = HX_EMPTY_REQUEST_QUEUE,
+        .constraints = HX_EMPTY_REQUEST_QUEUE,
         .parsed = HX_EMPTY_REQUEST_QUEUE,
         .wake_loop = -1,
         .wake_generator = -1,
@@ -219,7 +223,7 @@ hx_status hx_serve(const hx_server_settings *settings) {
     resources r = {0};
     hx_status status = start(&server, &r);
     if (status == HX_OK) {
-        settings->on_ready(settings->context, server.service.parallel);
+        settings->on_ready(settings->context);
         if (event_base_dispatch(server.events) < 0) {
             status = HX_FAIL(HX_ERROR_IO, "the server's event loop failed");
         }

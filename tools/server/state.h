@@ -13,6 +13,9 @@
  * always go on, what a request holds up to this size is never refused. */
 enum { HX_FREE_BYTES = 64 << 10, HX_BUDGET_BODIES = 4, HX_RESPONSE_BUDGET = 256 << 20 };
 
+/* Streams that have begun have this much more, so that new requests can't end them. */
+enum { HX_STREAM_MARGIN = 64 << 20 };
+
 enum { HX_RESERVE_BYTES = 64 << 10 };
 
 enum { HX_MAX_HEADER_BYTES = 64 << 10, HX_CLIENT_LEFT = 499 /* in the log, as nginx has it */ };
@@ -60,14 +63,15 @@ typedef struct hx_connection {
 /* A protocol's request, and how it came. */
 struct hx_http_request {
     hx_http_request *next; /* in its queue */
-    hx_api_request api;    /* a parsing thread's, while that has the request */
+    hx_api_request api;    /* another thread's, while that has the request */
     struct evbuffer *body;
     int64_t body_bytes;
     int64_t response_bytes; /* as last counted */
 
     struct evhttp_request *http; /* NULL once it is answered, or the client has gone */
     hx_connection *connection;
-    bool is_active; /* it has been parsed */
+    bool is_compiling;
+    bool is_active; /* it is back for good */
     bool is_streaming;
     double first_token, last_write;
 };
@@ -83,8 +87,8 @@ typedef struct hx_server_counts {
 struct hx_server {
     /* Every thread may use these. */
     hx_server_settings settings;
-    hx_service service;
-    hx_request_queue small_bodies, large_bodies, parsed;
+    hx_service *service;
+    hx_request_queue small_bodies, large_bodies, constraints, parsed;
     int wake_loop, wake_generator; /* eventfds */
     atomic_bool is_stopping;
 
@@ -94,7 +98,8 @@ struct hx_server {
     struct evhttp_bound_socket *bound;
     hx_connection *connections;
     int64_t connection_count;
-    int64_t unparsed; /* requests that the parsing threads have */
+    int64_t unparsed;  /* requests that the parsing threads have */
+    int64_t compiling; /* and those that the compiling thread has */
     hx_request_queue active;
     int64_t body_bytes, response_bytes;
     void *reserve; /* of memory, which is freed for as long as it takes to send a response */
