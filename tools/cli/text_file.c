@@ -94,8 +94,10 @@ static bool describe_bad_byte(const char *path, const char *text, size_t length,
     for (size_t i = 0; i < offset; i++) {
         line += text[i] == '\n';
     }
-    hx_set_error("%s has the byte 0x%02X on line %zu, which is not UTF-8 text; save it as UTF-8",
-                 name_of(path), (unsigned char)text[offset], line);
+    hx_set_error("%s has the byte 0x%02X on line %zu, which is %s", name_of(path),
+                 (unsigned char)text[offset], line,
+                 text[offset] ? "not UTF-8; save the file as UTF-8"
+                              : "not text; remove it, or save the file as UTF-8 if it is UTF-16");
     return true;
 }
 
