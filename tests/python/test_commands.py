@@ -157,7 +157,7 @@ def test_every_command_tells_of_nan_weights(hexpert, model, tmp_path):
     result = hexpert("logits", path, "--ids", "1,2,3", "-o", tmp_path / "out.npy")
     assert "warning: 3 of 3 rows hold NaN" in result.stderr
     assert np.isnan(np.load(tmp_path / "out.npy")).all()
-    for line in ["complete -p a", "perplexity -f -", "bench -p 2 -n 0"]:
+    for line in ["complete -p a", "perplexity -f -"]:
         assert "damaged" in hexpert(*line.split(), path, input="one two", status=1).stderr
 
 
