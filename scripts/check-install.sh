@@ -15,7 +15,7 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 
 # The first run downloads the model, with the program that it installed.
-export HEXPERT_CACHE=$build/models
+export HEXPERT_CACHE=$build/models HF_HUB_CACHE=$work/empty
 model=HuggingFaceTB/SmolLM2-135M-Instruct:q8_0
 question="What is the capital of France?"
 

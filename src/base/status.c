@@ -33,21 +33,26 @@ static bool is_control(const unsigned char *text, int length) {
                        : text[0] == 0xc2 && text[1] < 0xa0;
 }
 
+void hx_make_printable(char *text) {
+    char *end = text;
+    for (const unsigned char *c = (const unsigned char *)text; *c;) {
+        const int length = character_length(c);
+        const bool replaced = is_control(c, length);
+        memmove(end, replaced ? (const void *)"?" : c, replaced ? 1 : (size_t)length);
+        end += replaced ? 1 : length;
+        c += length;
+    }
+    *end = '\0';
+}
+
 void hx_set_error(const char *format, ...) {
     char message[HX_MESSAGE_BYTES] = "";
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-
-    /* Messages quote names from files, which must not reach a terminal or log as control codes. */
-    char *end = last_error;
-    for (const unsigned char *c = (const unsigned char *)message; *c;) {
-        const int length = character_length(c);
-        end = is_control(c, length) ? stpcpy(end, "?") : mempcpy(end, c, (size_t)length);
-        c += length;
-    }
-    *end = '\0';
+    hx_make_printable(message);
+    memcpy(last_error, message, sizeof message);
 }
 
 void hx_keep_failure(hx_failure *failure, hx_status status) {

@@ -7,6 +7,9 @@
 
 HX_BEGIN_C
 
+/* Turns control codes into question marks, so that a name from a file cannot steer a terminal. */
+void hx_make_printable(char *text);
+
 /* Sets the calling thread's message. The arguments may include hx_last_error(), to add context. */
 HX_INTERNAL void hx_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
 

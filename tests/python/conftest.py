@@ -18,6 +18,13 @@ PYTHON_ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "python"), os.getenv("PYTHONPATH")])),
 }
 
+# Keeps the program from the cache, token and settings that Hugging Face's tools have here.
+WITHOUT_HUGGING_FACE = {
+    **{name: "" for name in os.environ if name.startswith(("HF_", "HUGGING"))},
+    "HF_HOME": os.devnull,
+    "TRANSFORMERS_OFFLINE": "",
+}
+
 # Heavy tests need PyTorch, llama.cpp or a large download, and only `make test-all` runs them. They
 # are those of these modules, those that use these fixtures, and those marked `heavy`.
 HEAVY_MODULES = {
@@ -55,7 +62,8 @@ class Hexpert:
     def environment(self, extra=None):
         # A sanitizer's report must not pass for the exit status 1 of bad input.
         sanitizers = {"ASAN_OPTIONS": "exitcode=99", "UBSAN_OPTIONS": "exitcode=99"}
-        return {**os.environ, **sanitizers, "HEXPERT_CACHE": str(self.cache), **(extra or {})}
+        caches = {**WITHOUT_HUGGING_FACE, "HEXPERT_CACHE": str(self.cache)}
+        return {**os.environ, **sanitizers, **caches, **(extra or {})}
 
     def __call__(self, *arguments, status=0, env=None, text=True, timeout=600, **options):
         """Fails the test unless the program exits with `status`; None accepts any."""

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 import threading
+import time
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -15,13 +17,16 @@ PAGE_LENGTH = 3
 class Request:
     path: str
     start: int
+    end: int | None  # of the range, which includes it
     authorization: str | None
+    time: float
 
 
 def describe(path, data):
     entry = {"type": "file", "path": path, "size": len(data)}
     if path.endswith((".gguf", ".safetensors")):
-        return {**entry, "oid": "0" * 40, "lfs": {"oid": hashlib.sha256(data).hexdigest()}}
+        large = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+        return {**entry, "oid": "0" * 40, "lfs": large}
     return {**entry, "oid": hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()}
 
 
@@ -34,11 +39,16 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body[:cut])
+        if self.command == "GET":
+            self.wfile.write(body[:cut])
 
     def send_file(self, name, start):
-        data = self.server.files[name]
-        if start:
+        hub, data = self.server, self.server.files[name]
+        if self.command == "HEAD":
+            entry = describe(name, data)
+            facts = {"ETag": f'"{entry.get("lfs", entry)["oid"]}"', "X-Repo-Commit": hub.commit}
+            self.reply(200, data, **facts)
+        elif start:
             span = {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"}
             self.reply(206, data[start:], **span)
         else:
@@ -55,22 +65,26 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
-        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
-        request = Request(unquote(url.path), start, self.headers.get("Authorization"))
+        start, end = re.fullmatch(
+            r"bytes=(\d+)-(\d*)", self.headers["Range"] or "bytes=0-"
+        ).groups()
+        span = int(start), int(end) if end else None
+        request = Request(unquote(url.path), *span, self.headers["Authorization"], time.monotonic())
         hub.requests.append(request)
-        files = f"/{REPOSITORY}/resolve/{hub.commit}/"
-        if request.path.startswith(files):
-            name = request.path.removeprefix(files)
-            hub.downloads.append((name, start))
-            (hub.faults.pop(0) if hub.faults else Handler.send_file)(self, name, start)
+        file = re.fullmatch(f"/{REPOSITORY}/resolve/(?:{hub.commit}|main)/(.*)", request.path)
+        if file and file[1] in hub.files:
+            hub.downloads.append((file[1], request.start))
+            (hub.faults.pop(0) if hub.faults else Handler.send_file)(self, file[1], request.start)
         elif hub.api_fault:
             hub.api_fault(self)
         elif request.path == f"/api/models/{REPOSITORY}/revision/main":
-            self.reply(200, json.dumps({"sha": hub.commit}).encode())
+            self.reply(200, json.dumps({"id": REPOSITORY, "sha": hub.commit}).encode())
         elif request.path == f"/api/models/{REPOSITORY}/tree/{hub.commit}":
             self.send_listing(url)
         else:
             self.reply(404, b"no such page")
+
+    do_HEAD = do_GET
 
 
 class MockHub(ThreadingHTTPServer):

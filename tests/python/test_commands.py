@@ -14,7 +14,7 @@ import tiny_models
 from gguf_edit import rewrite
 
 COMMANDS = ["complete", "bench", "logits", "perplexity", "info", "tokenize", "convert", "synth"]
-COMMANDS += ["download"]
+COMMANDS += ["download", "list", "rm"]
 
 
 @pytest.fixture(scope="module")

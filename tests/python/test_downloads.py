@@ -1,67 +1,24 @@
 """Downloads and the cache, against a server on loopback."""
+# ruff: noqa: F401, F811 (imported fixtures)
 
 import json
 import os
 import subprocess
 import threading
+import time
+from email.utils import formatdate
 
 import gguf
 import numpy as np
 import pytest
-import safetensors.numpy
+from hub_support import answer, cached, checkpoint, embedding, env, get, hub, models
 from mock_hub import REPOSITORY, MockHub, describe
-from vocabularies import write_gguf
-
-
-def model_bytes(folder, number):
-    """A GGUF file of about 300 kB, in which the text "a" is token `number`."""
-    tokens = [f"filler {i}" for i in range(15_000)]
-    tokens[number] = "a"
-    keys = {"model": "llama", "add_space_prefix": False, "add_bos_token": False}
-    return write_gguf(folder / "made.gguf", tokens=tokens, **keys).read_bytes()
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return [model_bytes(tmp_path_factory.mktemp("model"), number) for number in range(4)]
-
-
-@pytest.fixture
-def hub(models):
-    with MockHub() as server:
-        server.files = {"m-Q4_K_M.gguf": models[1]}
-        yield server
-
-
-@pytest.fixture
-def env(hub, tmp_path):
-    cache = str(tmp_path / "cache")
-    return {"HF_ENDPOINT": hub.url + "/", "HEXPERT_CACHE": cache, "HF_TOKEN": "", "no_proxy": "*"}
-
-
-@pytest.fixture
-def get(hexpert, env):
-    """The number of the model that a name leads to, or the message if `status` is 1."""
-
-    def run(name=REPOSITORY, status=0, **extra):
-        result = hexpert("tokenize", name, "-p", "a", env={**env, **extra}, status=status)
-        return result.stderr if status else json.loads(result.stdout)[0]
-
-    return run
-
-
-def cached(tmp_path, pattern="*.gguf"):
-    return sorted(tmp_path.glob(f"cache/v1/**/{pattern}"))
 
 
 def cut_after(count):
     return lambda h, name, start: h.reply(
         206 if start else 200, h.server.files[name][start:], count
     )
-
-
-def answer(code, body=b"", **headers):
-    return lambda handler, *_: handler.reply(code, body, **headers)
 
 
 def test_second_use_needs_no_server(hexpert, hub, env, get, tmp_path):
@@ -178,6 +135,47 @@ def test_a_server_that_keeps_failing_is_given_up(hub, get):
     assert len(hub.downloads) == 4
 
 
+@pytest.mark.parametrize(
+    "headers",
+    [
+        lambda: {"Retry-After": 1},
+        lambda: {"retry-after": formatdate(time.time() + 2, usegmt=True)},
+        lambda: {"RateLimit": '"pages";r=9;t=800, "resolvers"; r=0; t=1'},
+    ],
+    ids=["seconds", "date", "quota"],
+)
+def test_a_rate_limit_is_waited_out(hexpert, hub, env, headers):
+    hub.faults = [lambda handler, *_: handler.reply(429, **headers())]
+    result = hexpert("download", REPOSITORY, env=env)
+    refused, served = hub.requests[-2:]
+    assert len(hub.downloads) == 2
+    assert served.time - refused.time >= 1
+    # On a slow machine, the date may have passed by the time it is read.
+    assert "s, as the server asks (HTTP 429)" in result.stderr or "retry-after" in headers()
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": 3600}, {"RateLimit": '"api";r=0;t=3600'}])
+def test_too_long_a_wait_is_left_to_the_user(hub, get, headers):
+    hub.api_fault = answer(429, **headers)
+    assert "asks for a wait of 3600 s" in get(status=1)
+    assert len(hub.requests) == 1
+
+
+@pytest.mark.parametrize("value", ["soon", "-5", "", '"api";r=0;t=-3', ";;,;t"])
+def test_a_garbled_rate_limit_gets_the_usual_pause(hub, get, value):
+    hub.faults = [answer(429, **{"Retry-After": value, "RateLimit": value})]
+    assert get() == 1
+
+
+def test_a_huge_file_is_asked_for_in_ranges(hub, get):
+    """The CDN answers 400 otherwise."""
+    hub.describe = lambda *file: {**describe(*file), "size": (1 << 30) + 50}
+    hub.faults = [answer(206, b"x" * 20), answer(206, b"x" * 40), answer(404)]
+    assert "60 of" in get(status=1)
+    ranges = [(request.start, request.end + 1 - (1 << 30)) for request in hub.requests[-3:]]
+    assert ranges == [(0, 0), (20, 20), (60, 50)]
+
+
 def test_token_stays_with_the_endpoint(hub, get):
     with MockHub() as storage:
         storage.files = hub.files
@@ -281,39 +279,6 @@ def test_download_libraries_are_not_needed_to_start(hexpert):
     assert "libc." in libraries
     assert "libcurl" not in libraries
     assert "libcrypto" not in libraries
-
-
-def checkpoint(model_type="llama", fill=0.5):
-    """The files of a one-layer model, whose tokenizer has 2 of its 8 tokens."""
-    config = {
-        "model_type": model_type,
-        "architectures": [f"{model_type.capitalize()}ForCausalLM"],
-        "num_hidden_layers": 1,
-        "hidden_size": 64,
-        "intermediate_size": 64,
-        "num_attention_heads": 1,
-        "vocab_size": 8,
-        "max_position_embeddings": 64,
-        "tie_word_embeddings": True,
-    }
-    tokenizer = {
-        "pre_tokenizer": {"type": "ByteLevel"},
-        "model": {"vocab": {"b": 0, "a": 1}, "merges": []},
-    }
-    matrices = [f"self_attn.{x}" for x in "qkvo"] + [f"mlp.{x}" for x in ["gate", "up", "down"]]
-    shapes = {"embed_tokens": (8, 64), "norm": 64}
-    shapes |= {f"layers.0.{name}_proj": (64, 64) for name in matrices}
-    shapes |= {f"layers.0.{name}_layernorm": 64 for name in ["input", "post_attention"]}
-    tensors = {f"model.{k}.weight": np.full(shape, fill, np.float32) for k, shape in shapes.items()}
-    return {
-        "model.safetensors": safetensors.numpy.save(tensors),
-        "config.json": json.dumps(config).encode(),
-        "tokenizer.json": json.dumps(tokenizer).encode(),
-    }
-
-
-def embedding(path):
-    return next(t for t in gguf.GGUFReader(path).tensors if t.name == "token_embd.weight")
 
 
 def test_convert_downloads_only_the_checkpoint(hexpert, hub, env, tmp_path):

@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import PROGRAM, PYTHON_ENVIRONMENT, ROOT
+from conftest import PROGRAM, PYTHON_ENVIRONMENT, ROOT, WITHOUT_HUGGING_FACE
 from mock_hub import MockHub
 from serving import CHAT, TEXT, serving
 
@@ -42,7 +42,8 @@ def offline(hub, tmp_path):
     output_of("tar", "-xf", RELEASED / "cache.tar.gz", "-C", tmp_path)
     (tmp_path / "model.gguf").symlink_to(next(tmp_path.glob("v1/hub/owner/gguf/*/files/*.gguf")))
     hub.requests.clear()
-    yield {"HEXPERT_CACHE": str(tmp_path), "HF_ENDPOINT": hub.url, "HF_TOKEN": "", "no_proxy": "*"}
+    settings = {"HEXPERT_CACHE": str(tmp_path), "HF_ENDPOINT": hub.url, "no_proxy": "*"}
+    yield WITHOUT_HUGGING_FACE | settings
     assert hub.requests == []
 
 

@@ -5,15 +5,35 @@
 #include "cli/session.h"
 #include "hub/resolve.h"
 
-static hx_status run(const hx_call *call) {
-    hx_session session = {0};
-    const hx_option options[] = {hx_model_option(&session, true), {0}};
-    hx_parse_options(call, options, NULL);
+static hx_status print_head(const char *model) {
     char *path = NULL;
-    HX_TRY(hx_resolve_model(session.model_name, &path));
+    HX_TRY(hx_resolve_draft_head(model, &path));
+    if (!path) {
+        return HX_FAIL(HX_ERROR_DATA, "found no MTP head for %s in a file of its own", model);
+    }
     puts(path);
     free(path);
     return HX_OK;
+}
+
+static hx_status run(const hx_call *call) {
+    hx_session session = {0};
+    bool update = false;
+    bool with_head = false;
+    const hx_option options[] = {
+        hx_model_option(&session, true),
+        {"--update", .flag = &update,
+         .help = "replace it if the repository has changed; convert a folder again"},
+        {"--mtp", .flag = &with_head,
+         .help = "also get its MTP head's own file, and print that path too"},
+        {0},
+    };
+    hx_parse_options(call, options, NULL);
+    char *path = NULL;
+    HX_TRY((update ? hx_resolve_updated_model : hx_resolve_model)(session.model_name, &path));
+    puts(path);
+    free(path);
+    return with_head ? print_head(session.model_name) : HX_OK;
 }
 
 const hx_command hx_download_command = {

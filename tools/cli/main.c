@@ -20,8 +20,9 @@
     X(run) X(serve) X(complete) X(bench) X(logits) X(perplexity) X(info) \
     /* commands on text */ \
     X(tokenize) \
+    /* commands on the cache */ \
+    X(download) X(list) X(rm) \
     /* commands that write a model */ \
-    X(download) \
     X(convert) \
     X(synth) \
     /* end of the list */

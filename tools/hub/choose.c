@@ -1,62 +1,31 @@
 #include "hub/choose.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <strings.h>
+#include <math.h>
 
 #include "convert/convert.h"
 #include "convert/mix.h"
 #include "hub/cache.h"
+#include "hub/file_names.h"
 
-static const char *const usual_quants[] = {"Q4_K_M", "Q4_K_S", "Q5_K_M", "Q4_0", "Q6_K",
-                                           "Q8_0",   "BF16",   "F16",    "FP16", "F32"};
-
-static const char *const settings_files[] = {
-    "config.json",           "generation_config.json",  "tokenizer.json",
-    "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
+static const struct {
+    const char *word;
+    bool is_new; /* since release 0.1.0 */
+} usual_quants[] = {
+    {"Q4_K_M", false}, {"Q4_K_S", false}, {"Q4_K_XL", true}, {"MXFP4", true}, {"MXFP4_MOE", true},
+    {"Q5_K_M", false}, {"Q4_0", false},   {"Q6_K", false},   {"Q8_0", false}, {"BF16", false},
+    {"F16", false},    {"FP16", false},   {"F32", false},
 };
 
 /* ---- GGUF ----------------------------------------------------------------------------------- */
 
-typedef struct shard_name {
-    size_t stem; /* the length of what all shards' names start with */
-    long number;
-    long count;
-} shard_name;
-
-/* An unsplit file is shard 1 of 1. */
-static shard_name read_shard_name(const char *path) {
-    const size_t length = strlen(path);
-    const size_t suffix = strlen("-00001-of-00002.gguf");
-    const char *at = length > suffix ? path + length - suffix : "";
-    if (at[0] == '-' && strspn(at + 1, "0123456789") == 5 && hx_starts_with(at + 6, "-of-") &&
-        strspn(at + 10, "0123456789") == 5) {
-        return (shard_name){length - suffix, strtol(at + 1, NULL, 10), strtol(at + 10, NULL, 10)};
-    }
-    return (shard_name){length - strlen(".gguf"), 1, 1};
-}
-
-/* Projectors for images and importance matrices are stored as GGUF too. */
-static bool starts_model(const char *path) {
-    return hx_ends_with(path, ".gguf") && !strcasestr(path, "mmproj") &&
-           !hx_ends_with(path, "imatrix.gguf") && read_shard_name(path).number == 1;
-}
-
-/* Whether `quant` is a whole word of the path: F16 is none of BF16, nor Q4_K of Q4_K_M. */
-static bool has_quant(const char *path, const char *quant) {
-    for (const char *at = strcasestr(path, quant); at; at = strcasestr(at + 1, quant)) {
-        if ((at == path || strchr("-._/ ", at[-1])) && strchr("-./ ", at[strlen(quant)])) {
-            return true;
-        }
-    }
-    return false;
-}
-
 /* Of several, the shortest name is the plain model, and not a variant or a split copy. */
-static hx_remote_file *find_quant(const hx_listing *listing, const char *quant) {
-    hx_remote_file *best = NULL;
+const hx_remote_file *hx_find_quant(const hx_listing *listing, const char *quant) {
+    const bool names_file = hx_ends_with(quant, ".gguf");
+    const hx_remote_file *best = NULL;
     for (hx_remote_file *file = listing->files; file < listing->files + listing->count; file++) {
-        if (starts_model(file->path) && has_quant(file->path, quant) &&
+        const bool may_be_named =
+            file->role == HX_FILE_MODEL || (file->role == HX_FILE_SIDE && names_file);
+        if (may_be_named && hx_has_word(file->path, quant) &&
             (!best || strlen(file->path) < strlen(best->path))) {
             best = file;
         }
@@ -64,47 +33,63 @@ static hx_remote_file *find_quant(const hx_listing *listing, const char *quant) 
     return best;
 }
 
-static hx_remote_file *find_usual(const hx_listing *listing) {
+static const char *first_usual_quant(const hx_listing *listing, bool with_new) {
     for (size_t i = 0; i < HX_COUNT_OF(usual_quants); i++) {
-        hx_remote_file *file = find_quant(listing, usual_quants[i]);
-        if (file) {
-            return file;
+        if ((with_new || !usual_quants[i].is_new) && hx_find_quant(listing, usual_quants[i].word)) {
+            return usual_quants[i].word;
         }
     }
-    hx_remote_file *only = NULL;
+    return NULL;
+}
+
+const char *hx_released_usual_quant(const hx_listing *listing) {
+    return first_usual_quant(listing, false);
+}
+
+static size_t count_models(const hx_listing *listing, const hx_remote_file **last) {
     size_t count = 0;
     for (size_t i = 0; i < listing->count; i++) {
-        if (starts_model(listing->files[i].path)) {
-            only = &listing->files[i];
+        if (listing->files[i].role == HX_FILE_MODEL) {
+            *last = &listing->files[i];
             count++;
         }
     }
-    return count == 1 ? only : NULL;
+    return count;
 }
 
-static hx_status want_shards(hx_listing *listing, const hx_remote_file *first) {
-    const shard_name name = read_shard_name(first->path);
+static const hx_remote_file *find_quant_or_only(const hx_listing *listing, const char *quant) {
+    const hx_remote_file *last = NULL;
+    return quant ? hx_find_quant(listing, quant) : count_models(listing, &last) == 1 ? last : NULL;
+}
+
+hx_status hx_want_shards(hx_listing *listing, const hx_remote_file *shard) {
+    const hx_shard_name name = hx_read_shard_name(shard->path);
     long found = 0;
     for (hx_remote_file *file = listing->files; file < listing->files + listing->count; file++) {
         file->wanted = hx_ends_with(file->path, ".gguf") &&
-                       strlen(file->path) == strlen(first->path) &&
-                       strncmp(file->path, first->path, name.stem) == 0 &&
-                       read_shard_name(file->path).count == name.count;
+                       strlen(file->path) == strlen(shard->path) &&
+                       strncmp(file->path, shard->path, name.stem) == 0 &&
+                       hx_read_shard_name(file->path).count == name.count;
         found += file->wanted;
     }
     if (found != name.count) {
-        return HX_FAIL(HX_ERROR_DATA, "the repository has %ld of the %ld shards of %s", found,
-                       name.count, first->path);
+        return HX_FAIL(HX_ERROR_DATA, "it has %ld of the %ld shards of %s", found, name.count,
+                       shard->path);
     }
     return HX_OK;
 }
 
-static hx_status refuse_with_choices(const hx_listing *listing, const char *quant) {
-    hx_set_error("the repository has no safetensors, and no GGUF file %s%s",
-                 quant ? "for " : "of a usual type", quant ? quant : "");
-    const char *separator = "; after a colon, name the type or file among ";
+/* Side files are offered only where there is nothing else. */
+static hx_status refuse_with_choices(const hx_listing *listing, const char *quant,
+                                     const char *otherwise) {
+    const hx_remote_file *last = NULL;
+    const bool has_models = count_models(listing, &last) > 0;
+    hx_set_error("it has no safetensors, and %s%s", quant ? "no GGUF model for " : otherwise,
+                 quant ? quant : "");
+    const char *separator = has_models ? "; after a colon, name the type or file among "
+                                       : "; these are side files of a model from elsewhere: ";
     for (size_t i = 0; i < listing->count; i++) {
-        if (starts_model(listing->files[i].path)) {
+        if (listing->files[i].role == (has_models ? HX_FILE_MODEL : HX_FILE_SIDE)) {
             hx_set_error("%s%s%s", hx_last_error(), separator, listing->files[i].path);
             separator = ", ";
         }
@@ -112,28 +97,38 @@ static hx_status refuse_with_choices(const hx_listing *listing, const char *quan
     return HX_ERROR_DATA;
 }
 
+hx_status hx_choose_local_gguf(hx_listing *listing, const char *quant,
+                               const hx_remote_file **gguf) {
+    const hx_remote_file *last = NULL;
+    *gguf = find_quant_or_only(listing, quant);
+    return *gguf || count_models(listing, &last) == 0
+               ? HX_OK
+               : refuse_with_choices(listing, quant, "several GGUF models");
+}
+
+/* The name counts most, then having embeddings of its own, then a format near the model's. */
+int hx_rank_head(const hx_remote_file *file, const hx_remote_file *model, bool in_repository) {
+    if (file->role != HX_FILE_SIDE || !hx_is_head_name(file->path) ||
+        hx_side_file_hint(model->path) == HX_SIDE_YES ||
+        (hx_side_file_hint(file->path) != HX_SIDE_YES &&
+         file->parameters >= model->parameters / 2)) {
+        return 0;
+    }
+    const int shared = hx_shared_name_length(file->path, model->path);
+    if (shared < 0 && !in_repository) {
+        return 0;
+    }
+    const double gap = hx_find_quant_word(file->path).bits - hx_find_quant_word(model->path).bits;
+    return (shared + 2) * 128 - hx_has_word(file->path, "shared") * 64 - (int)fabs(2 * gap);
+}
+
 /* ---- Safetensors ---------------------------------------------------------------------------- */
 
-static bool is_settings_file(const char *path) {
-    for (size_t i = 0; i < HX_COUNT_OF(settings_files); i++) {
-        if (strcmp(path, settings_files[i]) == 0) {
-            return true;
-        }
-    }
-    return false;
-}
-
-/* Some repositories hold the weights a second time, as consolidated.safetensors. */
-static bool is_weights_file(const char *path) {
-    return hx_starts_with(path, "model") && !strchr(path, '/') &&
-           (hx_ends_with(path, ".safetensors") || hx_ends_with(path, ".safetensors.index.json"));
-}
-
-static bool want_checkpoint(hx_listing *listing, bool with_weights) {
+bool hx_want_checkpoint(hx_listing *listing, bool with_weights) {
     bool found = false;
     for (hx_remote_file *file = listing->files; file < listing->files + listing->count; file++) {
-        const bool weights = with_weights && is_weights_file(file->path);
-        file->wanted = weights || is_settings_file(file->path);
+        const bool weights = with_weights && hx_is_weights_file(file->path);
+        file->wanted = weights || hx_is_settings_file(file->path);
         found = found || (with_weights ? weights : strcmp(file->path, "tokenizer.json") == 0);
     }
     return found;
@@ -143,16 +138,16 @@ hx_status hx_choose_files(hx_listing *listing, hx_want want, const char *quant,
                           const hx_remote_file **gguf) {
     *gguf = NULL;
     if (want == HX_WANT_CHECKPOINT) {
-        return want_checkpoint(listing, true)
+        return hx_want_checkpoint(listing, true)
                    ? HX_OK
-                   : HX_FAIL(HX_ERROR_DATA, "the repository has no model*.safetensors");
+                   : HX_FAIL(HX_ERROR_DATA, "it has no model*.safetensors");
     }
-    *gguf = quant ? find_quant(listing, quant) : find_usual(listing);
+    *gguf = find_quant_or_only(listing, quant ? quant : first_usual_quant(listing, true));
     if (*gguf) {
-        return want_shards(listing, *gguf);
+        return hx_want_shards(listing, *gguf);
     }
-    if (!want_checkpoint(listing, want == HX_WANT_MODEL)) {
-        return refuse_with_choices(listing, quant);
+    if (!hx_want_checkpoint(listing, want == HX_WANT_MODEL)) {
+        return refuse_with_choices(listing, quant, "no GGUF model of a usual type");
     }
     const hx_mix *mix = NULL;
     return quant ? hx_mix_find(quant, HX_CONVERT_MIXES, &mix) : HX_OK;

@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <strings.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -12,22 +13,20 @@
 #include "convert/convert.h"
 #include "convert/mix.h"
 #include "convert/vocabulary.h"
+#include "gguf/gguf.h"
 #include "gguf/writer.h"
 #include "hub/progress.h"
 
-/* Raise it when conversion writes something else within one version of the program. */
-#define CONVERTER_VERSION HX_VERSION "/1"
+/* A conversion is called STAMP-LABEL.gguf. The stamp tells the state of its source, and the label
+ * is its type or one of these two. */
+#define OWN_TYPE_LABEL "original"
+#define VOCABULARY_LABEL "vocabulary"
+
+/* Changing it would have every user's folders converted again. */
+#define STAMP_SEED "0.1.0/1"
+#define COMMIT_STAMP "model"
 
 enum { STAMP_CAPACITY = 17, MAX_CONFIG_BYTES = 1 << 20 };
-
-typedef struct conversion {
-    const char *source;
-    const char *quant;
-    const char *label; /* tells the conversions of one folder apart */
-    hx_status (*run)(const struct conversion *c, const char *out_path);
-    hx_path folder;
-    char stamp[STAMP_CAPACITY];
-} conversion;
 
 /* ---- Telling when a folder has changed ------------------------------------------------------ */
 
@@ -56,54 +55,104 @@ static uint64_t hash_file(DIR *folder, const char *name) {
     return hash_bytes(hash_text(name), state, sizeof state);
 }
 
-static hx_status locate(conversion *c, hx_path *gguf) {
-    char real[PATH_MAX];
-    DIR *source = realpath(c->source, real) ? opendir(real) : NULL;
+static hx_status stamp_folder(const char *path, char stamp[STAMP_CAPACITY]) {
+    DIR *source = opendir(path);
     if (!source) {
-        return HX_FAIL(HX_ERROR_IO, "cannot read %s: %s", c->source, strerror(errno));
+        return HX_FAIL(HX_ERROR_IO, "cannot read %s: %s", path, strerror(errno));
     }
-    uint64_t stamp = hash_text(CONVERTER_VERSION);
+    uint64_t sum = hash_text(STAMP_SEED);
     for (const struct dirent *entry; (entry = readdir(source));) {
-        stamp += hash_file(source, entry->d_name);
+        sum += hash_file(source, entry->d_name);
     }
     closedir(source);
-    snprintf(c->stamp, sizeof c->stamp, "%016" PRIx64, stamp);
-    HX_TRY(hx_cache_folder("converted", &c->folder));
-    HX_TRY(hx_path_set(&c->folder, "%s/%016" PRIx64, c->folder.text, hash_text(real)));
-    return hx_path_set(gguf, "%s/%s-%s.gguf", c->folder.text, c->stamp, c->label);
+    snprintf(stamp, STAMP_CAPACITY, "%016" PRIx64, sum);
+    return HX_OK;
 }
 
-static void remove_outdated(const conversion *c) {
-    DIR *folder = opendir(c->folder.text);
-    if (!folder) {
-        return;
+/* ---- Finding conversions -------------------------------------------------------------------- */
+
+hx_status hx_conversions_folder(const char *source, hx_path *folder) {
+    hx_path absolute;
+    HX_TRY(hx_absolute_path(source, &absolute));
+    HX_TRY(hx_cache_folder("converted", folder));
+    return hx_path_set(folder, "%s/%016" PRIx64, folder->text, hash_text(absolute.text));
+}
+
+bool hx_conversions_source(const char *folder, hx_path *source) {
+    hx_path path;
+    return hx_path_set(&path, "%s/source", folder) == HX_OK &&
+           hx_read_small_file(path.text, source);
+}
+
+static const hx_mix *find_mix(const char *name) {
+    const hx_mix *mix = NULL;
+    return hx_mix_find(name, HX_CONVERT_MIXES, &mix) == HX_OK ? mix : NULL;
+}
+
+static bool has_label(const char *path, const char *label) {
+    const char *dash = strchr(hx_base_name(path), '-');
+    return dash && hx_starts_with(dash + 1, label) &&
+           strcmp(dash + 1 + strlen(label), ".gguf") == 0;
+}
+
+static int64_t read_file_type(const char *path) {
+    hx_gguf *file = NULL;
+    int64_t type = -1;
+    if (hx_gguf_open_metadata(path, &file) == HX_OK) {
+        hx_gguf_get_int(file, "general.file_type", HX_GGUF_OPTIONAL, 0, INT32_MAX, &type);
+        hx_gguf_close(file);
     }
-    for (const struct dirent *entry; (entry = readdir(folder));) {
-        if (hx_ends_with(entry->d_name, ".gguf") && !hx_starts_with(entry->d_name, c->stamp)) {
-            unlinkat(dirfd(folder), entry->d_name, 0);
+    return type;
+}
+
+const char *hx_conversion_quant(const char *path) {
+    const int64_t file_type = has_label(path, OWN_TYPE_LABEL) ? read_file_type(path) : -1;
+    char names[] = HX_CONVERT_MIXES;
+    for (char *rest = names; rest;) {
+        const hx_mix *mix = find_mix(strsep(&rest, "|"));
+        if (mix && (has_label(path, mix->name) || mix->file_type == file_type)) {
+            return mix->name;
         }
     }
-    closedir(folder);
+    return NULL;
+}
+
+static bool will_do(const hx_conversion *c, const char *path) {
+    if (!hx_ends_with(path, ".gguf") || hx_file_size(path) <= 0) {
+        return false;
+    }
+    if (c->want == HX_WANT_VOCABULARY || !c->quant) {
+        return c->want == HX_WANT_VOCABULARY || has_label(path, OWN_TYPE_LABEL);
+    }
+    const char *quant = hx_conversion_quant(path);
+    return quant && strcasecmp(quant, c->quant) == 0;
+}
+
+/* Every name starts with the empty stamp. */
+static bool find(const hx_conversion *c, const char *folder, const char *stamp, hx_path *gguf) {
+    json_t *names = NULL;
+    bool found = false;
+    hx_folder_names(folder, &names);
+    for (size_t i = 0; i < json_array_size(names); i++) {
+        hx_path path;
+        if (hx_starts_with(hx_name_at(names, i), stamp) &&
+            hx_path_set(&path, "%s/%s", folder, hx_name_at(names, i)) == HX_OK &&
+            will_do(c, path.text) && (!found || hx_is_newer(path.text, gguf->text))) {
+            *gguf = path;
+            found = true;
+        }
+    }
+    json_decref(names);
+    return found;
+}
+
+bool hx_find_conversion(const hx_conversion *conversion, const char *folder, hx_path *gguf) {
+    return find(conversion, folder, "", gguf);
 }
 
 /* ---- Converting ----------------------------------------------------------------------------- */
 
-static hx_status get(conversion *c, hx_path *gguf) {
-    HX_TRY(locate(c, gguf));
-    if (hx_file_size(gguf->text) > 0) {
-        return HX_OK;
-    }
-    int lock = -1;
-    HX_TRY(hx_lock_folder(c->folder.text, &lock));
-    const hx_status status = hx_file_size(gguf->text) > 0 ? HX_OK : c->run(c, gguf->text);
-    if (status == HX_OK) {
-        remove_outdated(c);
-    }
-    close(lock);
-    return status;
-}
-
-static hx_status convert_model(const conversion *c, const char *out_path) {
+static hx_status convert_model(const hx_conversion *c, const char *out_path) {
     hx_progress progress = {.action = "Converting to", .subject = c->quant ? c->quant : "GGUF"};
     const hx_convert_options options = {
         .mix = c->quant,
@@ -115,7 +164,7 @@ static hx_status convert_model(const conversion *c, const char *out_path) {
     return status;
 }
 
-static hx_status convert_vocabulary(const conversion *c, const char *out_path) {
+static hx_status convert_vocabulary(const hx_conversion *c, const char *out_path) {
     hx_gguf_writer *writer = NULL;
     HX_TRY(hx_gguf_writer_create(out_path, &writer));
     hx_status status = hx_convert_vocabulary(c->source, 0, writer);
@@ -124,30 +173,93 @@ static hx_status convert_vocabulary(const conversion *c, const char *out_path) {
     return status;
 }
 
-hx_status hx_get_converted_model(const char *folder, const char *quant, hx_path *gguf) {
-    conversion c = {.source = folder, .label = "original", .run = convert_model};
-    if (quant) {
-        const hx_mix *mix = NULL;
-        HX_TRY(hx_mix_find(quant, HX_CONVERT_MIXES, &mix));
-        c.quant = c.label = mix->name;
+/* A vocabulary replaces no model, whose safetensors may be gone. A part is what a process that was
+ * killed has left. */
+static void remove_outdated(const hx_conversion *c, const char *folder, const char *stamp) {
+    DIR *entries = opendir(folder);
+    if (!entries) {
+        return;
     }
-    return get(&c, gguf);
+    for (const struct dirent *entry; (entry = readdir(entries));) {
+        const char *name = entry->d_name;
+        const bool is_old = hx_ends_with(name, ".gguf") && !hx_starts_with(name, stamp);
+        const bool is_vocabulary = has_label(name, VOCABULARY_LABEL);
+        if (hx_ends_with(name, ".part") ||
+            (c->want == HX_WANT_MODEL ? is_old || is_vocabulary : is_old && is_vocabulary)) {
+            unlinkat(dirfd(entries), name, 0);
+        }
+    }
+    closedir(entries);
 }
 
-hx_status hx_get_converted_vocabulary(const char *folder, hx_path *gguf) {
-    conversion c = {.source = folder, .label = "vocabulary", .run = convert_vocabulary};
-    return get(&c, gguf);
+static hx_status convert_locked(const hx_conversion *c, const char *folder, const char *stamp,
+                                hx_path *gguf) {
+    const bool found = find(c, folder, stamp, gguf);
+    if (found && !c->again) {
+        return HX_OK;
+    }
+    const hx_mix *mix = c->quant ? find_mix(c->quant) : NULL;
+    const bool is_model = c->want == HX_WANT_MODEL;
+    const char *label = !is_model ? VOCABULARY_LABEL : mix ? mix->name : OWN_TYPE_LABEL;
+    HX_TRY(found ? HX_OK : hx_path_set(gguf, "%s/%s-%s.gguf", folder, stamp, label));
+    HX_TRY(is_model ? convert_model(c, gguf->text) : convert_vocabulary(c, gguf->text));
+    remove_outdated(c, folder, stamp);
+    return HX_OK;
 }
 
-hx_status hx_check_convertible(const char *folder) {
+static hx_status convert_once(const hx_conversion *c, const char *folder, const char *stamp,
+                              hx_path *gguf) {
+    const hx_mix *mix = NULL;
+    if (c->quant && c->want == HX_WANT_MODEL) {
+        HX_TRY(hx_mix_find(c->quant, HX_CONVERT_MIXES, &mix));
+    }
+    if (!c->again && find(c, folder, stamp, gguf)) {
+        return HX_OK;
+    }
+    int lock = -1;
+    HX_TRY(hx_lock_folder(folder, &lock));
+    const hx_status status = convert_locked(c, folder, stamp, gguf);
+    close(lock);
+    return status;
+}
+
+hx_status hx_convert_commit(const hx_conversion *conversion, const char *folder, hx_path *gguf) {
+    return convert_once(conversion, folder, COMMIT_STAMP, gguf);
+}
+
+/* Only `hexpert list` needs it, so a cache that cannot be written does without. */
+static void note_source(const char *folder, const char *source) {
+    hx_path absolute;
+    hx_path path;
+    if (!hx_conversions_source(folder, &path) && hx_absolute_path(source, &absolute) == HX_OK &&
+        hx_path_set(&path, "%s/source", folder) == HX_OK) {
+        hx_write_small_file(path.text, absolute.text);
+    }
+}
+
+hx_status hx_convert_folder(const hx_conversion *conversion, hx_path *gguf) {
+    hx_path folder;
+    char stamp[STAMP_CAPACITY];
+    HX_TRY(hx_conversions_folder(conversion->source, &folder));
+    HX_TRY(stamp_folder(conversion->source, stamp));
+    /* Copying a folder along with the cache, as into a container's image, changes its stamp. */
+    if (!conversion->again && access(folder.text, W_OK) != 0 &&
+        !find(conversion, folder.text, stamp, gguf) && find(conversion, folder.text, "", gguf)) {
+        fputs("warning: the model's folder may have changed since it was converted, but the cache "
+              "is read-only, so that conversion is used\n",
+              stderr);
+        return HX_OK;
+    }
+    HX_TRY(convert_once(conversion, folder.text, stamp, gguf));
+    note_source(folder.text, conversion->source);
+    return HX_OK;
+}
+
+hx_status hx_check_config(const char *source) {
     json_t *config = NULL;
     hx_blueprint model;
-    hx_status status = hx_json_load(folder, "config.json", MAX_CONFIG_BYTES, &config);
+    hx_status status = hx_json_load(source, "config.json", MAX_CONFIG_BYTES, &config);
     status = status == HX_OK ? hx_config_read(config, &model) : status;
     json_decref(config);
-    if (status != HX_OK) {
-        return HX_FAIL(status, "config.json: %s", hx_last_error());
-    }
-    hx_path vocabulary;
-    return hx_get_converted_vocabulary(folder, &vocabulary);
+    return status == HX_OK ? HX_OK : HX_FAIL(status, "config.json: %s", hx_last_error());
 }

@@ -13,6 +13,9 @@
 
 enum { READ_BYTES = 1 << 16 };
 
+/* Hugging Face's CDN refuses to send hundreds of gigabytes in one reply. */
+enum { MAX_RANGE_BYTES = 1 << 30 };
+
 typedef struct download {
     const hx_remote_file *file;
     const char *path;
@@ -106,15 +109,16 @@ static hx_status receive(const hx_request *request, const char *bytes, size_t co
     return HX_OK;
 }
 
-static hx_status request_rest(download *d) {
+static hx_status request_range(download *d) {
     d->reply_started = false;
     d->request.offset = d->done;
+    d->request.length = hx_min(d->file->size - d->done, MAX_RANGE_BYTES);
     const hx_status status = hx_http_get(&d->request);
     if (d->request.code == HX_HTTP_BAD_RANGE) {
         HX_TRY(start_again(d));
         d->request.may_retry = true;
     }
-    if (status == HX_OK && d->done < d->file->size) {
+    if (status == HX_OK && d->done < d->request.offset + d->request.length) {
         d->request.may_retry = true;
         return HX_FAIL(HX_ERROR_IO, "the server sent too little");
     }
@@ -125,9 +129,12 @@ static hx_status request_rest(download *d) {
 static hx_status fetch_rest(download *d) {
     int64_t furthest = d->done;
     for (int failures = 0; d->done < d->file->size;) {
-        const hx_status status = request_rest(d);
+        const hx_status status = request_range(d);
         failures = d->done > furthest ? 0 : failures + 1;
         furthest = hx_max(furthest, d->done);
+        if (d->request.wait_seconds > 0) {
+            hx_progress_end(&d->progress);
+        }
         if (status != HX_OK && !hx_wait_to_retry(&d->request, failures)) {
             return d->done == 0 ? status
                                 : HX_FAIL(status,
@@ -167,6 +174,7 @@ hx_status hx_download(const char *address, const hx_remote_file *file, const cha
         .progress = {.action = "Downloading", .subject = file->path},
         .request = {.receive = receive, .context = &d},
     };
+    HX_TRY(hx_go_online());
     HX_TRY(hx_request_address(&d.request, address, ""));
     HX_TRY(hx_make_parents(partial));
     HX_TRY(hx_make_parents(destination));

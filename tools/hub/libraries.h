@@ -14,6 +14,7 @@
     X(perform, curl_easy_perform)                                                                  \
     X(get, curl_easy_getinfo)                                                                      \
     X(cleanup, curl_easy_cleanup)                                                                  \
+    X(read_date, curl_getdate)                                                                     \
     X(describe, curl_easy_strerror)
 
 #define HX_CRYPTO_FUNCTIONS(X)                                                                     \

@@ -4,6 +4,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/status.h"
+
 static const double TERMINAL_INTERVAL = 0.2;
 static const double LOG_INTERVAL = 10;
 
@@ -16,7 +18,10 @@ static double now(void) {
 static void print_line(const hx_progress *progress, int64_t done, int64_t total, double seconds) {
     const bool large = total >= 1000000;
     const double unit = large ? 1e6 : 1e3;
-    fprintf(stderr, "%s %s: %.0f%% of %.1f %s", progress->action, progress->subject,
+    char subject[HX_MESSAGE_BYTES];
+    snprintf(subject, sizeof subject, "%s", progress->subject);
+    hx_make_printable(subject);
+    fprintf(stderr, "%s %s: %.0f%% of %.1f %s", progress->action, subject,
             total > 0 ? (double)(int)(100 * (double)done / (double)total) : 100.0,
             (double)total / unit, large ? "MB" : "kB");
     if (seconds >= TERMINAL_INTERVAL && done > progress->done_at_start) {

@@ -1,152 +1,301 @@
 #include "hub/repository.h"
 
-#include <ctype.h>
-#include <dirent.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #include "hub/converted.h"
-#include "hub/download.h"
-#include "hub/libraries.h"
+#include "hub/file_names.h"
+#include "hub/huggingface.h"
+#include "hub/removal.h"
+#include "hub/snapshot.h"
 
-enum { MAX_NAME_PART = 96 };
-
-typedef struct repository {
+typedef struct search {
     const char *name;
     hx_want want;
     const char *quant;
-    hx_path folder;
-    hx_listing listing;
-    const hx_remote_file *gguf;
-} repository;
 
-/* The length of an owner or a name at the start of `text`, or 0. */
-static size_t name_part(const char *text) {
-    size_t length = 0;
-    while (isalnum((unsigned char)text[length]) || text[length] == '_' ||
-           (length > 0 && (text[length] == '-' || text[length] == '.'))) {
-        length++;
-    }
-    return length <= MAX_NAME_PART ? length : 0;
+    hx_snapshot at;
+    const hx_remote_file *gguf; /* in its listing; NULL for a checkpoint */
+    hx_path converted;          /* empty unless the checkpoint's conversion was found */
+    bool may_lack_files;
+} search;
+
+static hx_status choose(search *s) {
+    return hx_choose_files(&s->at.listing, s->want, s->quant, &s->gguf);
 }
 
-bool hx_is_repository_name(const char *name) {
-    const size_t owner = name_part(name);
-    const size_t rest = owner > 0 && name[owner] == '/' ? name_part(name + owner + 1) : 0;
-    return rest > 0 && name[owner + 1 + rest] == '\0';
+static hx_conversion conversion_for(const search *s) {
+    return (hx_conversion){.source = s->at.files.text, .want = s->want, .quant = s->quant};
 }
 
-static hx_status listing_path(const repository *r, hx_path *path) {
-    return hx_path_set(path, "%s/%s/listing.json", r->folder.text, r->listing.commit);
-}
-
-/* Of the folder that holds the files, if `file` is NULL. */
-static hx_status file_path(const repository *r, const hx_remote_file *file, hx_path *path) {
-    return hx_path_set(path, "%s/%s/files%s%s", r->folder.text, r->listing.commit, file ? "/" : "",
-                       file ? file->path : "");
-}
-
-static bool is_missing(const repository *r, const hx_remote_file *file) {
-    hx_path path;
-    return file->wanted &&
-           (file_path(r, file, &path) != HX_OK || hx_file_size(path.text) != file->size);
-}
-
-static hx_status choose(repository *r) {
-    HX_TRY(hx_choose_files(&r->listing, r->want, r->quant, &r->gguf));
-    for (size_t i = 0; i < r->listing.count; i++) {
-        HX_TRY(r->listing.files[i].wanted ? hx_check_remote_file(&r->listing.files[i]) : HX_OK);
-    }
-    return HX_OK;
+static hx_status blame(const char *name, hx_status status) {
+    return status == HX_OK
+               ? HX_OK
+               : HX_FAIL(status, "%s is no local path, and cannot be had from Hugging Face: %s",
+                         name, hx_last_error());
 }
 
 /* ---- What is cached ------------------------------------------------------------------------- */
 
-static bool commit_is_complete(repository *r, const char *commit) {
-    hx_path path;
-    memcpy(r->listing.commit, commit, HX_SHA1_DIGITS);
-    bool complete = listing_path(r, &path) == HX_OK &&
-                    hx_listing_read(&r->listing, path.text) == HX_OK && choose(r) == HX_OK;
-    for (size_t i = 0; complete && i < r->listing.count; i++) {
-        complete = !is_missing(r, &r->listing.files[i]);
-    }
-    if (!complete) {
-        hx_listing_free(&r->listing);
-    }
-    return complete;
+static bool has_files(search *s) {
+    return choose(s) == HX_OK && hx_snapshot_has_wanted(&s->at);
 }
 
-static bool find_cached(repository *r) {
-    DIR *folder = opendir(r->folder.text);
-    if (!folder) {
+/* A name goes on meaning the file that release 0.1.0 got for it. */
+static bool has_gguf(search *s) {
+    if (has_files(s) && s->gguf) {
+        return true;
+    }
+    if (s->quant) {
         return false;
     }
-    bool found = false;
-    for (const struct dirent *entry; !found && (entry = readdir(folder));) {
-        found = hx_is_hex(entry->d_name, HX_SHA1_DIGITS) && commit_is_complete(r, entry->d_name);
-    }
-    closedir(folder);
+    s->quant = hx_released_usual_quant(&s->at.listing);
+    const bool found = s->quant && has_files(s) && s->gguf;
+    s->quant = found ? s->quant : NULL;
     return found;
 }
 
-/* ---- Downloading ---------------------------------------------------------------------------- */
-
-/* Unfinished files go by their hashes, so they resume even after a new commit. */
-static hx_status download_file(const repository *r, const hx_remote_file *file) {
-    hx_path address;
-    hx_path partial;
-    hx_path destination;
-    HX_TRY(hx_path_set(&address, "/%s/resolve/%s/%s", r->name, r->listing.commit, file->path));
-    HX_TRY(hx_path_set(&partial, "%s/partial/%s", r->folder.text, file->hash));
-    HX_TRY(file_path(r, file, &destination));
-    return hx_download(address.text, file, partial.text, destination.text);
+static bool has_conversion(search *s) {
+    const hx_conversion conversion = conversion_for(s);
+    hx_path folders[HX_CONVERSION_FOLDERS];
+    s->gguf = NULL;
+    return hx_snapshot_conversions(&s->at, folders) == HX_OK &&
+           (hx_find_conversion(&conversion, folders[0].text, &s->converted) ||
+            hx_find_conversion(&conversion, folders[1].text, &s->converted));
 }
 
-static hx_status download_some(const repository *r, bool weights) {
-    for (size_t i = 0; i < r->listing.count; i++) {
-        const hx_remote_file *file = &r->listing.files[i];
-        if (hx_ends_with(file->path, ".safetensors") == weights && is_missing(r, file)) {
-            HX_TRY(download_file(r, file));
+static bool is_ready_to_run(search *s) {
+    return s->want != HX_WANT_CHECKPOINT && (has_gguf(s) || has_conversion(s));
+}
+
+static bool find_commit(search *s, bool (*will_do)(search *s)) {
+    json_t *commits = NULL;
+    bool found = false;
+    hx_cached_commits(s->name, &commits);
+    for (size_t i = 0; !found && i < json_array_size(commits); i++) {
+        if (hx_snapshot_start(&s->at, s->name, hx_name_at(commits, i)) == HX_OK) {
+            hx_snapshot_recall_listing(&s->at);
+            found = will_do(s);
         }
+    }
+    json_decref(commits);
+    return found;
+}
+
+/* That cache holds just the files that someone asked for. */
+static bool find_foreign_files(search *s) {
+    return hx_snapshot_start_foreign(&s->at, s->name) && has_files(s);
+}
+
+/* Only the whole listing tells whether a checkpoint has all its files, and whether a lone file with
+ * MTP in its name is a model. */
+static bool is_certain(search *s) {
+    if (s->gguf && hx_side_file_hint(s->gguf->path) != HX_SIDE_MAYBE) {
+        return true;
+    }
+    hx_path path = {""};
+    if (s->gguf && hx_path_set(&path, "%s", s->gguf->path) != HX_OK) {
+        return false;
+    }
+    s->gguf = NULL;
+    if (!hx_snapshot_recall_listing(&s->at)) {
+        return false;
+    }
+    const hx_remote_file *file = hx_listing_find(&s->at.listing, path.text);
+    if (file && file->role == HX_FILE_MODEL) {
+        s->gguf = file;
+        return hx_want_shards(&s->at.listing, file) == HX_OK;
+    }
+    return has_files(s);
+}
+
+/* A conversion of an older commit comes before newer safetensors: no model changes by itself. */
+static bool find_own(search *s) {
+    return find_commit(s, is_ready_to_run) || find_commit(s, has_files);
+}
+
+/* ---- Getting a model ------------------------------------------------------------------------ */
+
+static hx_status choose_at(search *s, hx_commit commit) {
+    s->gguf = NULL;
+    HX_TRY(hx_snapshot_start(&s->at, s->name, commit.text));
+    HX_TRY(hx_snapshot_get_listing(&s->at));
+    return choose(s);
+}
+
+static hx_status choose_at_main(search *s) {
+    hx_commit commit;
+    HX_TRY(hx_fetch_main_commit(s->name, &commit));
+    return choose_at(s, commit);
+}
+
+/* Gets what Hugging Face's cache lacks, from the commit that it has. Failing that, it makes do. */
+static hx_status complete_foreign(search *s) {
+    hx_status status = choose_at(s, s->at.commit);
+    status = status == HX_OK ? hx_snapshot_download(&s->at) : status;
+    hx_failure failure;
+    hx_keep_failure(&failure, status);
+    if (status != HX_ERROR_IO || !find_foreign_files(s)) {
+        return hx_raise_failure(&failure);
+    }
+    s->may_lack_files = true;
+    if (!hx_offline_variable()) {
+        fprintf(stderr,
+                "warning: using the files in Hugging Face's cache, which may not be all: %s\n",
+                failure.message);
     }
     return HX_OK;
 }
 
-static hx_status download_missing(const repository *r) {
-    hx_path path;
-    HX_TRY(listing_path(r, &path));
-    HX_TRY(hx_listing_write(&r->listing, path.text));
-    HX_TRY(download_some(r, false));
-    if (r->gguf || r->want == HX_WANT_VOCABULARY) {
+static hx_status find(search *s) {
+    if (find_own(s)) {
         return HX_OK;
     }
-    HX_TRY(file_path(r, NULL, &path));
-    HX_TRY(hx_check_convertible(path.text));
-    return download_some(r, true);
+    if (find_foreign_files(s)) {
+        return is_certain(s) ? HX_OK : blame(s->name, complete_foreign(s));
+    }
+    HX_TRY(blame(s->name, choose_at_main(s)));
+    return blame(s->name, hx_snapshot_download(&s->at));
 }
 
-static hx_status download(repository *r) {
-    HX_TRY(hx_load_download_libraries());
-    HX_TRY(hx_listing_fetch(&r->listing, r->name));
-    HX_TRY(choose(r));
-    int lock = -1;
-    HX_TRY(hx_lock_folder(r->folder.text, &lock));
-    const hx_status status = download_missing(r);
-    close(lock);
-    return status;
+static hx_status give_path(const search *s, hx_path *local) {
+    if (s->gguf) {
+        return hx_snapshot_path(&s->at, s->gguf, local);
+    }
+    if (s->want == HX_WANT_CHECKPOINT || s->converted.text[0]) {
+        *local = s->converted.text[0] ? s->converted : s->at.files;
+        return HX_OK;
+    }
+    const hx_conversion conversion = conversion_for(s);
+    hx_path folders[HX_CONVERSION_FOLDERS];
+    HX_TRY(hx_snapshot_conversions(&s->at, folders));
+    return s->may_lack_files ? hx_convert_folder(&conversion, local)
+                             : hx_convert_commit(&conversion, folders[0].text, local);
 }
 
 hx_status hx_get_repository(const char *name, hx_want want, const char *quant, hx_path *local) {
-    repository r = {.name = name, .want = want, .quant = quant};
-    HX_TRY(hx_cache_folder("hub", &r.folder));
-    HX_TRY(hx_path_set(&r.folder, "%s/%s", r.folder.text, name));
-    hx_status status = find_cached(&r) ? HX_OK : download(&r);
-    if (status == HX_OK) {
-        status = file_path(&r, r.gguf, local);
-    } else {
-        hx_set_error("%s is no local path, and cannot be had from Hugging Face: %s", name,
-                     hx_last_error());
+    search s = {.name = name, .want = want, .quant = quant};
+    hx_status status = find(&s);
+    status = status == HX_OK ? give_path(&s, local) : status;
+    hx_listing_free(&s.at.listing);
+    return status;
+}
+
+/* ---- Getting its head ----------------------------------------------------------------------- */
+
+/* The head comes from the model's commit. Storing the listing also records that there is none. */
+static hx_status download_head(const search *s, hx_snapshot *own, hx_path *path) {
+    HX_TRY(hx_snapshot_start(own, s->name, s->at.commit.text));
+    const bool recalled = hx_snapshot_recall_listing(own);
+    if (!recalled && hx_offline_variable()) {
+        return HX_OK;
     }
-    hx_listing_free(&r.listing);
+    HX_TRY(recalled ? HX_OK : hx_snapshot_get_listing(own));
+    const hx_remote_file *head = hx_snapshot_find_head(own, s->gguf, true);
+    if (head) {
+        return hx_snapshot_path(own, head, path);
+    }
+    if (!(head = hx_snapshot_find_head(own, s->gguf, false))) {
+        return recalled ? HX_OK : hx_snapshot_download(own);
+    }
+    HX_TRY(hx_want_shards(&own->listing, head));
+    HX_TRY(hx_snapshot_download(own));
+    return hx_snapshot_path(own, head, path);
+}
+
+static hx_status get_head(const search *s, hx_path *path) {
+    path->text[0] = '\0';
+    if (!s->gguf) {
+        return HX_OK;
+    }
+    const hx_remote_file *head = hx_snapshot_find_head(&s->at, s->gguf, true);
+    if (head) {
+        return hx_snapshot_path(&s->at, head, path);
+    }
+    hx_snapshot own = {0};
+    const hx_status status = download_head(s, &own, path);
+    hx_listing_free(&own.listing);
+    return status;
+}
+
+hx_status hx_get_repository_head(const char *name, const char *quant, hx_path *head) {
+    search s = {.name = name, .want = HX_WANT_MODEL, .quant = quant};
+    const hx_status status = find(&s);
+    if (status == HX_OK && get_head(&s, head) != HX_OK) {
+        fprintf(stderr, "warning: going without the MTP head of %s: %s\n", name, hx_last_error());
+        head->text[0] = '\0';
+    }
+    hx_listing_free(&s.at.listing);
+    return status;
+}
+
+/* ---- Updating ------------------------------------------------------------------------------- */
+
+static bool has_same(const hx_listing *listing, const hx_remote_file *file) {
+    const hx_remote_file *same = hx_listing_find(listing, file->path);
+    return same && same->hash && file->hash && strcmp(same->hash, file->hash) == 0;
+}
+
+static bool has_all_wanted(const hx_listing *listing, const hx_listing *other) {
+    for (size_t i = 0; i < other->count; i++) {
+        if (other->files[i].wanted && !has_same(listing, &other->files[i])) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static const hx_remote_file *cached_head(const search *s) {
+    return s->gguf ? hx_snapshot_find_head(&s->at, s->gguf, true) : NULL;
+}
+
+/* Most commits change only the README. */
+static bool is_up_to_date(const search *old, const search *new) {
+    const hx_remote_file *head = cached_head(old);
+    return strcmp(old->at.commit.text, new->at.commit.text) == 0 ||
+           (has_all_wanted(&old->at.listing, &new->at.listing) &&
+            has_all_wanted(&new->at.listing, &old->at.listing) &&
+            (!head || has_same(&new->at.listing, head)));
+}
+
+/* The safetensors go with a conversion, since the newer ones have taken their place. */
+static hx_status remove_replaced(const search *old) {
+    hx_path path = old->converted;
+    HX_TRY(old->gguf ? hx_snapshot_path(&old->at, old->gguf, &path) : HX_OK);
+    hx_inventory inventory = {0};
+    hx_status status = hx_inventory_take(&inventory);
+    for (hx_cached_model *m = inventory.models; m < inventory.models + inventory.count; m++) {
+        m->chosen = strcmp(m->path.text, path.text) == 0 ||
+                    (!old->gguf && strcmp(m->path.text, old->at.files.text) == 0);
+    }
+    status = status == HX_OK ? hx_remove_chosen(&inventory) : status;
+    hx_inventory_free(&inventory);
+    return status;
+}
+
+static hx_status update(search *old, search *new, hx_path *gguf) {
+    if (hx_offline_variable()) {
+        return HX_FAIL(HX_ERROR_IO, "%s forbids asking the server for an update",
+                       hx_offline_variable());
+    }
+    const bool cached = find_own(old) || (find_foreign_files(old) && is_certain(old));
+    new->quant = old->quant;
+    HX_TRY(blame(new->name, choose_at_main(new)));
+    if (cached && is_up_to_date(old, new)) {
+        fprintf(stderr, "%s is up to date\n", old->name);
+        return give_path(old, gguf);
+    }
+    HX_TRY(blame(new->name, hx_snapshot_download(&new->at)));
+    HX_TRY(give_path(new, gguf));
+    hx_path head;
+    HX_TRY(cached && cached_head(old) ? get_head(new, &head) : HX_OK);
+    return cached ? remove_replaced(old) : HX_OK;
+}
+
+hx_status hx_update_repository(const char *name, const char *quant, hx_path *gguf) {
+    search old = {.name = name, .want = HX_WANT_MODEL, .quant = quant};
+    search new = old;
+    const hx_status status = update(&old, &new, gguf);
+    hx_listing_free(&old.at.listing);
+    hx_listing_free(&new.at.listing);
     return status;
 }

@@ -5,12 +5,22 @@
 
 #include "base/status.h"
 
-/* `model` is a GGUF file, a folder of safetensors, or owner/name[:quant] on Hugging Face. Gives
- * the path of a GGUF file (the first shard of a split one), which the caller frees. */
+/* `model` is a GGUF file, a folder with one or with safetensors, or owner/name[:quant] or an
+ * address on Hugging Face. Gives the path of a GGUF file (the first shard of a split one), which
+ * the caller frees. */
 hx_status hx_resolve_model(const char *model, char **gguf_path);
 
-/* The same, but the file may hold nothing else than the tokenizer. */
+/* The same, but first gets a repository's newer files, or converts a folder again. */
+hx_status hx_resolve_updated_model(const char *model, char **gguf_path);
+
+/* Like hx_resolve_model, but the file may hold nothing else than the tokenizer. */
 hx_status hx_resolve_vocabulary(const char *model, char **gguf_path);
+
+/* Gives the path of the side file that holds the model's head for multi-token prediction (MTP),
+ * which the caller frees, or NULL. It lies beside a local model, or is downloaded from the model's
+ * repository. If that download fails, as it does offline, it warns and gives NULL. The file is
+ * chosen by its name, so its shape is still to be checked. */
+hx_status hx_resolve_draft_head(const char *model, char **gguf_path);
 
 /* `source` is a folder of safetensors, or owner/name on Hugging Face. Gives the path of the
  * folder, which the caller frees. */
