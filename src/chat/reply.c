@@ -4,6 +4,7 @@
 #include "chat/prompt.h"
 #include "chat/reply.h"
 #include "model/model.h"
+#include "text/keys.h"
 
 struct hx_reply {
     const hx_model *model;
@@ -22,11 +23,11 @@ static float advised(const hx_model *model, const char *key, double most, float 
 hx_status hx_model_sampling(const hx_model *model, hx_sampling_info *info) {
     HX_REQUIRE(model, "the model is NULL");
     const hx_sampling_info own = {
-        .temperature = advised(model, "general.sampling.temp", 100, 0.8F),
-        .top_k = (int32_t)advised(model, "general.sampling.top_k", 1 << 24, 0),
-        .top_p = advised(model, "general.sampling.top_p", 1, 0.95F),
-        .min_p = advised(model, "general.sampling.min_p", 1, 0),
-        .repetition_penalty = advised(model, "general.sampling.penalty_repeat", 10, 1),
+        .temperature = advised(model, HX_KEY_TEMPERATURE, 100, 0.8F),
+        .top_k = (int32_t)advised(model, HX_KEY_TOP_K, 1 << 24, 0),
+        .top_p = advised(model, HX_KEY_TOP_P, 1, 0.95F),
+        .min_p = advised(model, HX_KEY_MIN_P, 1, 0),
+        .repetition_penalty = advised(model, HX_KEY_REPETITION_PENALTY, 10, 1),
     };
     return hx_write_result(info, &own, sizeof own, "hx_sampling_info");
 }

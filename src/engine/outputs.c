@@ -1,6 +1,9 @@
 #include "engine/outputs.h"
 
+#include <math.h>
 #include <string.h>
+
+#include "text/tokenizer.h"
 
 /* Each says of how many of a feed's last tokens something is wanted. */
 typedef int64_t rows_wanted(const hx_feed *feed);
@@ -83,18 +86,22 @@ int64_t hx_chunk_logit_rows(const hx_output_chunk *chunk) {
 
 /* ---- Biases and masks ----------------------------------------------------------------------- */
 
-/* Appends a row's biases to the `count` that are listed, and adds up those of one token. */
-static int64_t list_biases(const hx_stage *stage, const hx_feed *feed, int32_t row, int64_t count) {
+/* Appends a bias to the `count` that are listed, and adds up those of one token in one row. */
+static int64_t list_bias(const hx_stage *stage, hx_logit_bias bias, int64_t count) {
     hx_logit_bias *listed = stage->host.biases;
-    for (const hx_token_bias *b = feed->biases; b < feed->biases + feed->bias_count; b++) {
-        int32_t *index = &stage->bias_indices[b->token];
-        if (*index >= count || listed[*index].row != row || listed[*index].token != b->token) {
-            *index = (int32_t)count++;
-            listed[*index] = (hx_logit_bias){row, b->token, 0};
-        }
-        listed[*index].bias += b->bias;
+    int32_t *index = &stage->bias_indices[bias.token];
+    if (*index >= count || listed[*index].row != bias.row || listed[*index].token != bias.token) {
+        *index = (int32_t)count++;
+        listed[*index] = (hx_logit_bias){bias.row, bias.token, 0};
     }
+    listed[*index].bias += bias.bias;
     return count;
+}
+
+/* The tokens that the model's file suppresses are banned in every draw. */
+static rows_wanted *draws_to_bias(const hx_stage *stage) {
+    const int32_t *banned = NULL;
+    return hx_tokenizer_suppressed(stage->model->tokenizer, &banned) ? hx_draws_of : biased_draws;
 }
 
 static hx_status add_listed_biases(const hx_stage *stage, int64_t count) {
@@ -106,18 +113,25 @@ static hx_status add_listed_biases(const hx_stage *stage, int64_t count) {
 
 static hx_status add_biases(const hx_output_chunk *chunk) {
     const hx_stage *stage = chunk->stage;
+    const int32_t *banned = NULL;
+    const int64_t bans = hx_tokenizer_suppressed(stage->model->tokenizer, &banned);
     int64_t count = 0;
     for (int32_t row = 0; row < chunk->count; row++) {
         const hx_feed *feed = chunk->outputs[row].feed;
-        if (!is_wanted(chunk, row, biased_draws)) {
+        if (!is_wanted(chunk, row, draws_to_bias(stage))) {
             continue;
         }
-        if (count > 0 && count + feed->bias_count > stage->model->info.vocabulary) {
+        if (count > 0 && count + feed->bias_count + bans > stage->model->info.vocabulary) {
             HX_TRY(add_listed_biases(stage, count));
             HX_TRY(hx_queue_wait(stage->queue));
             count = 0;
         }
-        count = list_biases(stage, feed, row, count);
+        for (const hx_token_bias *b = feed->biases; b < feed->biases + feed->bias_count; b++) {
+            count = list_bias(stage, (hx_logit_bias){row, b->token, b->bias}, count);
+        }
+        for (int64_t i = 0; i < bans; i++) {
+            count = list_bias(stage, (hx_logit_bias){row, banned[i], -INFINITY}, count);
+        }
     }
     return add_listed_biases(stage, count);
 }
@@ -251,7 +265,7 @@ hx_status hx_enqueue_outputs(const hx_output_chunk *chunk) {
     const float *unchanged = stage->device.logits;
     hx_profile_mark(stage->profile, "sampling", 0);
     HX_TRY(copy_rows(chunk, returned_logits, stage->host.logits, unchanged, vocabulary));
-    if (span_of(chunk, biased_draws).count > 0 || span_of(chunk, masked_draws).count > 0) {
+    if (span_of(chunk, draws_to_bias(stage)).count > 0 || span_of(chunk, masked_draws).count > 0) {
         HX_TRY(copy_rows(chunk, scored_rows, stage->raw_logits, unchanged, vocabulary));
         unchanged = stage->raw_logits;
         HX_TRY(add_biases(chunk));

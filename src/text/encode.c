@@ -52,7 +52,9 @@ static hx_status emit_fallback(encoder *e, const char *bytes, int32_t length) {
     const int32_t *byte_tokens = e->vocabulary->byte_tokens;
     for (int32_t i = 0; i < length; i++) {
         if (byte_tokens[(uint8_t)bytes[i]] < 0) {
-            return e->tokenizer->unknown < 0 ? HX_OK : emit(e, e->tokenizer->unknown);
+            return e->tokenizer->vocabulary.roles.unknown < 0
+                       ? HX_OK
+                       : emit(e, e->tokenizer->vocabulary.roles.unknown);
         }
     }
     for (int32_t i = 0; i < length; i++) {
@@ -221,9 +223,9 @@ static const hx_literal *literal_at(const encoder *e, const char *text, size_t a
 
 static hx_status encode_text(encoder *e, const char *text, size_t length, unsigned flags) {
     const hx_literal *first = e->is_own ? literal_at(e, text, 0, length, flags) : NULL;
-    const bool has_bos = first && first->token == e->tokenizer->bos;
+    const bool has_bos = first && first->token == e->tokenizer->vocabulary.roles.bos;
     if ((flags & HX_ENCODE_BOS) && e->tokenizer->adds_bos && !has_bos) {
-        HX_TRY(emit(e, e->tokenizer->bos));
+        HX_TRY(emit(e, e->tokenizer->vocabulary.roles.bos));
     }
     size_t start = 0;
     for (size_t at = 0; at < length;) {

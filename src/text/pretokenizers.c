@@ -94,7 +94,7 @@ static const hx_pretokenizer pretokenizers[] = {
         .whole_words = true,
     },
     {
-        .names = {"tekken"},
+        .names = {"tekken", "pixtral"},
         .patterns = {TEKKEN_WORDS},
         .whole_words = true,
         .adds_bos = true,

@@ -26,9 +26,6 @@ struct hx_tokenizer {
     bool spaces_part_words;       /* no token goes on from a word into a space */
 
     bool adds_bos;
-    int32_t bos; /* these are -1 where there is none */
-    int32_t unknown;
-    int32_t ends[3];
 };
 
 #endif

@@ -4,33 +4,36 @@
 
 #include "text/rules.h"
 
-static const char *const end_keys[] = {
-    "tokenizer.ggml.eos_token_id",
-    "tokenizer.ggml.eot_token_id",
-    "tokenizer.ggml.eom_token_id",
-};
-
-/* Many files name only one of their end tokens in a key. */
-static const char *const end_spellings[] = {
-    "<|endoftext|>",    "<|end_of_text|>",
-    "<|im_end|>",       "<|eot_id|>",
-    "<|eom_id|>",       "<|EOT|>",
-    "<end_of_turn>",    "<turn|>",
-    "<|tool_response>", "<|return|>",
-    "<|call|>",         "<|user|>",
-    "<|observation|>",  "<｜end▁of▁sentence｜>",
-};
+/* Ollama's files of these two families don't name theirs. Gives `stated` for any other. */
+static hx_gguf_text implied_pretokenizer(const hx_vocabulary *vocabulary, hx_gguf_text stated) {
+    static const struct {
+        int32_t token;
+        const char *spelling, *name;
+    } SIGNS[] = {{128006, "<|start_header_id|>", "llama-bpe"}, {200005, "<|channel|>", "gpt-4o"}};
+    for (size_t i = 0; i < HX_COUNT_OF(SIGNS); i++) {
+        if (SIGNS[i].token < vocabulary->size &&
+            hx_gguf_text_is(hx_string_at(&vocabulary->spellings, SIGNS[i].token),
+                            SIGNS[i].spelling)) {
+            return (hx_gguf_text){SIGNS[i].name, strlen(SIGNS[i].name)};
+        }
+    }
+    return stated;
+}
 
 static hx_status read_pretokenizer(hx_tokenizer *tokenizer, const hx_gguf *file) {
     hx_gguf_text name = {0};
-    HX_TRY(hx_gguf_get_text(file, "tokenizer.ggml.pre", HX_GGUF_OPTIONAL, &name));
+    HX_TRY(hx_gguf_get_text(file, HX_KEY_PRETOKENIZER, HX_GGUF_OPTIONAL, &name));
+    if (!name.data || hx_gguf_text_is(name, "default")) {
+        name = implied_pretokenizer(&tokenizer->vocabulary, name);
+    }
     if (!name.data) {
-        return HX_FAIL(HX_ERROR_DATA, "tokenizer.ggml.pre is missing, as in files from before May "
-                                      "2024, so words would be split wrongly; convert it again");
+        return HX_FAIL(HX_ERROR_DATA, HX_KEY_PRETOKENIZER
+                       " is missing, as in files from before May "
+                       "2024, so words would be split wrongly; convert it again");
     }
     const hx_pretokenizer *pretokenizer = hx_pretokenizer_named(name);
     if (!pretokenizer) {
-        hx_set_error("tokenizer.ggml.pre is '%.*s'", HX_GGUF_TEXT_ARGS(name));
+        hx_set_error(HX_KEY_PRETOKENIZER " is '%.*s'", HX_GGUF_TEXT_ARGS(name));
         return hx_refuse_pretokenizer();
     }
     tokenizer->adds_bos = pretokenizer->adds_bos;
@@ -44,7 +47,7 @@ static hx_status read_pretokenizer(hx_tokenizer *tokenizer, const hx_gguf *file)
 static hx_status read_space_prefix(hx_tokenizer *tokenizer, const hx_gguf *file) {
     bool prefixed = !tokenizer->vocabulary.lists_merges;
     hx_gguf_text scheme = {0};
-    HX_TRY(hx_gguf_get_bool(file, "tokenizer.ggml.add_space_prefix", HX_GGUF_OPTIONAL, &prefixed));
+    HX_TRY(hx_gguf_get_bool(file, HX_KEY_ADDS_SPACE, HX_GGUF_OPTIONAL, &prefixed));
     HX_TRY(hx_gguf_get_text(file, HX_KEY_PREPEND_SCHEME, HX_GGUF_OPTIONAL, &scheme));
     if (!prefixed || !scheme.data) {
         tokenizer->space_prefix = prefixed ? HX_PREFIX_EVERY_STRETCH : HX_PREFIX_NEVER;
@@ -71,35 +74,15 @@ static bool spaces_part_words(const hx_vocabulary *vocabulary) {
     return true;
 }
 
-/* `usual` is the id that SentencePiece vocabularies have for it, if the file does not say. */
-static hx_status read_token_id(const hx_tokenizer *tokenizer, const hx_gguf *file, const char *key,
-                               int32_t usual, int32_t *token) {
-    const hx_vocabulary *vocabulary = &tokenizer->vocabulary;
-    int64_t id = vocabulary->lists_merges || usual >= vocabulary->size ? -1 : usual;
-    /* Some converters write "none" as an unsigned -1. */
-    HX_TRY(hx_gguf_get_int(file, key, HX_GGUF_OPTIONAL, -1, UINT32_MAX, &id));
-    if (id >= vocabulary->size && id != UINT32_MAX) {
-        return HX_FAIL(HX_ERROR_DATA, "%s is %lld, but there are only %d tokens", key,
-                       (long long)id, vocabulary->size);
+/* Published files of Gemma 4 say that it needs no BOS, and it writes nonsense without one. */
+static hx_status read_adds_bos(hx_tokenizer *tokenizer, const hx_gguf *file) {
+    const bool has_bos = tokenizer->vocabulary.roles.bos >= 0;
+    tokenizer->adds_bos = tokenizer->adds_bos && has_bos;
+    HX_TRY(hx_gguf_get_bool(file, HX_KEY_ADDS_BOS, HX_GGUF_OPTIONAL, &tokenizer->adds_bos));
+    if (tokenizer->adds_bos && !has_bos) {
+        return HX_FAIL(HX_ERROR_DATA, HX_KEY_ADDS_BOS " is set, but " HX_KEY_BOS_ID " is missing");
     }
-    *token = id == UINT32_MAX ? -1 : (int32_t)id;
-    return HX_OK;
-}
-
-static hx_status read_token_ids(hx_tokenizer *tokenizer, const hx_gguf *file) {
-    _Static_assert(HX_COUNT_OF(end_keys) == HX_COUNT_OF(tokenizer->ends), "one id for each key");
-    HX_TRY(
-        read_token_id(tokenizer, file, "tokenizer.ggml.unknown_token_id", 0, &tokenizer->unknown));
-    HX_TRY(read_token_id(tokenizer, file, "tokenizer.ggml.bos_token_id", 1, &tokenizer->bos));
-    for (size_t i = 0; i < HX_COUNT_OF(end_keys); i++) {
-        HX_TRY(read_token_id(tokenizer, file, end_keys[i], i == 0 ? 2 : -1, &tokenizer->ends[i]));
-    }
-    const char *key = "tokenizer.ggml.add_bos_token";
-    tokenizer->adds_bos = tokenizer->adds_bos && tokenizer->bos >= 0;
-    HX_TRY(hx_gguf_get_bool(file, key, HX_GGUF_OPTIONAL, &tokenizer->adds_bos));
-    if (tokenizer->adds_bos && tokenizer->bos < 0) {
-        return HX_FAIL(HX_ERROR_DATA, "%s is set, but tokenizer.ggml.bos_token_id is missing", key);
-    }
+    tokenizer->adds_bos |= has_bos && hx_is_gemma(&tokenizer->vocabulary);
     return HX_OK;
 }
 
@@ -122,7 +105,8 @@ static hx_status read_tokenizer(hx_tokenizer *tokenizer, const hx_gguf *file) {
         tokenizer->spaces_part_words = spaces_part_words(&tokenizer->vocabulary);
         HX_TRY(read_space_prefix(tokenizer, file));
     }
-    HX_TRY(read_token_ids(tokenizer, file));
+    HX_TRY(read_adds_bos(tokenizer, file));
+    HX_TRY(hx_gguf_check_unchanged(file));
     tokenizer->longest_token = longest_token(&tokenizer->vocabulary);
     return hx_literals_collect(&tokenizer->literals, &tokenizer->vocabulary);
 }
@@ -167,7 +151,7 @@ int32_t hx_tokenizer_size(const hx_tokenizer *tokenizer) {
 }
 
 int32_t hx_tokenizer_bos(const hx_tokenizer *tokenizer) {
-    return tokenizer->bos;
+    return tokenizer->vocabulary.roles.bos;
 }
 
 bool hx_tokenizer_adds_bos(const hx_tokenizer *tokenizer) {
@@ -180,19 +164,10 @@ bool hx_tokenizer_is_control(const hx_tokenizer *tokenizer, int32_t token) {
 }
 
 bool hx_tokenizer_is_end(const hx_tokenizer *tokenizer, int32_t token) {
-    if (!has_token(tokenizer, token)) {
-        return false;
-    }
-    for (size_t i = 0; i < HX_COUNT_OF(tokenizer->ends); i++) {
-        if (token == tokenizer->ends[i]) {
-            return true;
-        }
-    }
-    const hx_gguf_text spelling = hx_string_at(&tokenizer->vocabulary.spellings, token);
-    for (size_t i = 0; i < HX_COUNT_OF(end_spellings); i++) {
-        if (hx_gguf_text_is(spelling, end_spellings[i])) {
-            return true;
-        }
-    }
-    return false;
+    return has_token(tokenizer, token) && tokenizer->vocabulary.roles.is_end[token];
+}
+
+int64_t hx_tokenizer_suppressed(const hx_tokenizer *tokenizer, const int32_t **tokens) {
+    *tokens = tokenizer ? tokenizer->vocabulary.roles.suppressed : NULL;
+    return tokenizer ? tokenizer->vocabulary.roles.suppressed_count : 0;
 }

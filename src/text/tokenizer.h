@@ -69,4 +69,7 @@ bool hx_tokenizer_is_control(const hx_tokenizer *tokenizer, int32_t token);
 /* Whether the token ends generation: the end of the text or of a turn. */
 bool hx_tokenizer_is_end(const hx_tokenizer *tokenizer, int32_t token);
 
+/* Lists the tokens that are never to be drawn, and counts them. The tokenizer may be NULL. */
+int64_t hx_tokenizer_suppressed(const hx_tokenizer *tokenizer, const int32_t **tokens);
+
 #endif

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
+#include "text/keys.h"
+
 enum { MAX_VOCABULARY_BYTES = 32 << 20 };
 
 typedef struct hx_merge_slot {
@@ -76,13 +78,16 @@ hx_merge hx_vocabulary_find_merge(const hx_vocabulary *vocabulary, int32_t left,
 
 static hx_status read_model(hx_vocabulary *vocabulary, const hx_gguf *file) {
     hx_gguf_text model = {0};
-    HX_TRY(hx_gguf_get_text(file, "tokenizer.ggml.model", HX_GGUF_REQUIRED, &model));
+    HX_TRY(hx_gguf_get_text(file, HX_KEY_TOKENIZER, HX_GGUF_REQUIRED, &model));
     vocabulary->byte_level = hx_gguf_text_is(model, "gpt2");
-    vocabulary->lists_merges = vocabulary->byte_level || hx_gguf_text_is(model, "gemma4");
+    const bool is_gemma = /* the second is how Ollama writes it */
+        hx_gguf_text_is(model, "gemma4") ||
+        (hx_gguf_text_is(model, "llama") && hx_gguf_says(file, HX_KEY_PRETOKENIZER, "gemma4"));
+    vocabulary->lists_merges = vocabulary->byte_level || is_gemma;
     if (!vocabulary->lists_merges && !hx_gguf_text_is(model, "llama")) {
         return HX_FAIL(HX_ERROR_UNSUPPORTED,
-                       "tokenizer.ggml.model is '%.*s'; hexpert has gpt2 (byte-level BPE), "
-                       "llama (SentencePiece) and gemma4",
+                       HX_KEY_TOKENIZER " is '%.*s'; hexpert has gpt2 (byte-level BPE), "
+                                        "llama (SentencePiece) and gemma4",
                        HX_GGUF_TEXT_ARGS(model));
     }
     return HX_OK;
@@ -90,21 +95,21 @@ static hx_status read_model(hx_vocabulary *vocabulary, const hx_gguf *file) {
 
 static hx_status measure_tokens(hx_gguf_texts tokens, size_t *total) {
     if (tokens.count < 1 || tokens.count > HX_MAX_TOKENS) {
-        return HX_FAIL(HX_ERROR_DATA, "tokenizer.ggml.tokens has %" PRId64 " tokens, not 1 to %d",
+        return HX_FAIL(HX_ERROR_DATA, HX_KEY_TOKENS " has %" PRId64 " tokens, not 1 to %d",
                        tokens.count, HX_MAX_TOKENS);
     }
     for (int64_t id = 0; id < tokens.count; id++) {
         const size_t length = hx_gguf_next_text(&tokens).length;
         if (length > HX_MAX_TOKEN_BYTES) {
             return HX_FAIL(HX_ERROR_DATA,
-                           "tokenizer.ggml.tokens[%" PRId64 "] has %zu bytes; the limit is %d", id,
-                           length, HX_MAX_TOKEN_BYTES);
+                           HX_KEY_TOKENS "[%" PRId64 "] has %zu bytes; the limit is %d", id, length,
+                           HX_MAX_TOKEN_BYTES);
         }
         *total += length;
     }
     if (*total > MAX_VOCABULARY_BYTES) {
-        return HX_FAIL(HX_ERROR_DATA, "tokenizer.ggml.tokens has %zu bytes; the limit is %d",
-                       *total, MAX_VOCABULARY_BYTES);
+        return HX_FAIL(HX_ERROR_DATA, HX_KEY_TOKENS " has %zu bytes; the limit is %d", *total,
+                       MAX_VOCABULARY_BYTES);
     }
     return HX_OK;
 }
@@ -118,7 +123,7 @@ static hx_status allocate_strings(hx_strings *strings, int32_t count, size_t byt
 static hx_status read_spellings(hx_vocabulary *vocabulary, const hx_gguf *file) {
     hx_gguf_texts tokens = {0};
     size_t total = 0;
-    HX_TRY(hx_gguf_get_texts(file, "tokenizer.ggml.tokens", HX_GGUF_REQUIRED, &tokens));
+    HX_TRY(hx_gguf_get_texts(file, HX_KEY_TOKENS, HX_GGUF_REQUIRED, &tokens));
     HX_TRY(measure_tokens(tokens, &total));
     vocabulary->size = (int32_t)tokens.count;
 
@@ -140,15 +145,24 @@ static hx_status read_kinds(hx_vocabulary *vocabulary, const hx_gguf *file) {
     for (int32_t id = 0; id < vocabulary->size; id++) {
         kinds[id] = HX_TOKEN_NORMAL;
     }
-    HX_TRY(hx_gguf_get_ints(file, "tokenizer.ggml.token_type", HX_GGUF_OPTIONAL, vocabulary->size,
-                            kinds));
+    HX_TRY(hx_gguf_get_ints(file, HX_KEY_TOKEN_TYPES, HX_GGUF_OPTIONAL, vocabulary->size, kinds));
     for (int32_t id = 0; id < vocabulary->size; id++) {
         if (kinds[id] < HX_TOKEN_NORMAL || kinds[id] > HX_TOKEN_BYTE) {
-            return HX_FAIL(HX_ERROR_DATA, "tokenizer.ggml.token_type[%d] is %d, not 1 to 6", id,
+            return HX_FAIL(HX_ERROR_DATA, HX_KEY_TOKEN_TYPES "[%d] is %d, not 1 to 6", id,
                            kinds[id]);
         }
     }
     return HX_OK;
+}
+
+/* Ollama types Gemma's byte tokens as text. */
+static void mark_byte_tokens(hx_vocabulary *vocabulary) {
+    for (int32_t id = 0; hx_is_gemma(vocabulary) && id < vocabulary->size; id++) {
+        const hx_gguf_text text = hx_string_at(&vocabulary->spellings, id);
+        if (hx_fallback_byte(text.data, text.length) >= 0) {
+            vocabulary->kinds[id] = HX_TOKEN_BYTE;
+        }
+    }
 }
 
 /* Of tokens with the same spelling, the last that may come from text is the one found. */
@@ -201,8 +215,8 @@ static hx_status decode_token(hx_vocabulary *vocabulary, int32_t id) {
         const int byte = hx_fallback_byte(text.data, text.length);
         if (byte < 0) {
             return HX_FAIL(HX_ERROR_DATA,
-                           "tokenizer.ggml.token_type[%d] says that '%.*s' is a byte like <0x0A>",
-                           id, HX_GGUF_TEXT_ARGS(text));
+                           HX_KEY_TOKEN_TYPES "[%d] says that '%.*s' is a byte like <0x0A>", id,
+                           HX_GGUF_TEXT_ARGS(text));
         }
         vocabulary->byte_tokens[byte] = id;
         *out = (char)byte;
@@ -261,10 +275,9 @@ static bool add_merge(hx_vocabulary *vocabulary, hx_gguf_text text, int32_t rank
 
 static hx_status read_merges(hx_vocabulary *vocabulary, const hx_gguf *file) {
     hx_gguf_texts merges = {0};
-    HX_TRY(hx_gguf_get_texts(file, "tokenizer.ggml.merges", HX_GGUF_REQUIRED, &merges));
+    HX_TRY(hx_gguf_get_texts(file, HX_KEY_MERGES, HX_GGUF_REQUIRED, &merges));
     if (merges.count > HX_MAX_MERGES) {
-        return HX_FAIL(HX_ERROR_DATA,
-                       "tokenizer.ggml.merges has %" PRId64 " merges; the limit is %d",
+        return HX_FAIL(HX_ERROR_DATA, HX_KEY_MERGES " has %" PRId64 " merges; the limit is %d",
                        merges.count, HX_MAX_MERGES);
     }
     const int32_t count = (int32_t)merges.count;
@@ -277,8 +290,8 @@ static hx_status read_merges(hx_vocabulary *vocabulary, const hx_gguf *file) {
         const hx_gguf_text text = hx_gguf_next_text(&merges);
         if (!add_merge(vocabulary, text, rank)) {
             return HX_FAIL(HX_ERROR_DATA,
-                           "tokenizer.ggml.merges[%d] is '%.*s', which is not two tokens that "
-                           "join into a third",
+                           HX_KEY_MERGES "[%d] is '%.*s', which is not two tokens that "
+                                         "join into a third",
                            rank, HX_GGUF_TEXT_ARGS(text));
         }
     }
@@ -290,7 +303,7 @@ static hx_status read_scores(hx_vocabulary *vocabulary, const hx_gguf *file) {
     if (!vocabulary->scores) {
         return out_of_memory();
     }
-    return hx_gguf_get_floats(file, "tokenizer.ggml.scores", HX_GGUF_OPTIONAL, vocabulary->size,
+    return hx_gguf_get_floats(file, HX_KEY_SCORES, HX_GGUF_OPTIONAL, vocabulary->size,
                               vocabulary->scores);
 }
 
@@ -301,6 +314,8 @@ hx_status hx_vocabulary_load(hx_vocabulary *vocabulary, const hx_gguf *file) {
     HX_TRY(read_model(vocabulary, file));
     HX_TRY(read_spellings(vocabulary, file));
     HX_TRY(read_kinds(vocabulary, file));
+    mark_byte_tokens(vocabulary);
+    HX_TRY(hx_roles_load(vocabulary, file));
     HX_TRY(index_spellings(vocabulary));
     HX_TRY(decode_tokens(vocabulary));
     return vocabulary->lists_merges ? read_merges(vocabulary, file) : read_scores(vocabulary, file);
@@ -312,6 +327,8 @@ void hx_vocabulary_free(hx_vocabulary *vocabulary) {
     free(vocabulary->bytes.data);
     free(vocabulary->bytes.starts);
     free(vocabulary->kinds);
+    free(vocabulary->roles.is_end);
+    free(vocabulary->roles.suppressed);
     free(vocabulary->scores);
     free(vocabulary->token_slots);
     free(vocabulary->merge_slots);

@@ -5,6 +5,7 @@
 #include "base/status.h"
 #include "gguf/gguf.h"
 #include "text/alphabet.h"
+#include "text/roles.h"
 
 /* Many short strings in one buffer: string i lies between starts[i] and starts[i + 1]. */
 typedef struct hx_strings {
@@ -30,6 +31,7 @@ typedef struct hx_vocabulary {
     hx_strings spellings; /* as the file has them */
     hx_strings bytes;     /* what they stand for */
     int32_t *kinds;
+    hx_roles roles;
     float *scores;            /* of SentencePiece */
     int32_t byte_tokens[256]; /* -1 for a byte that has none */
 
@@ -44,6 +46,10 @@ typedef struct hx_vocabulary {
 /* Fills a zeroed vocabulary, which the caller frees even if this fails. */
 hx_status hx_vocabulary_load(hx_vocabulary *vocabulary, const hx_gguf *file);
 void hx_vocabulary_free(hx_vocabulary *vocabulary);
+
+static inline bool hx_is_gemma(const hx_vocabulary *vocabulary) {
+    return vocabulary->lists_merges && !vocabulary->byte_level;
+}
 
 /* Whether a token may come from ordinary text. */
 static inline bool hx_vocabulary_is_text(const hx_vocabulary *vocabulary, int32_t token) {

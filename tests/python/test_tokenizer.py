@@ -12,18 +12,16 @@ from texts import CODE, PROSE, SAMPLES
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 from vocabularies import (
     BYTE_LEVEL,
+    LLAMA3,
     TRAINING,
     gguf_keys,
     save,
     tokenize,
     train_byte_level,
     write_gguf,
+    write_pieces,
 )
 
-LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
@@ -123,14 +121,7 @@ def pieces():
 
 @pytest.fixture(scope="module")
 def pieces_gguf(pieces, tmp_path_factory):
-    ids = range(pieces.vocab_size())
-    return write_gguf(
-        tmp_path_factory.mktemp("pieces") / "pieces.gguf",
-        model="llama",
-        tokens=[pieces.id_to_piece(i) for i in ids],
-        scores=[pieces.get_score(i) for i in ids],
-        token_type=[2, 3, 3] + [6 if pieces.is_byte(i) else 1 for i in ids[3:]],
-    )
+    return write_pieces(tmp_path_factory.mktemp("pieces") / "pieces.gguf", pieces)
 
 
 def pieces_as_bpe(pieces):
@@ -198,6 +189,18 @@ def test_gemma_merges_by_its_list(hexpert, pieces, tmp_path):
     kinds = [2, 3, 3] + [6] * 256 + [1] * (len(keys["tokens"]) - 259)
     model = write_gguf(tmp_path / "v.gguf", **keys, token_type=kinds)
     assert_same_tokens(hexpert, model, tokenizer, SAMPLES[:2])
+
+    # Published files deny the BOS. Ollama's have another kind, scores, and bytes typed as text.
+    denial = {"add_bos_token": False, "token_type": kinds}
+    ollama = {"model": "llama", "pre": "gemma4", "scores": [*map(float, range(len(kinds)))]}
+    for changes in [denial, denial | ollama | {"token_type": [3] * 3 + [1] * (len(kinds) - 3)}]:
+        model = write_gguf(tmp_path / "v.gguf", **(keys | changes))
+        assert_same_tokens(hexpert, model, tokenizer, SAMPLES[:2])
+
+
+def test_pixtral_is_tekken(hexpert, trained, tmp_path):
+    model = write_gguf(tmp_path / "v.gguf", **{**gguf_keys(trained), "pre": "pixtral"})
+    assert_same_tokens(hexpert, model, family(trained, "tekken"), SAMPLES[:2])
 
 
 def test_control_tokens_can_stay_text(hexpert, trained, tmp_path):

@@ -51,7 +51,7 @@ def test_converted_keys(hexpert, tmp_path):
     files = {
         "tokenizer.json": "\ufeff" + json.dumps(tokenizer_json()),
         "tokenizer_config.json": settings,
-        "generation_config.json": {"eos_token_id": [5, 7]},
+        "generation_config.json": {"eos_token_id": [5, 7], "suppress_tokens": [6, 900, 3]},
     }
     keys = converted_keys(hexpert, tmp_path, files)
     assert {key: value for key, value in keys.items() if key.startswith("tokenizer.")} == {
@@ -64,6 +64,7 @@ def test_converted_keys(hexpert, tmp_path):
         "tokenizer.ggml.eos_token_id": 5,
         "tokenizer.ggml.eot_token_id": 7,
         "tokenizer.ggml.add_bos_token": True,
+        "tokenizer.ggml.suppress_tokens": [6, 3],
         "tokenizer.chat_template": "é",
     }
 
@@ -113,6 +114,39 @@ def test_bad_tokenizer_json(hexpert, tmp_path, content, message):
         text = content if isinstance(content, str) else json.dumps(content)
         (tmp_path / "tokenizer.json").write_text(text)
     assert message in hexpert("tokenize", tmp_path, "-p", "a", status=1).stderr
+
+
+@pytest.mark.parametrize("kind", [1, 4, 5])
+def test_markers_typed_as_text_are_control_tokens(hexpert, tmp_path, kind):
+    """So a template can write them, and a user can't."""
+    markers = ["<s>", "[END]", "<|im_end|>", "<|im_start|>"]
+    kinds = {"token_type": [1, 1, 1, kind, kind, kind, 1], "bos_token_id": 3, "eos_token_id": 4}
+    model = write_gguf(tmp_path / "v.gguf", **KEYS | kinds | {"tokens": ["a", "b", "ab", *markers]})
+    assert tokenize(hexpert, model, "a".join(markers)) == [3, 0, 4, 0, 5, 0, 6]
+    assert set(tokenize(hexpert, model, "".join(markers), "--no-control")) == {0}
+
+
+def test_an_end_token_that_is_real_text_stays_text(hexpert, tmp_path):
+    model = write_gguf(tmp_path / "v.gguf", **KEYS, eos_token_id=2)
+    assert tokenize(hexpert, model, "ab", "--no-control") == [2]
+
+
+@pytest.mark.parametrize(
+    ("marker", "token"), [("<|start_header_id|>", 128006), ("<|channel|>", 200005)]
+)
+def test_llama_3_and_gpt_oss_need_not_name_their_pre_tokenizer(hexpert, tmp_path, marker, token):
+    """Both cut digits into threes, and only gpt-oss cuts before a capital."""
+    model = {"vocab": {"a": 0, "B": 1, "aB": 2, "1": 3, "11": 4}, "merges": ["a B", "1 1"]}
+    added = [{"id": token, "content": marker, "special": True}]
+    (tmp_path / "tokenizer.json").write_text(
+        json.dumps(tokenizer_json(model=model, added_tokens=added))
+    )
+    assert tokenize(hexpert, tmp_path, "aB1111", env={"HEXPERT_CACHE": str(tmp_path)}) == [2, 4, 4]
+    (path,) = tmp_path.glob("v1/converted/*/*.gguf")
+    unnamed = tmp_path / "unnamed.gguf"
+    unnamed.write_bytes(path.read_bytes().replace(b"tokenizer.ggml.pre", b"tokenizer.ggml.old"))
+    word = [0, 1] if marker == "<|channel|>" else [2]
+    assert tokenize(hexpert, unnamed, "aB1111") == [*word, 4, 3, 3]
 
 
 def test_merges_never_make_a_control_token(hexpert, tmp_path):

@@ -8,6 +8,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 TRAINING = (PROSE + CODE) * 3 + [jumble(seed, 30) for seed in range(100, 1600)]
 BYTE_LEVEL = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+# For str.translate: the bytes that byte-level BPE does not spell as their Latin-1 character.
+UNPRINTABLE = sorted(set(range(256)) - set(map(ord, pre_tokenizers.ByteLevel.alphabet())))
+BYTE_SPELLINGS = {byte: 256 + index for index, byte in enumerate(UNPRINTABLE)}
 
 
 def train_byte_level():
@@ -41,6 +49,19 @@ def write_gguf(path, **keys):
     writer.write_kv_data_to_file()
     writer.close()
     return path
+
+
+def write_pieces(path, pieces):
+    """The same for a SentencePiece model."""
+    ids = range(pieces.vocab_size())
+    kinds = {2: pieces.is_unknown, 3: pieces.is_control, 6: pieces.is_byte, 1: lambda _: True}
+    return write_gguf(
+        path,
+        model="llama",
+        tokens=[pieces.id_to_piece(i) for i in ids],
+        scores=[pieces.get_score(i) for i in ids],
+        token_type=[next(kind for kind, test in kinds.items() if test(i)) for i in ids],
+    )
 
 
 def gguf_keys(tokenizer_json):

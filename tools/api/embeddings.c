@@ -7,6 +7,7 @@
 
 #include "api/reading.h"
 #include "model/model.h"
+#include "text/keys.h"
 
 enum { MAX_INPUTS = 2048 };
 
@@ -29,11 +30,9 @@ static void submit_next(hx_api_request *request) {
 static int64_t closing_token(const hx_model *model) {
     bool adds = false;
     int64_t token = -1;
-    if (hx_gguf_get_bool(model->file, "tokenizer.ggml.add_eos_token", HX_GGUF_OPTIONAL, &adds) ==
-            HX_OK &&
-        adds) {
-        hx_gguf_get_int(model->file, "tokenizer.ggml.eos_token_id", HX_GGUF_OPTIONAL, 0,
-                        model->info.vocabulary - 1, &token);
+    if (hx_gguf_get_bool(model->file, HX_KEY_ADDS_EOS, HX_GGUF_OPTIONAL, &adds) == HX_OK && adds) {
+        hx_gguf_get_int(model->file, HX_KEY_EOS_ID, HX_GGUF_OPTIONAL, 0, model->info.vocabulary - 1,
+                        &token);
     }
     return token;
 }

@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "convert/synthetic.h"
+#include "text/keys.h"
 
 enum { BYTES = 256, LETTERS = 26, NORMAL_TOKEN = 1, CONTROL_TOKEN = 3 };
 
@@ -65,14 +66,14 @@ static void put_vocabulary(const vocabulary *words, int64_t size, hx_gguf_writer
     for (int64_t id = 0; id < size; id++) {
         words->types[id] = id == last ? CONTROL_TOKEN : NORMAL_TOKEN;
     }
-    hx_gguf_put_string(writer, "tokenizer.ggml.model", "gpt2");
-    hx_gguf_put_string(writer, "tokenizer.ggml.pre", "gpt-2");
-    hx_gguf_put_texts(writer, "tokenizer.ggml.tokens", words->tokens, size);
-    hx_gguf_put_i32s(writer, "tokenizer.ggml.token_type", words->types, size);
-    hx_gguf_put_texts(writer, "tokenizer.ggml.merges", words->merges + BYTES, last - BYTES);
-    hx_gguf_put_u32(writer, "tokenizer.ggml.bos_token_id", (uint32_t)last);
-    hx_gguf_put_u32(writer, "tokenizer.ggml.eos_token_id", (uint32_t)last);
-    hx_gguf_put_bool(writer, "tokenizer.ggml.add_bos_token", false);
+    hx_gguf_put_string(writer, HX_KEY_TOKENIZER, "gpt2");
+    hx_gguf_put_string(writer, HX_KEY_PRETOKENIZER, "gpt-2");
+    hx_gguf_put_texts(writer, HX_KEY_TOKENS, words->tokens, size);
+    hx_gguf_put_i32s(writer, HX_KEY_TOKEN_TYPES, words->types, size);
+    hx_gguf_put_texts(writer, HX_KEY_MERGES, words->merges + BYTES, last - BYTES);
+    hx_gguf_put_u32(writer, HX_KEY_BOS_ID, (uint32_t)last);
+    hx_gguf_put_u32(writer, HX_KEY_EOS_ID, (uint32_t)last);
+    hx_gguf_put_bool(writer, HX_KEY_ADDS_BOS, false);
 }
 
 hx_status hx_put_synthetic_vocabulary(int64_t size, hx_gguf_writer *writer) {

@@ -211,7 +211,7 @@ static hx_status put_merges(const hx_tokenizer_source *source, size_t count, tab
         *out++ = ' ';
         out = mempcpy(out, m.right.data, m.right.length);
     }
-    hx_gguf_put_texts(writer, "tokenizer.ggml.merges", t->merges, (int64_t)count);
+    hx_gguf_put_texts(writer, HX_KEY_MERGES, t->merges, (int64_t)count);
     return HX_OK;
 }
 
@@ -229,7 +229,7 @@ static hx_status put_scores(const hx_tokenizer_source *source, size_t count, tab
         HX_TRY(read_merge(source, rank, &m));
         t->scores[m.token] = -(float)rank;
     }
-    hx_gguf_put_f32s(writer, "tokenizer.ggml.scores", t->scores, source->size);
+    hx_gguf_put_f32s(writer, HX_KEY_SCORES, t->scores, source->size);
     return HX_OK;
 }
 
@@ -238,10 +238,10 @@ static hx_status put_scores(const hx_tokenizer_source *source, size_t count, tab
 /* One template, or a list of {"name": ..., "template": ...}. */
 static void put_listed_templates(const json_t *templates, hx_gguf_writer *writer) {
     if (json_is_string(templates)) {
-        hx_gguf_put_text(writer, "tokenizer.chat_template", hx_json_text(templates));
+        hx_gguf_put_text(writer, HX_KEY_CHAT_TEMPLATE, hx_json_text(templates));
     }
     const char *const names[] = {"default", "tool_use"};
-    const char *const keys[] = {"tokenizer.chat_template", "tokenizer.chat_template.tool_use"};
+    const char *const keys[] = {HX_KEY_CHAT_TEMPLATE, HX_KEY_TOOL_TEMPLATE};
     for (size_t n = 0; n < HX_COUNT_OF(names); n++) {
         for (size_t i = 0; i < json_array_size(templates); i++) {
             const json_t *entry = json_array_get(templates, i);
@@ -262,7 +262,7 @@ static hx_status put_template_file(hx_input input, hx_gguf_writer *writer) {
     const hx_status status = text ? hx_input_read(input, 0, input.size, text) : out_of_memory();
     if (status == HX_OK) {
         const size_t mark = strncmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
-        hx_gguf_put_string(writer, "tokenizer.chat_template", text + mark);
+        hx_gguf_put_string(writer, HX_KEY_CHAT_TEMPLATE, text + mark);
     }
     free(text);
     return status;
@@ -285,10 +285,10 @@ static hx_status put_chat_template(const hx_tokenizer_source *source, hx_gguf_wr
 
 static void put_sampling_defaults(const json_t *generation, hx_gguf_writer *writer) {
     static const char *const KEYS[][2] = {
-        {"temperature", "general.sampling.temp"},
-        {"top_p", "general.sampling.top_p"},
-        {"min_p", "general.sampling.min_p"},
-        {"repetition_penalty", "general.sampling.penalty_repeat"},
+        {"temperature", HX_KEY_TEMPERATURE},
+        {"top_p", HX_KEY_TOP_P},
+        {"min_p", HX_KEY_MIN_P},
+        {"repetition_penalty", HX_KEY_REPETITION_PENALTY},
     };
     for (size_t i = 0; i < HX_COUNT_OF(KEYS); i++) {
         const json_t *value = json_object_get(generation, KEYS[i][0]);
@@ -298,7 +298,7 @@ static void put_sampling_defaults(const json_t *generation, hx_gguf_writer *writ
     }
     const int64_t top_k = hx_json_id(json_object_get(generation, "top_k"), INT32_MAX);
     if (top_k >= 0) {
-        hx_gguf_put_i32(writer, "general.sampling.top_k", (int32_t)top_k);
+        hx_gguf_put_i32(writer, HX_KEY_TOP_K, (int32_t)top_k);
     }
 }
 
@@ -321,8 +321,8 @@ static hx_status convert(hx_tokenizer_source *source, tables *t, int64_t model_s
 
     bool lists_merges = false;
     HX_TRY(hx_put_tokenizer_steps(source, writer, &lists_merges));
-    hx_gguf_put_texts(writer, "tokenizer.ggml.tokens", source->spellings, source->size);
-    hx_gguf_put_i32s(writer, "tokenizer.ggml.token_type", t->kinds, source->size);
+    hx_gguf_put_texts(writer, HX_KEY_TOKENS, source->spellings, source->size);
+    hx_gguf_put_i32s(writer, HX_KEY_TOKEN_TYPES, t->kinds, source->size);
     HX_TRY((lists_merges ? put_merges : put_scores)(source, merges, t, writer));
     HX_TRY(hx_put_token_roles(source, writer));
     put_sampling_defaults(source->generation, writer);

@@ -4,6 +4,7 @@
 
 #include "convert/folder.h"
 #include "gguf/writer.h"
+#include "text/keys.h"
 
 typedef struct hx_tokenizer_source {
     const char *folder;
@@ -43,7 +44,7 @@ static inline int64_t hx_json_id(const json_t *number, int64_t limit) {
 hx_status hx_put_tokenizer_steps(const hx_tokenizer_source *source, hx_gguf_writer *writer,
                                  bool *lists_merges);
 
-/* Writes which tokens begin and end a text. */
+/* Writes which tokens begin and end a text, and which are never drawn. */
 hx_status hx_put_token_roles(const hx_tokenizer_source *source, hx_gguf_writer *writer);
 
 #endif

@@ -1,5 +1,6 @@
 /* Which tokens begin and end a text. Checkpoints say so in up to five files. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "convert/vocabulary_parts.h"
 
@@ -62,6 +63,24 @@ static void put_id(hx_gguf_writer *writer, const char *key, int64_t id) {
     }
 }
 
+static hx_status put_suppressed(const hx_tokenizer_source *source, hx_gguf_writer *writer) {
+    const json_t *listed = json_object_get(source->generation, "suppress_tokens");
+    int32_t *ids = calloc(json_array_size(listed) + 1, sizeof *ids);
+    if (!ids) {
+        return HX_FAIL(HX_ERROR_MEMORY, "out of memory for suppress_tokens");
+    }
+    int64_t count = 0;
+    for (size_t i = 0; i < json_array_size(listed); i++) {
+        ids[count] = (int32_t)hx_json_id(json_array_get(listed, i), source->size);
+        count += ids[count] >= 0;
+    }
+    if (count > 0) {
+        hx_gguf_put_i32s(writer, HX_KEY_SUPPRESSED_IDS, ids, count);
+    }
+    free(ids);
+    return HX_OK;
+}
+
 hx_status hx_put_token_roles(const hx_tokenizer_source *source, hx_gguf_writer *writer) {
     const int64_t leading = leading_token(source);
     const int64_t bos = leading >= 0 ? leading : find_role(source, "bos");
@@ -72,13 +91,13 @@ hx_status hx_put_token_roles(const hx_tokenizer_source *source, hx_gguf_writer *
                                       "is missing or not in tokenizer.json");
     }
     const int64_t eos = find_role(source, "eos");
-    put_id(writer, "tokenizer.ggml.bos_token_id", bos);
-    put_id(writer, "tokenizer.ggml.eos_token_id", eos);
+    put_id(writer, HX_KEY_BOS_ID, bos);
+    put_id(writer, HX_KEY_EOS_ID, eos);
     const json_t *ends = json_object_get(source->generation, "eos_token_id");
-    put_id(writer, "tokenizer.ggml.eot_token_id", listed_id(source, ends, eos, 0));
-    put_id(writer, "tokenizer.ggml.eom_token_id", listed_id(source, ends, eos, 1));
-    put_id(writer, "tokenizer.ggml.unknown_token_id", find_role(source, "unk"));
-    put_id(writer, "tokenizer.ggml.padding_token_id", find_role(source, "pad"));
-    hx_gguf_put_bool(writer, "tokenizer.ggml.add_bos_token", adds_bos);
-    return HX_OK;
+    put_id(writer, HX_KEY_EOT_ID, listed_id(source, ends, eos, 0));
+    put_id(writer, HX_KEY_EOM_ID, listed_id(source, ends, eos, 1));
+    put_id(writer, HX_KEY_UNKNOWN_ID, find_role(source, "unk"));
+    put_id(writer, HX_KEY_PADDING_ID, find_role(source, "pad"));
+    hx_gguf_put_bool(writer, HX_KEY_ADDS_BOS, adds_bos);
+    return put_suppressed(source, writer);
 }

@@ -135,8 +135,8 @@ static hx_status put_byte_level(const hx_tokenizer_source *source, steps normali
         refuse("pre_tokenizer", pretokenizer);
         return hx_refuse_pretokenizer();
     }
-    hx_gguf_put_string(writer, "tokenizer.ggml.model", "gpt2");
-    hx_gguf_put_string(writer, "tokenizer.ggml.pre", known->names[0]);
+    hx_gguf_put_string(writer, HX_KEY_TOKENIZER, "gpt2");
+    hx_gguf_put_string(writer, HX_KEY_PRETOKENIZER, known->names[0]);
     if (nfc != known->nfc) {
         hx_gguf_put_bool(writer, HX_KEY_NFC, nfc);
     }
@@ -176,7 +176,7 @@ static hx_status put_metaspace(const hx_tokenizer_source *source, steps pretoken
     }
     const bool prefixed = !hx_json_says(step, "prepend_scheme", "never") &&
                           !json_is_false(json_object_get(step, "add_prefix_space"));
-    hx_gguf_put_bool(writer, "tokenizer.ggml.add_space_prefix", prefixed);
+    hx_gguf_put_bool(writer, HX_KEY_ADDS_SPACE, prefixed);
     if (prefixed) {
         hx_gguf_put_string(writer, HX_KEY_PREPEND_SCHEME,
                            hx_json_says(step, "prepend_scheme", "first") ? "first" : "always");
@@ -186,8 +186,8 @@ static hx_status put_metaspace(const hx_tokenizer_source *source, steps pretoken
 
 static hx_status put_sentencepiece(const hx_tokenizer_source *source, steps normalizer,
                                    steps pretokenizer, hx_gguf_writer *writer) {
-    hx_gguf_put_string(writer, "tokenizer.ggml.model", "llama");
-    hx_gguf_put_string(writer, "tokenizer.ggml.pre", "default");
+    hx_gguf_put_string(writer, HX_KEY_TOKENIZER, "llama");
+    hx_gguf_put_string(writer, HX_KEY_PRETOKENIZER, "default");
     if (pretokenizer.count > 0) {
         HX_TRY(put_metaspace(source, pretokenizer, writer));
         return normalizer.count == 0 ? HX_OK : refuse("normalizer", normalizer);
@@ -198,7 +198,7 @@ static hx_status put_sentencepiece(const hx_tokenizer_source *source, steps norm
     if (normalizer.count != (size_t)prefixed + 1 || !marks_spaces(step_at(normalizer, prefixed))) {
         return refuse("normalizer", normalizer);
     }
-    hx_gguf_put_bool(writer, "tokenizer.ggml.add_space_prefix", prefixed);
+    hx_gguf_put_bool(writer, HX_KEY_ADDS_SPACE, prefixed);
     return HX_OK;
 }
 
@@ -227,8 +227,8 @@ hx_status hx_put_tokenizer_steps(const hx_tokenizer_source *source, hx_gguf_writ
     }
     if (is_gemma(normalizer, pretokenizer)) {
         *lists_merges = true;
-        hx_gguf_put_string(writer, "tokenizer.ggml.model", "gemma4");
-        hx_gguf_put_bool(writer, "tokenizer.ggml.add_space_prefix", false);
+        hx_gguf_put_string(writer, HX_KEY_TOKENIZER, "gemma4");
+        hx_gguf_put_bool(writer, HX_KEY_ADDS_SPACE, false);
         return HX_OK;
     }
     return put_sentencepiece(source, normalizer, pretokenizer, writer);

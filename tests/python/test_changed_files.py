@@ -1,0 +1,93 @@
+"""A model's file that another program changes while it is in use."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from conftest import PYTHON_ENVIRONMENT
+from serving import TEMPLATE, TEXT, serving, write_scripted_model
+
+
+@pytest.fixture
+def files(tmp_path):
+    """Two models of one size, which say "old" and "new"."""
+    scripts = {word: {"say": [word.encode()]} for word in ("old", "new")}
+    return [
+        write_scripted_model(tmp_path / f"{word}.gguf", scripts[word], TEMPLATE) for word in scripts
+    ]
+
+
+def ask(server, status=200):
+    return server.post(TEXT, status, prompt="@say@", temperature=0)
+
+
+def overwrite(old, new):
+    with old.open("r+b") as file:
+        file.write(new.read_bytes())
+
+
+@pytest.mark.parametrize("change", [overwrite, lambda old, _: os.truncate(old, 10)])
+def test_a_served_file_that_changes_gives_errors(hexpert, files, change):
+    with serving(hexpert, files[0]) as server:
+        assert ask(server)["choices"][0]["text"] == "old"
+        change(*files)
+        for _ in range(2):
+            assert "modified" in ask(server, 500)["error"]["message"]
+
+
+def test_a_served_file_may_be_linked_and_replaced(hexpert, files):
+    old, new = files
+    with serving(hexpert, old) as server:
+        os.link(old, old.with_suffix(".link"))
+        old.chmod(0o400)
+        new.replace(old)
+        assert ask(server)["choices"][0]["text"] == "old"
+
+
+def python(script, *arguments):
+    command = [sys.executable, "-c", script, *arguments]
+    return subprocess.run(
+        command, env=PYTHON_ENVIRONMENT, capture_output=True, text=True, timeout=120, check=False
+    )
+
+
+# Reading the lost pages stands for a step that is under way, which no check could come before.
+CUT_SHORT = """
+import ctypes, os, sys, hexpert
+path = sys.argv[1]
+model = hexpert.Model(path, device="cpu", threads=1)
+print("".join(model.generate("@say@", temperature=0)))
+(mapping,) = [line for line in open("/proc/self/maps") if path in line]
+os.truncate(path, 10)
+ctypes.string_at(int(mapping.split()[0].split("-")[0], 16) + 100_000, 1)
+for use in (model.generate, model.chat):
+    try:
+        print("".join(use("@say@")))
+    except OSError as error:
+        print(error)
+"""
+
+ANOTHER_FILE = """
+import mmap, os, sys, hexpert
+model = hexpert.Model(sys.argv[1], device="cpu", threads=1)
+with open(sys.argv[2], "rb") as file:
+    pages = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+os.truncate(sys.argv[2], 0)
+print(pages[-1])
+"""
+
+
+@pytest.mark.slow
+def test_in_python_a_file_cut_short_raises(files):
+    result = python(CUT_SHORT, files[0])
+    assert result.returncode == 0, result.stderr
+    first, *errors = result.stdout.splitlines()
+    assert first == "old"
+    assert ["modified" in error for error in errors] == [True, True]
+
+
+@pytest.mark.slow
+def test_a_fault_in_another_mapping_is_not_hidden(files):
+    assert python(ANOTHER_FILE, *files).returncode == -signal.SIGBUS
