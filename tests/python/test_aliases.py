@@ -68,6 +68,11 @@ def test_what_hexpert_decides_gets_one_line(outcome, words):
     assert re.match(rf"note: {name} is ignored: .+\nprefill", messages)
 
 
+def test_ollamas_names_for_commands(hexpert, model):
+    assert hexpert("pull", model).stdout == f"{model}\n"
+    assert hexpert("ls", "--json").stdout == hexpert("list", "--json").stdout != ""
+
+
 def test_a_line_for_llama_server(hexpert, model):
     line = "-c 512 -np 3 --alias tiny --jinja -ngl 99 -fa on --cpu-moe -ctk q8_0 -ctv q8_0"
     with serving(hexpert, f"--model={model}", *line.split()) as server:

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 
 import pytest
-from conftest import unavailable
+from conftest import ROOT, unavailable
 from test_run import Terminal
 
 
@@ -55,6 +55,8 @@ COMPLETIONS = {
     "run --kv q8": "run --kv q8_0",
     "run -ctk q4": "run -ctk q4_0",
     "run --device=cu": "run --device=cuda",
+    "run owner/g": "run owner/gguf:Q8_0",
+    "rm owner/gguf:Q": "rm owner/gguf:Q8_0",
     "run my": "run my model.gguf",
     "run -f my": "run -f my model.gguf",
     "run --file=my": "run --file=my model.gguf",
@@ -63,13 +65,16 @@ COMPLETIONS = {
 
 
 @pytest.mark.parametrize("shell", SETUPS)
-def test_tab_completes_commands_options_values_and_files(hexpert, share, tmp_path, shell):
+def test_tab_completes_commands_options_values_models_and_files(hexpert, share, tmp_path, shell):
     """The program on the PATH echoes any command line that is entered."""
     (tmp_path / "my model.gguf").touch()
     (tmp_path / "hexpert").write_text(
         f'#!/bin/sh\n[ "$1" = --complete ] && exec "{hexpert.path}" "$@"\necho "GOT<$*>"\n'
     )
     (tmp_path / "hexpert").chmod(0o755)
+    (tmp_path / ".cache/hexpert").mkdir(parents=True)
+    cache = ROOT / "tests/released/cache.tar.gz"
+    subprocess.run(["tar", "-xf", cache, "-C", tmp_path / ".cache/hexpert"], check=True)
     flag, setup = SETUPS[shell]
     ours, theirs = pty.openpty()
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOME": str(tmp_path), "TERM": "dumb"}

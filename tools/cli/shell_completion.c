@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "cli/aliases.h"
+#include "hub/inventory.h"
 
 static const char FILES[] = ":files";
 
@@ -27,6 +28,19 @@ void hx_complete_command_name(const hx_command *const *commands, const char *sta
     }
 }
 
+static void offer_cached_models(const char *start) {
+    hx_inventory inventory = {0};
+    const bool is_whole = hx_inventory_take(&inventory) == HX_OK;
+    for (size_t i = 0; is_whole && i < inventory.count; i++) {
+        hx_path name;
+        if (hx_cached_name(&inventory.models[i], &name) == HX_OK) {
+            hx_make_printable(name.text);
+            offer(start, name.text, inventory.models[i].format);
+        }
+    }
+    hx_inventory_free(&inventory);
+}
+
 static const hx_option *option_taking_value(const hx_usage *usage, const char *name) {
     const hx_alias *alias = hx_find_alias(usage, name, NULL);
     const hx_option *option = alias && alias->kind == HX_ALIAS_RENAMES
@@ -39,6 +53,9 @@ static const hx_option *option_taking_value(const hx_usage *usage, const char *n
 static void complete_value(const hx_option *option, const char *word, int kept) {
     const char *choices = option->value && strchr(option->value, '|') ? option->value : "";
     const char *item = NULL;
+    if (hx_item_index("MODEL|NAME|SOURCE", option->name, false) >= 0) {
+        offer_cached_models(word);
+    }
     if (option->text && !choices[0]) {
         puts(FILES);
     }
@@ -58,6 +75,8 @@ void hx_print_completions(const hx_call *call, const hx_usage *usage) {
     const hx_option *option = option_taking_value(usage, before);
     if (option) {
         complete_value(option, word, 0);
+    } else if (word[0] != '-' && call->count == 1 && usage->count > 0) {
+        complete_value(usage->options[0], word, 0);
     } else if (word[0] != '-') {
         puts(FILES);
     } else if (!word[length]) {
