@@ -90,7 +90,7 @@ static void check_experts(hx_queue *queue, hx_type type) {
     for (size_t slot = 0; slot < HX_COUNT_OF(ids); slot++) {
         ids[slot] = (int32_t)(next_random() % EXPERTS);
     }
-    float batched[TOKENS][ROWS];
+    float batched[TOKENS * ROWS];
     hx_matmul_args args = {
         .size = sizeof args,
         .weights = {{weights, type, .rows = ROWS}, {weights, type, .rows = ROWS}},
@@ -105,40 +105,41 @@ static void check_experts(hx_queue *queue, hx_type type) {
         .output = {.data = batched},
     };
     assert_int_equal(hx_matmul(queue, &args), HX_OK);
-    for (int64_t token = 0; token < TOKENS; token++) {
-        float alone[ROWS];
-        args.tokens = 1;
+    for (int64_t token = 0, count = 1; token < TOKENS; token += count++) {
+        float alone[TOKENS * ROWS];
+        args.tokens = hx_min(count, TOKENS - token);
         args.input.data = inputs + token * COLUMNS;
         args.expert_ids = ids + token * TOP_K;
         args.slot_weights = slot_weights + token * TOP_K;
         args.output.data = alone;
         assert_int_equal(hx_matmul(queue, &args), HX_OK);
-        assert_same_numbers(alone, batched[token], ROWS);
+        assert_same_numbers(alone, batched + token * ROWS, args.tokens * ROWS);
     }
     test_free(slot_weights);
     test_free(inputs);
     test_free(weights);
 }
 
-/* One token takes these rows in tiles of many heights, up to the tallest. */
+/* Few tokens take these rows in tiles of many heights, up to the tallest. */
 static void check_many_rows(hx_queue *queue, hx_type type) {
-    enum { ROWS = 7001, COLUMNS = 256 };
+    enum { TOKENS = 9, ROWS = 7001, COLUMNS = 256 };
     void *weights = random_blocks(type, ROWS * COLUMNS);
-    float *inputs = random_floats(2 * COLUMNS);
-    float *outputs = random_floats(3 * ROWS);
+    float *inputs = random_floats(TOKENS * COLUMNS);
+    float *outputs = random_floats(2 * TOKENS * ROWS);
     hx_matmul_args args = {
         .size = sizeof args,
         .weights = {{weights, type, .rows = ROWS}},
         .columns = COLUMNS,
-        .tokens = 2,
+        .tokens = TOKENS,
         .input = {.data = inputs},
         .output = {.data = outputs},
     };
     assert_int_equal(hx_matmul(queue, &args), HX_OK);
-    args.tokens = 1;
-    args.output.data = outputs + 2 * ROWS;
-    assert_int_equal(hx_matmul(queue, &args), HX_OK);
-    assert_same_numbers(args.output.data, outputs, ROWS);
+    args.output.data = outputs + TOKENS * ROWS;
+    for (args.tokens = 1; args.tokens < TOKENS; args.tokens += 6) {
+        assert_int_equal(hx_matmul(queue, &args), HX_OK);
+        assert_same_numbers(args.output.data, outputs, args.tokens * ROWS);
+    }
     test_free(outputs);
     test_free(inputs);
     test_free(weights);

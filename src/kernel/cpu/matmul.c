@@ -13,8 +13,9 @@ enum {
     FEWEST_FLOAT_BLOCK_ROWS = 4, /* a router has few rows, and long ones */
     ROW_BLOCK_OVERHEAD = 16,     /* the cost of reading the inputs, in rows of weights */
     TASKS_PER_THREAD = 12,
-    TASKS_PER_THREAD_FOR_ONE = 4,
+    TASKS_PER_THREAD_FOR_FEW = 4,
     MOST_PAIRS_SUMMED_LATER = 32, /* of a token */
+    PAIRS_PER_EXPERT_SUMMED_LATER = 4,
     SUMMED_COLUMNS = 256,
 };
 
@@ -39,6 +40,7 @@ typedef struct matmul {
     const hx_matmul_args *args;
     part parts[HX_MATMUL_MAX_PARTS];
     int part_count;
+    int64_t most_in_tall_group;
 
     int32_t *expert_ends; /* [experts + 1], in the sorted pairs */
     int32_t *sorted_pairs;
@@ -56,14 +58,22 @@ typedef struct matmul {
     float *kept;           /* [sorted pairs, width], if the pairs are summed afterwards */
 } matmul;
 
-/* What one kernel call covers: a unit, or for a group of one pair, a few adjacent units. */
+/* What one kernel call covers: a unit, or for a small group, a few adjacent units. */
 typedef struct step {
     const expert_group *group;
     const part *part; /* the gate, if there is an activation */
     int64_t row;
     int64_t rows;
     int64_t column; /* of the output */
+    bool is_tall;
 } step;
+
+_Static_assert(HX_FEW_TOKENS *HX_TALL_TILE_ROWS <= HX_TILE_RESULTS, "a tall tile's results fit");
+
+/* Where the results of a step's pair start. */
+static int64_t results_at(const step *now, int32_t pair) {
+    return pair * (int64_t)(now->is_tall ? HX_TALL_TILE_ROWS : HX_TILE_ROWS);
+}
 
 /* ---- Inputs --------------------------------------------------------------------------------- */
 
@@ -76,6 +86,8 @@ static void lay_out_part(matmul *job, int index, hx_arena *arena) {
     part *own = &job->parts[index];
     own->weights = &args->weights[index];
     own->row_bytes = hx_type_bytes(own->weights->type, args->columns);
+    job->most_in_tall_group =
+        job->table->matmul_few_tokens[own->weights->type] ? job->most_in_tall_group : 1;
     own->splits = own->weights->type == HX_BF16 && job->table->split_for_bf16;
     const int64_t block = hx_format_of(own->weights->type)->block_values;
     own->span = block == HX_MAX_BLOCK_VALUES ? block : hx_min(block, HX_GROUP);
@@ -169,11 +181,11 @@ static void form_groups(matmul *job) {
     }
 }
 
-/* Where most experts have one token, a row block of each is too short a read to stream well. Then
+/* Where most experts have few tokens, a row block of each is too short a read to stream well. Then
  * the pairs' results are kept, and summed in a second pass. */
 static bool sums_later(const hx_matmul_args *args) {
     return args->slot_weights && args->top_k <= MOST_PAIRS_SUMMED_LATER &&
-           args->tokens * args->top_k <= args->experts;
+           args->tokens * args->top_k <= PAIRS_PER_EXPERT_SUMMED_LATER * args->experts;
 }
 
 /* Otherwise, a unit is one row block of every group, which one thread sums. Both sum in order of
@@ -198,13 +210,15 @@ static int64_t cut_row_blocks(matmul *job, int64_t rows, int32_t threads) {
 }
 
 static void plan_tasks(matmul *job, int32_t threads) {
+    const bool is_all_tall = job->args->tokens <= job->most_in_tall_group && !sums_at_once(job);
+    const bool streams = is_one_token(job) || is_all_tall;
     int64_t best = job->parts[0].span == 1 ? FEWEST_FLOAT_BLOCK_ROWS : FEWEST_BLOCK_ROWS;
-    for (int64_t rows = 2 * best; !is_one_token(job) && rows <= HX_TILE_ROWS; rows *= 2) {
+    for (int64_t rows = 2 * best; !streams && rows <= HX_TILE_ROWS; rows *= 2) {
         best =
             cut_row_blocks(job, rows, threads) <= cut_row_blocks(job, best, threads) ? rows : best;
     }
     cut_row_blocks(job, best, threads);
-    const int64_t each = is_one_token(job) ? TASKS_PER_THREAD_FOR_ONE : TASKS_PER_THREAD;
+    const int64_t each = streams ? TASKS_PER_THREAD_FOR_FEW : TASKS_PER_THREAD;
     job->task_count = threads == 1 ? 1 : hx_min(unit_count(job), each * threads);
 }
 
@@ -228,8 +242,10 @@ static step step_at(const matmul *job, int64_t unit, int64_t end) {
         found.row -= hx_round_up(found.part->weights->rows, job->block_rows);
         found.column += found.part->weights->rows;
     }
-    const bool tall = sums_at_once(job) ? is_one_token(job) : found.group->count == 1;
-    const int64_t most = hx_min((tall ? end - unit : 1) * job->block_rows, HX_TALL_TILE_ROWS);
+    found.is_tall =
+        sums_at_once(job) ? is_one_token(job) : found.group->count <= job->most_in_tall_group;
+    const int64_t most =
+        hx_min((found.is_tall ? end - unit : 1) * job->block_rows, HX_TALL_TILE_ROWS);
     found.rows = hx_min(found.part->weights->rows - found.row, most);
     found.column += found.row;
     return found;
@@ -247,9 +263,12 @@ static const char *weights_of(const step *now) {
            now->row * own->row_bytes;
 }
 
-static void multiply_tile(const hx_cpu_table *table, hx_type type, const hx_tile *tile) {
+static void multiply_tile(const hx_cpu_table *table, hx_type type, const hx_tile *tile,
+                          bool is_tall) {
     if (tile->tokens == 1) {
         table->matmul_one_token[type](tile);
+    } else if (is_tall) {
+        table->matmul_few_tokens[type](tile);
     } else if (table->matmul_many_tokens[type] && tile->tokens >= HX_MANY_TOKENS) {
         table->matmul_many_tokens[type](tile);
     } else {
@@ -281,17 +300,17 @@ static void multiply_part(const matmul *job, const step *now, const step *next, 
         .inputs = inputs,
         .results = results,
     };
-    multiply_tile(job->table, own->weights->type, &tile);
+    multiply_tile(job->table, own->weights->type, &tile, now->is_tall);
     for (int32_t i = 0; own->weights->bias && i < now->group->count; i++) {
         const float *bias = own->weights->bias + now->group->expert * own->weights->rows + now->row;
-        job->table->mix(results + i * HX_TILE_ROWS, 1, bias, 1, now->rows);
+        job->table->mix(results + results_at(now, i), 1, bias, 1, now->rows);
     }
 }
 
 static void compute(const matmul *job, const step *now, const step *next, float *results) {
     if (!is_used(job, now)) {
         for (int32_t i = 0; i < now->group->count; i++) {
-            memset(results + i * HX_TILE_ROWS, 0, (size_t)now->rows * sizeof *results);
+            memset(results + results_at(now, i), 0, (size_t)now->rows * sizeof *results);
         }
         return;
     }
@@ -305,7 +324,8 @@ static void compute(const matmul *job, const step *now, const step *next, float 
     float *ups = results + HX_TILE_RESULTS;
     multiply_part(job, now, &up, results);
     multiply_part(job, &up, later, ups);
-    for (int32_t at = 0; at < now->group->count * HX_TILE_ROWS; at += HX_TILE_ROWS) {
+    for (int32_t i = 0; i < now->group->count; i++) {
+        const int64_t at = results_at(now, i);
         job->table->activate(job->args->activation, results + at, ups + at, now->rows);
     }
 }
@@ -329,7 +349,7 @@ static void write_each_pair(const matmul *job, step now, const step *next, int32
     compute(job, &now, next, results);
     for (int32_t i = 0; i < now.group->count; i++) {
         write_row_block(job, &now, job->sorted_pairs[now.group->first + i],
-                        results + i * HX_TILE_ROWS);
+                        results + results_at(&now, i));
     }
 }
 
@@ -346,7 +366,7 @@ static void write_weighted_sums(const matmul *job, step now, const step *next, i
         for (int32_t i = 0; i < now.group->count; i++) {
             const int32_t pair = job->sorted_pairs[now.group->first + i];
             job->table->mix(totals + pair / (int32_t)args->top_k * HX_TILE_ROWS, 1,
-                            results + i * HX_TILE_ROWS, args->slot_weights[pair], now.rows);
+                            results + results_at(&now, i), args->slot_weights[pair], now.rows);
         }
     }
     for (int64_t token = 0; token < args->tokens; token++) {
@@ -359,7 +379,7 @@ static void keep_each_pair(const matmul *job, step now, const step *next, int32_
     compute(job, &now, next, results);
     for (int32_t i = 0; i < now.group->count; i++) {
         memcpy(job->kept + (now.group->first + i) * hx_matmul_width(job->args) + now.column,
-               results + i * HX_TILE_ROWS, (size_t)now.rows * sizeof *results);
+               results + results_at(&now, i), (size_t)now.rows * sizeof *results);
     }
 }
 
@@ -415,7 +435,10 @@ void hx_cpu_plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *a
     const int64_t most_groups =
         hx_max(hx_min(args->experts + 1, pairs) + pairs / FEWEST_IN_FULL_GROUP, args->top_k);
 
-    matmul job = {.table = &cpu->table, .args = args, .part_count = hx_matmul_parts(args)};
+    matmul job = {.table = &cpu->table,
+                  .args = args,
+                  .part_count = hx_matmul_parts(args),
+                  .most_in_tall_group = HX_FEW_TOKENS};
     const int64_t totals =
         sums_at_once(&job) ? hx_max(args->tokens * HX_TILE_ROWS, HX_TALL_TILE_ROWS) : 0;
     const int64_t width = hx_matmul_width(args);

@@ -11,8 +11,9 @@ enum {
     HX_GROUP = 32, /* the values that are unpacked together */
     HX_BLOCK_GROUPS = HX_MAX_BLOCK_VALUES / HX_GROUP,
     HX_TILE_ROWS = 64,        /* the most rows of weights in a tile */
-    HX_TALL_TILE_ROWS = 1024, /* or in a tile of one token */
+    HX_TALL_TILE_ROWS = 1024, /* or in a tile of one or a few tokens */
     HX_TILE_TOKENS = 128,
+    HX_FEW_TOKENS = 8,
     HX_MANY_TOKENS = 12,
     HX_TILE_RESULTS = HX_TILE_TOKENS * HX_TILE_ROWS, /* which leaves a tall tile room to spare */
     HX_KEY_TILE = 32,                                /* the keys that attention converts together */
@@ -105,6 +106,8 @@ typedef struct hx_survey {
 typedef struct hx_cpu_table {
     void (*matmul[HX_TYPE_LIMIT])(const hx_tile *tile);
     void (*matmul_one_token[HX_TYPE_LIMIT])(const hx_tile *tile);
+    /* For quantized weights, and from two to HX_FEW_TOKENS. Each has HX_TALL_TILE_ROWS results. */
+    void (*matmul_few_tokens[HX_TYPE_LIMIT])(const hx_tile *tile);
     /* Optional, for HX_MANY_TOKENS and more. */
     void (*matmul_many_tokens[HX_TYPE_LIMIT])(const hx_tile *tile);
     /* Optional: puts the inputs of BF16 weights in the tier's own form. That may take a cache line

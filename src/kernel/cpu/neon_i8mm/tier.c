@@ -1,5 +1,5 @@
 /* The NEON tier with i8mm, whose instruction multiplies eight columns of two rows and two tokens.
- * It reaches the sums of the dot product, so one token stays with the tier below. */
+ * It reaches the sums of the dot product, so few tokens stay with the tier below. */
 #include "kernel/cpu/vector/panel.h"
 
 /* Two quads of four rows become eight codes of two rows, and eight of the other two. */

@@ -1,4 +1,4 @@
-/* What the two kernels for quantized weights share. Both give each row of weights a lane, reach the
+/* What the kernels for quantized weights share. All give each row of weights a lane, reach the
  * same exact integer sums, and finish them here: so they give the same bits. */
 #ifndef HX_KERNEL_CPU_VECTOR_INTEGERS_H
 #define HX_KERNEL_CPU_VECTOR_INTEGERS_H
@@ -161,7 +161,7 @@ INLINE floats add_group(arithmetic kind, floats total, ints products, const bloc
                : multiply_add(scales->min_scale, splat(input->grouped.sums[group]), total);
 }
 
-/* ---- One token ------------------------------------------------------------------------------ */
+/* ---- Streams -------------------------------------------------------------------------------- */
 
 /* On Zen 3, prefetching a whole row ahead is a fifth slower, and so is prefetching for one lane at
  * a time. */

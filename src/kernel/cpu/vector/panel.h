@@ -123,10 +123,6 @@ static void run_tile(const hx_tile *tile, unpack_function *unpack_strip,
         const stretch *place, prefetcher *restrict ahead) {                                        \
         multiply((arithmetic){whole, sub_values, code_bits}, place, ahead);                        \
     }
-#define SELECTION(is_whole, values, bits)                                                          \
-    kind.whole == (is_whole) && kind.sub_values == (values) && kind.code_bits == (bits)            \
-        ? multiply_##is_whole##_##values##_##bits                                                  \
-        :
 #define ENTRY(NAME, name, block_values)                                                            \
     static void matmul_##name(const hx_tile *tile) {                                               \
         const arithmetic kind = arithmetic_of(&UNPACK_##name);                                     \

@@ -11,6 +11,7 @@ void TIER(fill_delta_rule)(hx_cpu_table *table);
 void TIER(fill_float_matmul)(hx_cpu_table *table);
 void TIER(fill_attention)(hx_cpu_table *table);
 void TIER(fill_stream)(hx_cpu_table *table);
+void TIER(fill_few)(hx_cpu_table *table);
 void TIER(fill_panel)(hx_cpu_table *table);
 
 static inline void fill_from_vector_code(hx_cpu_table *table) {
@@ -21,6 +22,7 @@ static inline void fill_from_vector_code(hx_cpu_table *table) {
     TIER(fill_float_matmul)(table);
     TIER(fill_attention)(table);
     TIER(fill_stream)(table);
+    TIER(fill_few)(table);
     TIER(fill_panel)(table);
 }
 
