@@ -59,6 +59,7 @@ static hx_status time_handoffs(hx_queue *queue, int32_t hidden_size, device_side
         .tokens = 1,
         .hidden_size = hidden_size,
         .top_k = TOP_K,
+        .patience = 1000000000,
         .expert_ids = device->expert_ids,
         .slot_weights = device->slot_weights,
         .expert_map = device->expert_map,

@@ -30,15 +30,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>")
 
 find_package(Threads REQUIRED)
 
-find_program(HX_NVCC nvcc PATHS /usr/local/cuda/bin) # the toolkit leaves it off the PATH
-if(HX_CUDA STREQUAL AUTO)
-    execute_process(COMMAND nvidia-smi -L OUTPUT_VARIABLE gpus ERROR_QUIET)
-    if(gpus MATCHES GPU AND (HX_NVCC OR CMAKE_CUDA_COMPILER))
-        set(HX_CUDA ON)
-    else()
-        set(HX_CUDA OFF)
-    endif()
-endif()
+include(${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake)
 
 # Adds the C files of some folders to a target.
 function(hx_add_folders target)

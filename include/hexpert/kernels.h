@@ -128,6 +128,9 @@ typedef struct hx_queue_info {
     const char *tier;      /* as hx_tier_name gives it; lasts as long */
     uint64_t total_memory; /* of the device, in bytes */
     uint64_t free_memory;  /* how much of that is available now */
+
+    /* Why HX_DEVICE_AUTO took the CPU on a machine with an NVIDIA GPU, or NULL. */
+    const char *gpu_failure;
 } hx_queue_info;
 
 /* Fills `info`, whose `size` the caller has set. */

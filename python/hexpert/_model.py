@@ -125,7 +125,10 @@ class Model:
             parallel=within("parallel", parallel, 0, 2**62),
         )
         queue = _open_queue(str(device), threads)
-        on_gpu = describe(kernels().hx_queue_describe, queue, c.hx_queue_info).device == CUDA
+        processor = describe(kernels().hx_queue_describe, queue, c.hx_queue_info)
+        if processor.gpu_failure:
+            warnings.warn(f"running on the CPU: {processor.gpu_failure.decode()}", stacklevel=2)
+        on_gpu = processor.device == CUDA
         cpu_queue = _open_queue("cpu", threads) if on_gpu and threads else None
         opened = create(engine().hx_model_open, local_file(model))
         self._model: Handle | None = (file := Handle(opened, engine().hx_model_close))

@@ -43,6 +43,7 @@ hx_queue_info = _sized(
     (c_int32, "threads"),
     (c_char_p, "name tier"),
     (c_uint64, "total_memory free_memory"),
+    (c_char_p, "gpu_failure"),
 )
 hx_matrix = _struct("hx_matrix", (pointer, "data"), (enum, "type"), (c_int64, "row_stride"))
 hx_tensor = _struct(

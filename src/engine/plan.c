@@ -15,7 +15,7 @@ enum {
     LEAST_DEFAULT_CONTEXT = 2048,
     LEAST_CONTEXT_BEFORE_OFFLOAD = 8192,
     CPU_WORKSPACE = 512 << 20,
-    RAM_FOR_OTHERS = 1 << 30, /* experts that are pinned must leave the system some */
+    RAM_FOR_OTHERS = 1 << 30, /* memory that can't be paged out must leave the system some */
     MAX_SEQUENCES = 4096,
     MAX_BATCH = 1 << 16,
 };
@@ -210,6 +210,18 @@ static hx_status shrink(hx_memory_plan *plan, hx_status (*make)(hx_memory_plan *
     return HX_OK;
 }
 
+/* In a graph the GPU waits for the CPU, and a disk could keep it waiting past its watchdog. */
+static hx_status choose_paging(hx_memory_plan *plan) {
+    const hx_gpu_traits gpu = hx_gpu_traits_of(plan->args.queue);
+    const int64_t needed =
+        plan->info.ram_bytes + (gpu.is_integrated ? total_bytes(&plan->info) : 0);
+    int64_t free_ram = 0;
+    HX_TRY(find_free_ram(&plan->args, &free_ram));
+    plan->info.paged = needed + RAM_FOR_OTHERS > free_ram;
+    plan->args.no_graphs |= plan->info.paged && gpu.has_watchdog;
+    return HX_OK;
+}
+
 static hx_status choose(hx_memory_plan *plan) {
     const hx_engine_args *args = &plan->args;
     if (!is_on_gpu(args) || args->model->info.expert_bytes == 0 ||
@@ -224,15 +236,15 @@ static hx_status choose(hx_memory_plan *plan) {
             return HX_OK;
         }
     }
-    int64_t free_ram = 0;
+    if (hx_gpu_traits_of(args->queue).is_integrated) {
+        plan->args.experts = HX_EXPERTS_CPU; /* its expert cache would be a second copy in RAM */
+    }
     HX_TRY(shrink(plan, plan_offload, is_balanced, LEAST_DEFAULT_CONTEXT));
     while (!args->batch && is_cramped(plan) && plan->info.batch / 2 >= LEAST_DEFAULT_BATCH) {
         plan->most_batch = plan->info.batch / 2;
         HX_TRY(plan_offload(plan, plan->info.context));
     }
-    HX_TRY(find_free_ram(args, &free_ram));
-    plan->info.paged = plan->info.ram_bytes + RAM_FOR_OTHERS > free_ram;
-    return HX_OK;
+    return choose_paging(plan);
 }
 
 hx_status hx_plan_memory(const hx_engine_args *args, hx_memory_plan *plan) {
@@ -244,6 +256,9 @@ hx_status hx_plan_memory(const hx_engine_args *args, hx_memory_plan *plan) {
     plan->most_batch = plan->args.batch ? plan->args.batch : usual_batch;
     plan->device_name = device.name;
     plan->available = (int64_t)device.free_memory + hx_driver_memory_of(plan->args.queue).taken;
+    if (hx_gpu_traits_of(plan->args.queue).is_integrated) {
+        plan->available = hx_max(plan->available - RAM_FOR_OTHERS, 1);
+    }
     if (plan->args.gpu_memory > 0) {
         plan->available = hx_min(plan->available, plan->args.gpu_memory);
     }

@@ -28,7 +28,7 @@ typedef struct hx_device_functions {
     hx_status (*open_side)(const hx_queue *queue, hx_queue **side);
     hx_status (*follow)(hx_queue *queue, hx_queue *other);
     hx_status (*poll)(hx_queue *queue, bool *is_idle);
-    hx_status (*pin)(hx_queue *queue, void *memory, size_t bytes);
+    hx_status (*pin)(hx_queue *queue, void *memory, size_t bytes, void **on_device);
     void (*unpin)(hx_queue *queue, void *memory);
 } hx_device_functions;
 
@@ -105,6 +105,8 @@ struct hx_queue {
     const char *tier;
     char name[256];
     hx_driver_memory driver_memory;
+    hx_gpu_traits traits;
+    char gpu_failure[512]; /* see hx_queue_info */
 
     hx_arena workspace; /* nothing is ever taken from this one: an operation carves up a copy */
     size_t *measured;   /* set while operations only measure */
@@ -118,6 +120,9 @@ hx_status hx_queue_claim(const hx_queue *queue, const hx_arena *taken);
 hx_status hx_reference_open(hx_queue *queue);
 hx_status hx_cpu_open(hx_queue *queue, const hx_queue_args *args);
 hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args);
+
+/* False where nobody would expect a GPU to open: without CUDA, a driver or a visible card. */
+bool hx_cuda_is_expected(void);
 
 /* The tiers that can run here, slowest first, then NULL. */
 const char *hx_cpu_tier_name(int32_t index);

@@ -12,6 +12,10 @@ hx_driver_memory hx_driver_memory_of(const hx_queue *queue) {
     return queue->driver_memory;
 }
 
+hx_gpu_traits hx_gpu_traits_of(const hx_queue *queue) {
+    return queue->traits;
+}
+
 hx_status hx_alloc_pinned(hx_queue *queue, size_t bytes, void **memory) {
     return queue->backend->device->alloc_pinned(queue, bytes, memory);
 }
@@ -60,8 +64,8 @@ hx_status hx_queue_poll(hx_queue *queue, bool *is_idle) {
     return queue->backend->device->poll(queue, is_idle);
 }
 
-hx_status hx_pin(hx_queue *queue, void *memory, size_t bytes) {
-    return queue->backend->device->pin(queue, memory, bytes);
+hx_status hx_pin(hx_queue *queue, void *memory, size_t bytes, void **on_device) {
+    return queue->backend->device->pin(queue, memory, bytes, on_device);
 }
 
 void hx_unpin(hx_queue *queue, void *memory) {

@@ -20,6 +20,14 @@ typedef struct hx_driver_memory {
 
 HX_INTERNAL hx_driver_memory hx_driver_memory_of(const hx_queue *queue);
 
+/* What sets some GPUs apart. Both are false on the CPU. */
+typedef struct hx_gpu_traits {
+    bool is_integrated; /* its memory is the system's RAM */
+    bool has_watchdog;  /* it drives a display, so the driver may end a kernel after two seconds */
+} hx_gpu_traits;
+
+HX_INTERNAL hx_gpu_traits hx_gpu_traits_of(const hx_queue *queue);
+
 /* Pinned host memory, which the device copies to and from without blocking, also inside a graph.
  * Freeing takes NULL too. */
 HX_INTERNAL hx_status hx_alloc_pinned(hx_queue *queue, size_t bytes, void **memory);
@@ -76,8 +84,9 @@ HX_INTERNAL hx_status hx_queue_follow(hx_queue *queue, hx_queue *other);
 /* Like hx_queue_wait, but doesn't block. */
 HX_INTERNAL hx_status hx_queue_poll(hx_queue *queue, bool *is_idle);
 
-/* Pins whole pages of the caller's memory. */
-HX_INTERNAL hx_status hx_pin(hx_queue *queue, void *memory, size_t bytes);
+/* Pins whole pages of the caller's memory. Kernels must read it at `on_device`, which is another
+ * address under WSL2. Copies take the host's. */
+HX_INTERNAL hx_status hx_pin(hx_queue *queue, void *memory, size_t bytes, void **on_device);
 HX_INTERNAL void hx_unpin(hx_queue *queue, void *memory);
 
 /* The GPU's steps of a hand-off, of which the last two wait for their turn. */

@@ -8,14 +8,16 @@
 /* Posts and answers have turns, which rise from 1 within a step. */
 enum {
     /* The host is still in the call that launches the work. A debugger can keep it there until the
-     * work has ended, so in this state alone the GPU gives up waiting. */
+     * work has ended, so in this state the GPU gives up after five seconds at most. */
     HX_TURN_NOT_LISTENING = -1,
     HX_TURN_ALL = INT32_MAX, /* lets the GPU run to its end, with results that are worthless */
 };
 
+enum { HX_GAVE_UP_ON_LAUNCH = 1, HX_GAVE_UP_ON_ANSWER };
+
 typedef struct hx_answer {
     int32_t turn;    /* of the latest */
-    int32_t gave_up; /* set by the GPU */
+    int32_t gave_up; /* set by the GPU, which then waits no more in this step */
 } hx_answer;
 
 /* In pinned memory. Only a token that picks an absent expert has weights, an input and a result,
@@ -36,6 +38,7 @@ typedef struct hx_handoff {
     int32_t tokens;
     int32_t hidden_size;
     int32_t top_k;
+    int64_t patience; /* the most nanoseconds that the GPU waits for an answer */
 
     /* On the device. */
     const int32_t *expert_ids; /* all within the map */

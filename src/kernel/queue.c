@@ -1,4 +1,5 @@
 /* The public life of a queue: choosing a back end, and its memory and workspace. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -19,6 +20,10 @@ const char *hx_cuda_tier_name(int32_t index) {
     (void)index;
     return NULL;
 }
+
+bool hx_cuda_is_expected(void) {
+    return false;
+}
 #endif
 
 const char *hx_tier_name(hx_device device, int32_t index) {
@@ -37,6 +42,9 @@ static hx_status open_backend(hx_queue *queue, const hx_queue_args *args) {
     }
     if (args->device == HX_DEVICE_AUTO && hx_cuda_open(queue, args) == HX_OK) {
         return HX_OK;
+    }
+    if (args->device == HX_DEVICE_AUTO && !args->tier && hx_cuda_is_expected()) {
+        snprintf(queue->gpu_failure, sizeof queue->gpu_failure, "%s", hx_last_error());
     }
     if (args->tier && strcmp(args->tier, REFERENCE_TIER) == 0) {
         return hx_reference_open(queue);
@@ -81,8 +89,12 @@ hx_status hx_queue_describe(const hx_queue *queue, hx_queue_info *info) {
         .threads = queue->threads,
         .name = queue->name,
         .tier = queue->tier,
+        .gpu_failure = queue->gpu_failure[0] ? queue->gpu_failure : NULL,
     };
-    HX_TRY(queue->backend->device->memory(queue, &own.total_memory, &own.free_memory));
+    /* An integrated GPU's driver counts the page cache as taken, though it would be given up. */
+    const hx_device_functions *owner =
+        queue->traits.is_integrated ? &hx_host_device : queue->backend->device;
+    HX_TRY(owner->memory(queue, &own.total_memory, &own.free_memory));
     return hx_write_result(info, &own, sizeof own, "hx_queue_info");
 }
 

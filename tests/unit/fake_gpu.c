@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include <cmocka.h>
 
@@ -29,6 +30,7 @@ static fake_stream main_stream;
 static fake_stream side_stream;
 static bool has_failed;
 static const char *pinned_memory;
+static char *pinned_view;
 static hx_graph *capture;
 static block blocks[MAX_BLOCKS];
 
@@ -91,11 +93,14 @@ static hx_status report_memory(const hx_queue *queue, uint64_t *total, uint64_t 
     return HX_OK;
 }
 
-static hx_status pin(hx_queue *queue, void *memory, size_t bytes) {
+/* As under WSL2, kernels have another address for it: here that of nothing. */
+static hx_status pin(hx_queue *queue, void *memory, size_t bytes, void **on_device) {
     (void)queue;
     assert_int_equal((uintptr_t)memory % 4096 + fake_gpu.pinned, 0);
     pinned_memory = memory;
     fake_gpu.pinned = bytes;
+    *on_device = pinned_view = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    assert_true(pinned_view != MAP_FAILED);
     return HX_OK;
 }
 
@@ -103,6 +108,7 @@ static void unpin(hx_queue *queue, void *memory) {
     (void)queue;
     (void)memory;
     assert_int_equal(side_stream.next, side_stream.end);
+    munmap(pinned_view, fake_gpu.pinned);
     fake_gpu.pinned = 0;
 }
 
@@ -306,7 +312,11 @@ static bool has_answer(const hx_handoff *h) {
     hx_answer *answer = h->buffers.answer;
     for (int64_t token = 0; token < h->tokens; token++) {
         if (picks_absent_expert(h, token) && answer->turn < h->turn) {
-            answer->gave_up |= answer->turn == HX_TURN_NOT_LISTENING;
+            if (answer->turn == HX_TURN_NOT_LISTENING) {
+                answer->gave_up = HX_GAVE_UP_ON_LAUNCH;
+            } else if (fake_gpu.answer_delay > h->patience) {
+                answer->gave_up = HX_GAVE_UP_ON_ANSWER;
+            }
             if (!answer->gave_up) {
                 return false;
             }
@@ -346,15 +356,16 @@ static bool run_fetch(const fake_task *t) {
         const int32_t expert = slot < f->room ? f->expert_ids[pair] : -1;
         f->slots[pair] = expert < 0 ? -1 : slot++;
         for (int i = 0; expert >= 0 && i < f->parts; i++) {
+            const char *source = pinned_memory + ((const char *)f->sources[i] - pinned_view);
             memcpy((char *)f->targets[i] + f->slots[pair] * f->bytes[i],
-                   (const char *)f->sources[i] + expert * f->bytes[i], (size_t)f->bytes[i]);
+                   source + expert * f->bytes[i], (size_t)f->bytes[i]);
         }
     }
     return true;
 }
 
 static hx_status enqueue_fetch(hx_queue *queue, const hx_fetch *fetch) {
-    assert_true((uintptr_t)fetch->sources[0] - (uintptr_t)pinned_memory < fake_gpu.pinned);
+    assert_true((uintptr_t)fetch->sources[0] - (uintptr_t)pinned_view < fake_gpu.pinned);
     return enqueue(queue, &(fake_task){run_fetch, .fetch = *fetch}, 0);
 }
 

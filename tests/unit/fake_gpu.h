@@ -14,9 +14,10 @@ typedef struct fake_gpu_state {
     /* For the test to set. */
     size_t capacity;
     bool fail_attention;
-    bool eager_side;     /* the side stream runs as early as it may, instead of as late */
-    bool launches_block; /* until their graph has ended, as under a debugger */
-    int posts_to_live;   /* if set, the device fails before it makes that post */
+    bool eager_side;      /* the side stream runs as early as it may, instead of as late */
+    bool launches_block;  /* until their graph has ended, as under a debugger */
+    int posts_to_live;    /* if set, the device fails before it makes that post */
+    int64_t answer_delay; /* the nanoseconds that a kernel seems to wait for the host */
     void (*on_post)(void);
 
     size_t used;

@@ -204,21 +204,50 @@ static hx_status report_little_ram(const hx_queue *queue, uint64_t *total, uint6
     return HX_OK;
 }
 
+static void take_ram_from(hx_queue *cpu) {
+    static hx_device_functions device;
+    static hx_backend backend;
+    device = *cpu->backend->device;
+    backend = *cpu->backend;
+    device.memory = report_little_ram;
+    backend.device = &device;
+    cpu->backend = &backend;
+}
+
 static void experts_that_ram_cannot_hold_stay_in_the_file(void **state) {
     const hx_engine_args args = usual_args(state, STREAMED);
     const hx_engine_info roomy = plan_of(with_gpu_experts(args, 3));
-    hx_device_functions device = *args.cpu_queue->backend->device;
-    hx_backend backend = *args.cpu_queue->backend;
-    device.memory = report_little_ram;
-    backend.device = &device;
-    args.cpu_queue->backend = &backend;
-
+    take_ram_from(args.cpu_queue);
     const rig r = set_up(args, 3);
     assert_true(info_of(r.engine).paged && !roomy.paged);
     assert_true(plan_of((hx_engine_args){.model = *state, .queue = args.cpu_queue}).paged);
     assert_true(fake_gpu.pinned < (size_t)roomy.ram_bytes / 10);
     run_rounds(r, ROUNDS);
     assert_int_equal(fake_gpu.fetched, 0);
+    compare_with_cpu_and_take_down(r);
+}
+
+static void an_integrated_gpu_goes_by_the_systems_ram_and_holds_experts_once(void **state) {
+    hx_engine_args args = with_gpu_experts(usual_args(state, STREAMED), 3);
+    args.queue->traits.is_integrated = true;
+    const rig r = {args, toy_engine(args), toy_text_new(0)};
+    assert_int_equal(info_of(r.engine).gpu_experts, 0);
+    assert_int_equal(info_of(r.engine).ram_experts, TOY_LAYERS * TOY_EXPERTS);
+    run_rounds(r, 2);
+
+    args.gpu_memory = 0;
+    fake_gpu.capacity = fake_gpu.used; /* the page cache has all the rest */
+    assert_true(plan_of(args).ram_experts == 0 && plan_of(args).spare_bytes > 0);
+    compare_with_cpu_and_take_down(r);
+}
+
+static void under_a_watchdog_no_kernel_waits_for_the_disk(void **state) {
+    const hx_engine_args args = usual_args(state, NEVER);
+    args.queue->traits.has_watchdog = true;
+    take_ram_from(args.cpu_queue);
+    const rig r = set_up(args, 0);
+    fake_gpu.answer_delay = INT64_MAX;
+    run_rounds(r, 2);
     compare_with_cpu_and_take_down(r);
 }
 
@@ -291,6 +320,23 @@ static void launches_that_block_give_an_error_and_no_hang(void **state) {
     compare_with_cpu_and_take_down(r);
 }
 
+static void a_kernel_gives_up_before_a_watchdog_would_end_it(void **state) {
+    const int64_t second = 1000000000;
+    for (int has_watchdog = 0; has_watchdog < 2; has_watchdog++) {
+        const hx_engine_args args = usual_args(state, NEVER);
+        args.queue->traits.has_watchdog = has_watchdog;
+        const rig r = set_up(args, 0);
+        fake_gpu.answer_delay = has_watchdog ? second : 30 * second;
+        run_rounds(r, 1);
+        fake_gpu.answer_delay = has_watchdog ? 2 * second : 100 * second;
+        assert_int_equal(try_step(r, 1), HX_ERROR_DEVICE);
+        assert_non_null(strstr(hx_last_error(), has_watchdog ? "waiting 1.5 s" : "waiting 60 s"));
+        fake_gpu.answer_delay = 0;
+        run_rounds(r, 1);
+        compare_with_cpu_and_take_down(r);
+    }
+}
+
 int main(void) {
     alarm(300); /* a hang fails the test */
     const struct CMUnitTest tests[] = {
@@ -302,11 +348,14 @@ int main(void) {
         cmocka_unit_test(the_gpu_comes_to_hold_what_is_picked),
         cmocka_unit_test(exact_fixes_the_placement_and_the_bits),
         cmocka_unit_test(experts_that_ram_cannot_hold_stay_in_the_file),
+        cmocka_unit_test(an_integrated_gpu_goes_by_the_systems_ram_and_holds_experts_once),
+        cmocka_unit_test(under_a_watchdog_no_kernel_waits_for_the_disk),
         cmocka_unit_test(a_cancelled_step_fails_and_can_be_repeated),
         cmocka_unit_test(a_failed_allocation_gives_an_error_and_no_hang),
         cmocka_unit_test(a_step_that_would_pass_the_cap_is_refused),
         cmocka_unit_test(a_device_that_fails_in_mid_step_gives_an_error_and_no_hang),
         cmocka_unit_test(launches_that_block_give_an_error_and_no_hang),
+        cmocka_unit_test(a_kernel_gives_up_before_a_watchdog_would_end_it),
     };
     return cmocka_run_group_tests(tests, toy_model_set_up, toy_model_tear_down);
 }

@@ -79,6 +79,9 @@ hx_status hx_session_open(hx_session *session) {
     HX_TRY(open_queue(session, chosen_device(session), &session->queue));
     session->processor.size = sizeof session->processor;
     HX_TRY(hx_queue_describe(session->queue, &session->processor));
+    if (session->processor.gpu_failure) {
+        fprintf(stderr, "warning: running on the CPU: %s\n", session->processor.gpu_failure);
+    }
     if (session->processor.device != HX_DEVICE_CPU) {
         HX_TRY(open_queue(session, HX_DEVICE_CPU, &session->cpu_queue));
     }

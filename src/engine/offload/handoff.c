@@ -15,6 +15,29 @@ static void answer(const hx_offload *offload, int32_t turn) {
     __atomic_store_n(&offload->buffers.answer->turn, turn, __ATOMIC_RELEASE);
 }
 
+/* In nanoseconds. A kernel that a watchdog ends takes the whole CUDA context with it, but one that
+ * gives up first spoils only its step. */
+static int64_t patience_of(const hx_queue *gpu) {
+    return hx_gpu_traits_of(gpu).has_watchdog ? 1500000000 : 60000000000;
+}
+
+hx_status hx_check_handoffs(const hx_offload *offload) {
+    switch (offload->buffers.answer->gave_up) {
+    case HX_GAVE_UP_ON_LAUNCH:
+        return HX_FAIL(HX_ERROR_DEVICE,
+                       "the GPU gave up waiting for the CPU's experts, as it does where a debugger "
+                       "or a profiler makes launches wait; use `no_graphs` there");
+    case HX_GAVE_UP_ON_ANSWER:
+        return HX_FAIL(
+            HX_ERROR_DEVICE,
+            "the GPU gave up after waiting %g s for the CPU's experts; if the machine is "
+            "that busy or swaps, use `no_graphs`, with which it never waits",
+            (double)patience_of(offload->gpu) * 1e-9);
+    default:
+        return HX_OK;
+    }
+}
+
 void hx_reset_handoff(hx_offload *offload) {
     memset(offload->buffers.posted, 0, (size_t)offload->shape.tokens * sizeof(int32_t));
     offload->buffers.answer->gave_up = 0;
@@ -104,7 +127,7 @@ hx_status hx_fetch_on_demand(hx_offload *offload, hx_queue *queue, int64_t layer
         .parts = parts.count,
     };
     for (int i = 0; i < parts.count; i++) {
-        fetch.sources[i] = offload->ram.addresses[parts.weights[i]->index];
+        fetch.sources[i] = hx_ram_on_device(&offload->ram, parts.weights[i]);
         fetch.targets[i] = (void *)offload->staging.addresses[parts.weights[i]->index];
         fetch.bytes[i] = parts.bytes[i];
     }
@@ -136,6 +159,7 @@ hx_status hx_hand_off(hx_offload *offload, int64_t layer, bool for_graph, hx_moe
         .tokens = (int32_t)args.tokens,
         .hidden_size = (int32_t)args.width,
         .top_k = (int32_t)args.top_k,
+        .patience = patience_of(offload->gpu),
         .expert_ids = args.expert_ids,
         .slot_weights = args.slot_weights,
         .expert_map = offload->device_slots + layer * args.experts,

@@ -6,6 +6,9 @@
 #include "engine/offload/state.h"
 
 void hx_reset_handoff(hx_offload *offload);
+
+/* After a step: fails if the GPU gave up waiting in it. */
+hx_status hx_check_handoffs(const hx_offload *offload);
 hx_status hx_hand_off(hx_offload *offload, int64_t layer, bool for_graph, hx_moe_args args);
 
 /* Has a queue fetch the experts of `fetched_ids` to a staging buffer. */

@@ -152,7 +152,7 @@ hx_status hx_offload_load(hx_offload *offload, const void **addresses, hx_engine
     HX_TRY(upload_first_experts(offload));
     offload->stream_from = plan->stream_from;
     if (offload->sizes.staging_bytes > 0) {
-        offload->most_fetched = offload->ram.is_pinned && !plan->paged ? most_fetched(offload) : 0;
+        offload->most_fetched = offload->ram.on_device && !plan->paged ? most_fetched(offload) : 0;
         HX_TRY(hx_measure_costs(offload, plan->paged));
     }
     plan->stream_from = offload->stream_from;

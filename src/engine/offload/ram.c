@@ -59,12 +59,19 @@ hx_status hx_ram_load(hx_ram_experts *ram, bool paged) {
     HX_TRY(map_memory(ram, needed.used));
     HX_TRY(place_all(ram, paged, &(hx_arena){.base = ram->memory, .capacity = ram->bytes}));
     /* Some systems limit pinning. Copies to the GPU are then slower, and that is measured. */
-    ram->is_pinned = hx_pin(ram->gpu, ram->memory, ram->bytes) == HX_OK;
+    if (hx_pin(ram->gpu, ram->memory, ram->bytes, &ram->on_device) != HX_OK) {
+        ram->on_device = NULL;
+    }
     return HX_OK;
 }
 
+const void *hx_ram_on_device(const hx_ram_experts *ram, const hx_weight *weight) {
+    const char *on_host = ram->addresses[weight->index];
+    return (const char *)ram->on_device + (on_host - (const char *)ram->memory);
+}
+
 void hx_ram_free(hx_ram_experts *ram) {
-    if (ram->is_pinned) {
+    if (ram->on_device) {
         hx_unpin(ram->gpu, ram->memory);
     }
     if (ram->memory) {

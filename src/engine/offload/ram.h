@@ -15,7 +15,7 @@ typedef struct hx_ram_experts {
     const void **addresses; /* by index, of the experts' weights and the norms before them */
     void *memory;
     size_t bytes;
-    bool is_pinned;
+    void *on_device; /* where kernels find `memory`, or NULL if it is not pinned */
     void *workspace;
     size_t workspace_bytes;
 } hx_ram_experts;
@@ -24,6 +24,9 @@ typedef struct hx_ram_experts {
  * `paged`, they stay in the file where they can. */
 hx_status hx_ram_load(hx_ram_experts *ram, bool paged);
 void hx_ram_free(hx_ram_experts *ram);
+
+/* Where a kernel reads a weight that lies in pinned memory. */
+const void *hx_ram_on_device(const hx_ram_experts *ram, const hx_weight *weight);
 
 /* Fills a hand-off's results from its ids, weights and inputs. */
 hx_status hx_ram_compute(hx_ram_experts *ram, int64_t layer, int64_t tokens,

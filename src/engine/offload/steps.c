@@ -62,10 +62,5 @@ hx_status hx_offload_end(hx_offload *offload, hx_engine_info *plan) {
         HX_TRY(
             hx_queue_wait(offload->side)); /* after a failure, an upload may be left on its way */
     }
-    if (offload->buffers.answer->gave_up) {
-        return HX_FAIL(HX_ERROR_DEVICE,
-                       "the GPU gave up waiting for the CPU's experts, as it does where a debugger "
-                       "or a profiler makes launches wait; use `no_graphs` there");
-    }
-    return HX_OK;
+    return hx_check_handoffs(offload);
 }

@@ -1,9 +1,6 @@
 # The CUDA back end. The runtime is linked statically and opens the driver only when asked, so the
 # program still starts on a machine without one.
 
-set(HX_CUDA_ARCHITECTURES "80;90" CACHE STRING
-    "Compute capabilities to build for, oldest first. 80 also serves 86 and 89; its PTX, newer cards")
-
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 if(HX_NVCC AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
@@ -15,7 +12,7 @@ set(CMAKE_CUDA_IMPLICIT_LINK_LIBRARIES "") # or the C++ library would come along
 
 set(hopper_code -gencode=arch=compute_90a,code=sm_90a)
 set(portable_code)
-foreach(architecture IN LISTS HX_CUDA_ARCHITECTURES)
+foreach(architecture IN LISTS HX_CUDA_TARGETS)
     if(architecture MATCHES "^90a?$")
         list(APPEND portable_code ${hopper_code})
     elseif(portable_code)

@@ -110,14 +110,19 @@ hx_status poll(hx_queue *queue, bool *is_idle) {
     return error == cudaErrorNotReady ? HX_OK : check(error, "running kernels");
 }
 
-hx_status pin(hx_queue *queue, void *address, size_t bytes) {
-    const DeviceScope scope(gpu_of(queue).index);
-    return check(cudaHostRegister(address, bytes, cudaHostRegisterDefault), "pinning host memory");
-}
-
 void unpin(hx_queue *queue, void *address) {
     const DeviceScope scope(gpu_of(queue).index);
     cudaHostUnregister(address);
+}
+
+hx_status pin(hx_queue *queue, void *address, size_t bytes, void **on_device) {
+    const DeviceScope scope(gpu_of(queue).index);
+    HX_TRY(check(cudaHostRegister(address, bytes, cudaHostRegisterMapped), "pinning host memory"));
+    const cudaError_t error = cudaHostGetDevicePointer(on_device, address, 0);
+    if (error != cudaSuccess) {
+        unpin(queue, address);
+    }
+    return check(error, "mapping host memory");
 }
 
 /* Two kernels share a multiprocessor only if they agree on its shared memory carveout, so all ask

@@ -6,7 +6,7 @@ namespace hx {
 namespace {
 
 constexpr int THREADS = 512;
-constexpr uint64_t PATIENCE_NS = 5000000000;
+constexpr int64_t LAUNCH_PATIENCE_NS = 5000000000;
 
 /* Also a barrier for the block. */
 HX_DEVICE bool picks_absent_expert(const hx_handoff &job) {
@@ -74,8 +74,11 @@ HX_DEVICE void await_answer(const hx_handoff &job) {
         if (turn >= job.turn || both >> 32) {
             return;
         }
-        if (turn == HX_TURN_NOT_LISTENING && nanoseconds() - start > PATIENCE_NS) {
-            *static_cast<volatile int32_t *>(&job.buffers.answer->gave_up) = 1;
+        const bool is_launching = turn == HX_TURN_NOT_LISTENING;
+        const auto waited = (int64_t)(nanoseconds() - start);
+        if (waited > job.patience || (is_launching && waited > LAUNCH_PATIENCE_NS)) {
+            *static_cast<volatile int32_t *>(&job.buffers.answer->gave_up) =
+                is_launching ? HX_GAVE_UP_ON_LAUNCH : HX_GAVE_UP_ON_ANSWER;
             return;
         }
     }

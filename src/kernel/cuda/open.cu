@@ -70,6 +70,19 @@ hx_status find_gpu(int index, cudaDeviceProp *properties) {
     return check(cudaGetDeviceProperties(properties, index), "describing the GPU");
 }
 
+/* Loading the first kernel also makes the context, which fails on a card that is full or taken. */
+hx_status explain_missing_code(const cudaDeviceProp &card, cudaError_t error) {
+    cudaGetLastError();
+    if (error == cudaErrorMemoryAllocation || error == cudaErrorDevicesUnavailable) {
+        return HX_FAIL(HX_ERROR_UNSUPPORTED,
+                       "%s can't be opened (%s); nvidia-smi shows which programs hold it",
+                       card.name, cudaGetErrorString(error));
+    }
+    return HX_FAIL(HX_ERROR_UNSUPPORTED,
+                   "this build can't run on %s (%s); check that HX_CUDA_ARCHITECTURES has %d%d",
+                   card.name, cudaGetErrorString(error), card.major, card.minor);
+}
+
 /* How many of TIERS the card can run, which also depends on the code that the build holds for it.
  */
 hx_status count_tiers(int index, cudaDeviceProp *properties, int *count) {
@@ -83,11 +96,7 @@ hx_status count_tiers(int index, cudaDeviceProp *properties, int *count) {
     cudaFuncAttributes code;
     const cudaError_t error = cudaFuncGetAttributes(&code, probe_kernel);
     if (error != cudaSuccess) {
-        cudaGetLastError();
-        return HX_FAIL(HX_ERROR_UNSUPPORTED,
-                       "this build can't run on %s (%s); check that HX_CUDA_ARCHITECTURES has %d%d",
-                       properties->name, cudaGetErrorString(error), properties->major,
-                       properties->minor);
+        return explain_missing_code(*properties, error);
     }
     *count = properties->major == 9 && code.ptxVersion == 90 ? HOPPER_TIER + 1 : 1;
     return HX_OK;
@@ -113,6 +122,15 @@ const char *hx_cuda_tier_name(int32_t index) {
                                                                              : nullptr;
 }
 
+bool hx_cuda_is_expected(void) {
+    int count = 0;
+    int driver = 0;
+    const cudaError_t error = cudaGetDeviceCount(&count);
+    cudaDriverGetVersion(&driver);
+    cudaGetLastError();
+    return error != cudaErrorNoDevice && (error != cudaErrorInsufficientDriver || driver > 0);
+}
+
 hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args) {
     using namespace hx;
     cudaDeviceProp properties;
@@ -122,6 +140,10 @@ hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args) {
     HX_TRY(choose_tier(args->tier, tiers, &tier));
 
     const DeviceScope scope(args->gpu_index);
+    int has_watchdog = 0;
+    HX_TRY(
+        check(cudaDeviceGetAttribute(&has_watchdog, cudaDevAttrKernelExecTimeout, args->gpu_index),
+              "describing the GPU"));
     cudaStream_t stream = nullptr;
     HX_TRY(check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream"));
     Gpu *gpu = static_cast<Gpu *>(malloc(sizeof(Gpu)));
@@ -144,6 +166,7 @@ hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args) {
     queue->driver_memory.taken = CONTEXT_BYTES + STACK_BYTES * properties.multiProcessorCount *
                                                      properties.maxThreadsPerMultiProcessor;
     queue->driver_memory.margin = DRIVER_MARGIN;
+    queue->traits = {properties.integrated != 0, has_watchdog != 0};
     snprintf(queue->name, sizeof queue->name, "%s", properties.name);
     return HX_OK;
 }

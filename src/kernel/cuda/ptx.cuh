@@ -8,6 +8,9 @@
 
 #define HX_DEVICE __device__ __forceinline__
 
+/* st.async, by which the blocks of a cluster send each other data, came with nvcc 12.1. */
+#define HX_HAS_ST_ASYNC (__CUDACC_VER_MAJOR__ > 12 || __CUDACC_VER_MINOR__ >= 1)
+
 namespace hx {
 
 constexpr int WARP = 32;

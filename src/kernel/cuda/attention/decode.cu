@@ -320,7 +320,7 @@ template <typename Tile>
 HX_DEVICE bool merge_in_cluster(Merged &merged, Shared<Tile> &shared, int splits, int split,
                                 int column) {
     const int owner = warp_id() & (splits - 1);
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && HX_HAS_ST_ASYNC
     Part<Tile::SIZE> *parts = shared.from_splits + (warp_id() - owner);
     if (column == 4 * lane_id()) {
         shared.splits_done.send(owner, parts[split].values + column,
@@ -482,7 +482,7 @@ AttentionKernel offer_for(const Attention &job) {
                               .threads = WARPS * WARP,
                               .shared_bytes = sizeof(Shared<Tile>),
                               .residents = Tile::QUANTIZED ? 2 : 1,
-                              .can_cluster = true,
+                              .can_cluster = HX_HAS_ST_ASYNC,
                               .parts_queries = true};
     if constexpr (!Tile::QUANTIZED) {
         kernel.entry_with_rope = decode_kernel<Tile, RopeAttention>;

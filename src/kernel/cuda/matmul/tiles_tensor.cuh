@@ -253,7 +253,8 @@ hx_status launch_tiles(hx_queue *queue, const Tiled &job) {
     constexpr size_t SHARED_BYTES = OPERAND_BYTES<F, PAIRS> + sizeof(TileInput<PAIRS>);
     static_assert(SHARED_BYTES <= PORTABLE_SHARED_BYTES);
     const int64_t blocks = (int64_t)job.most_tiles * job.splits.value * job.row_tiles.value;
-    return launch(queue, tensor_tile_kernel<Cores, F, PAIRS>, {blocks, THREADS, SHARED_BYTES}, job);
+    return launch(queue, tensor_tile_kernel<Cores, F, PAIRS>, Grid{blocks, THREADS, SHARED_BYTES},
+                  job);
 }
 
 template <typename Cores, typename F>

@@ -1,4 +1,5 @@
 /* Sampling by a cluster of blocks, which holds its row in shared memory after one read. */
+#include "kernel/cuda/mbarrier.cuh"
 #include "kernel/cuda/sampling/kernel.cuh"
 
 namespace hx {
@@ -24,15 +25,6 @@ HX_DEVICE Shared &shared() {
 size_t shared_bytes(int64_t vocabulary) {
     return sizeof(Shared) +
            sizeof(Quad) * ClusterShape::BLOCK_THREADS * ClusterShape::turns_of((int)vocabulary);
-}
-
-/* The address of the same place in the shared memory of one of the cluster's blocks. */
-HX_DEVICE uint32_t address_in_block(const void *own, int block) {
-    uint32_t address;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;"
-        : "=r"(address)
-        : "r"(shared_address(own)), "r"(block));
-    return address;
 }
 
 HX_DEVICE void sync_cluster() {
@@ -118,14 +110,16 @@ struct ClusterTeam : ClusterShape {
         const uint4 *messages = shared().messages[posts % 2];
         const uint64_t *barrier = &shared().barriers[posts % 2];
         __syncwarp();
+#if HX_HAS_ST_ASYNC
         if (lane_id() < BLOCKS) {
             asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
                          "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-                             address_in_block(&messages[member() / WARP], lane_id())),
+                             address_in(lane_id(), &messages[member() / WARP])),
                          "r"(message.x), "r"(message.y), "r"(message.z), "r"(message.w),
-                         "r"(address_in_block(barrier, lane_id()))
+                         "r"(address_in(lane_id(), barrier))
                          : "memory");
         }
+#endif
         if (threadIdx.x == 0) {
             asm volatile(
                 "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
@@ -173,7 +167,7 @@ Grid grid_of(int64_t rows, int64_t vocabulary) {
 } // namespace
 
 bool suits_clusters(const Gpu &gpu, int64_t vocabulary) {
-    return gpu.hopper && vocabulary >= LEAST_VOCABULARY &&
+    return HX_HAS_ST_ASYNC && gpu.hopper && vocabulary >= LEAST_VOCABULARY &&
            shared_bytes(vocabulary) <= (size_t)gpu.most_shared_bytes;
 }
 
