@@ -21,10 +21,6 @@ static hx_str label_of(hx_heap *h, const char *text, int64_t length) {
     return hx_str_strip(h, hx_str_decode(h, text, (size_t)length, HX_OWN), &padding, HX_BOTH);
 }
 
-static const char *json_of(hx_heap *h, hx_value value) {
-    return hx_str_encode(h, hx_to_json(h, value, &(hx_json_style){0}), NULL);
-}
-
 static void write_bytes(hx_caller *c, const char *text, int64_t length) {
     if (c->open && length > 0) {
         hx_pieces_add(c->out, HX_PIECE_ARGUMENTS, text, length);
@@ -142,7 +138,7 @@ static void write_plain(hx_caller *c, hx_str text) {
     const bool has_nul = hx_str_find(h, text, (hx_str){(hx_char[]){0}, 1}, 0) >= 0;
     const bool suits = !(c->kinds & STRINGS) || c->kinds & 1U << value.kind;
     const bool is_text = value.kind == HX_UNDEFINED || value.kind == HX_STRING || has_nul || !suits;
-    write_text(c, is_text ? json_of(h, hx_string(text)) : json);
+    write_text(c, is_text ? hx_encode_json(h, hx_string(text)) : json);
 }
 
 /* ---- Members -------------------------------------------------------------------------------- */
@@ -233,7 +229,7 @@ bool hx_caller_add_encoded(hx_caller *c, const char *text, int64_t length) {
     const hx_value value = hx_try_json(h, hx_str_decode(h, text, (size_t)length, HX_OWN));
     const bool takes = value.kind == HX_STRING && !c->has_text;
     if (takes) {
-        write_arguments(c, json_of(h, value));
+        write_arguments(c, hx_encode_json(h, value));
     }
     return takes;
 }
@@ -363,7 +359,7 @@ void hx_caller_begin_value(hx_caller *c, const char *key, int64_t length) {
     c->kinds = kinds_of(c, name);
     c->arguments.passing = c->kinds == STRINGS;
     write_text(c, c->has_fields ? ", " : "{");
-    write_text(c, json_of(h, hx_string(name)));
+    write_text(c, hx_encode_json(h, hx_string(name)));
     write_text(c, c->arguments.passing ? ": \"" : ": ");
     c->has_fields = true;
 }

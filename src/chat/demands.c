@@ -6,10 +6,6 @@
 #include "template/json.h"
 #include "template/print.h"
 
-static const char *json_of(hx_heap *h, hx_value value) {
-    return hx_str_encode(h, hx_to_json(h, value, &(hx_json_style){0}), NULL);
-}
-
 /* The schema of the content, or NULL. */
 static const char *read_format(hx_heap *h, hx_value format) {
     const hx_value type = hx_field(format, "type");
@@ -26,7 +22,7 @@ static const char *read_format(hx_heap *h, hx_value format) {
     if (schema.kind != HX_DICT && schema.kind != HX_BOOLEAN) {
         hx_raise(h, "`response_format` needs a JSON Schema as json_schema.schema");
     }
-    return json_of(h, schema);
+    return hx_encode_json(h, schema);
 }
 
 static hx_value name_of(hx_value tool) {
@@ -82,6 +78,7 @@ static hx_value describe_tool(hx_heap *h, hx_value tool, int64_t index, hx_deman
     hx_set_field(h, entry, "index", hx_integer(index));
     if (demands->forces_call || hx_truth(strict)) {
         demands->holds_calls = true;
+        hx_set_field(h, entry, "loose", hx_boolean(!hx_truth(strict)));
         hx_set_field(h, entry, "parameters",
                      hx_truth(parameters) ? parameters
                                           : hx_from_json(h, hx_str_own(h, NO_PARAMETERS)));
@@ -103,7 +100,7 @@ hx_demands hx_read_demands(hx_heap *h, hx_value request, hx_value tools) {
             demands.holds_calls = true;
         }
     }
-    demands.tools = tools.kind == HX_LIST ? json_of(h, allowed) : NULL;
+    demands.tools = tools.kind == HX_LIST ? hx_encode_json(h, allowed) : NULL;
     return demands;
 }
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "chat/effort.h"
+#include "chat/splice.h"
 #include "chat/toolset.h"
 #include "chat/turns.h"
 #include "template/json.h"
@@ -185,6 +186,7 @@ hx_str hx_dialect_render(hx_heap *h, const hx_dialect *d, hx_value request, hx_r
     hx_turns turns = hx_read_turns(h, hx_field(request, "messages"));
     const hx_str continued = continues ? mark_continuation(h, turns) : (hx_str){0};
     turns = hx_reshape_turns(h, &d->habits, turns, describe_tools(h, d, tools));
+    const hx_list lifted = d->habits.needs_text_spliced ? hx_lift_texts(h, turns) : (hx_list){0};
     hx_set_field(h, variables, "messages", hx_write_turns(h, d, turns));
     const bool lacks_list = tools.kind == HX_NONE && d->habits.needs_tool_list;
     hx_set_field(h, variables, "tools", lacks_list ? hx_container(h, HX_LIST) : tools);
@@ -200,8 +202,9 @@ hx_str hx_dialect_render(hx_heap *h, const hx_dialect *d, hx_value request, hx_r
     };
     form->one_call |= hx_is_word(hx_field(hx_field(request, "tool_choice"), "type"), "function");
     form->demands.may_reason = d->reasons;
-    const hx_str text =
-        without_hidden_chars(h, hx_template_render(h, d->parsed, variables), continues);
+    hx_str text = hx_template_render(h, d->parsed, variables);
+    text = lifted.count > 0 ? hx_splice_texts(h, text, d->convention->calls->marker, lifted) : text;
+    text = without_hidden_chars(h, text, continues);
     form->starts_in_reasoning = ends_in_reasoning(h, d->convention, text, continued);
     return text;
 }

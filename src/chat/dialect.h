@@ -29,6 +29,7 @@ typedef struct hx_habits {
     bool needs_null_content; /* beside calls, and not an empty string */
     bool needs_string_arguments;
     bool needs_reasoning_as_part; /* of the content */
+    bool needs_text_spliced;      /* beside calls */
     bool has_unreadable_calls;    /* they don't follow the convention that it seems to have */
 } hx_habits;
 
@@ -46,8 +47,12 @@ hx_dialect hx_dialect_learn(hx_heap *h, hx_str source, hx_str bos, hx_str eos);
 /* Origins that mark the content of two messages in the rendered text. */
 enum { HX_FROM_FIRST_TURN = 2 * HX_FOREIGN, HX_FROM_LAST_MESSAGE = 3 * HX_FOREIGN };
 
-/* Characters that the template sees and the prompt doesn't. The prompt ends at the second. */
-enum { HX_HIDDEN_CHAR = 4 * HX_FOREIGN + '_', HX_CUT_CHAR = 5 * HX_FOREIGN + '_' };
+/* Characters that the template sees and the prompt doesn't. */
+enum {
+    HX_HIDDEN_CHAR = 4 * HX_FOREIGN + '_',
+    HX_CUT_CHAR = 5 * HX_FOREIGN + '_',    /* the prompt ends there */
+    HX_SPLICE_CHAR = 6 * HX_FOREIGN + '_', /* see splice.h */
+};
 
 /* The fields of a request that are read. No other reaches the functions below. */
 extern const hx_json_field hx_request_fields[];

@@ -140,6 +140,18 @@ static void learn_tools(const hx_heap *h, hx_dialect *d) {
         !d->habits.shows_tools || tried(h, (probe){d, "s", .fields = with_tool.fields}).shown;
 }
 
+static void learn_text_beside_calls(const hx_heap *h, hx_dialect *d) {
+    hx_habits *habits = &d->habits;
+    const bool has_opener = d->convention->calls && d->convention->calls->marker;
+    bool shown = shows(h, d, "ub1");
+    if (!shown && has_opener && !habits->takes_repeated_roles) {
+        habits->needs_text_spliced = true;
+        shown = tried(h, (probe){d, "ub1aub1", .in_order = true}).shown;
+        habits->needs_text_spliced = shown;
+    }
+    habits->shows_text_beside_calls = shown;
+}
+
 static void learn_calls(const hx_heap *h, hx_dialect *d) {
     hx_habits *habits = &d->habits;
     bool shown = false;
@@ -156,7 +168,7 @@ static void learn_calls(const hx_heap *h, hx_dialect *d) {
     habits->takes_user_after_result = shows(h, d, "uc1u");
     habits->shows_results_without_call = shows(h, d, "ua1");
     habits->shows_parallel_calls = shows(h, d, "up12");
-    habits->shows_text_beside_calls = shows(h, d, "ub1");
+    learn_text_beside_calls(h, d);
     habits->needs_reasoning_as_part = d->convention->has_reasoning_parts && !shows(h, d, "ut1");
     habits->needs_reasoning_as_part &= shows(h, d, "ut1");
 }

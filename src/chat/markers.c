@@ -125,8 +125,50 @@ static hx_verdict judge_end_of_name(hx_unread unread, int64_t at) {
                                : hx_verdict_of(hx_byte_is_in(unread.text[at], "<{"));
 }
 
+/* Moves past any white space and then `word`, if that is next. */
+static hx_verdict expect(hx_unread unread, int64_t *at, const char *word) {
+    const int64_t start = skip_spaces(unread, *at);
+    *at = start + (int64_t)strlen(word);
+    if (memcmp(unread.text + start, word, (size_t)(hx_min(*at, unread.length) - start)) != 0) {
+        return HX_NO;
+    }
+    return *at <= unread.length ? HX_YES : unread.is_all ? HX_NO : HX_UNDECIDED;
+}
+
+/* Beside verbatim content, JSON is a call only if it starts as the grammar's calls do. */
+static hx_verdict judge_bare_call(hx_parser *p, hx_unread unread) {
+    int64_t at = 1;
+    hx_verdict verdict = expect(unread, &at, "\"name\":");
+    verdict = verdict == HX_YES ? expect(unread, &at, "\"") : verdict;
+    if (verdict != HX_YES) {
+        return verdict;
+    }
+    const char *name = unread.text + at;
+    const char *quote = memchr(name, '"', (size_t)(unread.length - at));
+    at = quote ? quote - unread.text : unread.length;
+    verdict = expect(unread, &at, "\",");
+    verdict = verdict == HX_YES ? expect(unread, &at, "\"parameters\":") : verdict;
+    if (verdict != HX_YES) {
+        return verdict;
+    }
+    const hx_str tool = hx_str_decode(&p->heap, name, (size_t)(quote - name), HX_OWN);
+    return hx_verdict_of(hx_lookup(&p->heap, *p->form.tools, hx_string(tool)) != NULL);
+}
+
+/* Verbatim content may start with any marker for which the grammar has no other use there. */
+static hx_verdict judge_start_of_verbatim(hx_parser *p, hx_unread unread, const hx_match *m) {
+    if (m->table == HX_REASONING_TABLE) {
+        return hx_verdict_of(m->rule->to == HX_PART_REASONING && p->form.demands.may_reason &&
+                             !p->left_reasoning);
+    }
+    return m->rule->marker[0] == '{' ? judge_bare_call(p, unread) : HX_YES;
+}
+
 static hx_verdict judge(hx_parser *p, hx_unread unread, hx_match *m) {
     const hx_part to = m->rule->to;
+    if (p->form.is_verbatim && p->part == HX_PART_START) {
+        return judge_start_of_verbatim(p, unread, m);
+    }
     if (p->form.is_held) {
         return hx_verdict_of(!hx_repair_in_string(&p->caller.repair) || to == HX_PART_QUOTED);
     }

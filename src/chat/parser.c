@@ -18,6 +18,11 @@ static void add(hx_parser *p, hx_bytes *bytes, const char *text, int64_t length)
 
 static void put_text(hx_parser *p, char byte) {
     const bool reasons = p->part == HX_PART_REASONING;
+    const bool is_dropped = byte == '\n' && p->line_ends_to_drop > 0;
+    p->line_ends_to_drop = is_dropped ? p->line_ends_to_drop - 1 : 0;
+    if (is_dropped) {
+        return;
+    }
     if (hx_byte_is_space(byte) && (p->part != HX_PART_CONTENT || p->form.tools)) {
         add(p, &p->spaces, &byte, 1);
         return;
@@ -245,6 +250,15 @@ static void add_to_lead_in(hx_parser *p, hx_match m) {
     p->label.length = 0;
 }
 
+/* Verbatim content keeps the white space that it starts with. Only the line ends with which models
+ * follow their reasoning are no part of it. */
+static hx_part begin_verbatim(hx_parser *p) {
+    const bool has_headers = p->form.convention->has_headers;
+    p->trims = false;
+    p->line_ends_to_drop = has_headers ? 0 : 2;
+    return has_headers ? HX_PART_CONTENT : HX_PART_START;
+}
+
 static void enter(hx_parser *p, hx_part to, hx_match m) {
     /* In prose, even a marker that begins or ends a list of calls may only be quoted. */
     const bool is_in_prose = m.table != HX_REASONING_TABLE && to == HX_PART_START &&
@@ -261,7 +275,8 @@ static void enter(hx_parser *p, hx_part to, hx_match m) {
     } else if (to == HX_PART_VALUE) {
         begin_value(p);
     }
-    p->part = to;
+    const bool ends_reasoning = m.table == HX_REASONING_TABLE && to == HX_PART_START;
+    p->part = p->form.is_verbatim && ends_reasoning ? begin_verbatim(p) : to;
 }
 
 /* Says whether the marker is used up. If not, it must be read again, in another part. */

@@ -28,14 +28,15 @@ typedef struct hx_parser {
     hx_part part;
     unsigned char partial[4]; /* the start of a UTF-8 character */
     size_t partial_count;
-    hx_bytes held;      /* may be the start of a marker */
-    hx_bytes spaces;    /* count only if text follows them */
-    bool trims;         /* spaces before the next text are dropped */
-    hx_bytes raw;       /* all since a call seemed to begin, until it has a name */
-    hx_bytes label;     /* a name, key or header */
-    hx_bytes stray;     /* text inside a call that is no part of it, and follows it as content */
-    int64_t lead_in;    /* how much of `raw` is opening markers */
-    bool was_reasoning; /* when `raw` began */
+    hx_bytes held;         /* may be the start of a marker */
+    hx_bytes spaces;       /* count only if text follows them */
+    bool trims;            /* spaces before the next text are dropped */
+    int line_ends_to_drop; /* before verbatim content */
+    hx_bytes raw;          /* all since a call seemed to begin, until it has a name */
+    hx_bytes label;        /* a name, key or header */
+    hx_bytes stray;        /* text inside a call that is no part of it, and follows it as content */
+    int64_t lead_in;       /* how much of `raw` is opening markers */
+    bool was_reasoning;    /* when `raw` began */
     bool skips_line_end, owes_line_end; /* around a value on its own lines */
     int64_t scanned;                    /* how far a look ahead has come in `held` */
 

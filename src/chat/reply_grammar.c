@@ -6,6 +6,7 @@
 
 #include "chat/markers.h"
 #include "grammar/schema.h"
+#include "template/json.h"
 
 /* ---- How each family writes calls ----------------------------------------------------------- */
 
@@ -94,6 +95,8 @@ typedef struct builder {
     hx_grammar *grammar;
     const hx_reply_form *form;
     bool brief;
+    bool frees_loose_tools; /* their arguments may be any object */
+    bool held_loose_tools;
     char field[64]; /* that is being worked on */
 } builder;
 
@@ -137,22 +140,39 @@ static const char *misread(hx_heap *h, const void *parameters, hx_str key) {
     return kinds == 1 << HX_STRING ? NULL : hx_str_encode(h, hx_built(&pattern), NULL);
 }
 
-static int32_t checked(const builder *b, int32_t start) {
-    if (start == HX_DEAD_END) {
-        hx_raise(&b->grammar->heap, "no output was found that would satisfy it");
-    }
-    return start;
+typedef struct arguments {
+    hx_grammar *grammar;
+    hx_value schema;
+    hx_notation notation;
+    int32_t rule;
+} arguments;
+
+static void compile_arguments(hx_heap *h, void *context) {
+    (void)h;
+    arguments *a = context;
+    a->rule =
+        hx_grammar_require(a->grammar, hx_grammar_schema(a->grammar, a->schema, &a->notation));
 }
 
+/* A tool that isn't strict is never refused for its schema: at worst it takes any object. */
 static int32_t arguments_rule(builder *b, hx_value tool, hx_notation notation) {
-    const hx_value parameters = hx_field(tool, "parameters");
+    hx_heap *h = &b->grammar->heap;
     snprintf(b->field, sizeof b->field, "tools[%" PRId64 "].function.parameters",
              hx_field(tool, "index").integer);
     notation.only_objects = true;
+    notation.is_loose = hx_truth(hx_field(tool, "loose"));
     notation.misread = misread;
-    notation.reader = hx_lookup(&b->grammar->heap, *b->form->tools, hx_field(tool, "name"));
-    const hx_value schema = hx_is_absent(parameters) ? hx_boolean(true) : parameters;
-    return checked(b, hx_grammar_schema(b->grammar, schema, &notation));
+    notation.reader = hx_lookup(h, *b->form->tools, hx_field(tool, "name"));
+    arguments a = {b->grammar, hx_field(tool, "parameters"), notation, HX_DEAD_END};
+    if (notation.is_loose && !b->frees_loose_tools) {
+        b->held_loose_tools = true;
+        if (hx_heap_try(h, compile_arguments, &a)) {
+            return a.rule;
+        }
+    }
+    a.schema = notation.is_loose || hx_is_absent(a.schema) ? hx_boolean(true) : a.schema;
+    compile_arguments(h, &a);
+    return a.rule;
 }
 
 static int32_t write_calls(const builder *b, const call_syntax *syntax, hx_list tools,
@@ -198,35 +218,130 @@ static int32_t write_any_calls(builder *b) {
     return start;
 }
 
-static int32_t write_content(builder *b) {
-    hx_grammar *g = b->grammar;
-    const hx_demands *demands = &b->form->demands;
-    snprintf(b->field, sizeof b->field, "%s", demands->field);
-    if (demands->form == HX_CONTENT_REGEX) {
-        return hx_grammar_match(g, hx_grammar_regex(g, demands->content), HX_RULE_END);
-    }
-    const hx_value value = hx_grammar_read_json(g, demands->content);
-    if (demands->form == HX_CONTENT_CHOICES) {
-        return hx_grammar_match(g, hx_dfa_of_words(&g->heap, *value.list), HX_RULE_END);
-    }
-    return hx_grammar_call(g, hx_grammar_schema(g, value, &(hx_notation){0}), HX_RULE_END);
+/* ---- Content that a reader must not take for anything else ---------------------------------- */
+
+/* Llama's calls have no marker. markers.c knows them by how they start. */
+static bool has_bare_calls(const hx_reply_form *form) {
+    return form->tools && form->convention->only_known_names;
 }
 
-/* All that follows the reasoning. */
-static int32_t write_answer(builder *b) {
-    hx_grammar *g = b->grammar;
-    const hx_demands *demands = &b->form->demands;
-    const bool has_headers = b->form->convention && b->form->convention->has_headers;
-    const int32_t calls = demands->tools ? write_any_calls(b) : HX_DEAD_END;
-    if (demands->forces_call) {
-        return calls;
+/* The schema of the objects that might start so. */
+static const hx_value *bare_call(hx_heap *h, hx_value toolset) {
+    static const char SCHEMA[] = "{\"type\": \"object\", \"required\": [\"name\", \"parameters\"], "
+                                 "\"properties\": {\"name\": {\"enum\": []}}}";
+    hx_value *schema = HX_NEW(h, hx_value);
+    *schema = hx_from_json(h, hx_str_own(h, SCHEMA));
+    const hx_value names = hx_field(hx_field(hx_field(*schema, "properties"), "name"), "enum");
+    for (int64_t i = 0; i < toolset.list->count; i += 2) {
+        hx_append(h, names, toolset.list->items[i]);
     }
-    const int32_t after_text = hx_grammar_either(g, HX_RULE_END, has_headers ? HX_DEAD_END : calls);
-    const int32_t content = demands->form == HX_CONTENT_FREE
-                                ? hx_grammar_match(g, free_text(b, HX_PART_CONTENT), after_text)
-                                : checked(b, write_content(b));
-    const char *header = has_headers && !b->form->continues ? HARMONY_FINAL : "";
-    return hx_grammar_either(g, calls, hx_grammar_phrase(g, header, content));
+    return schema;
+}
+
+static const hx_dfa *unlike_calls(const builder *b, const hx_dfa *text) {
+    static const char BARE_CALL[] =
+        "[ \t\r\n]*\\{[ \t\r\n]*\"name\":[ \t\r\n]*\"[^\"]*\",[ \t\r\n]*\"parameters\":[^]*";
+    hx_grammar *g = b->grammar;
+    const bool could_match = !hx_dfa_is_empty(text);
+    for (const hx_rule *rule = hx_rules_of(b->form, HX_CALL_TABLE); rule->marker; rule++) {
+        if (rule->from & HX_PART_START) {
+            text = rule->marker[0] == '{'
+                       ? hx_dfa_intersect(&g->heap, text, hx_grammar_regex(g, BARE_CALL), true)
+                       : hx_grammar_avoid(g, text, rule->marker, true);
+        }
+    }
+    if (could_match && hx_dfa_is_empty(text)) {
+        g->obstacle = "all that it allows would be read as a tool call; leave out the tools";
+    }
+    return text;
+}
+
+typedef struct content {
+    const hx_dfa *text; /* of a pattern or of choices, and else NULL */
+    int32_t start;
+} content;
+
+static content compile_content(builder *b, int32_t calls) {
+    hx_grammar *g = b->grammar;
+    const hx_reply_form *form = b->form;
+    const hx_demands *demands = &form->demands;
+    if (demands->forces_call) {
+        return (content){NULL, HX_DEAD_END};
+    }
+    if (demands->form == HX_CONTENT_FREE) {
+        const bool has_headers = form->convention && form->convention->has_headers;
+        const int32_t next = hx_grammar_either(g, HX_RULE_END, has_headers ? HX_DEAD_END : calls);
+        return (content){NULL, hx_grammar_match(g, free_text(b, HX_PART_CONTENT), next)};
+    }
+    snprintf(b->field, sizeof b->field, "%s", demands->field);
+    if (demands->form == HX_CONTENT_SCHEMA) {
+        const hx_notation json = {
+            .excluded = has_bare_calls(form) ? bare_call(&g->heap, *form->tools) : NULL};
+        const int32_t rule = hx_grammar_schema(g, hx_grammar_read_json(g, demands->content), &json);
+        return (content){NULL, hx_grammar_call(g, hx_grammar_require(g, rule), HX_RULE_END)};
+    }
+    const hx_dfa *text = unlike_calls(
+        b, demands->form == HX_CONTENT_REGEX
+               ? hx_grammar_regex(g, demands->content)
+               : hx_dfa_of_words(&g->heap, *hx_grammar_read_json(g, demands->content).list));
+    return (content){text, hx_grammar_require(g, hx_grammar_match(g, text, HX_RULE_END))};
+}
+
+/* ---- The whole reply ------------------------------------------------------------------------ */
+
+/* The reader drops up to two line ends here, so content that starts with one needs both. */
+static int32_t write_after_reasoning(const builder *b, content c, int32_t calls) {
+    hx_grammar *g = b->grammar;
+    if (b->form->demands.form == HX_CONTENT_FREE) {
+        return hx_grammar_phrase(g, "~", hx_grammar_either(g, calls, c.start));
+    }
+    const int32_t on_first_line =
+        c.text ? hx_grammar_match(
+                     g, hx_dfa_intersect(&g->heap, c.text, hx_grammar_regex(g, "\n[^]*"), true),
+                     HX_RULE_END)
+               : c.start;
+    const int32_t spaced =
+        hx_grammar_either(g, hx_grammar_match(g, hx_grammar_regex(g, "\n?"), on_first_line),
+                          hx_grammar_phrase(g, "\n\n", c.start));
+    return hx_grammar_either(g, hx_grammar_phrase(g, "~", calls), spaced);
+}
+
+/* From the text of the reasoning on. */
+static int32_t write_reasoning(const builder *b, const char *end, int32_t next) {
+    return hx_grammar_match(b->grammar, free_text(b, HX_PART_REASONING),
+                            hx_grammar_phrase(b->grammar, end, next));
+}
+
+static int32_t write_with_headers(const builder *b, content c, int32_t calls) {
+    hx_grammar *g = b->grammar;
+    const char *header = b->form->continues ? "" : HARMONY_FINAL;
+    const int32_t answer = hx_grammar_either(g, calls, hx_grammar_phrase(g, header, c.start));
+    const int32_t reasoning = write_reasoning(b, HARMONY_NEXT, answer);
+    return b->form->starts_in_reasoning
+               ? reasoning
+               : hx_grammar_either(g, answer, hx_grammar_phrase(g, HARMONY_ANALYSIS, reasoning));
+}
+
+static int32_t write_with_markers(const builder *b, content c, int32_t calls) {
+    hx_grammar *g = b->grammar;
+    const hx_reply_form *form = b->form;
+    if (!form->demands.may_reason && !form->starts_in_reasoning) {
+        return hx_grammar_either(g, calls, c.start);
+    }
+    const int32_t reasoning =
+        write_reasoning(b, hx_end_of_reasoning(form), write_after_reasoning(b, c, calls));
+    if (form->starts_in_reasoning) {
+        return reasoning;
+    }
+    /* Text that starts as reasoning does can still come after some. */
+    const char *open = hx_reasoning_marker(form->convention, HX_PART_REASONING);
+    const int32_t at_once =
+        c.text ? hx_grammar_match(g, hx_grammar_avoid(g, c.text, open, true), HX_RULE_END)
+               : c.start;
+    /* Some models start with a line end, which only a pattern or a choice would mind. */
+    return hx_grammar_phrase(g, c.text ? "" : "~",
+                             hx_grammar_either(g, hx_grammar_either(g, calls, at_once),
+                                               hx_grammar_phrase(g, open, reasoning)));
 }
 
 static int32_t write_reply(hx_grammar *g, void *context) {
@@ -238,34 +353,23 @@ static int32_t write_reply(hx_grammar *g, void *context) {
         g->heap.limits.bytes = BRIEF_BYTES;
         g->heap.at_limit = HX_ERROR_FULL;
     }
-    const int32_t answer = write_answer(b);
+    const int32_t calls = form->demands.tools ? write_any_calls(b) : HX_DEAD_END;
+    const content c = compile_content(b, calls);
     if (!form->convention) {
         /* Many vocabularies start a word with a space, and JSON may follow one. */
-        return hx_grammar_phrase(g, form->demands.form == HX_CONTENT_SCHEMA ? "~" : "", answer);
+        return hx_grammar_phrase(g, c.text ? "" : "~", c.start);
     }
-    if (!form->demands.may_reason && !form->starts_in_reasoning) {
-        return answer;
-    }
-    const bool has_headers = form->convention->has_headers;
-    const int32_t end = has_headers ? hx_grammar_phrase(g, HARMONY_NEXT, answer)
-                                    : hx_grammar_phrase(g, hx_end_of_reasoning(form),
-                                                        hx_grammar_phrase(g, "~", answer));
-    const int32_t reasoning = hx_grammar_match(g, free_text(b, HX_PART_REASONING), end);
-    const char *open =
-        has_headers ? HARMONY_ANALYSIS : hx_reasoning_marker(form->convention, HX_PART_REASONING);
-    if (form->starts_in_reasoning) {
-        return reasoning;
-    }
-    /* Some models start with a line end, which only a pattern or a choice would mind. */
-    const bool allows_space = !has_headers && form->demands.form <= HX_CONTENT_SCHEMA;
-    return hx_grammar_phrase(g, allows_space ? "~" : "",
-                             hx_grammar_either(g, answer, hx_grammar_phrase(g, open, reasoning)));
+    return (form->convention->has_headers ? write_with_headers : write_with_markers)(b, c, calls);
 }
 
 hx_status hx_reply_grammar(const hx_lexicon *lexicon, const hx_reply_form *form, bool brief,
                            hx_grammar **grammar) {
     builder b = {.form = form, .brief = brief};
-    const hx_status status = hx_grammar_create(lexicon, write_reply, &b, grammar);
+    hx_status status = hx_grammar_create(lexicon, write_reply, &b, grammar);
+    if (status == HX_ERROR_DATA && b.held_loose_tools) { /* they may have used up a limit */
+        b.frees_loose_tools = true;
+        status = hx_grammar_create(lexicon, write_reply, &b, grammar);
+    }
     return status == HX_OK
                ? HX_OK
                : HX_FAIL(status, "`%s` can't be enforced: %s", b.field, hx_last_error());

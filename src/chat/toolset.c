@@ -1,29 +1,40 @@
 #include "chat/toolset.h"
 
-/* Of subschemas and of enum values for one parameter. They end cycles, and keep the time linear.
- * What lies past them may be of any kind. */
-enum { MAX_VISITS = 200, MAX_VALUES = 2000 };
+#include "grammar/references.h"
+
+/* Of subschemas and of enum values for one parameter, and of steps for all the tools. They end
+ * cycles, and keep the time linear. What lies past them may be of any kind. */
+enum { MAX_VISITS = 200, MAX_VALUES = 2000, MAX_STEPS = 20000000 };
 
 static const unsigned ANY = ~0U;
 
 typedef struct walk {
     hx_heap *heap;
-    hx_value root;
+    hx_document document;
+    int64_t last_step;
     int visits, values;
 } walk;
 
-/* Follows a JSON pointer into the same schema, such as #/$defs/Shelf. */
-static hx_value resolve(const walk *w, hx_str pointer) {
-    hx_value at = hx_str_at(pointer, 0) == '#' ? w->root : hx_none();
-    for (int64_t start = 2, end = 2; start < pointer.length; start = ++end) {
-        while (end < pointer.length && hx_str_at(pointer, end) != '/') {
-            end++;
-        }
-        const hx_value key = hx_string(hx_str_slice(pointer, start, end));
-        const hx_value *next = at.kind == HX_DICT ? hx_lookup(w->heap, at, key) : NULL;
-        at = next ? *next : hx_none();
-    }
-    return at;
+static bool may_visit(walk *w, const hx_value *schema) {
+    return schema && w->visits++ < MAX_VISITS && w->heap->steps < w->last_step;
+}
+
+static hx_value field(const walk *w, const hx_value *schema, const char *key) {
+    const hx_value *value = hx_schema_field(w->heap, schema, key);
+    return value ? *value : (hx_value){0};
+}
+
+/* Its items, or the keys and values of a dict, but none if it is of another kind. */
+static hx_list items_of(const walk *w, const hx_value *schema, const char *key, hx_kind kind) {
+    const hx_value value = field(w, schema, key);
+    return value.kind == kind ? *value.list : (hx_list){0};
+}
+
+static const hx_value *referenced(walk *w, const hx_value *schema) {
+    const hx_value *reference = hx_schema_field(w->heap, schema, "$ref");
+    return reference && reference->kind == HX_STRING
+               ? hx_document_find(w->heap, &w->document, reference)
+               : NULL;
 }
 
 static unsigned kinds_of_type(hx_value type) {
@@ -50,66 +61,101 @@ static unsigned kinds_of_value(hx_value value) {
     return numbers >> value.kind & 1 ? numbers : 1U << value.kind;
 }
 
-/* NOLINTBEGIN(misc-no-recursion): MAX_VISITS bounds it */
-static unsigned allowed_kinds(walk *w, hx_value schema);
-
-typedef enum choice { OF_TYPES, OF_VALUES, OF_SCHEMAS } choice;
-
-static unsigned kinds_of_any(walk *w, hx_value list, choice of) {
+static unsigned kinds_of_any(walk *w, hx_list list, unsigned (*kinds_of)(hx_value)) {
     unsigned kinds = 0;
-    for (int64_t i = 0; list.kind == HX_LIST && i < list.list->count; i++) {
-        if (of == OF_SCHEMAS ? w->visits >= MAX_VISITS : w->values++ >= MAX_VALUES) {
+    for (int64_t i = 0; i < list.count; i++) {
+        if (w->values++ >= MAX_VALUES) {
             return ANY;
         }
-        const hx_value item = list.list->items[i];
-        kinds |= of == OF_TYPES    ? kinds_of_type(item)
-                 : of == OF_VALUES ? kinds_of_value(item)
-                                   : allowed_kinds(w, item);
+        kinds |= kinds_of(list.items[i]);
     }
     return kinds ? kinds : ANY;
 }
 
-static unsigned allowed_kinds(walk *w, hx_value schema) {
-    if (w->visits++ >= MAX_VISITS) {
+static unsigned own_kinds(walk *w, const hx_value *schema) {
+    const hx_value constant = field(w, schema, "const");
+    const bool is_false = schema->kind == HX_BOOLEAN && !schema->integer;
+    return (is_false ? 0 : kinds_of_type(field(w, schema, "type"))) &
+           kinds_of_any(w, items_of(w, schema, "type", HX_LIST), kinds_of_type) &
+           kinds_of_any(w, items_of(w, schema, "enum", HX_LIST), kinds_of_value) &
+           (constant.kind == HX_UNDEFINED ? ANY : kinds_of_value(constant));
+}
+
+/* What a schema says about an object's property, or NULL if that is not known. */
+static const hx_value *schema_of(const walk *w, const hx_value *schema, hx_value name) {
+    const hx_value properties = field(w, schema, "properties");
+    const hx_value *own = properties.kind == HX_DICT ? hx_lookup(w->heap, properties, name) : NULL;
+    return own || hx_schema_field(w->heap, schema, "patternProperties")
+               ? own
+               : hx_schema_field(w->heap, schema, "additionalProperties");
+}
+
+static const char *const COMBINERS[] = {"allOf", "anyOf", "oneOf"};
+
+/* NOLINTBEGIN(misc-no-recursion): MAX_VISITS bounds it */
+
+/* The kinds that a schema allows a value, or with a `name`, that property of an object. */
+static unsigned allowed_kinds(walk *w, const hx_value *schema, const hx_value *name) {
+    if (!may_visit(w, schema)) {
         return ANY;
     }
-    const hx_value type = hx_field(schema, "type");
-    const hx_value constant = hx_field(schema, "const");
-    const hx_value reference = hx_field(schema, "$ref");
-    const hx_value all = hx_field(schema, "allOf");
-    unsigned kinds = kinds_of_type(type) & kinds_of_any(w, type, OF_TYPES);
-    kinds &= kinds_of_any(w, hx_field(schema, "anyOf"), OF_SCHEMAS);
-    kinds &= kinds_of_any(w, hx_field(schema, "oneOf"), OF_SCHEMAS);
-    kinds &= reference.kind == HX_STRING ? allowed_kinds(w, resolve(w, reference.string)) : ANY;
-    for (int64_t i = 0; all.kind == HX_LIST && i < hx_min(all.list->count, MAX_VISITS); i++) {
-        kinds &= allowed_kinds(w, all.list->items[i]);
+    unsigned kinds =
+        name ? allowed_kinds(w, schema_of(w, schema, *name), NULL) : own_kinds(w, schema);
+    kinds &= allowed_kinds(w, referenced(w, schema), name);
+    for (size_t combiner = 0; combiner < HX_COUNT_OF(COMBINERS); combiner++) {
+        const hx_list branches = items_of(w, schema, COMBINERS[combiner], HX_LIST);
+        unsigned in_all = ANY;
+        unsigned in_any = branches.count > 0 ? 0 : ANY;
+        for (int64_t i = 0; i < hx_min(branches.count, MAX_VISITS); i++) {
+            const unsigned own = allowed_kinds(w, &branches.items[i], name);
+            in_all &= own;
+            in_any |= own;
+        }
+        kinds &= combiner == 0 ? in_all : in_any;
     }
-    kinds &= constant.kind == HX_UNDEFINED ? ANY : kinds_of_value(constant);
-    return kinds & kinds_of_any(w, hx_field(schema, "enum"), OF_VALUES);
+    return kinds;
+}
+
+static void find_parameters(walk *w, const hx_value *schema, hx_value parameters) {
+    if (!may_visit(w, schema)) {
+        return;
+    }
+    const hx_list properties = items_of(w, schema, "properties", HX_DICT);
+    hx_spend(w->heap, properties.count);
+    for (int64_t i = 0; i < properties.count; i += 2) {
+        hx_store(w->heap, parameters, properties.items[i], hx_integer(0));
+    }
+    find_parameters(w, referenced(w, schema), parameters);
+    for (size_t combiner = 0; combiner < HX_COUNT_OF(COMBINERS); combiner++) {
+        const hx_list branches = items_of(w, schema, COMBINERS[combiner], HX_LIST);
+        for (int64_t i = 0; i < hx_min(branches.count, MAX_VISITS); i++) {
+            find_parameters(w, &branches.items[i], parameters);
+        }
+    }
 }
 /* NOLINTEND(misc-no-recursion) */
 
-static hx_value parameter_kinds(hx_heap *h, hx_value root) {
-    const hx_value reference = hx_field(root, "$ref");
-    const hx_value schema =
-        reference.kind == HX_STRING ? resolve(&(walk){h, .root = root}, reference.string) : root;
-    const hx_value properties = hx_field(schema, "properties");
+static hx_value parameter_kinds(hx_heap *h, hx_value root, int64_t last_step) {
+    walk w = {h, .document.root = &root, .last_step = last_step};
     const hx_value parameters = hx_container(h, HX_DICT);
-    for (int64_t i = 0; properties.kind == HX_DICT && i < properties.list->count; i += 2) {
-        const hx_value *property = &properties.list->items[i];
-        const unsigned kinds = allowed_kinds(&(walk){h, .root = root}, property[1]);
-        hx_store(h, parameters, property[0], hx_integer(kinds == ANY ? 0 : kinds));
+    find_parameters(&w, &root, parameters);
+    for (int64_t i = 0; i < parameters.list->count; i += 2) {
+        hx_value *entry = &parameters.list->items[i];
+        w.visits = w.values = 0;
+        const unsigned kinds = allowed_kinds(&w, &root, entry);
+        entry[1] = hx_integer(kinds == ANY ? 0 : kinds);
     }
     return parameters;
 }
 
 const hx_value *hx_toolset_create(hx_heap *h, hx_value tools) {
+    const int64_t last_step = h->steps + MAX_STEPS;
     hx_value *toolset = HX_NEW(h, hx_value);
     *toolset = hx_container(h, HX_DICT);
     for (int64_t i = 0; i < tools.list->count; i++) {
         const hx_value function = hx_field(tools.list->items[i], "function");
         hx_store(h, *toolset, hx_field(function, "name"),
-                 parameter_kinds(h, hx_field(function, "parameters")));
+                 parameter_kinds(h, hx_field(function, "parameters"), last_step));
     }
     return toolset;
 }

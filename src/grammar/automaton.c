@@ -68,21 +68,24 @@ static void expand(hx_automaton *a, hx_thread t) {
     }
 }
 
+static int compare_rules(const void *first, const void *second, void *a) {
+    return node_of(a, first)->other - node_of(a, second)->other;
+}
+
 /* All who call one rule at one place share a frame. Otherwise an ambiguous recursive schema would
  * multiply its threads at each level. */
-static void make_call(hx_automaton *a) {
-    const int32_t rule = node_of(a, a->calls.items)->other;
-    int64_t kept = 0;
-    hx_spend(&a->heap, a->calls.count);
-    for (int64_t i = 0; i < a->calls.count; i++) {
-        if (node_of(a, &a->calls.items[i])->other == rule) {
-            HX_PUSH(&a->heap, &a->callers, a->calls.items[i]);
-        } else {
-            a->calls.items[kept++] = a->calls.items[i];
+static void make_calls(hx_automaton *a) {
+    const hx_threads calls = a->calls;
+    hx_spend(&a->heap, 2 * calls.count);
+    qsort_r(calls.items, (size_t)calls.count, sizeof *calls.items, compare_rules, a);
+    for (const hx_thread *t = calls.items, *end = t + calls.count; t < end; t++) {
+        HX_PUSH(&a->heap, &a->callers, *t);
+        if (t + 1 == end || compare_rules(t, t + 1, a) != 0) {
+            const hx_thread entry = {.frame = intern_set(a, &a->frames, &a->callers)};
+            go_to(a, &entry, node_of(a, t)->other);
         }
     }
-    a->calls.count = kept;
-    go_to(a, &(hx_thread){.frame = intern_set(a, &a->frames, &a->callers)}, rule);
+    a->calls.count = 0;
 }
 
 static hx_state_id close_over(hx_automaton *a) {
@@ -91,7 +94,7 @@ static hx_state_id close_over(hx_automaton *a) {
         if (a->pending.count > 0) {
             expand(a, a->pending.items[--a->pending.count]);
         } else {
-            make_call(a);
+            make_calls(a);
         }
     }
     return hx_automaton_settle(a);
@@ -105,7 +108,7 @@ static void add_row(hx_automaton *a, hx_state_id state) {
         const int64_t rows = hx_max(2 * a->rows, 128);
         void *grown = realloc(a->next, (size_t)rows * sizeof *a->next);
         if (!grown) {
-            hx_raise(&a->heap, "there is no memory for its states");
+            hx_raise_no_memory(&a->heap);
         }
         a->next = grown;
         a->rows = rows;

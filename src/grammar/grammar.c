@@ -33,6 +33,15 @@ static int32_t add_lexeme(hx_grammar *g, const hx_lexeme *lexeme, int32_t next) 
     return lexeme ? add(g, (hx_grammar_node){HX_STEP_LEXEME, next, .lexeme = lexeme}) : HX_DEAD_END;
 }
 
+int32_t hx_grammar_require(hx_grammar *g, int32_t node) {
+    if (node == HX_DEAD_END) {
+        hx_raise(&g->heap, "%s",
+                 g->obstacle ? g->obstacle : "no output was found that would satisfy it");
+    }
+    g->obstacle = NULL;
+    return node;
+}
+
 int32_t hx_grammar_text(hx_grammar *g, hx_str text, int32_t next) {
     size_t length = 0;
     const char *bytes = hx_str_encode(&g->heap, text, &length);
@@ -162,9 +171,7 @@ static void prune(hx_grammar *g) {
         }
         node->kind = alive[i] ? node->kind : HX_STEP_NOTHING;
     }
-    if (!alive[g->start]) {
-        hx_raise(&g->heap, "no output was found that would satisfy it");
-    }
+    hx_grammar_require(g, alive[g->start] ? g->start : HX_DEAD_END);
 }
 
 typedef struct creation {
@@ -191,7 +198,10 @@ hx_status hx_grammar_create(const hx_lexicon *lexicon, int32_t (*build)(hx_gramm
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for a grammar");
     }
     *g = (hx_grammar){.heap.limits = LIMITS, .lexicon = lexicon};
-    const hx_status status = hx_heap_run(&g->heap, create, &(creation){g, build, context});
+    hx_status status = hx_heap_run(&g->heap, create, &(creation){g, build, context});
+    if (status != HX_OK && g->keyword && hx_last_error()[0] != '`') {
+        status = HX_FAIL(status, "`%s`: %s", g->keyword, hx_last_error());
+    }
     if (status != HX_OK) {
         hx_grammar_destroy(g);
         return status;

@@ -44,12 +44,19 @@ typedef struct hx_grammar {
     hx_interner patterns;
     const hx_lexeme *space;
     bool counts_on_calls; /* a guard is exact only if no called rule turns out to be a dead end */
+
+    /* For errors while it is built. Either may be NULL. */
+    const char *keyword;  /* that is being worked on, if a limit is met */
+    const char *obstacle; /* that made a dead end of something valid, if no way is left */
 } hx_grammar;
 
 /* `build` gives the start of a rule, at whose end the output may end. It fails with hx_raise(). */
 hx_status hx_grammar_create(const hx_lexicon *lexicon, int32_t (*build)(hx_grammar *, void *),
                             void *context, hx_grammar **grammar);
 void hx_grammar_destroy(hx_grammar *grammar);
+
+/* Fails if `node` is the dead end, and else gives it back. */
+int32_t hx_grammar_require(hx_grammar *g, int32_t node);
 
 int32_t hx_grammar_text(hx_grammar *g, hx_str text, int32_t next);
 

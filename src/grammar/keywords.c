@@ -35,7 +35,7 @@ static hx_shapes narrowed(const hx_clause *c, const hx_value *schema, bool negat
 }
 
 static const hx_value *sibling(const hx_clause *c, const char *keyword) {
-    return hx_schema_field(c->schema, c->parent, keyword);
+    return hx_schema_field(c->schema->heap, c->parent, keyword);
 }
 
 static bool is_keyword(const hx_clause *c, const char *part) {
@@ -129,7 +129,11 @@ static void apply_one_of(const hx_clause *c) {
     }
     for (int64_t i = 0; i < list->count && !as_any_of; i++) {
         hx_shapes shapes = narrowed(c, &list->items[i], false);
+        const hx_branch *branches = shapes.count > 0 ? hx_branches_of(c->schema, list) : NULL;
         for (int64_t j = 0; j < list->count && shapes.count > 0; j++) {
+            if (hx_branches_exclude(c->schema->heap, branches, i, j, c->shape.type)) {
+                continue;
+            }
             if (c->negated && j > i) {
                 keep_all(c, hx_narrow_all(c->schema, shapes, (hx_term){&list->items[j], 0, 0}));
             } else if (!c->negated && j != i) {
@@ -162,7 +166,7 @@ static void apply_ref(const hx_clause *c) {
 
 static void refuse(const hx_clause *c) {
     if (!is_keyword(c, "unevaluated") || c->value->kind != HX_BOOLEAN || !c->value->integer) {
-        hx_raise(c->schema->heap, "`%s` is not supported", c->keyword);
+        hx_cannot_enforce(c->schema, "`%s` is not supported", c->keyword);
     }
     keep_unless_negated(c, c->shape);
 }
@@ -208,8 +212,13 @@ static void apply_pattern(const hx_clause *c) {
     keep(c, with_fact(c, HX_FACT_PATTERN));
 }
 
+/* zod calls a time without seconds or a zone a `time`, and describes it by the pattern. */
 static void apply_format(const hx_clause *c) {
-    keep(c, with_fact(c, HX_FACT_FORMAT));
+    if (hx_format_clashes(c->schema, c->value, sibling(c, "pattern"))) {
+        keep_unless_negated(c, c->shape);
+    } else {
+        keep(c, with_fact(c, HX_FACT_FORMAT));
+    }
 }
 
 /* ---- Arrays --------------------------------------------------------------------------------- */
@@ -287,19 +296,17 @@ static void apply_required(const hx_clause *c) {
     if (c->value->kind == HX_BOOLEAN) {
         hx_raise(c->schema->heap, "`required` must be a list of names, beside `properties`");
     }
-    hx_shape shape = c->shape;
+    hx_spend(c->schema->heap, c->value->list->count / 4);
     for (int64_t i = 0; i < c->value->list->count; i++) {
         const hx_value name = c->value->list->items[i];
         if (name.kind != HX_STRING) {
             hx_raise(c->schema->heap, "`%s` must list strings", c->keyword);
         }
-        if (!c->negated) {
-            shape = hx_shape_having(c->schema, shape, name.string, (hx_term){0});
-        } else if (!hx_shape_requires(c->schema, shape, name.string)) {
-            keep(c, without(c->schema, shape, name.string));
+        if (c->negated && !hx_shape_requires(c->schema, c->shape, name.string)) {
+            keep(c, without(c->schema, c->shape, name.string));
         }
     }
-    keep_unless_negated(c, shape);
+    keep_unless_negated(c, with_fact(c, HX_FACT_REQUIRED));
 }
 
 /* Keeps the shapes that have the property, and where what depends on it holds, or fails. */

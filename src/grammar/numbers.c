@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SHORT_FRACTION = 24, LONG_FRACTION = 340, MAX_DIVISOR = 10000 };
+enum { SHORT_FRACTION = 24, LONG_FRACTION = 340 };
 
 typedef struct decimal {
     bool negative;
@@ -38,6 +38,14 @@ static decimal decimal_of(hx_value number) {
         memmove(point, point + 1, (size_t)d.fraction + 1);
     }
     return d;
+}
+
+hx_str hx_number_in_full(hx_heap *h, hx_value number) {
+    const decimal d = decimal_of(number);
+    char text[sizeof d.digits + 2];
+    snprintf(text, sizeof text, "%s%.*s%s%s", d.negative ? "-" : "", (int)d.whole, d.digits,
+             d.fraction > 0 ? "." : "", d.digits + d.whole);
+    return hx_str_own(h, text);
 }
 
 /* ---- Comparing ------------------------------------------------------------------------------ */
@@ -123,9 +131,8 @@ typedef struct division {
 const hx_dfa *hx_numbers_divisible(hx_heap *h, hx_value divisor) {
     const decimal d = decimal_of(divisor);
     const double scaled = strtod(d.digits, NULL);
-    if (d.negative || scaled < 1 || scaled > MAX_DIVISOR || d.fraction > SHORT_FRACTION) {
-        hx_raise(h, "`multipleOf` must be positive, and at most %d when read without its point",
-                 MAX_DIVISOR);
+    if (d.negative || scaled < 1 || scaled > HX_MAX_DIVISOR || d.fraction > SHORT_FRACTION) {
+        return NULL;
     }
     const int32_t modulus = (int32_t)scaled;
     hx_dfa_builder b = {.heap = h};

@@ -1,5 +1,7 @@
 /* The nodes of an object. The properties that a schema names come in its order, and then any
  * others. */
+#include <stdio.h>
+
 #include "grammar/writer.h"
 #include "template/print.h"
 
@@ -8,8 +10,13 @@ enum { MAX_KEY_CLASSES = 256, LONGEST_BARE_KEY = 128 };
 static const hx_object_syntax JSON = {"{~", "\"", "\":~", "", ",~", "~}", "}"};
 static const hx_object_syntax BARE = {"{", "", ":", "", ",", "}", "}"};
 
-/* The keys that a reader can tell from what surrounds them, without quotes. */
+/* The keys that a model may make up where they have no quotes. */
 static const char BARE_KEY[] = "[\\w$@.\\u00c0-\\u167f\\u3040-\\ud7ff-]+";
+
+/* Those of a schema's own keys that a reader can tell from what surrounds them. */
+static const char KEY_IN_TAGS[] = "(?![\\s\"'])[^<>\\x00-\\x1f]*[^<>\\s\"'\\x00-\\x1f]";
+static const char KEY_BEFORE_COLON[] =
+    "(?![\\s\"'{[(/#])(?![^]*\\s([\"/#]|$))[^<,:=}\\]\\x00-\\x1f]+";
 
 typedef struct object {
     hx_writer *writer;
@@ -17,7 +24,8 @@ typedef struct object {
     hx_grammar *grammar;
     hx_shape shape;
     const hx_object_syntax *syntax;
-    HX_LIST_OF(hx_lexeme) keys; /* the texts that a key may have */
+    HX_LIST_OF(hx_lexeme) keys; /* the texts that the schema lets a key have */
+    const hx_dfa *readable_keys;
     int64_t most_counted;
     int key_classes;
 } object;
@@ -32,16 +40,32 @@ static void list_keys(object *o) {
     const hx_shapes shapes = hx_shapes_of(o->schema, HX_JSON_STRING, terms);
     for (int64_t i = 0; i < shapes.count; i++) {
         hx_lexeme key = hx_shape_lexeme(o->schema, shapes.items[i]);
-        if (o->syntax == &JSON) {
-            key = hx_writable(o->writer, key);
-            key.escaped = true;
-        } else {
-            key.dfa = hx_dfa_intersect(o->schema->heap, key.dfa,
-                                       hx_grammar_regex(o->grammar, BARE_KEY), false);
-            key.max = (int32_t)hx_min(key.max, LONGEST_BARE_KEY);
-        }
+        key = o->syntax == &JSON ? hx_writable(o->writer, key) : key;
+        key.escaped = o->syntax == &JSON;
         HX_PUSH(o->schema->heap, &o->keys, key);
     }
+}
+
+static hx_lexeme made_up_key(const object *o, hx_lexeme key) {
+    if (o->syntax != &JSON) {
+        key.dfa = hx_dfa_intersect(o->schema->heap, key.dfa, hx_grammar_regex(o->grammar, BARE_KEY),
+                                   false);
+        key.max = (int32_t)hx_min(key.max, LONGEST_BARE_KEY);
+    }
+    return key;
+}
+
+static bool can_write_key(const object *o, hx_str name) {
+    static const char OBSTACLE[] = "this model's calls have no quotes around keys, so they can't "
+                                   "hold the property \"%.200s\"; rename it";
+    hx_heap *h = o->schema->heap;
+    if (hx_dfa_matches(o->readable_keys, name)) {
+        return true;
+    }
+    char *message = hx_take(h, sizeof OBSTACLE + 200, 1);
+    snprintf(message, sizeof OBSTACLE + 200, OBSTACLE, hx_str_encode(h, name, NULL));
+    o->grammar->obstacle = message;
+    return false;
 }
 
 static bool allows_key(const object *o, hx_str name) {
@@ -51,7 +75,7 @@ static bool allows_key(const object *o, hx_str name) {
         allows |=
             name.length >= key->min && name.length <= key->max && hx_dfa_matches(key->dfa, name);
     }
-    return allows;
+    return allows && can_write_key(o, name);
 }
 
 static int32_t value_rule(const object *o, hx_terms terms, hx_str key) {
@@ -95,7 +119,7 @@ static int32_t write_class(object *o, key_class class, hx_list named, int32_t ne
     }
     int32_t start = HX_DEAD_END;
     for (int64_t i = 0; i < o->keys.count && value != HX_DEAD_END; i++) {
-        hx_lexeme key = o->keys.items[i];
+        hx_lexeme key = made_up_key(o, o->keys.items[i]);
         key.dfa = hx_dfa_intersect(h, key.dfa, class.dfa, false);
         start = hx_grammar_either(o->grammar, start, hx_grammar_lexeme(o->grammar, key, value));
     }
@@ -113,8 +137,7 @@ static int32_t write_others(object *o, key_class class, hx_list named, int32_t n
         if (class.tried < patterns.count) {
             break;
         }
-        const hx_value *rest =
-            hx_schema_field(o->schema, class.fact->term.value, "additionalProperties");
+        const hx_value *rest = hx_schema_field(h, class.fact->term.value, "additionalProperties");
         class = rest && !class.has_matched ? with_term(h, class, rest) : class;
     }
     if (!class.fact) {
@@ -195,6 +218,9 @@ int32_t hx_write_object(hx_writer *w, hx_shape shape, bool tagged) {
                 w->notation->quote ? &BARE : &JSON,
                 .most_counted = shape.max == HX_UNBOUNDED ? shape.min : shape.max};
     o.syntax = tagged ? w->notation->tags : o.syntax;
+    o.readable_keys = o.syntax == &JSON
+                          ? &hx_any_text
+                          : hx_grammar_regex(g, tagged ? KEY_IN_TAGS : KEY_BEFORE_COLON);
     list_keys(&o);
     const hx_list names = hx_shape_names(o.schema, shape);
 
@@ -209,7 +235,10 @@ int32_t hx_write_object(hx_writer *w, hx_shape shape, bool tagged) {
         r = add_named(&o, names.items[i].string, r);
     }
     if (r.possible < shape.min && others != HX_DEAD_END) {
-        hx_raise(&g->heap, "`minProperties` may be at most one more than the properties named");
+        hx_cannot_enforce(o.schema,
+                          "`minProperties` may be at most one more than the properties named");
+        shape.min = (int32_t)r.possible;
+        return hx_write_object(w, shape, tagged);
     }
     g->counts_on_calls |= shape.min > r.required;
     const bool fits = r.required <= shape.max && r.possible >= shape.min;

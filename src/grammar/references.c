@@ -1,9 +1,8 @@
-/* Finds what a `$ref` points to, within its own document. */
-#include "grammar/shapes.h"
+#include "grammar/references.h"
 
-const hx_value *hx_schema_field(hx_schema *s, const hx_value *schema, const char *key) {
+const hx_value *hx_schema_field(hx_heap *h, const hx_value *schema, const char *key) {
     for (int64_t i = 0; schema->kind == HX_DICT && i < schema->list->count; i += 2) {
-        hx_spend(s->heap, i % 8 == 0);
+        hx_spend(h, i % 8 == 0);
         if (hx_is_word(schema->list->items[i], key)) {
             return &schema->list->items[i + 1];
         }
@@ -107,35 +106,30 @@ static bool holds_resource(hx_heap *h, const hx_value *at) {
     return holds;
 }
 
-static const hx_value *find_target(hx_schema *s, const hx_value *reference) {
-    hx_heap *h = s->heap;
+static const hx_value *find_target(hx_heap *h, const hx_document *d, const hx_value *reference) {
     const hx_str text = reference->string;
     const int64_t hash = hx_str_find(h, text, hx_str_own(h, "#"), 0);
     const hx_str address = hx_str_slice(text, 0, hash < 0 ? text.length : hash);
     const hx_str pointer = hx_str_slice(text, address.length + 1, text.length);
     if (pointer.length > 0 && hx_str_at(pointer, 0) != '/') {
-        return find_id(h, s->root, text);
+        return find_id(h, d->root, text);
     }
-    const hx_value *base = s->root;
+    const hx_value *base = d->root;
     if (address.length > 0) {
-        base = find_id(h, s->root, address);
-        base = base ? base : find_id(h, s->root, hx_str_slice(text, 0, hash + 1));
-    } else if (s->is_bundle) {
-        base = resource_of(h, s->root, reference, s->root);
+        base = find_id(h, d->root, address);
+        base = base ? base : find_id(h, d->root, hx_str_slice(text, 0, hash + 1));
+    } else if (d->is_bundle) {
+        base = resource_of(h, d->root, reference, d->root);
     }
     return follow_pointer(h, base, without_percents(h, pointer));
 }
 
-const hx_value *hx_schema_resolve(hx_schema *s, const hx_value *reference) {
-    if (reference->kind != HX_STRING) {
-        hx_raise(s->heap, "`$ref` must be a string");
+const hx_value *hx_document_find(hx_heap *h, hx_document *d, const hx_value *reference) {
+    const int64_t known = d->targets.count;
+    d->is_bundle = known == 0 ? holds_resource(h, d->root) : d->is_bundle;
+    const int32_t index = hx_intern(h, &d->targets, &reference, sizeof(void *));
+    if (index == known) {
+        d->targets.entries[index].pointer = find_target(h, d, reference);
     }
-    s->is_bundle = s->targets.count == 0 ? holds_resource(s->heap, s->root) : s->is_bundle;
-    const int32_t index = hx_intern(s->heap, &s->targets, &reference, sizeof(void *));
-    hx_entry *entry = &s->targets.entries[index];
-    if (!entry->pointer && !(entry->pointer = find_target(s, reference))) {
-        hx_raise(s->heap, "`$ref` points to \"%.200s\", which is not in the schema itself",
-                 hx_str_encode(s->heap, reference->string, NULL));
-    }
-    return entry->pointer;
+    return d->targets.entries[index].pointer;
 }

@@ -204,8 +204,15 @@ static hx_regex read_rest_of_group(parser *p) {
 }
 
 static hx_regex read_group(parser *p) {
-    if (accept(p, "?=") || accept(p, "?!") || accept(p, "?<=") || accept(p, "?<!")) {
-        refuse(p, "lookbehind is not supported, and lookahead only straight after a leading ^");
+    const bool negated = accept(p, "?!");
+    if (negated || accept(p, "?=")) {
+        hx_regex ahead = {.kind = negated ? HX_REGEX_NOT_AHEAD : HX_REGEX_AHEAD};
+        const hx_regex inside = read_rest_of_group(p);
+        HX_PUSH(p->heap, &ahead.parts, inside);
+        return ahead;
+    }
+    if (accept(p, "?<=") || accept(p, "?<!")) {
+        refuse(p, "lookbehind is not supported");
     }
     if (accept(p, "?<") || accept(p, "?P<")) {
         while (take(p) != '>') {
@@ -292,21 +299,9 @@ static hx_regex read_choice(parser *p) {
 
 const hx_dfa *hx_regex_compile(hx_heap *h, hx_str pattern, bool whole) {
     parser p = {h, pattern, 0};
-    /* A lookahead at the very start is a second pattern that the same text must match, or not. */
-    const hx_dfa *ahead = &hx_any_text;
-    const bool looks_ahead = hx_str_has_at(pattern, 0, "^(?=") || hx_str_has_at(pattern, 0, "^(?!");
-    p.at = looks_ahead;
-    for (bool negated; looks_ahead && ((negated = accept(&p, "(?!")) || accept(&p, "(?="));) {
-        const hx_regex inside = read_rest_of_group(&p);
-        ahead = hx_dfa_intersect(h, ahead, hx_regex_to_dfa(h, &inside, false, true), negated);
-    }
     const hx_regex regex = read_choice(&p);
     if (!at_end(&p)) {
         refuse(&p, "a bracket closes no group");
     }
-    if (looks_ahead && regex.parts.count > 1) {
-        refuse(&p, "lookahead is not supported in one alternative of several");
-    }
-    const hx_dfa *body = hx_regex_to_dfa(h, &regex, !whole && !looks_ahead, !whole);
-    return hx_dfa_intersect(h, ahead, body, false);
+    return hx_regex_to_dfa(h, &regex, whole);
 }

@@ -22,6 +22,8 @@ typedef enum hx_regex_kind {
     HX_REGEX_REPEAT,
     HX_REGEX_START,
     HX_REGEX_END,
+    HX_REGEX_AHEAD,
+    HX_REGEX_NOT_AHEAD,
 } hx_regex_kind;
 
 typedef struct hx_regex {
@@ -31,7 +33,6 @@ typedef struct hx_regex {
     int32_t min, max;
 } hx_regex;
 
-/* Any text may come before the match if it is `open_before`, and likewise after. */
-const hx_dfa *hx_regex_to_dfa(hx_heap *h, const hx_regex *regex, bool open_before, bool open_after);
+const hx_dfa *hx_regex_to_dfa(hx_heap *h, const hx_regex *regex, bool whole);
 
 #endif

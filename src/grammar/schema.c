@@ -28,7 +28,7 @@ static int32_t write_string(hx_writer *w, hx_shape shape) {
     return hx_grammar_phrase(g, quote, hx_grammar_lexeme(g, lexeme, close));
 }
 
-static int32_t write_shape(hx_writer *w, hx_shape shape) {
+static int32_t write_value(hx_writer *w, hx_shape shape) {
     static const char *const WORDS[] = {"null", "false", "true"};
     switch (shape.type) {
     case HX_JSON_NUMBER:
@@ -42,6 +42,18 @@ static int32_t write_shape(hx_writer *w, hx_shape shape) {
     default:
         return hx_grammar_phrase(w->grammar, WORDS[shape.type], HX_RULE_END);
     }
+}
+
+static int32_t write_shape(hx_writer *w, hx_shape shape) {
+    hx_grammar *g = w->grammar;
+    const char *outer = g->keyword;
+    g->keyword = shape.type == HX_JSON_OBJECT                    ? "properties"
+                 : shape.type == HX_JSON_ARRAY                   ? "items"
+                 : shape.type == HX_JSON_STRING && shape.min > 0 ? "minLength"
+                                                                 : outer;
+    const int32_t start = write_value(w, shape);
+    g->keyword = outer;
+    return start;
 }
 
 static int32_t write_types(hx_writer *w, hx_terms terms, bool with_strings) {
@@ -80,8 +92,12 @@ int32_t hx_write_tagged_rule(hx_writer *w, hx_terms terms, hx_str key) {
     int32_t start = write_types(w, terms, false);
     for (int64_t i = 0; i < strings.count; i++) {
         hx_lexeme text = hx_writable(w, hx_shape_lexeme(&w->schema, strings.items[i]));
-        if (misread) {
+        if (misread && !hx_dfa_is_empty(text.dfa)) {
             text.dfa = hx_dfa_intersect(&g->heap, text.dfa, hx_grammar_regex(g, misread), true);
+            if (hx_dfa_is_empty(text.dfa)) {
+                g->obstacle = "this model's calls have no quotes, so a string that it needs would "
+                              "be read as another type; give that property one `type`";
+            }
         }
         start = hx_grammar_either(g, start, hx_grammar_lexeme(g, text, HX_RULE_END));
     }
@@ -89,29 +105,32 @@ int32_t hx_write_tagged_rule(hx_writer *w, hx_terms terms, hx_str key) {
 }
 
 int32_t hx_grammar_schema(hx_grammar *g, hx_value schema, const hx_notation *notation) {
-    hx_writer w = {.schema = {.grammar = g, .heap = &g->heap, .root = &schema},
+    hx_writer w = {.schema = {g, &g->heap, {.root = &schema}, .is_loose = notation->is_loose},
                    .grammar = g,
                    .notation = notation};
-    const hx_terms terms = {&(hx_term){.value = &schema}, 1, 1};
+    hx_term both[] = {{.value = &schema}, {notation->excluded, .negated = true}};
+    const hx_terms terms = {both, notation->excluded ? 2 : 1, 2};
     if (!notation->only_objects) {
         return hx_write_rule(&w, terms);
     }
     const hx_shapes shapes = hx_shapes_of(&w.schema, HX_JSON_OBJECT, terms);
     int32_t start = HX_DEAD_END;
+    g->keyword = "properties";
     for (int64_t i = 0; i < shapes.count; i++) {
         start = hx_grammar_either(g, start, hx_write_object(&w, shapes.items[i], notation->tags));
     }
+    g->keyword = NULL;
     return start;
 }
 
 /* ---- Arrays --------------------------------------------------------------------------------- */
 
 /* How many leading items have schemas of their own. */
-static int64_t tuple_length(hx_heap *h, hx_shape shape) {
+static int64_t tuple_length(hx_schema *s, hx_shape shape) {
     int64_t length = 0;
     for (const hx_fact *fact = shape.facts; fact; fact = fact->earlier) {
         if (fact->kind == HX_FACT_UNIQUE && shape.max > 1) {
-            hx_raise(h, "`uniqueItems` is not supported");
+            hx_cannot_enforce(s, "`uniqueItems` is not supported");
         }
         length = hx_max(length, fact->end == HX_UNBOUNDED ? fact->first : fact->end);
     }
@@ -134,7 +153,7 @@ static int32_t write_rest(hx_writer *w, hx_shape shape, int64_t tuple, int32_t c
 
 int32_t hx_write_array(hx_writer *w, hx_shape shape) {
     hx_grammar *g = w->grammar;
-    const int64_t tuple = tuple_length(&g->heap, shape);
+    const int64_t tuple = tuple_length(&w->schema, shape);
     const int32_t bracket = hx_grammar_phrase(g, "]", HX_RULE_END);
     const int32_t close = hx_grammar_phrase(g, "~", bracket);
     int32_t item = shape.max > tuple ? write_rest(w, shape, tuple, close) : HX_DEAD_END;

@@ -9,9 +9,11 @@ typedef struct hx_object_syntax {
     const char *open, *before_key, *after_key, *after_value, *separator, *close, *close_empty;
 } hx_object_syntax;
 
-/* How a value is written. All zero is JSON; the rest is for the arguments of tool calls. */
+/* How a value is written. All zero is JSON; the rest is for replies with tool calls. */
 typedef struct hx_notation {
     bool only_objects;
+    bool is_loose;            /* a keyword that can't be enforced is left out, and not refused */
+    const hx_value *excluded; /* a schema that the outermost value must fail, or NULL */
 
     /* Strings lie between two of this marker, with no escapes, and keys have no quotes. */
     const char *quote;

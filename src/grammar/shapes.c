@@ -1,6 +1,33 @@
 #include "grammar/shapes.h"
 
+#include <stdarg.h>
+#include <stdio.h>
+
 enum { MAX_SHAPES = 1000, MAX_PROBE_DEPTH = 4, MAX_REFERENCES_IN_A_ROW = 32 };
+
+void hx_cannot_enforce(hx_schema *s, const char *format, ...) {
+    char message[512];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    if (!s->is_loose) {
+        hx_raise(s->heap, "%s", message);
+    }
+}
+
+const hx_value *hx_schema_resolve(hx_schema *s, const hx_value *reference) {
+    static const hx_value ANYTHING = {.kind = HX_BOOLEAN, .integer = true};
+    if (reference->kind != HX_STRING) {
+        hx_raise(s->heap, "`$ref` must be a string");
+    }
+    const hx_value *target = hx_document_find(s->heap, &s->document, reference);
+    if (!target) {
+        hx_cannot_enforce(s, "`$ref` points to \"%.200s\", which is not in the schema itself",
+                          hx_str_encode(s->heap, reference->string, NULL));
+    }
+    return target ? target : &ANYTHING;
+}
 
 void hx_shapes_add(hx_schema *s, hx_shapes *out, hx_shape shape) {
     if (out->count == MAX_SHAPES) {
@@ -71,9 +98,10 @@ static bool may_exist(hx_schema *s, hx_shape shape) {
         return !shape.facts || hx_lexeme_create(s->heap, hx_shape_lexeme(s, shape));
     }
     for (const hx_fact *fact = shape.facts; fact; fact = fact->earlier) {
-        if (fact->kind == HX_FACT_REQUIRED &&
-            !may_hold(s, hx_shape_property(s, shape, fact->name))) {
-            return false;
+        for (int64_t i = 0; i < hx_count_required(fact); i++) {
+            if (!may_hold(s, hx_shape_property(s, shape, hx_required_name(fact, i)))) {
+                return false;
+            }
         }
     }
     return true;
@@ -175,6 +203,18 @@ static const hx_keyword *read_keyword(hx_clause *clause, int64_t i) {
     return keyword;
 }
 
+/* The keywords that come late multiply all the work within them, so they take the blame for it. */
+static void apply(const hx_keyword *keyword, const hx_clause *clause) {
+    hx_schema *s = clause->schema;
+    const bool was_multiplied = s->is_multiplied;
+    const char *outer = s->grammar->keyword;
+    s->grammar->keyword = was_multiplied ? outer : keyword->name;
+    s->is_multiplied |= keyword->comes_late;
+    keyword->apply(clause);
+    s->is_multiplied = was_multiplied;
+    s->grammar->keyword = outer;
+}
+
 static void satisfy(hx_clause clause) {
     hx_shapes *out = clause.out;
     hx_shapes shapes = {&(hx_shape){0}, 1, 1};
@@ -190,7 +230,7 @@ static void satisfy(hx_clause clause) {
                 hx_clause part = clause;
                 part.shape = shapes.items[j];
                 part.out = &narrowed;
-                keyword->apply(&part);
+                apply(keyword, &part);
             }
             shapes = narrowed;
         }
@@ -218,7 +258,7 @@ static void violate(hx_clause clause) {
         if (keyword && guesses) {
             is_whole = !hx_is_word(clause.parent->list->items[i], "type");
         } else if (keyword) {
-            keyword->apply(&clause);
+            apply(keyword, &clause);
         }
     }
     for (int64_t i = 0; i < ways.count; i++) {
@@ -242,7 +282,7 @@ void hx_narrow(hx_schema *s, hx_shape shape, hx_term term, hx_shapes *out) {
     if (term.value->kind != HX_DICT && term.value->kind != HX_BOOLEAN) {
         hx_raise(s->heap, "a schema must be an object, true or false");
     }
-    const hx_value *type = hx_schema_field(s, term.value, "type");
+    const hx_value *type = hx_schema_field(s->heap, term.value, "type");
     const bool has_type = !type || hx_type_allows(s->heap, *type, shape.type);
     if (term.value->kind == HX_BOOLEAN || !has_type) {
         if ((has_type && term.value->integer) != term.negated) {
@@ -288,12 +328,12 @@ static int64_t count_keywords(hx_heap *h, const hx_value *schema) {
     return count;
 }
 
-/* Follows plain references. Gives a NULL value for a term that says nothing. */
-static hx_term simplify(hx_schema *s, hx_term term) {
+hx_term hx_term_simplify(hx_schema *s, hx_term term) {
     for (int i = 0; i < MAX_REFERENCES_IN_A_ROW && !term.literal; i++) {
         const int64_t count =
             term.value->kind == HX_DICT ? count_keywords(s->heap, term.value) : -1;
-        const hx_value *reference = count == 1 ? hx_schema_field(s, term.value, "$ref") : NULL;
+        const hx_value *reference =
+            count == 1 ? hx_schema_field(s->heap, term.value, "$ref") : NULL;
         if (!reference) {
             const bool is_true =
                 count == 0 || (term.value->kind == HX_BOOLEAN && term.value->integer);
@@ -308,7 +348,7 @@ hx_terms hx_terms_simplify(hx_schema *s, hx_terms terms) {
     hx_terms out = {0};
     hx_spend(s->heap, terms.count * terms.count / 4);
     for (int64_t i = 0; i < terms.count; i++) {
-        const hx_term term = simplify(s, terms.items[i]);
+        const hx_term term = hx_term_simplify(s, terms.items[i]);
         bool is_new = term.value != NULL;
         for (const hx_term *old = out.items; old && old < out.items + out.count; old++) {
             is_new &= old->value != term.value || old->negated != term.negated ||

@@ -7,6 +7,7 @@
 #define HX_GRAMMAR_SHAPES_H
 
 #include "grammar/grammar.h"
+#include "grammar/references.h"
 
 typedef enum hx_json_type {
     HX_JSON_NULL,
@@ -38,7 +39,7 @@ typedef enum hx_fact_kind {
     HX_FACT_UNIQUE,
     HX_FACT_MEMBERS,  /* the term's schema has `properties` and its kin */
     HX_FACT_PROPERTY, /* the term holds for the property `name` */
-    HX_FACT_REQUIRED,
+    HX_FACT_REQUIRED, /* the property `name`, or all that the term's value lists */
     HX_FACT_NAMES,
 } hx_fact_kind;
 
@@ -58,17 +59,21 @@ typedef struct hx_shape {
 
 typedef HX_LIST_OF(hx_shape) hx_shapes;
 
-/* Start it zeroed, but for the first three fields. */
+/* Start it zeroed, but for the first four fields. */
 typedef struct hx_schema {
     hx_grammar *grammar;
     hx_heap *heap;
-    const hx_value *root;
+    hx_document document;
+    bool is_loose; /* see hx_notation */
 
-    bool is_lenient; /* for now shapes may take in values, and must leave none out */
+    bool is_lenient;    /* for now shapes may take in values, and must leave none out */
+    bool is_multiplied; /* the work lies within a keyword that comes late */
     int probe_depth;
-    hx_interner probes, targets, dfas;
-    bool is_bundle; /* some of its parts have an `$id` of their own */
+    hx_interner probes, dfas, name_sets, clashes, unions;
 } hx_schema;
+
+/* Refuses the schema for a keyword that can't be enforced, or if the schema is loose, returns. */
+void hx_cannot_enforce(hx_schema *s, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /* The shapes of one type that satisfy all the terms. */
 hx_shapes hx_shapes_of(hx_schema *s, hx_json_type type, hx_terms terms);
@@ -112,17 +117,29 @@ hx_shape hx_shape_with(hx_schema *s, hx_shape shape, hx_fact fact);
 /* With the property required, and with the term holding for it unless the term's value is NULL. */
 hx_shape hx_shape_having(hx_schema *s, hx_shape shape, hx_str name, hx_term term);
 
-/* ---- references.c --------------------------------------------------------------------------- */
-
-/* The value under a key, where it lies in the document, or NULL. */
-const hx_value *hx_schema_field(hx_schema *s, const hx_value *schema, const char *key);
-
 const hx_value *hx_schema_resolve(hx_schema *s, const hx_value *reference);
+
+/* Follows references that stand alone. Gives a NULL value for a term that says nothing. */
+hx_term hx_term_simplify(hx_schema *s, hx_term term);
+
+/* ---- branches.c ----------------------------------------------------------------------------- */
+
+/* What tells a branch of a `oneOf` from the others at a glance. */
+typedef struct hx_branch hx_branch;
+
+const hx_branch *hx_branches_of(hx_schema *s, const hx_list *schemas);
+
+/* True only if no value of the type satisfies both branch `i` and branch `j`. */
+bool hx_branches_exclude(hx_heap *h, const hx_branch *branches, int64_t i, int64_t j,
+                         hx_json_type type);
 
 /* ---- facts.c: what a shape's facts add up to ------------------------------------------------ */
 
 /* The texts of a string or a number, with the bounds on their length. */
 hx_lexeme hx_shape_lexeme(hx_schema *s, hx_shape shape);
+
+/* Whether a `format` of times rules out all that the `pattern` beside it matches. */
+bool hx_format_clashes(hx_schema *s, const hx_value *format, const hx_value *pattern);
 
 /* Whether a number can be in all the lists of a shape. An empty lexeme would prove nothing, since
  * other facts limit how a number is spelled. */
@@ -130,6 +147,10 @@ bool hx_shape_lists_agree(hx_schema *s, hx_shape shape);
 
 /* The names that an object's facts mention, as strings, those of `properties` first. */
 hx_list hx_shape_names(hx_schema *s, hx_shape shape);
+
+/* The names in a fact of HX_FACT_REQUIRED. */
+int64_t hx_count_required(const hx_fact *fact);
+hx_str hx_required_name(const hx_fact *fact, int64_t index);
 
 bool hx_shape_requires(hx_schema *s, hx_shape shape, hx_str name);
 hx_terms hx_shape_property(hx_schema *s, hx_shape shape, hx_str name);

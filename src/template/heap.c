@@ -61,6 +61,16 @@ hx_status hx_heap_run(hx_heap *h, void (*work)(hx_heap *, void *), void *context
     return h->failure;
 }
 
+bool hx_heap_try(hx_heap *h, void (*work)(hx_heap *, void *), void *context) {
+    const hx_status status = hx_heap_run(h, work, context);
+    if (status != HX_OK && status != HX_ERROR_DATA) {
+        h->failure = status;
+        longjmp(*h->escape, 1);
+    }
+    h->failure = HX_OK;
+    return status == HX_OK;
+}
+
 void hx_heap_free(hx_heap *h) {
     while (h->blocks) {
         block *next = h->blocks->next;
@@ -85,6 +95,11 @@ void hx_raise(hx_heap *h, const char *format, ...) {
     longjmp(*h->escape, 1);
 }
 
+void hx_raise_no_memory(hx_heap *h) {
+    h->failure = HX_ERROR_MEMORY;
+    hx_raise(h, "out of memory");
+}
+
 static char *add_block(hx_heap *h, size_t bytes) {
     if (h->cancelled && *h->cancelled) {
         h->failure = HX_ERROR_CANCELLED;
@@ -92,8 +107,7 @@ static char *add_block(hx_heap *h, size_t bytes) {
     }
     block *added = malloc(sizeof *added + bytes);
     if (!added) {
-        h->failure = HX_FAIL(HX_ERROR_MEMORY, "out of memory while applying the chat template");
-        longjmp(*h->escape, 1);
+        hx_raise_no_memory(h);
     }
     added->next = h->blocks;
     h->blocks = added;

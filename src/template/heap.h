@@ -43,10 +43,16 @@ typedef struct hx_heap {
 
 /* Calls `work` in the C locale, and gives the status of its failure, if any. Calls may nest. */
 hx_status hx_heap_run(hx_heap *h, void (*work)(hx_heap *h, void *context), void *context);
+
+/* A nested run whose failure with HX_ERROR_DATA is no failure of the outer one. Says whether `work`
+ * succeeded. */
+bool hx_heap_try(hx_heap *h, void (*work)(hx_heap *h, void *context), void *context);
+
 void hx_heap_free(hx_heap *h);
 
 /* Fails with HX_ERROR_DATA, or after a nested run has failed, with the status of that. */
 _Noreturn void hx_raise(hx_heap *h, const char *format, ...) __attribute__((format(printf, 2, 3)));
+_Noreturn void hx_raise_no_memory(hx_heap *h);
 
 /* Gives uninitialized memory. */
 void *hx_take(hx_heap *h, int64_t count, size_t size) __attribute__((returns_nonnull));

@@ -229,3 +229,7 @@ hx_str hx_to_json(hx_heap *h, hx_value v, const hx_json_style *style) {
     put_json(&out, v, style, 0);
     return hx_built(&out);
 }
+
+const char *hx_encode_json(hx_heap *h, hx_value v) {
+    return hx_str_encode(h, hx_to_json(h, v, &(hx_json_style){0}), NULL);
+}

@@ -18,4 +18,7 @@ typedef struct hx_json_style {
 
 hx_str hx_to_json(hx_heap *h, hx_value v, const hx_json_style *style);
 
+/* The same in the plain style, as UTF-8 with a NUL after it. */
+const char *hx_encode_json(hx_heap *h, hx_value v);
+
 #endif

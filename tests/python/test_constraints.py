@@ -81,6 +81,10 @@ def function(name, parameters, **more):
     return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
 
 
+def closed(**properties):
+    return {**POINT, "properties": properties, "required": list(properties)}
+
+
 def unless_unsatisfiable(start, *arguments, **options):
     try:
         return start(*arguments, **options)
@@ -151,6 +155,86 @@ def test_regular_expressions_and_choices(model):
     assert all_replies(model, 150, choices=choices) == set(choices)
 
 
+def test_enums_need_no_exponent_beside_bounds(model):
+    values = [1e-05, -2.5e-9, 1e17, 3]
+    texts = all_replies(model, 60, schema={"enum": values, "minimum": -1})
+    assert {json.loads(text) for text in texts} == set(values)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "a(?=b)[ab]{2}",
+        "(?!a$)[ab](?!b)[ab]?|(?=c)[bc]{2}",
+        "(?=[ab](?!a))[ab]{0,2}",
+        "a?(?!^b)[ab]",
+        "(?=.*c)^[ac]{2}$",
+        "^(?!$^)a?$",
+        "^((?!ab)[ab]){1,3}$",
+    ],
+)
+def test_lookahead_allows_just_what_matches(model, pattern):
+    assert all(re.fullmatch(pattern, text) for text in all_replies(model, 10, regex=pattern))
+    for text in ("".join(part) for n in range(4) for part in itertools.product("abc", repeat=n)):
+        schema = {"const": text, "pattern": pattern}
+        reply = unless_unsatisfiable(model.generate, "a", schema=schema, max_tokens=1)
+        assert bool(reply) == bool(re.search(pattern, text)), text
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("time", r"^[0-2]\d:[0-5]\d(:[0-5]\d)?$"),
+        ("date-time", r"^\d{4}-01-1\dT1\d:[0-5]\dZ$"),
+        ("duration", r"^P(\d+W|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+D)?(T(?=\d)(\d+H)?(\d+S)?)?)$"),
+    ],
+)
+def test_times_as_zod_describes_them(model, name, pattern):
+    for text in all_replies(
+        model, 20, schema={"type": "string", "format": name, "pattern": pattern}
+    ):
+        assert re.search(pattern, json.loads(text))
+
+
+def test_wide_schemas_compile(model):
+    names = [f"p{number}" for number in range(10_000)]
+    wide = {
+        "type": "object",
+        "properties": {name: {"const": 1} for name in names},
+        "required": names,
+    }
+    assert '"p0"' in "".join(model.generate("a", schema=wide, **hot(0, max_tokens=200)))
+    for branch in [
+        lambda name: {"const": name, "title": name},
+        lambda name: closed(version={"const": 2}, kind={"enum": [name]}, x={"type": "null"}),
+        lambda name: closed(**{name: {"type": "boolean"}}),
+    ]:
+        schema = {"oneOf": [{"$ref": f"#/$defs/{name}"} for name in names[:900]]}
+        schema["$defs"] = {name: branch(name) for name in names[:900]}
+        validate("".join(model.generate("a", schema=schema, **hot(0))), schema)
+
+
+@pytest.mark.parametrize(
+    "branches",
+    [
+        [{"properties": {"a": {"const": 1}}}, {"properties": {"a": {"const": 2}}}],
+        [closed(a={"enum": [1, 2]}), closed(a={"enum": [2.0, 3]})],
+        [
+            closed(a={"const": 1}),
+            {**closed(), "patternProperties": {"a": {"maximum": 1}}},
+            closed(b=True),
+        ],
+        [{"required": ["a"], "properties": {"a": {"const": n}}} for n in range(2)] + [{"const": 1}],
+    ],
+)
+def test_tags_that_do_not_tell_branches_apart(model, branches):
+    schema = {"oneOf": branches, "maxProperties": 1, "maxLength": 1, "maxItems": 0}
+    for text in all_replies(
+        model, 40, schema={**schema, "additionalProperties": {"enum": [1, 2, 3]}}
+    ):
+        validate(text, schema)
+
+
 def test_white_space_is_bounded_and_stop_strings_do_not_cut_json(model):
     for text in all_replies(model, 20, schema={"const": [[], {"a": [1]}]}, stop=[",", "]"]):
         assert json.loads(text) == [[], {"a": [1]}] and not re.search(r"\n{3}| \n|\s{51}", text)
@@ -180,6 +264,34 @@ def test_formats_start_after_the_reasoning(paths, family):
     assert reasoned > 0
 
 
+@pytest.mark.parametrize("with_tools", [False, True])
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma4", "gpt-oss", "llama3"])
+def test_content_may_look_like_spacing_or_markers(paths, family, with_tools):
+    choices = [" a", "\n", "\n\n\nb ", "\t", "", "c\n", "<think>d", " </think>e", "[THINK]", "<th"]
+    choices += ["<|channel>thought", "<channel|>f", "<|end|>g", "<tool_call>h", " [TOOL_CALLS]"]
+    choices += ['{"name": "f"}', '{"name": "f", "parameters": {}}']
+    tools = {"tools": [function("f", POINT, strict=True)]} if with_tools else {}
+    seen = set()
+    with load(paths["tokens"], chat_template=FAMILIES[family][1]) as model:
+        for seed in range(4 * len(choices)):
+            some = [choices[seed % len(choices)], "z"]
+            reply = model.chat("Hi", choices=some, reasoning_budget=2, **hot(seed, **tools))
+            if not checked_calls(reply, {"f": POINT}) and reply.finish_reason != "length":
+                assert (reply.message()["content"] or "") in some
+                seen.add(reply.message()["content"])
+    assert len(seen) > (2 if with_tools else 8)
+
+
+@pytest.mark.parametrize("gap", ["", "\n", "\n\n"])
+@pytest.mark.parametrize("content", [" yes", "<think>yes", "</think>"])
+def test_content_after_reasoning_is_verbatim(tmp_path, gap, content):
+    scripts = {"go": ["<think>", b"Hm", "</think>", (gap + content).encode()]}
+    path = write_scripted_model(tmp_path / "model.gguf", scripts, "{# <think> </think> #}@go@")
+    with load(path) as model:
+        message = model.chat("Hi", regex=re.escape(content), **COLD).message()
+    assert (message["reasoning_content"], message["content"]) == ("Hm", content)
+
+
 # ---- Tools ----
 
 
@@ -201,7 +313,7 @@ def test_calls_are_forced_in_each_convention(paths, family, markers):
     with load(paths[markers], chat_template=FAMILIES[family][1]) as model:
         for seed in range(18):
             schemas = {"f": POINT, "f2": random_schema(seed + 18 * len(family), NAMES)}
-            tools = [function(*pair) for pair in schemas.items()]
+            tools = [function(*pair, strict=True) for pair in schemas.items()]
             choice = ["required", named, allowed][seed % 3]
             options = hot(seed, tools=tools, tool_choice=choice, reasoning_budget=5)
             reply = unless_unsatisfiable(model.chat, "Hi", **options)
@@ -226,6 +338,61 @@ def test_a_strict_tool_leaves_the_choice_to_the_model(paths, family):
     assert seen["f"] > 0 and seen["stop"] > 0
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        closed(name={"const": "f"}, age={"const": 1}),
+        closed(function={"const": "f"}),
+        closed(name={"enum": ["f", "fjson", "g"]}, parameters={"const": {"x": "no"}}),
+    ],
+)
+def test_llamas_content_is_no_call(paths, schema):
+    seen = collections.Counter()
+    with load(paths["tokens"], chat_template=FAMILIES["llama3"][1]) as model:
+        for seed in range(40):
+            options = hot(seed, tools=[function("f", POINT, strict=True)], reasoning_budget=0)
+            reply = model.chat("Hi", schema=schema, **options)
+            if not checked_calls(reply, {"f": POINT}):
+                validate(reply.message()["content"], schema)
+            seen[reply.finish_reason] += 1
+    assert seen["stop"] > 0 and seen["tool_calls"] > 0
+
+
+def forced_arguments(model, schema, seed=0, **more):
+    options = {"tools": [function("f", schema, **more)], "tool_choice": function("f", None)}
+    [call] = model.chat("Hi", reasoning_budget=0, **hot(seed, **options)).message()["tool_calls"]
+    return call["function"]["arguments"]
+
+
+def test_a_forced_tool_that_is_not_strict_is_held_as_far_as_it_can_be(model):
+    for kept, dropped in [
+        ({"type": "array", "items": {"enum": [1]}, "maxItems": 3}, {"uniqueItems": True}),
+        ({"type": "array", "maxItems": 0}, {"contains": {}}),
+        ({"type": "string", "maxLength": 3}, {"pattern": r"\bx", "format": "regex"}),
+        ({"type": "integer"}, {"multipleOf": 1234567, "$ref": "other.json"}),
+        ({"type": "object", "additionalProperties": {"const": 1}}, {"minProperties": 2}),
+    ]:
+        for seed in range(3):
+            validate(forced_arguments(model, closed(a=kept | dropped), seed), closed(a=kept))
+    endless = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
+    costly = closed(a={"type": "string", "pattern": "[ab]*a[ab]{30}$", "minLength": 10**8})
+    for hopeless in [closed(a=False), closed(a={"type": "text"}), endless, costly]:
+        validate(forced_arguments(model, hopeless), {"type": "object"})
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "glm", "gemma4"])
+def test_calls_without_quotes_take_odd_keys_and_composed_schemas(paths, family):
+    digits = {"type": "string", "pattern": r"^\d{3}$"}
+    odd = closed(**{key: digits for key in ["first name", "a/b (c)", "größe?", "it's"]})
+    either = {"anyOf": [closed(a=digits), {"$ref": "#/$defs/b"}], "$defs": {"b": closed(b=digits)}}
+    with load(paths["tokens"], chat_template=FAMILIES[family][1]) as model:
+        for schema in [odd, {"allOf": [closed(a=digits)]}, either]:
+            for seed in range(3):
+                validate(forced_arguments(model, schema, seed, strict=True), schema)
+        with pytest.raises(ValueError, match='hold the property " a"; rename it'):
+            forced_arguments(model, closed(**{" a": digits}), strict=True)
+
+
 def drafting_model(folder):
     """It drafts a wrong call in its reasoning, and ends with that."""
     draft = [b"<tool_call>", b'{"name": "f", "arguments": {"x": "no"}}', b"</tool_call>"]
@@ -244,7 +411,7 @@ def test_a_draft_in_the_reasoning_is_no_call_to_a_strict_tool(tmp_path):
 def test_plain_text_keeps_the_type_that_its_schema_needs(paths, family):
     many = {"type": "string", "enum": [f"a{number}" for number in range(250)]}
     properties = {"a": {"anyOf": [many, {"type": "null"}]}, "b": {"enum": [1, "a"]}}
-    schema = {**POINT, "properties": properties, "required": ["a", "b"]}
+    schema = closed(**properties)
     options = {"tools": [function("f", schema)], "tool_choice": function("f", None)}
     with load(paths["tokens"], chat_template=FAMILIES[family][1]) as model:
         for seed in range(40):
@@ -290,7 +457,8 @@ REFUSED = [
     ("`$ref`", {"$ref": "#"}),
     ("`format`", {"format": "regex"}),
     ("`pattern`", {"pattern": r"(a)\1"}),
-    ("`pattern`", {"pattern": "a(?=b)"}),
+    ("`pattern`", {"pattern": "(a(?=b))*"}),
+    ("`pattern`", {"pattern": "(?<=a)b"}),
     ("`pattern`", {"pattern": "[ab]*a[ab]{30}$"}),
     ("`pattern`", {"pattern": "((a{999}){999}){999}"}),
     ("`patternProperties`", {"patternProperties": {r"\bx": {}}}),
@@ -304,7 +472,9 @@ REFUSED = [
     ),
     (UNSATISFIABLE, {"type": "integer", "minimum": 0.2, "maximum": 0.8}),
     (UNSATISFIABLE, {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}),
-    ("limit of", {"minLength": 10**8}),
+    ("`minLength`: this needs more than the limit", {"minLength": 10**8}),
+    ("`enum`: this needs more", {"enum": [f"{n}{'x' * 200}" for n in range(1000)]}),
+    ("`oneOf`: this", {"oneOf": [{"pattern": f"^{n}-"} for n in range(900)], "type": "string"}),
     ("limit of", {"description": "x" * (3 << 20)}),
 ]
 
@@ -320,7 +490,8 @@ def test_what_cannot_be_enforced_is_refused_by_name(model):
     missing = {"type": "function", "function": {"name": "h"}}
     for start, options in [
         ("`tools[1].function.parameters`", {"tools": strict}),
-        ("`tools[1].function.parameters`", {"tools": tools, "tool_choice": "required"}),
+        ("`tools[1].function.parameters`", {"tools": strict, "tool_choice": "required"}),
+        ("`choices`", {"tools": tools, "choices": ["<tool_call>"]}),
         ("`tool_choice`", {"tools": tools, "tool_choice": missing}),
         ("`tool_choice`", {"tools": tools, "tool_choice": "always"}),
         ("`tool_choice`", {"tool_choice": "required"}),

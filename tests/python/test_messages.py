@@ -139,6 +139,15 @@ def refusing(case, template=FAMILIES["qwen3"][1]):
 
 QWEN = FAMILIES["qwen3"][1]
 ALTERNATING = refusing("m.role == last != 'tool' or (loop.first and m.role == 'assistant')")
+# Like Mistral's own: it counts no call as a turn, and lists the tools before the last user message.
+MISTRAL = (
+    "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    "{{ raise_exception('no') if (m.role == 'user') != (loop.index is odd) }}{% endfor %}"
+    "{% for m in messages %}{% if m.role == 'user' and tools and "
+    "'user' not in messages[loop.index:] | map(attribute='role') %}{{ tools | tojson }}{% endif %}"
+    "<{{ m.role }}>{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}[ARGS]"
+    "{{ c.function.arguments | tojson }}{% else %}{{ m.content }}{% endfor %}{% endfor %}"
+)
 DISLIKES = {
     "a role twice": ALTERNATING,
     "a user after a result": refusing("m.role == 'user' and last == 'tool'"),
@@ -148,6 +157,7 @@ DISLIKES = {
     "later system messages": refusing("m.role == 'system' and not loop.first"),
     "a second call": QWEN.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]"),
     "text beside calls": QWEN.replace("if m.content", "if m.content and not m.tool_calls"),
+    "text beside calls, and a role twice": MISTRAL,
     "no tools": "{% for t in tools %}{% endfor %}" + QWEN,
 }
 
@@ -166,6 +176,20 @@ def test_only_what_a_template_dislikes_is_reshaped(driver):
     messages = [USER, says("user", "b")]
     assert render(driver, PLAIN, messages)["text"] == "<user>Hi<user>b"
     assert render(driver, refusing("m.role == last", PLAIN), messages)["text"] == "<user>Hi\n\nb"
+
+
+def test_text_beside_a_call_stays_where_the_model_wrote_it(driver):
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    messages, _ = conversation("ubcap")
+    messages[1]["content"] += " [TOOL_CALLS]"
+    first = render(driver, MISTRAL, messages[:1], tools=tools)["text"]
+    assert render(driver, MISTRAL, messages, tools=tools)["text"] == first + (
+        '<assistant>W2W [TOOL_CALLS][TOOL_CALLS]now[ARGS]{"a": "W1W"}<tool>W3W'
+        '<assistant>[TOOL_CALLS]now[ARGS]{"a": "W4W"}<tool>W5W'
+        '<assistant>W6W[TOOL_CALLS]now[ARGS]{"a": "W7W"}[TOOL_CALLS]now[ARGS]{"a": "W8W"}'
+        "<tool>W9W<tool>W10W"
+    )
+    assert "W2W [TOOL_CALLS]now" in render(driver, MISTRAL, messages, tools=tools)["foreign"]
 
 
 def test_channel_tags_in_history_stay_text(driver):
