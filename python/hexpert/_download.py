@@ -25,7 +25,8 @@ def local_file(model: str | os.PathLike[str]) -> bytes:
     name = os.fspath(model)
     if os.path.isfile(name):
         return os.fsencode(name)
-    if name.endswith(".gguf") and ":" not in name and not os.path.exists(name):
+    may_be_remote = ":" in name or name.startswith(("hf.co/", "huggingface.co/", "www."))
+    if name.endswith(".gguf") and not may_be_remote and not os.path.exists(name):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
     result = subprocess.run([_program(), "download", "--", name], stdout=subprocess.PIPE)
     if result.returncode != 0:

@@ -91,14 +91,11 @@ def test_the_head_of_a_model_in_that_cache(hub, fetch, paths, fetched):
     assert paths(REPOSITORY, "--mtp", HF_HUB_OFFLINE="1") == [model, head]
 
 
-def test_the_server_is_asked_once_whether_there_is_a_head(hub, fetch, run):
-    fetch("m-Q4_K_M.gguf")
-    assert (
-        "warning" not in run("download", REPOSITORY, "--mtp", HF_HUB_OFFLINE="1", status=1).stderr
-    )
-    run("download", REPOSITORY, "--mtp", status=1)
+def test_the_server_is_asked_once_whether_there_is_a_head(hub, fetch, paths):
+    model = fetch("m-Q4_K_M.gguf") / "m-Q4_K_M.gguf"
+    assert paths(REPOSITORY, "--mtp", HF_HUB_OFFLINE="1") == paths(REPOSITORY, "--mtp") == [model]
     hub.requests.clear()
-    assert "found no MTP head" in run("download", REPOSITORY, "--mtp", status=1).stderr
+    assert paths(REPOSITORY, "--mtp") == [model]
     assert hub.requests == []
 
 

@@ -1,8 +1,23 @@
 """Which file a name leads to: among side files, in a folder, and behind an address."""
 # ruff: noqa: F401, F811 (imported fixtures)
 
+import json
+import os
+
 import pytest
-from hub_support import checkpoint, downloaded, env, hub, models, paths, run, sized, write_files
+import safetensors.numpy
+from hub_support import (
+    checkpoint,
+    downloaded,
+    embedding,
+    env,
+    hub,
+    models,
+    paths,
+    run,
+    sized,
+    write_files,
+)
 from mock_hub import REPOSITORY
 
 # Repositories as their publishers lay them out, with a byte for each megabyte or so. Each has its
@@ -81,7 +96,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_model_and_its_head_among_side_files(hub, run, paths, layout):
+def test_the_model_and_its_head_among_side_files(hub, paths, layout):
     sizes, shards, head = LAYOUTS[layout]
     hub.files = sized(sizes)
     assert paths(REPOSITORY)[0].read_bytes() == hub.files[shards[0]]
@@ -90,8 +105,7 @@ def test_the_model_and_its_head_among_side_files(hub, run, paths, layout):
         assert paths(REPOSITORY, "--mtp")[1].read_bytes() == hub.files[head]
         assert downloaded(hub) == [head]
     hub.requests.clear()
-    again = run("download", REPOSITORY, "--mtp", status=0 if head else 1)
-    assert len(again.stdout.splitlines()) == (2 if head else 1)
+    assert len(paths(REPOSITORY, "--mtp")) == (2 if head else 1)
     assert hub.requests == []
 
 
@@ -111,13 +125,12 @@ def test_side_files_do_not_hide_safetensors(hub, paths):
     assert downloaded(hub) == sorted(checkpoint())
 
 
-def test_a_head_that_cannot_be_had_is_a_warning(hub, run, paths):
+def test_a_head_that_cannot_be_had(hub, run, paths):
     hub.files = sized(LAYOUTS["an assistant"][0])
     (model,) = paths(REPOSITORY)
     result = run("download", REPOSITORY, "--mtp", HF_HUB_OFFLINE="1", status=1)
     assert result.stdout == f"{model}\n"
-    assert "warning: going without the MTP head" in result.stderr
-    assert "found no MTP head" in result.stderr
+    assert "cannot get the MTP head of owner/model" in result.stderr
     assert paths(REPOSITORY, "--mtp") == paths(REPOSITORY, "--mtp", HF_HUB_OFFLINE="1")
 
 
@@ -139,7 +152,7 @@ def test_the_head_beside_a_local_file_has_its_name(run, tmp_path, model, head):
     heads = ["mtp-g-4-it", "MTP/g-4-E2B-assistant-Q8_0", "MTP/mtp-q-Q4_0"]
     sizes = {f"{name}.gguf": 5000 if name in wholes else 100 for name in wholes + heads}
     folder = write_files(tmp_path / "models", sized(sizes))
-    result = run("download", model, "--mtp", cwd=folder, status=0 if head else 1)
+    result = run("download", model, "--mtp", cwd=folder)
     assert result.stdout.splitlines() == [model, *([str(folder / head)] if head else [])]
 
 
@@ -158,6 +171,21 @@ def test_a_folders_safetensors_come_before_its_gguf_file(paths, tmp_path):
     folder = write_files(tmp_path / "model", {**checkpoint(), "m-Q8_0.gguf": b"made before"})
     assert tmp_path / "cache" in paths(f"{folder}:q8_0")[0].parents
     assert paths(f"{folder}:m-Q8_0.gguf") == [folder / "m-Q8_0.gguf"]
+
+
+def test_shards_of_any_name_are_seen_to_change(paths, tmp_path):
+    results = []
+    for fill in [0.5, 0.25]:
+        files = checkpoint(fill=fill)
+        files["part.safetensors"] = files.pop("model.safetensors")
+        tensors = dict.fromkeys(
+            safetensors.numpy.load(files["part.safetensors"]), "part.safetensors"
+        )
+        files["model.safetensors.index.json"] = json.dumps({"weight_map": tensors}).encode()
+        folder = write_files(tmp_path / "model", files)
+        os.utime(folder / "part.safetensors", (fill, fill))
+        results.append(embedding(paths(folder)[0]).data.max())
+    assert results == [0.5, 0.25]
 
 
 SPLIT = "UD-Q8_0/m ö-Q8_0-0000{}-of-00002.gguf"
@@ -204,3 +232,12 @@ def test_an_address_names_a_model(hub, paths, name, file):
 def test_other_addresses_are_refused(hub, run, name, message):
     assert message in run("download", name, status=1).stderr
     assert hub.requests == []
+
+
+@pytest.mark.slow  # a sanitized library can't go into Python
+def test_python_takes_an_address_of_a_file(hexpert, hub, env, monkeypatch):
+    from hexpert._download import local_file
+
+    for name, value in hexpert.environment(env).items():
+        monkeypatch.setenv(name, value)
+    assert local_file("hf.co/owner/model/blob/main/m-Q4_K_M.gguf").endswith(b"/files/m-Q4_K_M.gguf")

@@ -7,11 +7,10 @@
 
 static hx_status print_head(const char *model) {
     char *path = NULL;
-    HX_TRY(hx_resolve_draft_head(model, &path));
-    if (!path) {
-        return HX_FAIL(HX_ERROR_DATA, "found no MTP head for %s in a file of its own", model);
+    HX_TRY(hx_download_draft_head(model, &path));
+    if (path) {
+        puts(path);
     }
-    puts(path);
     free(path);
     return HX_OK;
 }
@@ -25,7 +24,7 @@ static hx_status run(const hx_call *call) {
         {"--update", .flag = &update,
          .help = "replace it if the repository has changed; convert a folder again"},
         {"--mtp", .flag = &with_head,
-         .help = "also get its MTP head's own file, and print that path too"},
+         .help = "also get its MTP head, if that is a file of its own, and print the path"},
         {0},
     };
     hx_parse_options(call, options, NULL);

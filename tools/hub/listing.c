@@ -205,7 +205,8 @@ static hx_status scan_entry(hx_listing *listing, const char *root, const char *n
                             json_t *queue) {
     hx_path path;
     HX_TRY(hx_path_set(&path, "%s/%s", root, name));
-    if (hx_ends_with(name, ".gguf") || hx_is_weights_file(name) || hx_is_settings_file(name)) {
+    if (hx_ends_with(name, ".gguf") || hx_ends_with(name, ".safetensors") ||
+        hx_is_weights_file(name) || hx_is_settings_file(name)) {
         const int64_t size = hx_file_size(path.text);
         return size < 0 ? HX_OK : add_entry(listing, name, size, NULL);
     }

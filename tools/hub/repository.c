@@ -219,10 +219,9 @@ static hx_status get_head(const search *s, hx_path *path) {
 
 hx_status hx_get_repository_head(const char *name, const char *quant, hx_path *head) {
     search s = {.name = name, .want = HX_WANT_MODEL, .quant = quant};
-    const hx_status status = find(&s);
-    if (status == HX_OK && get_head(&s, head) != HX_OK) {
-        fprintf(stderr, "warning: going without the MTP head of %s: %s\n", name, hx_last_error());
-        head->text[0] = '\0';
+    hx_status status = find(&s);
+    if (status == HX_OK && (status = get_head(&s, head)) != HX_OK) {
+        hx_set_error("cannot get the MTP head of %s: %s", name, hx_last_error());
     }
     hx_listing_free(&s.at.listing);
     return status;

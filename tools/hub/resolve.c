@@ -1,6 +1,7 @@
 #include "hub/resolve.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include "hub/converted.h"
@@ -17,9 +18,12 @@ static bool find_earlier_conversion(const hx_conversion *c, hx_path *gguf) {
            hx_find_conversion(c, folder.text, gguf);
 }
 
+/* An index may give its shards any names. */
 static bool has_safetensors(const hx_listing *listing) {
+    const bool has_index = hx_listing_find(listing, "model.safetensors.index.json");
     for (size_t i = 0; i < listing->count; i++) {
-        if (hx_ends_with(listing->files[i].path, ".safetensors")) {
+        const char *path = listing->files[i].path;
+        if (hx_ends_with(path, ".safetensors") && (has_index || hx_is_weights_file(path))) {
             return true;
         }
     }
@@ -143,7 +147,7 @@ hx_status hx_resolve_source(const char *source, char **folder) {
     return resolve(source, HX_WANT_CHECKPOINT, false, folder);
 }
 
-hx_status hx_resolve_draft_head(const char *model, char **gguf_path) {
+hx_status hx_download_draft_head(const char *model, char **gguf_path) {
     hx_model_name name;
     hx_path local;
     hx_path head;
@@ -156,4 +160,13 @@ hx_status hx_resolve_draft_head(const char *model, char **gguf_path) {
                       : hx_get_repository_head(name.place.text, hx_quant_of(&name), &head);
     hx_listing_free(&folder.listing);
     return status == HX_OK ? hand_over(&head, gguf_path) : status;
+}
+
+hx_status hx_resolve_draft_head(const char *model, char **gguf_path) {
+    const hx_status status = hx_download_draft_head(model, gguf_path);
+    if (status == HX_OK || status == HX_ERROR_MEMORY) {
+        return status;
+    }
+    fprintf(stderr, "warning: %s\n", hx_last_error());
+    return HX_OK;
 }
