@@ -16,6 +16,8 @@ target_include_directories(hexpert_tools SYSTEM PUBLIC ${HX_CURL_HEADERS} ${HX_C
 # It links the static libraries, whose private functions it uses.
 add_executable(hexpert)
 hx_add_folders(hexpert api cli server)
+include(${PROJECT_SOURCE_DIR}/cmake/Page.cmake)
+hx_add_page(hexpert page)
 hx_find_small(event libevent-dev)
 hx_find_small(edit libedit-dev)
 target_link_libraries(hexpert PRIVATE hexpert_tools ${HX_LIBRARY_event} ${HX_LIBRARY_edit} resolv)

@@ -19,6 +19,7 @@ from serving import CHAT, TEMPLATE, TEXT, serving, wire, write_scripted_model
 CONTEXT = 1 << 20
 ENDLESS = {"prompt": "x", "max_tokens": CONTEXT}
 SHORT = {"prompt": "x", "max_tokens": 3}
+BROWSER = {"Accept": "text/html,*/*;q=0.8"}
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +86,35 @@ def test_cors_only_for_the_named_origins(server):
         assert "Access-Control-Allow-Origin" not in refused.headers
 
 
+def test_the_page_is_for_browsers_and_the_same_as_its_source(server):
+    for method in ("GET", "POST"):
+        assert error_of(server.ask("/", method=method)) == (404, "unknown_url")
+    for source in (ROOT / "tools/page").iterdir():
+        path = "/" if source.name == "index.html" else f"/page/{source.name}"
+        response = server.ask(path, headers=BROWSER)
+        assert response.data == source.read_bytes()
+        assert "default-src 'none'" in response.headers["Content-Security-Policy"]
+    for path in ("/page/", "/page/none.js", "/page/../page/main.js"):
+        assert error_of(server.ask(path, headers=BROWSER)) == (404, "unknown_url")
+
+
+def test_its_own_origin_is_allowed_unless_any_site_could_have_that_name(server):
+    def statuses(host, origin=None):
+        headers = {"Host": host, "Origin": origin or f"http://{host}"}
+        large = json.dumps(SHORT) + " " * 100_000  # which is checked from its head
+        return {server.ask(TEXT, body, headers=headers).status for body in (SHORT, large)}
+
+    for host in ("127.0.0.1:8080", "LocalHost:80", "localhost", "[::1]:8080", "a.test"):
+        assert statuses(host) == {200}
+        assert server.ask("/", headers={"Host": host, **BROWSER}).status == 200
+    for host in ("b.test:8080", "localhost.b.test", "127.0.0.1.b.test:8080", "[b.test]"):
+        assert statuses(host) == {403}
+        assert server.ask("/", headers={"Host": host, **BROWSER}).status == 403
+        assert server.ask(TEXT, SHORT, headers={"Host": host}).status == 200, "it is no page"
+    for origin in ("http://localhost:8081", "http://localhost", "http://b.test:8080", "null"):
+        assert statuses("localhost:8080", origin) == {403}
+
+
 def test_the_api_key(hexpert, parrot):
     with serving(hexpert, parrot, env={"HEXPERT_API_KEY": "sesame"}) as server:
         assert (
@@ -99,7 +129,8 @@ def test_the_api_key(hexpert, parrot):
         with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
             server.anthropic("sesam").messages.count_tokens(model="", messages=[says("user", "a")])
         assert error_of(server.ask("/metrics")) == (401, "invalid_api_key")
-        assert server.ask("/health").status == 200
+        assert error_of(server.ask("/")) == (401, "invalid_api_key")
+        assert server.ask("/health").status == server.ask("/", headers=BROWSER).status == 200
         assert server.ask("/health", headers={"Origin": "http://a.test"}).status == 403
     assert "sesame" not in server.log
 

@@ -14,10 +14,11 @@ import pytest
 from chat_support import says, tool
 from conftest import PROGRAM
 from families import FAMILIES
-from serving import CHAT, RESPONSES, TEXT, serving, wire, write_scripted_model
+from serving import CHAT, MESSAGES, RESPONSES, TEXT, serving, wire, write_scripted_model
 
 MIB = 1 << 20
 SHORT = {"prompt": "x", "max_tokens": 3}
+COUNT = MESSAGES + "/count_tokens"
 KEY = {"Authorization": "Bearer sesame"}
 plain_build = pytest.mark.skipif(
     re.search(rb"__[at]san_init", PROGRAM.read_bytes()) is not None,
@@ -154,6 +155,40 @@ def test_memory_follows_the_response_and_not_the_request(hexpert, parrot):
             assert server.post(path, 400, **body)["error"]["code"] == "context_length_exceeded"
         assert server.post(TEXT, 413, **SHORT, ignored=[{}] * 3_000_000)
         assert server.peak_bytes() - idle < 200 * MIB
+
+
+@plain_build
+def test_counting_tokens_is_bounded(hexpert, parrot):
+    with serving(hexpert, parrot, "--ctx", 64) as server:
+        idle = server.peak_bytes()
+        for path, body, reason in [
+            ("/tokenize", {"prompt": "ab" * 7_000_000}, "no break between words"),
+            ("/tokenize", {"prompt": "a b " * 1_100_000}, "over 4194304 tokens"),
+            (COUNT, {"messages": [says("user", "ab" * 1_100_000)]}, "no break between words"),
+            (COUNT, {"messages": [says("user", "a b " * 3_500_000)]}, "256 MiB of memory"),
+        ]:
+            assert reason in server.post(path, 400, **body)["error"]["message"]
+        assert server.post("/tokenize", prompt="ab" * (1 << 20))["count"] == 1 << 20
+        assert server.peak_bytes() - idle < 350 * MIB
+
+
+@plain_build
+def test_counting_stops_when_its_client_leaves(hexpert, parrot):
+    """The work is measured in the processor's time, which the machine's load leaves alone."""
+
+    def ticks():
+        return sum(map(int, Path(f"/proc/{server.process.pid}/stat").read_text().split()[13:15]))
+
+    text = ("ab" * 500 + " ") * 8000
+    with serving(hexpert, parrot, "--ctx", 64) as server:
+        server.post("/tokenize", prompt=text)
+        whole = ticks()
+        with server.begin("/tokenize", prompt=text):
+            while ticks() < 1.2 * whole:
+                time.sleep(0.002)
+        left = ticks()
+        server.wait_for("body_bytes", lambda count: count == 0)
+        assert ticks() - left < 0.3 * whole
 
 
 @plain_build

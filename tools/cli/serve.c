@@ -82,9 +82,10 @@ static void announce(const void *context) {
     fprintf(stderr,
             "on %s: up to %" PRId64 " tokens a request and %" PRId64
             " requests at once, in a cache of %" PRId64 " tokens (%" PRId64 " MiB)\n"
+            "chat in a browser at %s/\n"
             "listening at %s/v1\n",
             s->session.processor.name, plan->context, s->served.parallel, plan->cache_tokens,
-            plan->cache_bytes >> 20, s->url);
+            plan->cache_bytes >> 20, s->url, s->url);
 }
 
 /* A model whose own template is missing or unusable can still serve /v1/completions. */

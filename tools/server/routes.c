@@ -34,9 +34,11 @@ static const hx_http_route ROUTES[] = {
     {"/detokenize", .protocol = &hx_detokenize_protocol},
     {"/v1/models", .send = send_models},
     {"/v1/models/", .send = send_model},
-    {"/health", .send = send_health},
+    {"/health", .send = send_health, .is_public = true},
     {"/metrics", .send = hx_send_metrics},
 };
+
+static const hx_http_route PAGE = {"/", .send = hx_send_page, .is_public = true};
 
 static bool takes_a_name(const hx_http_route *route) {
     return route->path[strlen(route->path) - 1] == '/';
@@ -59,7 +61,8 @@ static void refuse_unknown(struct evhttp_request *http, hx_fault *fault) {
         end = stpcpy(stpcpy(stpcpy(end, route > ROUTES ? ", " : ""), route->path),
                      takes_a_name(route) ? "NAME" : "");
     }
-    hx_fault_set(fault, 404, "unknown_url", "there is nothing at %.200s; the routes are %s",
+    hx_fault_set(fault, 404, "unknown_url",
+                 "there is nothing at %.200s; the routes are %s, and / in a browser",
                  evhttp_request_get_uri(http), known);
 }
 
@@ -69,6 +72,8 @@ static void check_request(const hx_connection *connection, struct evhttp_request
     const int methods = route && route->send ? EVHTTP_REQ_GET | EVHTTP_REQ_HEAD : EVHTTP_REQ_POST;
     if (!route) {
         refuse_unknown(http, fault);
+    } else if (route == &PAGE) {
+        hx_check_page_host(connection->server, evhttp_request_get_input_headers(http), fault);
     } else if (!((int)evhttp_request_get_command(http) & methods)) {
         evhttp_add_header(evhttp_request_get_output_headers(http), "Allow",
                           route->send ? "GET, HEAD" : "POST");
@@ -99,11 +104,13 @@ void hx_route_request(struct evhttp_request *http, void *server) {
         return;
     }
     const hx_http_route *route = connection->route =
-        hx_find_route(evhttp_uri_get_path(evhttp_request_get_evhttp_uri(http)));
+        hx_asks_for_page(http)
+            ? &PAGE
+            : hx_find_route(evhttp_uri_get_path(evhttp_request_get_evhttp_uri(http)));
     const bool is_preflight = evhttp_request_get_command(http) == EVHTTP_REQ_OPTIONS;
     hx_fault fault = {0};
     hx_check_access(connection, evhttp_request_get_input_headers(http),
-                    is_preflight || (route && route->send == send_health),
+                    is_preflight || (route && route->is_public),
                     evhttp_request_get_output_headers(http), &fault);
     if (!is_preflight) {
         check_request(connection, http, &fault);

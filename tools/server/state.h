@@ -28,6 +28,7 @@ typedef struct hx_http_route {
     const char *path; /* one that ends with a slash takes anything after it */
     void (*send)(struct hx_connection *connection, struct evhttp_request *http);
     const hx_protocol *protocol;
+    bool is_public; /* it needs no key */
 } hx_http_route;
 
 /* What has come of a request that is still arriving. */
@@ -138,13 +139,18 @@ void hx_upload_free(hx_connection *connection);
  * unless it `is_public`, its key. It adds to the response's `reply` headers. */
 void hx_check_access(const hx_connection *connection, const struct evkeyvalq *headers,
                      bool is_public, struct evkeyvalq *reply, hx_fault *fault);
+
+/* Refuses the page under a name where its own requests would be refused. */
+void hx_check_page_host(const hx_server *server, const struct evkeyvalq *headers, hx_fault *fault);
 void hx_check_body_size(const hx_server *server, int64_t bytes, hx_fault *fault);
 
-/* ---- routes.c and metrics.c ----------------------------------------------------------------- */
+/* ---- routes.c, metrics.c and page.c --------------------------------------------------------- */
 
 const hx_http_route *hx_find_route(const char *path);
 void hx_route_request(struct evhttp_request *http, void *server);
 void hx_send_metrics(hx_connection *connection, struct evhttp_request *http);
+bool hx_asks_for_page(struct evhttp_request *http);
+void hx_send_page(hx_connection *connection, struct evhttp_request *http);
 
 /* ---- http.c --------------------------------------------------------------------------------- */
 

@@ -1,0 +1,15 @@
+# Compiles the files of the chat page into a program, as the table that tools/server/page.h declares.
+function(hx_add_page target folder)
+    file(GLOB paths CONFIGURE_DEPENDS ${folder}/*.html ${folder}/*.css ${folder}/*.js ${folder}/*.svg)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${paths})
+    foreach(path IN LISTS paths)
+        get_filename_component(name ${path} NAME)
+        file(SIZE ${path} size)
+        file(READ ${path} digits HEX)
+        string(REGEX REPLACE "(..)" "0x\\1," bytes ${digits})
+        string(APPEND rows "    {\"${name}\", (const unsigned char[]){${bytes}}, ${size}},\n")
+    endforeach()
+    file(CONFIGURE OUTPUT page_files.c CONTENT
+        "#include \"server/page.h\"\nconst hx_page_file hx_page_files[] = {\n${rows}    {0},\n};\n")
+    target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/page_files.c)
+endfunction()
