@@ -183,12 +183,12 @@ static hx_status build_prompt(hx_heap *h, rendering *r, hx_prompt *prompt) {
 
 hx_status hx_prompt_create(const hx_chat *chat, const char *request, size_t length,
                            hx_prompt **prompt) {
-    return hx_prompt_create_bounded(chat, request, length, (hx_text_bounds){0},
-                                    hx_template_limits.bytes, prompt, &(int64_t){0});
+    const hx_prompt_bounds most = {.template = hx_template_limits};
+    return hx_prompt_create_bounded(chat, request, length, &most, prompt, &(int64_t){0});
 }
 
 hx_status hx_prompt_create_bounded(const hx_chat *chat, const char *request, size_t length,
-                                   hx_text_bounds most, int64_t most_bytes, hx_prompt **prompt,
+                                   const hx_prompt_bounds *most, hx_prompt **prompt,
                                    int64_t *count) {
     *count = 0;
     HX_REQUIRE(chat && request && prompt, "hx_prompt_create got a NULL argument");
@@ -198,11 +198,10 @@ hx_status hx_prompt_create_bounded(const hx_chat *chat, const char *request, siz
     }
     (*prompt)->heap.limits = hx_template_limits;
     atomic_init(&(*prompt)->references, 1);
-    hx_heap heap = {.limits = hx_template_limits, .cancelled = most.cancelled};
-    heap.limits.bytes = most_bytes;
+    hx_heap heap = {most->template, most->at_limit, .cancelled = most->text.cancelled};
     rendering r = {.chat = chat, .json = {request, length}};
     hx_token_list *tokens = &(*prompt)->tokens;
-    tokens->most = most;
+    tokens->most = most->text;
     const hx_status status = build_prompt(&heap, &r, *prompt);
     *count = (int64_t)(status == HX_OK ? tokens->count : tokens->needed);
     tokens->most = (hx_text_bounds){0}; /* the prompt may outlive what cancels it */

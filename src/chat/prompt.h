@@ -21,10 +21,16 @@ struct hx_prompt {
 /* Adds to the reference count, which hx_prompt_destroy() takes from. */
 hx_prompt *hx_prompt_share(const hx_prompt *prompt);
 
-/* As hx_prompt_create(), within bounds, and with `most_bytes` of memory for the template. `*count`
- * gets the prompt's length, or after HX_ERROR_FULL a lower bound on it. */
+typedef struct hx_prompt_bounds {
+    hx_text_bounds text;
+    hx_limits template;
+    hx_status at_limit; /* of the template, as in hx_heap */
+} hx_prompt_bounds;
+
+/* As hx_prompt_create(), within bounds. `*count` gets the prompt's length, or after HX_ERROR_FULL a
+ * lower bound on it. */
 hx_status hx_prompt_create_bounded(const hx_chat *chat, const char *request, size_t length,
-                                   hx_text_bounds most, int64_t most_bytes, hx_prompt **prompt,
+                                   const hx_prompt_bounds *most, hx_prompt **prompt,
                                    int64_t *count);
 
 #endif

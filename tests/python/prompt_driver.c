@@ -62,9 +62,10 @@ int main(int argc, char **argv) {
     int64_t count = 0;
     check(hx_model_open(argv[1], &model));
     check(hx_chat_create(model, NULL, &chat));
-    const hx_text_bounds most = {.tokens = strtoull(argv[2], NULL, 10)};
-    const hx_status status = hx_prompt_create_bounded(chat, request, length, most,
-                                                      hx_template_limits.bytes, &prompt, &count);
+    const hx_prompt_bounds most = {.text.tokens = strtoull(argv[2], NULL, 10),
+                                   .template = hx_template_limits};
+    const hx_status status =
+        hx_prompt_create_bounded(chat, request, length, &most, &prompt, &count);
     if (status == HX_ERROR_FULL) {
         printf("%" PRId64 " %s\n", count, hx_last_error());
     } else {

@@ -14,7 +14,7 @@ import pytest
 import tiny_models
 from chat_support import says
 from conftest import ROOT
-from serving import CHAT, TEMPLATE, TEXT, serving, wire, write_scripted_model
+from serving import CHAT, RESPONSES, TEMPLATE, TEXT, serving, wire, write_scripted_model
 
 CONTEXT = 1 << 20
 ENDLESS = {"prompt": "x", "max_tokens": CONTEXT}
@@ -233,6 +233,18 @@ def test_a_constraint_is_compiled_once(hexpert, parrot, length, status):
             assert reply["choices"][0]["text"] in ("a", "b", "ab")
         else:
             assert reply["error"]["message"].startswith("`guided_regex` can't be enforced")
+
+
+@pytest.mark.slow
+def test_a_small_request_may_need_much_of_its_template(hexpert, parrot, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{% for i in range(size) %}{% set _ = 'a' * 250000 %}{% endfor %}abc")
+    with serving(hexpert, parrot, "--ctx", 64, "--template", template) as server:
+        asked = {"messages": [says("user", "a")], "input": "a", "max_output_tokens": 1}
+        much, too_much = ({"chat_template_kwargs": {"size": size}} for size in (100, 300))  # MB
+        assert server.post("/tokenize", **asked, **much)["count"] == 2
+        assert server.post(RESPONSES, **asked, **much)["usage"]["input_tokens"] == 2
+        assert "256 MiB" in server.post(CHAT, 400, **asked, **too_much)["error"]["message"]
 
 
 def test_the_limits_on_connections_and_idle_time(hexpert, parrot):

@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import re
 import resource
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -230,45 +231,87 @@ def test_failed_allocations_give_503(hexpert, parrot):
     assert statuses == {200, 503}
 
 
+def pressing_loads():
+    """Requests that each press another limit: of bodies, JSON, responses, counting, templates and
+    compiling. The small ones keep the two threads for small bodies busy."""
+    question = {"messages": [says("user", "a")]}
+    big_tool = tool("f", "", **{f"p{i}": {"type": "string"} for i in range(20)})
+    likeliest = {"n": 100, "logprobs": True, "top_logprobs": 20, "max_tokens": 100}
+    return [
+        (TEXT, {"prompt": "a b " * 4_000_000}),
+        (TEXT, {**SHORT, "ignored": [{"a": 1, "b": 2}] * 130_000 + [0] * 600_000}),
+        *[(CHAT, {**question, "tools": [big_tool], **likeliest})] * 2,
+        (RESPONSES, {"input": "a", "metadata": {"a": "b" * 15 * MIB}, "max_output_tokens": 9}),
+        (COUNT, {"messages": [says("user", "ab" * 1_000_000 + " a b" * 1_000_000)]}),
+        (RESPONSES, {"input": "a", "tools": [{"type": "custom", "name": "a"}] * 30_000}),
+        *[(COUNT, {"messages": [says("user", "ab" * 500_000)]})] * 2,
+        (TEXT, {**SHORT, "guided_regex": "(a|b)*a(a|b){22}"}),
+        (TEXT, {**SHORT, "json_schema": {"type": "string", "minLength": 30_000_000}}),
+    ]
+
+
+def watch_health(server, done, slowest):
+    """Times /health, and the work of the event loop meanwhile. It runs in a process of its own."""
+
+    def clocks():
+        work = Path(f"/proc/{server.process.pid}/schedstat").read_text().split()[0]
+        return time.perf_counter() * 1e3, int(work) / 1e6
+
+    while not done.wait(0.01):
+        before = clocks()
+        assert server.ask("/health").status == 200
+        slowest[:] = [max(m, b - a) for m, a, b in zip(slowest, before, clocks(), strict=True)]
+
+
 @plain_build
 @pytest.mark.heavy
 def test_every_limit_pressed_at_once(hexpert, parrot):
-    """The cap is the total that docs/server.md states."""
-    big_tool = tool("f", "", **{f"p{i}": {"type": "string"} for i in range(20)})
-    loads = [
-        (TEXT, {"prompt": "a b " * 4_000_000}),
-        (TEXT, {**SHORT, "ignored": [{"a": 1, "b": 2}] * 130_000 + [0] * 600_000}),
-        (
-            CHAT,
-            {
-                "messages": [says("user", "a")],
-                "tools": [big_tool],
-                "n": 100,
-                "logprobs": True,
-                "top_logprobs": 20,
-                "max_tokens": 100,
-            },
-        ),
-        (RESPONSES, {"input": "a", "metadata": {"a": "b" * 15 * MIB}, "max_output_tokens": 9}),
-    ]
-    with serving(hexpert, parrot, "--ctx", 2048) as server, contextlib.ExitStack() as stack:
-        allow_only(server, 1024 * MIB)
+    """The cap is the total that docs/server.md states. With -s it prints the figures there."""
+    fork = multiprocessing.get_context("fork")
+    done, slowest = fork.Event(), fork.Array("d", 2)
+    loads = [(path, json.dumps(body)) for path, body in pressing_loads()]
+    options = ["--ctx", 2048, "--idle-timeout", 600]
+    unread = {"prompt": "x", "max_tokens": 2000, "logprobs": 20, "stream": True}
+    with serving(hexpert, parrot, *options) as server, contextlib.ExitStack() as stack:
+        idle = status_field(server, "VmSize")
+        allow_only(server, 3072 * MIB)
+        watcher = fork.Process(target=watch_health, args=(server, done, slowest))
+        watcher.start()
+        stack.callback(watcher.kill)
 
         def press(path, body):
-            for _ in range(3):
-                response = server.ask(path, body)
-                assert b"out of memory" not in response.data[:200]
-                assert response.status in (200, 400, 429, 503)
+            while (response := server.ask(path, body)).status in (429, 503):
+                assert b"out of memory" not in response.data and b"no memory" not in response.data
+                if b"constraints" in response.data:
+                    return
+                time.sleep(0.5)
+            assert response.status in (200, 400)
 
+        unseen = {
+            "type": "function_call_output",
+            "call_id": "1",
+            "output": [{"type": "a" * MIB}] * 15,
+        }
+        for _ in range(4):  # which fill the store
+            server.post(RESPONSES, input=[unseen], max_output_tokens=1)
         for _ in range(200):
             stack.enter_context(server.connect()).sendall(head(MIB) + b" " * 60_000)
+        for i in range(2):
+            schema = {"type": "string", "minLength": 26_000_000 + i}
+            stack.enter_context(server.begin(TEXT, **unread, n=16, json_schema=schema))
         for _ in range(20):
-            stack.enter_context(
-                server.begin(TEXT, prompt="x", max_tokens=2000, logprobs=20, stream=True)
-            )
-        with ThreadPoolExecutor(8) as pool:
-            pressing = [pool.submit(press, path, json.dumps(body)) for path, body in loads * 2]
-            while not all(future.done() for future in pressing):
-                assert server.ask("/health").status == 200
+            stack.enter_context(server.begin(TEXT, **unread))
+        for _ in range(3):
+            large = {"input": "a", "metadata": {"a": "b" * 15 * MIB}, "stream": True}
+            assert status_line(stack.enter_context(server.begin(RESPONSES, **large))) == 200
+        server.wait_for("constraint_bytes", lambda count: count > 200 * MIB)
+        with ThreadPoolExecutor(len(loads)) as pool:
+            pressing = [pool.submit(press, *load) for load in loads]
+            while wait(pressing, timeout=0.1).not_done:
                 assert server.post(TEXT, **SHORT)["choices"][0]["text"] == "xxx"
             [future.result() for future in pressing]
+        done.set()
+        watcher.join()
+        assert watcher.exitcode == 0
+        peak = (status_field(server, "VmPeak") - idle) >> 10
+    print(f"{peak} MiB; /health in {slowest[0]:.0f} ms, of which the loop ran {slowest[1]:.0f}")

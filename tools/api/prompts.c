@@ -12,6 +12,7 @@
 enum {
     MOST_COUNTED_TOKENS = 1 << 22,
     MOST_WORD_SYMBOLS = 1 << 21,
+    SMALL_TEMPLATE_STEPS = 10000000,
     SMALL_TEMPLATE_BYTES = 64 << 20,
     LARGE_TEMPLATE_BYTES = 256 << 20,
 };
@@ -44,6 +45,25 @@ static bool fits(const hx_reading *r, hx_status status, int64_t count, int64_t m
     return hx_is_sound(r);
 }
 
+/* A small request whose template needs much turns out to be a large one. */
+static hx_status create_prompt(hx_reading *r, const char *text, size_t length, int64_t most,
+                               int64_t *count) {
+    hx_api_request *request = r->request;
+    hx_prompt_bounds bounds = {bounds_of(r, most), .template = hx_template_limits};
+    bounds.template.bytes = request->is_large ? LARGE_TEMPLATE_BYTES : SMALL_TEMPLATE_BYTES;
+    if (!request->is_large) {
+        bounds.template.steps = SMALL_TEMPLATE_STEPS;
+        bounds.at_limit = HX_ERROR_MEMORY;
+    }
+    const hx_status status =
+        hx_prompt_create_bounded(request->service->chat, text, length, &bounds, &r->prompt, count);
+    if (status == HX_ERROR_MEMORY && !request->is_large) {
+        request->deferral = HX_DEFERRED_READING;
+        return HX_OK;
+    }
+    return status;
+}
+
 hx_prompt_info hx_read_conversation(hx_reading *r, json_t *conversation, int64_t most,
                                     const char *field) {
     const hx_service *service = r->request->service;
@@ -60,10 +80,8 @@ hx_prompt_info hx_read_conversation(hx_reading *r, json_t *conversation, int64_t
                      service->chat_error);
     }
     if (hx_is_sound(r)) {
-        const hx_status status = hx_prompt_create_bounded(
-            service->chat, text, written ? evbuffer_get_length(written) : r->length,
-            bounds_of(r, most), r->request->is_large ? LARGE_TEMPLATE_BYTES : SMALL_TEMPLATE_BYTES,
-            &r->prompt, &prompt.count);
+        const size_t length = written ? evbuffer_get_length(written) : r->length;
+        const hx_status status = create_prompt(r, text, length, most, &prompt.count);
         if (fits(r, status, prompt.count, most, field)) {
             hx_prompt_describe(r->prompt, &prompt);
             r->request->kept_bytes += (size_t)r->prompt->heap.bytes;

@@ -12,7 +12,8 @@ enum { READ_AHEAD = 256 };
 
 bool hx_is_sound(const hx_reading *r) {
     hx_fault_if_out_of_memory(&r->request->fault);
-    return r->request->fault.status == 0 && !r->request->abandoned;
+    return r->request->fault.status == 0 && !r->request->abandoned &&
+           r->request->deferral == HX_NOT_DEFERRED;
 }
 
 int64_t hx_room_for_prompt(const hx_reading *r) {
@@ -115,7 +116,10 @@ void hx_api_request_read(hx_api_request *request, char *body, size_t length) {
     hx_free_buffer(r.schema);
     free((void *)r.choices);
     json_decref(r.fields.root);
-    if (request->deferral == HX_NOT_DEFERRED) {
+    if (request->deferral == HX_DEFERRED_READING) {
+        request->is_large = true;
+        hx_api_request_reset(request);
+    } else {
         submit_prepared(request, true);
     }
 }

@@ -27,7 +27,7 @@ struct hx_reading {
     const char **choices;
 };
 
-/* Whether there is no fault, and the client is still there. */
+/* Whether there is no fault, the client is still there, and the reading is not deferred. */
 bool hx_is_sound(const hx_reading *r);
 
 /* ---- field_names.c -------------------------------------------------------------------------- */

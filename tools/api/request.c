@@ -168,15 +168,27 @@ static void free_choice(hx_choice *choice) {
     }
 }
 
+static void free_fields(hx_api_request *request) {
+    json_decref(request->field_names);
+    json_decref(request->tools);
+    hx_free_buffer(request->repeated);
+    hx_free_buffer(request->history);
+}
+
+void hx_api_request_reset(hx_api_request *request) {
+    free_fields(request);
+    request->field_names = request->tools = NULL;
+    request->repeated = request->history = NULL;
+    request->kept_bytes = 0;
+    evbuffer_drain(request->out, evbuffer_get_length(request->out));
+}
+
 void hx_api_request_free(hx_api_request *request) {
     for (int64_t i = 0; i < request->choice_count; i++) {
         free_choice(&request->choices[i]);
     }
     request->service->texts -= request->texts;
     free(request->choices);
-    json_decref(request->field_names);
-    json_decref(request->tools);
+    free_fields(request);
     hx_free_buffer(request->out);
-    hx_free_buffer(request->repeated);
-    hx_free_buffer(request->history);
 }

@@ -138,6 +138,9 @@ bool hx_api_request_advance(hx_api_request *request);
 /* About how much memory it holds for its response. */
 size_t hx_api_request_bytes(const hx_api_request *request);
 
+/* Forgets what was read of a request that has no choices yet. */
+void hx_api_request_reset(hx_api_request *request);
+
 /* Cancels what is unfinished, and frees all that it points to. */
 void hx_api_request_free(hx_api_request *request);
 

@@ -274,7 +274,6 @@ void hx_read_response_request(hx_reading *r) {
     const hx_fields *f = &r->fields;
     const hx_fields reasoning = hx_field_object(f, "reasoning");
     if (turns_out_large(r)) {
-        r->request->is_large = true;
         r->request->deferral = HX_DEFERRED_READING;
         return;
     }

@@ -75,8 +75,12 @@ void hx_http_request_abandon(hx_http_request *request) {
 
 /* ---- Sending -------------------------------------------------------------------------------- */
 
+/* The connection then counts the bytes, until they are sent. */
 static void flush(hx_http_request *request) {
-    if (evbuffer_get_length(request->api.out) > 0) {
+    const int64_t length = (int64_t)evbuffer_get_length(request->api.out);
+    if (length > 0) {
+        count_response_bytes(request->connection->server, request,
+                             hx_max(request->response_bytes - length, 0));
         request->last_write = hx_server_clock();
         evhttp_send_reply_chunk(request->http, request->api.out);
         hx_break_if_out_of_memory(request->connection);

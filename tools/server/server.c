@@ -33,7 +33,7 @@ static void *parse_requests(hx_server *server, hx_request_queue *queue) {
         if (!hx_fault_if_out_of_memory(&request->api.fault) && !request->api.abandoned) {
             hx_api_request_read(&request->api, body, length);
         }
-        if (request->api.deferral == HX_DEFERRED_READING && queue == &server->small_bodies) {
+        if (request->api.is_large && queue == &server->small_bodies) {
             hx_request_queue_push(&server->large_bodies, request);
         } else {
             evbuffer_drain(request->body, length);
