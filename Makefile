@@ -54,6 +54,7 @@ test: test-programs
 	@scripts/test.sh light $(BUILD) $(PYTEST_FLAGS)
 
 test-all test-heavy: test-%: test-programs
+	@scripts/packages.sh browser
 	@scripts/test.sh $* $(BUILD) $(PYTEST_FLAGS)
 
 record-interface: all
@@ -66,7 +67,7 @@ lint:
 	@scripts/lint.sh $(BUILD)
 
 setup:
-	@scripts/packages.sh build test lint
+	@scripts/packages.sh build test browser lint
 	@scripts/python-env.sh light >/dev/null
 	@scripts/python-env.sh >/dev/null
 	@scripts/llama-cpp.sh >/dev/null

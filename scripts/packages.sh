@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian or Ubuntu packages that are missing, and says so first.
-# Usage: packages.sh build|package|test|lint|ci|arm|fuzz...
+# Usage: packages.sh build|package|test|browser|lint|ci|arm|fuzz...
 #
 # If it cannot install, it names what is missing and lets the build try anyway.
 set -euo pipefail
@@ -26,6 +26,7 @@ test  libcmocka-dev        has_header cmocka.h
 test  pkgconf              has_command pkg-config
 test  abigail-tools        has_command abidiff
 test  python3-venv         python3 -c 'import ensurepip, venv'
+browser chromium           has_command chromium
 lint  clang-format         has_command clang-format
 lint  clang-tidy           has_command clang-tidy
 lint  shellcheck           has_command shellcheck

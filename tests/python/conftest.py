@@ -39,6 +39,7 @@ HEAVY_MODULES = {
     "test_ops",
     "test_ops_errors",
     "test_ops_in_torch",
+    "test_page",
     "test_quantized_accuracy",
     "test_real_models",
     "test_synth",
