@@ -183,7 +183,7 @@ static hx_status build_prompt(hx_heap *h, rendering *r, hx_prompt *prompt) {
 
 hx_status hx_prompt_create(const hx_chat *chat, const char *request, size_t length,
                            hx_prompt **prompt) {
-    const hx_prompt_bounds most = {.template = hx_template_limits};
+    const hx_prompt_bounds most = {.limits = hx_template_limits};
     return hx_prompt_create_bounded(chat, request, length, &most, prompt, &(int64_t){0});
 }
 
@@ -198,7 +198,7 @@ hx_status hx_prompt_create_bounded(const hx_chat *chat, const char *request, siz
     }
     (*prompt)->heap.limits = hx_template_limits;
     atomic_init(&(*prompt)->references, 1);
-    hx_heap heap = {most->template, most->at_limit, .cancelled = most->text.cancelled};
+    hx_heap heap = {most->limits, most->at_limit, .cancelled = most->text.cancelled};
     rendering r = {.chat = chat, .json = {request, length}};
     hx_token_list *tokens = &(*prompt)->tokens;
     tokens->most = most->text;

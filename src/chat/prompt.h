@@ -23,8 +23,8 @@ hx_prompt *hx_prompt_share(const hx_prompt *prompt);
 
 typedef struct hx_prompt_bounds {
     hx_text_bounds text;
-    hx_limits template;
-    hx_status at_limit; /* of the template, as in hx_heap */
+    hx_limits limits;   /* of the template */
+    hx_status at_limit; /* as in hx_heap */
 } hx_prompt_bounds;
 
 /* As hx_prompt_create(), within bounds. `*count` gets the prompt's length, or after HX_ERROR_FULL a

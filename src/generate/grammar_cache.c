@@ -210,7 +210,7 @@ hx_status hx_grammar_compile(hx_cached_grammar *entry, hx_reply_form form, bool 
 hx_status hx_grammar_count_matcher(const hx_cached_grammar *entry, int64_t bytes,
                                    int64_t *counted) {
     const int64_t growth = bytes - *counted;
-    const int64_t total = entry->cache->live_bytes += growth;
+    const int64_t total = atomic_fetch_add(&entry->cache->live_bytes, growth) + growth;
     *counted = bytes;
     return growth > 0 && bytes > SMALL_MATCHER_BYTES && total > MAX_BYTES_UNDER_WAY
                ? refuse_for_room()

@@ -271,5 +271,9 @@ static void read_in_place(hx_heap *h, void *context) {
 
 hx_value hx_try_json(hx_heap *h, hx_str text) {
     hx_value value = hx_string(text);
-    return hx_heap_run(h, read_in_place, &value) == HX_OK ? value : (hx_value){0};
+    const hx_status status = hx_heap_run(h, read_in_place, &value);
+    if (status != HX_OK && status != HX_ERROR_DATA) { /* which says nothing about the text */
+        hx_raise(h, "%s", hx_last_error());
+    }
+    return status == HX_OK ? value : (hx_value){0};
 }

@@ -63,7 +63,7 @@ int main(int argc, char **argv) {
     check(hx_model_open(argv[1], &model));
     check(hx_chat_create(model, NULL, &chat));
     const hx_prompt_bounds most = {.text.tokens = strtoull(argv[2], NULL, 10),
-                                   .template = hx_template_limits};
+                                   .limits = hx_template_limits};
     const hx_status status =
         hx_prompt_create_bounded(chat, request, length, &most, &prompt, &count);
     if (status == HX_ERROR_FULL) {

@@ -209,6 +209,7 @@ def costly(length):
     return {"prompt": "x", "max_tokens": 1, "guided_regex": f"(a|b)*a(a|b){{{length}}}"}
 
 
+@pytest.mark.slow
 def test_costly_constraints_hold_up_no_others(hexpert, parrot):
     with serving(hexpert, parrot, "--ctx", 64) as server:
         with contextlib.ExitStack() as stack:
@@ -223,7 +224,9 @@ def test_costly_constraints_hold_up_no_others(hexpert, parrot):
         assert server.metric("compilations_total") < 22, "those whose clients left are dropped"
 
 
-@pytest.mark.parametrize(("length", "status"), [(2, 200), (13, 200), (22, 400)])
+@pytest.mark.parametrize(
+    ("length", "status"), [(2, 200), (13, 200), pytest.param(22, 400, marks=pytest.mark.slow)]
+)
 def test_a_constraint_is_compiled_once(hexpert, parrot, length, status):
     with serving(hexpert, parrot, "--ctx", 64) as server, ThreadPoolExecutor(4) as pool:
         replies = list(pool.map(lambda _: server.post(TEXT, status, **costly(length)), range(6)))

@@ -49,10 +49,10 @@ static bool fits(const hx_reading *r, hx_status status, int64_t count, int64_t m
 static hx_status create_prompt(hx_reading *r, const char *text, size_t length, int64_t most,
                                int64_t *count) {
     hx_api_request *request = r->request;
-    hx_prompt_bounds bounds = {bounds_of(r, most), .template = hx_template_limits};
-    bounds.template.bytes = request->is_large ? LARGE_TEMPLATE_BYTES : SMALL_TEMPLATE_BYTES;
+    hx_prompt_bounds bounds = {bounds_of(r, most), .limits = hx_template_limits};
+    bounds.limits.bytes = request->is_large ? LARGE_TEMPLATE_BYTES : SMALL_TEMPLATE_BYTES;
     if (!request->is_large) {
-        bounds.template.steps = SMALL_TEMPLATE_STEPS;
+        bounds.limits.steps = SMALL_TEMPLATE_STEPS;
         bounds.at_limit = HX_ERROR_MEMORY;
     }
     const hx_status status =
