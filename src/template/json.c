@@ -271,9 +271,5 @@ static void read_in_place(hx_heap *h, void *context) {
 
 hx_value hx_try_json(hx_heap *h, hx_str text) {
     hx_value value = hx_string(text);
-    const hx_status status = hx_heap_run(h, read_in_place, &value);
-    if (status != HX_OK && status != HX_ERROR_DATA) { /* which says nothing about the text */
-        hx_raise(h, "%s", hx_last_error());
-    }
-    return status == HX_OK ? value : (hx_value){0};
+    return hx_heap_try(h, read_in_place, &value) ? value : (hx_value){0};
 }
