@@ -203,6 +203,15 @@ static unsigned known_efforts(const hx_heap *h, const hx_dialect *d, const char 
     return known | (takes_others ? 7U << HX_EFFORT_LOW : 0);
 }
 
+/* llama.cpp takes a name, such as "chatml", in place of a template. As Jinja that is plain text. */
+static void check_reads_messages(hx_heap *h, const hx_dialect *d) {
+    const uint64_t one = tried(h, (probe){d, .script = "u"}).hash;
+    if (one != 0 && one == tried(h, (probe){d, "u", .words = 10}).hash) {
+        hx_raise(h, "the chat template leaves out the user's text, as the mere name of one does; "
+                    "give the Jinja text of the model's own as `template_text`");
+    }
+}
+
 hx_dialect hx_dialect_learn(hx_heap *h, hx_str source, hx_str bos, hx_str eos) {
     const char *text = hx_str_encode(h, source, NULL);
     hx_dialect d = {
@@ -215,6 +224,7 @@ hx_dialect hx_dialect_learn(hx_heap *h, hx_str source, hx_str bos, hx_str eos) {
     };
     hx_habits *habits = &d.habits;
     habits->needs_tool_list = !shows(h, &d, "u");
+    check_reads_messages(h, &d);
     habits->takes_empty_answer = shows(h, &d, "ueu");
     habits->takes_repeated_roles = shows(h, &d, "uuaau");
     habits->takes_answer_first = shows(h, &d, "au");

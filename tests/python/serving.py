@@ -25,6 +25,7 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
     "assistant:{{ opening }}"
 )
+HEARD = "{{ messages[0].content[:8] }}"  # a template that shows none of the user's text is refused
 
 
 class Server:
@@ -151,6 +152,7 @@ def write_scripted_model(path, scripts, template):
     embedding = np.eye(len(tokens), width, dtype=np.float32)
     output = np.zeros_like(embedding)
     output[follower, range(len(tokens))] = 4
+    template = template if "messages" in template else HEARD + template
     return write_bigram_model(path, tokens, embedding, output, template)
 
 

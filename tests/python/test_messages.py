@@ -75,10 +75,12 @@ def test_tools_and_calls_that_a_template_leaves_out_are_written_in(driver):
 
 
 def test_settings_reach_the_template(driver):
-    template = "{{ enable_thinking }} {{ reasoning_effort }} {{ mood }} {{ bos_token }}"
+    template = (
+        "{{ enable_thinking }} {{ reasoning_effort }} {{ mood }} {{ bos_token }}|{{ messages }}"
+    )
     extra = {"mood": "calm", "bos_token": "x"}
     result = render(driver, template, [USER], reasoning_effort="low", chat_template_kwargs=extra)
-    assert result["text"] == "True low calm <s>"
+    assert result["text"].startswith("True low calm <s>|")
     assert render(driver, template, [USER], reasoning_effort="none")["text"].startswith("False")
 
 

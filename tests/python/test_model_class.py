@@ -7,7 +7,7 @@ import multiprocessing
 
 import pytest
 import tiny_models
-from serving import write_scripted_model
+from serving import HEARD, write_scripted_model
 from tiny_models import DEVICE
 
 from hexpert import Model, Sampling
@@ -180,7 +180,10 @@ def test_a_tool_call_and_its_result(scripted):
     messages += [message, {"role": "tool", "tool_call_id": call["id"], "content": "12:00"}]
     answer = model.chat(messages, tools=tools, chat_template_kwargs={"script": "@done@"})
     assert "".join(answer) == "It is noon" and '"UTC"' in model.detokenize(answer.prompt_tokens)
-    assert "".join(load(scripted, context=64, chat_template="@done@").chat("a")) == "It is noon"
+    assert (
+        "".join(load(scripted, context=64, chat_template=HEARD + "@done@").chat("a"))
+        == "It is noon"
+    )
 
 
 def test_the_end_of_the_context(scripted):

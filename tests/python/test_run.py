@@ -46,7 +46,7 @@ def test_piped_input_is_taken_as_written(hexpert, tmp_path):
 
 def test_another_template_and_the_end_of_the_context(hexpert, tmp_path):
     model, template = model_that_expects(tmp_path, ""), tmp_path / "other.jinja"
-    template.write_bytes(b"\xef\xbb\xbf{% if true %}\r\n@yes@{% endif %}\r\n")
+    template.write_bytes(b"\xef\xbb\xbf{% if true %}\r\n{{ messages }}@yes@{% endif %}\r\n")
     assert hexpert("run", model, "-p", "a", "--template", template).stdout == "Heard it\n"
     template.write_text("\n{% if %}")
     assert "line 2" in hexpert("run", model, "-p", "a", "--template", template, status=1).stderr

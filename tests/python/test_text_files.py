@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from serving import write_scripted_model
+from serving import HEARD, write_scripted_model
 
 TEXT = "é 日本 😀\r\ntwo"
-TEMPLATE = "{{ '@yes@' if messages[0].content == 'é 日本 😀\\r\\ntwo' else '@no@' }}\r\n"
+TEMPLATE = HEARD + "{{ '@yes@' if messages[0].content == 'é 日本 😀\\r\\ntwo' else '@no@' }}\r\n"
 MARKED = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 

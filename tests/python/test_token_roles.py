@@ -1,9 +1,11 @@
-"""Which tokens end a text, and which are never drawn."""
+"""Which tokens end a text, which are never drawn, and templates that are none."""
+
+import json
 
 import gguf
 import pytest
 from gguf_edit import rewrite
-from serving import TEMPLATE, TEXT, serving, write_scripted_model
+from serving import CHAT, TEMPLATE, TEXT, serving, write_scripted_model
 
 ENDS = [
     "<eos>",
@@ -77,3 +79,17 @@ def test_suppressed_tokens_are_never_drawn(hexpert, scripted, tmp_path):
         constrained = server.post(TEXT, prompt="x", temperature=0, guided_regex="[xz]{4}")
         assert constrained["choices"][0]["text"] == "zzzz"
         server.post(TEXT, 500, prompt="x", guided_regex="x")
+
+
+@pytest.mark.parametrize(
+    "template", ["mistral-v7-tekken", "{{ bos_token }}{{ messages | length }}"]
+)
+def test_a_template_that_drops_the_users_text_is_refused(hexpert, scripted, tmp_path, template):
+    path = rewrite(scripted, tmp_path / "m.gguf", {"tokenizer.chat_template": template})
+    result = hexpert("run", path, "-p", "hello", status=1)
+    assert "leaves out the user's text" in result.stderr
+    assert result.stdout == ""
+    with serving(hexpert, path) as server:
+        refusal = server.post(CHAT, 400, messages=[{"role": "user", "content": "hello"}])
+        assert "leaves out the user's text" in json.dumps(refusal)
+        assert reply(server, "typed") == "on"
