@@ -9,7 +9,8 @@ if(HX_KERNELS_ONLY)
     return()
 endif()
 
-hx_add_library(hexpert_engine gguf text template grammar model chat engine engine/offload generate)
+hx_add_library(hexpert_engine gguf text template grammar model chat engine engine/offload generate
+    generate/drafts)
 hx_find_small(pcre2-8 libpcre2-dev)
 hx_find_small(utf8proc libutf8proc-dev)
 target_link_libraries(hexpert_engine PUBLIC hexpert_kernels)

@@ -43,6 +43,7 @@ typedef struct hx_model_info {
     bool adds_bos;            /* whether the model wants its texts to start with that token */
     int64_t window;           /* how many tokens its sliding-window layers see; 0 if it has none */
     bool recurrent;           /* whether some layers keep a state in place of keys and values */
+    int64_t has_head;         /* 1 if the file has a head for multi-token prediction, else 0 */
 } hx_model_info;
 
 HX_API hx_status hx_model_describe(const hx_model *model, hx_model_info *info);

@@ -18,6 +18,16 @@ extern "C" {
 /* An engine, and the loop that drives it. */
 typedef struct hx_generator hx_generator;
 
+/* Where speculative decoding gets its drafts. They change how fast a reply comes. They change none
+ * of its tokens on the CPU, nor on a GPU with `exact`. */
+typedef enum hx_draft_kind {
+    HX_DRAFT_AUTO = 0, /* look-up, and any head or draft model, each only while it pays */
+    HX_DRAFT_NONE = 1,
+    HX_DRAFT_LOOKUP = 2, /* repeats of the prompt and the reply so far */
+    HX_DRAFT_MTP = 3,    /* a multi-token prediction head: that of `draft_model`, or the model's */
+    HX_DRAFT_MODEL = 4,  /* `draft_model`, a smaller one with the same vocabulary */
+} hx_draft_kind;
+
 /* What is left at 0 is sized to fit the device's memory. */
 typedef struct hx_generator_args {
     size_t size;
@@ -34,6 +44,13 @@ typedef struct hx_generator_args {
      * of 4 contexts on the CPU or one for each request on a GPU. A `context` of 0 then gives as
      * much of the model's as the memory holds. */
     int64_t for_server;
+
+    hx_draft_kind draft;
+    const hx_model *draft_model; /* or a file that holds only a head; must outlive the generator */
+
+    /* The most drafts of a request in one step, up to HX_MAX_DRAFTS. Given with a kind other than
+     * auto, every step has this many. Otherwise each has what pays, and 0 allows up to 15. */
+    int64_t draft_tokens;
 } hx_generator_args;
 
 HX_API hx_status hx_generator_create(const hx_generator_args *args, hx_generator **generator);
@@ -47,12 +64,14 @@ typedef struct hx_generator_info {
     int64_t parallel;             /* this and the next: as in hx_generator_args */
     int64_t chunk;
 
-    int64_t running;    /* requests in the batch now */
-    int64_t waiting;    /* and in the queue */
-    int64_t cache_room; /* tokens that neither a request nor the prefix cache holds */
-    int64_t steps;      /* this and the rest: so far */
-    int64_t fed_tokens;
+    int64_t running;     /* requests in the batch now */
+    int64_t waiting;     /* and in the queue */
+    int64_t cache_room;  /* tokens that neither a request nor the prefix cache holds */
+    int64_t steps;       /* this and the rest: so far */
+    int64_t fed_tokens;  /* without the drafts that were rejected */
     int64_t preemptions; /* of requests that went back to the queue when the cache ran out */
+    int64_t drafted_tokens;
+    int64_t accepted_tokens; /* of those */
 } hx_generator_info;
 
 HX_API hx_status hx_generator_describe(hx_generator *generator, hx_generator_info *info);
@@ -160,6 +179,8 @@ typedef struct hx_event {
     size_t length;              /* in bytes */
     int64_t cached_tokens;      /* of the prompt, that the prefix cache gave; in every event */
     const float *embedding;     /* [width], not normalized */
+    int64_t drafted_tokens;     /* for the request so far; in every event */
+    int64_t accepted_tokens;    /* of those */
 } hx_event;
 
 /* Gives the next event without waiting. If the request has failed, so does this, once the events

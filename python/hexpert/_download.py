@@ -21,6 +21,13 @@ def _program() -> str:
     return found
 
 
+def _download(name: str, *options: str) -> bytes:
+    result = subprocess.run([_program(), "download", *options, "--", name], stdout=subprocess.PIPE)
+    if result.returncode != 0:
+        raise OSError(f"cannot get {name}; the hexpert program has printed why")
+    return result.stdout.removesuffix(b"\n")
+
+
 def local_file(model: str | os.PathLike[str]) -> bytes:
     name = os.fspath(model)
     if os.path.isfile(name):
@@ -28,7 +35,9 @@ def local_file(model: str | os.PathLike[str]) -> bytes:
     may_be_remote = ":" in name or name.startswith(("hf.co/", "huggingface.co/", "www."))
     if name.endswith(".gguf") and not may_be_remote and not os.path.exists(name):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
-    result = subprocess.run([_program(), "download", "--", name], stdout=subprocess.PIPE)
-    if result.returncode != 0:
-        raise OSError(f"cannot get {name}; the hexpert program has printed why")
-    return result.stdout.removesuffix(b"\n")
+    return _download(name)
+
+
+def local_head(model: str | os.PathLike[str]) -> bytes:
+    """The file of its own that holds a model's head for multi-token prediction."""
+    return _download(os.fspath(model), "--mtp").rpartition(b"\n")[2]

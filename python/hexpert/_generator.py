@@ -30,6 +30,8 @@ class Event(NamedTuple):
     text: str
     finish: int
     cached_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 class Generator:
@@ -104,6 +106,8 @@ class Request:
                 text,
                 event.finish,
                 event.cached_tokens,
+                event.drafted_tokens,
+                event.accepted_tokens,
             )
 
     def _logprob_at(self, address: int) -> Logprob:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, overload
 
 from . import _requests
 from . import _structs as c
-from ._download import local_file
+from ._download import local_file, local_head
 from ._generator import DONE, Generator, Logprob, Request
 from ._library import Handle, Type, check, create, describe, engine, kernels
 from ._queue import AUTO, CPU, CUDA, open_queue
@@ -24,6 +24,8 @@ Conversation = str | Sequence[Mapping[str, Any]]
 
 _ADVISED = Sampling()
 _CACHE_TYPES = {kind.name.lower(): kind for kind in (Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0)}
+_DRAFT_KINDS = {"auto": 0, "none": 1, "lookup": 2, "mtp": 3}
+_DRAFT_MODEL = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +50,10 @@ def _open_queue(device: str, threads: int) -> Handle:
     gpu = within("the index in device", int(index or 0), 0, 2**31 - 1)
     queue = open_queue(kind, gpu, within("threads", threads, 0, 2**31 - 1))
     return Handle(queue, kernels().hx_queue_destroy)
+
+
+def _open_model(path: bytes) -> Handle:
+    return Handle(create(engine().hx_model_open, path), engine().hx_model_close)
 
 
 def _copied_tokens(address: Any, count: int) -> list[int]:
@@ -88,6 +94,9 @@ class Model:
         chat_template: Jinja text to use in place of the model's own.
         parallel: The most texts that run at once. 0 takes 8, if they fit.
         cache_tokens: The room that they share. 0 takes one context, or up to 16,384 tokens.
+        draft: Where guesses of the next tokens come from: "auto", "none", "lookup", "mtp", or a
+            smaller model with the same vocabulary, or the file of a head.
+        draft_tokens: How many guesses a step has, or under "auto" the most. 0 takes what pays.
 
     Attributes:
         info: The model's shape.
@@ -109,6 +118,8 @@ class Model:
         chat_template: str | None = None,
         parallel: int = 0,
         cache_tokens: int = 0,
+        draft: str | os.PathLike[str] = "auto",
+        draft_tokens: int = 0,
     ) -> None:
         args = c.sized(
             c.hx_engine_args,
@@ -123,6 +134,8 @@ class Model:
             c.hx_generator_args,
             engine=ctypes.addressof(args),
             parallel=within("parallel", parallel, 0, 2**62),
+            draft=_DRAFT_KINDS.get(draft, _DRAFT_MODEL) if isinstance(draft, str) else _DRAFT_MODEL,
+            draft_tokens=within("draft_tokens", draft_tokens, 0, 2**62),
         )
         queue = _open_queue(str(device), threads)
         processor = describe(kernels().hx_queue_describe, queue, c.hx_queue_info)
@@ -130,8 +143,7 @@ class Model:
             warnings.warn(f"running on the CPU: {processor.gpu_failure.decode()}", stacklevel=2)
         on_gpu = processor.device == CUDA
         cpu_queue = _open_queue("cpu", threads) if on_gpu and threads else None
-        opened = create(engine().hx_model_open, local_file(model))
-        self._model: Handle | None = (file := Handle(opened, engine().hx_model_close))
+        self._model: Handle | None = (file := _open_model(local_file(model)))
         self._template = (
             None if chat_template is None else _requests.c_text("chat_template", chat_template)
         )
@@ -144,9 +156,15 @@ class Model:
 
         args.model, args.queue = file.address, queue.address
         args.cpu_queue = cpu_queue and cpu_queue.address
+        drafter = None
+        if sizes.draft == _DRAFT_MODEL:
+            drafter = _open_model(local_file(draft))
+        elif draft == "mtp" and not shape.has_head:
+            drafter = _open_model(local_head(model))
+        sizes.draft_model = drafter and drafter.address
         started = create(engine().hx_generator_create, byref(sizes))
         self._generator = Generator(
-            Handle(started, engine().hx_generator_destroy, file, queue, cpu_queue)
+            Handle(started, engine().hx_generator_destroy, file, drafter, queue, cpu_queue)
         )
         self.device: Literal["cpu", "cuda"] = "cuda" if on_gpu else "cpu"
         self.context = self._generator.context

@@ -41,6 +41,8 @@ class Reply(Iterator[str]):
     Attributes:
         prompt_tokens: What it continues.
         cached_tokens: How many of those the prefix cache gave, once the reply has begun.
+        drafted_tokens: How many tokens were guessed ahead, so far.
+        accepted_tokens: How many of those guesses held.
         tokens: Those generated so far, with the end token.
         logprobs: One for each of `tokens`, if they were asked for.
         finish_reason: None, until it is "stop", "length" or "tool_calls".
@@ -48,7 +50,7 @@ class Reply(Iterator[str]):
 
     def __init__(self, request: Request, prompt_tokens: list[int]) -> None:
         self.prompt_tokens = prompt_tokens
-        self.cached_tokens = 0
+        self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self.tokens: list[int] = []
         self.logprobs: list[Logprob] = []
         self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
@@ -99,6 +101,7 @@ class Reply(Iterator[str]):
             return
         event = request.next_event()
         self.cached_tokens = event.cached_tokens
+        self.drafted_tokens, self.accepted_tokens = event.drafted_tokens, event.accepted_tokens
         if event.kind == TOKEN:
             self.tokens.append(event.token)
             self.logprobs += [event.logprob] if event.logprob else []

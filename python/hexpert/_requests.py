@@ -11,7 +11,7 @@ from ._settings import within
 
 # A lone reply runs this far ahead of its reader while the model works for others. That keeps the
 # replies of several threads in one batch, and soon stops one that is no longer read.
-READ_AHEAD = 8
+READ_AHEAD = 16
 
 Schema = Mapping[str, Any] | str
 

@@ -201,6 +201,10 @@ hx_model_info = _sized(
     (c_int64, "layers width heads kv_heads head_size hidden_width experts experts_used"),
     (c_int64, "vocabulary context parameters dense_bytes expert_bytes"),
     (c_int32, "bos_token"),
+    (c_bool, "adds_bos"),
+    (c_int64, "window"),
+    (c_bool, "recurrent"),
+    (c_int64, "has_head"),
 )
 hx_tokenize_args = _sized(
     "hx_tokenize_args", (c_char_p, "text"), (c_size_t, "length"), (c_bool, "no_bos parse_control")
@@ -230,7 +234,14 @@ hx_prompt_info = _sized("hx_prompt_info", (pointer, "tokens"), (c_int64, "count"
 
 # ---- generate.h ----
 
-hx_generator_args = _sized("hx_generator_args", (pointer, "engine"), (c_int64, "parallel"))
+hx_generator_args = _sized(
+    "hx_generator_args",
+    (pointer, "engine"),
+    (c_int64, "parallel chunk for_server"),
+    (enum, "draft"),
+    (pointer, "draft_model"),
+    (c_int64, "draft_tokens"),
+)
 hx_generator_info = _sized("hx_generator_info", (pointer, "engine"))
 # A typed pointer keeps what it is given alive as long as the struct.
 hx_request_args = _sized(
@@ -268,4 +279,6 @@ hx_event = _sized(
     (pointer, "text"),
     (c_size_t, "length"),
     (c_int64, "cached_tokens"),
+    (pointer, "embedding"),
+    (c_int64, "drafted_tokens accepted_tokens"),
 )

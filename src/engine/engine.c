@@ -9,7 +9,11 @@ static hx_status allocate_step(hx_step *step, const hx_engine_info *plan) {
     step->feeds = calloc((size_t)plan->sequences, sizeof *step->feeds);
     step->is_fed = calloc((size_t)plan->sequences, sizeof *step->is_fed);
     step->outputs = calloc((size_t)plan->batch, sizeof *step->outputs);
-    return step->feeds && step->is_fed && step->outputs ? HX_OK : HX_ERROR_MEMORY;
+    step->states = calloc((size_t)plan->sequences, sizeof *step->states);
+    step->head_feeds = calloc((size_t)plan->sequences, sizeof *step->head_feeds);
+    return step->feeds && step->is_fed && step->outputs && step->states && step->head_feeds
+               ? HX_OK
+               : HX_ERROR_MEMORY;
 }
 
 static hx_status place_all_but_experts_in_ram(hx_engine *engine, const hx_memory_plan *plan) {
@@ -19,6 +23,9 @@ static hx_status place_all_but_experts_in_ram(hx_engine *engine, const hx_memory
     HX_TRY(hx_stage_allocate(stage, &engine->plan));
     HX_TRY(hx_pages_init(&engine->pages, &stage->model->info, &engine->plan));
     HX_TRY(offloads ? hx_offload_create(&plan->args, &plan->offload, &stage->offload) : HX_OK);
+    HX_TRY(stage->head.model
+               ? hx_place_weights(&stage->head.placement, stage->head.model, stage->queue, false)
+               : HX_OK);
     return hx_place_weights(&stage->placement, stage->model, stage->queue, offloads);
 }
 
@@ -36,6 +43,7 @@ static hx_status load(hx_engine *engine, const hx_memory_plan *plan) {
                    : HX_FAIL(status, "%s; use a smaller `context` or `batch`", hx_last_error());
     }
     HX_TRY(status);
+    stage->head.trunk = hx_stage_pass(stage, &(hx_batch_shape){0});
     return stage->offload
                ? hx_offload_load(stage->offload, stage->placement.addresses, &engine->plan)
                : HX_OK;
@@ -50,7 +58,7 @@ hx_status hx_engine_build(const hx_memory_plan *plan, hx_engine **engine) {
     created->no_graphs = plan->args.no_graphs;
     created->launcher.queue = plan->args.queue;
     created->launcher.workspace_limit = (size_t)plan->workspace_limit;
-    hx_stage_init(&created->stage, &plan->args, &plan->info);
+    hx_stage_init(&created->stage, &plan->args, plan->extras.head, &plan->info);
     const hx_status status = load(created, plan);
     if (status != HX_OK) {
         hx_engine_destroy(created);
@@ -64,7 +72,7 @@ hx_status hx_engine_create(const hx_engine_args *args, hx_engine **engine) {
     hx_memory_plan plan;
     HX_REQUIRE(engine, "hx_engine_create needs somewhere to put the engine");
     *engine = NULL;
-    HX_TRY(hx_plan_memory(args, &plan));
+    HX_TRY(hx_plan_memory(args, (hx_engine_extras){0}, &plan));
     return hx_engine_build(&plan, engine);
 }
 
@@ -81,6 +89,8 @@ void hx_engine_destroy(hx_engine *engine) {
     free(engine->step.feeds);
     free(engine->step.is_fed);
     free(engine->step.outputs);
+    free(engine->step.states);
+    free(engine->step.head_feeds);
     free(engine);
 }
 

@@ -4,7 +4,9 @@
 #include <math.h>
 #include <string.h>
 
+#include "engine/head.h"
 #include "engine/sequences.h"
+#include "model/head.h"
 
 /* ---- Checking ------------------------------------------------------------------------------- */
 
@@ -98,7 +100,10 @@ static hx_status settle_shape(hx_engine *engine, int64_t count) {
             hx_max(shape->max_keys, engine->pages.lengths[feed->sequence] + feed->count);
         drafts += feed->draft_count;
     }
-    shape->checkpoints = drafts > 0 && engine->stage.model->info.recurrent;
+    const hx_model *head = engine->stage.head.model;
+    shape->has_drafts = drafts > 0;
+    shape->is_for_head = step->head_pass > 0;
+    shape->keeps_rows = head && hx_head_has_cache(head);
     HX_REQUIRE(shape->tokens <= engine->plan.batch,
                "a step got %" PRId64 " tokens, and the engine's batch is %" PRId64, shape->tokens,
                engine->plan.batch);
@@ -206,5 +211,8 @@ void hx_write_input(hx_engine *engine) {
     }
     for (int64_t i = 0; i < step->shape.outputs; i++) {
         write_output(step, &input, i);
+    }
+    if (stage->head.model) {
+        hx_write_head_input(engine, &input.batch);
     }
 }

@@ -13,7 +13,7 @@ typedef struct hx_work_shape {
     int64_t logit_rows;
 } hx_work_shape;
 
-enum { HX_REMEMBERED_SHAPES = 32, HX_WORKSPACE_STEP = 1 << 20 };
+enum { HX_REMEMBERED_SHAPES = 64, HX_WORKSPACE_STEP = 1 << 20 };
 
 typedef struct hx_known_work {
     hx_work_shape shape;

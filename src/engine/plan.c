@@ -45,6 +45,7 @@ static hx_status check_placement(hx_engine_args *args) {
 static hx_status read_engine_args(const hx_engine_args *given, hx_engine_args *args) {
     HX_TRY(hx_read_args(args, sizeof *args, given, "hx_engine_args"));
     HX_REQUIRE(args->model && args->queue, "an engine needs a model and a queue");
+    HX_TRY(hx_check_trunk(args->model));
     HX_TRY(check_count(args->sequences, MAX_SEQUENCES, "the number of sequences"));
     HX_TRY(check_count(args->context, HX_MAX_CONTEXT, "the context"));
     HX_TRY(check_count(args->cache_tokens, HX_MAX_CACHE_TOKENS, "the number of cached tokens"));
@@ -58,13 +59,20 @@ static hx_status read_engine_args(const hx_engine_args *given, hx_engine_args *a
 
 /* ---- A whole model on one device ------------------------------------------------------------ */
 
-static void size_cache(const hx_engine_args *args, hx_engine_info *info) {
+static int64_t weight_bytes(const hx_memory_plan *plan, bool offload) {
+    const hx_model *head = plan->extras.head;
+    return hx_weight_bytes(plan->args.model, offload) + (head ? hx_weight_bytes(head, false) : 0) +
+           plan->extras.other_bytes;
+}
+
+static void size_cache(const hx_engine_args *args, const hx_model *head, hx_engine_info *info) {
     const int64_t all_full = args->sequences * hx_round_up(info->context, HX_PAGE_TOKENS);
     const int64_t asked = hx_round_up(args->cache_tokens, HX_PAGE_TOKENS);
     info->cache_tokens = asked ? hx_min(asked, all_full) : all_full;
     for (hx_page_kind kind = 0; kind < HX_PAGE_KINDS; kind++) {
         const hx_model_info *model = &args->model->info;
-        const int64_t bytes = hx_page_bytes(args->model, info->cache_type, kind);
+        const int64_t bytes = hx_page_bytes(args->model, info->cache_type, kind) +
+                              (head ? hx_page_bytes(head, info->cache_type, kind) : 0);
         const int64_t pages = hx_pool_pages(model, info, kind);
         info->cache_bytes += hx_min(pages, hx_pages_for(HX_MAX_CACHE_TOKENS)) * bytes;
         info->sequence_bytes += hx_min(hx_pages_per_sequence(model, kind), pages) * bytes;
@@ -98,10 +106,10 @@ static hx_status plan_whole(hx_memory_plan *plan, int64_t context) {
         .cache_type = args->cache_type,
         .draft_tokens = args->draft_tokens,
         .batch = hx_min(plan->most_batch, args->sequences * context),
-        .weight_bytes = hx_weight_bytes(args->model, false),
+        .weight_bytes = weight_bytes(plan, false),
     };
-    size_cache(args, info);
-    info->buffer_bytes = hx_stage_buffer_bytes(args, info);
+    size_cache(args, plan->extras.head, info);
+    info->buffer_bytes = hx_stage_buffer_bytes(args, plan->extras.head, info);
     HX_TRY(size_reserve(plan));
     info->spare_bytes = plan->available - total_bytes(info);
     return HX_OK;
@@ -161,7 +169,7 @@ static hx_status plan_offload(hx_memory_plan *plan, int64_t context) {
     const hx_model *model = plan->args.model;
     hx_engine_info *info = &plan->info;
     HX_TRY(plan_whole(plan, context));
-    info->weight_bytes = hx_weight_bytes(model, true);
+    info->weight_bytes = weight_bytes(plan, true);
     size_offload(
         plan, hx_min(plan->available - total_bytes(info),
                      plan->args.experts == HX_EXPERTS_CPU ? INT64_MAX : model->info.expert_bytes));
@@ -247,9 +255,10 @@ static hx_status choose(hx_memory_plan *plan) {
     return choose_paging(plan);
 }
 
-hx_status hx_plan_memory(const hx_engine_args *args, hx_memory_plan *plan) {
+hx_status hx_plan_memory(const hx_engine_args *args, hx_engine_extras extras,
+                         hx_memory_plan *plan) {
     hx_queue_info device = {.size = sizeof device};
-    *plan = (hx_memory_plan){0};
+    *plan = (hx_memory_plan){.extras = extras};
     HX_TRY(read_engine_args(args, &plan->args));
     HX_TRY(hx_queue_describe(plan->args.queue, &device));
     const int64_t usual_batch = is_on_gpu(&plan->args) ? GPU_BATCH : CPU_BATCH;
@@ -266,9 +275,16 @@ hx_status hx_plan_memory(const hx_engine_args *args, hx_memory_plan *plan) {
     return check_count(plan->info.cache_tokens, HX_MAX_CACHE_TOKENS, "sequences times context");
 }
 
+bool hx_plan_is_as_fast(const hx_memory_plan *plan, const hx_engine_info *smaller) {
+    const hx_engine_info *info = &plan->info;
+    return fits(info) && info->ram_experts == smaller->ram_experts &&
+           4 * info->gpu_experts >= 3 * smaller->gpu_experts &&
+           info->buffer_bytes >= smaller->buffer_bytes;
+}
+
 hx_status hx_engine_plan(const hx_engine_args *args, hx_engine_info *info) {
     hx_memory_plan plan;
-    HX_TRY(hx_plan_memory(args, &plan));
+    HX_TRY(hx_plan_memory(args, (hx_engine_extras){0}, &plan));
     return hx_write_result(info, &plan.info, sizeof plan.info, "hx_engine_info");
 }
 

@@ -36,6 +36,9 @@ hx_status hx_sequence_copy(hx_engine *engine, int64_t target, int64_t source, in
                source, held, length,
                length > 0 && length < held ? ", since its state or window has moved on" : "");
     hx_pages_share(&engine->pages, target, source, length);
+    hx_state_rows *states = engine->step.states;
+    states[target] = states[source];
+    states[target].end_position = hx_min(states[target].end_position, length);
     return HX_OK;
 }
 
@@ -70,14 +73,20 @@ static hx_status check_room(const hx_engine *engine, int64_t cost) {
 }
 
 static hx_status copy_on_write(hx_engine *engine, int64_t sequence) {
+    const hx_stage *stage = &engine->stage;
+    const hx_head *head = &stage->head;
     hx_pages *pages = &engine->pages;
     for (hx_page_kind kind = 0; kind < HX_PAGE_KINDS; kind++) {
         const hx_page_pool *pool = &pages->pools[kind];
         const int32_t shared = hx_pages_shared_end(pages, kind, sequence);
         if (shared >= 0) {
             HX_TRY(check_room(engine, kind == HX_PAGE_FULL ? HX_PAGE_TOKENS : 0));
-            HX_TRY(hx_copy_page(&engine->stage.placement, engine->stage.model, engine->stage.queue,
-                                kind, pool->free_pages[pool->free_count - 1], shared));
+            const int32_t fresh = pool->free_pages[pool->free_count - 1];
+            HX_TRY(
+                hx_copy_page(&stage->placement, stage->model, stage->queue, kind, fresh, shared));
+            HX_TRY(head->model ? hx_copy_page(&head->placement, head->model, stage->queue, kind,
+                                              fresh, shared)
+                               : HX_OK);
             hx_pages_own_end(pages, kind, sequence);
         }
     }

@@ -8,13 +8,15 @@ enum { LEAST_LOGIT_ROWS = 64 };
 
 /* There are enough rows for every sequence and draft to sample at once. More outputs than that take
  * turns, since a whole batch of logits can run to gigabytes. */
-void hx_stage_init(hx_stage *stage, const hx_engine_args *args, const hx_engine_info *plan) {
+void hx_stage_init(hx_stage *stage, const hx_engine_args *args, const hx_model *head,
+                   const hx_engine_info *plan) {
     stage->model = args->model;
     stage->queue = args->queue;
     stage->exact = args->exact;
     stage->logit_rows =
         hx_min(plan->batch, hx_max(plan->sequences + plan->draft_tokens, LEAST_LOGIT_ROWS));
     stage->cache_pages = hx_pool_pages(&args->model->info, plan, HX_PAGE_FULL);
+    stage->head = (hx_head){head, .step_rows = plan->batch, .rows = plan->batch + plan->sequences};
 }
 
 /* ---- Layout --------------------------------------------------------------------------------- */
@@ -26,8 +28,9 @@ static hx_page_map lay_out_page_map(const hx_batch_shape *shape, hx_arena *arena
     return map;
 }
 
-static hx_step_input lay_out_input(const hx_model *model, const hx_batch_shape *shape,
+static hx_step_input lay_out_input(const hx_stage *stage, const hx_batch_shape *shape,
                                    hx_arena *arena) {
+    const hx_model *model = stage->model;
     hx_step_input input = {0};
     input.batch.tokens = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
     input.batch.positions = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
@@ -41,7 +44,11 @@ static hx_step_input lay_out_input(const hx_model *model, const hx_batch_shape *
     if (model->info.recurrent) {
         input.batch.state_indices = HX_ARENA_ARRAY(arena, int32_t, shape->sequences);
     }
-    if (shape->checkpoints) {
+    if (stage->head.model) {
+        input.batch.carried_rows = HX_ARENA_ARRAY(arena, int32_t, shape->sequences);
+        input.batch.previous_rows = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
+    }
+    if (model->info.recurrent && shape->has_drafts) {
         input.batch.checkpoint_indices = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
     }
     input.temperature = HX_ARENA_ARRAY(arena, float, shape->outputs);
@@ -65,10 +72,10 @@ static hx_exchange lay_out_exchange(const hx_stage *stage, const hx_engine_info 
         .sequences = plan->sequences,
         .max_keys = hx_round_up(plan->context, HX_PAGE_TOKENS),
         .outputs = plan->batch,
-        .checkpoints = info->recurrent,
+        .has_drafts = true,
     };
     hx_exchange exchange = {.memory = arena->base, .input.base = arena->base};
-    lay_out_input(stage->model, &largest, arena);
+    lay_out_input(stage, &largest, arena);
     exchange.input.capacity = arena->used;
     exchange.history = HX_ARENA_ARRAY(arena, int32_t, rows * HX_MAX_HISTORY);
     exchange.biases = HX_ARENA_ARRAY(arena, hx_logit_bias, info->vocabulary);
@@ -86,7 +93,12 @@ void hx_stage_lay_out(hx_stage *stage, const hx_engine_info *plan, hx_arena *are
     stage->device = lay_out_exchange(stage, plan, arena);
     stage->raw_logits =
         HX_ARENA_ARRAY(arena, float, stage->logit_rows * stage->model->info.vocabulary);
-    stage->activations = hx_lay_out_activations(stage->model, plan, arena);
+    stage->activations = hx_lay_out_activations(stage->model, stage->head.model, plan, arena);
+    hx_head *head = &stage->head;
+    if (head->model) {
+        head->residual = HX_ARENA_ARRAY(arena, float, plan->batch * head->model->info.width);
+        head->states = HX_ARENA_ARRAY(arena, float, head->rows * stage->model->info.width);
+    }
 }
 
 static size_t device_bytes(hx_stage *stage, const hx_engine_info *plan) {
@@ -95,9 +107,10 @@ static size_t device_bytes(hx_stage *stage, const hx_engine_info *plan) {
     return arena.used;
 }
 
-int64_t hx_stage_buffer_bytes(const hx_engine_args *args, const hx_engine_info *plan) {
+int64_t hx_stage_buffer_bytes(const hx_engine_args *args, const hx_model *head,
+                              const hx_engine_info *plan) {
     hx_stage stage = {0};
-    hx_stage_init(&stage, args, plan);
+    hx_stage_init(&stage, args, head, plan);
     return (int64_t)device_bytes(&stage, plan);
 }
 
@@ -121,12 +134,15 @@ hx_status hx_stage_allocate(hx_stage *stage, const hx_engine_info *plan) {
     hx_stage_lay_out(stage, plan, &(hx_arena){.base = memory, .capacity = bytes});
     HX_TRY(hx_prepare_activations(stage->model, plan, &stage->activations, stage->queue));
     HX_TRY(allocate_on_host(stage, plan));
+    hx_head *head = &stage->head;
+    HX_TRY(head->model ? hx_place_cache(&head->placement, head->model, stage->queue, plan) : HX_OK);
     return hx_place_cache(&stage->placement, stage->model, stage->queue, plan);
 }
 
 void hx_stage_free(hx_stage *stage) {
     hx_offload_destroy(stage->offload);
     hx_placement_free(&stage->placement, stage->model, stage->queue);
+    hx_placement_free(&stage->head.placement, stage->head.model, stage->queue);
     hx_free(stage->queue, stage->device.memory);
     hx_free_pinned(stage->queue, stage->host.memory);
     free(stage->bias_indices);
@@ -137,15 +153,25 @@ void hx_stage_free(hx_stage *stage) {
 hx_step_input hx_stage_input(const hx_stage *stage, const hx_exchange *side,
                              const hx_batch_shape *shape, size_t *bytes) {
     hx_arena arena = side->input;
-    const hx_step_input input = lay_out_input(stage->model, shape, &arena);
+    const hx_step_input input = lay_out_input(stage, shape, &arena);
     if (bytes) {
         *bytes = arena.used;
     }
     return input;
 }
 
+hx_pass hx_head_pass(const hx_stage *stage, hx_pass pass) {
+    pass.model = stage->head.model;
+    pass.trunk = &stage->head.trunk;
+    pass.addresses = stage->head.placement.addresses;
+    pass.caches = stage->head.placement.caches;
+    pass.activations.residual = stage->head.residual;
+    pass.offload = NULL;
+    return pass;
+}
+
 hx_pass hx_stage_pass(const hx_stage *stage, const hx_batch_shape *shape) {
-    return (hx_pass){
+    const hx_pass trunk = {
         .model = stage->model,
         .queue = stage->queue,
         .addresses = stage->placement.addresses,
@@ -160,4 +186,5 @@ hx_pass hx_stage_pass(const hx_stage *stage, const hx_batch_shape *shape) {
         .offload = stage->offload,
         .profile = stage->profile,
     };
+    return shape->is_for_head ? hx_head_pass(stage, trunk) : trunk;
 }

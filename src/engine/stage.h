@@ -40,6 +40,20 @@ typedef struct hx_exchange {
     float *hidden_states;  /* [logit_rows, hidden size] */
 } hx_exchange;
 
+/* A head for multi-token prediction, which shares the stage's pages and activations. */
+typedef struct hx_head {
+    const hx_model *model; /* NULL if there is none */
+    hx_placement placement;
+    hx_pass trunk; /* with the weights and the cache that the head borrows */
+    float *residual;
+
+    /* Final hidden states: up to `step_rows` from the trunk's latest step, and after those one for
+     * each sequence that is being run. */
+    float *states;
+    int64_t step_rows;
+    int64_t rows;
+} hx_head;
+
 typedef struct hx_stage {
     const hx_model *model;
     hx_queue *queue;
@@ -51,6 +65,7 @@ typedef struct hx_stage {
 
     hx_placement placement;
     hx_offload *offload; /* if some experts are in RAM */
+    hx_head head;
     hx_exchange host;
     int32_t *bias_indices; /* [vocabulary], on the host: where a token was last put in `biases` */
     hx_exchange device;
@@ -59,11 +74,13 @@ typedef struct hx_stage {
 } hx_stage;
 
 /* Fills in a zeroed stage, but for its memory. */
-void hx_stage_init(hx_stage *stage, const hx_engine_args *args, const hx_engine_info *plan);
+void hx_stage_init(hx_stage *stage, const hx_engine_args *args, const hx_model *head,
+                   const hx_engine_info *plan);
 
 /* Carves its buffers on the device out of `arena`. */
 void hx_stage_lay_out(hx_stage *stage, const hx_engine_info *plan, hx_arena *arena);
-int64_t hx_stage_buffer_bytes(const hx_engine_args *args, const hx_engine_info *plan);
+int64_t hx_stage_buffer_bytes(const hx_engine_args *args, const hx_model *head,
+                              const hx_engine_info *plan);
 
 /* Takes the buffers and the cache. Free the stage also after a failure. */
 hx_status hx_stage_allocate(hx_stage *stage, const hx_engine_info *plan);
@@ -74,6 +91,10 @@ void hx_stage_free(hx_stage *stage);
 hx_step_input hx_stage_input(const hx_stage *stage, const hx_exchange *side,
                              const hx_batch_shape *shape, size_t *bytes);
 
+/* The trunk's pass, or the head's if the shape says so. */
 hx_pass hx_stage_pass(const hx_stage *stage, const hx_batch_shape *shape);
+
+/* The head's pass over the batch of the trunk's. */
+hx_pass hx_head_pass(const hx_stage *stage, hx_pass pass);
 
 #endif

@@ -1,5 +1,6 @@
 /* One step, in two halves: submitting starts the model, and collecting hands back the results. */
 #include "engine/feeds.h"
+#include "engine/head.h"
 #include "engine/sequences.h"
 
 enum {
@@ -11,6 +12,11 @@ static hx_output_chunk chunk_from(const hx_engine *engine, int64_t first) {
     const hx_step *step = &engine->step;
     return (hx_output_chunk){&engine->stage, &step->shape, step->outputs + first, first,
                              hx_min(step->shape.outputs - first, engine->stage.logit_rows)};
+}
+
+/* A head's own passes leave the experts in RAM alone. */
+static hx_offload *offload_of(const hx_engine *engine) {
+    return engine->step.head_pass ? NULL : engine->stage.offload;
 }
 
 static hx_status enqueue_logits(const hx_output_chunk *chunk) {
@@ -59,20 +65,25 @@ static hx_status enqueue_layers(void *context, bool for_graph) {
     hx_stage_input(stage, &stage->device, &engine->step.shape, &bytes);
     HX_TRY(hx_profile_begin(stage->profile));
     HX_TRY(hx_copy(stage->queue, stage->device.input.base, stage->host.input.base, bytes));
-    HX_TRY(hx_model_forward(&pass));
+    if (pass.trunk) {
+        HX_TRY(hx_enqueue_head_pass(stage, &pass));
+    } else {
+        HX_TRY(hx_model_forward(&pass));
+        HX_TRY(stage->head.model ? hx_enqueue_after_trunk(stage, &pass) : HX_OK);
+    }
     return enqueue_logits(&first);
 }
 
 static hx_status accompany(void *context) {
     const hx_engine *engine = context;
-    return engine->stage.offload ? hx_offload_accompany(engine->stage.offload) : HX_OK;
+    return offload_of(engine) ? hx_offload_accompany(engine->stage.offload) : HX_OK;
 }
 
 static hx_work work_of(hx_engine *engine) {
     const hx_batch_shape *shape = &engine->step.shape;
     const hx_output_chunk first = chunk_from(engine, 0);
     const bool streams =
-        engine->stage.offload && hx_offload_streams(engine->stage.offload, shape->tokens);
+        offload_of(engine) && hx_offload_streams(engine->stage.offload, shape->tokens);
     return (hx_work){{*shape, hx_chunk_logit_rows(&first)},
                      !engine->no_graphs && suits_graph(engine) && !streams,
                      enqueue_layers,
@@ -112,8 +123,9 @@ static hx_status start(hx_engine *engine, const hx_work *work) {
     hx_stage *stage = &engine->stage;
     const hx_output_chunk first = chunk_from(engine, 0);
     hx_write_input(engine);
-    HX_TRY(stage->offload ? hx_offload_begin(stage->offload, &engine->step.shape, &stage->cancelled)
-                          : HX_OK);
+    HX_TRY(offload_of(engine)
+               ? hx_offload_begin(stage->offload, &engine->step.shape, &stage->cancelled)
+               : HX_OK);
     HX_TRY(hx_launch(&engine->launcher, work));
     return has_masks(&engine->step) ? HX_OK : enqueue_outputs(&first);
 }
@@ -144,8 +156,8 @@ hx_status hx_engine_submit(hx_engine *engine, const hx_feed *feeds, int64_t coun
 static hx_status finish_chunk(hx_engine *engine, const hx_output_chunk *chunk, hx_status status) {
     hx_stage *stage = &engine->stage;
     const hx_status waited = hx_queue_wait(stage->queue);
-    HX_TRY(stage->offload && chunk->first == 0 ? hx_offload_end(stage->offload, &engine->plan)
-                                               : HX_OK);
+    HX_TRY(offload_of(engine) && chunk->first == 0 ? hx_offload_end(stage->offload, &engine->plan)
+                                                   : HX_OK);
     HX_TRY(hx_gguf_check_unchanged(stage->model->file));
     HX_TRY(waited);
     HX_TRY(status);
@@ -193,7 +205,12 @@ static void settle_sequences(hx_engine *engine, hx_status status) {
 hx_status hx_engine_collect(hx_engine *engine) {
     HX_REQUIRE(engine && engine->step.is_pending, "no step has been submitted");
     const hx_status status = engine->step.shape.sequences > 0 ? finish(engine) : HX_OK;
-    settle_sequences(engine, status);
+    if (!engine->step.head_pass) {
+        settle_sequences(engine, status);
+    }
+    if (engine->stage.head.model && engine->step.shape.sequences > 0) {
+        hx_note_states(engine, status == HX_OK);
+    }
     engine->step.is_pending = false;
     return status;
 }

@@ -52,7 +52,7 @@ hx_status hx_estimate_workspace(const hx_engine_args *args, const hx_engine_info
                                 int64_t *bytes) {
     hx_stage stage = {0};
     hx_placement *placement = &stage.placement;
-    hx_stage_init(&stage, args, plan);
+    hx_stage_init(&stage, args, NULL, plan);
     placement->addresses = calloc((size_t)args->model->weight_count, sizeof *placement->addresses);
     placement->caches = calloc((size_t)args->model->info.layers, sizeof *placement->caches);
     size_t needed = 0;

@@ -8,6 +8,8 @@
 #include "model/model.h"
 #include "template/print.h"
 
+enum { MOST_FORCED_BYTES = 64 };
+
 /* ---- Reading the arguments ------------------------------------------------------------------ */
 
 typedef struct listing {
@@ -89,12 +91,7 @@ hx_status hx_constraint_init(hx_constraint *c, hx_grammar_cache *cache,
     HX_TRY(status);
     HX_TRY(args->reasoning_budget ? set_budget(c, cache->model, &form, *args->reasoning_budget)
                                   : HX_OK);
-    c->untaken = -1;
     c->words = hx_mask_words(cache->model->info.vocabulary);
-    if ((c->grammar || c->ending.count > 0) &&
-        !(c->mask = malloc((size_t)c->words * sizeof *c->mask))) {
-        return HX_FAIL(HX_ERROR_MEMORY, "no memory for a request");
-    }
     return HX_OK;
 }
 
@@ -120,7 +117,6 @@ void hx_constraint_free(hx_constraint *c) {
     }
     hx_matcher_destroy(c->matcher);
     hx_grammar_release(c->grammar);
-    free(c->mask);
     free(c->ending.ids);
 }
 
@@ -130,39 +126,88 @@ static bool ends_reasoning(const hx_constraint *c) {
     return c->ending.count > 0 && (c->forced > 0 || (c->is_reasoning && c->budget == 0));
 }
 
-const uint32_t *hx_constraint_mask(const hx_constraint *c) {
-    return c->grammar || ends_reasoning(c) ? c->mask : NULL;
+bool hx_constraint_is_masked(const hx_constraint *c) {
+    return c->grammar || ends_reasoning(c);
 }
 
-static hx_status follow_grammar(hx_constraint *c) {
-    const int32_t token = c->untaken;
-    c->untaken = -1;
-    HX_TRY(token < 0 ? HX_OK : hx_matcher_advance(c->matcher, token));
-    HX_TRY(hx_matcher_mask(c->matcher, c->mask));
-    HX_TRY(count_matcher(c));
+/* Gives whether the matcher can be used. A failure is kept for when the next token comes. */
+static bool catch_up(hx_constraint *c) {
+    for (int64_t i = 0; i < c->untaken_count && c->failure.status == HX_OK; i++) {
+        hx_keep_failure(&c->failure, hx_matcher_advance(c->matcher, c->untaken[i]));
+    }
+    c->untaken_count = 0;
+    return c->matcher && c->failure.status == HX_OK;
+}
+
+static bool allows(const uint32_t *mask, int32_t token) {
+    return mask[token / 32] >> token % 32 & 1;
+}
+
+static hx_status fill_from_grammar(hx_constraint *c, uint32_t *mask) {
+    HX_TRY(hx_matcher_mask(c->matcher, mask));
     for (int64_t i = 0; i < c->words; i++) {
-        if (c->mask[i]) {
+        if (mask[i]) {
             return HX_OK;
         }
     }
     return HX_FAIL(HX_ERROR_DATA, "the model has no token for what the constraint needs next");
 }
 
-/* A failure is kept for when the token comes. The grammar puts off the end of the reasoning while a
- * character is incomplete. */
-void hx_constraint_fill(hx_constraint *c) {
-    const size_t bytes = (size_t)c->words * sizeof *c->mask;
-    if (c->matcher && c->failure.status == HX_OK) {
-        hx_keep_failure(&c->failure, follow_grammar(c));
+/* The grammar puts off the end of the reasoning while a character is incomplete. */
+static void fill_first(hx_constraint *c, uint32_t *mask) {
+    const size_t bytes = (size_t)c->words * sizeof *mask;
+    if (catch_up(c)) {
+        hx_keep_failure(&c->failure, fill_from_grammar(c, mask));
     }
     if (!c->matcher || c->failure.status != HX_OK) {
-        memset(c->mask, -1, bytes);
+        memset(mask, -1, bytes);
     }
     const int32_t token = ends_reasoning(c) ? c->ending.ids[c->forced] : -1;
-    if (token >= 0 && c->mask[token / 32] >> token % 32 & 1) {
-        memset(c->mask, 0, bytes);
-        c->mask[token / 32] = 1U << token % 32;
+    if (token >= 0 && allows(mask, token)) {
+        memset(mask, 0, bytes);
+        mask[token / 32] = 1U << token % 32;
     }
+}
+
+void hx_constraint_fill(hx_constraint *c, const int32_t *drafts, int64_t count, uint32_t *masks) {
+    fill_first(c, masks);
+    uint32_t *mask = masks;
+    for (c->foreseen = 1; c->matcher && c->failure.status == HX_OK && c->foreseen <= count &&
+                          allows(mask, drafts[c->foreseen - 1]);
+         c->foreseen++) {
+        mask += c->words;
+        hx_keep_failure(&c->failure, hx_matcher_mask_after(c->matcher, drafts, c->foreseen, mask));
+    }
+    if (c->matcher && c->failure.status == HX_OK) {
+        hx_keep_failure(&c->failure, count_matcher(c));
+    }
+    memset(masks + c->foreseen * c->words, -1,
+           (size_t)((count + 1 - c->foreseen) * c->words) * sizeof *masks);
+}
+
+/* Only the reply parser knows when the reasoning is due to end, so no mask foresees that. */
+bool hx_constraint_foresaw_next(const hx_constraint *c) {
+    return !ends_reasoning(c) && (!c->matcher || c->untaken_count < c->foreseen);
+}
+
+/* The last token is left out, since the model may join it with what follows. */
+int64_t hx_constraint_forced(hx_constraint *c, const hx_tokenizer *tokenizer, int32_t *tokens,
+                             int64_t most) {
+    char text[MOST_FORCED_BYTES];
+    size_t length = 0;
+    if (ends_reasoning(c) || !catch_up(c)) {
+        return 0;
+    }
+    hx_keep_failure(&c->failure, hx_matcher_forced_text(c->matcher, text, sizeof text, &length));
+    hx_token_list list = {0};
+    const bool is_encoded = length > 1 && hx_tokenizer_encode(tokenizer, text, length,
+                                                              HX_ENCODE_MIDDLE, &list) == HX_OK;
+    const int64_t count = is_encoded ? hx_min((int64_t)list.count - 1, most) : 0;
+    for (int64_t i = 0; i < count; i++) {
+        tokens[i] = list.ids[i];
+    }
+    free(list.ids);
+    return count;
 }
 
 void hx_constraint_add(hx_constraint *c, int32_t token, bool is_reasoning) {
@@ -170,5 +215,7 @@ void hx_constraint_add(hx_constraint *c, int32_t token, bool is_reasoning) {
     c->forced = was_forced ? (c->forced + 1) % c->ending.count : 0;
     c->budget -= c->is_reasoning && c->budget > 0;
     c->is_reasoning = is_reasoning;
-    c->untaken = token;
+    if (c->matcher) {
+        c->untaken[c->untaken_count++] = token;
+    }
 }

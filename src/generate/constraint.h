@@ -14,9 +14,10 @@ typedef struct hx_constraint {
     hx_matcher *matcher;        /* once it is compiled */
     int64_t matcher_bytes;
     bool holds_content;
-    int32_t untaken; /* the last token, until the matcher has taken it; or -1 */
-    uint32_t *mask;
-    int64_t words;
+    int32_t untaken[1 + HX_MAX_DRAFTS]; /* the last step's tokens, until the matcher takes them */
+    int64_t untaken_count;
+    int64_t foreseen; /* how many of that step's draws had their true masks */
+    int64_t words;    /* of a mask */
     hx_failure failure;
 
     int64_t budget;       /* tokens of reasoning that are left */
@@ -38,11 +39,19 @@ static inline bool hx_constraint_is_ready(const hx_constraint *c) {
     return !c->grammar || c->matcher;
 }
 
-/* Where the next draw's mask will be, or NULL if that draw is free. */
-const uint32_t *hx_constraint_mask(const hx_constraint *c);
+bool hx_constraint_is_masked(const hx_constraint *c); /* at the next draw */
 
-/* Fills that mask. This is the costly part, and needs no lock. */
-void hx_constraint_fill(hx_constraint *c);
+/* Writes up to `most` tokens that the grammar leaves next to no choice about, and counts them. */
+int64_t hx_constraint_forced(hx_constraint *c, const hx_tokenizer *tokenizer, int32_t *tokens,
+                             int64_t most);
+
+/* Fills the mask of the next draw, and one to follow each draft. This is the costly part, and needs
+ * no lock. */
+void hx_constraint_fill(hx_constraint *c, const int32_t *drafts, int64_t count, uint32_t *masks);
+
+/* Whether the next draw's mask was right among those, given that the tokens since were the drafts.
+ */
+bool hx_constraint_foresaw_next(const hx_constraint *c);
 
 /* Notes a drawn token, and whether the reply is reasoning after it. */
 void hx_constraint_add(hx_constraint *c, int32_t token, bool is_reasoning);

@@ -4,15 +4,18 @@
 
 #include <pthread.h>
 
+#include "generate/drafts/speculator.h"
 #include "generate/grammar_cache.h"
-#include "generate/scheduler.h"
-#include "generate/sizing.h"
 
 struct hx_generator {
     /* These never change. */
     const hx_model *model;
-    hx_engine *engine; /* only the thread that is stepping uses it */
     hx_engine_info plan;
+
+    /* Only the thread that is stepping uses these. */
+    hx_engine *engine;
+    hx_speculator speculator;
+    uint32_t *masks; /* one for each draw of a step */
 
     hx_grammar_cache grammars;
 

@@ -88,7 +88,8 @@ static hx_status add_token(hx_request *request, int32_t token, const hx_logprob 
         HX_TRY(hx_reply_add(request->reply, token));
     }
     hx_constraint_add(constraint, token, hx_reply_is_reasoning(request->reply));
-    request->job.sampling.token_masks = hx_constraint_mask(constraint);
+    request->job.is_masked = hx_constraint_is_masked(constraint);
+    request->job.discards_draws = !hx_constraint_foresaw_next(constraint);
     return add_pieces(request);
 }
 
@@ -119,8 +120,15 @@ static bool on_token(hx_job *job, int32_t token, const hx_logprob *logprobs) {
     return goes_on(job->owner, add_token(job->owner, token, logprobs));
 }
 
-static void fill_mask(hx_job *job) {
-    hx_constraint_fill(&((hx_request *)job->owner)->constraint);
+static int64_t draft_forced(hx_job *job, int64_t most) {
+    hx_request *request = job->owner;
+    return hx_constraint_forced(&request->constraint, request->generator->model->tokenizer,
+                                job->tokens + job->length, most);
+}
+
+static void fill_masks(hx_job *job, int64_t drafts, uint32_t *masks) {
+    hx_request *request = job->owner;
+    hx_constraint_fill(&request->constraint, job->tokens + job->length, drafts, masks);
 }
 
 static void on_done(hx_job *job, hx_outcome outcome, hx_status status) {
@@ -144,7 +152,8 @@ static hx_status prepare(hx_request *request, const hx_request_args *args) {
     job->on_hidden_state = on_hidden_state;
     job->on_token = on_token;
     job->on_done = on_done;
-    job->fill_mask = fill_mask;
+    job->draft_forced = draft_forced;
+    job->fill_masks = fill_masks;
     job->owner = request;
     request->ignores_end = args->ignore_end;
     request->read_ahead = hx_min(args->read_ahead, request->generator->plan.context + 1);
@@ -162,7 +171,7 @@ static hx_status prepare(hx_request *request, const hx_request_args *args) {
     if (request->constraint.grammar) {
         hx_reply_hold(request->reply, request->constraint.holds_content);
     }
-    job->sampling.token_masks = hx_constraint_mask(&request->constraint);
+    job->is_masked = hx_constraint_is_masked(&request->constraint);
     return HX_OK;
 }
 
@@ -247,6 +256,8 @@ static hx_status take_event(hx_request *request, hx_event *event) {
             .kind = HX_EVENT_DONE, .finish = request->finish, .text = stop, .length = strlen(stop)};
     }
     event->cached_tokens = job->cached;
+    event->drafted_tokens = job->drafts.drafted;
+    event->accepted_tokens = job->drafts.accepted;
     request->tokens_read += event->kind == HX_EVENT_TOKEN;
     if (request->read_ahead > 0) {
         hx_scheduler_allow(&request->generator->scheduler, job,

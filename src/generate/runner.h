@@ -3,7 +3,7 @@
 #ifndef HX_GENERATE_RUNNER_H
 #define HX_GENERATE_RUNNER_H
 
-#include "model/pass.h"
+#include "engine/plan.h"
 
 typedef struct hx_runner {
     hx_engine *engine;
@@ -18,5 +18,7 @@ typedef struct hx_runner {
     int64_t (*room)(const hx_engine *engine);
     int64_t (*cost)(const hx_engine *engine, int64_t sequence, int64_t count);
 } hx_runner;
+
+hx_runner hx_runner_of(hx_engine *engine, const hx_memory_plan *plan);
 
 #endif

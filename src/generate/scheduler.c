@@ -227,6 +227,12 @@ static int64_t most_at_once(const hx_scheduler *s, const hx_job *job) {
     return hx_min(unread(s, job) - held_back, next_snapshot(s, job, position) - position);
 }
 
+/* All draws of a feed have the same biases, so none may pass `min_length`. */
+static int64_t room_for_drafts(const hx_job *job) {
+    const int64_t end = job->length < job->min_length ? job->min_length : INT64_MAX;
+    return hx_min(end, hx_min(job->limit, job->pause_length)) - job->length - 1;
+}
+
 static hx_feed feed_of(const hx_scheduler *s, hx_job *job, int64_t count) {
     const bool draws = count == unread(s, job) && job->limit > job->length;
     hx_feed feed = job->sampling;
@@ -234,7 +240,7 @@ static hx_feed feed_of(const hx_scheduler *s, hx_job *job, int64_t count) {
     feed.sequence = job->sequence;
     feed.tokens = job->tokens + position_of(s, job);
     feed.count = count;
-    feed.sampled = draws ? &job->sampled : NULL;
+    feed.sampled = draws ? job->sampled : NULL;
     feed.history = job->tokens + job->prompt_length;
     feed.history_length = job->length - job->prompt_length;
     feed.logprob_rows = rows_to_score(s, job, count) + (draws ? job->sampling.logprob_rows : 0);
@@ -273,14 +279,22 @@ static void fill_feeds(hx_scheduler *s) {
             s->fed[s->feed_count] = job;
             hx_feed *feed = &s->feeds[s->feed_count++];
             *feed = feed_of(s, job, count);
+            job->draft_room = room_for_drafts(job);
             feed->hidden_states = hidden_states;
             hidden_states += feed->hidden_rows * s->cache.runner.hidden_size;
         }
     }
 }
 
+void hx_scheduler_set_drafts(hx_scheduler *s, int64_t feed, int64_t count) {
+    hx_feed *own = &s->feeds[feed];
+    own->count = 1 + count;
+    own->draft_count = count;
+    own->logprob_rows = own->count * s->fed[feed]->sampling.logprob_rows;
+}
+
 /* Evicting can lower the cost, by leaving a shared page to one holder, so it goes page by page. */
-static bool fits(hx_scheduler *s) {
+bool hx_scheduler_fits(hx_scheduler *s) {
     const hx_runner *runner = &s->cache.runner;
     for (;;) {
         int64_t cost = 0;
@@ -302,7 +316,7 @@ void hx_scheduler_plan(hx_scheduler *s) {
     if (s->queue_may_move) {
         admit(s);
     }
-    for (fill_feeds(s); !fits(s) && s->counts.running > 1; fill_feeds(s)) {
+    for (fill_feeds(s); !hx_scheduler_fits(s) && s->counts.running > 1; fill_feeds(s)) {
         requeue(s, s->running[s->counts.running - 1], true);
         s->counts.preemptions++;
     }
@@ -338,21 +352,47 @@ static hx_status explain_missing_token(const hx_job *job) {
     return HX_FAIL(HX_ERROR_DATA, "the model's logits are not numbers; its weights may be damaged");
 }
 
-static void take_token(hx_scheduler *s, hx_job *job, const hx_logprob *logprobs) {
-    if (job->sampled < 0) {
-        fail(s, job, explain_missing_token(job));
-        return;
+/* Gives whether the job's owner lets it go on. */
+static bool take_token(hx_job *job, int32_t token, const hx_logprob *logprobs) {
+    job->tokens[job->length++] = token;
+    job->discards_draws = false;
+    return job->on_token(job, token, job->sampling.logprob_rows > 0 ? logprobs : NULL);
+}
+
+/* Takes the draws up to the first that differs from its draft, which the later ones assumed. */
+static bool take_draws(hx_scheduler *s, hx_job *job, const hx_feed *feed,
+                       const hx_logprob *logprobs) {
+    int64_t accepted = 0;
+    bool goes_on = true;
+    for (bool holds = true; holds && job->sampled[accepted] >= 0; accepted += holds) {
+        const int32_t token = job->sampled[accepted];
+        const bool was_drafted = accepted < feed->draft_count && job->tokens[job->length] == token;
+        goes_on = take_token(job, token, logprobs + accepted * (1 + feed->top_logprobs));
+        holds = was_drafted && goes_on && !job->discards_draws && job->sampled[accepted + 1] >= 0;
     }
-    job->tokens[job->length++] = job->sampled;
-    if (!job->on_token(job, job->sampled, logprobs)) {
-        finish(s, job, HX_JOB_ENDED);
-    } else if (job->length == job->limit) {
-        finish(s, job, HX_JOB_AT_LIMIT);
+    job->drafts.drafted += feed->draft_count;
+    job->drafts.accepted += accepted;
+    s->counts.drafts.drafted += feed->draft_count;
+    s->counts.drafts.accepted += accepted;
+    return goes_on;
+}
+
+/* Notes the first `count` tokens of a feed, and cuts any others off. */
+static void keep_tokens(hx_scheduler *s, const hx_job *job, const hx_feed *feed, int64_t count) {
+    const hx_runner *runner = &s->cache.runner;
+    const int64_t before = position_of(s, job);
+    if (count < feed->count) {
+        (void)runner->copy(runner->engine, job->sequence, job->sequence, before + count);
+    }
+    hx_prefix_append(&s->cache, job->sequence, feed->tokens, count);
+    s->counts.fed_tokens += count;
+    s->queue_may_move |= before < job->prompt_length;
+    if (next_snapshot(s, job, before) == before + count) {
+        hx_prefix_snapshot(&s->cache, job->sequence);
     }
 }
 
 static void advance(hx_scheduler *s, hx_job *job, const hx_feed *feed) {
-    const int64_t before = position_of(s, job);
     const hx_logprob *logprobs = feed->logprobs;
     for (int64_t rows = rows_to_score(s, job, feed->count); rows > 0; rows--, job->unscored--) {
         job->on_scored(job, logprobs);
@@ -361,15 +401,15 @@ static void advance(hx_scheduler *s, hx_job *job, const hx_feed *feed) {
     for (int64_t row = 0; row < feed->hidden_rows; row++, job->unpooled--) {
         job->on_hidden_state(job, feed->hidden_states + row * s->cache.runner.hidden_size);
     }
-    hx_prefix_append(&s->cache, job->sequence, feed->tokens, feed->count);
-    s->counts.fed_tokens += feed->count;
-    s->queue_may_move |= before < job->prompt_length;
-    if (next_snapshot(s, job, before) == before + feed->count) {
-        hx_prefix_snapshot(&s->cache, job->sequence);
+    if (feed->sampled && *feed->sampled < 0) {
+        fail(s, job, explain_missing_token(job));
+        return;
     }
-    if (feed->sampled) {
-        take_token(s, job, job->sampling.logprob_rows > 0 ? logprobs : NULL);
-    } else if (unread(s, job) == 0) {
+    const bool goes_on = !feed->sampled || take_draws(s, job, feed, logprobs);
+    keep_tokens(s, job, feed, feed->sampled ? unread(s, job) - 1 : feed->count);
+    if (!goes_on) {
+        finish(s, job, HX_JOB_ENDED);
+    } else if (feed->sampled ? job->length == job->limit : unread(s, job) == 0) {
         finish(s, job, HX_JOB_AT_LIMIT);
     }
 }

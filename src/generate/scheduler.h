@@ -9,6 +9,8 @@
 
 #include <stdatomic.h>
 
+#include "generate/drafts/acceptance.h"
+#include "generate/drafts/lookup.h"
 #include "generate/prefix_cache.h"
 
 typedef enum hx_outcome {
@@ -17,6 +19,10 @@ typedef enum hx_outcome {
     HX_JOB_CANCELLED,
     HX_JOB_FAILED, /* hx_last_error() says why */
 } hx_outcome;
+
+typedef struct hx_draft_counts {
+    int64_t drafted, accepted;
+} hx_draft_counts;
 
 typedef struct hx_job hx_job;
 
@@ -42,8 +48,16 @@ struct hx_job {
     void (*on_hidden_state)(hx_job *job, const float *state);
     bool (*on_token)(hx_job *job, int32_t token, const hx_logprob *logprobs); /* false ends it */
     void (*on_done)(hx_job *job, hx_outcome outcome, hx_status status);
-    void (*fill_mask)(hx_job *job); /* of `sampling`; whoever runs a step calls it meanwhile */
     void *owner;
+
+    /* While a job is masked, whoever runs a step calls these. The first may write up to `most`
+     * drafts after the text, and counts them. The second fills a mask for each draw. If one of
+     * those turns out not to hold, `on_token` sets `discards_draws` before it would be used. */
+    bool is_masked;
+    int64_t (*draft_forced)(hx_job *job, int64_t most);
+    void (*fill_masks)(hx_job *job, int64_t drafts, uint32_t *masks);
+    bool discards_draws;
+
     atomic_bool cancelled; /* any thread may set it */
 
     int64_t cached; /* of the prompt's tokens, known once it has started */
@@ -51,8 +65,14 @@ struct hx_job {
     int64_t sequence;
     int64_t fork;       /* where another prompt parts from this one, or 0 */
     int64_t resumed_at; /* where it last took up its text */
-    int32_t sampled;
+    int32_t sampled[1 + HX_MAX_DRAFTS];
     hx_job *next;
+
+    int64_t draft_room; /* how many drafts the planned step could take, after the text */
+    hx_draft_counts drafts;
+    bool has_drafted; /* this and the next two are the speculator's */
+    hx_acceptance acceptance;
+    hx_prompt_lookup lookup;
 };
 
 typedef struct hx_scheduler_counts {
@@ -60,6 +80,7 @@ typedef struct hx_scheduler_counts {
     int64_t steps;
     int64_t fed_tokens;
     int64_t preemptions;
+    hx_draft_counts drafts;
 } hx_scheduler_counts;
 
 typedef struct hx_scheduler {
@@ -96,6 +117,12 @@ bool hx_scheduler_has_work(const hx_scheduler *s);
 
 /* Fills the feeds of the next step, of which there may be none. */
 void hx_scheduler_plan(hx_scheduler *s);
+
+/* Has a planned feed of one token take so many of the tokens after its job's text as drafts. */
+void hx_scheduler_set_drafts(hx_scheduler *s, int64_t feed, int64_t count);
+
+/* Whether the cache has room for the planned feeds. It evicts cached texts to make it. */
+bool hx_scheduler_fits(hx_scheduler *s);
 
 /* Then one of these takes the status of hx_engine_submit if that failed, or else of
  * hx_engine_collect. */

@@ -115,7 +115,8 @@ hx_status hx_job_init(hx_job *job, const hx_generator *generator, const hx_reque
     hx_feed feed;
     HX_TRY(read_prompt(job, generator, args));
     HX_TRY(read_sampling(generator->model, args, &feed));
-    const int64_t rows = hx_min(job->unscored, generator->plan.batch) + 1;
+    const int64_t rows =
+        1 + hx_max(hx_min(job->unscored, generator->plan.batch), generator->speculator.plan.most);
     feed.biases = NULL;
     feed.logprobs = calloc((size_t)(rows * (1 + feed.top_logprobs)), sizeof *feed.logprobs);
     job->sampling = feed;
@@ -127,6 +128,7 @@ hx_status hx_job_init(hx_job *job, const hx_generator *generator, const hx_reque
 
 void hx_job_free(hx_job *job) {
     free(job->tokens);
+    hx_lookup_free(&job->lookup);
     free((void *)job->boundaries);
     free((void *)job->sampling.biases);
     free(job->sampling.logprobs);

@@ -51,16 +51,12 @@ static range cache_tokens_for(const hx_generator_args *args, const hx_engine_arg
     return (range){context, shared + (engine->sequences - 1) * HX_PAGE_TOKENS};
 }
 
-/* Beside the `least` engine that would do, a larger cache may push no expert into RAM where none
- * was, and elsewhere up to a quarter of those that were on the GPU. */
 static bool fits(const hx_memory_plan *plan, const hx_engine_info *least) {
     const hx_engine_info *info = &plan->info;
     if (!hx_queue_is_gpu(plan->args.queue)) {
         return info->cache_bytes <= (plan->available - info->weight_bytes - info->buffer_bytes) / 2;
     }
-    return info->spare_bytes >= 0 && info->ram_experts == least->ram_experts &&
-           4 * info->gpu_experts >= 3 * least->gpu_experts &&
-           info->buffer_bytes >= least->buffer_bytes;
+    return hx_plan_is_as_fast(plan, least);
 }
 
 static bool is_all_in_vram(const hx_memory_plan *plan) {
@@ -75,11 +71,11 @@ static hx_status shrink_to_fit(hx_engine_args args, int64_t least_sequences, int
     hx_engine_args smallest = args;
     smallest.sequences = least_sequences;
     smallest.cache_tokens = least_tokens;
-    HX_TRY(hx_plan_memory(&smallest, plan));
+    HX_TRY(hx_plan_memory(&smallest, plan->extras, plan));
     const hx_memory_plan least = *plan;
     while (args.sequences > least_sequences || args.cache_tokens > least_tokens) {
         args.context = hx_min(most_context, args.cache_tokens);
-        HX_TRY(hx_plan_memory(&args, plan));
+        HX_TRY(hx_plan_memory(&args, plan->extras, plan));
         const hx_engine_info *info = &plan->info;
         if (fits(plan, &least.info)) {
             return HX_OK;
@@ -103,7 +99,7 @@ static hx_status settle_context(const hx_generator_args *args, hx_engine_args *e
     hx_engine_args one = *engine;
     one.sequences = 1;
     one.cache_tokens = 0;
-    HX_TRY(hx_plan_memory(&one, alone));
+    HX_TRY(hx_plan_memory(&one, alone->extras, alone));
     *most = alone->info.context;
     if (engine->context == 0) {
         *most = args->for_server ? hx_min(engine->model->info.context, HX_MAX_CONTEXT) : *most;
@@ -115,6 +111,7 @@ static hx_status settle_context(const hx_generator_args *args, hx_engine_args *e
     return HX_OK;
 }
 
+/* `plan` comes with its extras. */
 static hx_status plan_engine(const hx_generator_args *args, hx_engine_args engine, int64_t parallel,
                              hx_memory_plan *plan) {
     int64_t most_context = 0;
@@ -140,6 +137,27 @@ static hx_status plan_engine(const hx_generator_args *args, hx_engine_args engin
     return HX_OK;
 }
 
+/* The draft model's size follows from the first plan, and the second leaves room for it. */
+static hx_status add_draft_model(const hx_generator_args *args, hx_engine_args engine,
+                                 int64_t parallel, hx_generator_plan *plan) {
+    const hx_engine_info *draft = &plan->draft_engine.info;
+    HX_TRY(hx_plan_draft_engine(args->draft_model, &plan->engine, parallel, &plan->draft_engine));
+    const int64_t bytes = draft->weight_bytes + draft->cache_bytes + draft->buffer_bytes;
+    plan->engine.extras.other_bytes = bytes;
+    HX_TRY(plan_engine(args, engine, parallel, &plan->engine));
+    const hx_engine_info *info = &plan->engine.info;
+    const int64_t spare = hx_queue_is_gpu(engine.queue)
+                              ? info->spare_bytes
+                              : plan->engine.available - info->weight_bytes;
+    if (spare < 0) {
+        return HX_FAIL(HX_ERROR_MEMORY,
+                       "`draft_model` needs %" PRId64 " MiB, and the model leaves %" PRId64
+                       " MiB; use a smaller one, or a smaller `context`",
+                       bytes >> 20, hx_max(bytes + spare, 0) >> 20);
+    }
+    return HX_OK;
+}
+
 hx_status hx_plan_generator(const hx_generator_args *given, hx_generator_plan *plan) {
     hx_generator_args args;
     hx_engine_args engine;
@@ -152,11 +170,17 @@ hx_status hx_plan_generator(const hx_generator_args *given, hx_generator_plan *p
                "`chunk` and `sequences` must not be negative");
     const int64_t usual = args.for_server ? SERVER_PARALLEL : USUAL_PARALLEL;
     const int64_t parallel = args.parallel ? args.parallel : usual;
+    const int64_t running = engine.sequences ? hx_min(parallel, engine.sequences) : parallel;
+    *plan = (hx_generator_plan){.chunk = args.chunk};
+    HX_TRY(hx_plan_drafts(&args, &engine, running, &plan->drafts));
+    engine.draft_tokens = plan->drafts.budget;
+    plan->engine.extras.head = plan->drafts.head;
     HX_TRY(plan_engine(&args, engine, parallel, &plan->engine));
+    HX_TRY(plan->drafts.kind == HX_DRAFT_MODEL ? add_draft_model(&args, engine, parallel, plan)
+                                               : HX_OK);
     const bool leaves_spares = args.parallel == 0 && engine.sequences == 0;
     plan->parallel =
         hx_max(hx_min(parallel, plan->engine.info.sequences / (leaves_spares ? 2 : 1)), 1);
-    plan->chunk = args.chunk;
     return HX_OK;
 }
 

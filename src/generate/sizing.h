@@ -2,13 +2,14 @@
 #ifndef HX_GENERATE_SIZING_H
 #define HX_GENERATE_SIZING_H
 
-#include "engine/plan.h"
-#include "hexpert/generate.h"
+#include "generate/drafts/plan.h"
 
 typedef struct hx_generator_plan {
     hx_memory_plan engine;
     int64_t parallel;
     int64_t chunk; /* 0 if it is left to the engine's speed of prefill */
+    hx_draft_plan drafts;
+    hx_memory_plan draft_engine; /* zeroed if there is no draft model */
 } hx_generator_plan;
 
 hx_status hx_plan_generator(const hx_generator_args *args, hx_generator_plan *plan);

@@ -30,9 +30,10 @@ struct hx_matcher {
     kept_mask plain[KEPT_MASKS]; /* of plain tokens alone */
     int64_t plain_count;
 
-    /* The argument of the current call. */
+    /* The arguments of the current call. */
     uint32_t *mask;
     int32_t token;
+    char *text, *text_end;
 };
 
 static size_t mask_bytes(const hx_matcher *m) {
@@ -51,6 +52,11 @@ static void keep(hx_matcher *m, kept_mask *kept, hx_state_id state) {
     kept->state = state;
 }
 
+static inline hx_state_id after_byte(hx_automaton *a, hx_state_id state, int byte) {
+    const hx_state_id known = a->next[state][byte];
+    return known == HX_STATE_UNKNOWN ? hx_automaton_explore(a, state, (uint8_t)byte) : known;
+}
+
 /* Allows the tokens of a trie that lead on from `start`, and gives the number of nodes visited. */
 static int64_t walk(hx_automaton *a, const hx_trie *trie, hx_state_id start, uint32_t *mask) {
     hx_state_id path[HX_LONGEST_TOKEN + 1];
@@ -58,10 +64,7 @@ static int64_t walk(hx_automaton *a, const hx_trie *trie, hx_state_id start, uin
     int64_t visited = 0;
     for (int64_t i = 0; i < trie->count; visited++) {
         const hx_trie_node *node = &trie->items[i];
-        hx_state_id state = a->next[path[node->depth]][node->byte];
-        if (state == HX_STATE_UNKNOWN) {
-            state = hx_automaton_explore(a, path[node->depth], node->byte);
-        }
+        const hx_state_id state = after_byte(a, path[node->depth], node->byte);
         if (state == HX_STATE_DEAD) {
             i = node->after;
             continue;
@@ -247,12 +250,71 @@ static hx_status start_afresh(hx_matcher *m) {
     return status;
 }
 
+static void top_up(hx_matcher *m) {
+    m->automaton.heap.steps = hx_max(m->automaton.heap.steps - STEPS_PER_TOKEN, 0);
+}
+
+static hx_status take(hx_matcher *m, int32_t token) {
+    m->token = token;
+    return run(m, advance);
+}
+
 hx_status hx_matcher_advance(hx_matcher *m, int32_t token) {
     HX_REQUIRE(token >= 0 && token < m->lexicon->size, "token %d is not in the vocabulary", token);
     if (m->automaton.states.count > KEPT_STATES || m->automaton.heap.bytes > KEPT_BYTES) {
         HX_TRY(start_afresh(m));
     }
-    m->automaton.heap.steps = hx_max(m->automaton.heap.steps - STEPS_PER_TOKEN, 0);
-    m->token = token;
-    return run(m, advance);
+    top_up(m);
+    return take(m, token);
+}
+
+/* ---- Looking ahead -------------------------------------------------------------------------- */
+
+hx_status hx_matcher_mask_after(hx_matcher *m, const int32_t *tokens, int64_t count,
+                                uint32_t *mask) {
+    const hx_state_id present = m->state;
+    top_up(m);
+    for (int64_t i = 0; i < count; i++) {
+        HX_TRY(take(m, tokens[i]));
+    }
+    HX_TRY(hx_matcher_mask(m, mask));
+    m->state = present;
+    return HX_OK;
+}
+
+/* The one byte that leads on, or -1. A state with many threads is costly to try, and seldom has
+ * only one. */
+static int forced_byte(hx_automaton *a, hx_state_id state) {
+    enum { MOST_THREADS = 4 };
+    int forced = -1;
+    if (hx_automaton_threads(a, state).count > MOST_THREADS) {
+        return -1;
+    }
+    for (int byte = 0; byte <= UINT8_MAX; byte++) {
+        if (after_byte(a, state, byte) != HX_STATE_DEAD) {
+            if (forced >= 0) {
+                return -1;
+            }
+            forced = byte;
+        }
+    }
+    return forced;
+}
+
+static void find_forced_text(hx_heap *h, void *context) {
+    (void)h;
+    hx_matcher *m = context;
+    hx_state_id state = m->state;
+    for (int byte; m->text < m->text_end && (byte = forced_byte(&m->automaton, state)) >= 0;) {
+        *m->text++ = (char)byte;
+        state = after_byte(&m->automaton, state, byte);
+    }
+}
+
+hx_status hx_matcher_forced_text(hx_matcher *m, char *text, size_t capacity, size_t *length) {
+    m->text = text;
+    m->text_end = text + capacity;
+    const hx_status status = run(m, find_forced_text);
+    *length = (size_t)(m->text - text);
+    return status;
 }

@@ -19,4 +19,13 @@ hx_status hx_matcher_mask(hx_matcher *matcher, uint32_t *mask);
 /* Fails for a token that the mask would not allow. An end token changes nothing. */
 hx_status hx_matcher_advance(hx_matcher *matcher, int32_t token);
 
+/* These two look ahead, and leave the matcher where it is. */
+
+/* The mask that would follow some tokens, each of which the mask before it allows. */
+hx_status hx_matcher_mask_after(hx_matcher *matcher, const int32_t *tokens, int64_t count,
+                                uint32_t *mask);
+
+/* The bytes that must come next, as far as `capacity` goes. */
+hx_status hx_matcher_forced_text(hx_matcher *matcher, char *text, size_t capacity, size_t *length);
+
 #endif

@@ -15,6 +15,14 @@ bool hx_has_yarn(const hx_hparams *h) {
     return h->rope_scaling == HX_ROPE_YARN;
 }
 
+bool hx_is_assistant(const hx_hparams *h) {
+    return h->trunk_size > 0;
+}
+
+bool hx_is_head(const hx_hparams *h) {
+    return h->layer >= h->layers;
+}
+
 bool hx_is_moe(const hx_hparams *h) {
     return h->experts > 0 && h->layer >= h->dense_layers;
 }
@@ -24,10 +32,13 @@ bool hx_is_dense(const hx_hparams *h) {
 }
 
 bool hx_is_recurrent(const hx_hparams *h) {
-    return h->full_interval > 0 && (h->layer + 1) % h->full_interval != 0;
+    return h->full_interval > 0 && !hx_is_head(h) && (h->layer + 1) % h->full_interval != 0;
 }
 
 bool hx_owns_kv(const hx_hparams *h) {
+    if (hx_is_head(h)) {
+        return !hx_is_assistant(h);
+    }
     return !hx_is_recurrent(h) && h->layer < h->layers - h->shared_kv_layers;
 }
 
@@ -35,6 +46,14 @@ bool hx_row_applies(const hx_hparams *h, const hx_tensor_row *row) {
     const bool is_in_layers = row->id >= HX_ATTN_NORM;
     return is_in_layers == (h->layer >= 0) && (!row->when || row->when(h)) &&
            (!row->is_optional || h->has[row->id]) && !h->has[row->unless];
+}
+
+const hx_tensor_row *hx_find_row(const hx_hparams *h, hx_tensor_id id) {
+    const hx_tensor_row *row = h->architecture->tensors;
+    while (row->id && row->id != id) {
+        row++;
+    }
+    return row;
 }
 
 hx_name hx_row_name(const hx_tensor_row *row, int64_t layer) {

@@ -53,7 +53,7 @@ typedef struct hx_architecture {
 // clang-format off
 #define HX_ARCHITECTURES(X) \
     X(llama) X(qwen2) X(qwen3) X(qwen3moe) X(granitemoe) \
-    X(deepseek2) X(qwen35) X(qwen35moe) X(gpt_oss) X(gemma4)
+    X(deepseek2) X(qwen35) X(qwen35moe) X(gpt_oss) X(gemma4) X(gemma4_assistant)
 // clang-format on
 
 #define HX_DECLARE_ARCHITECTURE(name) extern const hx_architecture hx_##name;
@@ -63,14 +63,17 @@ HX_ARCHITECTURES(HX_DECLARE_ARCHITECTURE)
 bool hx_row_applies(const hx_hparams *h, const hx_tensor_row *row);
 hx_name hx_row_name(const hx_tensor_row *row, int64_t layer);
 
+/* The empty last row, if the architecture's table does not list the tensor. */
+const hx_tensor_row *hx_find_row(const hx_hparams *h, hx_tensor_id id);
+
 /* The keys that hold the head sizes of that layer. */
 hx_key hx_head_size_key(const hx_hparams *h);
 hx_key hx_value_size_key(const hx_hparams *h);
 
 /* ---- Conditions ----------------------------------------------------------------------------- */
 
-hx_condition hx_has_experts, hx_has_swa, hx_has_yarn;             /* the model */
-hx_condition hx_is_moe, hx_is_dense, hx_is_recurrent, hx_owns_kv; /* the layer */
+hx_condition hx_has_experts, hx_has_swa, hx_has_yarn, hx_is_assistant;        /* the model */
+hx_condition hx_is_moe, hx_is_dense, hx_is_recurrent, hx_owns_kv, hx_is_head; /* the layer */
 
 /* ---- Rows that many architectures have ------------------------------------------------------ */
 
@@ -108,6 +111,11 @@ extern const hx_key_row hx_plain_keys[]; /* those two lists, and no more */
     {HX_ATTN_QKV, when}, {HX_SSM_GATE, when}, {HX_SSM_ALPHA, when}, {HX_SSM_BETA, when}, \
     {HX_SSM_CONV, when}, {HX_SSM_A, when}, {HX_SSM_DT, when}, {HX_SSM_NORM, when}, \
     {HX_SSM_OUT, when}
+
+/* What the block for multi-token prediction (MTP) has beside an ordinary layer's. */
+#define HX_MTP_TENSORS \
+    {HX_MTP_PROJECTION, hx_is_head}, {HX_MTP_EMBEDDING_NORM, hx_is_head}, \
+    {HX_MTP_STATE_NORM, hx_is_head}, {HX_MTP_OUTPUT_NORM, hx_is_head, .is_optional = true}
 
 #define HX_DENSE_TENSORS(when) {HX_FFN_GATE, when}, {HX_FFN_UP, when}, {HX_FFN_DOWN, when}
 

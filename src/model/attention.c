@@ -100,10 +100,17 @@ static hx_rope_args rotation(const hx_pass *pass, const hx_attention_block *bloc
     return args;
 }
 
+/* An assistant's block stands as its own owner, and reads the cache of the trunk. */
+static const hx_layer_cache *cache_of(const hx_pass *pass, const hx_attention_block *block) {
+    if (block->kv_owner == block) {
+        return &pass->trunk->caches[pass->trunk->model->kv_owners[block->window > 0]];
+    }
+    return &pass->caches[(block->kv_owner ? block->kv_owner : block)->output.layer];
+}
+
 /* With `rope`, this rotates and stores too. */
 static void attend(hx_pass *pass, const hx_attention_block *block, const hx_rope_args *rope) {
-    const hx_attention_block *owner = block->kv_owner ? block->kv_owner : block;
-    const hx_layer_cache *cache = &pass->caches[owner->output.layer];
+    const hx_layer_cache *cache = cache_of(pass, block);
     hx_attention_args args = hx_attention_on_batch(pass, pages_of(pass, block));
     args.q = qkv_view(pass, block, 0, query_step(block));
     args.k = cache->k;

@@ -11,6 +11,7 @@
 
 hx_status hx_bind_rope(hx_loader *loader);
 void hx_bind_layer_embedding(hx_loader *loader);
+void hx_bind_head_ends(hx_loader *loader); /* those that have just been loaded, if any */
 
 void hx_bind_attention(hx_loader *loader, hx_layer *layer);
 void hx_bind_latent_attention(hx_loader *loader, hx_layer *layer);
@@ -106,7 +107,7 @@ hx_attention_args hx_attention_on_batch(const hx_pass *pass, const hx_page_map *
 
 /* False in the last layer if no token needs logits: the block then only fills its cache. */
 static inline bool hx_is_needed(const hx_pass *pass, const hx_mixer_output *output) {
-    return output->layer < pass->model->info.layers - 1 || pass->shape.outputs > 0;
+    return hx_feed_forward_rows(pass->model, &pass->shape, output->layer) > 0;
 }
 
 hx_mixer_output hx_bind_mixer_output(hx_loader *loader, hx_tensor_id id);
@@ -117,6 +118,12 @@ void hx_add_mixer_output(hx_pass *pass, const hx_mixer_output *output, float *mi
 
 /* Copies the rows that need logits from an array with a row for each token. */
 void hx_pick_outputs(hx_pass *pass, const float *source, int64_t columns, float *target);
+
+/* Looks the batch's tokens up in the pass's embedding. */
+void hx_embed(hx_pass *pass, hx_matrix output);
+
+/* Runs the layers on the activations' residual stream, and leaves that whole. */
+hx_status hx_run_layers(hx_pass *pass);
 
 /* Narrows the residual stream to those rows. */
 void hx_keep_only_outputs(hx_pass *pass);

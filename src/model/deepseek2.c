@@ -57,6 +57,7 @@ static const hx_tensor_row TENSORS[] = {
     {HX_ATTN_OUTPUT},
     {HX_FFN_NORM}, HX_DENSE_TENSORS(hx_is_dense), HX_EXPERT_TENSORS(hx_is_moe),
     {HX_GATE_SHEXP, has_shared}, {HX_UP_SHEXP, has_shared}, {HX_DOWN_SHEXP, has_shared},
+    HX_MTP_TENSORS,
     {0},
 };
 

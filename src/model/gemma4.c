@@ -1,6 +1,9 @@
 /* Gemma 4: most layers have a sliding window, and the rest attend in full with larger heads. Every
  * block stands between two RMSNorms. 26B-A4B has experts beside its dense block; E2B and E4B have
- * per-layer embeddings, and their later layers share the KV cache of earlier ones. */
+ * per-layer embeddings, and their later layers share the KV cache of earlier ones.
+ *
+ * Its assistant is a head for multi-token prediction: a few such layers, all of which attend to the
+ * KV cache of the model that they draft for. */
 #include <math.h>
 
 #include "model/blocks.h"
@@ -34,14 +37,16 @@ static bool owns_values(const hx_hparams *h) {
 }
 
 // clang-format off
+#define LAYER_KEYS \
+    {HX_KEY(is_swa), .as_array = true}, {HX_KEY(kv_heads), .as_array = true}, \
+    {HX_KEY(intermediate_size), .as_array = true}, \
+    {HX_KEY(shared_kv_layers), .keeps_zero = true}, {HX_KEY(layer_input_size), .keeps_zero = true}, \
+    {HX_KEY(key_length)}, {HX_KEY(value_length)}, \
+    {HX_KEY(swa_key_length)}, {HX_KEY(swa_value_length)}, \
+    {HX_KEY(swa_rotary_dim)}, {HX_KEY(swa_rope_base)}
+
 static const hx_key_row KEYS[] = {
-    HX_COMMON_KEYS, {HX_KEY(renormalizes), hx_has_experts},
-    {HX_KEY(is_swa), .as_array = true}, {HX_KEY(kv_heads), .as_array = true},
-    {HX_KEY(intermediate_size), .as_array = true},
-    {HX_KEY(shared_kv_layers), .keeps_zero = true}, {HX_KEY(layer_input_size), .keeps_zero = true},
-    {HX_KEY(key_length)}, {HX_KEY(value_length)},
-    {HX_KEY(swa_key_length)}, {HX_KEY(swa_value_length)},
-    {HX_KEY(swa_rotary_dim)}, {HX_KEY(swa_rope_base)},
+    HX_COMMON_KEYS, {HX_KEY(renormalizes), hx_has_experts}, LAYER_KEYS,
     {HX_KEY(logit_cap), .keeps_zero = true, .fallback = 30},
     {0},
 };
@@ -69,4 +74,19 @@ static const hx_tensor_row TENSORS[] = {
 
 const hx_architecture hx_gemma4 = {"gemma4", KEYS, TENSORS, run_layer, HX_ROPE_NEOX,
     .activation = HX_ACTIVATION_GELU, .has_swa = true, .has_value_norm = true, .amend = amend};
+
+static const hx_key_row ASSISTANT_KEYS[] = {
+    HX_COMMON_KEYS, {HX_KEY(trunk_size)}, LAYER_KEYS, {0},
+};
+
+static const hx_tensor_row ASSISTANT_TENSORS[] = {
+    HX_MODEL_TENSORS, {HX_PRE_PROJECTION}, {HX_POST_PROJECTION},
+    {HX_ATTN_NORM}, {HX_ATTN_Q}, {HX_ATTN_Q_NORM}, {HX_ATTN_OUTPUT}, {HX_POST_ATTN_NORM},
+    {HX_FFN_NORM, .source = "pre_feedforward_layernorm.weight"}, HX_DENSE_TENSORS(NULL),
+    {HX_POST_FFN_NORM}, {HX_LAYER_SCALE, .is_optional = true},
+    {0},
+};
+
+const hx_architecture hx_gemma4_assistant = {"gemma4-assistant", ASSISTANT_KEYS, ASSISTANT_TENSORS,
+    run_layer, HX_ROPE_NEOX, .activation = HX_ACTIVATION_GELU, .has_swa = true, .amend = amend};
 // clang-format on

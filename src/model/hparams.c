@@ -106,15 +106,6 @@ static hx_status settle_rope(hx_hparams *h) {
 
 /* ---- Experts -------------------------------------------------------------------------------- */
 
-/* The table's empty last row, if it does not list the tensor. */
-static const hx_tensor_row *find_row(const hx_hparams *h, hx_tensor_id id) {
-    const hx_tensor_row *row = h->architecture->tensors;
-    while (row->id && row->id != id) {
-        row++;
-    }
-    return row;
-}
-
 static hx_status settle_groups(hx_hparams *h) {
     const int64_t size = h->experts / h->groups;
     by_default(&h->groups_used, h->groups);
@@ -126,7 +117,7 @@ static hx_status settle_groups(hx_hparams *h) {
 }
 
 static hx_status settle_experts(hx_hparams *h) {
-    HX_CHECK_KEY(h, HX_KEY(experts), find_row(h, h->experts ? HX_ROUTER : HX_FFN_GATE)->id,
+    HX_CHECK_KEY(h, HX_KEY(experts), hx_find_row(h, h->experts ? HX_ROUTER : HX_FFN_GATE)->id,
                  "this architecture %s experts", h->experts ? "has no" : "needs");
     if (h->experts == 0) {
         return HX_OK;
@@ -144,6 +135,9 @@ static hx_status settle_experts(hx_hparams *h) {
 static hx_status settle_sizes(hx_hparams *h) {
     const hx_gguf_tensor *embedding = hx_find_tensor(h->file, HX_TOKEN_EMBD, -1);
     by_default(&h->vocabulary, embedding ? hx_min(embedding->shape[1], HX_MAX_VOCABULARY) : 1);
+    if (hx_is_assistant(h)) {
+        return HX_OK; /* all its blocks are a head's */
+    }
     HX_TRY(hx_check_key_range(h, HX_KEY(mtp_layers), 1, 0, h->blocks - 1));
     h->layers = h->blocks - h->mtp_layers;
     HX_TRY(hx_check_key_range(h, HX_KEY(shared_kv_layers), 1, 0, h->layers));
@@ -181,10 +175,10 @@ hx_status hx_next_layer(hx_hparams *h) {
     HX_TRY(hx_read_keys(h));
     list_tensors(h);
     HX_TRY(settle_heads(h));
-    if (hx_row_applies(h, find_row(h, HX_FFN_GATE))) {
+    if (hx_row_applies(h, hx_find_row(h, HX_FFN_GATE))) {
         HX_TRY(hx_check_key_range(h, HX_KEY(intermediate_size), 1, 1, HX_MAX_SIZE));
     }
-    if (hx_owns_kv(h)) {
+    if (hx_owns_kv(h) || hx_is_assistant(h)) {
         h->kv_owners[h->is_swa] = h->layer;
         return h->kv_rank > 0 ? HX_OK : settle_kv_heads(h);
     }

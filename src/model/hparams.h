@@ -24,6 +24,7 @@ enum { HX_REQUIRED = -1 }; /* in place of a default */
     X(int64_t, mtp_layers, "nextn_predict_layers", 0, 0, HX_MAX_LAYERS) \
     X(int64_t, context, "context_length", HX_REQUIRED, 1, INT32_MAX) \
     X(int64_t, hidden_size, "embedding_length", HX_REQUIRED, 1, HX_MAX_SIZE) \
+    X(int64_t, trunk_size, "embedding_length_out", HX_REQUIRED, 1, HX_MAX_SIZE) \
     X(int64_t, intermediate_size, "feed_forward_length", 0, 0, HX_MAX_SIZE, .is_per_layer = true) \
     X(int64_t, vocabulary, "vocab_size", 0, 1, HX_MAX_VOCABULARY) \
     X(int64_t, layer_input_size, "embedding_length_per_layer_input", 0, 0, HX_MAX_SIZE) \

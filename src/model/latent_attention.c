@@ -33,7 +33,8 @@ static bool is_worth_expanding(const hx_pass *pass) {
     const int64_t scores = queries * (keys - queries / 2);
     const int64_t absorbed = scores * (cached_size(model) + model->latent.kv_rank);
     const int64_t expanded = (scores + keys * cached_size(model)) * expanded_size(model);
-    return !pass->exact && pass->shape.sequences == 1 && expanded < absorbed;
+    return !pass->exact && !pass->shape.has_drafts && pass->shape.sequences == 1 &&
+           expanded < absorbed;
 }
 
 /* ---- Down ----------------------------------------------------------------------------------- */

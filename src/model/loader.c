@@ -148,7 +148,9 @@ hx_status hx_load_tensors(hx_loader *loader) {
     memset(loader->loaded, 0, sizeof loader->loaded);
     memset(loader->pieces, 0, sizeof loader->pieces);
     for (const hx_tensor_row *row = loader->hparams.architecture->tensors; row->id; row++) {
-        if (hx_row_applies(&loader->hparams, row)) {
+        const bool is_trunks =
+            loader->first_block > 0 && row->id >= HX_TOKEN_EMBD && row->id <= HX_OUTPUT;
+        if (hx_row_applies(&loader->hparams, row) && !is_trunks) {
             HX_TRY(load_row(loader, row));
         }
     }

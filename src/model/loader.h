@@ -8,7 +8,8 @@
 typedef struct hx_loader {
     hx_model *model;
     hx_hparams hparams;
-    bool *is_taken; /* for each tensor of the file */
+    int64_t first_block; /* of the file's, that the model's first layer is */
+    bool *is_taken;      /* for each tensor of the file */
 
     /* What was loaded for the current layer; empty for a tensor that it lacks. */
     hx_linear loaded[HX_TENSOR_COUNT];

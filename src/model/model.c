@@ -12,7 +12,6 @@ static void describe(hx_model *model, const hx_hparams *h) {
     model->architecture = h->architecture;
     model->info = (hx_model_info){
         .architecture = h->architecture->name,
-        .layers = h->layers,
         .width = h->hidden_size,
         .heads = h->heads,
         .head_size = h->head_size,
@@ -78,25 +77,26 @@ static hx_status load_weights(hx_loader *loader) {
     model->output_norm = loader->loaded[HX_OUTPUT_NORM].weight;
     model->output = loader->loaded[loader->hparams.has[HX_OUTPUT] ? HX_OUTPUT : HX_TOKEN_EMBD];
     hx_bind_layer_embedding(loader);
+    hx_bind_head_ends(loader);
     HX_TRY(hx_bind_rope(loader));
+    loader->hparams.layer = loader->first_block - 1;
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
         HX_TRY(hx_next_layer(&loader->hparams));
         HX_TRY(hx_load_tensors(loader));
         HX_TRY(bind_layer(loader, &model->layers[layer]));
+        hx_bind_head_ends(loader);
     }
     add_up_weights(model);
-    return hx_check_all_loaded(loader);
+    memcpy(model->kv_owners, loader->hparams.kv_owners, sizeof model->kv_owners);
+    return hx_is_head(&loader->hparams) ? HX_OK : hx_check_all_loaded(loader);
 }
 
-static hx_status run_loader(hx_model *model) {
+/* Makes a model of `count` of the file's blocks. */
+static hx_status load_blocks(hx_model *model, const hx_hparams *h, int64_t first, int64_t count) {
     const size_t tensors = (size_t)hx_gguf_tensor_count(model->file);
-    if (tensors == 0) {
-        return HX_FAIL(HX_ERROR_DATA, "it holds no tensors, so it can only be used to tokenize");
-    }
-    hx_loader loader = {.model = model};
-    HX_TRY(hx_read_hparams(model->file, &loader.hparams));
-    describe(model, &loader.hparams);
-    model->layers = calloc(HX_MAX_LAYERS, sizeof *model->layers);
+    hx_loader loader = {model, *h, .first_block = first};
+    model->info.layers = count;
+    model->layers = calloc((size_t)count, sizeof *model->layers);
     model->weights = calloc(2 * tensors, sizeof *model->weights); /* derived ones are fewer */
     model->pieces = calloc(tensors, sizeof(hx_gguf_tensor *));
     loader.is_taken = calloc(tensors, sizeof *loader.is_taken);
@@ -106,6 +106,49 @@ static hx_status run_loader(hx_model *model) {
             : HX_FAIL(HX_ERROR_MEMORY, "no memory for a list of %zu tensors", tensors);
     free(loader.is_taken);
     return status;
+}
+
+static void free_blocks(hx_model *model) {
+    if (model) {
+        free(model->layers);
+        free(model->weights);
+        free(model->pieces);
+        free(model);
+    }
+}
+
+/* Of several MTP blocks, the first makes all drafts. */
+static hx_status load_head(hx_model *model, const hx_hparams *h) {
+    hx_model *head = calloc(1, sizeof *head);
+    if (!head) {
+        return HX_FAIL(HX_ERROR_MEMORY, "no memory for a model");
+    }
+    head->file = model->file;
+    describe(head, h);
+    const hx_status status = load_blocks(head, h, h->layers, hx_is_assistant(h) ? h->blocks : 1);
+    if (status != HX_OK) {
+        free_blocks(head);
+        return status;
+    }
+    model->head = head;
+    model->info.has_head = true;
+    return HX_OK;
+}
+
+static hx_status run_loader(hx_model *model) {
+    if (hx_gguf_tensor_count(model->file) == 0) {
+        return HX_FAIL(HX_ERROR_DATA, "it holds no tensors, so it can only be used to tokenize");
+    }
+    hx_hparams h;
+    HX_TRY(hx_read_hparams(model->file, &h));
+    describe(model, &h);
+    const bool has_head = hx_find_row(&h, HX_MTP_PROJECTION)->id && h.mtp_layers > 0 &&
+                          hx_find_tensor(model->file, HX_MTP_PROJECTION, h.layers);
+    if (hx_is_assistant(&h) || (has_head && !hx_find_tensor(model->file, HX_ATTN_NORM, 0))) {
+        return load_head(model, &h);
+    }
+    hx_keep_failure(&model->head_failure, has_head ? load_head(model, &h) : HX_OK);
+    return load_blocks(model, &h, 0, h.layers);
 }
 
 static hx_status load_vocabulary(hx_model *model) {
@@ -129,7 +172,7 @@ static hx_status load_vocabulary(hx_model *model) {
 static hx_status load(hx_model *model) {
     hx_rename_ollama_tensors(model->file);
     hx_status status = run_loader(model);
-    status = status == HX_OK ? load_vocabulary(model) : status;
+    status = status == HX_OK && !hx_holds_only_head(model) ? load_vocabulary(model) : status;
     HX_TRY(hx_gguf_check_unchanged(model->file));
     if (status == HX_ERROR_DATA && hx_is_from_ollama(model->file)) {
         hx_set_error("%s. The file has Ollama's layout; use a GGUF that llama.cpp converted",
@@ -166,10 +209,15 @@ void hx_model_close(hx_model *model) {
     }
     hx_tokenizer_free(model->tokenizer);
     hx_gguf_close(model->file);
-    free(model->layers);
-    free(model->weights);
-    free(model->pieces);
-    free(model);
+    free_blocks(model->head);
+    free_blocks(model);
+}
+
+hx_status hx_check_trunk(const hx_model *model) {
+    HX_REQUIRE(!hx_holds_only_head(model),
+               "the file holds only a head for multi-token prediction; give it as `draft_model` "
+               "beside the model that it was made for");
+    return HX_OK;
 }
 
 hx_status hx_model_describe(const hx_model *model, hx_model_info *info) {

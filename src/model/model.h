@@ -172,6 +172,14 @@ typedef struct hx_layer_embedding {
     const hx_weight *norm;
 } hx_layer_embedding;
 
+/* How a head takes in a token and the trunk's hidden state from before it, and gives a new state.
+ */
+typedef struct hx_head_ends {
+    const hx_weight *embedding_norm, *state_norm;
+    hx_linear input;
+    hx_linear output; /* only in Gemma's assistant, which is narrower than its trunk */
+} hx_head_ends;
+
 /* The floats that a token needs in each of hx_activations' arrays. Binding raises them. */
 typedef struct hx_row_sizes {
     int64_t qkv;
@@ -210,6 +218,20 @@ struct hx_model {
     int64_t weight_count;
     const hx_gguf_tensor **pieces; /* of all weights */
     int64_t piece_count;
+    int64_t kv_owners[2]; /* the last layers with their own keys: full, and with a window; or -1 */
+
+    /* The file's head for multi-token prediction, as a model of its own. One that is broken leaves
+     * the trunk usable. A head has no embedding, and may lack the output and its norm. */
+    hx_model *head;
+    hx_failure head_failure;
+    hx_head_ends ends; /* in a head */
 };
+
+static inline bool hx_holds_only_head(const hx_model *model) {
+    return model->info.layers == 0;
+}
+
+/* Refuses such a file. */
+hx_status hx_check_trunk(const hx_model *model);
 
 #endif

@@ -14,30 +14,36 @@ hx_status hx_check_cancelled(const atomic_bool *cancelled) {
 }
 
 int64_t hx_feed_forward_rows(const hx_model *model, const hx_batch_shape *shape, int64_t layer) {
-    return layer == model->info.layers - 1 ? shape->outputs : shape->tokens;
+    return layer == model->info.layers - 1 && !shape->keeps_rows ? shape->outputs : shape->tokens;
 }
 
 static int64_t head_id_count(const hx_model *model, const hx_engine_info *plan) {
     return model->latent.kv_rank > 0 ? plan->batch * model->info.heads : 0;
 }
 
-hx_activations hx_lay_out_activations(const hx_model *model, const hx_engine_info *plan,
-                                      hx_arena *arena) {
+static hx_row_sizes larger_of(hx_row_sizes a, hx_row_sizes b) {
+    return (hx_row_sizes){hx_max(a.qkv, b.qkv), hx_max(a.absorbed, b.absorbed),
+                          hx_max(a.attended, b.attended), hx_max(a.intermediate, b.intermediate),
+                          hx_max(a.branch, b.branch)};
+}
+
+hx_activations hx_lay_out_activations(const hx_model *model, const hx_model *head,
+                                      const hx_engine_info *plan, hx_arena *arena) {
     const hx_model_info *info = &model->info;
-    const hx_row_sizes *widths = &model->row_sizes;
+    const hx_row_sizes widths = larger_of(model->row_sizes, (head ? head : model)->row_sizes);
     const int64_t rows = plan->batch;
     hx_activations taken;
     taken.residual = HX_ARENA_ARRAY(arena, float, rows * info->width);
     taken.output_residual = HX_ARENA_ARRAY(arena, float, rows * info->width);
-    taken.qkv = HX_ARENA_ARRAY(arena, float, rows * widths->qkv);
-    taken.absorbed = HX_ARENA_ARRAY(arena, float, rows * widths->absorbed);
-    taken.attended = HX_ARENA_ARRAY(arena, float, rows * widths->attended);
-    taken.hidden = HX_ARENA_ARRAY(arena, float, rows * widths->intermediate);
+    taken.qkv = HX_ARENA_ARRAY(arena, float, rows *widths.qkv);
+    taken.absorbed = HX_ARENA_ARRAY(arena, float, rows *widths.absorbed);
+    taken.attended = HX_ARENA_ARRAY(arena, float, rows *widths.attended);
+    taken.hidden = HX_ARENA_ARRAY(arena, float, rows *widths.intermediate);
     taken.router_logits = HX_ARENA_ARRAY(arena, float, rows * info->experts);
     taken.expert_ids = HX_ARENA_ARRAY(arena, int32_t, rows * info->experts_used);
     taken.slot_weights = HX_ARENA_ARRAY(arena, float, rows * info->experts_used);
-    taken.branches[0] = HX_ARENA_ARRAY(arena, float, rows * widths->branch);
-    taken.branches[1] = HX_ARENA_ARRAY(arena, float, rows * widths->branch);
+    taken.branches[0] = HX_ARENA_ARRAY(arena, float, rows *widths.branch);
+    taken.branches[1] = HX_ARENA_ARRAY(arena, float, rows *widths.branch);
     taken.layer_inputs =
         HX_ARENA_ARRAY(arena, float, rows * info->layers * model->layer_embedding.size);
     taken.head_ids = HX_ARENA_ARRAY(arena, int32_t, head_id_count(model, plan));
@@ -88,21 +94,24 @@ void hx_keep_only_outputs(hx_pass *pass) {
     }
 }
 
-hx_status hx_model_forward(hx_pass *pass) {
-    const hx_model *model = pass->model;
-    pass->residual = pass->activations.residual;
-    pass->rows = pass->shape.tokens;
-    pass->status = HX_OK;
+void hx_embed(hx_pass *pass, hx_matrix output) {
+    const hx_pass *owner = pass->trunk ? pass->trunk : pass;
     hx_profile_mark(pass->profile, "embedding", 0);
     HX_RUN(pass, hx_gather,
            {
-               .table = hx_linear_view(pass, (hx_linear){.weight = model->embedding}),
-               .columns = model->info.width,
+               .table = hx_linear_view(owner, (hx_linear){.weight = owner->model->embedding}),
+               .columns = owner->model->info.width,
                .row_ids = pass->batch.tokens,
-               .count = pass->rows,
-               .output = hx_rows(pass->residual),
-               .scale = model->scales.embedding,
+               .count = pass->shape.tokens,
+               .output = output,
+               .scale = owner->model->scales.embedding,
            });
+}
+
+hx_status hx_run_layers(hx_pass *pass) {
+    const hx_model *model = pass->model;
+    pass->residual = pass->activations.residual;
+    pass->rows = pass->shape.tokens;
     for (pass->layer = 0; pass->status == HX_OK && pass->layer < model->info.layers;
          pass->layer++) {
         pass->status = hx_check_cancelled(pass->cancelled);
@@ -112,15 +121,27 @@ hx_status hx_model_forward(hx_pass *pass) {
     return pass->status;
 }
 
+hx_status hx_model_forward(hx_pass *pass) {
+    pass->status = HX_OK;
+    hx_embed(pass, hx_rows(pass->activations.residual));
+    return hx_run_layers(pass);
+}
+
+static hx_norm output_norm_of(const hx_pass *pass) {
+    const hx_pass *owner = pass->model->output_norm ? pass : pass->trunk;
+    return hx_norm_view(owner, owner->model->output_norm);
+}
+
 hx_status hx_model_logits(hx_pass *pass, int64_t first, int64_t count, float *logits) {
-    const hx_model *model = pass->model;
+    const hx_pass *owner = pass->model->output.weight ? pass : pass->trunk;
+    const hx_model *model = owner->model;
     hx_profile_mark(pass->profile, "logits", hx_linear_bytes(model->output));
     hx_multiply(pass, (hx_matmul_args){
-                          .weights = {hx_linear_view(pass, model->output)},
+                          .weights = {hx_linear_view(owner, model->output)},
                           .columns = model->info.width,
                           .tokens = count,
                           .input = hx_rows(final_residual(pass) + first * model->info.width),
-                          .input_norm = hx_norm_view(pass, model->output_norm),
+                          .input_norm = output_norm_of(pass),
                           .output = hx_rows(logits),
                           .output_scale = model->scales.logits,
                       });
@@ -143,7 +164,7 @@ hx_status hx_model_hidden_states(hx_pass *pass, int64_t first, int64_t count, fl
                .rows = count,
                .columns = model->info.width,
                .input = hx_rows(final_residual(pass) + first * model->info.width),
-               .norm = hx_norm_view(pass, model->output_norm),
+               .norm = output_norm_of(pass),
                .output = hx_rows(states),
            });
     return pass->status;

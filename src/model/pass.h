@@ -15,7 +15,9 @@ typedef struct hx_batch_shape {
     int64_t max_queries; /* no sequence has more tokens in the batch */
     int64_t max_keys;    /* nor in the cache, afterwards; a whole number of pages */
     int64_t outputs;     /* how many tokens need logits or hidden states */
-    int64_t checkpoints; /* 1 if some recurrent states are kept in mid-feed, else 0 */
+    int64_t has_drafts;  /* this and the next two are 0 or 1 */
+    int64_t keeps_rows;  /* every token gets a final hidden state, and not only the outputs */
+    int64_t is_for_head; /* the head runs alone, on one token of each sequence */
 } hx_batch_shape;
 
 /* Where a batch's tokens stand in one page pool. */
@@ -34,7 +36,11 @@ typedef struct hx_batch {
     hx_page_map pages;
     hx_page_map window_pages;    /* if the model has a window */
     int32_t *state_indices;      /* [sequences], if it is recurrent */
-    int32_t *checkpoint_indices; /* [tokens], if the shape has checkpoints */
+    int32_t *checkpoint_indices; /* [tokens], if it is recurrent and there are drafts */
+
+    /* With a head: rows of its table of hidden states, or -1 for a state that is not known. */
+    int32_t *carried_rows;  /* [sequences]: of the state before each one's first token */
+    int32_t *previous_rows; /* [tokens]: of the state before each token, once those are carried */
 } hx_batch;
 
 enum { HX_PAGE_TOKENS = 64 };
@@ -69,8 +75,9 @@ typedef struct hx_activations {
     hx_expansion expansion;
 } hx_activations;
 
-hx_activations hx_lay_out_activations(const hx_model *model, const hx_engine_info *plan,
-                                      hx_arena *arena);
+/* They also serve `head`, if that is given. */
+hx_activations hx_lay_out_activations(const hx_model *model, const hx_model *head,
+                                      const hx_engine_info *plan, hx_arena *arena);
 
 /* Fills those that are constant. */
 hx_status hx_prepare_activations(const hx_model *model, const hx_engine_info *plan,
@@ -81,6 +88,7 @@ typedef struct hx_pass hx_pass;
 /* The arrays that it points to are on the queue's device. */
 struct hx_pass {
     const hx_model *model;
+    const hx_pass *trunk; /* if the model is a head */
     hx_queue *queue;
     const void *const *addresses; /* of the weights, by index */
     const hx_layer_cache *caches; /* by layer */

@@ -24,7 +24,7 @@ static const hx_key_row KEYS[] = {
     HX_MODEL_TENSORS, {HX_ATTN_NORM}, \
     HX_QKV_TENSORS(hx_owns_kv), \
     {HX_ATTN_Q_NORM, hx_owns_kv}, {HX_ATTN_K_NORM, hx_owns_kv}, {HX_ATTN_OUTPUT, hx_owns_kv}, \
-    HX_DELTA_NET_TENSORS(hx_is_recurrent), \
+    HX_DELTA_NET_TENSORS(hx_is_recurrent), HX_MTP_TENSORS, \
     {HX_FFN_NORM, .named_as = HX_POST_ATTN_NORM}
 
 static const hx_tensor_row DENSE_TENSORS[] = {MIXER_TENSORS, HX_DENSE_TENSORS(NULL), {0}};

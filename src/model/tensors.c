@@ -11,6 +11,7 @@ typedef enum dim {
     Q_RANK, KV_RANK, CACHED, NOPE, VALUE, EXPANDED,
     DELTA_HEADS, DELTA_HEAD, DELTA_VALUES, TAPS,
     INTERMEDIATE, EXPERTS, EXPERT, GATE_AND_UP, SHARED,
+    TRUNK, JOINED,
 } dim;
 
 /* In a Hugging Face name, # stands for an expert's number. */
@@ -115,6 +116,16 @@ const hx_tensor_spec hx_tensor_specs[HX_TENSOR_COUNT] = {
     [HX_LAYER_INPUT_NORM] = {"post_norm.weight", "post_per_layer_input_norm.weight",
         {HIDDEN}, HX_ROLE_POST_NORM},
     [HX_LAYER_SCALE] = {"layer_output_scale.weight", "layer_scalar", {ONE}, HX_ROLE_NORM},
+
+    /* Multi-token prediction */
+    [HX_MTP_PROJECTION] = {"nextn.eh_proj.weight", "eh_proj.weight", {JOINED, HIDDEN}},
+    [HX_MTP_EMBEDDING_NORM] = {"nextn.enorm.weight", "enorm.weight", {HIDDEN}, HX_ROLE_NORM},
+    [HX_MTP_STATE_NORM] = {"nextn.hnorm.weight", "hnorm.weight", {HIDDEN}, HX_ROLE_NORM},
+    [HX_MTP_OUTPUT_NORM] = {"nextn.shared_head_norm.weight", "shared_head.norm.weight",
+        {HIDDEN}, HX_ROLE_OUTPUT_NORM},
+    [HX_PRE_PROJECTION] = {"nextn.pre_projection.weight", "pre_projection.weight", {JOINED, HIDDEN}},
+    [HX_POST_PROJECTION] = {"nextn.post_projection.weight", "post_projection.weight",
+        {HIDDEN, TRUNK}},
 };
 // clang-format on
 
@@ -132,6 +143,7 @@ static hx_extent extent_of(const hx_hparams *h, dim which) {
     const hx_extent delta_qkv = {h->delta_inner_size + 2 * h->delta_key_heads * h->delta_head_size,
                                  HX_KEY(delta_inner_size), " plus the Q and K of ",
                                  HX_KEY(delta_key_heads)};
+    const hx_key trunk = h->trunk_size ? HX_KEY(trunk_size) : HX_KEY(hidden_size);
     const hx_extent extents[] = {
         [NONE] = {1},
         [ONE] = {1},
@@ -163,6 +175,8 @@ static hx_extent extent_of(const hx_hparams *h, dim which) {
         [EXPERT] = {h->expert_size, HX_KEY(expert_size), " or else ", HX_KEY(intermediate_size)},
         [GATE_AND_UP] = {2 * h->expert_size, HX_KEY(expert_size), " times 2"},
         [SHARED] = h->shared_size ? (hx_extent){h->shared_size, HX_KEY(shared_size)} : shared,
+        [TRUNK] = {h->trunk_size, HX_KEY(trunk_size)},
+        [JOINED] = {2 * (int64_t)hx_key_value(h, trunk), trunk, " times 2"},
     };
     return extents[which];
 }

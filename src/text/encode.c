@@ -16,6 +16,7 @@ typedef struct encoder {
     hx_text_buffer spelling;
     hx_text_buffer symbols;
     hx_text_buffer merges;
+    bool is_middle;
 } encoder;
 
 static hx_status check_room(hx_token_list *list, size_t more) {
@@ -169,7 +170,8 @@ static size_t spell_spaces(hx_gguf_text text, char *out) {
 static hx_status encode_sentencepiece(encoder *e, hx_gguf_text text, bool first) {
     HX_TRY(hx_text_reserve(&e->spelling, (text.length + 1) * HX_SPACE_MARK_BYTES));
     char *spelling = e->spelling.data;
-    const hx_gguf_text prefix = {" ", needs_space(e->tokenizer->space_prefix, text, first)};
+    const hx_gguf_text prefix = {" ", !(first && e->is_middle) &&
+                                          needs_space(e->tokenizer->space_prefix, text, first)};
     size_t length = spell_spaces(prefix, spelling);
     length += spell_spaces(text, spelling + length);
 
@@ -246,7 +248,8 @@ static hx_status encode(const hx_tokenizer *tokenizer, const char *text, size_t 
     HX_REQUIRE(length <= MAX_TEXT_BYTES, "the text has %zu bytes; pass at most %d at once", length,
                MAX_TEXT_BYTES);
     HX_TRY(hx_tokenizer_check_fit(tokenizer, length, tokens));
-    encoder e = {tokenizer, &tokenizer->vocabulary, tokens, .is_own = is_own};
+    encoder e = {tokenizer, &tokenizer->vocabulary, tokens, .is_own = is_own,
+                 .is_middle = flags & HX_ENCODE_MIDDLE};
     const hx_status status = encode_text(&e, text, length, flags);
     free(e.normalized.data);
     free(e.spelling.data);

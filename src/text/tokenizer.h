@@ -16,6 +16,8 @@ enum {
     HX_ENCODE_BOS = 1,
     /* Read the spelling of a control token, such as <|im_end|>, as that token and not as text. */
     HX_ENCODE_CONTROL = 2,
+    /* The text goes on from another, so no space is put before it. */
+    HX_ENCODE_MIDDLE = 4,
 };
 
 /* What may stop encoding early. 0 and NULL stop nothing. */

@@ -10,7 +10,7 @@
 #define SMALL .hidden_size = HIDDEN_SIZE, .vocabulary = VOCABULARY, .heads = 2, .kv_heads = 1, \
     .key_length = 16, .intermediate_size = 8, .context = 1 << 20, .norm_epsilon = 1e-6
 
-static const hx_blueprint BLUEPRINTS[KINDS] = {
+static const hx_blueprint BLUEPRINTS[SMALL_FILES] = {
     [PLAIN] = {&hx_family_llama, {&hx_llama, .blocks = 2, SMALL}},
     [LATENT] = {&hx_family_deepseek, {&hx_deepseek2, .blocks = 2, SMALL, .rotary_dim = 8,
         .kv_rank = 16, .mla_key_length = 16, .mla_value_length = 8,
@@ -22,19 +22,24 @@ static const hx_blueprint BLUEPRINTS[KINDS] = {
     [SHARED_KV] = {&hx_family_gemma4, {&hx_gemma4, .blocks = 4, SMALL, .full_interval = 2,
         .window = WINDOW, .swa_key_length = 8, .swa_rope_base = 1e3, .shared_kv_layers = 2,
         .layer_input_size = 8, .has[HX_ATTN_V] = true}, .swa_kv_heads = 2},
+    [ASSISTANT] = {&hx_family_gemma4, {&hx_gemma4_assistant, .blocks = 2, SMALL, .full_interval = 2,
+        .window = WINDOW, .swa_key_length = 8, .swa_rope_base = 1e3, .trunk_size = HIDDEN_SIZE},
+        .swa_kv_heads = 2},
 };
 // clang-format on
 
-hx_model *small_models[KINDS];
+hx_model *small_models[SMALL_FILES];
 
 int small_models_set_up(void **state) {
     (void)state;
     hx_status status = HX_OK;
-    for (int kind = 0; kind < KINDS && status == HX_OK; kind++) {
+    for (int kind = 0; kind < SMALL_FILES && status == HX_OK; kind++) {
         char path[] = "/tmp/hexpert-small-XXXXXX";
         close(mkstemp(path));
         const hx_convert_options options = {.mix = "f32", .threads = 1};
-        status = hx_synthesize_blueprint(&BLUEPRINTS[kind], NULL, path, &options);
+        hx_blueprint model = BLUEPRINTS[kind];
+        hx_blueprint_add_head(&model);
+        status = hx_synthesize_blueprint(&model, NULL, path, &options);
         status = status == HX_OK ? hx_model_open(path, &small_models[kind]) : status;
         unlink(path);
     }
@@ -43,7 +48,7 @@ int small_models_set_up(void **state) {
 
 int small_models_tear_down(void **state) {
     (void)state;
-    for (int kind = 0; kind < KINDS; kind++) {
+    for (int kind = 0; kind < SMALL_FILES; kind++) {
         hx_model_close(small_models[kind]);
     }
     return 0;

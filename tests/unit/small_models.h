@@ -7,7 +7,10 @@
 enum { VOCABULARY = 260, HIDDEN_SIZE = 16, WINDOW = 70 };
 enum { PLAIN, LATENT, RECURRENT, WINDOWED, SHARED_KV, KINDS };
 
-extern hx_model *small_models[KINDS];
+/* LATENT and RECURRENT have heads for multi-token prediction, and SHARED_KV has this assistant. */
+enum { ASSISTANT = KINDS, SMALL_FILES };
+
+extern hx_model *small_models[SMALL_FILES];
 
 /* Group fixtures for cmocka. */
 int small_models_set_up(void **state);

@@ -69,6 +69,14 @@ const hx_alias hx_aliases[] = {
     {"--mmap|--no-mmap|--mlock|--warmup|--no-warmup", NULL, NOTED(ENGINE, MAPS)},
     {"--numa|--prio|--poll", ANY, NOTED(ENGINE, "nice, taskset and numactl apply to hexpert")},
 
+    /* Drafts */
+    {"-md|--model-draft|--spec-draft-model|-hfd|--hf-repo-draft", ANY, RENAMES("--draft")},
+    {"--draft-max|--draft-n|--spec-draft-n-max", ANY, RENAMES("--draft-tokens")},
+    {"--spec-type", "none", SETS("--draft", "none")},
+    {"--spec-type", "mtp|draft-mtp", SETS("--draft", "mtp")},
+    {"--spec-type|--draft-min|--draft-p-min|--spec-draft-n-min|--spec-draft-p-min|-ngld", ANY,
+     NOTED("--draft", "hexpert drafts by itself, as far as that pays; see --draft")},
+
     /* Sampling */
     {"-n|--predict|--n-predict", "-1|-2", SETS("--tokens", "16777216")},
     {"--predict|--n-predict|--n-gen", ANY, RENAMES("--tokens")},

@@ -14,11 +14,16 @@ typedef struct bench {
     int64_t runs;
     bool json;
     bool profile;
+    double accept_length;
 
     hx_timing cases[MAX_CASES];
     int count;
     double bandwidth;
 } bench;
+
+static bool drafts(const bench *b) {
+    return hx_draft_kind_of(&b->session.drafts) != HX_DRAFT_NONE;
+}
 
 static void parse(bench *b, const hx_call *call) {
     const hx_option options[] = {
@@ -35,9 +40,16 @@ static void parse(bench *b, const hx_call *call) {
          .integer = &b->runs, .min = 1, .max = 10000},
         {"--json", .help = "print one JSON object instead of a table", .flag = &b->json},
         {"--profile", .help = "also show the time and GB/s of each stage", .flag = &b->profile},
+        HX_DRAFT_OPTIONS(b->session.drafts, "none"),
+        {"--accept-length", .value = "X", .real = &b->accept_length, .min = 1,
+         .max = 1 + HX_MAX_DRAFTS,
+         .help = "simulate drafts that make a step yield X tokens in the mean"},
         {0},
     };
     hx_session_parse(&b->session, call, options);
+    if (drafts(b) ? b->profile : b->accept_length > 0) {
+        hx_usage_error(call, "--accept-length needs --draft, and --profile can't be used with it");
+    }
 }
 
 /* A list that was not given holds its default alone. */
@@ -57,6 +69,7 @@ static void add_case(bench *b, const hx_call *call, hx_timing timing) {
         hx_usage_error(call, "--batch must be at least --parallel");
     }
     timing.profiled = b->profile;
+    timing.accept_length = b->accept_length;
     if (timing.tokens > 0) {
         b->cases[b->count++] = timing;
     }
@@ -95,11 +108,19 @@ static hx_status start_engine(bench *b) {
         longest_of_several =
             hx_max(longest_of_several, c->sequences > 1 ? c->depth + c->tokens : 0);
     }
+    longest += drafts(b); /* a request needs a prompt */
     hx_engine_args args = hx_session_engine_args(&b->session, longest);
     HX_REQUIRE(args.context >= longest, "the cases need a --ctx of %" PRId64, longest);
     args.sequences = sequences;
     args.cache_tokens = longest + (sequences - 1) * hx_round_up(longest_of_several, HX_PAGE_TOKENS);
-    return hx_session_start(&b->session, args);
+    if (!drafts(b)) {
+        return hx_session_start(&b->session, args);
+    }
+    args.sequences = 0; /* which leaves spare ones, to keep the depth between runs */
+    args.cache_tokens =
+        args.context + sequences * (longest_of_several + 4 * (int64_t)HX_PAGE_TOKENS);
+    return hx_session_start_generator(&b->session, args,
+                                      (hx_generator_args){.parallel = sequences});
 }
 
 static double bandwidth_share(const bench *b, const hx_timing *timing) {
@@ -143,6 +164,10 @@ static void print_row(const bench *b, const hx_timing *c) {
         printf("    the GPU held %.1f%% of the experts picked\n",
                100 * (double)c->hits / (double)c->picks);
     }
+    if (c->decode && drafts(b)) {
+        printf("    %.2f tokens a step%s\n", c->tokens_per_step,
+               c->accept_length > 0 ? "; the acceptance is simulated, and so is the speed" : "");
+    }
     print_stages(&c->stages);
 }
 
@@ -161,13 +186,14 @@ static hx_status print_json(const bench *b) {
     json_t *cases = json_array();
     for (const hx_timing *c = b->cases; c < b->cases + b->count; c++) {
         json_array_append_new(
-            cases,
-            json_pack("{ss sI sI sI sf sf sf sf sI sI so}", "phase",
-                      c->decode ? "decode" : "prefill", "tokens", (json_int_t)c->tokens, "depth",
-                      (json_int_t)c->depth, "parallel", (json_int_t)c->sequences, "tok_s", c->rate,
-                      "tok_s_stddev", c->deviation, "bytes_per_token", c->bytes_per_token,
-                      "bandwidth_share", bandwidth_share(b, c), "picks", (json_int_t)c->picks,
-                      "hits", (json_int_t)c->hits, "stages", stages_json(&c->stages)));
+            cases, json_pack("{ss sI sI sI sf sf sf sf sI sI sf sb so}", "phase",
+                             c->decode ? "decode" : "prefill", "tokens", (json_int_t)c->tokens,
+                             "depth", (json_int_t)c->depth, "parallel", (json_int_t)c->sequences,
+                             "tok_s", c->rate, "tok_s_stddev", c->deviation, "bytes_per_token",
+                             c->bytes_per_token, "bandwidth_share", bandwidth_share(b, c), "picks",
+                             (json_int_t)c->picks, "hits", (json_int_t)c->hits, "tokens_per_step",
+                             c->tokens_per_step, "simulated", c->decode && c->accept_length > 0,
+                             "stages", stages_json(&c->stages)));
     }
     json_t *report = json_pack(
         "{so so ss ss si ss sI sI sf so}", "prefill_tok_s", headline(b, false), "decode_tok_s",
@@ -205,7 +231,7 @@ static hx_status time_cases(bench *b) {
 }
 
 static hx_status run(const hx_call *call) {
-    bench b = {.runs = 3};
+    bench b = {.runs = 3, .session.drafts.name = "none"};
     parse(&b, call);
     list_cases(&b, call);
     const hx_status status = time_cases(&b);

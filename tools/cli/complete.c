@@ -29,6 +29,7 @@ static void parse(completion *c, const hx_call *call) {
          .max = 1 << 24},
         hx_schema_option(&c->schema_file),
         HX_SAMPLING_OPTIONS(c->sampling),
+        HX_DRAFT_OPTIONS(c->session.drafts, "auto"),
         {"--repeat-penalty", .value = "R", .real = &c->sampling.repetition_penalty, .min = 0.01,
          .max = 10, .help = "penalize the tokens generated so far (default 1, for none)"},
         {"--seed", .value = "N", .integer = &c->seed, .min = -1, .max = 0x1p63,

@@ -13,6 +13,8 @@ static const struct {
     {"`cache_type`", "--kv"},
     {"`context`", "--ctx"},
     {"`device`", "--device"},
+    {"`draft`", "--draft"},
+    {"`draft_model`", "--draft FILE"},
     {"`experts`", "--experts"},
     {"`gpu_memory`", "--gpu-memory"},
     {"`no_graphs`", "--no-graphs"},

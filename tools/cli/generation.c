@@ -129,7 +129,9 @@ hx_status hx_print_reply(const hx_session *session, hx_request_args args, int64_
     } else if (p.event.finish == HX_FINISH_LENGTH && args.schema) {
         fputs("the JSON may be incomplete; a larger --tokens goes further\n", stderr);
     }
-    *speed = (hx_reply_speed){.length = prompt_tokens + p.tokens};
+    *speed = (hx_reply_speed){.length = prompt_tokens + p.tokens,
+                              .drafted_tokens = p.event.drafted_tokens,
+                              .accepted_tokens = p.event.accepted_tokens};
     if (p.tokens > 0 || p.event.finish != HX_FINISH_CANCELLED) {
         speed->prefill = (hx_phase){prompt_tokens - p.event.cached_tokens,
                                     (p.tokens > 0 ? p.first_token : end) - start};
@@ -150,6 +152,10 @@ static void report_phase(const char *name, hx_phase phase) {
 void hx_report_speed(const hx_reply_speed *speed) {
     report_phase("prefill", speed->prefill);
     report_phase("decode", speed->decode);
+    if (speed->drafted_tokens > 0) {
+        fprintf(stderr, "drafts: %" PRId64 " of %" PRId64 " accepted\n", speed->accepted_tokens,
+                speed->drafted_tokens);
+    }
 }
 
 static void report_rate(const char *name, hx_phase phase) {
@@ -162,6 +168,10 @@ void hx_report_speed_briefly(const hx_reply_speed *speed, int64_t context) {
     dim_stderr(true);
     report_rate("prefill", speed->prefill);
     report_rate("decode", speed->decode);
+    if (speed->drafted_tokens > 0) {
+        fprintf(stderr, "drafts %" PRId64 "%% accepted, ",
+                100 * speed->accepted_tokens / speed->drafted_tokens);
+    }
     fprintf(stderr, "context %" PRId64 " of %" PRId64, speed->length, context);
     dim_stderr(false);
     fputc('\n', stderr);

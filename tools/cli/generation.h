@@ -59,6 +59,8 @@ typedef struct hx_reply_speed {
     hx_phase prefill;
     hx_phase decode;
     int64_t length; /* of the prompt and the reply together */
+    int64_t drafted_tokens;
+    int64_t accepted_tokens;
 } hx_reply_speed;
 
 /* Runs a request to its end, or through the `room` that its prompt leaves in the context. It prints

@@ -53,6 +53,7 @@ static void parse(conversation *c, const hx_call *call) {
         {"--tokens", 'n', "N", "the most tokens in a reply (default: until the context is full)",
          .integer = &c->limit, .min = 1, .max = 1 << 24},
         HX_SAMPLING_OPTIONS(c->sampling),
+        HX_DRAFT_OPTIONS(c->session.drafts, "auto"),
         HX_PENALTY_OPTION(c->sampling),
         {"--seed", .value = "N", .integer = &c->seed, .min = -1, .max = 0x1p63,
          .help = "the same seed gives the same replies (default -1, for a random one)"},

@@ -56,6 +56,7 @@ static void parse(service *s, const hx_call *call) {
          .integer = &settings->idle_seconds, .min = 1, .max = 86400},
         {"--quiet", .flag = &settings->quiet, .help = "log no line for each request"},
         HX_SAMPLING_OPTIONS(s->sampling),
+        HX_DRAFT_OPTIONS(s->session.drafts, "auto"),
         HX_PENALTY_OPTION(s->sampling),
         {0},
     };

@@ -93,6 +93,7 @@ hx_status hx_session_open(hx_session *session) {
     const hx_status status = hx_model_open(path, &session->model);
     free(path);
     HX_TRY(status);
+    HX_TRY(hx_check_trunk(session->model));
     session->shape.size = sizeof session->shape;
     return hx_model_describe(session->model, &session->shape);
 }
@@ -130,7 +131,7 @@ static void report_start(const hx_session *session) {
 
 hx_status hx_session_start(hx_session *session, hx_engine_args args) {
     hx_memory_plan plan;
-    HX_TRY(hx_plan_memory(&args, &plan));
+    HX_TRY(hx_plan_memory(&args, (hx_engine_extras){0}, &plan));
     hx_announce_plan(stderr, &session->processor, &plan.info);
     HX_TRY(hx_engine_build(&plan, &session->engine));
     session->plan.size = sizeof session->plan;
@@ -144,6 +145,7 @@ hx_status hx_session_start_generator(hx_session *session, hx_engine_args engine,
     hx_generator_plan plan;
     args.size = sizeof args;
     args.engine = &engine;
+    HX_TRY(hx_open_drafts(&session->drafts, session->model_name, session->model, &args));
     HX_TRY(hx_plan_generator(&args, &plan));
     hx_announce_plan(stderr, &session->processor, &plan.engine.info);
     HX_TRY(hx_generator_build(&plan, &session->generator));
@@ -176,6 +178,7 @@ hx_status hx_session_feed(const hx_session *session, hx_feed feed) {
 void hx_session_close(hx_session *session) {
     hx_generator_destroy(session->generator);
     hx_engine_destroy(session->engine);
+    hx_model_close(session->drafts.model);
     hx_model_close(session->model);
     hx_queue_destroy(session->cpu_queue);
     hx_queue_destroy(session->queue);

@@ -2,8 +2,7 @@
 #ifndef HX_CLI_SESSION_H
 #define HX_CLI_SESSION_H
 
-#include "cli/cli.h"
-#include "hexpert/generate.h"
+#include "cli/drafts.h"
 
 /* Start it zeroed, and close it whatever happens. */
 typedef struct hx_session {
@@ -20,6 +19,7 @@ typedef struct hx_session {
     int experts;
     int64_t gpu_memory;
     int64_t stream_from;
+    hx_draft_options drafts; /* of the commands that generate */
 
     hx_queue *queue;
     hx_queue *cpu_queue; /* beside a GPU's */

@@ -12,10 +12,12 @@ static hx_status run(const hx_call *call) {
     }
     const char *shape = NULL;
     int64_t layers = 0;
+    bool with_head = false;
     const hx_option options[] = {
         {"SHAPE", .help = shapes, .required = true, .text = &shape},
         {"--layers", .value = "N", .help = "Layers (default: as many as the real model has)",
          .integer = &layers, .min = 1, .max = HX_MAX_LAYERS},
+        {"--mtp", .help = "Add a head for multi-token prediction", .flag = &with_head},
         {0},
     };
     hx_writing writing = {.mixes = HX_SYNTH_MIXES,
@@ -24,7 +26,8 @@ static hx_status run(const hx_call *call) {
     if (!hx_shape_find(shape)) {
         hx_usage_error(call, "there is no shape `%.40s`. %s will do.", shape, shapes);
     }
-    const hx_status status = hx_synthesize(shape, layers, writing.out_path, &writing.options);
+    const hx_status status =
+        hx_synthesize(shape, layers, with_head, writing.out_path, &writing.options);
     hx_progress_end(&writing.progress);
     return status;
 }

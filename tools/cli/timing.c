@@ -152,28 +152,36 @@ static hx_status profile_run(const trial *t, hx_profile_table *stages) {
     return status;
 }
 
+static hx_status time_steps(const trial *t, hx_timing *timing, double *rate) {
+    hx_engine_info before = {.size = sizeof before};
+    hx_engine_info after = before;
+    HX_TRY(prepare_run(t));
+    HX_TRY(hx_engine_describe(t->session->engine, &before));
+    const double start = hx_seconds();
+    HX_TRY(timing->decode ? decode(t) : prefill(t));
+    *rate = (double)(timing->tokens * timing->sequences) / (hx_seconds() - start);
+    HX_TRY(hx_engine_describe(t->session->engine, &after));
+    timing->picks = after.picks - before.picks;
+    timing->hits = after.hits - before.hits;
+    return HX_OK;
+}
+
 static hx_status time_runs(const trial *t, int64_t runs, hx_timing *timing) {
     double sum = 0;
     double squares = 0;
-    hx_engine_info before = {.size = sizeof before};
-    hx_engine_info after = before;
+    timing->tokens_per_step = 1;
     for (int64_t run = -1; run < runs; run++) {
-        HX_TRY(prepare_run(t));
-        HX_TRY(hx_engine_describe(t->session->engine, &before));
-        const double start = hx_seconds();
-        HX_TRY(timing->decode ? decode(t) : prefill(t));
-        const double rate = (double)(timing->tokens * timing->sequences) / (hx_seconds() - start);
+        double rate = 0;
+        HX_TRY(t->session->generator ? hx_time_requests(t->session, run, timing, &rate)
+                                     : time_steps(t, timing, &rate));
         if (run >= 0) {
             sum += rate;
             squares += rate * rate;
         }
     }
-    HX_TRY(hx_engine_describe(t->session->engine, &after));
-    timing->picks = after.picks - before.picks;
-    timing->hits = after.hits - before.hits;
     timing->rate = sum / (double)runs;
     timing->deviation = sqrt(fmax(squares - sum * timing->rate, 0) / (double)hx_max(runs - 1, 1));
-    timing->bytes_per_token = bytes_per_token(t->session, timing);
+    timing->bytes_per_token = bytes_per_token(t->session, timing) / timing->tokens_per_step;
     return timing->profiled ? profile_run(t, &timing->stages) : HX_OK;
 }
 

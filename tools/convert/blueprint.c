@@ -6,6 +6,17 @@
 #define FAMILY_ADDRESS(name) &hx_family_##name,
 const hx_family *const hx_families[] = {HX_FAMILIES(FAMILY_ADDRESS) NULL};
 
+bool hx_blueprint_add_head(hx_blueprint *model) {
+    hx_hparams *h = &model->h;
+    if (!hx_find_row(h, HX_MTP_PROJECTION)->id || h->blocks == HX_MAX_LAYERS) {
+        return false;
+    }
+    h->blocks++;
+    h->mtp_layers = 1;
+    h->has[HX_MTP_OUTPUT_NORM] = true;
+    return true;
+}
+
 static hx_hparams keys_in(const hx_blueprint *model, int64_t layer) {
     hx_hparams h = model->h;
     h.layer = layer;

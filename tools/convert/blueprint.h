@@ -24,7 +24,7 @@ typedef struct hx_blueprint {
     hx_hparams h;
 
     hx_rope_divisors divisors;
-    int64_t checkpoint_mtp_layers; /* after the others; a file leaves them out */
+    int64_t checkpoint_mtp_layers; /* after the others; a file keeps only the first */
     bool is_tied;                  /* the embedding is the output matrix too */
     bool has_bias[HX_TENSOR_COUNT];
     bool has_mxfp4_experts;
@@ -70,10 +70,14 @@ typedef struct hx_file_tensor {
     int64_t shape[3]; /* row length, rows, experts; 1 beyond `dims` */
 
     hx_source sources[HX_MAX_SOURCES];
+    const char *source_prefix; /* in a layer, if it is not "model.layers.N." */
     hx_reordering row_order;
     hx_reordering column_order;
     bool adds_one; /* to each of the checkpoint's values */
 } hx_file_tensor;
+
+/* Adds a block for multi-token prediction, if the architecture has one, and says whether it has. */
+bool hx_blueprint_add_head(hx_blueprint *model);
 
 void hx_blueprint_put_keys(const hx_blueprint *model, hx_gguf_writer *writer);
 

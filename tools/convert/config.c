@@ -58,7 +58,11 @@ hx_status hx_config_read(const json_t *config, hx_blueprint *model) {
     const hx_settings from = text.object ? text : whole;
     const hx_model_type *type = NULL;
     *model = (hx_blueprint){.is_tied = hx_setting_flag(whole, "tie_word_embeddings", false)};
-    HX_TRY(find_type(hx_setting_text(from, "model_type", "(missing)"), &model->family, &type));
+    /* But only the outer settings tell Gemma's assistant from a Gemma. */
+    model->h.trunk_size = hx_setting_count(whole, "backbone_hidden_size", 0, HX_MAX_SIZE);
+    HX_TRY(find_type(
+        hx_setting_text(hx_is_assistant(&model->h) ? whole : from, "model_type", "(missing)"),
+        &model->family, &type));
     model->h.architecture = type->architecture;
     read_common(from, type, model);
     type->read(from, model);

@@ -84,6 +84,15 @@ static hx_status check_not_an_input(const hx_checkpoint *checkpoint, const char 
     return HX_OK;
 }
 
+/* Fine-tunes often leave the head out, or parts of it, whatever their configuration says. */
+static void keep_head(conversion *work) {
+    hx_blueprint with_head = work->model;
+    if (hx_blueprint_add_head(&with_head) &&
+        hx_check_origins(&work->checkpoint, &with_head) == HX_OK) {
+        work->model = with_head;
+    }
+}
+
 static hx_status convert(conversion *work, const char *out_path,
                          const hx_convert_options *options) {
     HX_TRY(read_config(work->folder, &work->model));
@@ -91,6 +100,7 @@ static hx_status convert(conversion *work, const char *out_path,
     HX_TRY(check_not_an_input(&work->checkpoint, out_path));
     /* An output matrix that is stored counts, even if the configuration calls it tied. */
     work->model.is_tied &= !hx_find_stored(&work->checkpoint, hx_tensor_specs[HX_OUTPUT].source);
+    keep_head(work);
     const hx_status status = hx_check_origins(&work->checkpoint, &work->model);
     if (status != HX_OK) {
         return HX_FAIL(status, "%s: %s", work->folder, hx_last_error());

@@ -25,7 +25,7 @@ hx_status hx_convert(const char *folder, const char *out_path, const hx_convert_
 
 /* Writes random weights in the shape of a real model, with all its layers if `layers` is 0. The
  * same arguments give the same file. */
-hx_status hx_synthesize(const char *shape, int64_t layers, const char *out_path,
+hx_status hx_synthesize(const char *shape, int64_t layers, bool with_head, const char *out_path,
                         const hx_convert_options *options);
 
 /* The shapes' names; NULL ends the list. */

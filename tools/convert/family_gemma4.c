@@ -80,6 +80,11 @@ static void read_gemma4(hx_settings config, hx_blueprint *model) {
                                                          HX_MAX_SIZE / model->h.blocks);
 }
 
+static void read_assistant(hx_settings config, hx_blueprint *model) {
+    read_unified(config, model);
+    model->h.mtp_layers = model->h.shared_kv_layers = model->h.blocks;
+}
+
 static void derive_keys(const hx_blueprint *model, hx_hparams *h) {
     const bool shares_kv = h->layer >= h->blocks - h->shared_kv_layers;
     h->is_swa = (h->layer + 1) % h->full_interval != 0 && h->layer != h->blocks - 1;
@@ -91,24 +96,29 @@ static void derive_keys(const hx_blueprint *model, hx_hparams *h) {
 static const hx_model_type types[] = {
     {"gemma4_text", &hx_gemma4, read_gemma4, 256, 1e6, 1e-6},
     {"gemma4_unified_text", &hx_gemma4, read_unified, 256, 1e6, 1e-6},
+    {"gemma4_assistant", &hx_gemma4_assistant, read_assistant, 256, 1e6, 1e-6},
+    {"gemma4_unified_assistant", &hx_gemma4_assistant, read_assistant, 256, 1e6, 1e-6},
     {0},
 };
 
 // clang-format off
 #define GEMMA4(...) {&hx_family_gemma4, .is_tied = true, \
         .divisors = {HX_PROPORTIONAL_DIVISORS, .turning_pairs = 64}, __VA_ARGS__}
-#define GEMMA4_KEYS &hx_gemma4, .vocabulary = 262144, .norm_epsilon = 1e-6, .logit_cap = 30, \
+#define GEMMA4_KEYS .vocabulary = 262144, .norm_epsilon = 1e-6, .logit_cap = 30, \
         .kv_heads = 2, .key_length = 512, .rope_base = 1e6, .full_interval = 6, \
         .swa_key_length = 256, .swa_rope_base = 1e4, .has[HX_LAYER_SCALE] = true
 
 /* The embedding's scale, the root of the hidden size, is no key. It sizes the made-up values. */
 static const hx_named_shape shapes[] = {
-    {"gemma-4-26b-a4b", GEMMA4(.swa_kv_heads = 8, .h = {GEMMA4_KEYS,
+    {"gemma-4-26b-a4b", GEMMA4(.swa_kv_heads = 8, .h = {&hx_gemma4, GEMMA4_KEYS,
         .blocks = 30, .hidden_size = 2816, .embedding_scale = 53.07, .context = 262144,
         .heads = 16, .window = 1024, .intermediate_size = 2112,
         .experts = 128, .experts_used = 8, .expert_size = 704,
         .has[HX_GATE_UP_EXPS] = true, .has[HX_EXPS_SCALE] = true})},
-    {"gemma-4-e4b", GEMMA4(.swa_kv_heads = 2, .h = {GEMMA4_KEYS,
+    {"gemma-4-26b-a4b-assistant", GEMMA4(.swa_kv_heads = 8, .h = {&hx_gemma4_assistant, GEMMA4_KEYS,
+        .blocks = 4, .mtp_layers = 4, .hidden_size = 1024, .trunk_size = 2816, .context = 262144,
+        .heads = 16, .window = 1024, .intermediate_size = 8192})},
+    {"gemma-4-e4b", GEMMA4(.swa_kv_heads = 2, .h = {&hx_gemma4, GEMMA4_KEYS,
         .blocks = 42, .hidden_size = 2560, .embedding_scale = 50.6, .context = 131072,
         .heads = 8, .window = 512, .intermediate_size = 10240,
         .shared_kv_layers = 18, .layer_input_size = 256, .has[HX_ATTN_V] = true})},

@@ -48,11 +48,25 @@ static hx_reordering value_heads(const hx_hparams *h, int64_t first, int64_t uni
     return (hx_reordering){first, keys, h->delta_value_heads / keys, unit};
 }
 
+static void locate_in_head(hx_file_tensor *tensor) {
+    static const char *const NAMES[HX_TENSOR_COUNT] = {
+        [HX_MTP_PROJECTION] = "fc.weight",
+        [HX_MTP_EMBEDDING_NORM] = "pre_fc_norm_embedding.weight",
+        [HX_MTP_STATE_NORM] = "pre_fc_norm_hidden.weight",
+        [HX_MTP_OUTPUT_NORM] = "norm.weight",
+    };
+    tensor->source_prefix = NAMES[tensor->id] ? "mtp." : "mtp.layers.0.";
+    tensor->sources[0].name = NAMES[tensor->id] ? NAMES[tensor->id] : tensor->sources[0].name;
+}
+
 static void locate(const hx_blueprint *model, const hx_hparams *h, hx_file_tensor *tensor) {
     (void)model;
     const int64_t size = h->delta_head_size;
     const hx_reordering after_q_and_k = value_heads(h, 2 * h->delta_key_heads * size, size);
     hx_source *source = &tensor->sources[0];
+    if (hx_is_head(h)) {
+        locate_in_head(tensor);
+    }
     switch (tensor->id) {
     case HX_ATTN_QKV:
         tensor->row_order = after_q_and_k;

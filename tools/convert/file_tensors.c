@@ -97,12 +97,12 @@ static hx_status list_all(const hx_blueprint *model, const hx_gguf *keys, hx_fil
                           int64_t *count) {
     hx_hparams h;
     HX_TRY(hx_read_hparams(keys, &h));
-    *tensors = calloc((size_t)(h.layers + 1) * 2 * HX_TENSOR_COUNT, sizeof **tensors);
+    *tensors = calloc((size_t)(h.blocks + 1) * 2 * HX_TENSOR_COUNT, sizeof **tensors);
     if (!*tensors) {
         return HX_FAIL(HX_ERROR_MEMORY, "out of memory for the list of tensors");
     }
     hx_file_tensor *next = list_layer(model, &h, *tensors);
-    for (int64_t layer = 0; layer < h.layers; layer++) {
+    for (int64_t layer = 0; layer < h.blocks; layer++) {
         HX_TRY(hx_next_layer(&h));
         next = list_layer(model, &h, next);
     }

@@ -59,7 +59,8 @@ static hx_type graded_type(hx_type usual, const hx_blueprint *model, const hx_fi
         return HX_Q5_K;
     }
     const bool is_sensitive = role == HX_ROLE_V || role == HX_ROLE_DOWN;
-    return is_sensitive && is_favoured_layer(tensor->layer, model->h.blocks) ? HX_Q6_K : usual;
+    const int64_t layers = model->h.blocks - model->h.mtp_layers;
+    return is_sensitive && is_favoured_layer(tensor->layer, layers) ? HX_Q6_K : usual;
 }
 
 /* For rows that the type's blocks don't divide: a type no coarser, with smaller blocks. */

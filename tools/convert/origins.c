@@ -15,7 +15,8 @@ const hx_stored_tensor *hx_find_stored(const hx_checkpoint *checkpoint, const ch
     words outside;
     words inside;
     snprintf(outside.text, sizeof outside.text, "language_model.%.180s", name);
-    snprintf(inside.text, sizeof inside.text, "model.language_model%.180s", strchr(name, '.'));
+    snprintf(inside.text, sizeof inside.text, "model.language_model.%.180s",
+             strncmp(name, "model.", strlen("model.")) == 0 ? name + strlen("model.") : name);
     const hx_stored_tensor *found = hx_checkpoint_find(checkpoint, name);
     found = found ? found : hx_checkpoint_find(checkpoint, outside.text);
     return found ? found : hx_checkpoint_find(checkpoint, inside.text);
@@ -24,17 +25,20 @@ const hx_stored_tensor *hx_find_stored(const hx_checkpoint *checkpoint, const ch
 static words spell(const char *source, const hx_file_tensor *tensor, int64_t expert,
                    const char *ending) {
     words name;
-    const int64_t layer = tensor->layer;
     const hx_name bias = hx_bias_name(source);
     const char *form = tensor->is_bias ? bias.text : source;
     const char *mark = strchr(form, '#');
-    if (layer < 0) {
-        snprintf(name.text, sizeof name.text, "%s%s", form, ending);
-    } else if (mark) {
-        snprintf(name.text, sizeof name.text, "model.layers.%" PRId64 ".%.*s%" PRId64 "%s%s", layer,
-                 (int)(mark - form), form, expert, mark + 1, ending);
+    char prefix[48] = "";
+    if (tensor->source_prefix) {
+        snprintf(prefix, sizeof prefix, "%s", tensor->source_prefix);
+    } else if (tensor->layer >= 0) {
+        snprintf(prefix, sizeof prefix, "model.layers.%" PRId64 ".", tensor->layer);
+    }
+    if (mark) {
+        snprintf(name.text, sizeof name.text, "%s%.*s%" PRId64 "%s%s", prefix, (int)(mark - form),
+                 form, expert, mark + 1, ending);
     } else {
-        snprintf(name.text, sizeof name.text, "model.layers.%" PRId64 ".%s%s", layer, form, ending);
+        snprintf(name.text, sizeof name.text, "%s%s%s", prefix, form, ending);
     }
     return name;
 }
@@ -158,12 +162,14 @@ static bool is_needless(const char *name, const hx_blueprint *model) {
     const hx_hparams *h = &model->h;
     /* Older checkpoints hold RoPE's frequencies, which follow from the configuration. */
     static const char *const UNUSED_FOR_TEXT[] = {
-        "rotary_emb.inv_freq", "visual.", "vision", "audio", "_projector.", "mtp.", NULL,
+        "rotary_emb.inv_freq", "visual.", "vision", "audio", "_projector.", "mtp.",
+        "masked_embedding.",   NULL,
     };
     static const char *const OWN_KV[] = {".k_proj.", ".v_proj.", ".k_norm.", NULL};
     const char *layers = strstr(name, ".layers.");
     const int64_t layer = layers ? strtol(layers + strlen(".layers."), NULL, 10) : -1;
-    if (layer >= h->blocks && layer - h->blocks < model->checkpoint_mtp_layers) {
+    const int64_t trunk = h->blocks - h->mtp_layers;
+    if (layer >= trunk && layer - trunk < model->checkpoint_mtp_layers) {
         return true;
     }
     const bool shares_kv = layer >= h->blocks - h->shared_kv_layers && layer < h->blocks;

@@ -53,7 +53,7 @@ static double embedding_deviation(const hx_blueprint *model) {
 /* Attention averages, so it adds what the tokens have in common. At full gain that part would take
  * over within a few layers, and all tokens would pick the same experts. */
 static double attention_gain(const hx_blueprint *model) {
-    return fmin(0.1, 1 / sqrt(2 * (double)model->h.blocks));
+    return fmin(0.1, 1 / sqrt(2 * (double)hx_max(model->h.blocks - model->h.mtp_layers, 1)));
 }
 
 static double deviation_of(const hx_blueprint *model, const hx_file_tensor *tensor) {
@@ -136,7 +136,7 @@ hx_status hx_synthesize_blueprint(const hx_blueprint *model, const char *name, c
     return hx_write_model_file(&source, out_path, options);
 }
 
-hx_status hx_synthesize(const char *shape, int64_t layers, const char *out_path,
+hx_status hx_synthesize(const char *shape, int64_t layers, bool with_head, const char *out_path,
                         const hx_convert_options *options) {
     const hx_blueprint *whole = hx_shape_find(shape);
     HX_REQUIRE(whole, "there is no shape `%s`", shape);
@@ -147,6 +147,11 @@ hx_status hx_synthesize(const char *shape, int64_t layers, const char *out_path,
         const int64_t owners = whole->h.blocks - whole->h.shared_kv_layers;
         model.h.shared_kv_layers = hx_max(model.h.blocks - owners, 0);
     }
+    model.h.mtp_layers = hx_is_assistant(&model.h) ? model.h.blocks : 0;
+    HX_REQUIRE(!with_head || hx_blueprint_add_head(&model),
+               "%s has no block for multi-token prediction; the Qwen3.5, DeepSeek and GLM shapes "
+               "do, and Gemma's assistant is a shape of its own",
+               shape);
 
     char name[HX_GGUF_NAME_CAPACITY];
     snprintf(name, sizeof name, "%s (random weights)", shape);

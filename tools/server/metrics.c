@@ -37,7 +37,9 @@ void hx_send_metrics(hx_connection *connection, struct evhttp_request *http) {
         {"prompt_tokens_total", counts->prompt_tokens, "Tokens of prompts that were read."},
         {"cached_tokens_total", counts->cached_tokens, "Those that the prefix cache gave."},
         {"generated_tokens_total", counts->generated_tokens, "Tokens of replies."},
-        {"processed_tokens_total", progress.fed_tokens, "Tokens that the model was run on."},
+        {"processed_tokens_total", progress.fed_tokens, "Tokens that the model read and kept."},
+        {"drafted_tokens_total", progress.drafted_tokens, "Tokens that were guessed ahead."},
+        {"accepted_tokens_total", progress.accepted_tokens, "Those guesses that held."},
         {"steps_total", progress.steps, "Runs of the model."},
         {"preemptions_total", progress.preemptions, "Texts put back in the queue for room."},
     };
