@@ -39,5 +39,5 @@ def local_file(model: str | os.PathLike[str]) -> bytes:
 
 
 def local_head(model: str | os.PathLike[str]) -> bytes:
-    """The file of its own that holds a model's head for multi-token prediction."""
-    return _download(os.fspath(model), "--mtp").rpartition(b"\n")[2]
+    """The file of its own that holds a model's head for multi-token prediction; empty if none."""
+    return _download(os.fspath(model), "--mtp").partition(b"\n")[2]

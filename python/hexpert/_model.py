@@ -159,8 +159,8 @@ class Model:
         drafter = None
         if sizes.draft == _DRAFT_MODEL:
             drafter = _open_model(local_file(draft))
-        elif draft == "mtp" and not shape.has_head:
-            drafter = _open_model(local_head(model))
+        elif draft == "mtp" and not shape.has_head and (head := local_head(model)):
+            drafter = _open_model(head)
         sizes.draft_model = drafter and drafter.address
         started = create(engine().hx_generator_create, byref(sizes))
         self._generator = Generator(

@@ -56,6 +56,11 @@ const hx_tensor_row *hx_find_row(const hx_hparams *h, hx_tensor_id id) {
     return row;
 }
 
+int64_t hx_head_blocks(const hx_hparams *h) {
+    return hx_is_assistant(h) ? h->blocks
+                              : h->mtp_layers > 0 && hx_find_row(h, HX_MTP_PROJECTION)->id;
+}
+
 hx_name hx_row_name(const hx_tensor_row *row, int64_t layer) {
     return hx_tensor_name(row->named_as ? row->named_as : row->id, layer);
 }

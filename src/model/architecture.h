@@ -66,6 +66,10 @@ hx_name hx_row_name(const hx_tensor_row *row, int64_t layer);
 /* The empty last row, if the architecture's table does not list the tensor. */
 const hx_tensor_row *hx_find_row(const hx_hparams *h, hx_tensor_id id);
 
+/* How many blocks after the layers make up a head. Of several for MTP, the first makes all drafts.
+ */
+int64_t hx_head_blocks(const hx_hparams *h);
+
 /* The keys that hold the head sizes of that layer. */
 hx_key hx_head_size_key(const hx_hparams *h);
 hx_key hx_value_size_key(const hx_hparams *h);

@@ -117,7 +117,6 @@ static void free_blocks(hx_model *model) {
     }
 }
 
-/* Of several MTP blocks, the first makes all drafts. */
 static hx_status load_head(hx_model *model, const hx_hparams *h) {
     hx_model *head = calloc(1, sizeof *head);
     if (!head) {
@@ -125,7 +124,7 @@ static hx_status load_head(hx_model *model, const hx_hparams *h) {
     }
     head->file = model->file;
     describe(head, h);
-    const hx_status status = load_blocks(head, h, h->layers, hx_is_assistant(h) ? h->blocks : 1);
+    const hx_status status = load_blocks(head, h, h->layers, hx_head_blocks(h));
     if (status != HX_OK) {
         free_blocks(head);
         return status;
@@ -142,8 +141,8 @@ static hx_status run_loader(hx_model *model) {
     hx_hparams h;
     HX_TRY(hx_read_hparams(model->file, &h));
     describe(model, &h);
-    const bool has_head = hx_find_row(&h, HX_MTP_PROJECTION)->id && h.mtp_layers > 0 &&
-                          hx_find_tensor(model->file, HX_MTP_PROJECTION, h.layers);
+    const bool has_head =
+        hx_head_blocks(&h) > 0 && hx_find_tensor(model->file, HX_MTP_PROJECTION, h.layers);
     if (hx_is_assistant(&h) || (has_head && !hx_find_tensor(model->file, HX_ATTN_NORM, 0))) {
         return load_head(model, &h);
     }

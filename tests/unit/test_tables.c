@@ -8,8 +8,8 @@
 
 #include "convert/family.h"
 #include "convert/synthetic.h"
-#include "hexpert/engine.h"
 #include "kernel/random.h"
+#include "model/model.h"
 
 enum { TRIALS = 60 }; /* for each shape */
 
@@ -49,6 +49,7 @@ static hx_blueprint shrunk(hx_blueprint model) {
         &h->hidden_size, &h->intermediate_size, &h->expert_size,      &h->shared_size,
         &h->key_length,  &h->swa_key_length,    &h->mla_key_length,   &h->mla_value_length,
         &h->q_rank,      &h->kv_rank,           &h->layer_input_size, &h->delta_head_size,
+        &h->trunk_size,
     };
     int64_t *const counts[] = {
         &h->heads,           &h->kv_heads,          &model.swa_kv_heads, &h->experts_used,
@@ -109,7 +110,8 @@ static bool write_and_load(const hx_blueprint *blueprint, const char *path) {
         fail_msg("%s", hx_last_error());
     }
     assert_int_equal(hx_model_describe(model, &info), HX_OK);
-    assert_int_equal(info.parameters, parameters_in(blueprint));
+    assert_int_equal(info.parameters + (model->head ? model->head->info.parameters : 0),
+                     parameters_in(blueprint));
     hx_model_close(model);
     return true;
 }

@@ -102,7 +102,7 @@ static hx_status list_all(const hx_blueprint *model, const hx_gguf *keys, hx_fil
         return HX_FAIL(HX_ERROR_MEMORY, "out of memory for the list of tensors");
     }
     hx_file_tensor *next = list_layer(model, &h, *tensors);
-    for (int64_t layer = 0; layer < h.blocks; layer++) {
+    for (int64_t layer = 0; layer < h.layers + hx_head_blocks(&h); layer++) {
         HX_TRY(hx_next_layer(&h));
         next = list_layer(model, &h, next);
     }
