@@ -7,6 +7,7 @@
 #include "chat/turns.h"
 #include "model/model.h"
 #include "template/json.h"
+#include "text/keys.h"
 
 enum { MAX_TEMPLATE_BYTES = 1 << 20 };
 
@@ -46,9 +47,8 @@ static hx_status load_chat(hx_chat *chat, const char *template_text) {
     if (template_text) {
         sources[0] = (hx_gguf_text){template_text, strlen(template_text)};
     } else {
-        HX_TRY(hx_gguf_get_text(file, "tokenizer.chat_template", HX_GGUF_OPTIONAL, &sources[0]));
-        HX_TRY(hx_gguf_get_text(file, "tokenizer.chat_template.tool_use", HX_GGUF_OPTIONAL,
-                                &sources[1]));
+        HX_TRY(hx_gguf_get_text(file, HX_KEY_CHAT_TEMPLATE, HX_GGUF_OPTIONAL, &sources[0]));
+        HX_TRY(hx_gguf_get_text(file, HX_KEY_TOOL_TEMPLATE, HX_GGUF_OPTIONAL, &sources[1]));
     }
     if (!sources[0].data) {
         return HX_FAIL(HX_ERROR_UNSUPPORTED, "the model has no chat template, as base models "
@@ -57,8 +57,7 @@ static hx_status load_chat(hx_chat *chat, const char *template_text) {
     if (sources[0].length > MAX_TEMPLATE_BYTES || sources[1].length > MAX_TEMPLATE_BYTES) {
         return HX_FAIL(HX_ERROR_DATA, "the chat template is longer than the limit of 1 MiB");
     }
-    HX_TRY(hx_gguf_get_int(file, "tokenizer.ggml.eos_token_id", HX_GGUF_OPTIONAL, -1, UINT32_MAX,
-                           &chat->eos));
+    HX_TRY(hx_gguf_get_int(file, HX_KEY_EOS_ID, HX_GGUF_OPTIONAL, -1, UINT32_MAX, &chat->eos));
     return hx_heap_run(&chat->heap, learn_dialects, chat);
 }
 
