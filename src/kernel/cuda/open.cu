@@ -1,4 +1,5 @@
 /* Finding a GPU, choosing its tier and opening a queue on it. */
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -122,13 +123,19 @@ const char *hx_cuda_tier_name(int32_t index) {
                                                                              : nullptr;
 }
 
+/* The runtime gives one error for a driver that is too old and for none at all. */
 bool hx_cuda_is_expected(void) {
     int count = 0;
-    int driver = 0;
     const cudaError_t error = cudaGetDeviceCount(&count);
-    cudaDriverGetVersion(&driver);
     cudaGetLastError();
-    return error != cudaErrorNoDevice && (error != cudaErrorInsufficientDriver || driver > 0);
+    if (error != cudaErrorInsufficientDriver) {
+        return error != cudaErrorNoDevice;
+    }
+    void *driver = dlopen("libcuda.so.1", RTLD_LAZY);
+    if (driver) {
+        dlclose(driver);
+    }
+    return driver != nullptr;
 }
 
 hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args) {
