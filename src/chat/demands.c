@@ -74,7 +74,6 @@ static hx_value describe_tool(hx_heap *h, hx_value tool, int64_t index, hx_deman
         hx_raise(h, "`tools[%" PRId64 "].function.strict` must be true or false", index);
     }
     const hx_value entry = hx_container(h, HX_DICT);
-    hx_set_field(h, entry, "name", name_of(tool));
     hx_set_field(h, entry, "index", hx_integer(index));
     if (demands->forces_call || hx_truth(strict)) {
         demands->holds_calls = true;
@@ -92,15 +91,17 @@ hx_demands hx_read_demands(hx_heap *h, hx_value request, hx_value tools) {
     demands.form = demands.content ? HX_CONTENT_SCHEMA : HX_CONTENT_FREE;
     const hx_value named =
         read_choice(h, hx_field(request, "tool_choice"), tools, &demands.forces_call);
-    const hx_value allowed = hx_container(h, HX_LIST);
+    const hx_value entries = hx_container(h, HX_LIST);
     for (int64_t i = 0; tools.kind == HX_LIST && i < tools.list->count; i++) {
-        if (named.kind != HX_LIST || lists_tool(h, named, name_of(tools.list->items[i]))) {
-            hx_append(h, allowed, describe_tool(h, tools.list->items[i], i, &demands));
-        } else {
-            demands.holds_calls = true;
-        }
+        const hx_value tool = tools.list->items[i];
+        const bool is_allowed = named.kind != HX_LIST || lists_tool(h, named, name_of(tool));
+        const hx_value entry =
+            is_allowed ? describe_tool(h, tool, i, &demands) : hx_container(h, HX_DICT);
+        hx_set_field(h, entry, "name", name_of(tool));
+        hx_append(h, entries, entry);
+        demands.holds_calls |= !is_allowed;
     }
-    demands.tools = tools.kind == HX_LIST ? hx_encode_json(h, allowed) : NULL;
+    demands.tools = tools.kind == HX_LIST ? hx_encode_json(h, entries) : NULL;
     return demands;
 }
 

@@ -16,9 +16,9 @@ typedef struct hx_demands {
     const char *content; /* the schema, or what else the form says */
     const char *field;   /* that it came from, for messages */
 
-    /* The tools that may be called, as a JSON list, or NULL. Each has a name, its index in the
-     * request, and `parameters` if its calls are held to them. If it is `loose` too, they are held
-     * only as far as they can be. */
+    /* The tools as a JSON list, or NULL. Each has a name. One that may be called has its `index` in
+     * the request, and `parameters` if its calls are held to them: as far as they can be, if it is
+     * `loose`. */
     const char *tools;
     bool holds_calls; /* to some schemas, or to some names */
     bool forces_call;

@@ -157,6 +157,9 @@ static void compile_arguments(hx_heap *h, void *context) {
 /* A tool that isn't strict is never refused for its schema: at worst it takes any object. */
 static int32_t arguments_rule(builder *b, hx_value tool, hx_notation notation) {
     hx_heap *h = &b->grammar->heap;
+    if (hx_is_absent(hx_field(tool, "index"))) {
+        return HX_DEAD_END;
+    }
     snprintf(b->field, sizeof b->field, "tools[%" PRId64 "].function.parameters",
              hx_field(tool, "index").integer);
     notation.only_objects = true;

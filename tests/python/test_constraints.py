@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import re
+import subprocess
 
 import jsonschema
 import numpy as np
@@ -358,6 +359,19 @@ def test_llamas_content_is_no_call(paths, schema):
     assert seen["stop"] > 0 and seen["tool_calls"] > 0
 
 
+def test_llamas_content_is_no_call_to_a_tool_that_is_not_allowed(paths):
+    schema = closed(name={"enum": ["g", "h"]}, parameters={"const": {}})
+    allowed = {"mode": "auto", "tools": [function("f", None)]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    with load(paths["tokens"], chat_template=FAMILIES["llama3"][1]) as model:
+        for other, seed in itertools.product("gh", range(20)):
+            tools = [function("f", POINT, strict=True), function(other, POINT)]
+            options = hot(seed, tools=tools, tool_choice=choice, reasoning_budget=0)
+            reply = model.chat("Hi", schema=schema, **options)
+            if not checked_calls(reply, {"f": POINT}):
+                assert validate(reply.message()["content"], schema)["name"] != other
+
+
 def forced_arguments(model, schema, seed=0, **more):
     options = {"tools": [function("f", schema, **more)], "tool_choice": function("f", None)}
     [call] = model.chat("Hi", reasoning_budget=0, **hot(seed, **options)).message()["tool_calls"]
@@ -522,3 +536,13 @@ def test_the_schema_option(hexpert, paths, tmp_path, command):
     arguments = [command, paths["tokens"], "-p", "Hi", "--seed", 1, "--device", DEVICE, "-t", 1]
     validate(hexpert(*arguments, "-n", 3000, "--schema", tmp_path / "schema.json").stdout, POINT)
     assert "incomplete" in hexpert(*arguments, "-n", 2, "--schema", tmp_path / "schema.json").stderr
+
+
+def test_a_grammar_without_memory_says_so(hexpert, paths, tmp_path):
+    """Its table of lengths takes 120 MB, which is within a grammar's limit."""
+    (tmp_path / "schema.json").write_text('{"minLength": 30000000}')
+    command = [hexpert.path, "complete", paths["tokens"], "-p", "Hi", "--device", "cpu", "-t", "1"]
+    command += ["--ctx", "64", "--schema", tmp_path / "schema.json"]
+    limited = ["sh", "-c", 'ulimit -v 110000 && exec "$@"', "sh", *command]
+    errors = subprocess.run(limited, capture_output=True, text=True, check=False).stderr
+    assert "`minLength`: out of memory" in errors and "template" not in errors
