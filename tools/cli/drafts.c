@@ -17,9 +17,10 @@ hx_draft_kind hx_draft_kind_of(const hx_draft_options *options) {
     return (hx_draft_kind)kind;
 }
 
+typedef hx_status resolver(const char *name, char **path);
+
 /* `resolve` may find nothing. */
-static hx_status open_file(hx_status (*resolve)(const char *, char **), const char *name,
-                           hx_model **model) {
+static hx_status open_file(resolver *resolve, const char *name, hx_model **model) {
     char *path = NULL;
     HX_TRY(resolve(name, &path));
     const hx_status status = path ? hx_model_open(path, model) : HX_OK;
@@ -27,14 +28,15 @@ static hx_status open_file(hx_status (*resolve)(const char *, char **), const ch
     return status;
 }
 
-static hx_status open_side_file(const char *model_name, const hx_model *model, hx_model **side) {
-    HX_TRY(open_file(hx_resolve_draft_head, model_name, side));
+static hx_status open_side_file(resolver *resolve, const char *model_name, const hx_model *model,
+                                hx_model **side) {
+    HX_TRY(open_file(resolve, model_name, side));
     return *side && (*side)->head ? hx_check_head(model, (*side)->head) : HX_OK;
 }
 
 /* A file that was found by its name alone may be another model's, or no head at all. */
 static void try_side_file(const char *model_name, const hx_model *model, hx_model **side) {
-    const hx_status status = open_side_file(model_name, model, side);
+    const hx_status status = open_side_file(hx_resolve_draft_head, model_name, model, side);
     if (status != HX_OK) {
         fprintf(stderr, "warning: the MTP file beside the model is left out: %s\n",
                 hx_error_with_flags());
@@ -56,7 +58,7 @@ hx_status hx_open_drafts(hx_draft_options *options, const char *model_name, cons
                    : HX_FAIL(status, "--draft takes auto, none, lookup, mtp or a model: %s",
                              hx_last_error()));
     } else if (kind == HX_DRAFT_MTP && lacks_head) {
-        HX_TRY(open_side_file(model_name, model, &options->model));
+        HX_TRY(open_side_file(hx_download_draft_head, model_name, model, &options->model));
     } else if (kind == HX_DRAFT_AUTO && lacks_head) {
         try_side_file(model_name, model, &options->model);
     }

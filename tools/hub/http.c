@@ -244,6 +244,12 @@ static hx_status follow(transfer *t) {
     return HX_FAIL(HX_ERROR_IO, "the server redirects without end; check HF_ENDPOINT");
 }
 
+static bool has_gone_online;
+
+bool hx_has_gone_online(void) {
+    return has_gone_online;
+}
+
 hx_status hx_go_online(void) {
     const char *variable = hx_offline_variable();
     if (variable) {
@@ -252,7 +258,9 @@ hx_status hx_go_online(void) {
                        "what is cached",
                        variable);
     }
-    return hx_load_download_libraries();
+    HX_TRY(hx_load_download_libraries());
+    has_gone_online = true;
+    return HX_OK;
 }
 
 hx_status hx_http_get(hx_request *request) {

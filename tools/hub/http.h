@@ -28,6 +28,9 @@ hx_status hx_request_address(hx_request *request, const char *path, const char *
 /* Fails if the network is forbidden, and loads what requests and hashes need. */
 hx_status hx_go_online(void);
 
+/* Whether that has succeeded in this process. */
+bool hx_has_gone_online(void);
+
 /* Follows redirects. The token goes to the endpoint's scheme, host and port alone. */
 hx_status hx_http_get(hx_request *request);
 

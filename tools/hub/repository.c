@@ -113,6 +113,10 @@ static bool find_own(search *s) {
     return find_commit(s, is_ready_to_run) || find_commit(s, has_files);
 }
 
+static bool find_cached(search *s) {
+    return find_own(s) || (find_foreign_files(s) && is_certain(s));
+}
+
 /* ---- Getting a model ------------------------------------------------------------------------ */
 
 static hx_status choose_at(search *s, hx_commit commit) {
@@ -183,16 +187,16 @@ hx_status hx_get_repository(const char *name, hx_want want, const char *quant, h
 /* ---- Getting its head ----------------------------------------------------------------------- */
 
 /* The head comes from the model's commit. Storing the listing also records that there is none. */
-static hx_status download_head(const search *s, hx_snapshot *own, hx_path *path) {
+static hx_status get_own_head(const search *s, bool may_download, hx_snapshot *own, hx_path *path) {
     HX_TRY(hx_snapshot_start(own, s->name, s->at.commit.text));
     const bool recalled = hx_snapshot_recall_listing(own);
-    if (!recalled && hx_offline_variable()) {
+    if (!recalled && (!may_download || hx_offline_variable())) {
         return HX_OK;
     }
     HX_TRY(recalled ? HX_OK : hx_snapshot_get_listing(own));
     const hx_remote_file *head = hx_snapshot_find_head(own, s->gguf, true);
-    if (head) {
-        return hx_snapshot_path(own, head, path);
+    if (head || !may_download) {
+        return head ? hx_snapshot_path(own, head, path) : HX_OK;
     }
     if (!(head = hx_snapshot_find_head(own, s->gguf, false))) {
         return recalled ? HX_OK : hx_snapshot_download(own);
@@ -202,8 +206,7 @@ static hx_status download_head(const search *s, hx_snapshot *own, hx_path *path)
     return hx_snapshot_path(own, head, path);
 }
 
-static hx_status get_head(const search *s, hx_path *path) {
-    path->text[0] = '\0';
+static hx_status get_head(const search *s, bool may_download, hx_path *path) {
     if (!s->gguf) {
         return HX_OK;
     }
@@ -212,15 +215,17 @@ static hx_status get_head(const search *s, hx_path *path) {
         return hx_snapshot_path(&s->at, head, path);
     }
     hx_snapshot own = {0};
-    const hx_status status = download_head(s, &own, path);
+    const hx_status status = get_own_head(s, may_download, &own, path);
     hx_listing_free(&own.listing);
     return status;
 }
 
-hx_status hx_get_repository_head(const char *name, const char *quant, hx_path *head) {
+hx_status hx_get_repository_head(const char *name, const char *quant, bool may_download,
+                                 hx_path *head) {
     search s = {.name = name, .want = HX_WANT_MODEL, .quant = quant};
-    hx_status status = find(&s);
-    if (status == HX_OK && (status = get_head(&s, head)) != HX_OK) {
+    head->text[0] = '\0';
+    const hx_status status = find_cached(&s) ? get_head(&s, may_download, head) : HX_OK;
+    if (status != HX_OK) {
         hx_set_error("cannot get the MTP head of %s: %s", name, hx_last_error());
     }
     hx_listing_free(&s.at.listing);
@@ -276,7 +281,7 @@ static hx_status update(search *old, search *new, hx_path *gguf) {
         return HX_FAIL(HX_ERROR_IO, "%s forbids asking the server for an update",
                        hx_offline_variable());
     }
-    const bool cached = find_own(old) || (find_foreign_files(old) && is_certain(old));
+    const bool cached = find_cached(old);
     new->quant = old->quant;
     HX_TRY(blame(new->name, choose_at_main(new)));
     if (cached && is_up_to_date(old, new)) {
@@ -286,7 +291,7 @@ static hx_status update(search *old, search *new, hx_path *gguf) {
     HX_TRY(blame(new->name, hx_snapshot_download(&new->at)));
     HX_TRY(give_path(new, gguf));
     hx_path head;
-    HX_TRY(cached && cached_head(old) ? get_head(new, &head) : HX_OK);
+    HX_TRY(cached && cached_head(old) ? get_head(new, true, &head) : HX_OK);
     return cached ? remove_replaced(old) : HX_OK;
 }
 

@@ -9,8 +9,9 @@
  * the caches lack what is wanted. */
 hx_status hx_get_repository(const char *name, hx_want want, const char *quant, hx_path *local);
 
-/* Gives the path of the model's MTP head, or an empty one. */
-hx_status hx_get_repository_head(const char *name, const char *quant, hx_path *head);
+/* Gives the path of a cached model's MTP head, or an empty one. */
+hx_status hx_get_repository_head(const char *name, const char *quant, bool may_download,
+                                 hx_path *head);
 
 /* Gets the model as the main branch has it now, and then removes the copy that it replaces. */
 hx_status hx_update_repository(const char *name, const char *quant, hx_path *gguf);

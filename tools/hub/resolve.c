@@ -6,6 +6,7 @@
 
 #include "hub/converted.h"
 #include "hub/file_names.h"
+#include "hub/http.h"
 #include "hub/model_name.h"
 #include "hub/repository.h"
 #include "hub/snapshot.h"
@@ -147,7 +148,7 @@ hx_status hx_resolve_source(const char *source, char **folder) {
     return resolve(source, HX_WANT_CHECKPOINT, false, folder);
 }
 
-hx_status hx_download_draft_head(const char *model, char **gguf_path) {
+static hx_status resolve_head(const char *model, bool may_download, char **gguf_path) {
     hx_model_name name;
     hx_path local;
     hx_path head;
@@ -156,14 +157,19 @@ hx_status hx_download_draft_head(const char *model, char **gguf_path) {
     HX_TRY(find_local(model, &name, HX_WANT_MODEL, false, &local));
     hx_snapshot folder = {0};
     const hx_status status =
-        local.text[0] ? find_head_beside(local.text, &folder, &head)
-                      : hx_get_repository_head(name.place.text, hx_quant_of(&name), &head);
+        local.text[0]
+            ? find_head_beside(local.text, &folder, &head)
+            : hx_get_repository_head(name.place.text, hx_quant_of(&name), may_download, &head);
     hx_listing_free(&folder.listing);
     return status == HX_OK ? hand_over(&head, gguf_path) : status;
 }
 
+hx_status hx_download_draft_head(const char *model, char **gguf_path) {
+    return resolve_head(model, true, gguf_path);
+}
+
 hx_status hx_resolve_draft_head(const char *model, char **gguf_path) {
-    const hx_status status = hx_download_draft_head(model, gguf_path);
+    const hx_status status = resolve_head(model, hx_has_gone_online(), gguf_path);
     if (status == HX_OK || status == HX_ERROR_MEMORY) {
         return status;
     }

@@ -16,14 +16,15 @@ hx_status hx_resolve_updated_model(const char *model, char **gguf_path);
 /* Like hx_resolve_model, but the file may hold nothing else than the tokenizer. */
 hx_status hx_resolve_vocabulary(const char *model, char **gguf_path);
 
-/* Gives the path of the side file that holds the model's head for multi-token prediction (MTP),
- * which the caller frees, or NULL if there is none. It lies beside a local model, or is downloaded
- * from the model's repository. The file is chosen by its name, so its shape is still to be checked.
- */
+/* Gives the path of the side file that holds a resolved model's head for multi-token prediction
+ * (MTP), which the caller frees, or NULL if there is none. It lies beside a local model, or is
+ * downloaded from the model's repository. It is chosen by its name, so its shape is still to be
+ * checked. */
 hx_status hx_download_draft_head(const char *model, char **gguf_path);
 
-/* The same for a model that is about to run: if the head cannot be had, as when offline, it warns
- * and gives NULL. */
+/* The same for a head that nobody asked for. A cached model must start without the network, so it
+ * is downloaded only if the model needed the network too. If that fails, it warns and gives NULL.
+ */
 hx_status hx_resolve_draft_head(const char *model, char **gguf_path);
 
 /* `source` is a folder of safetensors, or owner/name on Hugging Face. Gives the path of the
