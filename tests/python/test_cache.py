@@ -5,6 +5,7 @@ import ctypes
 import os
 import shutil
 import subprocess
+import threading
 
 import numpy as np
 import pytest
@@ -103,6 +104,31 @@ def test_an_unfinished_download_is_listed_and_removed(hub, run, listed, tmp_path
     assert [path.name for path in cached(tmp_path) + cached(tmp_path, "partial/*")] == [
         "m-Q4_K_M.gguf"
     ]
+
+
+def test_a_model_that_arrives_during_a_removal_stays(hexpert, hub, env, run, listed):
+    started, go_on = threading.Event(), threading.Event()
+
+    def stall(handler, name, start):
+        started.set()
+        go_on.wait(60)
+        handler.send_file(name, start)
+
+    def launch(*words):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([hexpert.path, *words], env=hexpert.environment(env), **pipes)
+
+    hub.files = sized(SIZES)
+    run("download", REPOSITORY + ":q4_k_m")
+    hub.faults = [stall]
+    with launch("download", REPOSITORY + ":q8_0") as download:
+        assert started.wait(60)
+        with launch("rm", REPOSITORY + ":q4_k_m") as removal:
+            notice = removal.stderr.readline()
+            go_on.set()
+            assert removal.wait(60) == download.wait(60) == 0
+    assert "Waiting" in notice
+    assert listed("name", "format") == [("owner/model:Q8_0", "Q8_0")]
 
 
 @pytest.mark.parametrize("name", ["{}", "{}/m.gguf", "{}:q8_0", "", ".", "/", "a/..", "owner/"])

@@ -162,12 +162,27 @@ static hx_status remove_locked(const hx_inventory *inventory, const hx_cached_mo
     return HX_OK;
 }
 
+/* Another process may have added a model while this one waited for the lock. */
+static hx_status take_again(const hx_inventory *before, hx_inventory *now) {
+    HX_TRY(hx_inventory_take(now));
+    for (hx_cached_model *m = now->models; m < now->models + now->count; m++) {
+        for (size_t i = 0; i < before->count; i++) {
+            const hx_cached_model *earlier = &before->models[i];
+            m->chosen |= earlier->chosen && strcmp(earlier->path.text, m->path.text) == 0;
+        }
+    }
+    return HX_OK;
+}
+
 static hx_status remove_model(const hx_inventory *inventory, const hx_cached_model *model) {
     hx_path folder;
     int lock = -1;
     HX_TRY(hx_path_set(&folder, "%s", hx_name_at(model->folders, 0)));
     HX_TRY(hx_lock_folder(folder.text, &lock));
-    const hx_status status = remove_locked(inventory, model);
+    hx_inventory now = {0};
+    hx_status status = take_again(inventory, &now);
+    status = status == HX_OK ? remove_locked(&now, model) : status;
+    hx_inventory_free(&now);
     close(lock);
     hx_path_to_parent(&folder);
     rmdir(folder.text); /* an owner's, if this was the last of their repositories */
