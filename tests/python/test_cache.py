@@ -85,6 +85,13 @@ def test_a_head_goes_with_the_last_model_that_has_it(run, tmp_path):
 
 
 @pytest.mark.usefixtures("several")
+def test_a_vague_address_does_not_remove_every_type(run, listed):
+    for ending in [":latest", ":", "/blob/main/config.json"]:
+        assert "could mean 3 models" in run("rm", f"hf.co/{REPOSITORY}{ending}", status=1).stderr
+    assert len(listed("name")) == 3
+
+
+@pytest.mark.usefixtures("several")
 def test_a_bare_name_removes_the_whole_repository(run, listed, tmp_path):
     run("download", REPOSITORY + ":eagle3-m-Q8_0.gguf")
     assert ("owner/model:eagle3-m-Q8_0.gguf", 200) in listed("name", "bytes")

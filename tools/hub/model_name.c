@@ -60,7 +60,8 @@ static hx_status unescape(const char *text, const char *ends, hx_path *plain) {
 
 /* A GGUF file stands for its model, and a folder for the model in it. A checkpoint's file stands
  * for the repository. */
-static hx_status read_file(const char *text, const char *ends, hx_path *tag) {
+static hx_status read_file(const char *text, const char *ends, hx_model_name *name) {
+    hx_path *tag = &name->tag;
     HX_TRY(unescape(text, ends, tag));
     const size_t length = strlen(tag->text);
     if (hx_ends_with(tag->text, ".gguf")) {
@@ -69,6 +70,7 @@ static hx_status read_file(const char *text, const char *ends, hx_path *tag) {
     if (hx_is_weights_file(tag->text) || hx_is_settings_file(tag->text) ||
         hx_ends_with(tag->text, ".md")) {
         tag->text[0] = '\0';
+        name->has_vague_tag = true;
     } else if (hx_ends_with(tag->text, "/")) {
         tag->text[length - 1] = '\0';
     }
@@ -82,8 +84,9 @@ static hx_status read_address(const char *argument, const char *rest, hx_model_n
     rest += length;
     name->may_be_repository = hx_is_repository_name(name->place.text) && strchr("/:?#", *rest);
     if (name->may_be_repository && skip(&rest, ":")) {
-        /* It is how Ollama names a model without a type. */
-        return hx_path_set(&name->tag, "%s", strcmp(rest, "latest") == 0 ? "" : rest);
+        /* The second is how Ollama names a model without a type. */
+        name->has_vague_tag = !*rest || strcmp(rest, "latest") == 0;
+        return hx_path_set(&name->tag, "%s", name->has_vague_tag ? "" : rest);
     }
     const char *shown = strstr(rest, "show_file_info=");
     skip(&rest, "/");
@@ -100,8 +103,7 @@ static hx_status read_address(const char *argument, const char *rest, hx_model_n
                "%s is not the address of a model or of one of its files; give "
                "hf.co/owner/name[:quant]",
                argument);
-    return shown ? read_file(strchr(shown, '=') + 1, "&#", &name->tag)
-                 : read_file(rest, "?#", &name->tag);
+    return shown ? read_file(strchr(shown, '=') + 1, "&#", name) : read_file(rest, "?#", name);
 }
 
 hx_status hx_read_model_name(const char *argument, hx_model_name *name) {

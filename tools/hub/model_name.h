@@ -5,8 +5,9 @@
 #include "hub/cache.h"
 
 typedef struct hx_model_name {
-    hx_path place; /* a path, or owner/name */
-    hx_path tag;   /* a type or a file within it; may be empty */
+    hx_path place;      /* a path, or owner/name */
+    hx_path tag;        /* a type or a file within it; may be empty */
+    bool has_vague_tag; /* such as :latest, which leaves `tag` empty and yet means one model */
     bool may_be_path;
     bool may_be_repository;
 } hx_model_name;

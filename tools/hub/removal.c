@@ -88,12 +88,12 @@ static hx_status require_own(const hx_inventory *inventory, const target *t) {
 hx_status hx_choose_to_remove(const hx_inventory *inventory, const char *argument) {
     target t;
     HX_TRY(read_target(argument, &t));
-    if (choose(inventory, &t, comes_from_path, has_tag) == 0 &&
-        choose(inventory, &t, comes_from_repository, has_tag) == 0) {
-        const size_t count = choose(inventory, &t, comes_from_repository, has_word);
-        HX_REQUIRE(count <= 1, "%s could mean %zu models; give a name as `hexpert list` shows it",
-                   argument, count);
-    }
+    size_t count = choose(inventory, &t, comes_from_path, has_tag);
+    count = count > 0 ? count : choose(inventory, &t, comes_from_repository, has_tag);
+    const bool means_one = count == 0 || t.name.has_vague_tag;
+    count = count > 0 ? count : choose(inventory, &t, comes_from_repository, has_word);
+    HX_REQUIRE(count <= 1 || !means_one,
+               "%s could mean %zu models; give a name as `hexpert list` shows it", argument, count);
     return require_own(inventory, &t);
 }
 
