@@ -290,6 +290,14 @@ def test_a_bare_name_keeps_the_file_that_the_release_chose(hub, paths):
     assert paths(REPOSITORY + ":q8_0") == paths(REPOSITORY)
 
 
+def test_a_bare_name_keeps_its_file_when_another_type_arrives(hub, paths):
+    hub.files = sized({"m-UD-Q4_K_XL.gguf": 50, "m-Q8_0.gguf": 90})
+    before = paths(REPOSITORY)
+    hub.commit = "2" * 40
+    paths(REPOSITORY + ":q8_0")
+    assert paths(REPOSITORY) == before
+
+
 # ---- Updating ----
 
 

@@ -40,16 +40,17 @@ static bool has_files(search *s) {
     return choose(s) == HX_OK && hx_snapshot_has_wanted(&s->at);
 }
 
-/* A name goes on meaning the file that release 0.1.0 got for it. */
 static bool has_gguf(search *s) {
-    if (has_files(s) && s->gguf) {
-        return true;
-    }
-    if (s->quant) {
+    return has_files(s) && s->gguf;
+}
+
+/* A bare name goes on meaning the file that release 0.1.0 got for it. */
+static bool has_released_choice(search *s) {
+    if (s->quant || s->want == HX_WANT_CHECKPOINT) {
         return false;
     }
     s->quant = hx_released_usual_quant(&s->at.listing);
-    const bool found = s->quant && has_files(s) && s->gguf;
+    const bool found = s->quant && has_gguf(s);
     s->quant = found ? s->quant : NULL;
     return found;
 }
@@ -110,7 +111,8 @@ static bool is_certain(search *s) {
 
 /* A conversion of an older commit comes before newer safetensors: no model changes by itself. */
 static bool find_own(search *s) {
-    return find_commit(s, is_ready_to_run) || find_commit(s, has_files);
+    return find_commit(s, is_ready_to_run) || find_commit(s, has_released_choice) ||
+           find_commit(s, has_files);
 }
 
 static bool find_cached(search *s) {
