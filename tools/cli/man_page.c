@@ -116,8 +116,6 @@ void hx_print_main_man_page(const hx_command *const *commands) {
           ".TP\n.B HEXPERT_API_KEY\nthe key that the server's clients must send\n"
           ".TP\n.B HF_TOKEN, HF_HOME, HF_HUB_CACHE, HF_HUB_OFFLINE, HF_ENDPOINT\n"
           "as for Hugging Face's own tools, whose cache is used too\n"
-          ".TP\n.BR HF_HOME \", \" HF_HUB_CACHE \", \" HF_HUB_OFFLINE\nas for Hugging Face's own "
-          "tools\n"
           ".SH EXIT STATUS\n1 for bad input or a failure, and 2 for bad usage.\n"
           ".SH SEE ALSO\nThe full manual is in share/doc/hexpert, beside this page's share/man.\n",
           stdout);

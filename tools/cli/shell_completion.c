@@ -8,12 +8,8 @@
 
 static const char FILES[] = ":files";
 
-static bool starts_with(const char *text, const char *start) {
-    return strncmp(text, start, strlen(start)) == 0;
-}
-
 static void offer(const char *start, const char *word, const char *description) {
-    if (starts_with(word, start)) {
+    if (hx_starts_with(word, start)) {
         printf("%s\t%s\n", word, description);
     }
 }

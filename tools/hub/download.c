@@ -13,7 +13,7 @@
 
 enum { READ_BYTES = 1 << 16 };
 
-/* Hugging Face's CDN refuses to send hundreds of gigabytes in one reply. */
+/* Hugging Face's CDN is reported to refuse hundreds of gigabytes in one reply. */
 enum { MAX_RANGE_BYTES = 1 << 30 };
 
 typedef struct download {
