@@ -143,6 +143,7 @@ def test_no_output_replaces_a_models_file(hexpert, model, tmp_path):
         ["logits", own, "--ids", 1, "-o", own],
         ["logits", own, "--ids", 1, "-o", tmp_path / "link"],
         ["logits", folder, "--ids", 1, "-o", folder / "config.json"],
+        ["logits", f"{folder}:f16", "--ids", 1, "-o", folder / "model.safetensors"],
         ["convert", folder, folder / "model.safetensors"],
     ]:
         assert "would be overwritten" in hexpert(*arguments, status=1).stderr

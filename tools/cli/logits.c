@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "cli/session.h"
+#include "hub/model_name.h"
 
 static const char NUMPY_MAGIC[] = "\x93NUMPY";
 
@@ -88,7 +89,9 @@ static hx_status dump_logits(dump *d) {
     for (int64_t i = 0; i < d->ids.count; i++) {
         d->tokens[i] = (int32_t)d->ids.values[i];
     }
-    HX_TRY(hx_check_overwrite(d->path, NUMPY_MAGIC, session->model_name));
+    hx_model_name name;
+    HX_TRY(hx_read_model_name(session->model_name, &name));
+    HX_TRY(hx_check_overwrite(d->path, NUMPY_MAGIC, name.place.text));
     HX_TRY(hx_session_open(session));
     HX_TRY(open_output(d));
     HX_TRY(hx_session_start(session, hx_session_engine_args(session, d->ids.count)));
