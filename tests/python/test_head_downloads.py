@@ -46,7 +46,9 @@ def test_a_cached_model_starts_without_the_network(hub, run, fetch, complete, ca
         fetch(MODEL)
     hub.requests.clear()
     hub.downloads.clear()
-    assert "warning" not in complete() + complete(HF_HUB_OFFLINE="1")
+    said = complete("--draft-tokens", 1) + complete(HF_HUB_OFFLINE="1")
+    assert "warning" not in said
+    assert "drafts: " not in said
     assert hub.requests == []
     complete("--draft", "mtp")
     assert downloaded(hub) == [HEAD]
