@@ -99,6 +99,10 @@ typedef struct hx_engine_args {
     int64_t stream_from; /* steps of this many tokens copy them to the GPU; 0 measures it */
 
     int64_t draft_tokens; /* the most in a step; each takes one more state of a recurrent model */
+
+    /* A cap in bytes on RAM: on the CPU for the whole engine, and beside a GPU for the experts.
+     * Those past it are read from the file as they are picked. 0 allows all that is free. */
+    int64_t ram;
 } hx_engine_args;
 
 HX_API hx_status hx_engine_create(const hx_engine_args *args, hx_engine **engine);
@@ -130,6 +134,7 @@ typedef struct hx_engine_info {
     int64_t hits;             /* the picks whose expert was on the GPU */
 
     int64_t draft_tokens; /* as in hx_engine_args */
+    int64_t disk_bytes;   /* if experts are paged, how much of them RAM has no room for */
 } hx_engine_info;
 
 /* Describes the engine that `args` would give, but allocates and loads nothing. */

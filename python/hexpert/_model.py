@@ -90,6 +90,7 @@ class Model:
         cache_type: How keys and values are kept.
         experts: Where they live beside a GPU. "auto" puts there as many as fit.
         gpu_memory: A cap in bytes. 0 allows all that is free.
+        ram: Likewise for RAM. The experts past it are read from the disk as they are picked.
         exact: On a GPU, computes a token alike whatever came from the cache. It costs speed.
         chat_template: Jinja text to use in place of the model's own.
         parallel: The most texts that run at once. 0 takes 8, if they fit.
@@ -114,6 +115,7 @@ class Model:
         cache_type: Literal["f16", "bf16", "q8_0", "q4_0"] = "f16",
         experts: Literal["auto", "cpu", "gpu"] = "auto",
         gpu_memory: int = 0,
+        ram: int = 0,
         exact: bool = False,
         chat_template: str | None = None,
         parallel: int = 0,
@@ -127,6 +129,7 @@ class Model:
             cache_type=choose("cache_type", cache_type, _CACHE_TYPES),
             experts=choose("experts", experts, {"auto": 0, "cpu": 1, "gpu": 2}),
             gpu_memory=within("gpu_memory", gpu_memory, 0, 2**62),
+            ram=within("ram", ram, 0, 2**62),
             exact=exact,
             cache_tokens=within("cache_tokens", cache_tokens, 0, 2**62),
         )

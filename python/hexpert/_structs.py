@@ -219,7 +219,7 @@ hx_engine_args = _sized(
     (enum, "experts"),
     (c_int64, "gpu_memory"),
     (pointer, "cpu_queue"),
-    (c_int64, "stream_from"),
+    (c_int64, "stream_from draft_tokens ram"),
 )
 hx_engine_info = _sized(
     "hx_engine_info",

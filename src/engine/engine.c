@@ -16,6 +16,20 @@ static hx_status allocate_step(hx_step *step, const hx_engine_info *plan) {
                : HX_ERROR_MEMORY;
 }
 
+static hx_status prepare_file(hx_stage *stage, const hx_memory_plan *plan) {
+    const int64_t disk_bytes = plan->info.disk_bytes;
+    if (disk_bytes > 0 && plan->args.ram > 0) {
+        hx_evict_all_experts(stage->model);
+    }
+    if (hx_queue_is_gpu(stage->queue)) {
+        return HX_OK;
+    }
+    if (!plan->info.paged) {
+        hx_gguf_want_huge_pages(stage->model->file);
+    }
+    return disk_bytes > 0 ? hx_disk_create(stage->model, disk_bytes, &stage->disk) : HX_OK;
+}
+
 static hx_status place_all_but_experts_in_ram(hx_engine *engine, const hx_memory_plan *plan) {
     const bool offloads = plan->info.ram_experts > 0;
     hx_stage *stage = &engine->stage;
@@ -23,6 +37,7 @@ static hx_status place_all_but_experts_in_ram(hx_engine *engine, const hx_memory
     HX_TRY(hx_stage_allocate(stage, &engine->plan));
     HX_TRY(hx_pages_init(&engine->pages, &stage->model->info, &engine->plan));
     HX_TRY(offloads ? hx_offload_create(&plan->args, &plan->offload, &stage->offload) : HX_OK);
+    HX_TRY(prepare_file(stage, plan));
     HX_TRY(stage->head.model
                ? hx_place_weights(&stage->head.placement, stage->head.model, stage->queue, false)
                : HX_OK);

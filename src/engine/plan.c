@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "engine/offload/size_classes.h"
+#include "engine/offload/disk.h"
 #include "engine/stage.h"
 #include "engine/workspace.h"
 #include "kernel/device.h"
@@ -36,6 +36,7 @@ static hx_status check_placement(hx_engine_args *args) {
     HX_TRY(check_count(args->experts, HX_EXPERTS_GPU, "experts"));
     HX_TRY(check_count(args->stream_from, INT32_MAX, "stream_from"));
     HX_REQUIRE(args->gpu_memory >= 0, "gpu_memory is negative; use 0 for all that is free");
+    HX_REQUIRE(args->ram >= 0, "ram is negative; use 0 for all that is free");
     HX_REQUIRE(!args->cpu_queue || !hx_queue_is_gpu(args->cpu_queue),
                "cpu_queue must be a queue of the CPU");
     args->gpu_memory = is_on_gpu(args) ? args->gpu_memory : 0;
@@ -218,25 +219,57 @@ static hx_status shrink(hx_memory_plan *plan, hx_status (*make)(hx_memory_plan *
     return HX_OK;
 }
 
+/* Without a cap, the system has the last word on what is too little. */
+static hx_status page_experts(hx_memory_plan *plan, int64_t room) {
+    const int64_t least = hx_least_resident_bytes(plan->args.model);
+    const int64_t cap = plan->args.ram;
+    if (cap > 0 && room < least) {
+        return HX_FAIL(HX_ERROR_MEMORY,
+                       "`ram` allows %" PRId64 " MiB, and the model needs %" PRId64
+                       " MiB more for what can't stay on the disk; raise it, or use a smaller "
+                       "`context` or `batch`",
+                       cap >> 20, hx_ceil_div(least - room, 1 << 20));
+    }
+    plan->info.paged = true;
+    plan->info.disk_bytes = hx_max(plan->args.model->info.expert_bytes - hx_max(room, least), 0);
+    return HX_OK;
+}
+
+/* An unused part of the cache takes no RAM, so without a cap only the weights have to fit. */
+static hx_status choose_on_cpu(hx_memory_plan *plan) {
+    hx_engine_info *info = &plan->info;
+    HX_TRY(shrink(plan, plan_whole, fits, LEAST_DEFAULT_CONTEXT));
+    if (plan->args.ram > 0 ? fits(info) : info->weight_bytes <= plan->available) {
+        return HX_OK;
+    }
+    const int64_t expert_bytes = plan->args.model->info.expert_bytes;
+    HX_TRY(shrink(plan, plan_whole, fits, LEAST_CONTEXT_BEFORE_OFFLOAD));
+    if (expert_bytes + info->spare_bytes <
+        hx_least_resident_bytes(plan->args.model) + info->cache_bytes) {
+        HX_TRY(shrink(plan, plan_whole, fits, LEAST_DEFAULT_CONTEXT));
+    }
+    return page_experts(plan, expert_bytes + info->spare_bytes);
+}
+
 /* In a graph the GPU waits for the CPU, and a disk could keep it waiting past its watchdog. */
 static hx_status choose_paging(hx_memory_plan *plan) {
     const hx_gpu_traits gpu = hx_gpu_traits_of(plan->args.queue);
-    const int64_t needed =
-        plan->info.ram_bytes + (gpu.is_integrated ? total_bytes(&plan->info) : 0);
-    int64_t free_ram = 0;
-    HX_TRY(find_free_ram(&plan->args, &free_ram));
-    plan->info.paged = needed + RAM_FOR_OTHERS > free_ram;
+    int64_t room = 0;
+    HX_TRY(find_free_ram(&plan->args, &room));
+    room -= RAM_FOR_OTHERS + (gpu.is_integrated ? total_bytes(&plan->info) : 0);
+    room = plan->args.ram > 0 ? hx_min(room, plan->args.ram) : room;
+    HX_TRY(plan->info.ram_bytes > room ? page_experts(plan, room) : HX_OK);
     plan->args.no_graphs |= plan->info.paged && gpu.has_watchdog;
     return HX_OK;
 }
 
 static hx_status choose(hx_memory_plan *plan) {
     const hx_engine_args *args = &plan->args;
-    if (!is_on_gpu(args) || args->model->info.expert_bytes == 0 ||
-        args->experts == HX_EXPERTS_GPU) {
-        HX_TRY(shrink(plan, plan_whole, fits, LEAST_DEFAULT_CONTEXT));
-        plan->info.paged = !is_on_gpu(args) && plan->info.weight_bytes > plan->available;
-        return HX_OK;
+    if (!is_on_gpu(args)) {
+        return choose_on_cpu(plan);
+    }
+    if (args->model->info.expert_bytes == 0 || args->experts == HX_EXPERTS_GPU) {
+        return shrink(plan, plan_whole, fits, LEAST_DEFAULT_CONTEXT);
     }
     if (args->experts == HX_EXPERTS_AUTO) {
         HX_TRY(shrink(plan, plan_whole, fits, LEAST_CONTEXT_BEFORE_OFFLOAD));
@@ -268,9 +301,8 @@ hx_status hx_plan_memory(const hx_engine_args *args, hx_engine_extras extras,
     if (hx_gpu_traits_of(plan->args.queue).is_integrated) {
         plan->available = hx_max(plan->available - RAM_FOR_OTHERS, 1);
     }
-    if (plan->args.gpu_memory > 0) {
-        plan->available = hx_min(plan->available, plan->args.gpu_memory);
-    }
+    const int64_t cap = is_on_gpu(&plan->args) ? plan->args.gpu_memory : plan->args.ram;
+    plan->available = cap > 0 ? hx_min(plan->available, cap) : plan->available;
     HX_TRY(choose(plan));
     return check_count(plan->info.cache_tokens, HX_MAX_CACHE_TOKENS, "sequences times context");
 }

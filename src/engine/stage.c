@@ -141,6 +141,7 @@ hx_status hx_stage_allocate(hx_stage *stage, const hx_engine_info *plan) {
 
 void hx_stage_free(hx_stage *stage) {
     hx_offload_destroy(stage->offload);
+    hx_disk_destroy(stage->disk);
     hx_placement_free(&stage->placement, stage->model, stage->queue);
     hx_placement_free(&stage->head.placement, stage->head.model, stage->queue);
     hx_free(stage->queue, stage->device.memory);
@@ -182,8 +183,8 @@ hx_pass hx_stage_pass(const hx_stage *stage, const hx_batch_shape *shape) {
         .batch = hx_stage_input(stage, &stage->device, shape, NULL).batch,
         .exact = stage->exact,
         .cancelled = &stage->cancelled,
-        .run_experts = hx_offload_run,
-        .offload = stage->offload,
+        .run_experts = stage->disk ? hx_disk_run : hx_offload_run,
+        .offload = stage->disk ? (void *)stage->disk : stage->offload,
         .profile = stage->profile,
     };
     return shape->is_for_head ? hx_head_pass(stage, trunk) : trunk;

@@ -3,6 +3,7 @@
 #ifndef HX_ENGINE_STAGE_H
 #define HX_ENGINE_STAGE_H
 
+#include "engine/offload/disk.h"
 #include "engine/offload/offload.h"
 #include "engine/placement.h"
 #include "kernel/logits.h"
@@ -65,6 +66,7 @@ typedef struct hx_stage {
 
     hx_placement placement;
     hx_offload *offload; /* if some experts are in RAM */
+    hx_disk *disk;       /* if those of a CPU are paged */
     hx_head head;
     hx_exchange host;
     int32_t *bias_indices; /* [vocabulary], on the host: where a token was last put in `biases` */

@@ -295,6 +295,18 @@ void hx_gguf_rename_tensors(hx_gguf *file, const char *old_name, const char *new
     sort_tensors(file);
 }
 
+void hx_gguf_advise(const hx_gguf *file, const char *start, int64_t bytes, hx_page_advice advice) {
+    for (int64_t i = 0; i < file->shard_count; i++) {
+        hx_mapping_advise(file->shards[i].mapping, start, bytes, advice);
+    }
+}
+
+void hx_gguf_want_huge_pages(const hx_gguf *file) {
+    for (int64_t i = 0; i < file->shard_count && file->shards[i].mapping; i++) {
+        madvise((void *)file->shards[i].bytes, file->shards[i].size, MADV_HUGEPAGE);
+    }
+}
+
 void hx_gguf_release_pages(const hx_gguf *file, const hx_gguf_tensor *tensor) {
     if (file->shards[0].mapping) { /* a caller's own memory would be zeroed */
         release_range(tensor->data, (size_t)tensor->bytes);

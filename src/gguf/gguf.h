@@ -5,6 +5,7 @@
 
 #include <string.h>
 
+#include "gguf/mapping.h"
 #include "hexpert/kernels.h"
 
 enum { HX_GGUF_MAX_DIMS = 4, HX_GGUF_NAME_CAPACITY = 128 };
@@ -109,6 +110,12 @@ const hx_gguf_tensor *hx_gguf_find_tensor(const hx_gguf *file, const char *name)
 /* Calls each "blk.N.`old_name`" "blk.N.`new_name`", unless the new name is in use. It moves the
  * tensors in their list, so it must come before any is looked up. */
 void hx_gguf_rename_tensors(hx_gguf *file, const char *old_name, const char *new_name);
+
+/* hx_mapping_advise, for a part of a tensor's data. */
+void hx_gguf_advise(const hx_gguf *file, const char *start, int64_t bytes, hx_page_advice advice);
+
+/* Has what is not yet cached read into huge pages, where the file system has them. */
+void hx_gguf_want_huge_pages(const hx_gguf *file);
 
 /* Takes a tensor's pages out of this process's memory, after it was copied elsewhere. The data
  * stays valid: reading it again goes back to the file. */

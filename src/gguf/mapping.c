@@ -138,6 +138,35 @@ hx_status hx_mapping_open(const char *path, hx_mapping **mapping, const char **b
     return HX_OK;
 }
 
+/* Linux cuts one request down to the disk's read-ahead, which is seldom set lower than this. */
+static void start_reading(const hx_mapping *mapping, int64_t first, int64_t end) {
+    enum { REQUEST_BYTES = 128 << 10 };
+    for (int64_t at = first; at < end; at += REQUEST_BYTES) {
+        posix_fadvise(mapping->descriptor, at, hx_min(end - at, REQUEST_BYTES),
+                      POSIX_FADV_WILLNEED);
+    }
+}
+
+/* The page cache lets go only of pages that no process has mapped. */
+static void evict(const hx_mapping *mapping, int64_t first, int64_t end) {
+    const int64_t page = sysconf(_SC_PAGESIZE);
+    first = hx_round_up(first, page);
+    end = end / page * page;
+    if (end > first) {
+        madvise(mapping->bytes + first, (size_t)(end - first), MADV_DONTNEED);
+        posix_fadvise(mapping->descriptor, first, end - first, POSIX_FADV_DONTNEED);
+    }
+}
+
+void hx_mapping_advise(const hx_mapping *mapping, const char *start, int64_t bytes,
+                       hx_page_advice advice) {
+    const uintptr_t first = mapping ? (uintptr_t)start - (uintptr_t)mapping->bytes : 0;
+    if (mapping && first < mapping->size) {
+        (advice == HX_PAGES_READ ? start_reading : evict)(mapping, (int64_t)first,
+                                                          (int64_t)first + bytes);
+    }
+}
+
 /* Renaming, deleting or replacing the file changes neither its size nor its time, and does no harm.
  */
 static bool was_modified(const hx_mapping *mapping) {

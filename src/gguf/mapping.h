@@ -12,6 +12,15 @@ typedef struct hx_mapping hx_mapping;
  * zeros, and fails its next check. Any other SIGBUS goes to the handler that was there before. */
 hx_status hx_mapping_open(const char *path, hx_mapping **mapping, const char **bytes, size_t *size);
 
+typedef enum hx_page_advice {
+    HX_PAGES_READ,  /* starts reading them from the disk, and does not wait */
+    HX_PAGES_EVICT, /* frees their RAM, but for a page at either end that has other bytes too */
+} hx_page_advice;
+
+/* Does nothing unless the bytes lie in the mapping, which may be NULL. They stay valid. */
+void hx_mapping_advise(const hx_mapping *mapping, const char *start, int64_t bytes,
+                       hx_page_advice advice);
+
 /* These two take NULL. Any thread may check. */
 hx_status hx_mapping_check(hx_mapping *mapping);
 void hx_mapping_close(hx_mapping *mapping);

@@ -100,7 +100,7 @@ struct hx_pass {
     bool for_graph; /* it is being recorded, so nothing runs yet */
     const atomic_bool *cancelled;
 
-    /* If some experts are in RAM, this takes the place of hx_moe. It gets the routing done. */
+    /* With expert offload, this takes the place of hx_moe. It gets the routing done. */
     hx_status (*run_experts)(void *offload, const hx_pass *pass, const hx_moe_args *args);
     void *offload;
 

@@ -227,6 +227,18 @@ static void experts_that_ram_cannot_hold_stay_in_the_file(void **state) {
     compare_with_cpu_and_take_down(r);
 }
 
+static void under_a_cap_on_ram_the_rest_stay_on_the_disk(void **state) {
+    for (int64_t resident = TOY_EXPERTS; resident < TOY_LAYERS * TOY_EXPERTS; resident += 3) {
+        hx_engine_args args = usual_args(state, STREAMED);
+        const int64_t all = plan_of(with_gpu_experts(args, 3)).ram_bytes;
+        args.ram = all / (TOY_LAYERS * TOY_EXPERTS) * resident;
+        const rig r = set_up(args, 3);
+        assert_int_equal(info_of(r.engine).disk_bytes, all - args.ram);
+        run_rounds(r, ROUNDS);
+        compare_with_cpu_and_take_down(r);
+    }
+}
+
 static void an_integrated_gpu_goes_by_the_systems_ram_and_holds_experts_once(void **state) {
     hx_engine_args args = with_gpu_experts(usual_args(state, STREAMED), 3);
     args.queue->traits.is_integrated = true;
@@ -348,6 +360,7 @@ int main(void) {
         cmocka_unit_test(the_gpu_comes_to_hold_what_is_picked),
         cmocka_unit_test(exact_fixes_the_placement_and_the_bits),
         cmocka_unit_test(experts_that_ram_cannot_hold_stay_in_the_file),
+        cmocka_unit_test(under_a_cap_on_ram_the_rest_stay_on_the_disk),
         cmocka_unit_test(an_integrated_gpu_goes_by_the_systems_ram_and_holds_experts_once),
         cmocka_unit_test(under_a_watchdog_no_kernel_waits_for_the_disk),
         cmocka_unit_test(a_cancelled_step_fails_and_can_be_repeated),

@@ -18,6 +18,7 @@ static const struct {
     {"`experts`", "--experts"},
     {"`gpu_memory`", "--gpu-memory"},
     {"`no_graphs`", "--no-graphs"},
+    {"`ram`", "--ram"},
     {"`seed`", "--seed"},
     {"`template_text`", "--template FILE"},
 };

@@ -2,13 +2,21 @@
 
 #include <inttypes.h>
 
-static int64_t total_of(const hx_queue_info *device, const hx_engine_info *plan) {
-    const int64_t reserve = device->device == HX_DEVICE_CPU ? 0 : plan->reserve_bytes;
-    return plan->weight_bytes + plan->cache_bytes + plan->buffer_bytes + reserve;
+/* A CPU's weights include those on the disk. */
+static int64_t weights_held(const hx_engine_info *plan) {
+    return plan->weight_bytes - (plan->ram_experts > 0 ? 0 : plan->disk_bytes);
 }
 
-static void warn_if_paged(FILE *stream, const hx_engine_info *plan) {
-    if (plan->paged) {
+static int64_t total_of(const hx_queue_info *device, const hx_engine_info *plan) {
+    const int64_t reserve = device->device == HX_DEVICE_CPU ? 0 : plan->reserve_bytes;
+    return weights_held(plan) + plan->cache_bytes + plan->buffer_bytes + reserve;
+}
+
+static void print_paging(FILE *stream, const hx_engine_info *plan) {
+    if (plan->disk_bytes > 0) {
+        fprintf(stream, "Disk          %s of the least used experts, which are slow to read\n",
+                hx_in_units(plan->disk_bytes).text);
+    } else if (plan->paged) {
         fprintf(stream,
                 "warning: %s of weights don't fit in the free RAM, so they are read from the file "
                 "as needed, which is slow; a smaller quantization would be quicker\n",
@@ -21,7 +29,7 @@ void hx_print_plan(FILE *stream, const hx_queue_info *device, const hx_engine_in
     fprintf(stream, "%-14s%s\n", on_gpu ? "GPU memory" : "Memory",
             hx_in_units(total_of(device, plan)).text);
     fprintf(stream, "  weights     %s\n",
-            hx_in_units(plan->weight_bytes - plan->gpu_expert_bytes).text);
+            hx_in_units(weights_held(plan) - plan->gpu_expert_bytes).text);
     if (plan->ram_experts > 0) {
         fprintf(stream, "  experts     %s for %" PRId64 " of %" PRId64 "\n",
                 hx_in_units(plan->gpu_expert_bytes).text, plan->gpu_experts, plan->ram_experts);
@@ -35,17 +43,19 @@ void hx_print_plan(FILE *stream, const hx_queue_info *device, const hx_engine_in
                 hx_in_units(plan->reserve_bytes).text);
     }
     if (plan->ram_experts > 0) {
-        fprintf(stream, "RAM           %s for all experts\n", hx_in_units(plan->ram_bytes).text);
+        fprintf(stream, "RAM           %s for %s experts\n",
+                hx_in_units(plan->ram_bytes - plan->disk_bytes).text,
+                plan->disk_bytes > 0 ? "the most used" : "all");
     }
     if (on_gpu && plan->spare_bytes < 0) {
         fprintf(stream, "warning: that is %s more than the GPU can give\n",
                 hx_in_units(-plan->spare_bytes).text);
     }
-    warn_if_paged(stream, plan);
+    print_paging(stream, plan);
 }
 
 void hx_announce_plan(FILE *stream, const hx_queue_info *device, const hx_engine_info *plan) {
-    if (plan->ram_experts > 0) {
+    if (plan->ram_experts > 0 || plan->disk_bytes > 0) {
         hx_print_plan(stream, device, plan);
         return;
     }
@@ -53,5 +63,5 @@ void hx_announce_plan(FILE *stream, const hx_queue_info *device, const hx_engine
         fprintf(stream, "all on %s: %s, with a context of %" PRId64 " tokens\n", device->name,
                 hx_in_units(total_of(device, plan)).text, plan->context);
     }
-    warn_if_paged(stream, plan);
+    print_paging(stream, plan);
 }

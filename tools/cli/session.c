@@ -34,6 +34,8 @@ void hx_session_parse(hx_session *session, const hx_call *call, const hx_option 
          .help = "tokens per step (default: 512 on the CPU, 4096 on CUDA)"},
         {"--gpu-memory", .value = "SIZE", .bytes = &session->gpu_memory,
          .help = "the most to take, such as 8G (default: all that is free)"},
+        {"--ram", .value = "SIZE", .bytes = &session->ram,
+         .help = "the most to take; experts past it stay on the disk (default: all that is free)"},
         {"--experts", .value = "auto|cpu|gpu", .choice = &session->experts,
          .help = "where they live (default: on the GPU as far as they fit)"},
         {"--stream-from", .value = "N", .integer = &session->stream_from, .min = 1, .max = 1 << 30,
@@ -111,6 +113,7 @@ hx_engine_args hx_session_engine_args(const hx_session *session, int64_t context
         .exact = session->exact,
         .experts = (hx_expert_placement)session->experts,
         .gpu_memory = session->gpu_memory,
+        .ram = session->ram,
         .cpu_queue = session->cpu_queue,
         .stream_from = session->stream_from,
     };

@@ -18,6 +18,7 @@ typedef struct hx_session {
     bool exact;
     int experts;
     int64_t gpu_memory;
+    int64_t ram;
     int64_t stream_from;
     hx_draft_options drafts; /* of the commands that generate */
 

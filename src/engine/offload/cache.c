@@ -11,7 +11,6 @@ enum {
 };
 
 static const float HALF_LIFE = 64; /* in tokens */
-static const float LEAD = 2;       /* in picks; without it, equals would keep changing slots */
 static const float NEGLIGIBLE = 1e-6F;
 
 void hx_cache_fill_class(hx_expert_cache *cache, int32_t size_class, int64_t slots) {
@@ -45,9 +44,11 @@ int64_t hx_cache_note(hx_expert_cache *cache, int64_t layer, const int32_t *ids,
     const float weight = (float)hx_min(tokens, MOST_TOKENS_THAT_COUNT) / (float)tokens;
     int64_t misses = 0;
     for (int64_t pair = 0; pair < tokens * top_k; pair++) {
-        const int64_t index = layer * cache->experts + ids[pair];
-        cache->scores[index] += weight;
-        misses += cache->slots[index] == HX_ABSENT;
+        if (ids[pair] >= 0) {
+            const int64_t index = layer * cache->experts + ids[pair];
+            cache->scores[index] += weight;
+            misses += cache->slots[index] == HX_ABSENT;
+        }
     }
     cache->misses += misses;
     return misses;
@@ -102,7 +103,7 @@ static int64_t list_exchanges(const hx_expert_cache *cache, int32_t size_class, 
     }
     int64_t count = 0;
     for (; count < hx_min(incoming.count, evicted.count) &&
-           incoming.keys[count] + evicted.keys[count] > LEAD;
+           incoming.keys[count] + evicted.keys[count] > HX_LEAD;
          count++) {
         found[count] = (exchange){incoming.indices[count], evicted.indices[count]};
     }

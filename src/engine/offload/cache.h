@@ -1,4 +1,5 @@
-/* Which experts a GPU should hold. This is bookkeeping alone: it touches no device.
+/* Which experts a GPU should hold, or RAM if it can't hold all. This is bookkeeping alone: it
+ * touches no device.
  *
  * Each expert has a score: how often it was picked, with old picks fading. An absent one takes the
  * slot of the lowest in its size class once it scores clearly higher. */
@@ -8,6 +9,10 @@
 #include "engine/offload/size_classes.h"
 
 enum { HX_ABSENT = -1, HX_MOST_PROMOTIONS = 64 };
+
+/* By how many picks an expert must outscore another to take its place. Without a lead, equals would
+ * keep changing places. */
+static const float HX_LEAD = 2;
 
 /* An expert on its way from RAM to a cache slot, whose earlier expert has been evicted. */
 typedef struct hx_promotion {
@@ -37,7 +42,9 @@ void hx_cache_fill_class(hx_expert_cache *cache, int32_t size_class, int64_t slo
 /* Has earlier picks fade as a step of so many tokens begins. */
 void hx_cache_age(hx_expert_cache *cache, int64_t tokens);
 
-/* Scores a layer's picks, [tokens, top_k], and gives how many were absent. */
+/* Scores a layer's picks, [tokens, top_k], and gives how many were absent. A negative id is no
+ * pick.
+ */
 int64_t hx_cache_note(hx_expert_cache *cache, int64_t layer, const int32_t *ids, int64_t tokens,
                       int64_t top_k);
 

@@ -37,8 +37,8 @@ static hx_status copy(const sample *s) {
     hx_offload *offload = s->offload;
     const hx_expert_parts parts = hx_parts_of(offload->model, s->layer);
     hx_lay_out_staging(offload, 0, &parts, s->experts);
-    HX_TRY(hx_copy_experts(offload->side, &parts, offload->staging.addresses,
-                           offload->ram.addresses, (hx_expert_run){.count = s->experts}));
+    HX_TRY(hx_ram_send(&offload->ram, offload->side, s->layer, offload->staging.addresses,
+                       (hx_expert_run){.count = s->experts}));
     return hx_queue_wait(offload->side);
 }
 

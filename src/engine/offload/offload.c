@@ -120,13 +120,11 @@ static void fill_cache(hx_offload *offload) {
 static hx_status upload_first_experts(const hx_offload *offload) {
     for (int64_t layer = 0; layer < offload->cache.layers; layer++) {
         const int32_t *slots = hx_slots_in(offload, layer);
-        const hx_expert_parts parts = hx_parts_of(offload->model, layer);
         hx_expert_run run = {.slot = hx_max(slots[0], 0)};
         while (run.count < offload->cache.experts && slots[run.count] != HX_ABSENT) {
             run.count++;
         }
-        HX_TRY(hx_copy_experts(offload->side, &parts, offload->addresses, offload->ram.addresses,
-                               run));
+        HX_TRY(hx_ram_send(&offload->ram, offload->side, layer, offload->addresses, run));
     }
     return hx_queue_wait(offload->side);
 }
@@ -148,7 +146,7 @@ hx_status hx_offload_load(hx_offload *offload, const void **addresses, hx_engine
     hx_lay_out_expert_cache(offload->model, offload->sizes.share, &size_classes, addresses);
     offload->addresses = addresses;
     fill_cache(offload);
-    HX_TRY(hx_ram_load(&offload->ram, plan->paged));
+    HX_TRY(hx_ram_load(&offload->ram, plan));
     HX_TRY(upload_first_experts(offload));
     offload->stream_from = plan->stream_from;
     if (offload->sizes.staging_bytes > 0) {

@@ -44,7 +44,9 @@ static hx_status map_memory(hx_ram_experts *ram, size_t bytes) {
     return HX_OK;
 }
 
-hx_status hx_ram_load(hx_ram_experts *ram, bool paged) {
+hx_status hx_ram_load(hx_ram_experts *ram, const hx_engine_info *plan) {
+    const bool paged = plan->paged;
+    HX_TRY(paged ? hx_disk_create(ram->model, plan->disk_bytes, &ram->disk) : HX_OK);
     if (!ram->cpu) {
         const hx_queue_args args = {.size = sizeof args, .device = HX_DEVICE_CPU};
         HX_TRY(hx_queue_create(&args, &ram->own_cpu));
@@ -82,7 +84,22 @@ void hx_ram_free(hx_ram_experts *ram) {
         hx_free(ram->cpu, ram->workspace);
     }
     hx_queue_destroy(ram->own_cpu);
+    hx_disk_destroy(ram->disk);
     free(ram->addresses);
+}
+
+hx_status hx_ram_send(const hx_ram_experts *ram, hx_queue *queue, int64_t layer,
+                      const void *const *targets, hx_expert_run run) {
+    const hx_expert_parts parts = hx_parts_of(ram->model, layer);
+    hx_disk_fetch_run(ram->disk, layer, run);
+    for (int i = 0; i < parts.count; i++) {
+        const int64_t index = parts.weights[i]->index;
+        const int64_t bytes = parts.bytes[i];
+        HX_TRY(hx_copy(queue, (char *)targets[index] + run.slot * bytes,
+                       (const char *)ram->addresses[index] + run.expert * bytes,
+                       (size_t)(run.count * bytes)));
+    }
+    return HX_OK;
 }
 
 static hx_status run(const hx_ram_experts *ram, const hx_moe_args *args) {
@@ -115,6 +132,7 @@ hx_status hx_ram_compute(hx_ram_experts *ram, int64_t layer, int64_t tokens,
         .rows = tokens,
     };
     const hx_moe_args args = hx_routed_experts(&pass, buffers->results);
+    hx_disk_fetch_picks(ram->disk, layer, buffers->expert_ids, tokens);
     const hx_status status = run(ram, &args);
     if (status != HX_ERROR_WORKSPACE) {
         return status;

@@ -74,15 +74,3 @@ hx_experts hx_experts_at(const hx_model *model, int64_t layer, const void *const
     const hx_pass pass = {.model = model, .addresses = addresses, .layer = layer};
     return hx_routed_experts(&pass, NULL).routed;
 }
-
-hx_status hx_copy_experts(hx_queue *queue, const hx_expert_parts *parts, const void *const *targets,
-                          const void *const *sources, hx_expert_run run) {
-    for (int i = 0; i < parts->count; i++) {
-        const int64_t index = parts->weights[i]->index;
-        const int64_t bytes = parts->bytes[i];
-        HX_TRY(hx_copy(queue, (char *)targets[index] + run.slot * bytes,
-                       (const char *)sources[index] + run.expert * bytes,
-                       (size_t)(run.count * bytes)));
-    }
-    return HX_OK;
-}

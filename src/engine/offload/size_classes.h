@@ -43,7 +43,4 @@ typedef struct hx_expert_run {
     int64_t count;
 } hx_expert_run;
 
-hx_status hx_copy_experts(hx_queue *queue, const hx_expert_parts *parts, const void *const *targets,
-                          const void *const *sources, hx_expert_run run);
-
 #endif

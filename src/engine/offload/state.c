@@ -28,9 +28,8 @@ hx_status hx_send_promotion(hx_offload *offload) {
         return HX_OK;
     }
     const hx_promotion promotion = offload->cache.promotions[offload->promotions_sent];
-    const hx_expert_parts parts = hx_parts_of(offload->model, promotion.layer);
-    HX_TRY(hx_copy_experts(offload->side, &parts, offload->addresses, offload->ram.addresses,
-                           (hx_expert_run){promotion.expert, promotion.slot, 1}));
+    HX_TRY(hx_ram_send(&offload->ram, offload->side, promotion.layer, offload->addresses,
+                       (hx_expert_run){promotion.expert, promotion.slot, 1}));
     offload->promotions_sent++;
     return HX_OK;
 }

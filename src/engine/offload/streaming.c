@@ -37,8 +37,7 @@ static hx_status send_upload(hx_offload *offload, int64_t layer) {
         for (end = first; end < experts && map[end] != HX_ABSENT; end++) {
         }
         const hx_expert_run run = {first, hx_max(map[first], 0), end - first};
-        HX_TRY(hx_copy_experts(offload->side, &parts, staging->addresses, offload->ram.addresses,
-                               run));
+        HX_TRY(hx_ram_send(&offload->ram, offload->side, layer, staging->addresses, run));
     }
     return HX_OK;
 }

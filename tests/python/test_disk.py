@@ -1,0 +1,62 @@
+"""Experts past `--ram` stay on the disk. tests/unit/test_offload.c has them beneath a GPU."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from test_memory import PEAK_OF_CHILD
+
+pytestmark = pytest.mark.slow  # the sanitizers multiply memory
+
+IDS = ",".join(str(i * 251) for i in range(40))
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def model(hexpert, tmp_path_factory):
+    """It has 306 MiB of experts, and the plan sets 512 MiB aside for the workspace."""
+    path = tmp_path_factory.mktemp("disk") / "model.gguf"
+    hexpert("synth", "granite-3.1-1b-a400m", path, "--layers", 6, "--quant", "q8_0")
+    yield path
+    path.unlink()
+
+
+def test_any_cap_gives_the_same_bits_and_is_kept(hexpert, model, tmp_path):
+    def run(*options):
+        output = tmp_path / "logits.npy"
+        line = [hexpert.path, "logits", model, "--ids", IDS, "-o", output, "--ctx", 64, *options]
+        command = [sys.executable, "-c", PEAK_OF_CHILD, *map(str, line), "--device", "cpu"]
+        result = subprocess.run(command, capture_output=True, text=True, check=True)
+        return output.read_bytes(), int(result.stdout), result.stderr
+
+    expected, whole_peak, plan = run("--batch", 7)
+    assert "Disk" not in plan
+    for ram, threads in ((680, 1), (760, 2)):
+        logits, peak, plan = run("--batch", 7, "--ram", f"{ram}M", "-t", threads)
+        on_disk = float(re.search(r"Disk +([\d.]+) MiB", plan)[1]) * MIB
+        assert logits == expected
+        assert on_disk > 100 * MIB
+        assert peak < whole_peak - 0.8 * on_disk
+
+
+def test_a_cap_that_is_too_small_is_refused(hexpert, model):
+    result = hexpert("complete", model, "-p", "a", "--ram", "100M", "--device", "cpu", status=1)
+    assert re.search(r"--ram allows 100 MiB, and the model needs \d+ MiB more", result.stderr)
+
+
+def test_a_deleted_file_still_serves_and_one_cut_short_gives_an_error(model, tmp_path):
+    from hexpert import Model
+
+    path = shutil.copy(model, tmp_path / "copy.gguf")
+    with pytest.warns(match="does not fit in RAM"):
+        loaded = Model(path, device="cpu", context=64, parallel=1, ram=780 * MIB)
+    with loaded, open(path, "r+b") as file:
+        text = "".join(loaded.generate("a b c", max_tokens=4, temperature=0))
+        os.unlink(path)
+        assert "".join(loaded.generate("a b c", max_tokens=4, temperature=0)) == text
+        file.truncate(model.stat().st_size // 2)
+        with pytest.raises(OSError, match="modified or became unreadable"):
+            "".join(loaded.generate("d e f", max_tokens=4))
