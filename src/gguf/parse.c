@@ -185,6 +185,13 @@ static hx_status read_shape(hx_gguf_cursor *cursor, hx_gguf_tensor *tensor, int6
     return HX_OK;
 }
 
+/* Some of Gemma's assistants hold a list of I32 that nothing reads, so only its size matters. */
+static hx_type type_of(const hx_gguf_tensor *tensor, uint32_t number) {
+    enum { I32 = 26 };
+    const bool is_unread = number == I32 && strcmp(tensor->name, "masked_embd_ordering") == 0;
+    return is_unread ? HX_F32 : (hx_type)number;
+}
+
 static hx_status read_tensor(hx_gguf_cursor *cursor, hx_gguf_text *name, placement *place) {
     hx_gguf_tensor *tensor = place->tensor;
     int64_t values = 0;
@@ -193,7 +200,7 @@ static hx_status read_tensor(hx_gguf_cursor *cursor, hx_gguf_text *name, placeme
     memcpy(tensor->name, name->data, name->length);
     HX_TRY(read_shape(cursor, tensor, &values));
     HX_TRY(READ(cursor, "type", &type));
-    const hx_format *format = hx_format_of((hx_type)type);
+    const hx_format *format = hx_format_of(type_of(tensor, type));
     if (!format) {
         return hx_gguf_refuse_tensor_type(type);
     }

@@ -169,7 +169,14 @@ def test_an_assistant_matches_transformers(hexpert, tmp_path, name):
     hexpert("convert", tmp_path / "model", paths[0], "--quant", "f32")
     hexpert("convert", tmp_path / "assistant", paths[1], "--quant", "f32")
     ids = tiny_models.clear_cut_ids(model, LENGTH)
-    assert_matches(hexpert, paths, ids, expected_of_assistant(model, assistant, ids))
+    expected = expected_of_assistant(model, assistant, ids)
+    assert_matches(hexpert, paths, ids, expected)
+    centroids = {
+        "masked_embd_centroids.weight": np.ones((4, 128), np.float32),
+        "masked_embd_ordering": np.arange(tiny_models.VOCABULARY, dtype=np.int32),
+    }
+    older = gguf_edit.rewrite(paths[1], tmp_path / "older.gguf", tensors=centroids)
+    assert_matches(hexpert, (paths[0], older), ids, expected)
 
 
 @torch.no_grad()
