@@ -169,14 +169,21 @@ static void fill_first(hx_constraint *c, uint32_t *mask) {
     }
 }
 
+/* Fills the mask that follows `count` drafts, and gives whether it could. */
+static bool fill_after(hx_constraint *c, const int32_t *drafts, int64_t count, uint32_t *masks) {
+    uint32_t *mask = masks + count * c->words;
+    if (!c->matcher || c->failure.status != HX_OK || !allows(mask - c->words, drafts[count - 1])) {
+        return false;
+    }
+    hx_keep_failure(&c->failure, hx_matcher_mask_after(c->matcher, drafts, count, mask));
+    return hx_matcher_looks_ahead(c->matcher);
+}
+
 void hx_constraint_fill(hx_constraint *c, const int32_t *drafts, int64_t count, uint32_t *masks) {
     fill_first(c, masks);
-    uint32_t *mask = masks;
-    for (c->foreseen = 1; c->matcher && c->failure.status == HX_OK && c->foreseen <= count &&
-                          allows(mask, drafts[c->foreseen - 1]);
-         c->foreseen++) {
-        mask += c->words;
-        hx_keep_failure(&c->failure, hx_matcher_mask_after(c->matcher, drafts, c->foreseen, mask));
+    c->foreseen = 1;
+    while (c->foreseen <= count && fill_after(c, drafts, c->foreseen, masks)) {
+        c->foreseen++;
     }
     if (c->matcher && c->failure.status == HX_OK) {
         hx_keep_failure(&c->failure, count_matcher(c));
@@ -190,12 +197,16 @@ bool hx_constraint_foresaw_next(const hx_constraint *c) {
     return !ends_reasoning(c) && (!c->matcher || c->untaken_count < c->foreseen);
 }
 
+bool hx_constraint_takes_drafts(const hx_constraint *c) {
+    return !ends_reasoning(c) && (!c->matcher || hx_matcher_looks_ahead(c->matcher));
+}
+
 /* The last token is left out, since the model may join it with what follows. */
 int64_t hx_constraint_forced(hx_constraint *c, const hx_tokenizer *tokenizer, int32_t *tokens,
                              int64_t most) {
     char text[MOST_FORCED_BYTES];
     size_t length = 0;
-    if (ends_reasoning(c) || !catch_up(c)) {
+    if (most == 0 || !catch_up(c)) {
         return 0;
     }
     hx_keep_failure(&c->failure, hx_matcher_forced_text(c->matcher, text, sizeof text, &length));

@@ -41,6 +41,9 @@ static inline bool hx_constraint_is_ready(const hx_constraint *c) {
 
 bool hx_constraint_is_masked(const hx_constraint *c); /* at the next draw */
 
+/* False while it could fill no masks for them. */
+bool hx_constraint_takes_drafts(const hx_constraint *c);
+
 /* Writes up to `most` tokens that the grammar leaves next to no choice about, and counts them. */
 int64_t hx_constraint_forced(hx_constraint *c, const hx_tokenizer *tokenizer, int32_t *tokens,
                              int64_t most);

@@ -90,6 +90,7 @@ static hx_status add_token(hx_request *request, int32_t token, const hx_logprob 
     hx_constraint_add(constraint, token, hx_reply_is_reasoning(request->reply));
     request->job.is_masked = hx_constraint_is_masked(constraint);
     request->job.discards_draws = !hx_constraint_foresaw_next(constraint);
+    request->job.refuses_drafts = !hx_constraint_takes_drafts(constraint);
     return add_pieces(request);
 }
 

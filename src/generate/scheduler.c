@@ -230,7 +230,8 @@ static int64_t most_at_once(const hx_scheduler *s, const hx_job *job) {
 /* All draws of a feed have the same biases, so none may pass `min_length`. */
 static int64_t room_for_drafts(const hx_job *job) {
     const int64_t end = job->length < job->min_length ? job->min_length : INT64_MAX;
-    return hx_min(end, hx_min(job->limit, job->pause_length)) - job->length - 1;
+    const int64_t room = hx_min(end, hx_min(job->limit, job->pause_length)) - job->length - 1;
+    return job->refuses_drafts ? 0 : room;
 }
 
 static hx_feed feed_of(const hx_scheduler *s, hx_job *job, int64_t count) {

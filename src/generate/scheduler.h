@@ -57,6 +57,7 @@ struct hx_job {
     int64_t (*draft_forced)(hx_job *job, int64_t most);
     void (*fill_masks)(hx_job *job, int64_t drafts, uint32_t *masks);
     bool discards_draws;
+    bool refuses_drafts; /* for the next step */
 
     atomic_bool cancelled; /* any thread may set it */
 

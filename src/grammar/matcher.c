@@ -29,10 +29,13 @@ struct hx_matcher {
     kept_mask last;              /* whole; free text stays in one state for long */
     kept_mask plain[KEPT_MASKS]; /* of plain tokens alone */
     int64_t plain_count;
+    int64_t steps_ahead; /* looking ahead has an allowance of its own */
+    bool has_failed_ahead;
 
     /* The arguments of the current call. */
     uint32_t *mask;
     int32_t token;
+    const int32_t *tokens, *tokens_end;
     char *text, *text_end;
 };
 
@@ -189,6 +192,10 @@ int64_t hx_matcher_bytes(const hx_matcher *m) {
 static void fill_mask(hx_heap *h, void *context) {
     (void)h;
     hx_matcher *m = context;
+    if (m->last.state == m->state) {
+        memcpy(m->mask, m->last.words, mask_bytes(m));
+        return;
+    }
     const hx_threads threads = hx_automaton_threads(&m->automaton, m->state);
     start_with_plain_tokens(m, threads);
     const int64_t visited = walk(&m->automaton, &m->lexicon->others, m->state, m->mask);
@@ -207,10 +214,6 @@ static void fill_mask(hx_heap *h, void *context) {
 }
 
 hx_status hx_matcher_mask(hx_matcher *m, uint32_t *mask) {
-    if (m->last.state == m->state) {
-        memcpy(mask, m->last.words, mask_bytes(m));
-        return HX_OK;
-    }
     m->mask = mask;
     return run(m, fill_mask);
 }
@@ -243,20 +246,13 @@ static void move_state(hx_heap *h, void *context) {
 static hx_status start_afresh(hx_matcher *m) {
     hx_matcher old = *m;
     *m = (hx_matcher){.automaton = {old.automaton.grammar, .heap.limits = LIMITS},
-                      .lexicon = old.lexicon};
+                      .lexicon = old.lexicon,
+                      .steps_ahead = old.steps_ahead,
+                      .has_failed_ahead = old.has_failed_ahead};
     const hx_status status = hx_heap_run(&m->automaton.heap, move_state, (hx_matcher *[]){&old, m});
     m->automaton.heap.steps = old.automaton.heap.steps;
     hx_automaton_free(&old.automaton);
     return status;
-}
-
-static void top_up(hx_matcher *m) {
-    m->automaton.heap.steps = hx_max(m->automaton.heap.steps - STEPS_PER_TOKEN, 0);
-}
-
-static hx_status take(hx_matcher *m, int32_t token) {
-    m->token = token;
-    return run(m, advance);
 }
 
 hx_status hx_matcher_advance(hx_matcher *m, int32_t token) {
@@ -264,22 +260,46 @@ hx_status hx_matcher_advance(hx_matcher *m, int32_t token) {
     if (m->automaton.states.count > KEPT_STATES || m->automaton.heap.bytes > KEPT_BYTES) {
         HX_TRY(start_afresh(m));
     }
-    top_up(m);
-    return take(m, token);
+    m->automaton.heap.steps = hx_max(m->automaton.heap.steps - STEPS_PER_TOKEN, 0);
+    m->steps_ahead = hx_max(m->steps_ahead - STEPS_PER_TOKEN, 0);
+    m->token = token;
+    return run(m, advance);
 }
 
 /* ---- Looking ahead -------------------------------------------------------------------------- */
 
+bool hx_matcher_looks_ahead(const hx_matcher *m) {
+    return !m->has_failed_ahead;
+}
+
+/* The reply may never go where a guess leads, so a limit that is met there is no error. */
+static hx_status run_ahead(hx_matcher *m, void (*work)(hx_heap *, void *)) {
+    hx_heap *heap = &m->automaton.heap;
+    const hx_state_id present = m->state;
+    const int64_t steps = heap->steps;
+    heap->steps = m->steps_ahead;
+    m->has_failed_ahead |= hx_heap_run(heap, work, m) != HX_OK;
+    m->steps_ahead = heap->steps;
+    heap->steps = steps;
+    m->state = present;
+    return m->has_failed_ahead ? start_afresh(m) : HX_OK;
+}
+
+static void fill_mask_after(hx_heap *h, void *context) {
+    hx_matcher *m = context;
+    while (m->tokens < m->tokens_end) {
+        m->token = *m->tokens++;
+        advance(h, m);
+    }
+    fill_mask(h, m);
+}
+
 hx_status hx_matcher_mask_after(hx_matcher *m, const int32_t *tokens, int64_t count,
                                 uint32_t *mask) {
-    const hx_state_id present = m->state;
-    top_up(m);
-    for (int64_t i = 0; i < count; i++) {
-        HX_TRY(take(m, tokens[i]));
-    }
-    HX_TRY(hx_matcher_mask(m, mask));
-    m->state = present;
-    return HX_OK;
+    m->tokens = tokens;
+    m->tokens_end = tokens + count;
+    m->mask = mask;
+    return run_ahead(m, fill_mask_after);
 }
 
 /* The one byte that leads on, or -1. A state with many threads is costly to try, and seldom has
@@ -314,7 +334,7 @@ static void find_forced_text(hx_heap *h, void *context) {
 hx_status hx_matcher_forced_text(hx_matcher *m, char *text, size_t capacity, size_t *length) {
     m->text = text;
     m->text_end = text + capacity;
-    const hx_status status = run(m, find_forced_text);
-    *length = (size_t)(m->text - text);
+    const hx_status status = run_ahead(m, find_forced_text);
+    *length = m->has_failed_ahead ? 0 : (size_t)(m->text - text);
     return status;
 }

@@ -19,7 +19,9 @@ hx_status hx_matcher_mask(hx_matcher *matcher, uint32_t *mask);
 /* Fails for a token that the mask would not allow. An end token changes nothing. */
 hx_status hx_matcher_advance(hx_matcher *matcher, int32_t token);
 
-/* These two look ahead, and leave the matcher where it is. */
+/* The two below look ahead, and leave the matcher where it is. If one meets a limit, it gives
+ * HX_OK and no result, and this is false from then on. */
+bool hx_matcher_looks_ahead(const hx_matcher *matcher);
 
 /* The mask that would follow some tokens, each of which the mask before it allows. */
 hx_status hx_matcher_mask_after(hx_matcher *matcher, const int32_t *tokens, int64_t count,
