@@ -37,7 +37,8 @@ int small_models_set_up(void **state) {
         char path[] = "/tmp/hexpert-small-XXXXXX";
         close(mkstemp(path));
         const hx_convert_options options = {.mix = "f32", .threads = 1};
-        hx_blueprint model = BLUEPRINTS[kind];
+        hx_blueprint model = BLUEPRINTS[kind == FEWER_TOKENS ? PLAIN : kind];
+        model.h.vocabulary -= kind == FEWER_TOKENS;
         hx_blueprint_add_head(&model);
         status = hx_synthesize_blueprint(&model, NULL, path, &options);
         status = status == HX_OK ? hx_model_open(path, &small_models[kind]) : status;

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -26,6 +27,7 @@ typedef struct setting {
     const hx_model *draft_model;
     int64_t draft_tokens;
     hx_expert_placement experts;
+    int64_t context; /* if given, every request has room for one of its own */
 } setting;
 
 /* It has no padding, so that it compares as bytes. */
@@ -59,8 +61,8 @@ static hx_status create(setting s, hx_queue *queue, hx_generator **generator) {
         small_models[s.kind],
         queue,
         .sequences = s.parallel == 1 ? 1 : 0,
-        .context = CONTEXT,
-        .cache_tokens = CONTEXT + HX_PAGE_TOKENS,
+        .context = s.context ? s.context : CONTEXT,
+        .cache_tokens = s.context ? s.parallel * s.context : CONTEXT + HX_PAGE_TOKENS,
         .batch = 48,
         .exact = s.device != CPU,
         .experts = s.experts,
@@ -211,6 +213,8 @@ static void nor_on_a_gpu_under_exact(void **state) {
 
 /* ---- Drafts that must hold ------------------------------------------------------------------ */
 
+static hx_acceptance learnt; /* by the latest of these runs */
+
 static hx_generator_info run_one(setting s, hx_request_args args, double simulated_length) {
     hx_queue *queue = open_queue(s.device);
     hx_generator *generator = NULL;
@@ -220,12 +224,16 @@ static hx_generator_info run_one(setting s, hx_request_args args, double simulat
     generator->speculator.plan.follows_clock = false;
     generator->speculator.simulated_length = simulated_length;
     args.size = sizeof args;
-    args.tokens = (int32_t[CONTEXT]){7, 8, 9};
+    args.tokens = args.tokens ? args.tokens : (int32_t[CONTEXT]){7, 8, 9};
     args.seed = &(uint64_t){1};
-    args.ignore_end = !args.regex;
+    args.ignore_end = !args.regex && !args.schema;
     assert_int_equal(hx_request_submit(generator, &args, &request), HX_OK);
     while (hx_generator_step(generator)) {
     }
+    for (hx_event event = {.size = sizeof event}; event.kind != HX_EVENT_DONE;) {
+        assert_int_equal(hx_request_next(request, &event), HX_OK);
+    }
+    learnt = generator->speculator.acceptance;
     assert_int_equal(hx_generator_describe(generator, &info), HX_OK);
     hx_request_destroy(request);
     hx_generator_destroy(generator);
@@ -253,6 +261,75 @@ static void forced_text_is_drafted(void **state) {
     assert_int_equal(info.accepted_tokens, info.drafted_tokens);
 }
 
+/* The reply has 7 and 8. Look-up drafts the string for 8, whose masks pass the limit of steps. */
+static void a_draft_with_costly_masks_fails_no_reply(void **state) {
+    (void)state;
+    enum { PATTERNS = 900 };
+    static const char PROMPT[] = "[7,\"abcdefghijklmnopqrstuvwxyzabcdefghijklmnopqrstuvwxyz";
+    static const hx_token_bias BANS[] = {
+        {'"', -100}, {' ', -100}, {'\n', -100}, {'\t', -100}, {'\r', -100}};
+    static char schema[64 * PATTERNS];
+    char *end = stpcpy(schema, "{\"type\":\"array\",\"minItems\":2,\"maxItems\":2,"
+                               "\"prefixItems\":[{\"const\":7},{\"anyOf\":[");
+    for (int i = 0; i < PATTERNS; i++) {
+        end += sprintf(end, "{\"type\":\"string\",\"pattern\":\"%d\",\"maxLength\":99},", i);
+    }
+    stpcpy(end, "{\"const\":8}]}]}");
+    int32_t prompt[sizeof PROMPT - 1];
+    for (size_t i = 0; i < HX_COUNT_OF(prompt); i++) {
+        prompt[i] = (uint8_t)PROMPT[i];
+    }
+    const hx_request_args args = {.tokens = prompt,
+                                  .count = HX_COUNT_OF(prompt),
+                                  .schema = schema,
+                                  .biases = BANS,
+                                  .bias_count = HX_COUNT_OF(BANS)};
+    const setting s = {PLAIN, CPU, 1, HX_DRAFT_LOOKUP, .draft_tokens = 40};
+    const hx_generator_info info = run_one(s, args, 0);
+    assert_true(info.drafted_tokens >= 40);
+    assert_int_equal(info.fed_tokens,
+                     run_one((setting){PLAIN, CPU, 1, .draft = HX_DRAFT_NONE}, args, 0).fed_tokens);
+}
+
+static void a_draft_model_reads_past_markers_that_it_lacks(void **state) {
+    (void)state;
+    const setting s = {
+        PLAIN, CPU, 1, HX_DRAFT_MODEL, small_models[FEWER_TOKENS], .draft_tokens = 4};
+    const hx_request_args args = {
+        .tokens = (int32_t[]){7, VOCABULARY - 1, 9}, .count = 3, .max_tokens = 20};
+    assert_true(run_one(s, args, 0).drafted_tokens >= 12);
+}
+
+static void a_draft_model_serves_as_many_texts_as_its_cache_holds(void **state) {
+    (void)state;
+    enum { TEXTS = 4, LONG_CONTEXT = 1024 };
+    const setting s = {PLAIN,
+                       CPU,
+                       TEXTS,
+                       HX_DRAFT_MODEL,
+                       small_models[PLAIN],
+                       .draft_tokens = 4,
+                       .context = LONG_CONTEXT};
+    hx_queue *queue = open_queue(CPU);
+    hx_generator *generator = NULL;
+    hx_request *requests[TEXTS];
+    assert_int_equal(create(s, queue, &generator), HX_OK);
+    for (int i = 0; i < TEXTS; i++) {
+        const hx_request_args args = {sizeof args,        .tokens = (int32_t[LONG_CONTEXT]){i},
+                                      .count = 800,       .max_tokens = 150,
+                                      .ignore_end = true, .temperature = &(double){0}};
+        assert_int_equal(hx_request_submit(generator, &args, &requests[i]), HX_OK);
+    }
+    while (hx_generator_step(generator)) {
+    }
+    assert_true(generator->scheduler.counts.drafts.accepted >= 300);
+    for (int i = 0; i < TEXTS; i++) {
+        hx_request_destroy(requests[i]);
+    }
+    hx_generator_destroy(generator);
+    hx_queue_destroy(queue);
+}
+
 /* ---- Lengths -------------------------------------------------------------------------------- */
 
 static void a_head_that_is_always_wrong_is_soon_left_alone(void **state) {
@@ -262,6 +339,18 @@ static void a_head_that_is_always_wrong_is_soon_left_alone(void **state) {
     const hx_generator_info wrong = run_one(s, args, 1);
     assert_int_equal(wrong.accepted_tokens, 0);
     assert_in_range(wrong.drafted_tokens, 1, 12);
+}
+
+static void so_is_one_whose_logits_are_no_numbers(void **state) {
+    (void)state;
+    const setting s = {SHARED_KV, CPU, 1, HX_DRAFT_MTP, small_models[ASSISTANT], .draft_tokens = 1};
+    hx_model *head = small_models[ASSISTANT]->head;
+    const float epsilon = head->epsilon;
+    head->epsilon = NAN;
+    const hx_generator_info info = run_one(s, (hx_request_args){.count = 3, .max_tokens = 50}, 0);
+    head->epsilon = epsilon;
+    assert_int_equal(info.drafted_tokens, 0);
+    assert_true(learnt.rates[HX_FROM_WEIGHTS] < hx_usual_acceptance.rates[HX_FROM_WEIGHTS]);
 }
 
 static void simulated_rounds_have_the_mean_length(void **state) {
@@ -370,7 +459,11 @@ int main(void) {
         cmocka_unit_test(nor_on_a_gpu_under_exact),
         cmocka_unit_test(a_model_accepts_all_its_own_drafts),
         cmocka_unit_test(forced_text_is_drafted),
+        cmocka_unit_test(a_draft_with_costly_masks_fails_no_reply),
+        cmocka_unit_test(a_draft_model_reads_past_markers_that_it_lacks),
+        cmocka_unit_test(a_draft_model_serves_as_many_texts_as_its_cache_holds),
         cmocka_unit_test(a_head_that_is_always_wrong_is_soon_left_alone),
+        cmocka_unit_test(so_is_one_whose_logits_are_no_numbers),
         cmocka_unit_test(simulated_rounds_have_the_mean_length),
         cmocka_unit_test(lengths_follow_acceptance_and_costs),
         cmocka_unit_test(look_up_resumes_a_copy_after_an_edit),

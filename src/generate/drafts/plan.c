@@ -14,7 +14,6 @@ enum {
     RECURRENT_BUDGET = 16,
 
     LONGEST_DRAFTED_CONTEXT = 32768,
-    DRAFT_MODEL_BATCH = 256,
 };
 
 static hx_status choose_head(const hx_generator_args *args, const hx_model *model,
@@ -112,8 +111,8 @@ hx_status hx_plan_draft_engine(const hx_model *draft_model, const hx_memory_plan
         .queue = target->args.queue,
         .sequences = 2 * texts,
         .context = context,
-        .cache_tokens = hx_min(texts, 2) * context + 4 * texts * HX_PAGE_TOKENS,
-        .batch = DRAFT_MODEL_BATCH,
+        .cache_tokens = hx_min(texts, 2) * context + texts * HX_DRAFT_SPARE_TOKENS,
+        .batch = HX_DRAFT_MODEL_BATCH,
         .no_graphs = target->args.no_graphs,
         .experts = HX_EXPERTS_GPU,
     };

@@ -68,16 +68,15 @@ static void make_offer(hx_draft_offer *offer, const hx_job *job, hx_draft_source
     }
 }
 
-static bool may_use_weights(const hx_speculator *speculator, const hx_job *job, int64_t most) {
-    const hx_runner *own = &speculator->draft_model.cache.runner;
-    if (speculator->plan.kind != HX_DRAFT_MODEL) {
-        return speculator->plan.kind == HX_DRAFT_MTP;
-    }
-    return 2 * speculator->text_count < own->sequences && job->length + most <= own->context;
+static bool claim_weights(const hx_speculator *speculator, hx_draft_load *load, int64_t length) {
+    return speculator->plan.kind == HX_DRAFT_MODEL
+               ? hx_draft_model_takes(&speculator->draft_model, load, length)
+               : speculator->plan.kind == HX_DRAFT_MTP;
 }
 
 /* What a constraint forces comes first, and then the source that is likelier to be right. */
-static void offer_drafts(hx_speculator *speculator, hx_job *job, hx_draft_offer *offer) {
+static void offer_drafts(hx_speculator *speculator, hx_job *job, hx_draft_load *load,
+                         hx_draft_offer *offer) {
     const int64_t most = hx_min(job->draft_room, speculator->plan.most);
     follow_text(speculator, job);
     const int64_t forced = job->is_masked ? job->draft_forced(job, most) : 0;
@@ -87,10 +86,9 @@ static void offer_drafts(hx_speculator *speculator, hx_job *job, hx_draft_offer 
         job->lookup.source > 0 || (job->lookup.length > 0 && speculator->simulated_length > 0);
     if (forced > 0) {
         make_offer(offer, job, HX_FROM_CONSTRAINT, forced);
-    } else if (may_use_weights(speculator, job, most) &&
-               (!has_match || rates[HX_FROM_WEIGHTS] > rates[match])) {
+    } else if ((!has_match || rates[HX_FROM_WEIGHTS] > rates[match]) &&
+               claim_weights(speculator, load, job->length + most)) {
         make_offer(offer, job, HX_FROM_WEIGHTS, most);
-        speculator->text_count++;
     } else {
         make_offer(offer, job, match, has_match ? most : 0);
     }
@@ -100,9 +98,9 @@ static void offer_drafts(hx_speculator *speculator, hx_job *job, hx_draft_offer 
 
 static void choose_lengths(hx_speculator *speculator) {
     hx_scheduler *s = speculator->scheduler;
-    speculator->text_count = 0;
+    hx_draft_load load = {0};
     for (int64_t i = 0; i < s->feed_count; i++) {
-        offer_drafts(speculator, s->fed[i], &speculator->offers[i]);
+        offer_drafts(speculator, s->fed[i], &load, &speculator->offers[i]);
     }
     hx_choose_draft_lengths(speculator->offers, s->feed_count,
                             hx_min(speculator->plan.budget, s->most_tokens - s->feed_count),
@@ -133,6 +131,10 @@ static void draft_from_weights(hx_speculator *speculator) {
     int64_t passes = 0;
     for (int64_t i = 0; i < s->feed_count; i++) {
         if (draws_on_weights(speculator, i)) {
+            if (texts->count == 0 && speculator->plan.kind == HX_DRAFT_MTP) { /* it is broken */
+                hx_note_draft(&s->fed[i]->acceptance, &speculator->acceptance, HX_FROM_WEIGHTS,
+                              false);
+            }
             passes = hx_max(passes, texts->count);
             hx_scheduler_set_drafts(s, i, texts++->count);
         }
