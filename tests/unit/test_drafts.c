@@ -261,6 +261,21 @@ static void forced_text_is_drafted(void **state) {
     assert_int_equal(info.accepted_tokens, info.drafted_tokens);
 }
 
+static void drafts_carry_no_ban_past_min_tokens(void **state) {
+    (void)state;
+    const hx_request_args args = {.count = 3,
+                                  .max_tokens = 40,
+                                  .min_tokens = 8,
+                                  .stop_tokens = (int32_t[]){'b'},
+                                  .stop_token_count = 1,
+                                  .biases = (hx_token_bias[]){{'a', 50}, {'b', 100}},
+                                  .bias_count = 2};
+    const hx_generator_info info =
+        run_one((setting){PLAIN, CPU, 1, HX_DRAFT_LOOKUP, .draft_tokens = 15}, args, 0);
+    assert_true(info.accepted_tokens > 0);
+    assert_int_equal(info.fed_tokens, args.count + args.min_tokens);
+}
+
 /* The reply has 7 and 8. Look-up drafts the string for 8, whose masks pass the limit of steps. */
 static void a_draft_with_costly_masks_fails_no_reply(void **state) {
     (void)state;
@@ -459,6 +474,7 @@ int main(void) {
         cmocka_unit_test(nor_on_a_gpu_under_exact),
         cmocka_unit_test(a_model_accepts_all_its_own_drafts),
         cmocka_unit_test(forced_text_is_drafted),
+        cmocka_unit_test(drafts_carry_no_ban_past_min_tokens),
         cmocka_unit_test(a_draft_with_costly_masks_fails_no_reply),
         cmocka_unit_test(a_draft_model_reads_past_markers_that_it_lacks),
         cmocka_unit_test(a_draft_model_serves_as_many_texts_as_its_cache_holds),
