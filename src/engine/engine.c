@@ -18,16 +18,15 @@ static hx_status allocate_step(hx_step *step, const hx_engine_info *plan) {
 
 static hx_status prepare_file(hx_stage *stage, const hx_memory_plan *plan) {
     const int64_t disk_bytes = plan->info.disk_bytes;
-    if (disk_bytes > 0 && plan->args.ram > 0) {
-        hx_evict_all_experts(stage->model);
-    }
     if (hx_queue_is_gpu(stage->queue)) {
         return HX_OK;
     }
     if (!plan->info.paged) {
         hx_gguf_want_huge_pages(stage->model->file);
     }
-    return disk_bytes > 0 ? hx_disk_create(stage->model, disk_bytes, &stage->disk) : HX_OK;
+    return disk_bytes > 0
+               ? hx_disk_create(stage->model, disk_bytes, plan->args.ram > 0, &stage->disk)
+               : HX_OK;
 }
 
 static hx_status place_all_but_experts_in_ram(hx_engine *engine, const hx_memory_plan *plan) {

@@ -148,12 +148,14 @@ static void start_reading(const hx_mapping *mapping, int64_t first, int64_t end)
 }
 
 /* The page cache lets go only of pages that no process has mapped. */
-static void evict(const hx_mapping *mapping, int64_t first, int64_t end) {
+static void unmap(const hx_mapping *mapping, int64_t first, int64_t end, bool evicts) {
     const int64_t page = sysconf(_SC_PAGESIZE);
     first = hx_round_up(first, page);
     end = end / page * page;
     if (end > first) {
         madvise(mapping->bytes + first, (size_t)(end - first), MADV_DONTNEED);
+    }
+    if (end > first && evicts) {
         posix_fadvise(mapping->descriptor, first, end - first, POSIX_FADV_DONTNEED);
     }
 }
@@ -161,9 +163,13 @@ static void evict(const hx_mapping *mapping, int64_t first, int64_t end) {
 void hx_mapping_advise(const hx_mapping *mapping, const char *start, int64_t bytes,
                        hx_page_advice advice) {
     const uintptr_t first = mapping ? (uintptr_t)start - (uintptr_t)mapping->bytes : 0;
-    if (mapping && first < mapping->size) {
-        (advice == HX_PAGES_READ ? start_reading : evict)(mapping, (int64_t)first,
-                                                          (int64_t)first + bytes);
+    if (!mapping || first >= mapping->size) {
+        return;
+    }
+    if (advice == HX_PAGES_READ) {
+        start_reading(mapping, (int64_t)first, (int64_t)first + bytes);
+    } else {
+        unmap(mapping, (int64_t)first, (int64_t)first + bytes, advice == HX_PAGES_EVICT);
     }
 }
 

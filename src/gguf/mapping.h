@@ -13,8 +13,10 @@ typedef struct hx_mapping hx_mapping;
 hx_status hx_mapping_open(const char *path, hx_mapping **mapping, const char **bytes, size_t *size);
 
 typedef enum hx_page_advice {
-    HX_PAGES_READ,  /* starts reading them from the disk, and does not wait */
-    HX_PAGES_EVICT, /* frees their RAM, but for a page at either end that has other bytes too */
+    HX_PAGES_READ, /* starts reading them from the disk, and does not wait */
+    /* These two leave a page at either end that has other bytes too. */
+    HX_PAGES_UNMAP, /* makes them the first that the system takes when it needs RAM */
+    HX_PAGES_EVICT, /* frees their RAM now */
 } hx_page_advice;
 
 /* Does nothing unless the bytes lie in the mapping, which may be NULL. They stay valid. */

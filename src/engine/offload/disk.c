@@ -10,6 +10,7 @@ struct hx_disk {
     const hx_model *model;
     int64_t room;          /* bytes that are left for resident experts */
     hx_expert_cache cache; /* a resident expert's slot is the number of the fetch that read it */
+    hx_page_advice eviction;
     int32_t fetches;
     int64_t last_layer;
     bool *is_wanted; /* [experts], by the fetch under way */
@@ -23,13 +24,25 @@ int64_t hx_least_resident_bytes(const hx_model *model) {
     return bytes;
 }
 
-hx_status hx_disk_create(const hx_model *model, int64_t disk_bytes, hx_disk **disk) {
+/* What earlier runs left in the page cache may lie in huge pages, which can't be held to a cap
+ * expert by expert. */
+static void evict_all_experts(const hx_model *model) {
+    for (const hx_weight *w = model->weights; w < model->weights + model->weight_count; w++) {
+        if (w->use == HX_USE_SOME_EXPERTS && hx_is_usable_in_file(w)) {
+            hx_gguf_advise(model->file, w->pieces[0]->data, w->bytes, HX_PAGES_EVICT);
+        }
+    }
+}
+
+hx_status hx_disk_create(const hx_model *model, int64_t disk_bytes, bool is_capped,
+                         hx_disk **disk) {
     const size_t count = (size_t)(model->info.layers * model->info.experts);
     const hx_disk created = {
         model,
         model->info.expert_bytes - disk_bytes,
         {model->info.layers, model->info.experts, .slots = malloc(count * sizeof(int32_t)),
          .scores = calloc(count, sizeof(float))},
+        .eviction = is_capped ? HX_PAGES_EVICT : HX_PAGES_UNMAP,
         .is_wanted = calloc((size_t)model->info.experts, sizeof(bool)),
     };
     *disk = created.cache.slots && created.cache.scores && created.is_wanted
@@ -43,6 +56,9 @@ hx_status hx_disk_create(const hx_model *model, int64_t disk_bytes, hx_disk **di
     }
     memset(created.cache.slots, HX_ABSENT, count * sizeof(int32_t));
     **disk = created;
+    if (is_capped) {
+        evict_all_experts(model);
+    }
     return HX_OK;
 }
 
@@ -52,14 +68,6 @@ void hx_disk_destroy(hx_disk *disk) {
         free(disk->cache.scores);
         free(disk->is_wanted);
         free(disk);
-    }
-}
-
-void hx_evict_all_experts(const hx_model *model) {
-    for (const hx_weight *w = model->weights; w < model->weights + model->weight_count; w++) {
-        if (w->use == HX_USE_SOME_EXPERTS && hx_is_usable_in_file(w)) {
-            hx_gguf_advise(model->file, w->pieces[0]->data, w->bytes, HX_PAGES_EVICT);
-        }
     }
 }
 
@@ -97,7 +105,7 @@ static void make_room(hx_disk *disk, int64_t layer, int64_t bytes) {
     for (int64_t victim; disk->room < bytes && (victim = coldest(disk, layer)) >= 0;) {
         const hx_expert_parts parts = hx_parts_of(disk->model, victim / disk->cache.experts);
         for (int part = 0; part < parts.count; part++) {
-            advise(disk, &parts, part, victim % disk->cache.experts, HX_PAGES_EVICT);
+            advise(disk, &parts, part, victim % disk->cache.experts, disk->eviction);
         }
         disk->cache.slots[victim] = HX_ABSENT;
         disk->room += parts.total_bytes;

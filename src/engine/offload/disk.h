@@ -14,13 +14,10 @@ typedef struct hx_disk hx_disk;
 /* The least RAM that experts from the disk need: those of one layer. */
 int64_t hx_least_resident_bytes(const hx_model *model);
 
-/* At least `disk_bytes` of the experts will be out of RAM at any time. */
-hx_status hx_disk_create(const hx_model *model, int64_t disk_bytes, hx_disk **disk);
+/* `disk_bytes` of the experts have no room in RAM. Unless that is for a cap, they stay cached for
+ * as long as the system can spare it. */
+hx_status hx_disk_create(const hx_model *model, int64_t disk_bytes, bool is_capped, hx_disk **disk);
 void hx_disk_destroy(hx_disk *disk);
-
-/* Empties the page cache of a model's experts. What earlier runs left there saves reads, but may
- * lie in huge pages, which can't be held to a cap expert by expert. */
-void hx_evict_all_experts(const hx_model *model);
 
 /* These two take NULL for `disk`, and do not wait for the reads. */
 

@@ -46,7 +46,8 @@ static hx_status map_memory(hx_ram_experts *ram, size_t bytes) {
 
 hx_status hx_ram_load(hx_ram_experts *ram, const hx_engine_info *plan) {
     const bool paged = plan->paged;
-    HX_TRY(paged ? hx_disk_create(ram->model, plan->disk_bytes, &ram->disk) : HX_OK);
+    HX_TRY(paged ? hx_disk_create(ram->model, plan->disk_bytes, ram->is_capped, &ram->disk)
+                 : HX_OK);
     if (!ram->cpu) {
         const hx_queue_args args = {.size = sizeof args, .device = HX_DEVICE_CPU};
         HX_TRY(hx_queue_create(&args, &ram->own_cpu));
