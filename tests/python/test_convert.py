@@ -316,7 +316,7 @@ def test_the_index_must_name_files_of_the_folder(checkpoints, copy_of, refusal):
 
 def test_the_checkpoint_is_not_overwritten(hexpert, copy_of):
     weights = copy_of("llama") / "model.safetensors"
-    assert "part of the checkpoint" in hexpert("convert", weights.parent, weights, status=1).stderr
+    assert "would be overwritten" in hexpert("convert", weights.parent, weights, status=1).stderr
     assert UP in load_file(weights)
 
 

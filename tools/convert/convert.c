@@ -73,17 +73,6 @@ static hx_status read_config(const char *folder, hx_blueprint *model) {
     return hx_blame_file(folder, CONFIG_FILE, status);
 }
 
-static hx_status check_not_an_input(const hx_checkpoint *checkpoint, const char *out_path) {
-    struct stat output;
-    struct stat input;
-    for (int64_t i = 0; stat(out_path, &output) == 0 && i < checkpoint->file_count; i++) {
-        HX_REQUIRE(fstat(checkpoint->files[i].descriptor, &input) != 0 ||
-                       input.st_dev != output.st_dev || input.st_ino != output.st_ino,
-                   "%s is part of the checkpoint; name another file to write", out_path);
-    }
-    return HX_OK;
-}
-
 /* Fine-tunes often leave the head out, or parts of it, whatever their configuration says. */
 static void keep_head(conversion *work) {
     hx_blueprint with_head = work->model;
@@ -97,7 +86,6 @@ static hx_status convert(conversion *work, const char *out_path,
                          const hx_convert_options *options) {
     HX_TRY(read_config(work->folder, &work->model));
     HX_TRY(hx_checkpoint_open(work->folder, &work->checkpoint));
-    HX_TRY(check_not_an_input(&work->checkpoint, out_path));
     /* An output matrix that is stored counts, even if the configuration calls it tied. */
     work->model.is_tied &= !hx_find_stored(&work->checkpoint, hx_tensor_specs[HX_OUTPUT].source);
     keep_head(work);
