@@ -20,7 +20,7 @@ from vocabularies import BYTE_SPELLINGS, LLAMA3, tokenize, write_pieces
 pytestmark = [pytest.mark.slow, pytest.mark.heavy]
 CACHE = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache") / "hexpert-dev/vocabularies"
 OWN_TEXTS = [(ROOT / name).read_text() for name in ("README.md", "src/text/encode.c")]
-TEXTS = ["\n".join(SAMPLES[:-1] + OWN_TEXTS), SAMPLES[-1]]
+TEXT = "\n".join(SAMPLES + OWN_TEXTS)  # one text, since each run reads the whole vocabulary
 
 
 def published(package, version, member):
@@ -29,16 +29,8 @@ def published(package, version, member):
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            command = [
-                sys.executable,
-                "-m",
-                "pip",
-                "download",
-                f"{package}=={version}",
-                "-d",
-                folder,
-            ]
-            options = ["--no-deps", "--only-binary", ":all:"]
+            command = [sys.executable, "-m", "pip", "download", f"{package}=={version}"]
+            options = ["--dest", folder, "--no-deps", "--only-binary", ":all:"]
             result = subprocess.run(command + options, capture_output=True, text=True, check=False)
             if result.returncode != 0:
                 unavailable(f"cannot download {package}: {result.stderr}")
@@ -76,8 +68,12 @@ def tokenizer_json(tokens, pattern, is_qwen):
     ranks = {token.decode("latin-1").translate(BYTE_SPELLINGS): i for i, token in enumerate(tokens)}
     merges = []
     for token in ranks:
-        cuts = [(token[:at], token[at:]) for at in range(1, len(token)) if token[:at] in ranks]
-        merges += sorted((cut for cut in cuts if cut[1] in ranks), key=lambda cut: ranks[cut[0]])
+        cuts = [
+            (ranks[left], f"{left} {right}")
+            for at in range(1, len(token))
+            if (left := token[:at]) in ranks and (right := token[at:]) in ranks
+        ]
+        merges += [merge for _, merge in sorted(cuts)]
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
     spell = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
     return {
@@ -98,14 +94,12 @@ def test_tokens_are_those_of_tiktoken(hexpert, tmp_path, family, size):
     (tmp_path / "tokenizer.json").write_text(
         json.dumps(tokenizer_json(tokens, pattern, family is qwen))
     )
-    for text in TEXTS:
-        expected = theirs.encode(unicodedata.normalize("NFC", text) if family is qwen else text)
-        assert tokenize(hexpert, tmp_path, text) == expected, repr(text[:40])
+    expected = theirs.encode(unicodedata.normalize("NFC", TEXT) if family is qwen else TEXT)
+    assert tokenize(hexpert, tmp_path, TEXT) == expected
 
 
 def test_tokens_of_mistral_v3_are_those_of_sentencepiece(hexpert, tmp_path):
     path = mistral("mistral_instruct_tokenizer_240323.model.v3")
     pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))
     model = write_pieces(tmp_path / "v.gguf", pieces)
-    for text in TEXTS:
-        assert tokenize(hexpert, model, text) == [1, *pieces.encode(text)], repr(text[:40])
+    assert tokenize(hexpert, model, TEXT) == [1, *pieces.encode(TEXT)]
