@@ -20,6 +20,8 @@ foreach(name pcre2-8 utf8proc)
         PUBLIC $<BUILD_INTERFACE:${HX_LIBRARY_${name}}> $<INSTALL_INTERFACE:${name}>)
     target_link_libraries(hexpert_engine_shared PRIVATE ${HX_LIBRARY_${name}})
 endforeach()
+# A program's later handler of SIGBUS may hold on to the library's, so dlclose must leave its code.
+target_link_options(hexpert_engine_shared PRIVATE LINKER:-z,nodelete)
 # A program's own search path doesn't reach the libraries of its libraries.
 set_target_properties(hexpert_engine_shared PROPERTIES
     INSTALL_RPATH $ORIGIN BUILD_WITH_INSTALL_RPATH ON)

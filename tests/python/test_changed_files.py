@@ -78,6 +78,19 @@ os.truncate(sys.argv[2], 0)
 print(pages[-1])
 """
 
+# When faulthandler is disabled, it puts back the handler that it found, which is the library's.
+UNLOADED = """
+import _ctypes, ctypes, faulthandler, os, signal, sys
+library = ctypes.CDLL(os.environ["HEXPERT_LIBRARY_DIR"] + "/libhexpert_engine.so")
+model = ctypes.c_void_p()
+assert library.hx_model_open(sys.argv[1].encode(), ctypes.byref(model)) == 0
+faulthandler.enable()
+library.hx_model_close(model)
+_ctypes.dlclose(library._handle)
+faulthandler.disable()
+signal.raise_signal(signal.SIGBUS)
+"""
+
 
 @pytest.mark.slow
 def test_in_python_a_file_cut_short_raises(files):
@@ -91,3 +104,9 @@ def test_in_python_a_file_cut_short_raises(files):
 @pytest.mark.slow
 def test_a_fault_in_another_mapping_is_not_hidden(files):
     assert python(ANOTHER_FILE, *files).returncode == -signal.SIGBUS
+
+
+@pytest.mark.slow
+def test_the_handler_outlives_dlclose(files):
+    result = python(UNLOADED, files[0])
+    assert result.returncode == -signal.SIGBUS, result.stderr
