@@ -35,7 +35,8 @@ endfunction()
 
 # Sets `obstacle` if nvcc refuses the C++ compiler, as it does one that is newer than itself.
 function(hx_try_host_compiler nvcc)
-    separate_arguments(flags UNIX_COMMAND "${CMAKE_CUDA_FLAGS} $ENV{CUDAFLAGS}")
+    string(REGEX MATCH " -.*" options "$ENV{CUDACXX}")
+    separate_arguments(flags UNIX_COMMAND "${options} ${CMAKE_CUDA_FLAGS} $ENV{CUDAFLAGS}")
     foreach(compiler ${CMAKE_CUDA_HOST_COMPILER} $ENV{CUDAHOSTCXX})
         set(host -ccbin ${compiler})
     endforeach()
@@ -65,8 +66,10 @@ function(hx_choose_targets nvcc cards)
 endfunction()
 
 function(hx_decide_on_cuda)
-    find_program(HX_NVCC nvcc PATHS /usr/local/cuda/bin) # the toolkit leaves it off the PATH
-    set(nvcc ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} ${HX_NVCC})
+    # The toolkit leaves nvcc off the PATH. CUDACXX may have options after the program.
+    find_program(HX_NVCC nvcc PATHS ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES bin)
+    separate_arguments(named UNIX_COMMAND "$ENV{CUDACXX}")
+    set(nvcc ${CMAKE_CUDA_COMPILER} ${named} ${HX_NVCC})
     list(GET nvcc 0 nvcc)
     hx_find_cards()
     hx_try_nvcc(${nvcc})

@@ -15,7 +15,9 @@ esac"""
 CMAKE = shutil.which("cmake")
 
 
-def decide(folder, cards, version="12.8", more="100 120", compiling="true", smi=None, **options):
+def decide(
+    folder, cards, version="12.8", more="100 120", compiling="true", smi=None, env=None, **options
+):
     """The compute capabilities that are built for, and all that was said."""
     programs = {
         "nvidia-smi": smi or f"printf '%s\\n' {cards}",
@@ -32,9 +34,8 @@ def decide(folder, cards, version="12.8", more="100 120", compiling="true", smi=
         'message(STATUS "${HX_CUDA} for ${HX_CUDA_TARGETS}")'
     )
     flags = [f"-D{name}={value}" for name, value in {"HX_CUDA": "AUTO", **options}.items()]
-    result = subprocess.run(
-        [CMAKE, *flags, "-P", script], env={"PATH": str(folder)}, capture_output=True, text=True
-    )
+    env = {"PATH": str(folder), **(env or {})}
+    result = subprocess.run([CMAKE, *flags, "-P", script], env=env, capture_output=True, text=True)
     targets = re.findall(r"\d+", result.stdout)
     assert result.returncode != 0 or ("ON" in result.stdout) == bool(targets)
     return None if result.returncode else " ".join(targets), " ".join(result.stderr.split())
@@ -64,3 +65,20 @@ def test_it_builds_what_it_can_and_says_what_it_leaves_out(tmp_path, machine, ta
     built, said = decide(tmp_path, **machine)
     assert built == targets
     assert warning in said if warning else not said
+
+
+def test_cudacxx_may_have_options(tmp_path):
+    env = {"CUDACXX": f"{tmp_path}/nvcc -allow-unsupported-compiler"}
+    needs_option = '[ "$1" = -allow-unsupported-compiler ]'
+    assert decide(tmp_path, "8.6", compiling=needs_option, env=env) == ("80 90", "")
+
+
+def test_nvcc_is_found_through_cuda_path(tmp_path):
+    nvcc = tmp_path / "toolkit/bin/nvcc"
+    nvcc.parent.mkdir(parents=True)
+    nvcc.symlink_to("../../nvcc")
+    smi = tmp_path / "path/nvidia-smi"
+    smi.parent.mkdir()
+    smi.symlink_to("../nvidia-smi")
+    env = {"PATH": str(smi.parent), "CUDA_PATH": str(tmp_path / "toolkit")}
+    assert "toolkit/bin/nvcc is version 11.8" in decide(tmp_path, "8.6", "11.8", env=env)[1]
