@@ -12,6 +12,7 @@ typedef struct hx_runner {
     int64_t batch;
     int64_t hidden_size;
     bool rewinds; /* whether a sequence can be cut anywhere, so that snapshots are not needed */
+    bool suppresses_tokens; /* whether the model's file bans some from every draw */
 
     int64_t (*reusable)(const hx_engine *engine, int64_t sequence, int64_t length);
     hx_status (*copy)(hx_engine *engine, int64_t target, int64_t source, int64_t length);

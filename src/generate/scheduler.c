@@ -344,12 +344,16 @@ void hx_scheduler_refused(hx_scheduler *s, hx_status status) {
     }
 }
 
-static hx_status explain_missing_token(const hx_job *job) {
+static hx_status explain_missing_token(const hx_scheduler *s, const hx_job *job,
+                                       const hx_feed *feed) {
     for (int64_t i = 0; i < job->sampling.bias_count; i++) {
         HX_REQUIRE(
             job->sampling.biases[i].bias != -INFINITY,
             "the biases ban every token that could come next, unless the weights are damaged");
     }
+    HX_REQUIRE(!feed->token_masks || !s->cache.runner.suppresses_tokens,
+               "the constraint allows only tokens that the model's file suppresses, unless the "
+               "weights are damaged");
     return HX_FAIL(HX_ERROR_DATA, "the model's logits are not numbers; its weights may be damaged");
 }
 
@@ -403,7 +407,7 @@ static void advance(hx_scheduler *s, hx_job *job, const hx_feed *feed) {
         job->on_hidden_state(job, feed->hidden_states + row * s->cache.runner.hidden_size);
     }
     if (feed->sampled && *feed->sampled < 0) {
-        fail(s, job, explain_missing_token(job));
+        fail(s, job, explain_missing_token(s, job, feed));
         return;
     }
     const bool goes_on = !feed->sampled || take_draws(s, job, feed, logprobs);

@@ -78,7 +78,8 @@ def test_suppressed_tokens_are_never_drawn(hexpert, scripted, tmp_path):
                 assert set(choice["text"]) <= set("yz")
         constrained = server.post(TEXT, prompt="x", temperature=0, guided_regex="[xz]{4}")
         assert constrained["choices"][0]["text"] == "zzzz"
-        server.post(TEXT, 500, prompt="x", guided_regex="x")
+        refusal = server.post(TEXT, 400, prompt="x", guided_regex="x")
+        assert "file suppresses" in refusal["error"]["message"]
 
 
 @pytest.mark.parametrize(
