@@ -91,6 +91,9 @@ static hx_status parse_shard(opening *state, int64_t index, hx_gguf *keys) {
 static hx_status add_shard(opening *state, int64_t index, const char *path) {
     hx_gguf_shard *shard = &state->file->shards[index];
     HX_TRY(map_shard(path, shard));
+    if (index >= HX_GGUF_MAX_WATCHED_SHARDS) {
+        hx_mapping_stop_watching(shard->mapping);
+    }
     if (index == 0) {
         return parse_shard(state, index, state->file);
     }

@@ -173,11 +173,17 @@ void hx_mapping_advise(const hx_mapping *mapping, const char *start, int64_t byt
     }
 }
 
-/* Renaming, deleting or replacing the file changes neither its size nor its time, and does no harm.
- */
+void hx_mapping_stop_watching(hx_mapping *mapping) {
+    if (mapping->descriptor >= 0) {
+        close(mapping->descriptor);
+    }
+    mapping->descriptor = -1;
+}
+
+/* Renaming, deleting or replacing the file changes neither its size nor its time. */
 static bool was_modified(const hx_mapping *mapping) {
     struct stat about;
-    return fstat(mapping->descriptor, &about) == 0 &&
+    return mapping->descriptor >= 0 && fstat(mapping->descriptor, &about) == 0 &&
            ((size_t)about.st_size != mapping->size ||
             about.st_mtim.tv_sec != mapping->modified.tv_sec ||
             about.st_mtim.tv_nsec != mapping->modified.tv_nsec);
@@ -201,9 +207,7 @@ void hx_mapping_close(hx_mapping *mapping) {
     if (bytes) {
         munmap(bytes, mapping->size);
     }
-    if (mapping->descriptor >= 0) {
-        close(mapping->descriptor);
-    }
+    hx_mapping_stop_watching(mapping);
     pthread_mutex_lock(&lock);
     mapping->is_open = false;
     if (--open_count == 0) {

@@ -23,6 +23,10 @@ typedef enum hx_page_advice {
 void hx_mapping_advise(const hx_mapping *mapping, const char *start, int64_t bytes,
                        hx_page_advice advice);
 
+/* Gives back its descriptor. Checks then notice only pages that were lost, and advice no longer
+ * reaches the page cache. */
+void hx_mapping_stop_watching(hx_mapping *mapping);
+
 /* These two take NULL. Any thread may check. */
 hx_status hx_mapping_check(hx_mapping *mapping);
 void hx_mapping_close(hx_mapping *mapping);

@@ -8,6 +8,10 @@
 #include "gguf/layout.h"
 #include "gguf/mapping.h"
 
+/* Each costs a descriptor, and an fstat in every check. Some models have a shard for each tensor.
+ */
+enum { HX_GGUF_MAX_WATCHED_SHARDS = 128 };
+
 /* Far above real models, and low enough that any file is judged within a second and 200 MB. */
 enum {
     HX_GGUF_MAX_HEADER_BYTES = 96 << 20,

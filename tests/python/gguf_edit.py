@@ -20,11 +20,11 @@ def float_tensors(path):
     }
 
 
-def rewrite(source, target, keys=None, tensors=None):
+def rewrite(source, target, keys=None, tensors=None, **options):
     """Copies `source` in F32, with some keys and tensors replaced, added, or if None left out."""
     keys = keys or {}
     fields = gguf.GGUFReader(source).fields
-    writer = gguf.GGUFWriter(target, "")
+    writer = gguf.GGUFWriter(target, "", **options)
     writer.kv_data[0].clear()
     for name, field in fields.items():
         if not name.startswith("GGUF.") and name not in keys:

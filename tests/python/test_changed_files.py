@@ -1,12 +1,15 @@
 """A model's file that another program changes while it is in use."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from conftest import PYTHON_ENVIRONMENT
+from gguf_edit import rewrite
 from serving import TEMPLATE, TEXT, serving, write_scripted_model
 
 
@@ -44,6 +47,19 @@ def test_a_served_file_may_be_linked_and_replaced(hexpert, files):
         old.chmod(0o400)
         new.replace(old)
         assert ask(server)["choices"][0]["text"] == "old"
+
+
+def test_shards_may_outnumber_the_descriptors(hexpert, files, tmp_path):
+    """Some models are published with a shard for each tensor."""
+    pictures = {f"v.{i}": np.ones(8, np.float32) for i in range(200)}
+    rewrite(files[0], tmp_path / "split.gguf", tensors=pictures, split_max_tensors=1)
+    first = next(tmp_path.glob("split-00001-*"))
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (180, 180))
+
+    result = hexpert("complete", first, "-p", "@say@", "--temp", 0, preexec_fn=limit)
+    assert "old" in result.stdout
 
 
 def python(script, *arguments):
