@@ -8,8 +8,7 @@
 #include "gguf/layout.h"
 #include "gguf/mapping.h"
 
-/* Each costs a descriptor, and an fstat in every check. Some models have a shard for each tensor.
- */
+/* Each costs a descriptor, and an fstat in every check. Some models have a shard a tensor. */
 enum { HX_GGUF_MAX_WATCHED_SHARDS = 128 };
 
 /* Far above real models, and low enough that any file is judged within a second and 200 MB. */
