@@ -98,12 +98,12 @@ void hx_add_tool(hx_api_request *request, json_t *tools, const json_t *given, co
                  json_t *name, const char *schema_name, json_t *schema) {
     json_t *description = json_object_get(given, "description");
     json_t *strict = json_object_get(given, "strict");
-    char librarys[64];
+    char library_name[64];
     if (!hx_text_of(json_object_get(given, "name"))) {
         HX_INVALID(&request->fault, "`%s.name` must be a string", place);
     }
-    snprintf(librarys, sizeof librarys, "tools[%zu].function.parameters", json_array_size(tools));
-    hx_name_field(request, librarys, json_sprintf("%s.%s", place, schema_name));
+    snprintf(library_name, sizeof library_name, "tools[%zu].function.parameters", json_array_size(tools));
+    hx_name_field(request, library_name, json_sprintf("%s.%s", place, schema_name));
     json_array_append_new(tools, json_pack("{s:s, s:{s:o*, s:O*, s:O*, s:O*}}", "type", "function",
                                            "function", "name", name, "description",
                                            json_is_null(description) ? NULL : description,

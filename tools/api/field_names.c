@@ -5,9 +5,9 @@
 
 enum { BYTES_OF_A_NAME = 256 }; /* with its place in the table */
 
-void hx_name_field(hx_api_request *request, const char *librarys, json_t *name) {
+void hx_name_field(hx_api_request *request, const char *library_name, json_t *name) {
     request->field_names = request->field_names ? request->field_names : json_object();
-    json_object_set_new(request->field_names, librarys, name);
+    json_object_set_new(request->field_names, library_name, name);
     request->kept_bytes += BYTES_OF_A_NAME;
 }
 

@@ -34,7 +34,7 @@ bool hx_is_sound(const hx_reading *r);
 
 /* The library's errors name its own arguments, and the fields of Chat Completions. This notes what
  * the client calls one of them, and takes `name`. */
-void hx_name_field(hx_api_request *request, const char *librarys, json_t *name);
+void hx_name_field(hx_api_request *request, const char *library_name, json_t *name);
 
 /* Records a library's failure as the request's fault, in the client's names. */
 bool hx_succeeds(hx_api_request *request, hx_status status);
