@@ -46,8 +46,11 @@ def browser():
         unavailable("no chromium: `scripts/packages.sh browser` installs it")
     names = "MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     options = [f"--host-resolver-rules={names}", "--no-proxy-server"]
+    options += ["--disable-gpu", "--disable-software-rasterizer"]  # or it emulates a GPU
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=options)
+        launched = playwright.chromium.launch(executable_path=program, args=options)
+        yield launched
+        launched.close()
 
 
 @pytest.fixture(scope="module")
@@ -161,10 +164,12 @@ def test_a_reply_is_markdown_and_stays_text(browser, scripted):
         expect(reply.locator("img, script, b")).to_have_count(0)
         expect(reply.get_by_role("link")).to_have_text(["a link", "picture"])
         photograph(page, "desktop")
+        page.evaluate("() => { setTimeout = (run) => (window.timeOut = run) }")
         for within, text in [("figure", CODE), (".tools", REPLY.partition("</think>\n\n")[2])]:
             button(reply.locator(within), "Copy").click()
             expect(button(reply.locator(within), "Copied")).to_be_visible()
             assert clipboard(page) == text
+            page.evaluate("timeOut()")
         page.evaluate("delete Navigator.prototype.clipboard")  # as over plain HTTP from elsewhere
         button(reply.locator("figure"), "Copy").click()
         page.reload()
@@ -240,7 +245,7 @@ def test_stopping_and_keeping_conversations(browser, scripted):
         assert len(stored) == 3 and foreign.items() <= stored.items()
 
 
-def test_what_the_first_version_stored_opens(browser, scripted):
+def test_what_the_first_version_stored_opens_and_is_not_lost(browser, scripted):
     reply = says("assistant", "Yes", reasoning="Hm", finish="stop", speed=12.5)
     reply["usage"] = {"completion_tokens": 3, "total_tokens": 9}
     stored = json.dumps({"id": "a", "updated": 1, "messages": [says("user", "Hi"), reply]})
@@ -249,6 +254,20 @@ def test_what_the_first_version_stored_opens(browser, scripted):
         page.reload()
         page.get_by_role("link", name="Hi").click()
         expect(finished_reply(page)).to_contain_text(re.compile("Hm.*Yes.*12.5 tokens/s · 3"))
+
+        page.route(f"**{CHAT}", lambda route: route.abort(), times=1)
+        button(page, "Regenerate").click()
+        expect(page.get_by_role("alert")).to_have_text("The server can't be reached.")
+        expect(page.locator("article .content")).to_have_text(["Hi", "Yes"])
+        kept = json.loads(page.evaluate("localStorage['hexpert.v1.conversation.a']"))
+        assert kept["messages"][1] == reply
+
+        kept["messages"][0]["content"] = "From another tab"
+        newer = json.dumps(kept | {"updated": kept["updated"] + 1})
+        page.evaluate("(text) => localStorage.setItem('hexpert.v1.conversation.a', text)", newer)
+        page.evaluate("dispatchEvent(new Event('pageshow'))")
+        expect(page.locator("article .content")).to_have_text(["From another tab", "Yes"])
+
         page.evaluate("() => { Storage.prototype.setItem = () => { throw Error('full') } }")
         send(page, "all")
         expect(finished_reply(page, 1)).to_contain_text("Title")

@@ -15,7 +15,7 @@ const settingsForm = byId("settings").querySelector("form");
 let settings = storage.loadSettings();
 let conversation = storage.newConversation();
 let model = null;
-let running = null; // {reply, controller}, while a reply streams into the open conversation
+let running = null; // {reply, controller, replaced}, while a reply streams into the open conversation
 
 function notify(text) {
   byId("notice").textContent = text;
@@ -125,10 +125,15 @@ async function receive(reply, chunks) {
 }
 
 function endReply() {
-  const { reply, controller } = running;
+  const { reply, controller, replaced } = running;
   controller.abort();
   running = null;
   if (!reply.error) reply.finish ??= "stopped";
+  if (replaced && !reply.content) {
+    conversation.messages = replaced;
+    notify(reply.error ?? "");
+    drawConversation();
+  }
   keep(() => storage.saveConversation(conversation));
   drawLastReply();
   drawContext();
@@ -140,12 +145,13 @@ function stop() {
   if (running) endReply();
 }
 
-// Makes `messages` the conversation, and adds the model's reply to them.
-async function answer(messages) {
+// Makes `messages` the conversation, and adds the model's reply to them. The `replaced` messages, if
+// any are given, come back if the reply ends without a text.
+async function answer(messages, replaced) {
   stop();
   const reply = { role: "assistant", content: "", reasoning: "" };
   const controller = new AbortController();
-  running = { reply, controller };
+  running = { reply, controller, replaced };
   conversation.messages = [...messages, reply];
   notify("");
   keep(() => storage.saveConversation(conversation));
@@ -232,7 +238,7 @@ function act(button) {
     copy: () => copy(button, text),
     "copy-code": () => copy(button, button.closest("figure").querySelector("code").textContent),
     edit: () => editQuestion(view, text, (edited) => mayDropFrom(index + 2) && ask(edited, earlier)),
-    regenerate: () => mayDropFrom(index + 1) && answer(earlier),
+    regenerate: () => mayDropFrom(index + 1) && answer(earlier, text && conversation.messages),
     delete: () => deleteConversation(button.value),
   };
   actions[button.dataset.action]();
@@ -256,8 +262,8 @@ function onKey(event) {
   }
 }
 
-// Another tab has saved something.
-function onStorage() {
+// Another tab may have saved something. A page that was left, and is gone back to, heard nothing of it.
+function catchUp() {
   settings = storage.loadSettings();
   const stored = storage.loadConversation(conversation.id);
   if (!running && stored?.updated > conversation.updated) {
@@ -298,7 +304,8 @@ byId("open-settings").addEventListener("click", () => openSettings(false));
 byId("close-settings").addEventListener("click", () => byId("settings").close());
 addEventListener("hashchange", openConversation);
 addEventListener("pagehide", stop);
-addEventListener("storage", onStorage);
+addEventListener("pageshow", catchUp);
+addEventListener("storage", catchUp);
 
 byId("notice").classList.remove("unstarted");
 notify("");

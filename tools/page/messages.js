@@ -17,7 +17,10 @@ export function updateReply(view, reply, isStreaming) {
   view.ariaBusy = String(isStreaming);
   reasoning.hidden = !reply.reasoning;
   reasoning.firstChild.textContent = isStreaming && !reply.content ? "Reasoning…" : "Reasoning";
-  updateChildren(reasoning.lastChild, renderMarkdown(reply.reasoning ?? ""));
+  // Rendering it unseen for every frame would take a core from the model.
+  if (reasoning.open || !isStreaming) {
+    updateChildren(reasoning.lastChild, renderMarkdown(reply.reasoning ?? ""));
+  }
   updateChildren(content, renderMarkdown(reply.content));
   error.textContent = reply.error ?? "";
   tools.lastChild.textContent = figuresOf(reply);

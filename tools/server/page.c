@@ -46,6 +46,8 @@ void hx_send_page(hx_connection *connection, struct evhttp_request *http) {
     const hx_page_file *file = file_of(http);
     struct evkeyvalq *headers = evhttp_request_get_output_headers(http);
     evhttp_add_header(headers, "Content-Security-Policy", POLICY);
+    /* Over plain HTTP, a browser may look up the names in a reply's links without a click. */
+    evhttp_add_header(headers, "X-DNS-Prefetch-Control", "off");
     evhttp_add_header(headers, "X-Content-Type-Options", "nosniff");
     evhttp_add_header(headers, "Cache-Control", "no-cache");
     evbuffer_add_reference(evhttp_request_get_output_buffer(http), file->bytes, file->size, NULL,
