@@ -56,17 +56,38 @@ static hx_status make_lexicon(const hx_model *model, hx_lexicon **lexicon) {
     return status;
 }
 
+/* Content must not read as a call to any tool, even to one that may not be called. */
+static void print_tool_names(FILE *out, const hx_value *toolset) {
+    for (int64_t i = 0; toolset && i < toolset->list->count; i += 2) {
+        const hx_str name = toolset->list->items[i].string;
+        for (int64_t j = 0; j < name.length; j++) {
+            fprintf(out, "%x,", (unsigned)hx_str_at(name, j));
+        }
+        fputc(';', out);
+    }
+}
+
 /* All that a grammar or its refusal depends on, or NULL if there is no memory. The content follows
  * the first line end, since JSON holds no raw one. */
 static char *key_of(const hx_reply_form *form) {
     const hx_demands *d = &form->demands;
     char *key = NULL;
-    const int length =
-        asprintf(&key, "%s %d%d%d%d%d%d %s %s\n%s", form->convention ? form->convention->name : "",
-                 form->starts_in_reasoning, form->one_call, form->continues, d->may_reason,
-                 d->forces_call, d->form, d->content ? d->field : "", d->tools ? d->tools : "",
-                 d->content ? d->content : "");
-    return length < 0 ? NULL : key;
+    size_t length = 0;
+    FILE *out = open_memstream(&key, &length);
+    if (!out) {
+        return NULL;
+    }
+    print_tool_names(out, form->tools);
+    const int printed =
+        fprintf(out, " %s %d%d%d%d%d%d %s %s\n%s", form->convention ? form->convention->name : "",
+                form->starts_in_reasoning, form->one_call, form->continues, d->may_reason,
+                d->forces_call, d->form, d->content ? d->field : "", d->tools ? d->tools : "",
+                d->content ? d->content : "");
+    if (fclose(out) != 0 || printed < 0) {
+        free(key);
+        return NULL;
+    }
+    return key;
 }
 
 /* Drops the entries that don't fit, oldest first. One that is in use stays, since that would free
@@ -95,8 +116,7 @@ static hx_status refuse_for_room(void) {
                                     "there is for them; try again soon");
 }
 
-/* Counts more bytes as an entry's, unless they are too many beside those that requests are using.
- */
+/* Counts more bytes as an entry's, unless they are too many beside those in use. */
 static hx_status admit(hx_cached_grammar *entry, int64_t bytes) {
     hx_grammar_cache *cache = entry->cache;
     if (cache->live_bytes + bytes > MAX_LIVE_BYTES) {

@@ -12,8 +12,9 @@ import numpy_models
 import openai
 import pytest
 import tiny_models
-from chat_support import says
+from chat_support import says, tool
 from conftest import ROOT
+from families import FAMILIES
 from serving import CHAT, RESPONSES, TEMPLATE, TEXT, serving, wire, write_scripted_model
 
 CONTEXT = 1 << 20
@@ -94,6 +95,7 @@ def test_the_page_is_for_browsers_and_the_same_as_its_source(server):
         response = server.ask(path, headers=BROWSER)
         assert response.data == source.read_bytes()
         assert "default-src 'none'" in response.headers["Content-Security-Policy"]
+        assert response.headers["X-DNS-Prefetch-Control"] == "off"
     for path in ("/page/", "/page/none.js", "/page/../page/main.js"):
         assert error_of(server.ask(path, headers=BROWSER)) == (404, "unknown_url")
 
@@ -236,6 +238,17 @@ def test_a_constraint_is_compiled_once(hexpert, parrot, length, status):
             assert reply["choices"][0]["text"] in ("a", "b", "ab")
         else:
             assert reply["error"]["message"].startswith("`guided_regex` can't be enforced")
+
+
+def test_a_constraint_depends_on_the_tools_that_may_not_be_called(hexpert, tmp_path):
+    model = write_scripted_model(tmp_path / "caller.gguf", {}, FAMILIES["qwen3"][1])
+    allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "f"}}]}
+    asked = {"messages": [says("user", "a")], "max_tokens": 1, "guided_regex": "a"}
+    asked["tool_choice"] = {"type": "allowed_tools", "allowed_tools": allowed}
+    with serving(hexpert, model, "--ctx", 1024) as server:
+        for other in "ghg":
+            server.post(CHAT, **asked, tools=[tool("f", ""), tool(other, "")])
+        assert server.metric("compilations_total") == 2
 
 
 @pytest.mark.slow
