@@ -7,15 +7,28 @@ import os
 import re
 import resource
 import socket
+import string
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import numpy as np
 import pytest
 from chat_support import says, tool
 from conftest import PROGRAM
 from families import FAMILIES
-from serving import CHAT, MESSAGES, RESPONSES, TEXT, serving, wire, write_scripted_model
+from serving import (
+    CHAT,
+    HEARD,
+    MESSAGES,
+    RESPONSES,
+    TEXT,
+    serving,
+    spelled,
+    wire,
+    write_bigram_model,
+    write_scripted_model,
+)
 
 MIB = 1 << 20
 SHORT = {"prompt": "x", "max_tokens": 3}
@@ -194,15 +207,56 @@ def test_counting_stops_when_its_client_leaves(hexpert, parrot):
 
 @plain_build
 def test_constraints_in_use_share_a_budget(hexpert, parrot):
-    with serving(hexpert, parrot, "--ctx", 2048) as server:
+    """Each request has one text, whose states stay within a few MiB however far it gets."""
+    with serving(hexpert, parrot, "--ctx", MIB) as server:
         long = [{"type": "string", "minLength": 26_000_000 + i} for i in range(3)]  # 100 MiB each
-        endless = {"prompt": "a", "max_tokens": 2000, "n": 64, "logprobs": 20, "stream": True}
+        endless = {"prompt": "a", "max_tokens": MIB, "logprobs": 20, "stream": True}
         with contextlib.ExitStack() as unread:
             statuses = [
                 status_line(unread.enter_context(server.begin(TEXT, **endless, json_schema=each)))
                 for each in [*long, long[0]]
             ]
         assert statuses == [200, 200, 503, 200]
+        server.wait_for("requests_running", lambda count: count == 0)
+        assert server.post(TEXT, **SHORT, json_schema=long[2]), "the refusal was not kept"
+
+
+@plain_build
+def test_the_states_of_constrained_replies_share_a_budget(hexpert, parrot):
+    """Every second mask of this pattern finds a new state for each letter."""
+    pairs = "|".join(letter * 2 for letter in string.ascii_letters + string.digits)
+    asked = {"prompt": "a", "max_tokens": 200, "guided_regex": f"({pairs}){{100}}"}
+    with serving(hexpert, parrot, "--ctx", 256, "--parallel", 128) as server:
+        idle = server.peak_bytes()
+        assert "constraints" in server.post(TEXT, 503, **asked, n=128)["error"]["message"]
+        assert 300 * MIB < server.peak_bytes() - idle < 450 * MIB
+        server.wait_for("constraint_bytes", lambda count: count < 64 * MIB)
+        assert len(server.post(TEXT, **asked)["choices"][0]["text"]) == 200
+
+
+@plain_build
+def test_a_stream_that_has_begun_has_a_larger_budget(hexpert, tmp_path):
+    """The last events of a response add four copies of its text to the one that it holds."""
+    word = "~" * 4096
+    tokens = [("<|endoftext|>", 3), ("ab", 1), *((spelled([byte]), 1) for byte in range(256))]
+    tokens.append((word, 4))
+    same = np.eye(len(tokens), 288, dtype=np.float32)
+    model = write_bigram_model(tmp_path / "wordy.gguf", tokens, same, 4 * same, HEARD + word)
+    asked = {"input": "a", "stream": True, "store": False}
+    with (
+        serving(hexpert, model, "--ctx", 8192, "--idle-timeout", 600) as server,
+        contextlib.ExitStack() as unread,
+    ):
+        for _ in range(6):
+            holder = unread.enter_context(
+                server.begin(RESPONSES, **asked, metadata={"a": "b" * 14 * MIB})
+            )
+            assert status_line(holder) == 200
+        for total, is_refused in [(270 * MIB, False), (330 * MIB, True)]:
+            words = int(total - server.metric("response_bytes")) // 5 // len(word)
+            stream = server.ask(RESPONSES, asked | {"max_output_tokens": words}).data
+            assert (b"too many large responses" in stream) == is_refused
+            assert (b"event: response.incomplete" in stream) != is_refused
 
 
 @plain_build
@@ -298,13 +352,14 @@ def test_every_limit_pressed_at_once(hexpert, parrot):
             stack.enter_context(server.connect()).sendall(head(MIB) + b" " * 60_000)
         for i in range(2):
             schema = {"type": "string", "minLength": 26_000_000 + i}
-            stack.enter_context(server.begin(TEXT, **unread, n=16, json_schema=schema))
+            holder = stack.enter_context(server.begin(TEXT, **unread, n=8, json_schema=schema))
+            assert status_line(holder) == 200
         for _ in range(20):
             stack.enter_context(server.begin(TEXT, **unread))
         for _ in range(3):
             large = {"input": "a", "metadata": {"a": "b" * 15 * MIB}, "stream": True}
             assert status_line(stack.enter_context(server.begin(RESPONSES, **large))) == 200
-        server.wait_for("constraint_bytes", lambda count: count > 200 * MIB)
+        server.wait_for("constraint_bytes", lambda count: count > 198 * MIB)
         with ThreadPoolExecutor(len(loads)) as pool:
             pressing = [pool.submit(press, *load) for load in loads]
             while wait(pressing, timeout=0.1).not_done:

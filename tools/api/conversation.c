@@ -102,7 +102,8 @@ void hx_add_tool(hx_api_request *request, json_t *tools, const json_t *given, co
     if (!hx_text_of(json_object_get(given, "name"))) {
         HX_INVALID(&request->fault, "`%s.name` must be a string", place);
     }
-    snprintf(library_name, sizeof library_name, "tools[%zu].function.parameters", json_array_size(tools));
+    snprintf(library_name, sizeof library_name, "tools[%zu].function.parameters",
+             json_array_size(tools));
     hx_name_field(request, library_name, json_sprintf("%s.%s", place, schema_name));
     json_array_append_new(tools, json_pack("{s:s, s:{s:o*, s:O*, s:O*, s:O*}}", "type", "function",
                                            "function", "name", name, "description",
