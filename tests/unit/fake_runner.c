@@ -150,8 +150,15 @@ hx_runner fake_runner(fake_kind kind, int64_t sequences, int64_t cache_tokens) {
     fake.kind = kind;
     fake.page_count = cache_tokens / PAGE;
     fake.most_tokens = FAKE_BATCH;
-    return (hx_runner){NULL,     sequences, FAKE_CONTEXT, FAKE_BATCH, 1, kind == FAKE_PLAIN,
-                       reusable, copy,      room,         cost};
+    return (hx_runner){.sequences = sequences,
+                       .context = FAKE_CONTEXT,
+                       .batch = FAKE_BATCH,
+                       .hidden_size = 1,
+                       .rewinds = kind == FAKE_PLAIN,
+                       .reusable = reusable,
+                       .copy = copy,
+                       .room = room,
+                       .cost = cost};
 }
 
 void fake_fail_next_step(hx_status status) {

@@ -222,6 +222,8 @@ static hx_generator_info run_one(setting s, hx_request_args args, double simulat
     hx_generator_info info = {.size = sizeof info};
     assert_int_equal(create(s, queue, &generator), HX_OK);
     generator->speculator.plan.follows_clock = false;
+    generator->speculator.costs.pass_factor =
+        0.3; /* the small heads are as large as their trunks */
     generator->speculator.simulated_length = simulated_length;
     args.size = sizeof args;
     args.tokens = args.tokens ? args.tokens : (int32_t[CONTEXT]){7, 8, 9};

@@ -4,7 +4,7 @@
 
 #include "model/pass.h"
 
-static const double CPU_TOKEN_COST = 0.12;
+static const double CPU_TOKEN_COST = 0.2;
 static const double GPU_TOKEN_COST = 0.04;
 static const double RAM_OVER_VRAM_COST = 8;
 
