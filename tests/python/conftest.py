@@ -33,6 +33,7 @@ HEAVY_MODULES = {
     "test_drop_ins",
     "test_families",
     "test_gguf",
+    "test_head_downloads",
     "test_heads",
     "test_logits",
     "test_memory",

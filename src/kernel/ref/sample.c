@@ -146,13 +146,13 @@ hx_status hx_ref_score_logits(hx_queue *queue, const hx_score_logits_args *args)
     (void)queue;
     for (int64_t i = 0; i < args->count; i++) {
         const float *logits = args->logits + args->rows[i].row * args->vocabulary;
-        double largest = -INFINITY;
+        float largest = -INFINITY;
         double sum = 0;
         for (int64_t token = 0; token < args->vocabulary; token++) {
-            largest = fmax(largest, logits[token]);
+            largest = fmaxf(largest, logits[token]);
         }
         for (int64_t token = 0; token < args->vocabulary; token++) {
-            sum += exp(logits[token] - largest);
+            sum += exp((double)logits[token] - largest);
         }
         hx_host_score_row(args, i, largest + log(sum));
     }
