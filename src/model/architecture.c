@@ -7,6 +7,10 @@ bool hx_has_experts(const hx_hparams *h) {
     return h->experts > 0;
 }
 
+bool hx_has_groups(const hx_hparams *h) {
+    return h->groups > 1;
+}
+
 bool hx_has_swa(const hx_hparams *h) {
     return h->architecture->has_swa;
 }
@@ -29,6 +33,10 @@ bool hx_is_moe(const hx_hparams *h) {
 
 bool hx_is_dense(const hx_hparams *h) {
     return !hx_is_moe(h);
+}
+
+bool hx_shares_experts(const hx_hparams *h) {
+    return hx_is_moe(h) && h->shared_experts > 0;
 }
 
 bool hx_is_recurrent(const hx_hparams *h) {

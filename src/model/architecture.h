@@ -44,6 +44,7 @@ typedef struct hx_architecture {
     hx_activation activation;          /* by default SiLU */
     bool has_swa;                      /* in every other layer, unless a key gives the pattern */
     bool has_attention_gate;           /* each head of Q is followed by a gate on its result */
+    bool has_cycling_key_heads;        /* as hx_delta_net_args has it */
     bool has_value_norm;               /* an RMSNorm without weights */
     bool has_unrounded_yarn;           /* the ends of YaRN's ramp are not rounded to whole pairs */
     hx_status (*amend)(hx_hparams *h); /* optional: runs once the keys are read */
@@ -52,8 +53,8 @@ typedef struct hx_architecture {
 /* Each NAME is defined as `const hx_architecture hx_NAME` in its family's file. */
 // clang-format off
 #define HX_ARCHITECTURES(X) \
-    X(llama) X(qwen2) X(qwen3) X(qwen3moe) X(granitemoe) \
-    X(deepseek2) X(qwen35) X(qwen35moe) X(gpt_oss) X(gemma4) X(gemma4_assistant)
+    X(llama) X(qwen2) X(qwen3) X(qwen3moe) X(granitemoe) X(deepseek2) X(glm4moe) \
+    X(qwen3next) X(qwen35) X(qwen35moe) X(gpt_oss) X(gemma4) X(gemma4_assistant)
 // clang-format on
 
 #define HX_DECLARE_ARCHITECTURE(name) extern const hx_architecture hx_##name;
@@ -76,8 +77,9 @@ hx_key hx_value_size_key(const hx_hparams *h);
 
 /* ---- Conditions ----------------------------------------------------------------------------- */
 
-hx_condition hx_has_experts, hx_has_swa, hx_has_yarn, hx_is_assistant;        /* the model */
-hx_condition hx_is_moe, hx_is_dense, hx_is_recurrent, hx_owns_kv, hx_is_head; /* the layer */
+/* On the model, and then on the layer. */
+hx_condition hx_has_experts, hx_has_groups, hx_has_swa, hx_has_yarn, hx_is_assistant;
+hx_condition hx_is_moe, hx_is_dense, hx_shares_experts, hx_is_recurrent, hx_owns_kv, hx_is_head;
 
 /* ---- Rows that many architectures have ------------------------------------------------------ */
 
@@ -100,6 +102,13 @@ hx_condition hx_is_moe, hx_is_dense, hx_is_recurrent, hx_owns_kv, hx_is_head; /*
 
 extern const hx_key_row hx_plain_keys[]; /* those two lists, and no more */
 
+/* DeepSeekMoE: after a few dense layers, routed experts beside some that all tokens share. */
+#define HX_DEEPSEEK_MOE_KEYS \
+    {HX_KEY(dense_layers), .keeps_zero = true}, {HX_KEY(shared_experts), .keeps_zero = true}, \
+    {HX_KEY(gating), hx_has_experts}, {HX_KEY(groups), hx_has_experts}, \
+    {HX_KEY(groups_used), hx_has_groups}, {HX_KEY(routed_scale), hx_has_experts}, \
+    {HX_KEY(renormalizes), hx_has_experts, .keeps_zero = true}
+
 #define HX_MODEL_TENSORS \
     {HX_ROPE_FREQS, .is_optional = true}, {HX_TOKEN_EMBD}, {HX_OUTPUT_NORM}, \
     {HX_OUTPUT, .is_optional = true}
@@ -110,11 +119,6 @@ extern const hx_key_row hx_plain_keys[]; /* those two lists, and no more */
     {HX_ATTN_K, has_k, .unless = HX_ATTN_QKV}, {HX_ATTN_V, has_v, .unless = HX_ATTN_QKV}
 
 #define HX_QKV_TENSORS(when) HX_QKV_TENSORS_WHEN(when, when, when)
-
-#define HX_DELTA_NET_TENSORS(when) \
-    {HX_ATTN_QKV, when}, {HX_SSM_GATE, when}, {HX_SSM_ALPHA, when}, {HX_SSM_BETA, when}, \
-    {HX_SSM_CONV, when}, {HX_SSM_A, when}, {HX_SSM_DT, when}, {HX_SSM_NORM, when}, \
-    {HX_SSM_OUT, when}
 
 /* What the block for multi-token prediction (MTP) has beside an ordinary layer's. */
 #define HX_MTP_TENSORS \
@@ -133,6 +137,11 @@ extern const hx_key_row hx_plain_keys[]; /* those two lists, and no more */
     {HX_SELECTION_BIAS, when, .is_optional = true}
 
 #define HX_EXPERT_TENSORS(when) {HX_ROUTER, when}, HX_EXPERT_TENSORS_FROM(when, NULL, NULL, NULL)
+
+#define HX_DEEPSEEK_MOE_TENSORS \
+    HX_DENSE_TENSORS(hx_is_dense), HX_EXPERT_TENSORS(hx_is_moe), \
+    {HX_GATE_SHEXP, hx_shares_experts}, {HX_UP_SHEXP, hx_shares_experts}, \
+    {HX_DOWN_SHEXP, hx_shares_experts}
 // clang-format on
 
 #endif

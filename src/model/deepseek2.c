@@ -17,10 +17,6 @@ static hx_status amend(hx_hparams *h) {
     return hx_check_key_range(h, HX_KEY(experts), 1, 0, HX_MAX_SCORED_EXPERTS);
 }
 
-static bool has_groups(const hx_hparams *h) {
-    return h->groups > 1;
-}
-
 static bool has_q_latent(const hx_hparams *h) {
     return h->q_rank > 0;
 }
@@ -29,20 +25,13 @@ static bool has_plain_q(const hx_hparams *h) {
     return h->q_rank == 0;
 }
 
-static bool has_shared(const hx_hparams *h) {
-    return hx_is_moe(h) && h->shared_experts > 0;
-}
-
 // clang-format off
 static const hx_key_row KEYS[] = {
     HX_COMMON_KEYS, {HX_KEY(yarn_log_multiplier)}, {HX_KEY(temperature_scale)},
     {HX_KEY(intermediate_size)}, {HX_KEY(kv_heads)}, {HX_KEY(key_length)}, {HX_KEY(value_length)},
     {HX_KEY(mla_key_length)}, {HX_KEY(mla_value_length)},
     {HX_KEY(kv_rank)}, {HX_KEY(q_rank), .keeps_zero = true},
-    {HX_KEY(dense_layers), .keeps_zero = true}, {HX_KEY(shared_experts), .keeps_zero = true},
-    {HX_KEY(gating), hx_has_experts}, {HX_KEY(groups), hx_has_experts},
-    {HX_KEY(groups_used), has_groups}, {HX_KEY(routed_scale), hx_has_experts},
-    {HX_KEY(renormalizes), hx_has_experts, .keeps_zero = true},
+    HX_DEEPSEEK_MOE_KEYS,
     {0},
 };
 
@@ -55,8 +44,7 @@ static const hx_tensor_row TENSORS[] = {
     {HX_ATTN_KV_B, .is_optional = true},
     {HX_ATTN_K_B, .unless = HX_ATTN_KV_B}, {HX_ATTN_V_B, .unless = HX_ATTN_KV_B},
     {HX_ATTN_OUTPUT},
-    {HX_FFN_NORM}, HX_DENSE_TENSORS(hx_is_dense), HX_EXPERT_TENSORS(hx_is_moe),
-    {HX_GATE_SHEXP, has_shared}, {HX_UP_SHEXP, has_shared}, {HX_DOWN_SHEXP, has_shared},
+    {HX_FFN_NORM}, HX_DEEPSEEK_MOE_TENSORS,
     HX_MTP_TENSORS,
     {0},
 };

@@ -26,23 +26,87 @@ static void stack_rows(const hx_model *model, const hx_weight *weight, int64_t m
     }
 }
 
+/* In a packed matrix each key head has its own rows of several projections. This appends `count`
+ * rows of every key head, from its row `first` on, and returns the end. */
+static float *unpack_rows(const hx_model *model, const hx_weight *weight, int64_t first,
+                          int64_t count, float *values) {
+    const hx_gguf_tensor *packed = weight->pieces[0];
+    const int64_t heads = model->delta_net.key_heads;
+    const int64_t row_bytes = hx_type_bytes(packed->type, weight->columns);
+    for (int64_t head = 0; head < heads; head++, values += count * weight->columns) {
+        const int64_t row = head * (packed->shape[1] / heads) + first;
+        hx_decode(packed->type, (const char *)packed->data + row * row_bytes, values,
+                  count * weight->columns);
+    }
+    return values;
+}
+
+static void unpack_alpha_beta(const hx_model *model, const hx_weight *weight, int64_t matrix,
+                              float *values) {
+    (void)matrix;
+    const int64_t count = model->delta_net.value_heads / model->delta_net.key_heads;
+    values = unpack_rows(model, weight, count, count, values);
+    unpack_rows(model, weight, 0, count, values);
+}
+
+static void unpack_qkv_and_gate(const hx_model *model, const hx_weight *weight, int64_t matrix,
+                                float *values) {
+    (void)matrix;
+    const int64_t key_rows = model->delta_net.head_size;
+    const int64_t value_rows = gate_size(&model->delta_net) / model->delta_net.key_heads;
+    values = unpack_rows(model, weight, 0, key_rows, values);
+    values = unpack_rows(model, weight, key_rows, key_rows, values);
+    values = unpack_rows(model, weight, 2 * key_rows, value_rows, values);
+    unpack_rows(model, weight, 2 * key_rows + value_rows, value_rows, values);
+}
+
+static hx_linear unpacked(hx_loader *loader, hx_tensor_id id, hx_recipe *recipe) {
+    const hx_weight form = {
+        .recipe = recipe,
+        .pieces = loader->pieces[id],
+        .piece_count = 1,
+        .type = hx_derived_type(loader, id, loader->hparams.hidden_size),
+        .rows = loader->pieces[id][0]->shape[1],
+        .columns = loader->hparams.hidden_size,
+    };
+    return (hx_linear){hx_derive_weight(loader, form, 1)};
+}
+
+static hx_linear bind_alpha_beta(hx_loader *loader) {
+    if (loader->pieces[HX_SSM_BETA_ALPHA]) {
+        return unpacked(loader, HX_SSM_BETA_ALPHA, unpack_alpha_beta);
+    }
+    const hx_weight form = {
+        .recipe = stack_rows,
+        .pieces = loader->pieces[HX_SSM_ALPHA], /* beta is the table's next row */
+        .piece_count = 2,
+        .type = hx_derived_type(loader, HX_SSM_BETA, loader->hparams.hidden_size),
+        .rows = 2 * loader->hparams.delta_value_heads,
+        .columns = loader->hparams.hidden_size,
+    };
+    return (hx_linear){hx_derive_weight(loader, form, 1)};
+}
+
+static void bind_qkv_and_gate(hx_loader *loader, hx_delta_net_block *block) {
+    if (!loader->pieces[HX_SSM_IN]) {
+        block->qkv = loader->loaded[HX_ATTN_QKV];
+        block->gate = loader->loaded[HX_SSM_GATE];
+        return;
+    }
+    const hx_weight *both = unpacked(loader, HX_SSM_IN, unpack_qkv_and_gate).weight;
+    const int64_t qkv_rows = qkv_size(&loader->model->delta_net);
+    block->qkv = (hx_linear){both, .rows = qkv_rows, .expert_rows = both->rows};
+    block->gate = (hx_linear){both, .first_row = qkv_rows, .rows = both->rows - qkv_rows,
+                              .expert_rows = both->rows};
+}
+
 void hx_bind_delta_net(hx_loader *loader, hx_layer *layer) {
     hx_model *model = loader->model;
     const hx_hparams *h = &loader->hparams;
     const hx_linear *loaded = loader->loaded;
-    const hx_weight alpha_beta = {
-        .recipe = stack_rows,
-        .pieces = loader->pieces[HX_SSM_ALPHA], /* beta is the table's next row */
-        .piece_count = 2,
-        .type = hx_derived_type(loader, HX_SSM_BETA, h->hidden_size),
-        .rows = 2 * h->delta_value_heads,
-        .columns = h->hidden_size,
-    };
     layer->delta_net = (hx_delta_net_block){
         .norm = loaded[HX_ATTN_NORM].weight,
-        .qkv = loaded[HX_ATTN_QKV],
-        .gate = loaded[HX_SSM_GATE],
-        .alpha_beta.weight = hx_derive_weight(loader, alpha_beta, 1),
+        .alpha_beta = bind_alpha_beta(loader),
         .convolution = loaded[HX_SSM_CONV].weight,
         .decay_rates = loaded[HX_SSM_A].weight,
         .decay_biases = loaded[HX_SSM_DT].weight,
@@ -54,8 +118,9 @@ void hx_bind_delta_net(hx_loader *loader, hx_layer *layer) {
         .value_heads = h->delta_value_heads,
         .head_size = h->delta_head_size,
         .taps = h->delta_taps,
-        .key_heads_cycle = true,
+        .key_heads_cycle = h->architecture->has_cycling_key_heads,
     };
+    bind_qkv_and_gate(loader, &layer->delta_net);
     layer->cache.kind = HX_CACHE_RECURRENT;
     layer->cache.state_bytes = hx_delta_net_state_bytes(h->delta_value_heads, h->delta_head_size);
     model->info.recurrent = true;
@@ -63,7 +128,7 @@ void hx_bind_delta_net(hx_loader *loader, hx_layer *layer) {
 }
 
 static double row_bytes_of(hx_linear linear) {
-    return hx_linear_bytes(linear) / (double)linear.weight->rows;
+    return hx_linear_bytes(linear) / (double)(linear.rows ? linear.rows : linear.weight->rows);
 }
 
 /* A GPU's decode matmul sizes its work for the part with the most bytes a row. Alpha and beta have

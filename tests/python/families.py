@@ -63,6 +63,15 @@ FAMILIES = {
             "<arg_value>{{ v if v is string else v | tojson }}</arg_value>{% endfor %}</tool_call>"
         ),
     ),
+    "glm-4.5": (
+        "glm",
+        template(
+            "{{ '\\n' }}<tool_call>{{ f.name + '\\n' }}{% for k, v in f.arguments.items() %}"
+            "<arg_key>{{ k }}</arg_key>\n<arg_value>{{ v if v is string else v | tojson }}"
+            "</arg_value>\n{% endfor %}</tool_call>",
+            "{{ '\\n' }}<think>{{ thought }}</think>\n",
+        ),
+    ),
     "llama3": (
         "llama",
         template(

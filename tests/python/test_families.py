@@ -1,4 +1,4 @@
-"""What is particular to deepseek2, qwen35, gpt-oss and gemma4, beyond test_logits.py."""
+"""What is particular to the families other than Llama's, beyond test_logits.py."""
 
 import json
 
@@ -109,9 +109,10 @@ def test_a_quantized_latent_cache_stays_close(dense_latent, logits, count):
     assert np.median(errors) > 0.0005 and errors.max() < 0.03
 
 
-def test_a_selection_bias_implies_the_sigmoid(converted, logits, tmp_path):
-    path = converted("deepseek-v3")
-    unstated = rewrite(path, tmp_path / "m.gguf", {"deepseek2.expert_gating_func": None})
+@pytest.mark.parametrize(("name", "prefix"), [("deepseek-v3", "deepseek2"), ("glm4moe", "glm4moe")])
+def test_a_selection_bias_implies_the_sigmoid(converted, logits, tmp_path, name, prefix):
+    path = converted(name)
+    unstated = rewrite(path, tmp_path / "m.gguf", {f"{prefix}.expert_gating_func": None})
     assert np.array_equal(logits(unstated), logits(path))
 
 
@@ -119,6 +120,7 @@ def test_a_selection_bias_implies_the_sigmoid(converted, logits, tmp_path):
     ("prefix", "settings"),
     [
         ("Glm4MoeLite", tiny_models.LATENT | {"q_lora_rank": 256, "rope_scaling": None}),
+        ("Glm4Moe", tiny_models.MODELS["glm4moe"][1] | {"use_qk_norm": False, "n_group": 2}),
         ("Gemma4Unified", tiny_models.GEMMA | {"attention_k_eq_v": True}),
     ],
 )
@@ -141,6 +143,28 @@ def test_gate_and_up_may_be_fused_or_apart(converted, logits, tmp_path):
             changes |= {name: None, name.replace("_up", ""): gate, name.replace("gate_", ""): up}
     assert len(changes) == 9
     assert np.array_equal(logits(rewrite(path, tmp_path / "m.gguf", tensors=changes)), logits(path))
+
+
+def with_packed_projections(path, target):
+    """As early files of Qwen3-Next have them, which is as its checkpoint does."""
+    checkpoint, changes = load_file(path.parent / "model.safetensors"), {}
+    for layer in (0, 2):
+        packed = checkpoint[f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight"]
+        changes[f"blk.{layer}.ssm_in.weight"] = packed.numpy()
+        changes |= {f"blk.{layer}.attn_{part}.weight": None for part in ("qkv", "gate")}
+    return rewrite(path, target, tensors=changes)
+
+
+def test_projections_may_be_packed_or_apart(converted, logits, tmp_path):
+    path = converted("qwen3next")
+    assert np.array_equal(logits(with_packed_projections(path, tmp_path / "m.gguf")), logits(path))
+
+
+def test_packed_projections_are_as_accurate_when_quantized(hexpert, llama_cpp, converted, tmp_path):
+    packed = with_packed_projections(converted("qwen3next"), tmp_path / "packed.gguf")
+    path = quantize(llama_cpp, packed, tmp_path / "model.gguf", "Q4_K_M")
+    assert tensors_of(path)["blk.0.ssm_in.weight"].tensor_type.name == "Q4_K"
+    assert_as_accurate(hexpert, llama_cpp, path, IDS[:400])
 
 
 def test_a_file_may_hold_what_text_does_not_use(converted, logits, tmp_path):
@@ -253,6 +277,7 @@ def test_a_wrong_key_is_named(hexpert, converted, tmp_path, name, key, value):
     ("name", "key", "value"),
     [
         ("deepseek-v3", "rope_interleave", False),
+        ("qwen3next", "mlp_only_layers", [1]),
         ("deepseek-v3", "quantization_config", {"quant_method": "fp8"}),
         ("qwen35", "linear_value_head_dim", 64),
         ("qwen35", "layer_types", ["linear_attention", "full_attention", "full_attention"]),

@@ -92,7 +92,7 @@ def cut_to_head(source, target, block):
     return gguf_edit.rewrite(source, target, tensors=dict.fromkeys(trunk))
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "deepseek-v3"])
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "deepseek-v3", "glm4moe"])
 def test_a_block_matches_transformers(hexpert, tmp_path, name):
     model = tiny_models.build(name, tmp_path)
     head = make_head(model)

@@ -72,7 +72,9 @@ def test_experts(hexpert, llama_cpp, unquantized, tmp_path, name, mix):
     assert_as_accurate(hexpert, llama_cpp, path, IDS, np.median)
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3", "qwen35moe", "gpt-oss", "gemma4", "gemma4-moe"])
+@pytest.mark.parametrize(
+    "name", ["deepseek-v3", "glm4moe", "qwen3next", "qwen35moe", "gpt-oss", "gemma4", "gemma4-moe"]
+)
 def test_families(hexpert, llama_cpp, tmp_path, name):
     tiny_models.build(name, tmp_path, **tiny_models.AS_LLAMA_CPP.get(name, {}))
     hexpert("convert", tmp_path, tmp_path / "f32.gguf", "--quant", "f32")

@@ -71,6 +71,12 @@ DELTA_NET = {
     "rms_norm_eps": 1e-6,  # llama.cpp uses it for the lengths of Q and K too
     "rope_scaling": {"rope_type": "default", "mrope_section": [3, 3, 2]},
 }
+GATED_SHARED_EXPERT = {
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 512,
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+}
 GEMMA = {
     "num_attention_heads": 4,
     "head_dim": 64,
@@ -135,20 +141,27 @@ MODELS = {
         "DeepseekV3",
         {**LATENT, "q_lora_rank": 256, "n_routed_experts": 12, "n_group": 4, "topk_group": 2},
     ),
+    "glm4moe": (
+        "Glm4Moe",
+        {
+            "head_dim": 64,
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "moe_intermediate_size": 256,
+            "n_routed_experts": 12,
+            "n_shared_experts": 2,
+            "num_experts_per_tok": 3,
+            "n_group": 4,
+            "topk_group": 2,
+            "routed_scaling_factor": 1.5,
+        },
+    ),
+    "qwen3next": ("Qwen3Next", {**DELTA_NET, **GATED_SHARED_EXPERT, "rope_scaling": YARN}),
     "qwen35": (
         "Qwen3_5",
         {**DELTA_NET, "linear_num_key_heads": 8, "tie_word_embeddings": True},
     ),
-    "qwen35moe": (
-        "Qwen3_5Moe",
-        {
-            **DELTA_NET,
-            "moe_intermediate_size": 256,
-            "shared_expert_intermediate_size": 512,
-            "num_experts": 8,
-            "num_experts_per_tok": 3,
-        },
-    ),
+    "qwen35moe": ("Qwen3_5Moe", {**DELTA_NET, **GATED_SHARED_EXPERT}),
     "gpt-oss": (
         "GptOss",
         {
@@ -228,7 +241,8 @@ def randomize(model, seed):
 
 
 def start_of(model_type, name, noise):
-    if model_type.startswith("qwen3_5") and "norm" in name and "linear_attn" not in name:
+    is_zero_centred = model_type.startswith(("qwen3_5", "qwen3_next"))
+    if is_zero_centred and "norm" in name and "linear_attn" not in name:
         return 0.2 * noise  # 1 is added
     if model_type.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
         return (1 + 0.2 * noise) / 3  # its scores have no other scale

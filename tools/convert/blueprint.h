@@ -56,6 +56,15 @@ typedef struct hx_reordering {
     int64_t unit;
 } hx_reordering;
 
+/* A checkpoint has `groups` of `group_rows`. From row `first` on, each holds its `part_rows` of up
+ * to three parts, which a file has one after the other. */
+typedef struct hx_packing {
+    int64_t groups; /* 0 if there is none */
+    int64_t group_rows;
+    int64_t first;
+    int64_t part_rows[3];
+} hx_packing;
+
 enum { HX_MAX_SOURCES = 5 };
 
 typedef struct hx_file_tensor {
@@ -71,6 +80,7 @@ typedef struct hx_file_tensor {
 
     hx_source sources[HX_MAX_SOURCES];
     const char *source_prefix; /* in a layer, if it is not "model.layers.N." */
+    hx_packing packing;
     hx_reordering row_order;
     hx_reordering column_order;
     bool adds_one; /* to each of the checkpoint's values */

@@ -1,7 +1,7 @@
 /* DeepSeek V2 and V3, and the models built like them. */
 #include "convert/family.h"
 
-static void read_attention(hx_settings config, hx_blueprint *model) {
+static void read_latent_attention(hx_settings config, hx_blueprint *model) {
     hx_hparams *h = &model->h;
     /* Here None is no default: it means that the queries have no latent. */
     const bool is_stated = json_object_get(config.object, "q_lora_rank");
@@ -18,10 +18,18 @@ static void read_attention(hx_settings config, hx_blueprint *model) {
     hx_refuse_if(config, hx_setting_flag(config, "attention_bias", false), "attention_bias");
 }
 
+static void read_glm_attention(hx_settings config, hx_blueprint *model) {
+    hx_read_rope_settings(config, model, (hx_rope_options){.rotary_share = 0.5});
+    hx_read_attention_bias(config, model, false);
+    model->has_bias[HX_ATTN_OUTPUT] = false;
+    model->h.has[HX_ATTN_Q_NORM] = model->h.has[HX_ATTN_K_NORM] =
+        hx_setting_flag(config, "use_qk_norm", false);
+}
+
 static void read_common(hx_settings config, hx_blueprint *model, int64_t dense_layers) {
     hx_hparams *h = &model->h;
     hx_require_silu(config);
-    read_attention(config, model);
+    (h->architecture == &hx_deepseek2 ? read_latent_attention : read_glm_attention)(config, model);
     hx_read_expert_settings(config, model);
     h->intermediate_size = hx_setting_count(config, "intermediate_size", HX_REQUIRED, HX_MAX_SIZE);
     h->expert_size = hx_setting_count(config, "moe_intermediate_size", HX_REQUIRED, HX_MAX_SIZE);
@@ -78,12 +86,14 @@ static void read_glm(hx_settings config, hx_blueprint *model) {
     read_sigmoid_routing(config, model);
 }
 
-/* The plain keys describe the cache. */
+/* With latent attention, the plain keys describe the cache. */
 static void derive_keys(const hx_blueprint *model, hx_hparams *h) {
     (void)model;
-    h->kv_heads = 1;
-    h->key_length = h->kv_rank + h->rotary_dim;
-    h->value_length = h->kv_rank;
+    if (h->kv_rank > 0) {
+        h->kv_heads = 1;
+        h->key_length = h->kv_rank + h->rotary_dim;
+        h->value_length = h->kv_rank;
+    }
 }
 
 /* A checkpoint has each head's key rows, then its value rows. A file has the former transposed. */
@@ -106,6 +116,7 @@ static const hx_model_type types[] = {
     {"deepseek_v3", &hx_deepseek2, read_v3, 64, 1e4, 1e-6},
     {"kimi_k2", &hx_deepseek2, read_v3, 64, 1e4, 1e-6},
     {"glm4_moe_lite", &hx_deepseek2, read_glm, 64, 1e4, 1e-5},
+    {"glm4_moe", &hx_glm4moe, read_glm, 0, 1e4, 1e-5},
     {0},
 };
 
@@ -126,6 +137,14 @@ static const hx_named_shape shapes[] = {
         .expert_size = 1536, .shared_experts = 1, .gating = HX_GATING_SIGMOID, .routed_scale = 1.8,
         .has[HX_SELECTION_BIAS] = true, .renormalizes = true, .groups = 1, .groups_used = 1,
         .context = 202752, .norm_epsilon = 1e-5, .rope_base = 1e6, .rotary_dim = 64}}},
+    {"glm-4.5-air", {&hx_family_deepseek, {&hx_glm4moe,
+        .blocks = 46, .hidden_size = 4096, .vocabulary = 151552,
+        .heads = 96, .kv_heads = 8, .key_length = 128,
+        .intermediate_size = 10944, .dense_layers = 1, .experts = 128, .experts_used = 8,
+        .expert_size = 1408, .shared_experts = 1, .gating = HX_GATING_SIGMOID, .routed_scale = 1,
+        .has[HX_SELECTION_BIAS] = true, .renormalizes = true, .groups = 1, .groups_used = 1,
+        .context = 131072, .norm_epsilon = 1e-5, .rope_base = 1e6, .rotary_dim = 64},
+        .has_bias = {[HX_ATTN_Q] = true, [HX_ATTN_K] = true, [HX_ATTN_V] = true}}},
     {0},
 };
 // clang-format on

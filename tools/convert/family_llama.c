@@ -58,11 +58,7 @@ static void read_qwen3_moe(hx_settings config, hx_blueprint *model) {
     hx_read_expert_settings(config, model);
     model->h.expert_size =
         hx_setting_count(config, "moe_intermediate_size", HX_REQUIRED, HX_MAX_SIZE);
-    hx_refuse_if(config, !hx_setting_flag(config, "norm_topk_prob", false), "norm_topk_prob false");
-    hx_refuse_if(config, hx_setting_count(config, "decoder_sparse_step", 1, INT32_MAX) != 1,
-                 "a decoder_sparse_step other than 1");
-    hx_refuse_if(config, json_array_size(hx_setting(config, "mlp_only_layers")) > 0,
-                 "mlp_only_layers");
+    hx_require_qwen_routing(config, false);
 }
 
 static const hx_model_type types[] = {

@@ -1,4 +1,4 @@
-/* Qwen3.5 and 3.6, dense or with experts. */
+/* Qwen3.5 and 3.6, dense or with experts, and Qwen3-Next. */
 #include "convert/family.h"
 
 static void read_mixers(hx_settings config, hx_blueprint *model) {
@@ -36,6 +36,11 @@ static void read_moe(hx_settings config, hx_blueprint *model) {
         hx_setting_count(config, "shared_expert_intermediate_size", HX_REQUIRED, HX_MAX_SIZE);
 }
 
+static void read_next(hx_settings config, hx_blueprint *model) {
+    read_moe(config, model);
+    hx_require_qwen_routing(config, true);
+}
+
 static void derive_keys(const hx_blueprint *model, hx_hparams *h) {
     (void)model;
     h->mrope_pairs = h->rotary_dim / 2;
@@ -43,9 +48,41 @@ static void derive_keys(const hx_blueprint *model, hx_hparams *h) {
 }
 
 /* In a checkpoint the value heads of one key head are neighbours; in a file the key heads cycle. */
-static hx_reordering value_heads(const hx_hparams *h, int64_t first, int64_t unit) {
+static void cycle_key_heads(const hx_hparams *h, hx_file_tensor *tensor) {
     const int64_t keys = h->delta_key_heads;
-    return (hx_reordering){first, keys, h->delta_value_heads / keys, unit};
+    const int64_t values = h->delta_value_heads;
+    const int64_t size = h->delta_head_size;
+    switch (tensor->id) {
+    case HX_ATTN_QKV:
+    case HX_SSM_CONV:
+        tensor->row_order = (hx_reordering){2 * keys * size, keys, values / keys, size};
+        break;
+    case HX_SSM_GATE:
+    case HX_SSM_ALPHA:
+    case HX_SSM_BETA:
+        tensor->row_order = (hx_reordering){0, keys, values / keys, tensor->shape[1] / values};
+        break;
+    case HX_SSM_A:
+    case HX_SSM_DT:
+    case HX_SSM_OUT:
+        tensor->column_order = (hx_reordering){0, keys, values / keys, tensor->shape[0] / values};
+        break;
+    default:
+        break;
+    }
+}
+
+/* Qwen3-Next's checkpoints have one matrix, with each key head's Q, K, V and gate in turn. */
+static void locate_in_packed(const hx_hparams *h, hx_file_tensor *tensor) {
+    const int64_t keys = h->delta_key_heads;
+    const int64_t key_rows = h->delta_head_size;
+    const int64_t value_rows = h->delta_inner_size / keys;
+    const int64_t rows = 2 * key_rows + 2 * value_rows;
+    tensor->sources[0] =
+        (hx_source){hx_tensor_specs[HX_SSM_IN].source, {keys * rows, h->hidden_size}};
+    tensor->packing = tensor->id == HX_ATTN_QKV
+                          ? (hx_packing){keys, rows, 0, {key_rows, key_rows, value_rows}}
+                          : (hx_packing){keys, rows, rows - value_rows, {value_rows}};
 }
 
 static void locate_in_head(hx_file_tensor *tensor) {
@@ -61,29 +98,18 @@ static void locate_in_head(hx_file_tensor *tensor) {
 
 static void locate(const hx_blueprint *model, const hx_hparams *h, hx_file_tensor *tensor) {
     (void)model;
-    const int64_t size = h->delta_head_size;
-    const hx_reordering after_q_and_k = value_heads(h, 2 * h->delta_key_heads * size, size);
     hx_source *source = &tensor->sources[0];
     if (hx_is_head(h)) {
         locate_in_head(tensor);
     }
+    if (h->architecture->has_cycling_key_heads) {
+        cycle_key_heads(h, tensor);
+    } else if (tensor->id == HX_ATTN_QKV || tensor->id == HX_SSM_GATE) {
+        locate_in_packed(h, tensor);
+    }
     switch (tensor->id) {
-    case HX_ATTN_QKV:
-        tensor->row_order = after_q_and_k;
-        break;
     case HX_SSM_CONV:
-        tensor->row_order = after_q_and_k;
         *source = (hx_source){source->name, {tensor->shape[1], 1, tensor->shape[0]}};
-        break;
-    case HX_SSM_GATE:
-    case HX_SSM_ALPHA:
-    case HX_SSM_BETA:
-        tensor->row_order = value_heads(h, 0, tensor->shape[1] / h->delta_value_heads);
-        break;
-    case HX_SSM_A:
-    case HX_SSM_DT:
-    case HX_SSM_OUT:
-        tensor->column_order = value_heads(h, 0, tensor->shape[0] / h->delta_value_heads);
         break;
     case HX_ROUTER_SHEXP:
         *source = (hx_source){source->name, {1, tensor->shape[0]}};
@@ -98,13 +124,15 @@ static void locate(const hx_blueprint *model, const hx_hparams *h, hx_file_tenso
 static const hx_model_type types[] = {
     {"qwen3_5_text", &hx_qwen35, read_dense, 256, 1e4, 1e-6},
     {"qwen3_5_moe_text", &hx_qwen35moe, read_moe, 256, 1e4, 1e-6},
+    {"qwen3_next", &hx_qwen3next, read_next, 256, 1e4, 1e-6},
     {0},
 };
 
 // clang-format off
-#define QWEN35 .vocabulary = 248320, .heads = 16, .key_length = 256, .full_interval = 4, \
+#define MIXERS .heads = 16, .key_length = 256, .full_interval = 4, \
         .delta_key_heads = 16, .delta_value_heads = 32, .delta_head_size = 128, .delta_taps = 4, \
         .context = 262144, .rope_base = 1e7, .rotary_dim = 64, .norm_epsilon = 1e-6
+#define QWEN35 MIXERS, .vocabulary = 248320
 
 static const hx_named_shape shapes[] = {
     {"qwen3.5-35b-a3b", {&hx_family_qwen35, {&hx_qwen35moe, QWEN35,
@@ -112,6 +140,9 @@ static const hx_named_shape shapes[] = {
         .experts = 256, .experts_used = 8, .expert_size = 512, .shared_size = 512}}},
     {"qwen3.5-9b", {&hx_family_qwen35, {&hx_qwen35, QWEN35,
         .blocks = 32, .hidden_size = 4096, .kv_heads = 4, .intermediate_size = 12288}}},
+    {"qwen3-next-80b-a3b", {&hx_family_qwen35, {&hx_qwen3next, MIXERS, .vocabulary = 151936,
+        .blocks = 48, .hidden_size = 2048, .kv_heads = 2,
+        .experts = 512, .experts_used = 10, .expert_size = 512, .shared_size = 512}}},
     {0},
 };
 // clang-format on

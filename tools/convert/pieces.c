@@ -49,11 +49,26 @@ static int64_t stored_index(hx_reordering order, int64_t index) {
     return index + (stored_item - item) * order.unit;
 }
 
+static int64_t packed_row(const hx_packing *packing, int64_t row) {
+    int64_t first = packing->first;
+    const int64_t *rows = packing->part_rows;
+    for (; row >= packing->groups * *rows; rows++) {
+        row -= packing->groups * *rows;
+        first += *rows;
+    }
+    return row / *rows * packing->group_rows + first + row % *rows;
+}
+
+static int64_t stored_row(const hx_file_tensor *tensor, int64_t row) {
+    return tensor->packing.groups > 0 ? packed_row(&tensor->packing, row)
+                                      : stored_index(tensor->row_order, row);
+}
+
 static hx_status read_rows(const hx_origin *origin, const hx_piece *piece) {
     const hx_file_tensor *tensor = piece->tensor;
     const int64_t length = tensor->shape[0];
     const int64_t first = origin->first + piece->first_row * origin->row_step;
-    const bool in_order = tensor->row_order.outer == 0;
+    const bool in_order = tensor->row_order.outer == 0 && tensor->packing.groups == 0;
     if (in_order && origin->column_step == 1 && origin->row_step == length) {
         return read_values(origin->stored, first, piece->rows * length, piece->blocks,
                            piece->scratch);
@@ -66,7 +81,7 @@ static hx_status read_rows(const hx_origin *origin, const hx_piece *piece) {
         return HX_OK;
     }
     for (int64_t i = 0; i < piece->rows; i++) {
-        const int64_t row = stored_index(tensor->row_order, piece->first_row + i);
+        const int64_t row = stored_row(tensor, piece->first_row + i);
         HX_TRY(read_spaced(origin->stored, origin->first + row * origin->row_step,
                            origin->column_step, length, piece->scratch + i * length, 1));
     }

@@ -156,6 +156,15 @@ void hx_read_expert_settings(hx_settings config, hx_blueprint *model) {
     h->experts_used = hx_setting_count(config, key, HX_REQUIRED, h->experts);
 }
 
+void hx_require_qwen_routing(hx_settings config, bool renormalizes_by_default) {
+    hx_refuse_if(config, !hx_setting_flag(config, "norm_topk_prob", renormalizes_by_default),
+                 "norm_topk_prob false");
+    hx_refuse_if(config, hx_setting_count(config, "decoder_sparse_step", 1, INT32_MAX) != 1,
+                 "a decoder_sparse_step other than 1");
+    hx_refuse_if(config, json_array_size(hx_setting(config, "mlp_only_layers")) > 0,
+                 "mlp_only_layers");
+}
+
 void hx_read_attention_bias(hx_settings config, hx_blueprint *model, bool fallback) {
     bool *has = model->has_bias;
     has[HX_ATTN_Q] = has[HX_ATTN_K] = has[HX_ATTN_V] = has[HX_ATTN_OUTPUT] =

@@ -41,6 +41,9 @@ void hx_read_expert_settings(hx_settings config, hx_blueprint *model);
 void hx_read_attention_bias(hx_settings config, hx_blueprint *model, bool fallback);
 void hx_require_silu(hx_settings config);
 
+/* Qwen's files have experts in every layer, and weights that sum to 1. */
+void hx_require_qwen_routing(hx_settings config, bool renormalizes_by_default);
+
 /* The fixed interval at which layer_types has full attention, with `other` in between. */
 int64_t hx_read_layer_types(hx_settings config, int64_t layers, const char *other, int64_t fallback,
                             bool ends_in_full);
