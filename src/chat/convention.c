@@ -93,6 +93,18 @@ static const hx_rule GLM[] = {
     {0},
 };
 
+static const hx_rule MINIMAX[] = {
+    {TEXT, "<minimax:tool_call>", HX_PART_START},
+    {TEXT, "<invoke name=\"", HX_PART_NAME},
+    {HX_PART_NAME, "\">", HX_PART_GAP},
+    {HX_PART_GAP, "<parameter name=\"", HX_PART_KEY},
+    {HX_PART_KEY, "\">", HX_PART_VALUE},
+    {HX_PART_VALUE, "</parameter>", HX_PART_GAP},
+    {HX_PART_GAP, "</invoke>", HX_PART_START},
+    {TEXT | CALL, "</minimax:tool_call>", HX_PART_START},
+    {0},
+};
+
 static const hx_rule KIMI[] = {
     {TEXT | HX_PART_REASONING, "<|tool_calls_section_begin|>", HX_PART_START},
     {TEXT, "<|tool_call_begin|>", HX_PART_NAME},
@@ -178,6 +190,17 @@ static const hx_rule GLM_SLIPS[] = {
     {0},
 };
 
+static const hx_rule MINIMAX_SLIPS[] = {
+    {TEXT | CALL, "<invoke name=", HX_PART_NAME},
+    {HX_PART_NAME, ">", HX_PART_GAP},
+    {TAGGED, "<parameter name=", HX_PART_KEY},
+    {HX_PART_KEY, ">", HX_PART_VALUE},
+    {TAGGED, "</parameter>", HX_PART_GAP},
+    {HX_PART_START | CALL | TAGGED, "</invoke>", HX_PART_START},
+    {TAGGED, "</minimax:tool_call>", HX_PART_START},
+    {0},
+};
+
 static const hx_rule KIMI_SLIPS[] = {
     {CALL, "<|tool_call_begin|>", HX_PART_NAME},
     {HX_PART_NAME, "{", HX_PART_JSON},
@@ -227,6 +250,7 @@ static const hx_convention CONVENTIONS[] = {
                      "call:\n<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>NAME<｜tool▁sep｜>"
                      "JSON_ARGUMENTS<｜tool▁call▁end｜><｜tool▁calls▁end｜>"},
     {"glm", {"<arg_key>", "<tool_call>"}, THINK, GLM, .slips = GLM_SLIPS},
+    {"minimax", {"<minimax:tool_call>"}, THINK, MINIMAX, .slips = MINIMAX_SLIPS},
     {"qwen-xml",
      {"<function=", "<parameter="},
      THINK,

@@ -29,6 +29,8 @@ static const hx_object_syntax QWEN_TAGS = {"", "<parameter=", ">\n", "\n</parame
                                            ""};
 static const hx_object_syntax GLM_TAGS = {
     "", "<arg_key>", "</arg_key>~<arg_value>", "</arg_value>~", "", "", ""};
+static const hx_object_syntax MINIMAX_TAGS = {
+    "", "<parameter name=\"", "\">", "</parameter>\n", "", "", ""};
 
 static const call_syntax CALLS[] = {
     {"harmony",
@@ -58,6 +60,14 @@ static const call_syntax CALLS[] = {
      "~",
      "",
      {.tags = &GLM_TAGS, .value_end = "</arg_value>"}},
+    {"minimax",
+     "<minimax:tool_call>\n",
+     "<invoke name=\"",
+     "\">\n",
+     "</invoke>\n",
+     "",
+     "</minimax:tool_call>",
+     {.tags = &MINIMAX_TAGS, .value_end = "</parameter>"}},
     {"qwen-xml",
      "",
      "<tool_call>\n<function=",

@@ -35,7 +35,7 @@ bool hx_is_dense(const hx_hparams *h) {
     return !hx_is_moe(h);
 }
 
-bool hx_shares_experts(const hx_hparams *h) {
+bool hx_has_shared_experts(const hx_hparams *h) {
     return hx_is_moe(h) && h->shared_experts > 0;
 }
 
@@ -67,6 +67,11 @@ const hx_tensor_row *hx_find_row(const hx_hparams *h, hx_tensor_id id) {
 int64_t hx_head_blocks(const hx_hparams *h) {
     return hx_is_assistant(h) ? h->blocks
                               : h->mtp_layers > 0 && hx_find_row(h, HX_MTP_PROJECTION)->id;
+}
+
+hx_status hx_gate_by_sigmoid_by_default(hx_hparams *h) {
+    h->gating = h->gating ? h->gating : HX_GATING_SIGMOID;
+    return hx_check_key_range(h, HX_KEY(experts), 1, 0, HX_MAX_SCORED_EXPERTS);
 }
 
 hx_name hx_row_name(const hx_tensor_row *row, int64_t layer) {

@@ -54,7 +54,7 @@ typedef struct hx_architecture {
 // clang-format off
 #define HX_ARCHITECTURES(X) \
     X(llama) X(qwen2) X(qwen3) X(qwen3moe) X(granitemoe) X(deepseek2) X(glm4moe) \
-    X(qwen3next) X(qwen35) X(qwen35moe) X(gpt_oss) X(gemma4) X(gemma4_assistant)
+    X(minimax_m2) X(qwen3next) X(qwen35) X(qwen35moe) X(gpt_oss) X(gemma4) X(gemma4_assistant)
 // clang-format on
 
 #define HX_DECLARE_ARCHITECTURE(name) extern const hx_architecture hx_##name;
@@ -75,11 +75,13 @@ int64_t hx_head_blocks(const hx_hparams *h);
 hx_key hx_head_size_key(const hx_hparams *h);
 hx_key hx_value_size_key(const hx_hparams *h);
 
+hx_status hx_gate_by_sigmoid_by_default(hx_hparams *h); /* an `amend` */
+
 /* ---- Conditions ----------------------------------------------------------------------------- */
 
 /* On the model, and then on the layer. */
 hx_condition hx_has_experts, hx_has_groups, hx_has_swa, hx_has_yarn, hx_is_assistant;
-hx_condition hx_is_moe, hx_is_dense, hx_shares_experts, hx_is_recurrent, hx_owns_kv, hx_is_head;
+hx_condition hx_is_moe, hx_is_dense, hx_has_shared_experts, hx_is_recurrent, hx_owns_kv, hx_is_head;
 
 /* ---- Rows that many architectures have ------------------------------------------------------ */
 
@@ -140,8 +142,8 @@ extern const hx_key_row hx_plain_keys[]; /* those two lists, and no more */
 
 #define HX_DEEPSEEK_MOE_TENSORS \
     HX_DENSE_TENSORS(hx_is_dense), HX_EXPERT_TENSORS(hx_is_moe), \
-    {HX_GATE_SHEXP, hx_shares_experts}, {HX_UP_SHEXP, hx_shares_experts}, \
-    {HX_DOWN_SHEXP, hx_shares_experts}
+    {HX_GATE_SHEXP, hx_has_shared_experts}, {HX_UP_SHEXP, hx_has_shared_experts}, \
+    {HX_DOWN_SHEXP, hx_has_shared_experts}
 // clang-format on
 
 #endif

@@ -39,6 +39,8 @@ void hx_bind_attention(hx_loader *loader, hx_layer *layer) {
         .v = loaded[HX_ATTN_V].weight ? loaded[HX_ATTN_V] : loaded[HX_ATTN_K],
         .q_norm = loaded[HX_ATTN_Q_NORM].weight,
         .k_norm = loaded[HX_ATTN_K_NORM].weight,
+        .whole_q_norm = loaded[HX_WHOLE_Q_NORM].weight,
+        .whole_k_norm = loaded[HX_WHOLE_K_NORM].weight,
         .sinks = loaded[HX_ATTN_SINKS].weight,
         .output = hx_bind_mixer_output(loader, HX_ATTN_OUTPUT),
     };
@@ -143,9 +145,28 @@ static void gate(hx_pass *pass, const hx_attention_block *block) {
            });
 }
 
+static void normalize_across_heads(hx_pass *pass, const hx_attention_block *block,
+                                   const hx_weight *norm, int64_t first) {
+    const hx_matrix rows =
+        hx_spaced_rows(pass->activations.qkv + first, row_size(pass->model, block));
+    hx_profile_mark(pass->profile, "qk norm", 0);
+    HX_RUN(pass, hx_add_norm,
+           {
+               .rows = pass->rows,
+               .columns = norm->columns,
+               .input = rows,
+               .norm = hx_norm_view(pass, norm),
+               .output = rows,
+           });
+}
+
 void hx_grouped_query_attention(hx_pass *pass, const hx_attention_block *block) {
     hx_project(pass, "qkv", block->norm, (hx_linear[]){block->q, block->k, block->v},
                pass->activations.qkv);
+    if (block->whole_q_norm) {
+        normalize_across_heads(pass, block, block->whole_q_norm, 0);
+        normalize_across_heads(pass, block, block->whole_k_norm, block->whole_q_norm->columns);
+    }
     const hx_rope_args rope = rotation(pass, block);
     const bool attends = hx_is_needed(pass, &block->output);
     const bool together = attends && pass->shape.max_queries == 1 && hx_queue_is_gpu(pass->queue);

@@ -60,7 +60,7 @@ static void unpack_qkv_and_gate(const hx_model *model, const hx_weight *weight, 
     unpack_rows(model, weight, 2 * key_rows + value_rows, value_rows, values);
 }
 
-static hx_linear unpacked(hx_loader *loader, hx_tensor_id id, hx_recipe *recipe) {
+static hx_linear derive_unpacked(hx_loader *loader, hx_tensor_id id, hx_recipe *recipe) {
     const hx_weight form = {
         .recipe = recipe,
         .pieces = loader->pieces[id],
@@ -74,7 +74,7 @@ static hx_linear unpacked(hx_loader *loader, hx_tensor_id id, hx_recipe *recipe)
 
 static hx_linear bind_alpha_beta(hx_loader *loader) {
     if (loader->pieces[HX_SSM_BETA_ALPHA]) {
-        return unpacked(loader, HX_SSM_BETA_ALPHA, unpack_alpha_beta);
+        return derive_unpacked(loader, HX_SSM_BETA_ALPHA, unpack_alpha_beta);
     }
     const hx_weight form = {
         .recipe = stack_rows,
@@ -93,7 +93,7 @@ static void bind_qkv_and_gate(hx_loader *loader, hx_delta_net_block *block) {
         block->gate = loader->loaded[HX_SSM_GATE];
         return;
     }
-    const hx_weight *both = unpacked(loader, HX_SSM_IN, unpack_qkv_and_gate).weight;
+    const hx_weight *both = derive_unpacked(loader, HX_SSM_IN, unpack_qkv_and_gate).weight;
     const int64_t qkv_rows = qkv_size(&loader->model->delta_net);
     block->qkv = (hx_linear){both, .rows = qkv_rows, .expert_rows = both->rows};
     block->gate = (hx_linear){both, .first_row = qkv_rows, .rows = both->rows - qkv_rows,

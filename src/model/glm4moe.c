@@ -1,15 +1,10 @@
-/* GLM-4.5, 4.5-Air, 4.6 and 4.7: DeepSeek V3's experts after grouped-query attention, of whose
- * heads RoPE turns a part. The larger models have QK-norm. */
+/* GLM-4.5, 4.5-Air, 4.6 and 4.7: DeepSeek V3's experts after grouped-query attention with
+ * partial RoPE. The larger models have QK-norm. */
 #include "model/blocks.h"
 
 static void run_layer(hx_pass *pass, const hx_layer *layer) {
     hx_grouped_query_attention(pass, &layer->attention);
     hx_dense_or_experts(pass, &layer->feed_forward);
-}
-
-static hx_status amend(hx_hparams *h) {
-    h->gating = h->gating ? h->gating : HX_GATING_SIGMOID;
-    return hx_check_key_range(h, HX_KEY(experts), 1, 0, HX_MAX_SCORED_EXPERTS);
 }
 
 // clang-format off
@@ -30,5 +25,5 @@ static const hx_tensor_row TENSORS[] = {
 };
 
 const hx_architecture hx_glm4moe = {"glm4moe", KEYS, TENSORS, run_layer, HX_ROPE_NEOX,
-    .amend = amend};
+    .amend = hx_gate_by_sigmoid_by_default};
 // clang-format on

@@ -66,8 +66,9 @@ typedef struct hx_attention_block {
     const struct hx_attention_block *kv_owner; /* an earlier block whose KV cache it shares */
 
     const hx_weight *norm;
-    hx_linear q, k, v; /* where they are fused, `q` is all three */
-    const hx_weight *q_norm, *k_norm, *v_norm;
+    hx_linear q, k, v;                            /* where they are fused, `q` is all three */
+    const hx_weight *q_norm, *k_norm, *v_norm;    /* of each head */
+    const hx_weight *whole_q_norm, *whole_k_norm; /* across all heads */
     const hx_weight *sinks;
     hx_mixer_output output;
 } hx_attention_block;

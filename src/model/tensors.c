@@ -30,6 +30,8 @@ const hx_tensor_spec hx_tensor_specs[HX_TENSOR_COUNT] = {
     [HX_ATTN_V] = {"attn_v.weight", "self_attn.v_proj.weight", {HIDDEN, KEYS}, HX_ROLE_V},
     [HX_ATTN_Q_NORM] = {"attn_q_norm.weight", "self_attn.q_norm.weight", {HEAD}, HX_ROLE_NORM},
     [HX_ATTN_K_NORM] = {"attn_k_norm.weight", "self_attn.k_norm.weight", {HEAD}, HX_ROLE_NORM},
+    [HX_WHOLE_Q_NORM] = {"attn_q_norm.weight", "self_attn.q_norm.weight", {QUERIES}, HX_ROLE_NORM},
+    [HX_WHOLE_K_NORM] = {"attn_k_norm.weight", "self_attn.k_norm.weight", {KEYS}, HX_ROLE_NORM},
     [HX_ATTN_SINKS] = {"attn_sinks.weight", "self_attn.sinks", {HEADS}, HX_ROLE_BIAS},
     [HX_ATTN_OUTPUT] = {"attn_output.weight", "self_attn.o_proj.weight",
         {ATTENDED, HIDDEN}, HX_ROLE_ATTENTION_OUTPUT},

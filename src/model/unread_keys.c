@@ -42,6 +42,7 @@ static hx_status check_numbers(const hx_hparams *h) {
     const double score_scale =
         h->attention_scale ? h->attention_scale : 1 / sqrt((double)h->head_size);
     const double clamp = h->architecture->activation == HX_ACTIVATION_CLAMPED_SILU ? 7 : 0;
+    const double key_heads_cycle = h->architecture->has_cycling_key_heads;
     const neutral_key keys[] = {
         {"attention.causal", 1, 1},
         {"attention.max_alibi_bias", 0, 0},
@@ -67,7 +68,7 @@ static hx_status check_numbers(const hx_hparams *h) {
         {"router_logit_softcapping", 0, 30},
         {HX_KEY_NAME(logit_cap), 0, 30},
         /* Ollama's */
-        {"ssm.v_head_reordered", 1, 1},
+        {"ssm.v_head_reordered", key_heads_cycle, key_heads_cycle},
         {"norm_top_k_prob", (double)h->renormalizes, !hx_has_experts(h) || h->renormalizes},
     };
     for (size_t i = 0; i < HX_COUNT_OF(keys); i++) {

@@ -89,6 +89,11 @@ static const hx_pretokenizer pretokenizers[] = {
         .whole_words = true,
     },
     {
+        .names = {"minimax-m2"},
+        .patterns = {O200K_WORDS},
+        .nfc = true,
+    },
+    {
         .names = {"kimi-k2"},
         .patterns = {KIMI_WORDS},
         .whole_words = true,

@@ -72,6 +72,18 @@ FAMILIES = {
             "{{ '\\n' }}<think>{{ thought }}</think>\n",
         ),
     ),
+    "minimax": (
+        "minimax",
+        template(
+            between(
+                "<minimax:tool_call>\\n",
+                '<invoke name="{{ f.name }}">\n{% for k, v in f.arguments | items %}'
+                '<parameter name="{{ k }}">{{ v if v is string else v | tojson }}</parameter>\n'
+                "{% endfor %}</invoke>\n",
+                "</minimax:tool_call>",
+            )
+        ),
+    ),
     "llama3": (
         "llama",
         template(

@@ -394,7 +394,7 @@ def test_a_forced_tool_that_is_not_strict_is_held_as_far_as_it_can_be(model):
         validate(forced_arguments(model, hopeless), {"type": "object"})
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", "glm", "gemma4"])
+@pytest.mark.parametrize("family", ["qwen3.5", "glm", "minimax", "gemma4"])
 def test_calls_without_quotes_take_odd_keys_and_composed_schemas(paths, family):
     digits = {"type": "string", "pattern": r"^\d{3}$"}
     odd = closed(**{key: digits for key in ["first name", "a/b (c)", "größe?", "it's"]})
@@ -421,7 +421,7 @@ def test_a_draft_in_the_reasoning_is_no_call_to_a_strict_tool(tmp_path):
     assert "tool_calls" not in message and '"no"' in message["reasoning_content"]
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", "glm"])
+@pytest.mark.parametrize("family", ["qwen3.5", "glm", "minimax"])
 def test_plain_text_keeps_the_type_that_its_schema_needs(paths, family):
     many = {"type": "string", "enum": [f"a{number}" for number in range(250)]}
     properties = {"a": {"anyOf": [many, {"type": "null"}]}, "b": {"enum": [1, "a"]}}

@@ -109,9 +109,9 @@ def test_a_quantized_latent_cache_stays_close(dense_latent, logits, count):
     assert np.median(errors) > 0.0005 and errors.max() < 0.03
 
 
-@pytest.mark.parametrize(("name", "prefix"), [("deepseek-v3", "deepseek2"), ("glm4moe", "glm4moe")])
-def test_a_selection_bias_implies_the_sigmoid(converted, logits, tmp_path, name, prefix):
-    path = converted(name)
+@pytest.mark.parametrize("name", ["deepseek-v3", "glm4moe", "minimax-m2"])
+def test_a_file_may_leave_the_sigmoid_unstated(converted, logits, tmp_path, name):
+    path, prefix = converted(name), name.replace("deepseek-v3", "deepseek2")
     unstated = rewrite(path, tmp_path / "m.gguf", {f"{prefix}.expert_gating_func": None})
     assert np.array_equal(logits(unstated), logits(path))
 
@@ -255,6 +255,7 @@ def test_mxfp4_experts_are_repacked_without_loss(reconvert, logits, tmp_path):
         ("deepseek-v3", "expert_group_count", 5),
         ("deepseek-v3", "expert_group_used_count", 5),
         ("deepseek-v3", "expert_shared_count", 1),
+        ("qwen3next", "ssm.v_head_reordered", True),
         ("qwen35moe", "ssm.conv_kernel", 5),
         ("qwen35moe", "ssm.group_count", 3),
         ("qwen35moe", "ssm.state_size", 24),

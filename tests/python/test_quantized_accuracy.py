@@ -73,7 +73,17 @@ def test_experts(hexpert, llama_cpp, unquantized, tmp_path, name, mix):
 
 
 @pytest.mark.parametrize(
-    "name", ["deepseek-v3", "glm4moe", "qwen3next", "qwen35moe", "gpt-oss", "gemma4", "gemma4-moe"]
+    "name",
+    [
+        "deepseek-v3",
+        "glm4moe",
+        "minimax-m2",
+        "qwen3next",
+        "qwen35moe",
+        "gpt-oss",
+        "gemma4",
+        "gemma4-moe",
+    ],
 )
 def test_families(hexpert, llama_cpp, tmp_path, name):
     tiny_models.build(name, tmp_path, **tiny_models.AS_LLAMA_CPP.get(name, {}))

@@ -61,6 +61,7 @@ STEPS = {
     "qwen2": [*splits(LLAMA3.replace("{1,3}", "")), BYTE_LEVEL],
     "qwen35": [*splits(QWEN35), BYTE_LEVEL],
     "gpt-4o": [*splits(O200K), BYTE_LEVEL],
+    "minimax-m2": [*splits(O200K), BYTE_LEVEL],
     "kimi-k2": [*splits(KIMI), BYTE_LEVEL],
     "glm4": [*splits(LLAMA3), BYTE_LEVEL],
     "tekken": [*splits(TEKKEN), BYTE_LEVEL],
@@ -85,11 +86,14 @@ def trained():
     return json.dumps(data)
 
 
+WITH_NFC = ("qwen2", "qwen35", "minimax-m2")
+
+
 def family(trained, name):
     tokenizer = Tokenizer.from_str(trained)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(STEPS[name])
     tokenizer.model.ignore_merges = name in ("llama-bpe", "tekken", "gpt-4o", "kimi-k2", "glm4")
-    if name.startswith("qwen"):
+    if name in WITH_NFC:
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
@@ -243,7 +247,7 @@ def test_long_runs(hexpert, trained, tmp_path, name):
     tokenizer = Tokenizer.from_str(trained)
     spelling = "".join(map(tokenizer.id_to_token, tokenize(hexpert, model, RUNS, timeout=60)))
     marks = "\u1ea1" + "\u0323" * (LONG // 2 - 1) + "\u0301" * (LONG // 2)
-    expected = RUNS[: -LONG - 1] + marks if name.startswith("qwen") else RUNS
+    expected = RUNS[: -LONG - 1] + marks if name in WITH_NFC else RUNS
     same = spelling == BYTE_LEVEL.pre_tokenize_str(expected)[0][0]
     assert same
 

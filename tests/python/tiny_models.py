@@ -156,6 +156,7 @@ MODELS = {
             "routed_scaling_factor": 1.5,
         },
     ),
+    "minimax-m2": ("MiniMaxM2", {**EXPERTS, "head_dim": 64, "rotary_dim": 32}),
     "qwen3next": ("Qwen3Next", {**DELTA_NET, **GATED_SHARED_EXPERT, "rope_scaling": YARN}),
     "qwen35": (
         "Qwen3_5",

@@ -34,7 +34,7 @@ typedef struct hx_family {
     void (*locate)(const hx_blueprint *model, const hx_hparams *h, hx_file_tensor *tensor);
 } hx_family;
 
-#define HX_FAMILIES(X) X(llama) X(deepseek) X(qwen35) X(gpt_oss) X(gemma4)
+#define HX_FAMILIES(X) X(llama) X(deepseek) X(minimax) X(qwen35) X(gpt_oss) X(gemma4)
 
 #define HX_DECLARE_FAMILY(name) extern const hx_family hx_family_##name;
 HX_FAMILIES(HX_DECLARE_FAMILY)

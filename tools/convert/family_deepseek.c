@@ -18,7 +18,7 @@ static void read_latent_attention(hx_settings config, hx_blueprint *model) {
     hx_refuse_if(config, hx_setting_flag(config, "attention_bias", false), "attention_bias");
 }
 
-static void read_glm_attention(hx_settings config, hx_blueprint *model) {
+static void read_grouped_attention(hx_settings config, hx_blueprint *model) {
     hx_read_rope_settings(config, model, (hx_rope_options){.rotary_share = 0.5});
     hx_read_attention_bias(config, model, false);
     model->has_bias[HX_ATTN_OUTPUT] = false;
@@ -29,7 +29,11 @@ static void read_glm_attention(hx_settings config, hx_blueprint *model) {
 static void read_common(hx_settings config, hx_blueprint *model, int64_t dense_layers) {
     hx_hparams *h = &model->h;
     hx_require_silu(config);
-    (h->architecture == &hx_deepseek2 ? read_latent_attention : read_glm_attention)(config, model);
+    if (h->architecture == &hx_deepseek2) {
+        read_latent_attention(config, model);
+    } else {
+        read_grouped_attention(config, model);
+    }
     hx_read_expert_settings(config, model);
     h->intermediate_size = hx_setting_count(config, "intermediate_size", HX_REQUIRED, HX_MAX_SIZE);
     h->expert_size = hx_setting_count(config, "moe_intermediate_size", HX_REQUIRED, HX_MAX_SIZE);

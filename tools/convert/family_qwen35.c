@@ -104,7 +104,9 @@ static void locate(const hx_blueprint *model, const hx_hparams *h, hx_file_tenso
     }
     if (h->architecture->has_cycling_key_heads) {
         cycle_key_heads(h, tensor);
-    } else if (tensor->id == HX_ATTN_QKV || tensor->id == HX_SSM_GATE) {
+    }
+    if (h->architecture == &hx_qwen3next &&
+        (tensor->id == HX_ATTN_QKV || tensor->id == HX_SSM_GATE)) {
         locate_in_packed(h, tensor);
     }
     switch (tensor->id) {

@@ -1,0 +1,26 @@
+/* MiniMax-M2: experts with sigmoid routing in every layer. Its QK-norm spans all heads at once, and
+ * RoPE turns half of each head. */
+#include "model/blocks.h"
+
+static void run_layer(hx_pass *pass, const hx_layer *layer) {
+    hx_grouped_query_attention(pass, &layer->attention);
+    hx_mixture_of_experts(pass, &layer->feed_forward);
+}
+
+// clang-format off
+static const hx_key_row KEYS[] = {
+    HX_COMMON_KEYS, HX_UNIFORM_KEYS, {HX_KEY(gating)}, {HX_KEY(routed_scale)},
+    {0},
+};
+
+static const hx_tensor_row TENSORS[] = {
+    HX_MODEL_TENSORS,
+    {HX_ATTN_NORM}, HX_QKV_TENSORS(NULL),
+    {HX_WHOLE_Q_NORM}, {HX_WHOLE_K_NORM}, {HX_ATTN_OUTPUT},
+    {HX_FFN_NORM}, HX_EXPERT_TENSORS(NULL),
+    {0},
+};
+
+const hx_architecture hx_minimax_m2 = {"minimax-m2", KEYS, TENSORS, run_layer, HX_ROPE_NEOX,
+    .amend = hx_gate_by_sigmoid_by_default};
+// clang-format on
