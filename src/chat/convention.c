@@ -95,7 +95,7 @@ static const hx_rule GLM[] = {
 
 static const hx_rule MINIMAX[] = {
     {TEXT, "<minimax:tool_call>", HX_PART_START},
-    {TEXT, "<invoke name=\"", HX_PART_NAME},
+    {HX_PART_START, "<invoke name=\"", HX_PART_NAME},
     {HX_PART_NAME, "\">", HX_PART_GAP},
     {HX_PART_GAP, "<parameter name=\"", HX_PART_KEY},
     {HX_PART_KEY, "\">", HX_PART_VALUE},
@@ -193,7 +193,8 @@ static const hx_rule GLM_SLIPS[] = {
 static const hx_rule MINIMAX_SLIPS[] = {
     {TEXT | CALL, "<invoke name=", HX_PART_NAME},
     {HX_PART_NAME, ">", HX_PART_GAP},
-    {TAGGED, "<parameter name=", HX_PART_KEY},
+    {HX_PART_GAP, "{", HX_PART_JSON},
+    {HX_PART_NAME | TAGGED, "<parameter name=", HX_PART_KEY},
     {HX_PART_KEY, ">", HX_PART_VALUE},
     {TAGGED, "</parameter>", HX_PART_GAP},
     {HX_PART_START | CALL | TAGGED, "</invoke>", HX_PART_START},

@@ -56,7 +56,7 @@ static hx_lexeme made_up_key(const object *o, hx_lexeme key) {
 }
 
 static bool can_write_key(const object *o, hx_str name) {
-    static const char OBSTACLE[] = "this model's calls have no quotes around keys, so they can't "
+    static const char OBSTACLE[] = "this model's calls have no escapes in keys, so they can't "
                                    "hold the property \"%.200s\"; rename it";
     hx_heap *h = o->schema->heap;
     if (hx_dfa_matches(o->readable_keys, name)) {

@@ -69,7 +69,7 @@ int64_t hx_head_blocks(const hx_hparams *h) {
                               : h->mtp_layers > 0 && hx_find_row(h, HX_MTP_PROJECTION)->id;
 }
 
-hx_status hx_gate_by_sigmoid_by_default(hx_hparams *h) {
+hx_status hx_settle_sigmoid_routing(hx_hparams *h) {
     h->gating = h->gating ? h->gating : HX_GATING_SIGMOID;
     return hx_check_key_range(h, HX_KEY(experts), 1, 0, HX_MAX_SCORED_EXPERTS);
 }

@@ -75,7 +75,8 @@ int64_t hx_head_blocks(const hx_hparams *h);
 hx_key hx_head_size_key(const hx_hparams *h);
 hx_key hx_value_size_key(const hx_hparams *h);
 
-hx_status hx_gate_by_sigmoid_by_default(hx_hparams *h); /* an `amend` */
+/* An `amend` that makes the sigmoid the default, and checks that the experts can be ranked so. */
+hx_status hx_settle_sigmoid_routing(hx_hparams *h);
 
 /* ---- Conditions ----------------------------------------------------------------------------- */
 

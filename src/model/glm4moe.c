@@ -25,5 +25,5 @@ static const hx_tensor_row TENSORS[] = {
 };
 
 const hx_architecture hx_glm4moe = {"glm4moe", KEYS, TENSORS, run_layer, HX_ROPE_NEOX,
-    .amend = hx_gate_by_sigmoid_by_default};
+    .amend = hx_settle_sigmoid_routing};
 // clang-format on

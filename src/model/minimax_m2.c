@@ -22,5 +22,5 @@ static const hx_tensor_row TENSORS[] = {
 };
 
 const hx_architecture hx_minimax_m2 = {"minimax-m2", KEYS, TENSORS, run_layer, HX_ROPE_NEOX,
-    .amend = hx_gate_by_sigmoid_by_default};
+    .amend = hx_settle_sigmoid_routing};
 // clang-format on

@@ -52,6 +52,7 @@ def card(**arguments):
 
 XML = "<tool_call>\n<function=file_card>\n"
 GLM = "<tool_call>file_card"
+MINIMAX = '<minimax:tool_call>\n<invoke name="file_card">\n'
 GEMMA = "<|tool_call>call:file_card"
 Q = '<|"|>'
 TWO_COPIES = [
@@ -67,6 +68,11 @@ TWO_COPIES = [
     ("glm", GLM + "<arg_key>copies<arg_value>2</arg_value></tool_call>"),
     ("glm", GLM + "<arg_key>copies</arg_key>2</arg_value></tool_call>"),
     ("glm", GLM + '{"copies": 2}</tool_call>'),
+    ("minimax", MINIMAX + '<parameter name="copies">2</invoke>'),
+    ("minimax", MINIMAX + "<parameter name=copies>2</parameter></minimax:tool_call>"),
+    ("minimax", MINIMAX + '{"copies": 2}\n</invoke>'),
+    ("minimax", MINIMAX[:-2] + '\n<parameter name="copies">2</parameter></invoke>'),
+    ("minimax", '<invoke name=file_card><parameter name="copies">2</parameter></invoke>'),
     ("qwen3", '<tool_call>{"name": "file_card", "arguments": {"copies": 2</tool_call>'),
     ("qwen3", '<tool_call>{"arguments": {"copies": 2}, "name": "file_card"</tool_call>'),
     ("qwen3", "<tool_call>{'name': 'file_card', 'arguments': \"{'copies': 2}\"}}</tool_call>"),
@@ -98,6 +104,7 @@ def test_a_tag_left_out_or_malformed(read, family, reply):
     [
         ("qwen3.5", XML + "<parameter=name>\na\n<parameter=body>\nb\n</function>"),
         ("glm", GLM + "<arg_key>name</arg_key><arg_value>a<arg_key>body</arg_key><arg_value>b"),
+        ("minimax", MINIMAX + '<parameter name="name">a<parameter name="body">b</invoke>'),
         ("gemma4", GEMMA + '{name:<|"|>a<|"|>,body:<|"|>b}<tool_call|>'),
         ("gemma4", GEMMA + "{name='a', body=\"b\"}<tool_call|>"),
         ("qwen3", '<tool_call>{"name":"file_card","arguments":{"name":"a","body":"b}}</tool_call>'),
@@ -110,6 +117,11 @@ def test_a_string_that_is_not_closed_has_no_markup(read, family, reply):
 def test_prose_and_then_a_function_without_its_outer_tag(read):
     reply = "Filing.\n<function=file_card>\n<parameter=copies>\n2\n</parameter>\n</function>"
     assert read("qwen3.5", reply) == {"content": "Filing.", **card(copies=2)}
+
+
+def test_an_element_that_names_no_tool_is_content(read):
+    reply = 'Thus:\n<invoke name="other">\n<parameter name="x">1</parameter>\n</invoke>'
+    assert read("minimax", reply) == {"content": reply}
 
 
 def test_text_inside_a_call_follows_it(read):
@@ -186,7 +198,7 @@ def test_a_call_that_ends_the_reasoning(read, written, family):
         assert read(family, f"{start}Hm.\n{call}{rest}") == {"reasoning": "Hm.", **card(copies=2)}
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "glm", "granite"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "glm", "minimax", "granite"])
 def test_other_calls_stay_in_the_reasoning(read, written, family):
     call, unknown = written(family, copies=2), written(family, "other", copies=2)
     assert read(family, f"<think>{call} No.") == {"reasoning": f"{call} No."}
@@ -200,6 +212,7 @@ MENTIONS = ["<tool_call>...</tool_call>", "<tool_call></tool_call>", "<tool_call
 MENTIONS += ["<function=file_card>", "[TOOL_CALLS]...[ARGS]", "<|tool_call>...<tool_call|>"]
 MENTIONS += ["<|tool_calls_section_begin|><|tool_call_begin|>...<|tool_call_end|>"]
 MENTIONS += ["<｜tool▁calls▁begin｜>...<｜tool▁calls▁end｜>", "<|tool_call|>"]
+MENTIONS += ["<minimax:tool_call>...</minimax:tool_call>", '<invoke name="file_card">']
 
 
 @pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"gpt-oss"}))
