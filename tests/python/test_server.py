@@ -301,7 +301,8 @@ def test_formats_hold_in_responses_and_messages(server):
         {"response_format": {"type": "json_object"}},
         {"structured_outputs": {"json_object": True}},
     ):
-        assert server.post(TEXT, prompt="a", **asked)["choices"][0]["text"].lstrip()[0] == "{"
+        reply = server.post(TEXT, prompt="a", max_tokens=64, **asked)  # past the longest indent
+        assert reply["choices"][0]["text"].lstrip()[0] == "{"
 
 
 # ---- Sampling ----
