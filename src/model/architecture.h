@@ -45,6 +45,7 @@ typedef struct hx_architecture {
     bool has_swa;                      /* in every other layer, unless a key gives the pattern */
     bool has_attention_gate;           /* each head of Q is followed by a gate on its result */
     bool has_cycling_key_heads;        /* as hx_delta_net_args has it */
+    bool has_whole_qk_norm;            /* QK-norm spans all heads at once */
     bool has_value_norm;               /* an RMSNorm without weights */
     bool has_unrounded_yarn;           /* the ends of YaRN's ramp are not rounded to whole pairs */
     hx_status (*amend)(hx_hparams *h); /* optional: runs once the keys are read */

@@ -33,14 +33,13 @@ void hx_bind_attention(hx_loader *loader, hx_layer *layer) {
         .window = h->is_swa ? h->window : 0,
         .rope = h->is_swa && h->swa_rope_base > 0 ? &model->swa_rope : &model->rope,
         .is_gated = h->architecture->has_attention_gate,
+        .has_whole_qk_norm = h->architecture->has_whole_qk_norm,
         .norm = loaded[HX_ATTN_NORM].weight,
         .q = loaded[HX_ATTN_QKV].weight ? loaded[HX_ATTN_QKV] : loaded[HX_ATTN_Q],
         .k = loaded[HX_ATTN_K],
         .v = loaded[HX_ATTN_V].weight ? loaded[HX_ATTN_V] : loaded[HX_ATTN_K],
         .q_norm = loaded[HX_ATTN_Q_NORM].weight,
         .k_norm = loaded[HX_ATTN_K_NORM].weight,
-        .whole_q_norm = loaded[HX_WHOLE_Q_NORM].weight,
-        .whole_k_norm = loaded[HX_WHOLE_K_NORM].weight,
         .sinks = loaded[HX_ATTN_SINKS].weight,
         .output = hx_bind_mixer_output(loader, HX_ATTN_OUTPUT),
     };
@@ -86,13 +85,13 @@ static hx_rope_args rotation(const hx_pass *pass, const hx_attention_block *bloc
     hx_rope_args args = hx_rope_on_batch(pass, block->rope, pages_of(pass, block));
     args.head_size = size;
     args.q = qkv_view(pass, block, 0, query_step(block));
-    args.q_norm = hx_norm_view(pass, block->q_norm);
+    args.q_norm = hx_norm_view(pass, block->has_whole_qk_norm ? NULL : block->q_norm);
     if (block->kv_owner) {
         args.cache_slots = NULL;
     } else {
         args.k_heads = block->kv_heads;
         args.k = qkv_view(pass, block, first_key, size);
-        args.k_norm = hx_norm_view(pass, block->k_norm);
+        args.k_norm = hx_norm_view(pass, block->has_whole_qk_norm ? NULL : block->k_norm);
         args.k_cache = pass->caches[block->output.layer].k;
         args.value_size = size;
         args.v = qkv_view(pass, block, first_key + block->kv_heads * size, size);
@@ -163,9 +162,9 @@ static void normalize_across_heads(hx_pass *pass, const hx_attention_block *bloc
 void hx_grouped_query_attention(hx_pass *pass, const hx_attention_block *block) {
     hx_project(pass, "qkv", block->norm, (hx_linear[]){block->q, block->k, block->v},
                pass->activations.qkv);
-    if (block->whole_q_norm) {
-        normalize_across_heads(pass, block, block->whole_q_norm, 0);
-        normalize_across_heads(pass, block, block->whole_k_norm, block->whole_q_norm->columns);
+    if (block->has_whole_qk_norm) {
+        normalize_across_heads(pass, block, block->q_norm, 0);
+        normalize_across_heads(pass, block, block->k_norm, block->q_norm->columns);
     }
     const hx_rope_args rope = rotation(pass, block);
     const bool attends = hx_is_needed(pass, &block->output);

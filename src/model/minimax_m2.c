@@ -16,11 +16,11 @@ static const hx_key_row KEYS[] = {
 static const hx_tensor_row TENSORS[] = {
     HX_MODEL_TENSORS,
     {HX_ATTN_NORM}, HX_QKV_TENSORS(NULL),
-    {HX_WHOLE_Q_NORM}, {HX_WHOLE_K_NORM}, {HX_ATTN_OUTPUT},
+    {HX_ATTN_Q_NORM}, {HX_ATTN_K_NORM}, {HX_ATTN_OUTPUT},
     {HX_FFN_NORM}, HX_EXPERT_TENSORS(NULL),
     {0},
 };
 
 const hx_architecture hx_minimax_m2 = {"minimax-m2", KEYS, TENSORS, run_layer, HX_ROPE_NEOX,
-    .amend = hx_settle_sigmoid_routing};
+    .has_whole_qk_norm = true, .amend = hx_settle_sigmoid_routing};
 // clang-format on

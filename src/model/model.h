@@ -63,12 +63,12 @@ typedef struct hx_attention_block {
     int64_t window;
     const hx_rope_args *rope;
     bool is_gated;
+    bool has_whole_qk_norm;
     const struct hx_attention_block *kv_owner; /* an earlier block whose KV cache it shares */
 
     const hx_weight *norm;
-    hx_linear q, k, v;                            /* where they are fused, `q` is all three */
-    const hx_weight *q_norm, *k_norm, *v_norm;    /* of each head */
-    const hx_weight *whole_q_norm, *whole_k_norm; /* across all heads */
+    hx_linear q, k, v; /* where they are fused, `q` is all three */
+    const hx_weight *q_norm, *k_norm, *v_norm;
     const hx_weight *sinks;
     hx_mixer_output output;
 } hx_attention_block;

@@ -7,7 +7,7 @@
 // clang-format off
 typedef enum dim {
     NONE, ONE, HIDDEN, VOCABULARY, ROTARY_PAIRS, LAYER_INPUT, LAYER_INPUTS,
-    HEADS, HEAD, QUERIES, KEYS, QKV, ATTENDED,
+    HEADS, QUERIES, KEYS, Q_NORM, K_NORM, QKV, ATTENDED,
     Q_RANK, KV_RANK, CACHED, NOPE, VALUE, EXPANDED,
     DELTA_HEADS, DELTA_HEAD, DELTA_VALUES, QKV_AND_GATE, BETA_AND_ALPHA, TAPS,
     INTERMEDIATE, EXPERTS, EXPERT, GATE_AND_UP, SHARED,
@@ -28,10 +28,8 @@ const hx_tensor_spec hx_tensor_specs[HX_TENSOR_COUNT] = {
     [HX_ATTN_Q] = {"attn_q.weight", "self_attn.q_proj.weight", {HIDDEN, QUERIES}},
     [HX_ATTN_K] = {"attn_k.weight", "self_attn.k_proj.weight", {HIDDEN, KEYS}, HX_ROLE_K},
     [HX_ATTN_V] = {"attn_v.weight", "self_attn.v_proj.weight", {HIDDEN, KEYS}, HX_ROLE_V},
-    [HX_ATTN_Q_NORM] = {"attn_q_norm.weight", "self_attn.q_norm.weight", {HEAD}, HX_ROLE_NORM},
-    [HX_ATTN_K_NORM] = {"attn_k_norm.weight", "self_attn.k_norm.weight", {HEAD}, HX_ROLE_NORM},
-    [HX_WHOLE_Q_NORM] = {"attn_q_norm.weight", "self_attn.q_norm.weight", {QUERIES}, HX_ROLE_NORM},
-    [HX_WHOLE_K_NORM] = {"attn_k_norm.weight", "self_attn.k_norm.weight", {KEYS}, HX_ROLE_NORM},
+    [HX_ATTN_Q_NORM] = {"attn_q_norm.weight", "self_attn.q_norm.weight", {Q_NORM}, HX_ROLE_NORM},
+    [HX_ATTN_K_NORM] = {"attn_k_norm.weight", "self_attn.k_norm.weight", {K_NORM}, HX_ROLE_NORM},
     [HX_ATTN_SINKS] = {"attn_sinks.weight", "self_attn.sinks", {HEADS}, HX_ROLE_BIAS},
     [HX_ATTN_OUTPUT] = {"attn_output.weight", "self_attn.o_proj.weight",
         {ATTENDED, HIDDEN}, HX_ROLE_ATTENTION_OUTPUT},
@@ -142,6 +140,9 @@ static hx_extent extent_of(const hx_hparams *h, dim which) {
     const hx_key value = hx_value_size_key(h);
     const int64_t query = h->architecture->has_attention_gate ? 2 * h->head_size : h->head_size;
     const int64_t nope = h->head_size - h->rotary_dim;
+    const hx_extent one_head = {h->head_size, head};
+    const hx_extent queries = {h->heads * query, HX_KEY(heads), " times ", head};
+    const hx_extent keys = {h->kv_heads * h->head_size, HX_KEY(kv_heads), " times ", head};
     const hx_extent shared = {h->shared_experts * h->expert_size, HX_KEY(shared_experts), " times ",
                               HX_KEY(expert_size)};
     const hx_extent qkv = {h->heads * query + 2 * h->kv_heads * h->head_size, HX_KEY(heads),
@@ -160,9 +161,10 @@ static hx_extent extent_of(const hx_hparams *h, dim which) {
         [LAYER_INPUTS] = {h->layer_input_size * h->layers, HX_KEY(layer_input_size), " times ",
                           HX_KEY(blocks)},
         [HEADS] = {h->heads, HX_KEY(heads)},
-        [HEAD] = {h->head_size, head},
-        [QUERIES] = {h->heads * query, HX_KEY(heads), " times ", head},
-        [KEYS] = {h->kv_heads * h->head_size, HX_KEY(kv_heads), " times ", head},
+        [QUERIES] = queries,
+        [KEYS] = keys,
+        [Q_NORM] = h->architecture->has_whole_qk_norm ? queries : one_head,
+        [K_NORM] = h->architecture->has_whole_qk_norm ? keys : one_head,
         [QKV] = hx_is_recurrent(h) ? delta_qkv : qkv,
         [ATTENDED] = {h->heads * h->value_size, HX_KEY(heads), " times ", value},
         [Q_RANK] = {h->q_rank, HX_KEY(q_rank)},
