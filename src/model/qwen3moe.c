@@ -1,4 +1,5 @@
-/* Qwen3 with a mixture of experts in every layer. */
+/* Qwen3 with a mixture of experts in every layer. MiniMax-M2 has the same layer and tensors, but it
+ * routes by the sigmoid, and its QK-norm spans all heads at once. */
 #include "model/blocks.h"
 
 static void run_layer(hx_pass *pass, const hx_layer *layer) {
@@ -16,4 +17,12 @@ static const hx_tensor_row TENSORS[] = {
 };
 
 const hx_architecture hx_qwen3moe = {"qwen3moe", hx_plain_keys, TENSORS, run_layer, HX_ROPE_NEOX};
+
+static const hx_key_row MINIMAX_KEYS[] = {
+    HX_COMMON_KEYS, HX_UNIFORM_KEYS, {HX_KEY(gating)}, {HX_KEY(routed_scale)},
+    {0},
+};
+
+const hx_architecture hx_minimax_m2 = {"minimax-m2", MINIMAX_KEYS, TENSORS, run_layer, HX_ROPE_NEOX,
+    .has_whole_qk_norm = true, .amend = hx_settle_sigmoid_routing};
 // clang-format on
