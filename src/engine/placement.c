@@ -9,7 +9,7 @@
 /* ---- Weights -------------------------------------------------------------------------------- */
 
 static bool is_left_out(const hx_weight *weight, bool offload) {
-    return offload && weight->use == HX_USE_SOME_EXPERTS;
+    return weight->use == HX_USE_ELSEWHERE || (offload && weight->use == HX_USE_SOME_EXPERTS);
 }
 
 int64_t hx_weight_bytes(const hx_model *model, bool offload) {
@@ -26,7 +26,8 @@ bool hx_is_usable_in_file(const hx_weight *weight) {
 }
 
 static bool usable_in_place(const hx_weight *weight, const hx_queue *queue) {
-    return !hx_queue_is_gpu(queue) && hx_is_usable_in_file(weight);
+    return !hx_queue_is_gpu(queue) && weight->use != HX_USE_ELSEWHERE &&
+           hx_is_usable_in_file(weight);
 }
 
 /* Each piece leaves this process's memory once it has arrived, so the model is never held twice. */

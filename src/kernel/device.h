@@ -20,10 +20,11 @@ typedef struct hx_driver_memory {
 
 HX_INTERNAL hx_driver_memory hx_driver_memory_of(const hx_queue *queue);
 
-/* What sets some GPUs apart. Both are false on the CPU. */
+/* What sets some GPUs apart. All are 0 on the CPU. */
 typedef struct hx_gpu_traits {
     bool is_integrated; /* its memory is the system's RAM */
     bool has_watchdog;  /* it drives a display, so the driver may end a kernel after two seconds */
+    int32_t index;      /* queues with the same one share a card */
 } hx_gpu_traits;
 
 HX_INTERNAL hx_gpu_traits hx_gpu_traits_of(const hx_queue *queue);
@@ -78,7 +79,7 @@ HX_INTERNAL void hx_free_graph(hx_queue *queue, hx_graph *graph); /* takes NULL 
 /* Opens another queue on the same device, with a stream of its own. */
 HX_INTERNAL hx_status hx_queue_open_side(const hx_queue *queue, hx_queue **side);
 
-/* Has the queue's later work wait for all that `other` has been given so far. */
+/* Has the queue's later work wait for all that `other`, on any GPU, has been given so far. */
 HX_INTERNAL hx_status hx_queue_follow(hx_queue *queue, hx_queue *other);
 
 /* Like hx_queue_wait, but doesn't block. */

@@ -52,6 +52,9 @@ void hx_bind_attention(hx_loader *loader, hx_layer *layer) {
     } else {
         block->kv_owner = &model->layers[h->kv_owners[h->is_swa]].attention;
         block->kv_heads = block->kv_owner->kv_heads;
+        for (hx_layer *l = layer; l > &model->layers[h->kv_owners[h->is_swa]]; l--) {
+            l->is_joined = true;
+        }
         if (loaded[HX_ATTN_QKV].weight) {
             block->q.rows = h->heads * query_step(block);
             block->q.expert_rows = block->q.weight->rows;

@@ -122,9 +122,6 @@ void hx_pick_outputs(hx_pass *pass, const float *source, int64_t columns, float 
 /* Looks the batch's tokens up in the pass's embedding. */
 void hx_embed(hx_pass *pass, hx_matrix output);
 
-/* Runs the layers on the activations' residual stream, and leaves that whole. */
-hx_status hx_run_layers(hx_pass *pass);
-
 /* Narrows the residual stream to those rows. */
 void hx_keep_only_outputs(hx_pass *pass);
 

@@ -10,9 +10,6 @@
 
 static void run_layer(hx_pass *pass, const hx_layer *layer) {
     const bool has_input = pass->model->layer_embedding.table;
-    if (has_input && layer == pass->model->layers) {
-        hx_embed_for_layers(pass);
-    }
     hx_grouped_query_attention(pass, &layer->attention);
     hx_normed_feed_forward(pass, &layer->feed_forward, has_input ? 1 : layer->scale);
     if (has_input) {

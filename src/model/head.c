@@ -109,7 +109,7 @@ hx_status hx_head_forward(hx_pass *pass, hx_weights states) {
                           .input = hx_rows(joined),
                           .output = hx_rows(pass->activations.residual),
                       });
-    return hx_run_layers(pass);
+    return hx_model_layers(pass, 0, pass->model->info.layers);
 }
 
 hx_status hx_head_states(hx_pass *pass, float *states) {

@@ -85,24 +85,26 @@ static hx_status take_each_expert(hx_loader *loader, const char *name, hx_shape 
 
 /* ---- Weights -------------------------------------------------------------------------------- */
 
-static const hx_weight *add_weight(hx_model *model, hx_weight weight) {
+static const hx_weight *add_weight(const hx_loader *loader, hx_weight weight) {
+    hx_model *model = loader->model;
+    weight.layer = hx_max(loader->hparams.layer - loader->first_block, -1);
     weight.index = model->weight_count++;
     model->weights[weight.index] = weight;
     return &model->weights[weight.index];
 }
 
 /* Makes a weight of the last `count` pieces. */
-static const hx_weight *join_pieces(hx_model *model, int64_t count, hx_weight_use use) {
-    const hx_gguf_tensor **pieces = model->pieces + model->piece_count - count;
-    return add_weight(model, (hx_weight){
-                                 .type = pieces[0]->type,
-                                 .columns = pieces[0]->shape[0],
-                                 .rows = pieces[0]->shape[1],
-                                 .bytes = pieces[0]->bytes * count,
-                                 .use = use,
-                                 .pieces = pieces,
-                                 .piece_count = count,
-                             });
+static const hx_weight *join_pieces(const hx_loader *loader, int64_t count, hx_weight_use use) {
+    const hx_gguf_tensor **pieces = loader->model->pieces + loader->model->piece_count - count;
+    return add_weight(loader, (hx_weight){
+                                  .type = pieces[0]->type,
+                                  .columns = pieces[0]->shape[0],
+                                  .rows = pieces[0]->shape[1],
+                                  .bytes = pieces[0]->bytes * count,
+                                  .use = use,
+                                  .pieces = pieces,
+                                  .piece_count = count,
+                              });
 }
 
 static hx_weight_use use_of(const hx_hparams *h, hx_tensor_id id, hx_shape shape) {
@@ -129,17 +131,17 @@ static hx_status load_row(hx_loader *loader, const hx_tensor_row *row) {
     const hx_name first_expert = expert_name(name.text, 0);
     if (use == HX_USE_SOME_EXPERTS && hx_gguf_find_tensor(model->file, first_expert.text)) {
         HX_TRY(take_each_expert(loader, name.text, shape));
-        linear->weight = join_pieces(model, h->experts, use);
+        linear->weight = join_pieces(loader, h->experts, use);
         return HX_OK;
     }
     HX_TRY(take_piece(loader, name.text, shape, spec->role));
-    linear->weight = spec->form == HX_INGREDIENT ? NULL : join_pieces(model, 1, use);
+    linear->weight = spec->form == HX_INGREDIENT ? NULL : join_pieces(loader, 1, use);
 
     const hx_name bias = hx_bias_name(name.text);
     if (spec->role <= HX_ROLE_ROUTER && spec->form == HX_LINEAR &&
         hx_gguf_find_tensor(model->file, bias.text)) {
         HX_TRY(take_piece(loader, bias.text, hx_bias_shape(shape), HX_ROLE_BIAS));
-        linear->bias = join_pieces(model, 1, use);
+        linear->bias = join_pieces(loader, 1, use);
     }
     return HX_OK;
 }
@@ -159,7 +161,7 @@ hx_status hx_load_tensors(hx_loader *loader) {
 
 const hx_weight *hx_derive_weight(hx_loader *loader, hx_weight form, int64_t count) {
     form.bytes = count * form.rows * hx_type_bytes(form.type, form.columns);
-    return add_weight(loader->model, form);
+    return add_weight(loader, form);
 }
 
 hx_type hx_derived_type(const hx_loader *loader, hx_tensor_id id, int64_t columns) {

@@ -15,6 +15,7 @@ typedef enum hx_weight_use {
     HX_USE_ONE_ROW,
     HX_USE_SOME_EXPERTS,
     HX_USE_IN_PREFILL,
+    HX_USE_ELSEWHERE, /* in a part of a model: only other parts read it */
 } hx_weight_use;
 
 typedef struct hx_weight hx_weight;
@@ -31,6 +32,7 @@ struct hx_weight {
     int64_t columns;
     int64_t bytes;
     hx_weight_use use;
+    int64_t layer; /* that it was loaded for, or -1 */
 
     /* One, or in old files one for each expert. With a recipe, these are its ingredients. */
     const hx_gguf_tensor **pieces;
@@ -144,6 +146,10 @@ typedef struct hx_layer {
     hx_feed_forward_block feed_forward;
     hx_layer_input_block layer_input;
     float scale; /* of the whole residual stream, at the layer's end */
+
+    /* No stage may begin here, since this or a later layer reads an earlier one's cache or weights.
+     * Activations are no reason: hx_crossing_of lists those that cross. */
+    bool is_joined;
 } hx_layer;
 
 /* ---- The model ------------------------------------------------------------------------------ */
@@ -226,13 +232,21 @@ struct hx_model {
     hx_model *head;
     hx_failure head_failure;
     hx_head_ends ends; /* in a head */
+
+    /* In a part of a model (part.h), how many layers other parts run. */
+    int64_t layers_before;
+    int64_t layers_after;
 };
 
 static inline bool hx_holds_only_head(const hx_model *model) {
     return model->info.layers == 0;
 }
 
-/* Refuses such a file. */
+static inline int64_t hx_end_layer(const hx_model *model) {
+    return model->info.layers - model->layers_after;
+}
+
+/* Refuses a file that holds only a head. */
 hx_status hx_check_trunk(const hx_model *model);
 
 #endif

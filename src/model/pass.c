@@ -108,23 +108,38 @@ void hx_embed(hx_pass *pass, hx_matrix output) {
            });
 }
 
-hx_status hx_run_layers(hx_pass *pass) {
-    const hx_model *model = pass->model;
+static void start_with_all_rows(hx_pass *pass) {
     pass->residual = pass->activations.residual;
     pass->rows = pass->shape.tokens;
-    for (pass->layer = 0; pass->status == HX_OK && pass->layer < model->info.layers;
-         pass->layer++) {
+}
+
+hx_status hx_model_embed(hx_pass *pass) {
+    start_with_all_rows(pass);
+    hx_embed(pass, hx_rows(pass->residual));
+    if (pass->model->layer_embedding.table) {
+        hx_embed_for_layers(pass);
+    }
+    return pass->status;
+}
+
+hx_status hx_model_layers(hx_pass *pass, int64_t first, int64_t end) {
+    const hx_model *model = pass->model;
+    start_with_all_rows(pass);
+    for (pass->layer = first; pass->status == HX_OK && pass->layer < end; pass->layer++) {
         pass->status = hx_check_cancelled(pass->cancelled);
         model->architecture->run_layer(pass, &model->layers[pass->layer]);
     }
-    hx_keep_only_outputs(pass);
+    if (end == model->info.layers) {
+        hx_keep_only_outputs(pass);
+    }
     return pass->status;
 }
 
 hx_status hx_model_forward(hx_pass *pass) {
+    const hx_model *model = pass->model;
     pass->status = HX_OK;
-    hx_embed(pass, hx_rows(pass->activations.residual));
-    return hx_run_layers(pass);
+    HX_TRY(model->layers_before == 0 ? hx_model_embed(pass) : HX_OK);
+    return hx_model_layers(pass, model->layers_before, hx_end_layer(model));
 }
 
 static hx_norm output_norm_of(const hx_pass *pass) {

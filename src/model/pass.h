@@ -131,8 +131,13 @@ hx_moe_args hx_routed_experts(const hx_pass *pass, float *target);
  */
 double hx_expert_share(const hx_model_info *info, int64_t tokens);
 
-/* Enqueues the embedding and the layers, which write the batch's keys and values to the cache. */
+/* Enqueues the embedding and the layers, which write the batch's keys and values to the cache. A
+ * part of a model runs its own share of them. */
 hx_status hx_model_forward(hx_pass *pass);
+
+/* Its two halves. The first fills all that crosses into a layer (part.h). */
+hx_status hx_model_embed(hx_pass *pass);
+hx_status hx_model_layers(hx_pass *pass, int64_t first, int64_t end);
 
 /* After that, these enqueue results of `count` outputs, starting with output number `first`. */
 hx_status hx_model_logits(hx_pass *pass, int64_t first, int64_t count, float *logits);

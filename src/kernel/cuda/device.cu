@@ -92,15 +92,17 @@ hx_status open_side(const hx_queue *queue, hx_queue **side) {
     return hx_queue_create(&args, side);
 }
 
+/* An event can be recorded only on its own card, but any card can wait for it. */
 hx_status follow(hx_queue *queue, hx_queue *other) {
-    Gpu &gpu = gpu_of(queue);
+    Gpu &gpu = gpu_of(other);
     const DeviceScope scope(gpu.index);
     if (!gpu.event) {
         HX_TRY(check(cudaEventCreateWithFlags(&gpu.event, cudaEventDisableTiming),
                      "creating an event"));
     }
-    HX_TRY(check(cudaEventRecord(gpu.event, gpu_of(other).stream), "marking a stream"));
-    return check(cudaStreamWaitEvent(gpu.stream, gpu.event), "ordering two streams");
+    HX_TRY(check(cudaEventRecord(gpu.event, gpu.stream), "marking a stream"));
+    const DeviceScope waiting(gpu_of(queue).index);
+    return check(cudaStreamWaitEvent(gpu_of(queue).stream, gpu.event), "ordering two streams");
 }
 
 hx_status poll(hx_queue *queue, bool *is_idle) {

@@ -173,7 +173,7 @@ hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args) {
     queue->driver_memory.taken = CONTEXT_BYTES + STACK_BYTES * properties.multiProcessorCount *
                                                      properties.maxThreadsPerMultiProcessor;
     queue->driver_memory.margin = DRIVER_MARGIN;
-    queue->traits = {properties.integrated != 0, has_watchdog != 0};
+    queue->traits = {properties.integrated != 0, has_watchdog != 0, args->gpu_index};
     snprintf(queue->name, sizeof queue->name, "%s", properties.name);
     return HX_OK;
 }
