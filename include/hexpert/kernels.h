@@ -475,6 +475,8 @@ typedef struct hx_delta_net_args {
     /* [tokens], optional: a slot that gets a copy of the state as it stands after that token, or
      * a negative number. They differ from each other and from `state_slots`. */
     const int32_t *checkpoint_slots;
+
+    hx_activation gate_activation; /* in place of the output's silu; 0 means SiLU */
 } hx_delta_net_args;
 
 HX_API hx_status hx_delta_net(hx_queue *queue, const hx_delta_net_args *args);
@@ -541,6 +543,10 @@ typedef struct hx_rope_args {
     hx_tensor q_output; /* optional, in q's type: takes Q's whole heads, and `q` stays as it is */
 
     int64_t exact; /* not 0: batch-invariant on CUDA too */
+
+    /* Attention temperature tuning, as in Ministral 3. If set, Q's whole heads are multiplied by
+     * 1 + temperature_scale * ln(1 + floor(max(position, 0) / original_context)). */
+    double temperature_scale;
 } hx_rope_args;
 
 HX_API hx_status hx_rope(hx_queue *queue, const hx_rope_args *args);

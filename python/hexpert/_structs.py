@@ -164,6 +164,7 @@ hx_rope_args = _sized(
     (hx_norm, "v_norm"),
     (hx_tensor, "q_output"),
     (c_int64, "exact"),
+    (c_double, "temperature_scale"),
 )
 hx_sample_top_p_args = _sized(
     "hx_sample_top_p_args",

@@ -66,6 +66,10 @@ hx_status hx_delta_net(hx_queue *queue, const hx_delta_net_args *args) {
     HX_REQUIRE(own.convolution && own.decay_rates && own.decay_biases,
                "Gated DeltaNet needs convolution, decay_rates and decay_biases");
     HX_TRY(hx_check_norm(&own.norm, "norm"));
+    own.gate_activation = own.gate_activation ? own.gate_activation : HX_ACTIVATION_SILU;
+    HX_REQUIRE(own.gate_activation == HX_ACTIVATION_SILU ||
+                   own.gate_activation == HX_ACTIVATION_SIGMOID,
+               "gate_activation must be SiLU or the sigmoid");
     HX_TRY(check_states(&own));
     return hx_end_call(queue, queue->backend->delta_net(queue, &own));
 }

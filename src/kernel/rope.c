@@ -56,6 +56,10 @@ static hx_status check_speeds(hx_rope_args *args) {
     for (int64_t i = 0; args->frequency_divisors && i < args->rotary_dim / 2; i++) {
         HX_TRY(check_within(args->frequency_divisors[i], 1e-6, INFINITY, "a frequency divisor"));
     }
+    HX_TRY(check_within(args->temperature_scale, -1e9, 1e9, "temperature_scale"));
+    if (args->temperature_scale != 0) {
+        HX_TRY(hx_check_range(args->original_context, 1, INT32_MAX, "original_context"));
+    }
     const bool magnified = args->scaling == HX_ROPE_YARN && args->factor > 1;
     return hx_check_scale(&args->magnitude, magnified ? (float)(1 + 0.1 * log(args->factor)) : 1,
                           "magnitude");

@@ -54,8 +54,9 @@ typedef struct hx_architecture {
 /* Each NAME is defined as `const hx_architecture hx_NAME` in its family's file. */
 // clang-format off
 #define HX_ARCHITECTURES(X) \
-    X(llama) X(qwen2) X(qwen3) X(qwen3moe) X(granitemoe) X(deepseek2) X(glm4moe) \
-    X(minimax_m2) X(qwen3next) X(qwen35) X(qwen35moe) X(gpt_oss) X(gemma4) X(gemma4_assistant)
+    X(llama) X(mistral3) X(qwen2) X(qwen3) X(qwen3moe) X(granitemoe) X(deepseek2) \
+    X(glm4moe) X(minimax_m2) X(qwen3next) X(qwen35) X(qwen35moe) \
+    X(gpt_oss) X(gemma4) X(gemma4_assistant)
 // clang-format on
 
 #define HX_DECLARE_ARCHITECTURE(name) extern const hx_architecture hx_##name;

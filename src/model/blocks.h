@@ -32,6 +32,9 @@ void hx_gated_feed_forward(hx_pass *pass, const hx_feed_forward_block *block);
 void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block);
 void hx_dense_or_experts(hx_pass *pass, const hx_feed_forward_block *block); /* as loaded */
 
+/* Grouped-query attention and then that: the layer of many architectures. */
+void hx_llama_layer(hx_pass *pass, const hx_layer *layer);
+
 /* The dense unit, and beside it any experts, with an RMSNorm on each result. Then the whole
  * residual stream is scaled. */
 void hx_normed_feed_forward(hx_pass *pass, const hx_feed_forward_block *block, float scale);

@@ -2,11 +2,6 @@
  * partial RoPE. The larger models have QK-norm. */
 #include "model/blocks.h"
 
-static void run_layer(hx_pass *pass, const hx_layer *layer) {
-    hx_grouped_query_attention(pass, &layer->attention);
-    hx_dense_or_experts(pass, &layer->feed_forward);
-}
-
 // clang-format off
 static const hx_key_row KEYS[] = {
     HX_COMMON_KEYS,
@@ -24,6 +19,6 @@ static const hx_tensor_row TENSORS[] = {
     {0},
 };
 
-const hx_architecture hx_glm4moe = {"glm4moe", KEYS, TENSORS, run_layer, HX_ROPE_NEOX,
+const hx_architecture hx_glm4moe = {"glm4moe", KEYS, TENSORS, hx_llama_layer, HX_ROPE_NEOX,
     .amend = hx_settle_sigmoid_routing};
 // clang-format on

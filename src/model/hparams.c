@@ -16,7 +16,7 @@ static hx_status find_architecture(hx_hparams *h) {
         h->architecture = h->alias->architecture;
         return HX_OK;
     }
-    char names[256] = "";
+    char names[512] = "";
     for (const hx_architecture *const *known = KNOWN; *known; known++) {
         if (hx_gguf_text_is(name, (*known)->name)) {
             h->architecture = *known;

@@ -62,6 +62,7 @@ hx_status hx_bind_rope(hx_loader *loader) {
         .slow_turns = h->yarn_beta_slow,
         .fast_turns = h->yarn_beta_fast,
         .magnitude = (float)h->rope_magnitude * (float)yarn_magnitude(h),
+        .temperature_scale = h->temperature_scale,
     };
     model->swa_rope = (hx_rope_args){
         .pairing = h->architecture->pairing,

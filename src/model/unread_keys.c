@@ -68,6 +68,8 @@ static hx_status check_numbers(const hx_hparams *h) {
         {"router_logit_softcapping", 0, 30},
         {HX_KEY_NAME(logit_cap), 0, 30},
         /* Ollama's */
+        {"rope.scaling_beta", 0, 0},
+        {"rope.scaling.mscale_all_dim", 0, 0},
         {"ssm.v_head_reordered", key_heads_cycle, key_heads_cycle},
         {"norm_top_k_prob", (double)h->renormalizes, !hx_has_experts(h) || h->renormalizes},
     };

@@ -14,11 +14,12 @@ enum {
     FRESH = 1 << 3,  /* every other sequence starts afresh, in a slot full of NaN */
     NO_NORM = 1 << 4,
     EXTREME = 1 << 5, /* gates that forget all or nothing, and tokens that repeat */
+    SIGMOID = 1 << 6,
     MOST_SEQUENCES = 8,
 };
 
-static const char *const OPTION_NAMES[] = {"cycle", "ragged",  "slots",
-                                           "fresh", "no-norm", "extreme"};
+static const char *const OPTION_NAMES[] = {"cycle",   "ragged",  "slots",  "fresh",
+                                           "no-norm", "extreme", "sigmoid"};
 
 typedef struct delta_case {
     int64_t key_heads;
@@ -35,14 +36,14 @@ static const delta_case CASES[] = {
     {1, 1, 16, 1, 0, 4, 0},
     {2, 4, 128, 1, 1, 4, CYCLE},
     {1, 3, 128, 5, 1, 4, RAGGED | SLOTS | FRESH},
-    {2, 6, 16, 3, 2, 4, FRESH},
+    {2, 6, 16, 3, 2, 4, FRESH | SIGMOID},
     {2, 4, 48, 6, 12, 3, CYCLE | RAGGED | SLOTS | FRESH | EXTREME},
     {1, 2, 64, 2, 5, 1, NO_NORM | SLOTS},
     {1, 1, 128, 1, 13, 4, 0},
     {2, 2, 32, 2, 16, 2, FRESH | NO_NORM},
     {2, 4, 16, 8, 49, 4, RAGGED | SLOTS | FRESH},
     {1, 2, 112, 7, 33, 3, CYCLE | RAGGED | FRESH | EXTREME},
-    {2, 4, 80, 3, 17, 1, CYCLE | SLOTS},
+    {2, 4, 80, 3, 17, 1, CYCLE | SLOTS | SIGMOID},
     {1, 2, 128, 2, 100, 4, FRESH | EXTREME},
     {1, 2, 32, 1, 3000, 4, 0},
     {16, 32, 128, 1, 1, 4, CYCLE | SLOTS},
@@ -122,6 +123,7 @@ static void make_args(hx_trial *trial, const delta_case *shape, size_t variant,
         .sequences = shape->sequences,
         .max_tokens = shape->tokens,
         .taps = shape->taps,
+        .gate_activation = shape->options & SIGMOID ? HX_ACTIVATION_SIGMOID : HX_ACTIVATION_NONE,
     };
     make_sequences(trial, shape, args);
     make_states(trial, shape, args);

@@ -24,12 +24,13 @@ enum {
     CACHED = 1 << 9,
     V_NORM = 1 << 10,
     Q_OUTPUT = 1 << 11,
-    ALL_OPTIONS = (1 << 12) - 1,
+    TEMPERATURE = 1 << 12,
+    ALL_OPTIONS = (1 << 13) - 1,
 };
 
-static const char *const OPTION_NAMES[] = {"neox",   "positions", "far",      "q-norm",
-                                           "k-norm", "divisors",  "settings", "fused",
-                                           "mixed",  "cached",    "v-norm",   "q-output"};
+static const char *const OPTION_NAMES[] = {
+    "neox",  "positions", "far",    "q-norm", "k-norm",   "divisors",   "settings",
+    "fused", "mixed",     "cached", "v-norm", "q-output", "temperature"};
 static const char *const SCALING_NAMES[] = {"unscaled", "linear", "yarn", "llama3"};
 
 typedef struct rope_case {
@@ -57,6 +58,8 @@ static const rope_case SPECIAL_CASES[] = {
     {{1, 300, 32, 128}, 4, 0, NEOX | FAR, .type = 1},
     {{1, 1, 16, 64}, 1, 0, POSITIONS | CACHED | V_NORM | Q_OUTPUT, .value_size = 512},
     {{1, 2, 16, 256}, 8, 0, NEOX | CACHED | V_NORM, .value_size = 256},
+    {{1, 300, 32, 128}, 8, 0, FAR | POSITIONS | TEMPERATURE | CACHED, .value_size = 128},
+    {{1, 3, 4, 96}, 2, 32, .options = FAR | NEOX | TEMPERATURE},
     {{1, 66000, 1, 4}, 1, 0, .options = FAR | POSITIONS},
 };
 
@@ -149,6 +152,7 @@ static void make_args(hx_trial *trial, const rope_case *shape, hx_rope_args *arg
         .fast_turns = own ? 16 : 0,
         .slow_turns = own ? 2 : 0,
         .magnitude = own ? 0.9F : 0,
+        .temperature_scale = shape->options & TEMPERATURE ? 0.1 : 0,
         .value_size = shape->options & CACHED ? shape->value_size : 0,
     };
     make_qkv(trial, shape, args);
@@ -215,7 +219,8 @@ static void expect_cached(hx_trial *trial, const hx_tensor *source, const hx_ten
 static void expect_turned(hx_trial *trial, const hx_tensor *tensor, int64_t heads,
                           const hx_norm *norm, int64_t token) {
     const hx_rope_args *args = &trial->call.rope;
-    const bool whole = norm->weight || !args->rotary_dim || tensor == &args->q_output;
+    const bool whole = norm->weight || !args->rotary_dim || tensor == &args->q_output ||
+                       (tensor == &args->q && args->temperature_scale != 0);
     const int64_t changed = whole ? args->head_size : args->rotary_dim;
     for (int64_t head = 0; head < heads; head++) {
         hx_trial_expect_row(

@@ -109,6 +109,8 @@ static void make_call(hx_trial *trial, const step *shape, int64_t sequences, int
     rope->rotary_dim = shape->rotary_dim;
     rope->pairing = shape->options & NEOX ? HX_ROPE_NEOX : HX_ROPE_INTERLEAVED;
     rope->magnitude = 0.9F;
+    rope->temperature_scale = shape->options & NEOX ? 0 : 0.1; /* as Ministral has both */
+    rope->original_context = 16;
     rope->q_norm = make_norm(trial, shape, QK_NORM);
     rope->k_norm = make_norm(trial, shape, QK_NORM);
     rope->v_norm = make_norm(trial, shape, V_NORM);

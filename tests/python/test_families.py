@@ -109,6 +109,17 @@ def test_a_quantized_latent_cache_stays_close(dense_latent, logits, count):
     assert np.median(errors) > 0.0005 and errors.max() < 0.03
 
 
+def test_mistral3_keys_as_others_write_them(hexpert, converted, logits, tmp_path):
+    path, prefix = converted("mistral3"), "mistral3.rope.scaling"
+    keys = {f"{prefix}.attn_factor": None, f"{prefix}.yarn_log_multiplier": 0.6}
+    llama_cpps = rewrite(path, tmp_path / "m.gguf", keys)
+    assert row_errors(logits(llama_cpps), logits(path)).max() < 1e-3
+    for key, value in [(f"{prefix}_beta", 0.1), (f"{prefix}.type", "none")]:
+        other = rewrite(path, tmp_path / "other.gguf", {key: value})
+        refusal = hexpert("logits", other, "--ids", "2", "-o", tmp_path / "l.npy", status=1).stderr
+        assert key.removeprefix("mistral3.") in refusal
+
+
 @pytest.mark.parametrize("name", ["deepseek-v3", "glm4moe", "minimax-m2"])
 def test_a_file_may_leave_the_sigmoid_unstated(converted, logits, tmp_path, name):
     path, prefix = converted(name), name.replace("deepseek-v3", "deepseek2")

@@ -76,6 +76,7 @@ def test_experts(hexpert, llama_cpp, unquantized, tmp_path, name, mix):
     "name",
     [
         "deepseek-v3",
+        "mistral3",
         "glm4moe",
         "minimax-m2",
         "qwen3next",

@@ -101,6 +101,19 @@ MODELS = {
         "Llama",
         {"rope_scaling": LINEAR, "attention_bias": True, "head_dim": 64},
     ),
+    "mistral3": (
+        "Ministral3",
+        {
+            "head_dim": 64,
+            "rope_parameters": {
+                **YARN,
+                "original_max_position_embeddings": 40,
+                "mscale": 1.0,
+                "mscale_all_dim": 0.6,
+                "llama_4_scaling_beta": 0.3,
+            },
+        },
+    ),
     "mixtral": ("Mixtral", {**EXPERTS, "sliding_window": None}),
     "qwen2": ("Qwen2", {"rope_scaling": YARN, "num_key_value_heads": 1}),
     "qwen3": ("Qwen3", {"head_dim": 128, "num_attention_heads": 4, "tie_word_embeddings": True}),

@@ -1,4 +1,4 @@
-/* Llama and its near relatives: Mistral, Mixtral, Granite MoE, Qwen2 and Qwen3. */
+/* Llama and its near relatives: Mistral, Ministral, Mixtral, Granite MoE, Qwen2 and Qwen3. */
 #include "convert/family.h"
 
 static void read_common(hx_settings config, hx_blueprint *model) {
@@ -20,6 +20,16 @@ static void read_mistral(hx_settings config, hx_blueprint *model) {
     read_common(config, model);
     model->h.context =
         hx_min(model->h.context, hx_setting_count(config, "sliding_window", INT32_MAX, INT32_MAX));
+}
+
+static void read_ministral3(hx_settings config, hx_blueprint *model) {
+    const hx_settings rope = hx_setting_group(config, "rope_parameters");
+    const char *beta = "llama_4_scaling_beta";
+    read_mistral(config, model);
+    hx_refuse_if(config, !rope.object, "a configuration without rope_parameters");
+    if (json_number_value(hx_setting(rope, beta)) != 0) {
+        model->h.temperature_scale = hx_setting_positive(rope, beta, HX_REQUIRED);
+    }
 }
 
 static void read_mixtral(hx_settings config, hx_blueprint *model) {
@@ -64,6 +74,7 @@ static void read_qwen3_moe(hx_settings config, hx_blueprint *model) {
 static const hx_model_type types[] = {
     {"llama", &hx_llama, read_llama, 0, 1e4, 1e-6},
     {"mistral", &hx_llama, read_mistral, 0, 1e4, 1e-6},
+    {"ministral3", &hx_mistral3, read_ministral3, 128, 1e6, 1e-5},
     {"mixtral", &hx_llama, read_mixtral, 0, 1e6, 1e-5},
     {"granitemoe", &hx_granitemoe, read_granite, 0, 1e4, 1e-6},
     {"qwen2", &hx_qwen2, read_qwen2, 0, 1e4, 1e-6},
@@ -92,6 +103,12 @@ static const hx_named_shape shapes[] = {
         .heads = 28, .kv_heads = 4, .key_length = 128, .intermediate_size = 18944,
         .context = 32768, .rope_base = 1e6, .norm_epsilon = 1e-6},
         .has_bias = {[HX_ATTN_Q] = true, [HX_ATTN_K] = true, [HX_ATTN_V] = true}}},
+    {"ministral-3-8b", {&hx_family_llama, {&hx_mistral3,
+        .blocks = 34, .hidden_size = 4096, .vocabulary = 131072,
+        .heads = 32, .kv_heads = 8, .key_length = 128, .intermediate_size = 14336,
+        .rope_scaling = HX_ROPE_YARN, .rope_factor = 16, .original_context = 16384,
+        .yarn_log_multiplier = 1, .temperature_scale = 0.1,
+        .context = 262144, .rope_base = 1e6, .norm_epsilon = 1e-5}}},
     {"mixtral-8x7b", {&hx_family_llama, {&hx_llama,
         .blocks = 32, .hidden_size = 4096, .vocabulary = 32000,
         .heads = 32, .kv_heads = 8, .key_length = 128,

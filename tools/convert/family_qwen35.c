@@ -131,19 +131,21 @@ static const hx_model_type types[] = {
 };
 
 // clang-format off
-#define MIXERS .heads = 16, .key_length = 256, .full_interval = 4, \
-        .delta_key_heads = 16, .delta_value_heads = 32, .delta_head_size = 128, .delta_taps = 4, \
+#define MIXERS(query_heads, value_heads) .heads = (query_heads), .key_length = 256, \
+        .full_interval = 4, .delta_key_heads = 16, .delta_value_heads = (value_heads), \
+        .delta_head_size = 128, .delta_taps = 4, \
         .context = 262144, .rope_base = 1e7, .rotary_dim = 64, .norm_epsilon = 1e-6
-#define QWEN35 MIXERS, .vocabulary = 248320
 
 static const hx_named_shape shapes[] = {
-    {"qwen3.5-35b-a3b", {&hx_family_qwen35, {&hx_qwen35moe, QWEN35,
+    {"qwen3.5-35b-a3b", {&hx_family_qwen35, {&hx_qwen35moe, MIXERS(16, 32), .vocabulary = 248320,
         .blocks = 40, .hidden_size = 2048, .kv_heads = 2,
         .experts = 256, .experts_used = 8, .expert_size = 512, .shared_size = 512}}},
-    {"qwen3.5-9b", {&hx_family_qwen35, {&hx_qwen35, QWEN35,
+    {"qwen3.5-9b", {&hx_family_qwen35, {&hx_qwen35, MIXERS(16, 32), .vocabulary = 248320,
         .blocks = 32, .hidden_size = 4096, .kv_heads = 4, .intermediate_size = 12288}}},
-    {"qwen3-next-80b-a3b", {&hx_family_qwen35, {&hx_qwen3next, MIXERS, .vocabulary = 151936,
-        .blocks = 48, .hidden_size = 2048, .kv_heads = 2,
+    {"qwen3.8-27b", {&hx_family_qwen35, {&hx_qwen35, MIXERS(24, 48), .vocabulary = 248320,
+        .blocks = 64, .hidden_size = 5120, .kv_heads = 4, .intermediate_size = 17408}}},
+    {"qwen3-next-80b-a3b", {&hx_family_qwen35, {&hx_qwen3next, MIXERS(16, 32),
+        .vocabulary = 151936, .blocks = 48, .hidden_size = 2048, .kv_heads = 2,
         .experts = 512, .experts_used = 10, .expert_size = 512, .shared_size = 512}}},
     {0},
 };

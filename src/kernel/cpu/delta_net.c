@@ -90,7 +90,7 @@ static void finish_token(const delta_net *job, int32_t head, int64_t token, floa
     float gated[HX_DELTA_MAX_SIZE];
     hx_cpu_rms_norm(job->table, &args->norm, output, size);
     read_values(job, &args->gate, token, head * size, gated, size);
-    job->table->activate(HX_ACTIVATION_SILU, gated, output, size);
+    job->table->activate(job->args->gate_activation, gated, output, size);
     job->table->encode(args->output.type, gated, address_in(&args->output, token, head * size),
                        size);
 }

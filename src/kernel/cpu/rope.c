@@ -16,8 +16,8 @@ typedef struct rotation {
 } rotation;
 
 static void rotate_head(const hx_cpu_table *table, const hx_rope_args *args, const rotation *turn,
-                        const hx_norm *norm, hx_type type, char *head) {
-    const int64_t changed = norm->weight ? args->head_size : args->rotary_dim;
+                        const hx_norm *norm, float gain, hx_type type, char *head) {
+    const int64_t changed = norm->weight || gain != 1 ? args->head_size : args->rotary_dim;
     float copy[HX_MAX_ROPE_HEAD_SIZE];
     float *values = type == HX_F32 ? (float *)head : copy;
     if (values == copy) {
@@ -25,6 +25,9 @@ static void rotate_head(const hx_cpu_table *table, const hx_rope_args *args, con
     }
     hx_cpu_rms_norm(table, norm, values, changed);
     table->rotate(args->pairing, values, turn->cosines, turn->sines, args->rotary_dim / 2);
+    if (gain != 1) {
+        table->scale(values, values, gain, NULL, changed);
+    }
     if (values == copy) {
         table->encode(type, copy, head, changed);
     }
@@ -70,12 +73,13 @@ static void rope_token(const hx_cpu_table *table, const void *context, int64_t r
         turn.cosines[pair] = args->magnitude * cosf(angle);
         turn.sines[pair] = args->magnitude * sinf(angle);
     }
+    const float gain = hx_query_gain(hx_temperature_of(args), position);
     for (int64_t head = 0; head < args->q_heads; head++) {
-        rotate_head(table, args, &turn, &args->q_norm, args->q.type,
+        rotate_head(table, args, &turn, &args->q_norm, gain, args->q.type,
                     place_query(args, batch, token, head));
     }
     for (int64_t head = 0; head < args->k_heads; head++) {
-        rotate_head(table, args, &turn, &args->k_norm, args->k.type,
+        rotate_head(table, args, &turn, &args->k_norm, 1, args->k.type,
                     hx_tensor_head(&args->k, batch, token, head));
     }
     if (args->cache_slots) {

@@ -78,7 +78,7 @@ static void step(const hx_delta_net_args *args, head_state *state, int32_t head,
     hx_ref_normalize(&args->norm, output, size);
     for (int64_t i = 0; i < size; i++) {
         const double gate = hx_ref_element(&args->gate, token, head * size + i);
-        output[i] = hx_ref_activate(HX_ACTIVATION_SILU, gate, output[i]);
+        output[i] = hx_ref_activate(args->gate_activation, gate, output[i]);
     }
 }
 

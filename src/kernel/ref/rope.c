@@ -50,9 +50,9 @@ static double frequency_of(const hx_rope_args *args, int64_t pair) {
 }
 
 static void rotate_head(const hx_rope_args *args, const rotation *turn, const hx_norm *norm,
-                        hx_type type, char *head) {
+                        double gain, hx_type type, char *head) {
     const int64_t pairs = args->rotary_dim / 2;
-    const int64_t changed = norm->weight ? args->head_size : args->rotary_dim;
+    const int64_t changed = norm->weight || gain != 1 ? args->head_size : args->rotary_dim;
     double values[HX_MAX_ROPE_HEAD_SIZE];
     hx_ref_read(type, head, values, changed);
     hx_ref_normalize(norm, values, changed);
@@ -63,6 +63,9 @@ static void rotate_head(const hx_rope_args *args, const rotation *turn, const hx
         const double y = values[second];
         values[first] = args->magnitude * (x * turn->cosines[pair] - y * turn->sines[pair]);
         values[second] = args->magnitude * (x * turn->sines[pair] + y * turn->cosines[pair]);
+    }
+    for (int64_t i = 0; i < changed; i++) {
+        values[i] *= gain;
     }
     hx_ref_write(type, values, head, changed);
 }
@@ -93,6 +96,14 @@ static char *place_query(const hx_rope_args *args, int64_t batch, int64_t token,
                    (size_t)hx_type_bytes(args->q.type, args->head_size));
 }
 
+static double query_gain(const hx_rope_args *args, int64_t position) {
+    if (args->temperature_scale == 0) {
+        return 1;
+    }
+    const double contexts = floor(fmax((double)position, 0) / (double)args->original_context);
+    return 1 + args->temperature_scale * log(1 + contexts);
+}
+
 static void rope_token(const hx_rope_args *args, int64_t batch, int64_t token) {
     const int64_t position = args->positions ? args->positions[batch * args->tokens + token]
                                              : args->start_position + token;
@@ -103,11 +114,11 @@ static void rope_token(const hx_rope_args *args, int64_t batch, int64_t token) {
         turn.sines[pair] = sin(angle);
     }
     for (int64_t head = 0; head < args->q_heads; head++) {
-        rotate_head(args, &turn, &args->q_norm, args->q.type,
+        rotate_head(args, &turn, &args->q_norm, query_gain(args, position), args->q.type,
                     place_query(args, batch, token, head));
     }
     for (int64_t head = 0; head < args->k_heads; head++) {
-        rotate_head(args, &turn, &args->k_norm, args->k.type,
+        rotate_head(args, &turn, &args->k_norm, 1, args->k.type,
                     hx_tensor_head(&args->k, batch, token, head));
     }
     if (args->cache_slots) {

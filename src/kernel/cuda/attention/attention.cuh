@@ -4,6 +4,7 @@
 
 #include "kernel/cuda/launch.cuh"
 #include "kernel/cuda/values.cuh"
+#include "kernel/rope_speeds.h"
 
 namespace hx {
 
@@ -17,6 +18,7 @@ struct FusedRope {
     int rotary_dim;
     bool neox;
     float magnitude;
+    hx_temperature temperature;
     uint64_t speeds[MOST_FUSED_ROTARY_DIM / 2];
 };
 

@@ -562,7 +562,8 @@ bool fuse_rope(RopeAttention &job, const AttentionKernel &kernel, const hx_rope_
                 rope.cache_slots,
                 (int)rope.rotary_dim,
                 rope.pairing == HX_ROPE_NEOX,
-                rope.magnitude};
+                rope.magnitude,
+                hx_temperature_of(&rope)};
     hx_rope_speeds speeds;
     hx_rope_speeds_of(&rope, &speeds);
     memcpy(job.rope.speeds, speeds.turns, sizeof *speeds.turns * rope.rotary_dim / 2);

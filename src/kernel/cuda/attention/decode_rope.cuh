@@ -77,6 +77,9 @@ class NewToken {
         }
         __syncthreads();
         read_turns(rope, turns);
+        if (rope.temperature.scale != 0) {
+            heads[Q] = heads[Q] * hx_query_gain(rope.temperature, position);
+        }
     }
 
     HX_DEVICE void fetch(const FusedRope &rope) {

@@ -80,8 +80,10 @@ struct Gates {
 /* What four of a head's normalized outputs are multiplied by. */
 struct OutputFactors {
     Quad gates, weights;
+    bool is_sigmoid;
 
-    HX_DEVICE OutputFactors(const hx_delta_net_args &args, int token, int head, int first) {
+    HX_DEVICE OutputFactors(const hx_delta_net_args &args, int token, int head, int first)
+        : is_sigmoid(args.gate_activation == HX_ACTIVATION_SIGMOID) {
         const int size = (int)args.head_size;
         gates = load_quad(hx_matrix_row(&args.gate, token), args.gate.type, head * size + first,
                           (head + 1) * size);
@@ -90,7 +92,7 @@ struct OutputFactors {
     }
 
     HX_DEVICE Quad product() const {
-        return activate(HX_ACTIVATION_SILU, gates, weights);
+        return activate(is_sigmoid ? HX_ACTIVATION_SIGMOID : HX_ACTIVATION_SILU, gates, weights);
     }
 };
 

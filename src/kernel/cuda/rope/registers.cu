@@ -33,6 +33,7 @@ struct Rope {
     int page_bits;
     float inverse_size;
     float magnitude;
+    hx_temperature temperature;
     bool neox;
     bool normalizes;
     uint64_t speeds[MOST_PAIRS];
@@ -136,6 +137,13 @@ __global__ void __launch_bounds__(MOST_THREADS)
     if (job.normalizes) {
         normalize(heads, job, part.norm, weights);
     }
+    if (job.temperature.scale != 0 && kind == Q) {
+        const float gain = hx_query_gain(job.temperature, position);
+#pragma unroll
+        for (Halves &head : heads) {
+            head = {head.low * gain, head.high * gain};
+        }
+    }
     __syncthreads();
 
 #pragma unroll
@@ -218,6 +226,7 @@ hx_status rope_in_registers(hx_queue *queue, const hx_rope_args &args) {
         .page_bits = args.cache_slots ? __builtin_ctzll(args.page_size) : 0,
         .inverse_size = 1.0F / (float)args.head_size,
         .magnitude = args.magnitude,
+        .temperature = hx_temperature_of(&args),
         .neox = args.pairing == HX_ROPE_NEOX,
         .normalizes = args.q_norm.weight || args.k_norm.weight || args.v_norm.weight,
     };

@@ -111,6 +111,13 @@ HX_DEVICE void rotate(float *head, const float2 *turns, const hx_rope_args &args
     __syncwarp();
 }
 
+HX_DEVICE void scale_head(float *head, int size, float gain) {
+    for (int i = lane_id(); i < size; i += WARP) {
+        head[i] *= gain;
+    }
+    __syncwarp();
+}
+
 /* One of a token's heads of Q, K or V. */
 struct Head {
     const hx_tensor *tensor;
@@ -164,16 +171,21 @@ __global__ void __launch_bounds__(THREADS)
     }
     __syncthreads();
 
+    const float query_gain = hx_query_gain(hx_temperature_of(&args), position);
     const int step = job.blocks_per_token * WARPS;
     for (int number = first_head; number < job.heads; number += step) {
         const Head head(args, number);
         if (head.turns) {
             rotate(buffer, turns, args);
+            const bool gains = !head.cache && query_gain != 1;
+            if (gains) {
+                scale_head(buffer, head.size, query_gain);
+            }
             const bool moves = !head.cache && args.q_output.data;
             store_head(
                 hx_tensor_head(moves ? &args.q_output : head.tensor, batch, token, head.index),
                 head.tensor->type, buffer,
-                moves || head.norm.weight ? head.size : (int)args.rotary_dim);
+                moves || gains || head.norm.weight ? head.size : (int)args.rotary_dim);
         }
         if (head.cache && kv_position >= 0) {
             const int page_size = (int)args.page_size;
