@@ -73,12 +73,15 @@ HX_API bool hx_token_is_end(const hx_model *model, int32_t token);
  * engine at a time. */
 typedef struct hx_engine hx_engine;
 
-/* Where the routed experts live, if the queue is a GPU's. The CPU computes those in RAM. */
+/* Where the routed experts live, if the queue is a GPU's. The CPU computes those in RAM. It also
+ * runs the layers of a dense model that the GPU has no room for, unless this is HX_EXPERTS_GPU. */
 typedef enum hx_expert_placement {
     HX_EXPERTS_AUTO = 0, /* as many as fit on the GPU, which keeps those that are picked most */
     HX_EXPERTS_CPU = 1,  /* all in RAM */
     HX_EXPERTS_GPU = 2,  /* all on the GPU, or no engine is made */
 } hx_expert_placement;
+
+#define HX_MAX_QUEUES 16 /* of an engine */
 
 typedef struct hx_engine_args {
     size_t size;
@@ -103,6 +106,11 @@ typedef struct hx_engine_args {
     /* A cap in bytes on RAM: on the CPU for the whole engine, and beside a GPU for the experts.
      * Those past it are read from the file as they are picked. 0 allows all that is free. */
     int64_t ram;
+
+    /* Pipeline parallelism: each of these queues becomes a stage, with a run of layers that suits
+     * its free memory. `queue` runs the last. All are lent like it, and no two are the same. */
+    hx_queue *const *earlier_queues;
+    int64_t earlier_queue_count; /* under HX_MAX_QUEUES */
 } hx_engine_args;
 
 HX_API hx_status hx_engine_create(const hx_engine_args *args, hx_engine **engine);
@@ -135,6 +143,9 @@ typedef struct hx_engine_info {
 
     int64_t draft_tokens; /* as in hx_engine_args */
     int64_t disk_bytes;   /* if experts are paged, how much of them RAM has no room for */
+
+    int64_t stages;     /* the sizes above are sums over them */
+    int64_t cpu_layers; /* that a CPU runs, in an engine that has a GPU */
 } hx_engine_info;
 
 /* Describes the engine that `args` would give, but allocates and loads nothing. */
@@ -249,7 +260,10 @@ HX_API hx_status hx_engine_submit(hx_engine *engine, const hx_feed *feeds, int64
 
 /* Waits for the submitted step, and hands its results to the feeds. If the step has failed, the fed
  * sequences have their earlier lengths. Those of a recurrent model are emptied instead, since their
- * states may have moved on. */
+ * states may have moved on.
+ *
+ * With several stages, a step that wants nothing back is not waited for, so that it overlaps the
+ * next. If it fails after all, so does every later step. */
 HX_API hx_status hx_engine_collect(hx_engine *engine);
 
 /* hx_engine_submit, and then hx_engine_collect. */

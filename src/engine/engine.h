@@ -23,8 +23,11 @@ hx_feed hx_drafting_feed(const hx_drafting *text, int64_t sequence, int64_t dept
  * step should have fed them. A failure only gives fewer drafts. */
 void hx_engine_draft(hx_engine *engine, hx_drafting *texts, int64_t count);
 
-/* Has every step add its times to `profile`, until this is called with NULL. The device runs such
- * a step as it does any other, but the host takes longer over it. */
+/* Between steps: waits for those that hx_engine_collect has left in flight. */
+hx_status hx_engine_drain(hx_engine *engine);
+
+/* Has every step add its times on the last stage to `profile`, until this is called with NULL. The
+ * device runs such a step as it does any other, but the host takes longer over it. */
 void hx_engine_set_profile(hx_engine *engine, hx_profile *profile);
 
 #endif

@@ -71,7 +71,7 @@ static hx_status check_outputs(const hx_feed *feed, int64_t vocabulary) {
 }
 
 static hx_status check_feed(const hx_engine *engine, const hx_feed *feed) {
-    const int64_t vocabulary = engine->stage.model->info.vocabulary;
+    const int64_t vocabulary = engine->model->info.vocabulary;
     HX_TRY(hx_check_sequence(engine, feed->sequence));
     HX_REQUIRE(!engine->step.is_fed[feed->sequence],
                "sequence %" PRId64 " is fed twice in one step", feed->sequence);
@@ -100,7 +100,7 @@ static hx_status settle_shape(hx_engine *engine, int64_t count) {
             hx_max(shape->max_keys, engine->pages.lengths[feed->sequence] + feed->count);
         drafts += feed->draft_count;
     }
-    const hx_model *head = engine->stage.head.model;
+    const hx_model *head = engine->last->head.model;
     shape->has_drafts = drafts > 0;
     shape->is_for_head = step->head_pass > 0;
     shape->keeps_rows = head && hx_head_has_cache(head);
@@ -200,19 +200,18 @@ static void write_output(const hx_step *step, const hx_step_input *input, int64_
     input->offsets[index] = (uint64_t)(input->batch.key_counts[feed - step->feeds] - from_end);
 }
 
-void hx_write_input(hx_engine *engine) {
-    const hx_stage *stage = &engine->stage;
+void hx_write_input(hx_engine *engine, hx_microbatch *microbatch) {
     const hx_step *step = &engine->step;
-    size_t bytes = 0;
-    const hx_step_input input = hx_stage_input(stage, &stage->host, &step->shape, &bytes);
-    memset(stage->host.input.base, 0, bytes);
+    hx_arena arena = hx_input_of(microbatch);
+    const hx_step_input input = hx_lay_out_input(engine->model, &step->shape, &arena);
+    memset(arena.base, 0, arena.used);
     for (int64_t i = 0; i < step->shape.sequences; i++) {
         write_tokens(engine, &input.batch, i);
     }
     for (int64_t i = 0; i < step->shape.outputs; i++) {
         write_output(step, &input, i);
     }
-    if (stage->head.model) {
+    if (engine->last->head.model) {
         hx_write_head_input(engine, &input.batch);
     }
 }

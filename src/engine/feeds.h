@@ -12,7 +12,7 @@ hx_status hx_check_draw(const hx_feed *feed, int64_t vocabulary);
 /* Checks them, and fills the step's feeds, outputs and shape. Its bound on the keys is exact. */
 hx_status hx_read_feeds(hx_engine *engine, const hx_feed *feeds, int64_t count);
 
-/* Fills the input in pinned memory, once the sequences have grown. */
-void hx_write_input(hx_engine *engine);
+/* Fills a microbatch's input, once the sequences have grown. */
+void hx_write_input(hx_engine *engine, hx_microbatch *microbatch);
 
 #endif

@@ -23,7 +23,7 @@ void hx_note_states(hx_engine *engine, bool has_succeeded) {
         const int64_t end = engine->pages.lengths[feed->sequence];
         const int64_t kept = step->shape.keeps_rows ? feed->count : hx_outputs_of(feed);
         if (step->head_pass) {
-            step->states[feed->sequence].drafted_row = engine->stage.head.step_rows + i;
+            step->states[feed->sequence].drafted_row = engine->last->head.step_rows + i;
         } else {
             step->states[feed->sequence] = (hx_state_rows){end - kept, end, .first_row = row};
         }
@@ -34,7 +34,7 @@ void hx_note_states(hx_engine *engine, bool has_succeeded) {
 /* An assistant caches nothing, so all its drafts stand at one position, and see the same keys. */
 void hx_write_head_input(hx_engine *engine, const hx_batch *batch) {
     const hx_step *step = &engine->step;
-    const hx_head *head = &engine->stage.head;
+    const hx_head *head = &engine->last->head;
     for (int64_t i = 0; i < step->shape.sequences; i++) {
         const hx_state_rows *rows = &step->states[step->feeds[i].sequence];
         const int32_t first = batch->query_starts[i];

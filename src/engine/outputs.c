@@ -179,7 +179,7 @@ static void write_history(const hx_output_chunk *chunk, int64_t row, int32_t *hi
 
 static hx_sample_logits_args sampling_of(const hx_output_chunk *chunk, span drawn) {
     const hx_stage *stage = chunk->stage;
-    const hx_step_input input = hx_stage_input(stage, &stage->device, chunk->shape, NULL);
+    const hx_step_input input = hx_stage_input(stage, &stage->device, chunk->shape);
     const int64_t first = chunk->first + drawn.first;
     hx_sample_logits_args args = {
         .size = sizeof args,

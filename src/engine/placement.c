@@ -20,6 +20,14 @@ int64_t hx_weight_bytes(const hx_model *model, bool offload) {
     return bytes;
 }
 
+int64_t hx_layer_weight_bytes(const hx_model *model, int64_t layer) {
+    int64_t bytes = 0;
+    for (const hx_weight *w = model->weights; w < model->weights + model->weight_count; w++) {
+        bytes += w->layer == layer ? hx_round_up(w->bytes, HX_ALIGNMENT) : 0;
+    }
+    return bytes;
+}
+
 bool hx_is_usable_in_file(const hx_weight *weight) {
     return !weight->recipe && weight->piece_count == 1 &&
            (uintptr_t)weight->pieces[0]->data % sizeof(float) == 0;
@@ -94,7 +102,7 @@ hx_status hx_place_weights(hx_placement *placement, const hx_model *model, hx_qu
 
 /* ---- The cache ------------------------------------------------------------------------------ */
 
-static hx_page_kind page_kind_of(const hx_cache_shape *shape) {
+hx_page_kind hx_page_kind_of(const hx_cache_shape *shape) {
     if (shape->kind == HX_CACHE_RECURRENT) {
         return HX_PAGE_STATE;
     }
@@ -115,9 +123,15 @@ int64_t hx_page_bytes(const hx_model *model, hx_type type, hx_page_kind kind) {
     int64_t bytes = 0;
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
         const hx_cache_shape *shape = &model->layers[layer].cache;
-        bytes += page_kind_of(shape) == kind ? page_layout(shape, type).batch_stride : 0;
+        bytes += hx_page_kind_of(shape) == kind ? page_layout(shape, type).batch_stride : 0;
     }
     return bytes;
+}
+
+int64_t hx_layer_cache_bytes(const hx_model *model, int64_t layer, const hx_engine_info *plan) {
+    const hx_cache_shape *shape = &model->layers[layer].cache;
+    return hx_pool_pages(&model->info, plan, hx_page_kind_of(shape)) *
+           page_layout(shape, plan->cache_type).batch_stride;
 }
 
 hx_status hx_check_cache_type(const hx_model *model, hx_type type) {
@@ -152,8 +166,7 @@ hx_status hx_place_cache(hx_placement *placement, const hx_model *model, hx_queu
     }
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
         const hx_cache_shape *shape = &model->layers[layer].cache;
-        const int64_t pages = hx_pool_pages(&model->info, plan, page_kind_of(shape));
-        const int64_t bytes = pages * page_layout(shape, plan->cache_type).batch_stride;
+        const int64_t bytes = hx_layer_cache_bytes(model, layer, plan);
         void *memory = NULL;
         HX_TRY(shape->kind == HX_CACHE_NONE ? HX_OK : hx_alloc(queue, (size_t)bytes, &memory));
         placement->caches[layer] = hx_view_cache(shape, plan->cache_type, memory);
@@ -165,7 +178,7 @@ hx_status hx_copy_page(const hx_placement *placement, const hx_model *model, hx_
                        hx_page_kind kind, int32_t target, int32_t source) {
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
         const hx_tensor *pages = &placement->caches[layer].k;
-        if (pages->data && page_kind_of(&model->layers[layer].cache) == kind) {
+        if (pages->data && hx_page_kind_of(&model->layers[layer].cache) == kind) {
             HX_TRY(hx_copy(queue, hx_tensor_head(pages, target, 0, 0),
                            hx_tensor_head(pages, source, 0, 0), (size_t)pages->batch_stride));
         }

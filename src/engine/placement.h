@@ -13,6 +13,10 @@ typedef struct hx_placement {
 /* The size of the weights when all are copied, or with `offload` all but the routed experts. */
 int64_t hx_weight_bytes(const hx_model *model, bool offload);
 
+/* The sizes of one layer's weights, and of its cache. */
+int64_t hx_layer_weight_bytes(const hx_model *model, int64_t layer);
+int64_t hx_layer_cache_bytes(const hx_model *model, int64_t layer, const hx_engine_info *plan);
+
 /* Whether the CPU can compute with a weight where it lies. */
 bool hx_is_usable_in_file(const hx_weight *weight);
 
@@ -22,6 +26,8 @@ hx_status hx_upload_weight(const hx_model *model, hx_queue *queue, const hx_weig
 
 /* The views of a layer's cache, if its pages start at `memory`. */
 hx_layer_cache hx_view_cache(const hx_cache_shape *shape, hx_type type, void *memory);
+
+hx_page_kind hx_page_kind_of(const hx_cache_shape *shape);
 
 /* The size of one page of a kind, over all layers. */
 int64_t hx_page_bytes(const hx_model *model, hx_type type, hx_page_kind kind);

@@ -1,23 +1,27 @@
 #include "engine/plan.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
 
+#include "engine/division.h"
 #include "engine/offload/disk.h"
-#include "engine/stage.h"
-#include "engine/workspace.h"
+#include "engine/placement.h"
+#include "engine/ranks.h"
 #include "kernel/device.h"
 
 enum {
     CPU_BATCH = 512,
     GPU_BATCH = 4096,
+    PIPELINED_BATCH = 1024, /* stages overlap only if a prompt takes several steps */
+    STREAMED_BATCH = 2048,  /* larger buffers would push more layers off the GPU */
     LEAST_DEFAULT_BATCH = 256,
     DEFAULT_CONTEXT = 32768,
     LEAST_DEFAULT_CONTEXT = 2048,
     LEAST_CONTEXT_BEFORE_OFFLOAD = 8192,
-    CPU_WORKSPACE = 512 << 20,
-    RAM_FOR_OTHERS = 1 << 30, /* memory that can't be paged out must leave the system some */
     MAX_SEQUENCES = 4096,
     MAX_BATCH = 1 << 16,
+    MOST_DIVISIONS = 4,
 };
 
 /* ---- Arguments ------------------------------------------------------------------------------ */
@@ -28,19 +32,28 @@ static hx_status check_count(int64_t value, int64_t most, const char *name) {
     return HX_OK;
 }
 
-static bool is_on_gpu(const hx_engine_args *args) {
-    return hx_queue_is_gpu(args->queue);
+static hx_status check_queues(const hx_engine_args *args) {
+    HX_TRY(check_count(args->earlier_queue_count, HX_MAX_QUEUES - 1, "earlier_queue_count"));
+    for (int64_t i = 0; i < args->earlier_queue_count; i++) {
+        HX_REQUIRE(args->earlier_queues && args->earlier_queues[i],
+                   "earlier_queue_count is %" PRId64 ", which needs as many earlier_queues",
+                   args->earlier_queue_count);
+        for (int64_t j = 0; j <= i; j++) {
+            HX_REQUIRE(args->earlier_queues[i] != (j < i ? args->earlier_queues[j] : args->queue),
+                       "two stages have the same queue; open one for each");
+        }
+    }
+    return HX_OK;
 }
 
-static hx_status check_placement(hx_engine_args *args) {
+static hx_status check_placement(const hx_engine_args *args) {
     HX_TRY(check_count(args->experts, HX_EXPERTS_GPU, "experts"));
     HX_TRY(check_count(args->stream_from, INT32_MAX, "stream_from"));
     HX_REQUIRE(args->gpu_memory >= 0, "gpu_memory is negative; use 0 for all that is free");
     HX_REQUIRE(args->ram >= 0, "ram is negative; use 0 for all that is free");
     HX_REQUIRE(!args->cpu_queue || !hx_queue_is_gpu(args->cpu_queue),
                "cpu_queue must be a queue of the CPU");
-    args->gpu_memory = is_on_gpu(args) ? args->gpu_memory : 0;
-    return HX_OK;
+    return check_queues(args);
 }
 
 static hx_status read_engine_args(const hx_engine_args *given, hx_engine_args *args) {
@@ -58,139 +71,182 @@ static hx_status read_engine_args(const hx_engine_args *given, hx_engine_args *a
     return hx_check_cache_type(args->model, args->cache_type);
 }
 
-/* ---- A whole model on one device ------------------------------------------------------------ */
+/* ---- Devices -------------------------------------------------------------------------------- */
 
-static int64_t weight_bytes(const hx_memory_plan *plan, bool offload) {
-    const hx_model *head = plan->extras.head;
-    return hx_weight_bytes(plan->args.model, offload) + (head ? hx_weight_bytes(head, false) : 0) +
-           plan->extras.other_bytes;
+static bool is_same_device(const hx_queue *a, const hx_queue *b) {
+    return hx_queue_is_gpu(a) == hx_queue_is_gpu(b) &&
+           hx_gpu_traits_of(a).index == hx_gpu_traits_of(b).index;
 }
 
-static void size_cache(const hx_engine_args *args, const hx_model *head, hx_engine_info *info) {
-    const int64_t all_full = args->sequences * hx_round_up(info->context, HX_PAGE_TOKENS);
-    const int64_t asked = hx_round_up(args->cache_tokens, HX_PAGE_TOKENS);
-    info->cache_tokens = asked ? hx_min(asked, all_full) : all_full;
-    for (hx_page_kind kind = 0; kind < HX_PAGE_KINDS; kind++) {
-        const hx_model_info *model = &args->model->info;
-        const int64_t bytes = hx_page_bytes(args->model, info->cache_type, kind) +
-                              (head ? hx_page_bytes(head, info->cache_type, kind) : 0);
-        const int64_t pages = hx_pool_pages(model, info, kind);
-        info->cache_bytes += hx_min(pages, hx_pages_for(HX_MAX_CACHE_TOKENS)) * bytes;
-        info->sequence_bytes += hx_min(hx_pages_per_sequence(model, kind), pages) * bytes;
-    }
-}
-
-/* The workspace is measured on a sample of shapes, so part of the driver's margin backs it. */
-static hx_status size_reserve(hx_memory_plan *plan) {
-    const hx_queue *queue = plan->args.queue;
-    int64_t workspace = CPU_WORKSPACE;
-    if (is_on_gpu(&plan->args) && plan->info.cache_tokens <= HX_MAX_CACHE_TOKENS) {
-        HX_TRY(hx_estimate_workspace(&plan->args, &plan->info, &workspace));
-    }
-    plan->workspace_limit =
-        plan->args.gpu_memory ? workspace + hx_driver_memory_of(queue).margin / 2 : 0;
-    plan->info.reserve_bytes =
-        workspace + hx_driver_memory_of(queue).taken + hx_driver_memory_of(queue).margin;
-    return HX_OK;
-}
-
-static int64_t total_bytes(const hx_engine_info *info) {
-    return info->weight_bytes + info->cache_bytes + info->buffer_bytes + info->reserve_bytes;
-}
-
-static hx_status plan_whole(hx_memory_plan *plan, int64_t context) {
+/* Without a queue, it is on a CPU that has yet to be opened. */
+static hx_status describe_stage(const hx_memory_plan *plan, hx_queue *queue, hx_stage_plan *stage) {
     const hx_engine_args *args = &plan->args;
-    hx_engine_info *info = &plan->info;
-    *info = (hx_engine_info){
+    int64_t sharers = queue && is_same_device(queue, args->queue);
+    for (int64_t i = 0; queue && i < args->earlier_queue_count; i++) {
+        sharers += is_same_device(queue, args->earlier_queues[i]);
+    }
+    *stage = (hx_stage_plan){*args,
+                             .extras = queue == args->queue ? plan->extras : (hx_engine_extras){0}};
+    stage->args.queue = queue;
+    return hx_describe_device(stage, hx_max(sharers, 1));
+}
+
+static hx_status list_stages(hx_memory_plan *plan) {
+    const hx_engine_args *args = &plan->args;
+    const hx_ranks *ranks = plan->extras.ranks;
+    plan->info.stages = ranks ? ranks->count : args->earlier_queue_count + 1;
+    for (int64_t i = 0; i < plan->info.stages; i++) {
+        if (ranks) {
+            plan->stages[i] =
+                (hx_stage_plan){*args, .device = ranks->devices[(i + 1) % ranks->count]};
+        } else {
+            hx_queue *queue = i < args->earlier_queue_count ? args->earlier_queues[i] : args->queue;
+            HX_TRY(describe_stage(plan, queue, &plan->stages[i]));
+        }
+    }
+    plan->stages[plan->info.stages - 1].extras = plan->extras;
+    return HX_OK;
+}
+
+static int64_t count_gpus(const hx_memory_plan *plan) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < plan->info.stages; i++) {
+        count += plan->stages[i].device.is_gpu;
+    }
+    return count;
+}
+
+bool hx_plan_has_gpu(const hx_memory_plan *plan) {
+    return count_gpus(plan) > 0;
+}
+
+/* ---- One attempt ---------------------------------------------------------------------------- */
+
+/* What the planner is free to choose. */
+typedef struct attempt {
+    hx_memory_plan *plan;
+    int64_t context;
+    int64_t batch;
+    bool offloads;
+    bool streams_layers;
+} attempt;
+
+static hx_engine_info sizes_of(const attempt *a) {
+    const hx_engine_args *args = &a->plan->args;
+    const int64_t all_full = args->sequences * hx_round_up(a->context, HX_PAGE_TOKENS);
+    const int64_t asked = hx_round_up(args->cache_tokens, HX_PAGE_TOKENS);
+    return (hx_engine_info){
         .sequences = args->sequences,
-        .context = context,
+        .context = a->context,
+        .cache_tokens = asked ? hx_min(asked, all_full) : all_full,
         .cache_type = args->cache_type,
+        .batch = hx_min(args->batch ? args->batch : a->batch, args->sequences * a->context),
         .draft_tokens = args->draft_tokens,
-        .batch = hx_min(plan->most_batch, args->sequences * context),
-        .weight_bytes = weight_bytes(plan, false),
+        .stages = a->plan->info.stages,
     };
-    size_cache(args, plan->extras.head, info);
-    info->buffer_bytes = hx_stage_buffer_bytes(args, plan->extras.head, info);
-    HX_TRY(size_reserve(plan));
-    info->spare_bytes = plan->available - total_bytes(info);
+}
+
+static hx_status plan_stages(const attempt *a, const hx_share *shares,
+                             hx_expert_placement experts) {
+    hx_memory_plan *plan = a->plan;
+    for (int64_t i = 0; i < plan->info.stages; i++) {
+        hx_stage_plan *stage = &plan->stages[i];
+        stage->task = (hx_stage_task){
+            .layers = shares[i].layers,
+            .sizes = sizes_of(a),
+            .exact = plan->args.exact,
+            .no_graphs = plan->args.no_graphs,
+            .experts = experts,
+            .may_stream = a->streams_layers && i == 1,
+        };
+        HX_TRY(stage->device.rank > 0 ? hx_plan_on_rank(plan->extras.ranks, stage)
+                                      : hx_plan_stage(stage));
+    }
     return HX_OK;
 }
 
-/* ---- Experts in RAM ------------------------------------------------------------------------- */
-
-/* Double-buffer expert uploads, half a layer in each buffer, so that PCIe stays busy. Smaller ones
- * cost the GPU more passes, but leave more room for the cache. */
-static int64_t choose_staging_bytes(const hx_memory_plan *plan, int64_t largest_expert,
-                                    int64_t room) {
-    const int64_t experts = plan->args.model->info.experts;
-    const int64_t padding = (int64_t)HX_MOST_EXPERT_PARTS * HX_ALIGNMENT;
-    const int64_t fewest = hx_ceil_div(experts, HX_MOST_UPLOADS - 1);
-    const int64_t fitting = (room / 2 - padding) / largest_expert;
-    const int64_t fair = plan->args.experts == HX_EXPERTS_CPU ? fitting : fitting / 4;
-    const int64_t count = hx_max(hx_min(fair, hx_ceil_div(experts, 2)), fewest);
-    return !plan->args.exact && count <= fitting ? count * largest_expert + padding : 0;
-}
-
-static void size_offload(hx_memory_plan *plan, int64_t room) {
+/* A stage's room for layers is known only once it has been planned with some, so this goes back and
+ * forth. After the first round rooms only shrink, which makes it settle. */
+static hx_status divide(const attempt *a, hx_layer_group *groups, hx_share *shares) {
+    const hx_memory_plan *plan = a->plan;
     const hx_model *model = plan->args.model;
-    int64_t largest_expert = 1;
-    int64_t padding = 0;
-    for (int64_t layer = 0; layer < model->info.layers; layer++) {
-        const hx_expert_parts parts = hx_parts_of(model, layer);
-        largest_expert = hx_max(largest_expert, parts.total_bytes);
-        padding += hx_size_class_of(model, layer) == layer ? parts.count * HX_ALIGNMENT : 0;
+    const hx_engine_info sizes = sizes_of(a);
+    const int64_t group_count = hx_group_layers(model, plan->extras.head, &sizes, groups);
+    HX_REQUIRE(group_count >= sizes.stages,
+               "there are %" PRId64 " stages, and the model's layers can make at most %" PRId64
+               "; use fewer devices",
+               sizes.stages, group_count);
+    for (int64_t i = 0; i < sizes.stages; i++) {
+        shares[i] =
+            (hx_share){plan->stages[i].device.is_gpu, .room = plan->stages[i].device.available};
     }
-    hx_offload_sizes *sizes = &plan->offload;
-    *sizes = (hx_offload_sizes){.batch = plan->info.batch, .staging_bytes = 1};
-    const int64_t for_staging = room - hx_offload_bytes(model, sizes);
-    sizes->staging_bytes = choose_staging_bytes(plan, largest_expert, for_staging);
-    const int64_t for_cache = hx_max(room - hx_offload_bytes(model, sizes) - padding, 0);
-    if (plan->args.experts != HX_EXPERTS_CPU) {
-        sizes->share = (double)for_cache / (double)model->info.expert_bytes;
+    for (int round = 0; round < MOST_DIVISIONS; round++) {
+        hx_divide(groups, group_count, model->info.expert_bytes > 0, shares, sizes.stages);
+        bool has_moved = round == 0;
+        for (int64_t i = 0; i < sizes.stages; i++) {
+            has_moved |= shares[i].layers.end != plan->stages[i].task.layers.end;
+        }
+        if (!has_moved) {
+            break;
+        }
+        HX_TRY(plan_stages(a, shares, HX_EXPERTS_GPU));
+        for (int64_t i = 0; i < sizes.stages; i++) {
+            const int64_t room = plan->stages[i].needs.info.spare_bytes + shares[i].bytes;
+            shares[i].room = round <= 1 ? room : hx_min(shares[i].room, room);
+        }
     }
-}
-
-static void count_experts(hx_memory_plan *plan) {
-    const hx_model *model = plan->args.model;
-    hx_engine_info *info = &plan->info;
-    for (int32_t layer = 0; layer < model->info.layers; layer++) {
-        const int32_t size_class = hx_size_class_of(model, layer);
-        const int64_t slots =
-            size_class == layer ? hx_slots_in_class(model, size_class, plan->offload.share) : 0;
-        info->ram_experts += size_class == HX_NO_SIZE_CLASS ? 0 : model->info.experts;
-        info->gpu_experts += slots;
-        info->gpu_expert_bytes += slots * hx_parts_of(model, layer).total_bytes;
-    }
-    info->ram_bytes = model->info.expert_bytes;
-}
-
-/* What is spare beside all that must be on the GPU goes to the staging buffers and the expert
- * cache. */
-static hx_status plan_offload(hx_memory_plan *plan, int64_t context) {
-    const hx_model *model = plan->args.model;
-    hx_engine_info *info = &plan->info;
-    HX_TRY(plan_whole(plan, context));
-    info->weight_bytes = weight_bytes(plan, true);
-    size_offload(
-        plan, hx_min(plan->available - total_bytes(info),
-                     plan->args.experts == HX_EXPERTS_CPU ? INT64_MAX : model->info.expert_bytes));
-    count_experts(plan);
-    info->weight_bytes += info->gpu_expert_bytes;
-    info->buffer_bytes += hx_offload_bytes(model, &plan->offload) - info->gpu_expert_bytes;
-    info->spare_bytes = plan->available - total_bytes(info);
-    info->stream_from = plan->offload.staging_bytes > 0 ? plan->args.stream_from : 0;
     return HX_OK;
 }
 
-static hx_status find_free_ram(const hx_engine_args *args, int64_t *bytes) {
-    const hx_queue_args one_thread = {sizeof one_thread, HX_DEVICE_CPU, .threads = 1};
-    hx_queue_info cpu = {.size = sizeof cpu};
-    hx_queue *own = NULL;
-    HX_TRY(args->cpu_queue ? HX_OK : hx_queue_create(&one_thread, &own));
-    const hx_status status = hx_queue_describe(own ? own : args->cpu_queue, &cpu);
-    hx_queue_destroy(own);
-    *bytes = (int64_t)cpu.free_memory;
-    return status;
+static void add_stage(hx_engine_info *sum, const hx_engine_info *stage) {
+    sum->weight_bytes += stage->weight_bytes;
+    sum->cache_bytes += stage->cache_bytes;
+    sum->buffer_bytes += stage->buffer_bytes;
+    sum->sequence_bytes += stage->sequence_bytes;
+    sum->reserve_bytes += stage->reserve_bytes;
+    sum->paged |= stage->paged;
+    sum->ram_experts += stage->ram_experts;
+    sum->ram_bytes += stage->ram_bytes;
+    sum->gpu_experts += stage->gpu_experts;
+    sum->gpu_expert_bytes += stage->gpu_expert_bytes;
+    sum->stream_from = hx_max(sum->stream_from, stage->stream_from);
+    sum->disk_bytes += stage->disk_bytes;
+}
+
+/* One stage's spare memory is no use to another that lacks some, and RAM is none to a GPU. */
+static void add_up(const attempt *a) {
+    hx_memory_plan *plan = a->plan;
+    const bool has_gpu = hx_plan_has_gpu(plan);
+    int64_t spare = 0;
+    int64_t lacking = 0;
+    plan->info = sizes_of(a);
+    plan->available = 0;
+    for (const hx_stage_plan *s = plan->stages; s < plan->stages + plan->info.stages; s++) {
+        add_stage(&plan->info, &s->needs.info);
+        plan->available += s->device.available;
+        if (s->device.is_gpu == has_gpu) {
+            *(s->needs.info.spare_bytes < 0 ? &lacking : &spare) += s->needs.info.spare_bytes;
+        } else {
+            plan->info.cpu_layers += s->task.layers.end - s->task.layers.first;
+        }
+    }
+    plan->info.spare_bytes = lacking < 0 ? lacking : spare;
+}
+
+static hx_status make(const attempt *a) {
+    const hx_memory_plan *plan = a->plan;
+    const int64_t layers = plan->args.model->info.layers;
+    hx_share shares[HX_MAX_STAGES] = {{.layers.end = layers}};
+    if (plan->info.stages > 1) {
+        hx_layer_group *groups = calloc((size_t)layers, sizeof *groups);
+        const hx_status status = groups ? divide(a, groups, shares)
+                                        : HX_FAIL(HX_ERROR_MEMORY, "no memory to plan an engine");
+        free(groups);
+        HX_TRY(status);
+    }
+    HX_TRY(plan_stages(a, shares, a->offloads ? plan->args.experts : HX_EXPERTS_GPU));
+    add_up(a);
+    return HX_OK;
 }
 
 /* ---- Choosing ------------------------------------------------------------------------------- */
@@ -205,105 +261,108 @@ static bool is_balanced(const hx_engine_info *info) {
 }
 
 static bool is_cramped(const hx_memory_plan *plan) {
-    return !fits(&plan->info) || (plan->offload.staging_bytes == 0 && !plan->args.exact);
+    bool lacks_staging = false;
+    for (const hx_stage_plan *s = plan->stages; s < plan->stages + plan->info.stages; s++) {
+        lacks_staging |= s->needs.info.ram_experts > 0 && s->needs.offload.staging_bytes == 0;
+    }
+    return !fits(&plan->info) || (lacks_staging && !plan->args.exact);
 }
 
 /* Halves the default context until the plan is good enough. */
-static hx_status shrink(hx_memory_plan *plan, hx_status (*make)(hx_memory_plan *, int64_t context),
-                        bool (*is_good)(const hx_engine_info *), int64_t least_context) {
-    const int64_t asked = plan->args.context;
-    HX_TRY(make(plan, asked ? asked : hx_min(plan->args.model->info.context, DEFAULT_CONTEXT)));
-    while (!asked && !is_good(&plan->info) && plan->info.context / 2 >= least_context) {
-        HX_TRY(make(plan, plan->info.context / 2));
+static hx_status shrink_context(attempt *a, int64_t most, bool (*is_good)(const hx_engine_info *),
+                                int64_t least) {
+    const int64_t asked = a->plan->args.context;
+    a->context = asked ? asked : hx_min(a->plan->args.model->info.context, most);
+    HX_TRY(make(a));
+    while (!asked && !is_good(&a->plan->info) && a->context / 2 >= least) {
+        a->context /= 2;
+        HX_TRY(make(a));
     }
     return HX_OK;
 }
 
-/* Without a cap, the system has the last word on what is too little. */
-static hx_status page_experts(hx_memory_plan *plan, int64_t room) {
-    const int64_t least = hx_least_resident_bytes(plan->args.model);
-    const int64_t cap = plan->args.ram;
-    if (cap > 0 && room < least) {
-        return HX_FAIL(HX_ERROR_MEMORY,
-                       "`ram` allows %" PRId64 " MiB, and the model needs %" PRId64
-                       " MiB more for what can't stay on the disk; raise it, or use a smaller "
-                       "`context` or `batch`",
-                       cap >> 20, hx_ceil_div(least - room, 1 << 20));
+static hx_status shrink_batch(attempt *a) {
+    const hx_memory_plan *plan = a->plan;
+    while (!plan->args.batch && is_cramped(plan) && plan->info.batch / 2 >= LEAST_DEFAULT_BATCH) {
+        a->batch = plan->info.batch / 2;
+        HX_TRY(make(a));
     }
-    plan->info.paged = true;
-    plan->info.disk_bytes = hx_max(plan->args.model->info.expert_bytes - hx_max(room, least), 0);
     return HX_OK;
 }
 
-/* An unused part of the cache takes no RAM, so without a cap only the weights have to fit. */
-static hx_status choose_on_cpu(hx_memory_plan *plan) {
-    hx_engine_info *info = &plan->info;
-    HX_TRY(shrink(plan, plan_whole, fits, LEAST_DEFAULT_CONTEXT));
-    if (plan->args.ram > 0 ? fits(info) : info->weight_bytes <= plan->available) {
+static hx_status choose_on_cpus(attempt *a) {
+    const hx_model *model = a->plan->args.model;
+    const hx_engine_info *info = &a->plan->info;
+    HX_TRY(shrink_context(a, DEFAULT_CONTEXT, fits, LEAST_DEFAULT_CONTEXT));
+    if (!info->paged) {
         return HX_OK;
     }
-    const int64_t expert_bytes = plan->args.model->info.expert_bytes;
-    HX_TRY(shrink(plan, plan_whole, fits, LEAST_CONTEXT_BEFORE_OFFLOAD));
-    if (expert_bytes + info->spare_bytes <
-        hx_least_resident_bytes(plan->args.model) + info->cache_bytes) {
-        HX_TRY(shrink(plan, plan_whole, fits, LEAST_DEFAULT_CONTEXT));
-    }
-    return page_experts(plan, expert_bytes + info->spare_bytes);
+    HX_TRY(shrink_context(a, DEFAULT_CONTEXT, fits, LEAST_CONTEXT_BEFORE_OFFLOAD));
+    const bool is_tight = model->info.expert_bytes + info->spare_bytes <
+                          hx_least_resident_bytes(model) + info->cache_bytes;
+    return is_tight ? shrink_context(a, DEFAULT_CONTEXT, fits, LEAST_DEFAULT_CONTEXT) : HX_OK;
 }
 
-/* In a graph the GPU waits for the CPU, and a disk could keep it waiting past its watchdog. */
-static hx_status choose_paging(hx_memory_plan *plan) {
-    const hx_gpu_traits gpu = hx_gpu_traits_of(plan->args.queue);
-    int64_t room = 0;
-    HX_TRY(find_free_ram(&plan->args, &room));
-    room -= RAM_FOR_OTHERS + (gpu.is_integrated ? total_bytes(&plan->info) : 0);
-    room = plan->args.ram > 0 ? hx_min(room, plan->args.ram) : room;
-    HX_TRY(plan->info.ram_bytes > room ? page_experts(plan, room) : HX_OK);
-    plan->args.no_graphs |= plan->info.paged && gpu.has_watchdog;
-    return HX_OK;
-}
-
-static hx_status choose(hx_memory_plan *plan) {
-    const hx_engine_args *args = &plan->args;
-    if (!is_on_gpu(args)) {
-        return choose_on_cpu(plan);
-    }
-    if (args->model->info.expert_bytes == 0 || args->experts == HX_EXPERTS_GPU) {
-        return shrink(plan, plan_whole, fits, LEAST_DEFAULT_CONTEXT);
-    }
-    if (args->experts == HX_EXPERTS_AUTO) {
-        HX_TRY(shrink(plan, plan_whole, fits, LEAST_CONTEXT_BEFORE_OFFLOAD));
-        if (fits(&plan->info)) {
+static hx_status choose_with_offload(attempt *a) {
+    if (a->plan->args.experts == HX_EXPERTS_AUTO) {
+        HX_TRY(shrink_context(a, DEFAULT_CONTEXT, fits, LEAST_CONTEXT_BEFORE_OFFLOAD));
+        if (fits(&a->plan->info)) {
             return HX_OK;
         }
     }
-    if (hx_gpu_traits_of(args->queue).is_integrated) {
-        plan->args.experts = HX_EXPERTS_CPU; /* its expert cache would be a second copy in RAM */
+    a->offloads = true;
+    a->batch = a->batch == PIPELINED_BATCH ? GPU_BATCH : a->batch; /* experts stream in each step */
+    HX_TRY(shrink_context(a, DEFAULT_CONTEXT, is_balanced, LEAST_DEFAULT_CONTEXT));
+    return shrink_batch(a);
+}
+
+/* The CPU takes the first layers, so the embedding stays in RAM and the logits on the GPU. */
+static hx_status add_cpu_stage(hx_memory_plan *plan) {
+    attempt a = {plan, .batch = STREAMED_BATCH, .streams_layers = !plan->args.exact};
+    memmove(plan->stages + 1, plan->stages, (size_t)plan->info.stages++ * sizeof *plan->stages);
+    HX_TRY(describe_stage(plan, plan->args.cpu_queue, &plan->stages[0]));
+    HX_TRY(shrink_context(&a, LEAST_CONTEXT_BEFORE_OFFLOAD, fits, LEAST_DEFAULT_CONTEXT));
+    HX_TRY(shrink_batch(&a));
+    a.streams_layers &= fits(&plan->info) && !plan->info.paged;
+    a.batch = a.streams_layers ? a.batch : hx_min(a.batch, CPU_BATCH);
+    return a.streams_layers ? HX_OK : make(&a);
+}
+
+static bool may_add_cpu_stage(const hx_memory_plan *plan) {
+    const hx_engine_args *args = &plan->args;
+    int64_t most_stages = 1;
+    for (int64_t layer = 1; layer < args->model->info.layers; layer++) {
+        most_stages += hx_may_begin_part(args->model, plan->extras.head, layer);
     }
-    HX_TRY(shrink(plan, plan_offload, is_balanced, LEAST_DEFAULT_CONTEXT));
-    while (!args->batch && is_cramped(plan) && plan->info.batch / 2 >= LEAST_DEFAULT_BATCH) {
-        plan->most_batch = plan->info.batch / 2;
-        HX_TRY(plan_offload(plan, plan->info.context));
+    return args->experts != HX_EXPERTS_GPU && !plan->extras.ranks &&
+           count_gpus(plan) == plan->info.stages && most_stages > plan->info.stages &&
+           !hx_gpu_traits_of(args->queue).is_integrated;
+}
+
+static hx_status choose(hx_memory_plan *plan) {
+    const int64_t gpus = count_gpus(plan);
+    attempt a = {plan, .batch = gpus < plan->info.stages ? CPU_BATCH
+                                : gpus > 1               ? PIPELINED_BATCH
+                                                         : GPU_BATCH};
+    if (gpus == 0) {
+        return choose_on_cpus(&a);
     }
-    return choose_paging(plan);
+    if (plan->args.model->info.expert_bytes > 0 && plan->args.experts != HX_EXPERTS_GPU) {
+        return choose_with_offload(&a);
+    }
+    HX_TRY(shrink_context(&a, DEFAULT_CONTEXT, fits, LEAST_DEFAULT_CONTEXT));
+    return fits(&plan->info) || !may_add_cpu_stage(plan) ? HX_OK : add_cpu_stage(plan);
 }
 
 hx_status hx_plan_memory(const hx_engine_args *args, hx_engine_extras extras,
                          hx_memory_plan *plan) {
-    hx_queue_info device = {.size = sizeof device};
     *plan = (hx_memory_plan){.extras = extras};
     HX_TRY(read_engine_args(args, &plan->args));
-    HX_TRY(hx_queue_describe(plan->args.queue, &device));
-    const int64_t usual_batch = is_on_gpu(&plan->args) ? GPU_BATCH : CPU_BATCH;
-    plan->most_batch = plan->args.batch ? plan->args.batch : usual_batch;
-    plan->device_name = device.name;
-    plan->available = (int64_t)device.free_memory + hx_driver_memory_of(plan->args.queue).taken;
-    if (hx_gpu_traits_of(plan->args.queue).is_integrated) {
-        plan->available = hx_max(plan->available - RAM_FOR_OTHERS, 1);
-    }
-    const int64_t cap = is_on_gpu(&plan->args) ? plan->args.gpu_memory : plan->args.ram;
-    plan->available = cap > 0 ? hx_min(plan->available, cap) : plan->available;
+    HX_TRY(list_stages(plan));
     HX_TRY(choose(plan));
+    for (int64_t i = 0; i < plan->info.stages; i++) {
+        HX_TRY(hx_check_ram(&plan->stages[i]));
+    }
     return check_count(plan->info.cache_tokens, HX_MAX_CACHE_TOKENS, "sequences times context");
 }
 
@@ -311,35 +370,11 @@ bool hx_plan_is_as_fast(const hx_memory_plan *plan, const hx_engine_info *smalle
     const hx_engine_info *info = &plan->info;
     return fits(info) && info->ram_experts == smaller->ram_experts &&
            4 * info->gpu_experts >= 3 * smaller->gpu_experts &&
-           info->buffer_bytes >= smaller->buffer_bytes;
+           info->cpu_layers <= smaller->cpu_layers && info->buffer_bytes >= smaller->buffer_bytes;
 }
 
 hx_status hx_engine_plan(const hx_engine_args *args, hx_engine_info *info) {
     hx_memory_plan plan;
     HX_TRY(hx_plan_memory(args, (hx_engine_extras){0}, &plan));
     return hx_write_result(info, &plan.info, sizeof plan.info, "hx_engine_info");
-}
-
-static const char *mend_for_shortage(const hx_memory_plan *plan) {
-    const hx_engine_args *args = &plan->args;
-    if (args->experts == HX_EXPERTS_GPU && is_on_gpu(args) && args->model->info.expert_bytes > 0) {
-        return "`experts` auto, which keeps some in RAM";
-    }
-    const int64_t least = plan->info.weight_bytes + hx_driver_memory_of(args->queue).taken;
-    return is_on_gpu(args) && least + hx_driver_memory_of(args->queue).margin >= plan->available
-               ? "`device` cpu, or a smaller quantization"
-               : "a smaller `context` or `batch`, or `cache_type` q8_0";
-}
-
-hx_status hx_report_shortage(const hx_memory_plan *plan) {
-    const hx_engine_info *info = &plan->info;
-    const bool is_capped = plan->available == plan->args.gpu_memory;
-    return HX_FAIL(HX_ERROR_MEMORY,
-                   "the model needs %" PRId64 " MiB (weights %" PRId64 ", cache %" PRId64
-                   ", buffers and reserve %" PRId64 ") and %s %s %" PRId64 " MiB; use %s",
-                   total_bytes(info) >> 20, info->weight_bytes >> 20, info->cache_bytes >> 20,
-                   (info->buffer_bytes + info->reserve_bytes) >> 20,
-                   is_capped ? "`gpu_memory`" : plan->device_name,
-                   is_capped ? "allows" : "has room for", plan->available >> 20,
-                   mend_for_shortage(plan));
 }

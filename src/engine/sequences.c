@@ -72,9 +72,7 @@ static hx_status check_room(const hx_engine *engine, int64_t cost) {
     return HX_OK;
 }
 
-static hx_status copy_on_write(hx_engine *engine, int64_t sequence) {
-    const hx_stage *stage = &engine->stage;
-    const hx_head *head = &stage->head;
+static hx_status copy_on_write(hx_engine *engine, int64_t sequence, hx_microbatch *microbatch) {
     hx_pages *pages = &engine->pages;
     for (hx_page_kind kind = 0; kind < HX_PAGE_KINDS; kind++) {
         const hx_page_pool *pool = &pages->pools[kind];
@@ -82,21 +80,18 @@ static hx_status copy_on_write(hx_engine *engine, int64_t sequence) {
         if (shared >= 0) {
             HX_TRY(check_room(engine, kind == HX_PAGE_FULL ? HX_PAGE_TOKENS : 0));
             const int32_t fresh = pool->free_pages[pool->free_count - 1];
-            HX_TRY(
-                hx_copy_page(&stage->placement, stage->model, stage->queue, kind, fresh, shared));
-            HX_TRY(head->model ? hx_copy_page(&head->placement, head->model, stage->queue, kind,
-                                              fresh, shared)
-                               : HX_OK);
+            microbatch->copies[microbatch->copy_count++] = (hx_page_copy){kind, fresh, shared};
             hx_pages_own_end(pages, kind, sequence);
         }
     }
     return HX_OK;
 }
 
-hx_status hx_grow_sequences(hx_engine *engine, const hx_feed *feeds, int64_t count) {
+hx_status hx_grow_sequences(hx_engine *engine, const hx_feed *feeds, int64_t count,
+                            hx_microbatch *microbatch) {
     int64_t cost = 0;
     for (const hx_feed *feed = feeds; feed < feeds + count; feed++) {
-        HX_TRY(copy_on_write(engine, feed->sequence));
+        HX_TRY(copy_on_write(engine, feed->sequence, microbatch));
         cost += hx_sequence_cost(engine, feed->sequence, feed->count);
     }
     HX_TRY(check_room(engine, cost));

@@ -10,7 +10,8 @@ hx_status hx_check_sequence(const hx_engine *engine, int64_t sequence);
 hx_status hx_check_no_step(const hx_engine *engine);
 
 /* Gives each fed sequence its new length, and pages of its own to write to. After a failure, all
- * have the lengths that they had. */
-hx_status hx_grow_sequences(hx_engine *engine, const hx_feed *feeds, int64_t count);
+ * have the lengths that they had, but the copies that it has listed must still be made. */
+hx_status hx_grow_sequences(hx_engine *engine, const hx_feed *feeds, int64_t count,
+                            hx_microbatch *microbatch);
 
 #endif

@@ -1,27 +1,15 @@
-/* A stage: a run of layers on one queue, with their weights, cache and buffers. An engine has one,
- * which holds the whole model. */
+/* A stage: a run of layers on one queue, with their weights, cache and buffers. The last of an
+ * engine's also computes the logits, samples, and runs any head. */
 #ifndef HX_ENGINE_STAGE_H
 #define HX_ENGINE_STAGE_H
 
+#include "engine/launcher.h"
+#include "engine/microbatch.h"
 #include "engine/offload/disk.h"
-#include "engine/offload/offload.h"
 #include "engine/placement.h"
+#include "engine/stage_plan.h"
+#include "engine/streamer.h"
 #include "kernel/logits.h"
-
-/* What every step sends to the device. It is laid out twice in the same way, in pinned memory and
- * on the device, and crosses in one copy. */
-typedef struct hx_step_input {
-    hx_batch batch;
-    float *temperature; /* this and the rest: [outputs] */
-    int32_t *top_k;
-    float *top_p;
-    float *min_p;
-    float *repetition_penalty;
-    float *presence_penalty;
-    float *frequency_penalty;
-    uint64_t *seeds;
-    uint64_t *offsets;
-} hx_step_input;
 
 /* The memory that one side keeps for what crosses to or from the other. All but the input cross
  * only for the rows that use them. */
@@ -56,42 +44,66 @@ typedef struct hx_head {
 } hx_head;
 
 typedef struct hx_stage {
-    const hx_model *model;
+    const hx_model *model; /* its part */
     hx_queue *queue;
+    hx_queue *own_queue;
+    hx_engine_info plan;
     bool exact;
+    bool no_graphs;
     int64_t logit_rows;  /* how many outputs are held at once */
     int64_t cache_pages; /* of the full kind */
     hx_profile *profile; /* while operations are timed */
-    atomic_bool cancelled;
 
     hx_placement placement;
-    hx_offload *offload; /* if some experts are in RAM */
-    hx_disk *disk;       /* if those of a CPU are paged */
+    hx_offload *offload;   /* if some experts are in RAM */
+    hx_disk *disk;         /* if those of a CPU are paged */
+    hx_streamer *streamer; /* in a CPU's stage and the GPU's after it, which owns it */
     hx_head head;
     hx_exchange host;
     int32_t *bias_indices; /* [vocabulary], on the host: where a token was last put in `biases` */
     hx_exchange device;
     hx_activations activations;
     float *raw_logits; /* on the device: copies of scored rows, from before biases and masks */
+    hx_launcher launcher;
+
+    /* Of the step that it runs. */
+    const atomic_bool *cancelled;
+    bool is_running;
+    bool is_offloading;
 } hx_stage;
 
+/* ---- Life ----------------------------------------------------------------------------------- */
+
 /* Fills in a zeroed stage, but for its memory. */
-void hx_stage_init(hx_stage *stage, const hx_engine_args *args, const hx_model *head,
-                   const hx_engine_info *plan);
+void hx_stage_init(hx_stage *stage, const hx_stage_plan *plan, const hx_model *part);
 
 /* Carves its buffers on the device out of `arena`. */
-void hx_stage_lay_out(hx_stage *stage, const hx_engine_info *plan, hx_arena *arena);
-int64_t hx_stage_buffer_bytes(const hx_engine_args *args, const hx_model *head,
-                              const hx_engine_info *plan);
+void hx_stage_lay_out(hx_stage *stage, hx_arena *arena);
+int64_t hx_stage_buffer_bytes(const hx_stage_plan *plan, const hx_model *part);
 
-/* Takes the buffers and the cache. Free the stage also after a failure. */
-hx_status hx_stage_allocate(hx_stage *stage, const hx_engine_info *plan);
+/* These two make a zeroed stage ready: the first is quick, and the second loads the weights.
+ * `before` is the stage before it, if that is in this process. Free it also after a failure. */
+hx_status hx_stage_allocate(hx_stage *stage, const hx_stage_plan *plan, hx_stage *before);
+hx_status hx_stage_load(hx_stage *stage, const hx_stage_plan *plan);
 void hx_stage_free(hx_stage *stage);
 
-/* A step's input in one of the two exchanges. It sets `*bytes` to their size, unless that is NULL.
- */
+/* ---- Steps ---------------------------------------------------------------------------------- */
+
+/* Above this, launching costs little beside the work. */
+enum { HX_MAX_GRAPH_TOKENS = 256 };
+
+/* Takes the workspace that a microbatch needs. Only its header has to be filled in. */
+hx_status hx_stage_prepare(hx_stage *stage, const hx_microbatch *microbatch);
+
+/* Starts it, once the stage has been waited for and has been given the activations. */
+hx_status hx_stage_launch(hx_stage *stage, const hx_microbatch *microbatch);
+
+/* This must follow a launch that has failed too, whose first operations may still be running. */
+hx_status hx_stage_wait(hx_stage *stage);
+
+/* A step's input in one of the two exchanges. */
 hx_step_input hx_stage_input(const hx_stage *stage, const hx_exchange *side,
-                             const hx_batch_shape *shape, size_t *bytes);
+                             const hx_batch_shape *shape);
 
 /* The trunk's pass, or the head's if the shape says so. */
 hx_pass hx_stage_pass(const hx_stage *stage, const hx_batch_shape *shape);

@@ -2,8 +2,8 @@
 #ifndef HX_ENGINE_STATE_H
 #define HX_ENGINE_STATE_H
 
-#include "engine/launcher.h"
 #include "engine/outputs.h"
+#include "engine/pipeline.h"
 
 /* Where the head's table has the hidden states of a sequence's tokens. */
 typedef struct hx_state_rows {
@@ -20,7 +20,7 @@ typedef struct hx_step {
     hx_feed *feeds;     /* [sequences] */
     bool *is_fed;       /* [sequences] */
     hx_output *outputs; /* [batch] */
-    hx_failure failure; /* of what ran before hx_engine_submit returned */
+    hx_failure failure; /* of the draws that hx_engine_submit enqueued */
 
     int64_t head_pass;     /* from 1 while the head drafts, and 0 in a step of the whole model */
     hx_feed *head_feeds;   /* [sequences] */
@@ -28,11 +28,12 @@ typedef struct hx_step {
 } hx_step;
 
 struct hx_engine {
+    const hx_model *model;
     hx_engine_info plan;
-    bool no_graphs;
+    bool has_gpu;
     hx_pages pages;
-    hx_stage stage;
-    hx_launcher launcher;
+    hx_pipeline pipeline;
+    hx_stage *last; /* its last stage, which has the outputs and any head */
     hx_step step;
 };
 

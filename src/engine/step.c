@@ -3,20 +3,12 @@
 #include "engine/head.h"
 #include "engine/sequences.h"
 
-enum {
-    MAX_GRAPH_TOKENS = 256, /* above this, launching costs little beside the work */
-    LEAST_GRAPH_KEYS = 256,
-};
+enum { LEAST_GRAPH_KEYS = 256 };
 
 static hx_output_chunk chunk_from(const hx_engine *engine, int64_t first) {
     const hx_step *step = &engine->step;
-    return (hx_output_chunk){&engine->stage, &step->shape, step->outputs + first, first,
-                             hx_min(step->shape.outputs - first, engine->stage.logit_rows)};
-}
-
-/* A head's own passes leave the experts in RAM alone. */
-static hx_offload *offload_of(const hx_engine *engine) {
-    return engine->step.head_pass ? NULL : engine->stage.offload;
+    return (hx_output_chunk){engine->last, &step->shape, step->outputs + first, first,
+                             hx_min(step->shape.outputs - first, engine->last->logit_rows)};
 }
 
 static hx_status enqueue_logits(const hx_output_chunk *chunk) {
@@ -25,17 +17,13 @@ static hx_status enqueue_logits(const hx_output_chunk *chunk) {
                            chunk->stage->device.logits);
 }
 
-/* ---- The layers ----------------------------------------------------------------------------- */
-
-static bool suits_graph(const hx_engine *engine) {
-    return hx_queue_is_gpu(engine->stage.queue) && engine->step.shape.tokens <= MAX_GRAPH_TOKENS;
-}
+/* ---- Submitting ----------------------------------------------------------------------------- */
 
 /* A loose bound lets many steps share a shape. It ignores `no_graphs`, so that switching graphs
  * off changes no result. */
 static int64_t bound_on_keys(const hx_engine *engine) {
     int64_t bound = engine->step.shape.max_keys;
-    if (suits_graph(engine)) {
+    if (engine->has_gpu && engine->step.shape.tokens <= HX_MAX_GRAPH_TOKENS) {
         for (bound = LEAST_GRAPH_KEYS; bound < engine->step.shape.max_keys; bound *= 2) {
         }
     }
@@ -51,53 +39,11 @@ static int64_t keys_within(const hx_engine *engine, int64_t window) {
     return keys;
 }
 
-/* With the first chunk's logits. It depends on the work's shape alone, so that a graph of it serves
- * any step of that shape. */
-static hx_status enqueue_layers(void *context, bool for_graph) {
-    const hx_engine *engine = context;
-    const hx_stage *stage = &engine->stage;
-    const hx_output_chunk first = chunk_from(engine, 0);
-    hx_pass pass = hx_stage_pass(stage, &engine->step.shape);
-    pass.for_graph = for_graph;
-    pass.keys = stage->profile ? keys_within(engine, engine->plan.context) : 0;
-    pass.window_keys = stage->profile ? keys_within(engine, stage->model->info.window) : 0;
-    size_t bytes = 0;
-    hx_stage_input(stage, &stage->device, &engine->step.shape, &bytes);
-    HX_TRY(hx_profile_begin(stage->profile));
-    HX_TRY(hx_copy(stage->queue, stage->device.input.base, stage->host.input.base, bytes));
-    if (pass.trunk) {
-        HX_TRY(hx_enqueue_head_pass(stage, &pass));
-    } else {
-        HX_TRY(hx_model_forward(&pass));
-        HX_TRY(stage->head.model ? hx_enqueue_after_trunk(stage, &pass) : HX_OK);
-    }
-    return enqueue_logits(&first);
-}
-
-static hx_status accompany(void *context) {
-    const hx_engine *engine = context;
-    return offload_of(engine) ? hx_offload_accompany(engine->stage.offload) : HX_OK;
-}
-
-static hx_work work_of(hx_engine *engine) {
-    const hx_batch_shape *shape = &engine->step.shape;
-    const hx_output_chunk first = chunk_from(engine, 0);
-    const bool streams =
-        offload_of(engine) && hx_offload_streams(engine->stage.offload, shape->tokens);
-    return (hx_work){{*shape, hx_chunk_logit_rows(&first)},
-                     !engine->no_graphs && suits_graph(engine) && !streams,
-                     enqueue_layers,
-                     accompany,
-                     engine};
-}
-
-/* ---- Submitting ----------------------------------------------------------------------------- */
-
 /* All of a step that its graph leaves out. */
 static hx_status measure_outputs(void *context, bool for_graph) {
     (void)for_graph;
     const hx_engine *engine = context;
-    for (int64_t first = 0; first < engine->step.shape.outputs; first += engine->stage.logit_rows) {
+    for (int64_t first = 0; first < engine->step.shape.outputs; first += engine->last->logit_rows) {
         const hx_output_chunk chunk = chunk_from(engine, first);
         HX_TRY(first > 0 ? enqueue_logits(&chunk) : HX_OK);
         HX_TRY(hx_measure_outputs(&chunk));
@@ -119,34 +65,48 @@ static hx_status enqueue_outputs(const hx_output_chunk *chunk) {
     return hx_profile_end(chunk->stage->profile);
 }
 
-static hx_status start(hx_engine *engine, const hx_work *work) {
-    hx_stage *stage = &engine->stage;
+/* The first chunk's logits go with the layers. */
+static hx_status prepare(hx_engine *engine, hx_microbatch *microbatch) {
+    hx_step *step = &engine->step;
     const hx_output_chunk first = chunk_from(engine, 0);
-    hx_write_input(engine);
-    HX_TRY(offload_of(engine)
-               ? hx_offload_begin(stage->offload, &engine->step.shape, &stage->cancelled)
-               : HX_OK);
-    HX_TRY(hx_launch(&engine->launcher, work));
+    step->shape.max_keys = bound_on_keys(engine);
+    *microbatch = (hx_microbatch){step->shape, .logit_rows = hx_chunk_logit_rows(&first)};
+    HX_TRY(hx_launcher_fit(&engine->last->launcher, measure_outputs, engine));
+    HX_TRY(hx_pipeline_prepare(&engine->pipeline));
+    hx_keep_failure(&step->failure,
+                    hx_grow_sequences(engine, step->feeds, step->shape.sequences, microbatch));
+    if (step->failure.status != HX_OK && microbatch->copy_count > 0) {
+        microbatch->shape = (hx_batch_shape){0};
+        hx_pipeline_push(&engine->pipeline);
+        hx_pipeline_settle(&engine->pipeline);
+    }
+    return hx_raise_failure(&step->failure);
+}
+
+static hx_status start(hx_engine *engine, hx_microbatch *microbatch) {
+    const hx_output_chunk first = chunk_from(engine, 0);
+    hx_write_input(engine, microbatch);
+    if (engine->last->profile) {
+        microbatch->keys = keys_within(engine, engine->plan.context);
+        microbatch->window_keys = keys_within(engine, engine->model->info.window);
+    }
+    HX_TRY(hx_pipeline_push(&engine->pipeline));
     return has_masks(&engine->step) ? HX_OK : enqueue_outputs(&first);
 }
 
 /* All that can refuse a step comes before anything runs. */
 hx_status hx_engine_submit(hx_engine *engine, const hx_feed *feeds, int64_t count) {
     HX_REQUIRE(engine, "the engine is NULL");
-    hx_step *step = &engine->step;
     HX_TRY(hx_check_no_step(engine));
-    atomic_store(&engine->stage.cancelled, false);
+    atomic_store(&engine->pipeline.cancelled, false);
     HX_TRY(hx_read_feeds(engine, feeds, count));
-    HX_TRY(hx_gguf_check_unchanged(engine->stage.model->file));
+    HX_TRY(hx_gguf_check_unchanged(engine->model->file));
     if (count > 0) {
-        step->shape.max_keys = bound_on_keys(engine);
-        const hx_work work = work_of(engine);
-        HX_TRY(hx_launcher_fit(&engine->launcher, measure_outputs, engine));
-        HX_TRY(hx_launcher_prepare(&engine->launcher, &work));
-        HX_TRY(hx_grow_sequences(engine, step->feeds, count));
-        hx_keep_failure(&step->failure, start(engine, &work));
+        hx_microbatch *microbatch = hx_next_microbatch(&engine->pipeline);
+        HX_TRY(prepare(engine, microbatch));
+        hx_keep_failure(&engine->step.failure, start(engine, microbatch));
     }
-    step->is_pending = true;
+    engine->step.is_pending = true;
     return HX_OK;
 }
 
@@ -154,16 +114,15 @@ hx_status hx_engine_submit(hx_engine *engine, const hx_feed *feeds, int64_t coun
 
 /* It waits also after a failure: what did get enqueued may still be reading the pinned memory. */
 static hx_status finish_chunk(hx_engine *engine, const hx_output_chunk *chunk, hx_status status) {
-    hx_stage *stage = &engine->stage;
-    const hx_status waited = hx_queue_wait(stage->queue);
-    HX_TRY(offload_of(engine) && chunk->first == 0 ? hx_offload_end(stage->offload, &engine->plan)
-                                                   : HX_OK);
-    HX_TRY(hx_gguf_check_unchanged(stage->model->file));
+    hx_stage *stage = engine->last;
+    const hx_status waited =
+        chunk->first == 0 ? hx_pipeline_settle(&engine->pipeline) : hx_queue_wait(stage->queue);
+    HX_TRY(hx_gguf_check_unchanged(engine->model->file));
     HX_TRY(waited);
     HX_TRY(status);
     if (stage->profile) {
         hx_profile_collect(stage->profile);
-        hx_launcher_drop_graphs(&engine->launcher); /* a replay would leave no marks */
+        hx_launcher_drop_graphs(&stage->launcher); /* a replay would leave no marks */
     }
     return hx_deliver_outputs(chunk);
 }
@@ -190,7 +149,7 @@ static hx_status finish(hx_engine *engine) {
 /* A window slides only once a step has succeeded, so that a failed one can be taken back. */
 static void settle_sequences(hx_engine *engine, hx_status status) {
     hx_pages *pages = &engine->pages;
-    const bool is_lost = engine->stage.model->info.recurrent;
+    const bool is_lost = engine->model->info.recurrent;
     for (int64_t i = 0; i < engine->step.shape.sequences; i++) {
         const hx_feed *feed = &engine->step.feeds[i];
         if (status == HX_OK) {
@@ -208,7 +167,7 @@ hx_status hx_engine_collect(hx_engine *engine) {
     if (!engine->step.head_pass) {
         settle_sequences(engine, status);
     }
-    if (engine->stage.head.model && engine->step.shape.sequences > 0) {
+    if (engine->last->head.model && engine->step.shape.sequences > 0) {
         hx_note_states(engine, status == HX_OK);
     }
     engine->step.is_pending = false;
@@ -222,6 +181,6 @@ hx_status hx_engine_step(hx_engine *engine, const hx_feed *feeds, int64_t count)
 
 void hx_engine_cancel(hx_engine *engine) {
     if (engine) {
-        atomic_store(&engine->stage.cancelled, true);
+        atomic_store(&engine->pipeline.cancelled, true);
     }
 }

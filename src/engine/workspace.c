@@ -2,20 +2,19 @@
 
 #include <stdlib.h>
 
-#include "engine/launcher.h"
 #include "engine/stage.h"
 
 /* Measuring checks addresses and follows none, so one place can stand for all memory. */
-static void give_phantom_memory(hx_stage *stage, const hx_engine_info *plan) {
+static void give_phantom_memory(hx_stage *stage) {
     static _Alignas(HX_ALIGNMENT) char phantom;
     const hx_model *model = stage->model;
-    hx_stage_lay_out(stage, plan, &(hx_arena){.base = &phantom, .capacity = SIZE_MAX});
+    hx_stage_lay_out(stage, &(hx_arena){.base = &phantom, .capacity = SIZE_MAX});
     for (int64_t i = 0; i < model->weight_count; i++) {
         stage->placement.addresses[i] = &phantom;
     }
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
         stage->placement.caches[layer] =
-            hx_view_cache(&model->layers[layer].cache, plan->cache_type, &phantom);
+            hx_view_cache(&model->layers[layer].cache, stage->plan.cache_type, &phantom);
     }
 }
 
@@ -36,11 +35,15 @@ static hx_status measure_full_step(const hx_stage *stage, int64_t context, int64
     };
     hx_pass pass = hx_stage_pass(stage, &shape);
     HX_TRY(hx_model_forward(&pass));
+    if (sampling.rows == 0) {
+        return HX_OK;
+    }
     HX_TRY(hx_model_logits(&pass, 0, sampling.rows, stage->device.logits));
     return hx_sample_logits(stage->queue, &sampling);
 }
 
-static hx_status measure_full_steps(const hx_stage *stage, const hx_engine_info *plan) {
+static hx_status measure_full_steps(const hx_stage *stage) {
+    const hx_engine_info *plan = &stage->plan;
     for (int64_t tokens = plan->batch; tokens > 0; tokens /= 2) {
         HX_TRY(measure_full_step(stage, plan->context, tokens, 1));
         HX_TRY(measure_full_step(stage, plan->context, tokens, hx_min(tokens, plan->sequences)));
@@ -48,20 +51,19 @@ static hx_status measure_full_steps(const hx_stage *stage, const hx_engine_info 
     return HX_OK;
 }
 
-hx_status hx_estimate_workspace(const hx_engine_args *args, const hx_engine_info *plan,
-                                int64_t *bytes) {
+hx_status hx_estimate_workspace(const hx_stage_plan *plan, const hx_model *part, int64_t *bytes) {
     hx_stage stage = {0};
     hx_placement *placement = &stage.placement;
-    hx_stage_init(&stage, args, NULL, plan);
-    placement->addresses = calloc((size_t)args->model->weight_count, sizeof *placement->addresses);
-    placement->caches = calloc((size_t)args->model->info.layers, sizeof *placement->caches);
+    hx_stage_init(&stage, plan, part);
+    placement->addresses = calloc((size_t)part->weight_count, sizeof *placement->addresses);
+    placement->caches = calloc((size_t)part->info.layers, sizeof *placement->caches);
     size_t needed = 0;
     hx_status status = HX_OK;
     if (placement->addresses && placement->caches) {
-        give_phantom_memory(&stage, plan);
-        hx_queue_measure(args->queue, &needed);
-        status = measure_full_steps(&stage, plan);
-        hx_queue_measure(args->queue, NULL);
+        give_phantom_memory(&stage);
+        hx_queue_measure(stage.queue, &needed);
+        status = measure_full_steps(&stage);
+        hx_queue_measure(stage.queue, NULL);
     } else {
         status = HX_FAIL(HX_ERROR_MEMORY, "no memory to plan an engine");
     }

@@ -44,7 +44,7 @@ hx_status hx_generator_create(const hx_generator_args *args, hx_generator **gene
     hx_generator_plan plan;
     HX_REQUIRE(generator, "hx_generator_create needs somewhere to put the generator");
     *generator = NULL;
-    HX_TRY(hx_plan_generator(args, &plan));
+    HX_TRY(hx_plan_generator(args, NULL, &plan));
     return hx_generator_build(&plan, generator);
 }
 

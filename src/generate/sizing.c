@@ -53,15 +53,14 @@ static range cache_tokens_for(const hx_generator_args *args, const hx_engine_arg
 
 static bool fits(const hx_memory_plan *plan, const hx_engine_info *least) {
     const hx_engine_info *info = &plan->info;
-    if (!hx_queue_is_gpu(plan->args.queue)) {
+    if (!hx_plan_has_gpu(plan)) {
         return info->cache_bytes <= (plan->available - info->weight_bytes - info->buffer_bytes) / 2;
     }
     return hx_plan_is_as_fast(plan, least);
 }
 
 static bool is_all_in_vram(const hx_memory_plan *plan) {
-    return hx_queue_is_gpu(plan->args.queue) && plan->info.spare_bytes >= 0 &&
-           plan->info.ram_experts == 0;
+    return hx_plan_has_gpu(plan) && hx_is_all_in_vram(&plan->info);
 }
 
 /* Shrinks whichever takes more, the sequences' own states or the shared pages, until they fit or
@@ -158,7 +157,8 @@ static hx_status add_draft_model(const hx_generator_args *args, hx_engine_args e
     return HX_OK;
 }
 
-hx_status hx_plan_generator(const hx_generator_args *given, hx_generator_plan *plan) {
+hx_status hx_plan_generator(const hx_generator_args *given, const hx_ranks *ranks,
+                            hx_generator_plan *plan) {
     hx_generator_args args;
     hx_engine_args engine;
     HX_TRY(hx_read_args(&args, sizeof args, given, "hx_generator_args"));
@@ -171,8 +171,8 @@ hx_status hx_plan_generator(const hx_generator_args *given, hx_generator_plan *p
     const int64_t usual = args.for_server ? SERVER_PARALLEL : USUAL_PARALLEL;
     const int64_t parallel = args.parallel ? args.parallel : usual;
     const int64_t running = engine.sequences ? hx_min(parallel, engine.sequences) : parallel;
-    *plan = (hx_generator_plan){.chunk = args.chunk};
-    HX_TRY(hx_plan_drafts(&args, &engine, running, &plan->drafts));
+    *plan = (hx_generator_plan){.engine.extras.ranks = ranks, .chunk = args.chunk};
+    HX_TRY(hx_plan_drafts(&args, &engine, ranks, running, &plan->drafts));
     engine.draft_tokens = plan->drafts.budget;
     plan->engine.extras.head = plan->drafts.head;
     HX_TRY(plan_engine(&args, engine, parallel, &plan->engine));
@@ -185,7 +185,7 @@ hx_status hx_plan_generator(const hx_generator_args *given, hx_generator_plan *p
 }
 
 int64_t hx_chunk_for(const hx_generator_plan *plan, const hx_engine_info *engine) {
-    const bool cpu_prefills =
-        !hx_queue_is_gpu(plan->engine.args.queue) || (engine->ram_experts && !engine->stream_from);
+    const bool cpu_prefills = !hx_plan_has_gpu(&plan->engine) ||
+                              ((engine->ram_experts || engine->cpu_layers) && !engine->stream_from);
     return plan->chunk ? plan->chunk : cpu_prefills ? CPU_CHUNK : GPU_CHUNK;
 }

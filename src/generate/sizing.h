@@ -12,7 +12,9 @@ typedef struct hx_generator_plan {
     hx_memory_plan draft_engine; /* zeroed if there is no draft model */
 } hx_generator_plan;
 
-hx_status hx_plan_generator(const hx_generator_args *args, hx_generator_plan *plan);
+/* `ranks` is NULL in a single process. */
+hx_status hx_plan_generator(const hx_generator_args *args, const hx_ranks *ranks,
+                            hx_generator_plan *plan);
 
 /* The chunk for an engine that has been built. */
 int64_t hx_chunk_for(const hx_generator_plan *plan, const hx_engine_info *engine);

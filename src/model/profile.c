@@ -85,7 +85,7 @@ static void add_to_stage(hx_profile_table *stages, const hx_profile_row *mark, d
     while (i < stages->count && strcmp(stages->each[i].name, mark->name) != 0) {
         i++;
     }
-    if (i < HX_MAX_STAGES) {
+    if (i < HX_MAX_PROFILE_ROWS) {
         stages->count += i == stages->count;
         stages->each[i].name = mark->name;
         stages->each[i].calls++;

@@ -4,7 +4,7 @@
 
 #include "hexpert/kernels.h"
 
-enum { HX_MAX_STAGES = 32, HX_MAX_MARKS = 16384 };
+enum { HX_MAX_PROFILE_ROWS = 32, HX_MAX_MARKS = 16384 };
 
 /* Totals over all layers and passes. */
 typedef struct hx_profile_row {
@@ -16,7 +16,7 @@ typedef struct hx_profile_row {
 
 typedef struct hx_profile_table {
     int count;
-    hx_profile_row each[HX_MAX_STAGES];
+    hx_profile_row each[HX_MAX_PROFILE_ROWS];
 } hx_profile_table;
 
 typedef struct hx_profile hx_profile;

@@ -42,6 +42,6 @@ hx_engine_args with_gpu_experts(hx_engine_args args, int64_t experts) {
 }
 
 void set_fetching(hx_engine *engine, bool pays) {
-    engine->stage.offload->costs =
+    engine->last->offload->costs =
         (hx_expert_costs){.fetch = pays ? 0.1 : 1e6, .cpu = {1}, .count = 1};
 }

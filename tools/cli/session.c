@@ -149,7 +149,7 @@ hx_status hx_session_start_generator(hx_session *session, hx_engine_args engine,
     args.size = sizeof args;
     args.engine = &engine;
     HX_TRY(hx_open_drafts(&session->drafts, session->model_name, session->model, &args));
-    HX_TRY(hx_plan_generator(&args, &plan));
+    HX_TRY(hx_plan_generator(&args, NULL, &plan));
     hx_announce_plan(stderr, &session->processor, &plan.engine.info);
     HX_TRY(hx_generator_build(&plan, &session->generator));
     session->plan = session->generator->plan;

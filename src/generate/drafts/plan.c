@@ -48,21 +48,22 @@ static hx_status choose_kind(const hx_generator_args *args, const hx_model *mode
     return is_open && model->head ? choose_head(args, model, drafts) : HX_OK;
 }
 
-static hx_status plan_one_sequence(hx_engine_args engine, const hx_draft_plan *drafts,
-                                   hx_memory_plan *plan) {
+static hx_status plan_one_sequence(hx_engine_args engine, const hx_ranks *ranks,
+                                   const hx_draft_plan *drafts, hx_memory_plan *plan) {
     engine.sequences = 1;
     engine.cache_tokens = 0;
     engine.draft_tokens = drafts->budget;
-    return hx_plan_memory(&engine, (hx_engine_extras){.head = drafts->head}, plan);
+    return hx_plan_memory(&engine, (hx_engine_extras){.head = drafts->head, .ranks = ranks}, plan);
 }
 
 /* Drafts that nobody asked for must not cost the engine its context or its experts' room. */
-static hx_status shrink_to_fit(const hx_engine_args *engine, hx_draft_plan *drafts) {
+static hx_status shrink_to_fit(const hx_engine_args *engine, const hx_ranks *ranks,
+                               hx_draft_plan *drafts) {
     hx_memory_plan bare;
     hx_memory_plan plan;
-    HX_TRY(plan_one_sequence(*engine, &(hx_draft_plan){0}, &bare));
+    HX_TRY(plan_one_sequence(*engine, ranks, &(hx_draft_plan){0}, &bare));
     while (drafts->budget > 0) {
-        HX_TRY(plan_one_sequence(*engine, drafts, &plan));
+        HX_TRY(plan_one_sequence(*engine, ranks, drafts, &plan));
         if (plan.info.context == bare.info.context && hx_plan_is_as_fast(&plan, &bare.info)) {
             return HX_OK;
         }
@@ -76,7 +77,7 @@ static hx_status shrink_to_fit(const hx_engine_args *engine, hx_draft_plan *draf
 }
 
 hx_status hx_plan_drafts(const hx_generator_args *args, const hx_engine_args *engine,
-                         int64_t parallel, hx_draft_plan *drafts) {
+                         const hx_ranks *ranks, int64_t parallel, hx_draft_plan *drafts) {
     HX_REQUIRE(engine->model && engine->queue, "an engine needs a model and a queue");
     HX_TRY(hx_check_trunk(engine->model));
     HX_REQUIRE(args->draft >= HX_DRAFT_AUTO && args->draft <= HX_DRAFT_MODEL,
@@ -98,7 +99,8 @@ hx_status hx_plan_drafts(const hx_generator_args *args, const hx_engine_args *en
     drafts->most = drafts->kind == HX_DRAFT_NONE ? 0 : drafts->most;
     drafts->budget = hx_min(parallel * drafts->most, shared);
     const bool may_shrink = args->draft == HX_DRAFT_AUTO && drafts->kind != HX_DRAFT_MODEL;
-    return may_shrink && hx_queue_is_gpu(engine->queue) ? shrink_to_fit(engine, drafts) : HX_OK;
+    return may_shrink && hx_queue_is_gpu(engine->queue) ? shrink_to_fit(engine, ranks, drafts)
+                                                        : HX_OK;
 }
 
 hx_status hx_plan_draft_engine(const hx_model *draft_model, const hx_memory_plan *target,

@@ -17,7 +17,7 @@ typedef struct hx_draft_plan {
 
 /* `engine` has the caller's sizes. */
 hx_status hx_plan_drafts(const hx_generator_args *args, const hx_engine_args *engine,
-                         int64_t parallel, hx_draft_plan *drafts);
+                         const hx_ranks *ranks, int64_t parallel, hx_draft_plan *drafts);
 
 /* Plans the engine of a draft model, for a generator whose own engine is `target`. */
 hx_status hx_plan_draft_engine(const hx_model *draft_model, const hx_memory_plan *target,
