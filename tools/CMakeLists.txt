@@ -21,6 +21,15 @@ hx_add_page(hexpert page)
 hx_find_small(event libevent-dev)
 hx_find_small(edit libedit-dev)
 target_link_libraries(hexpert PRIVATE hexpert_tools ${HX_LIBRARY_event} ${HX_LIBRARY_edit} resolv)
+# Open MPI is loaded only under mpirun, so the program takes no more than its header.
+find_package(MPI QUIET COMPONENTS C)
+find_file(HX_OPEN_MPI mpi-ext.h PATHS ${MPI_C_INCLUDE_DIRS} NO_DEFAULT_PATH NO_CACHE)
+if(MPI_C_FOUND AND HX_OPEN_MPI)
+    list(GET MPI_C_LIBRARIES 0 mpi_library)
+    target_include_directories(hexpert SYSTEM PRIVATE ${MPI_C_INCLUDE_DIRS})
+    set_source_files_properties(cli/mpi_transport.c PROPERTIES
+        COMPILE_DEFINITIONS HX_MPI_LIBRARY="${mpi_library}")
+endif()
 # What libedit's static archive needs, where the system has them.
 hx_find_small(tinfo libncurses-dev OPTIONAL)
 hx_find_small(bsd libbsd-dev OPTIONAL)

@@ -22,6 +22,7 @@ enum {
     MAX_SEQUENCES = 4096,
     MAX_BATCH = 1 << 16,
     MOST_DIVISIONS = 4,
+    LEAST_ADDED_GPU_MIB = 2048,
 };
 
 /* ---- Arguments ------------------------------------------------------------------------------ */
@@ -364,6 +365,30 @@ hx_status hx_plan_memory(const hx_engine_args *args, hx_engine_extras extras,
         HX_TRY(hx_check_ram(&plan->stages[i]));
     }
     return check_count(plan->info.cache_tokens, HX_MAX_CACHE_TOKENS, "sequences times context");
+}
+
+hx_status hx_one_queue_suffices(const hx_engine_args *args, bool *suffices) {
+    hx_engine_args alone = *args;
+    hx_memory_plan plan;
+    *suffices = !hx_queue_is_gpu(args->queue);
+    if (*suffices) {
+        return HX_OK;
+    }
+    alone.experts = args->experts == HX_EXPERTS_CPU ? HX_EXPERTS_CPU : HX_EXPERTS_GPU;
+    alone.context = args->context ? args->context
+                                  : hx_min(args->model->info.context, LEAST_CONTEXT_BEFORE_OFFLOAD);
+    HX_TRY(hx_plan_memory(&alone, (hx_engine_extras){0}, &plan));
+    *suffices = fits(&plan.info) && plan.info.cpu_layers == 0;
+    return HX_OK;
+}
+
+hx_status hx_check_added_gpu(hx_queue *queue) {
+    hx_queue_info card = {.size = sizeof card};
+    HX_TRY(hx_queue_describe(queue, &card));
+    HX_REQUIRE(!hx_gpu_traits_of(queue).is_integrated, "%s has no memory of its own", card.name);
+    HX_REQUIRE(card.free_memory >= LEAST_ADDED_GPU_MIB * ((uint64_t)1 << 20),
+               "%s has under %d MiB free", card.name, LEAST_ADDED_GPU_MIB);
+    return HX_OK;
 }
 
 bool hx_plan_is_as_fast(const hx_memory_plan *plan, const hx_engine_info *smaller) {

@@ -16,6 +16,12 @@ typedef struct hx_memory_plan {
 
 hx_status hx_plan_memory(const hx_engine_args *args, hx_engine_extras extras, hx_memory_plan *plan);
 
+/* False if the arguments' queue is a GPU that can't hold the model and a fair context alone. */
+hx_status hx_one_queue_suffices(const hx_engine_args *args, bool *suffices);
+
+/* Refuses a GPU that nobody has asked for, if it would be no help. */
+hx_status hx_check_added_gpu(hx_queue *queue);
+
 bool hx_plan_has_gpu(const hx_memory_plan *plan);
 
 /* Whether the plan of an engine on GPUs fits, and leaves nothing to a CPU. */

@@ -220,6 +220,8 @@ static hx_status time_cases(bench *b) {
     }
     fprintf(stderr, ": reads memory at %.1f GB/s\n", b->bandwidth / 1e9);
     HX_TRY(start_engine(b));
+    HX_REQUIRE(!b->profile || b->session.plan.stages == 1,
+               "--profile times one device, and the model is divided over several");
     for (hx_timing *c = b->cases; c < b->cases + b->count; c++) {
         HX_TRY(hx_time_model(&b->session, b->runs, c));
         if (!b->json) {

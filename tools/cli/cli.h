@@ -78,4 +78,7 @@ hx_status hx_check_overwrite(const char *path, const char *magic, const char *so
 /* Sends what was printed to stdout on its way, and fails if it could not be written. */
 hx_status hx_flush_output(void);
 
+/* Reports a command's outcome, and gives the program's exit status. */
+int hx_exit_status(hx_status status);
+
 #endif

@@ -69,18 +69,16 @@ static void print_formats(const hx_model *model) {
 
 static hx_status describe(hx_session *session) {
     HX_TRY(hx_session_open(session));
-    hx_engine_info plan = {.size = sizeof plan};
-    if (session->model) {
-        const hx_engine_args args = hx_session_engine_args(session, 0);
-        HX_TRY(hx_engine_plan(&args, &plan));
-    }
+    hx_memory_plan plan;
+    HX_TRY(session->model ? hx_session_plan(session, hx_session_engine_args(session, 0), &plan)
+                          : HX_OK);
     printf("hexpert %s\n", hx_version());
     print_device(&session->processor, true);
     print_other_device(session);
     if (session->model) {
         print_shape(&session->shape);
         print_formats(session->model);
-        hx_print_plan(stdout, &session->processor, &plan);
+        hx_print_plan(stdout, &plan);
     }
     return HX_OK;
 }

@@ -11,6 +11,7 @@
 #include "base/units.h"
 #include "cli/aliases.h"
 #include "cli/flag_names.h"
+#include "cli/job.h"
 #include "cli/nearest.h"
 
 /* Each NAME is defined as `const hx_command hx_NAME_command` in NAME.c. */
@@ -75,10 +76,11 @@ static void name_memory_limit(int resource, char ulimit_letter) {
     }
 }
 
-static int finish(hx_status status) {
-    if (status == HX_OK && hx_flush_output() == HX_OK) {
+int hx_exit_status(hx_status status) {
+    if (status == HX_OK && hx_flush_output() == HX_OK && hx_leave_job() == HX_OK) {
         return EXIT_SUCCESS;
     }
+    hx_name_rank_in_error();
     fprintf(stderr, "hexpert: %s\n", hx_error_with_flags());
     if (status == HX_ERROR_MEMORY) {
         name_memory_limit(RLIMIT_AS, 'v');
@@ -111,8 +113,9 @@ static int refuse_command(const char *name) {
 /* The first word names the command. */
 static int call_command(int count, char **words, hx_describer *describe) {
     const hx_command *command = find_command(words[0]);
-    return command ? finish(command->run(&(hx_call){command, count - 1, words + 1, describe}))
-                   : refuse_command(words[0]);
+    return command
+               ? hx_exit_status(command->run(&(hx_call){command, count - 1, words + 1, describe}))
+               : refuse_command(words[0]);
 }
 
 static int print_help(int count, char **words) {
@@ -120,7 +123,7 @@ static int print_help(int count, char **words) {
         return call_command(count, words, hx_print_help);
     }
     hx_print_overview(stdout, commands);
-    return finish(HX_OK);
+    return hx_exit_status(HX_OK);
 }
 
 static int print_man_page(int count, char **words) {
@@ -128,7 +131,7 @@ static int print_man_page(int count, char **words) {
         return call_command(count, words, hx_print_man_page);
     }
     hx_print_main_man_page(commands);
-    return finish(HX_OK);
+    return hx_exit_status(HX_OK);
 }
 
 static int print_completions(int count, char **words) {
@@ -138,7 +141,7 @@ static int print_completions(int count, char **words) {
     if (count <= 1 || strcmp(words[0], "help") == 0) {
         hx_complete_command_name(commands, count > 0 ? words[count - 1] : "");
     }
-    return finish(HX_OK);
+    return hx_exit_status(HX_OK);
 }
 
 int main(int argc, char **argv) {
@@ -162,7 +165,7 @@ int main(int argc, char **argv) {
     }
     if (strcmp(name, "--version") == 0) {
         printf("hexpert %s\n", hx_version());
-        return finish(HX_OK);
+        return hx_exit_status(HX_OK);
     }
     return call_command(argc - 1, argv + 1, NULL);
 }

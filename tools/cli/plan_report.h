@@ -5,12 +5,12 @@
 #include <stdio.h>
 
 #include "base/units.h"
-#include "hexpert/engine.h"
+#include "engine/plan.h"
 
 /* Every part, a line each. */
-void hx_print_plan(FILE *stream, const hx_queue_info *device, const hx_engine_info *plan);
+void hx_print_plan(FILE *stream, const hx_memory_plan *plan);
 
 /* What a user should know before the wait for the weights: nothing, on a CPU with enough RAM. */
-void hx_announce_plan(FILE *stream, const hx_queue_info *device, const hx_engine_info *plan);
+void hx_announce_plan(FILE *stream, const hx_memory_plan *plan);
 
 #endif

@@ -11,6 +11,8 @@
 #include "generate/generator.h"
 #include "hub/resolve.h"
 
+static const hx_device DEVICES[] = {HX_DEVICE_AUTO, HX_DEVICE_CPU, HX_DEVICE_CUDA};
+
 hx_option hx_model_option(hx_session *session, bool required) {
     return (hx_option){
         .name = "MODEL",
@@ -20,10 +22,32 @@ hx_option hx_model_option(hx_session *session, bool required) {
     };
 }
 
+/* Without a model there is nothing to share. */
+static hx_status serve_as_rank(hx_session *session) {
+    if (!session->model_name) {
+        return HX_OK;
+    }
+    HX_TRY(hx_session_open(session));
+    const hx_engine_args args = hx_session_engine_args(session, 0);
+    return hx_serve_as_rank(&session->job->ranks, &args);
+}
+
+static void join_any_job(hx_session *session) {
+    hx_status status = hx_join_job(session->rank_timeout, &session->job);
+    if (status == HX_OK && (!session->job || session->job->ranks.rank == 0)) {
+        return;
+    }
+    status = status == HX_OK ? serve_as_rank(session) : status;
+    hx_session_close(session);
+    exit(hx_exit_status(status));
+}
+
 void hx_session_parse(hx_session *session, const hx_call *call, const hx_option *own) {
     const hx_option common[] = {
         {"--device", .value = "auto|cpu|cuda", .choice = &session->device,
          .help = "where to run (default: CUDA if there is a GPU)"},
+        {"--gpus", .value = "N,...", .integers = &session->gpus, .max = 1023,
+         .help = "the cards to divide the layers over (default: the first, or all if need be)"},
         {"--threads", 't', "N", .integer = &session->threads, .min = 1, .max = 1024,
          .help = "CPU threads (default: what the affinity mask and cgroup allow)"},
         {"--ctx", .value = "N", .integer = &session->context, .min = 1, .max = 1 << 24,
@@ -33,13 +57,13 @@ void hx_session_parse(hx_session *session, const hx_call *call, const hx_option 
         {"--batch", .value = "N", .integer = &session->batch, .min = 1, .max = 1 << 16,
          .help = "tokens per step (default: 512 on the CPU, 4096 on CUDA)"},
         {"--gpu-memory", .value = "SIZE", .bytes = &session->gpu_memory,
-         .help = "the most to take, such as 8G (default: all that is free)"},
+         .help = "the most to take of each card, such as 8G (default: all that is free)"},
         {"--ram", .value = "SIZE", .bytes = &session->ram,
          .help = "the most to take; experts past it stay on the disk (default: all that is free)"},
         {"--experts", .value = "auto|cpu|gpu", .choice = &session->experts,
          .help = "where they live (default: on the GPU as far as they fit)"},
         {"--stream-from", .value = "N", .integer = &session->stream_from, .min = 1, .max = 1 << 30,
-         .help = "steps of N tokens copy experts to the GPU (default: measured)"},
+         .help = "steps of N tokens copy weights in RAM to the GPU (default: automatic)"},
         {"--cpu-tier", .value = "NAME", .text = &session->cpu_tier,
          .help = "force a tier of CPU kernels; `hexpert info` lists them"},
         {"--cuda-tier", .value = "NAME", .text = &session->cuda_tier,
@@ -48,16 +72,26 @@ void hx_session_parse(hx_session *session, const hx_call *call, const hx_option 
          .help = "give a token the same bits in any batch; slower on CUDA"},
         {"--no-graphs", .flag = &session->no_graphs,
          .help = "launch CUDA kernels one by one, as profilers prefer"},
+        {"--rank-timeout", .value = "SECONDS", .integer = &session->rank_timeout, .min = 1,
+         .max = 86400, .help = "under mpirun, how long a rank may be silent (default 60)"},
         {0},
     };
+    session->rank_timeout = 60;
     hx_parse_options(call, own, common);
+    if (session->gpus.count > HX_MAX_QUEUES) {
+        hx_usage_error(call, "--gpus takes at most %d cards", HX_MAX_QUEUES);
+    }
+    if (session->gpus.count > 0 && DEVICES[session->device] == HX_DEVICE_CPU) {
+        hx_usage_error(call, "--gpus can't be used with --device cpu");
+    }
+    join_any_job(session);
 }
 
 /* Under `--device auto`, naming a tier for one device alone picks that device, and so does asking
- * for all experts on the GPU. */
+ * for all experts on the GPU, or naming cards. */
 static hx_device chosen_device(const hx_session *session) {
-    static const hx_device DEVICES[] = {HX_DEVICE_AUTO, HX_DEVICE_CPU, HX_DEVICE_CUDA};
-    const bool wants_gpu = session->cuda_tier || session->experts == HX_EXPERTS_GPU;
+    const bool wants_gpu =
+        session->cuda_tier || session->gpus.count || session->experts == HX_EXPERTS_GPU;
     if (DEVICES[session->device] != HX_DEVICE_AUTO || (!session->cpu_tier && !wants_gpu)) {
         return DEVICES[session->device];
     }
@@ -67,25 +101,61 @@ static hx_device chosen_device(const hx_session *session) {
     return wants_gpu ? HX_DEVICE_CUDA : HX_DEVICE_CPU;
 }
 
-static hx_status open_queue(const hx_session *session, hx_device device, hx_queue **queue) {
+static hx_status open_queue(const hx_session *session, hx_device device, int64_t card,
+                            hx_queue **queue) {
     const hx_queue_args args = {
         .size = sizeof args,
         .device = device,
-        .threads = (int32_t)session->threads,
+        .gpu_index = (int32_t)card,
+        .threads =
+            session->threads || !session->job ? (int32_t)session->threads : session->job->threads,
         .tier = device == HX_DEVICE_CUDA ? session->cuda_tier : session->cpu_tier,
     };
     return hx_queue_create(&args, queue);
 }
 
+/* The ranks of a machine take its cards, or those of --gpus, in order. */
+static int64_t card_of_rank(const hx_session *session, int32_t local_rank) {
+    const hx_integers gpus = session->gpus;
+    return gpus.count > 0 ? gpus.values[local_rank % gpus.count] : local_rank;
+}
+
+static hx_status open_device_of_rank(hx_session *session) {
+    hx_ranks *ranks = &session->job->ranks;
+    const int64_t card = card_of_rank(session, session->job->local_rank);
+    HX_TRY(open_queue(session, chosen_device(session), card, &session->queue));
+    for (int32_t other = 0; other < ranks->on_machine; other++) {
+        ranks->on_device +=
+            !hx_queue_is_gpu(session->queue) || card_of_rank(session, other) == card;
+    }
+    return HX_OK;
+}
+
+static hx_status open_devices(hx_session *session) {
+    const hx_integers gpus = session->gpus;
+    for (; session->earlier_gpu_count < gpus.count - 1; session->earlier_gpu_count++) {
+        const int64_t i = session->earlier_gpu_count;
+        HX_TRY(open_queue(session, HX_DEVICE_CUDA, gpus.values[i], &session->earlier_gpus[i]));
+    }
+    return open_queue(session, chosen_device(session), gpus.count ? gpus.values[gpus.count - 1] : 0,
+                      &session->queue);
+}
+
+static hx_status meet_ranks(hx_session *session) {
+    const hx_engine_args args = hx_session_engine_args(session, 0);
+    session->job->has_met = true;
+    return hx_meet_ranks(&session->job->ranks, &args);
+}
+
 hx_status hx_session_open(hx_session *session) {
-    HX_TRY(open_queue(session, chosen_device(session), &session->queue));
+    HX_TRY(session->job ? open_device_of_rank(session) : open_devices(session));
     session->processor.size = sizeof session->processor;
     HX_TRY(hx_queue_describe(session->queue, &session->processor));
     if (session->processor.gpu_failure) {
         fprintf(stderr, "warning: running on the CPU: %s\n", session->processor.gpu_failure);
     }
     if (session->processor.device != HX_DEVICE_CPU) {
-        HX_TRY(open_queue(session, HX_DEVICE_CPU, &session->cpu_queue));
+        HX_TRY(open_queue(session, HX_DEVICE_CPU, 0, &session->cpu_queue));
     }
     if (!session->model_name) {
         return HX_OK;
@@ -96,6 +166,7 @@ hx_status hx_session_open(hx_session *session) {
     free(path);
     HX_TRY(status);
     HX_TRY(hx_check_trunk(session->model));
+    HX_TRY(session->job && session->job->ranks.rank == 0 ? meet_ranks(session) : HX_OK);
     session->shape.size = sizeof session->shape;
     return hx_model_describe(session->model, &session->shape);
 }
@@ -116,7 +187,38 @@ hx_engine_args hx_session_engine_args(const hx_session *session, int64_t context
         .ram = session->ram,
         .cpu_queue = session->cpu_queue,
         .stream_from = session->stream_from,
+        .earlier_queues = session->earlier_gpus,
+        .earlier_queue_count = session->earlier_gpu_count,
     };
+}
+
+/* Opening a card takes some of its memory, so the others are left alone until they are needed. */
+static hx_status add_gpus_if_needed(hx_session *session, hx_engine_args *args) {
+    bool is_enough = session->job || session->gpus.count > 0;
+    HX_TRY(is_enough ? HX_OK : hx_one_queue_suffices(args, &is_enough));
+    for (int64_t card = 1; !is_enough && card < HX_MAX_QUEUES; card++) {
+        hx_queue **queue = &session->earlier_gpus[session->earlier_gpu_count];
+        const hx_status status = open_queue(session, HX_DEVICE_CUDA, card, queue);
+        if (status == HX_ERROR_ARGUMENT) {
+            break; /* there are no more */
+        }
+        if (status == HX_OK && hx_check_added_gpu(*queue) == HX_OK) {
+            args->earlier_queue_count = ++session->earlier_gpu_count;
+        } else {
+            fprintf(stderr, "note: GPU %d is left out: %s\n", (int)card, hx_last_error());
+            hx_queue_destroy(*queue);
+        }
+    }
+    return HX_OK;
+}
+
+static const hx_ranks *ranks_of(const hx_session *session) {
+    return session->job ? &session->job->ranks : NULL;
+}
+
+hx_status hx_session_plan(hx_session *session, hx_engine_args args, hx_memory_plan *plan) {
+    HX_TRY(add_gpus_if_needed(session, &args));
+    return hx_plan_memory(&args, (hx_engine_extras){.ranks = ranks_of(session)}, plan);
 }
 
 static void report_start(const hx_session *session) {
@@ -134,8 +236,8 @@ static void report_start(const hx_session *session) {
 
 hx_status hx_session_start(hx_session *session, hx_engine_args args) {
     hx_memory_plan plan;
-    HX_TRY(hx_plan_memory(&args, (hx_engine_extras){0}, &plan));
-    hx_announce_plan(stderr, &session->processor, &plan.info);
+    HX_TRY(hx_session_plan(session, args, &plan));
+    hx_announce_plan(stderr, &plan);
     HX_TRY(hx_engine_build(&plan, &session->engine));
     session->plan.size = sizeof session->plan;
     HX_TRY(hx_engine_describe(session->engine, &session->plan));
@@ -149,8 +251,9 @@ hx_status hx_session_start_generator(hx_session *session, hx_engine_args engine,
     args.size = sizeof args;
     args.engine = &engine;
     HX_TRY(hx_open_drafts(&session->drafts, session->model_name, session->model, &args));
-    HX_TRY(hx_plan_generator(&args, NULL, &plan));
-    hx_announce_plan(stderr, &session->processor, &plan.engine.info);
+    HX_TRY(add_gpus_if_needed(session, &engine));
+    HX_TRY(hx_plan_generator(&args, ranks_of(session), &plan));
+    hx_announce_plan(stderr, &plan.engine);
     HX_TRY(hx_generator_build(&plan, &session->generator));
     session->plan = session->generator->plan;
     report_start(session);
@@ -185,6 +288,10 @@ void hx_session_close(hx_session *session) {
     hx_model_close(session->model);
     hx_queue_destroy(session->cpu_queue);
     hx_queue_destroy(session->queue);
+    for (int64_t i = 0; i < session->earlier_gpu_count; i++) {
+        hx_queue_destroy(session->earlier_gpus[i]);
+    }
+    free(session->gpus.values);
 }
 
 hx_status hx_session_tokenize(const hx_session *session, const char *text, const char *path,

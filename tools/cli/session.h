@@ -3,6 +3,8 @@
 #define HX_CLI_SESSION_H
 
 #include "cli/drafts.h"
+#include "cli/job.h"
+#include "engine/plan.h"
 
 /* Start it zeroed, and close it whatever happens. */
 typedef struct hx_session {
@@ -20,9 +22,14 @@ typedef struct hx_session {
     int64_t gpu_memory;
     int64_t ram;
     int64_t stream_from;
+    hx_integers gpus;
+    int64_t rank_timeout;
     hx_draft_options drafts; /* of the commands that generate */
 
+    hx_mpi_job *job; /* under mpirun */
     hx_queue *queue;
+    hx_queue *earlier_gpus[HX_MAX_QUEUES - 1];
+    int64_t earlier_gpu_count;
     hx_queue *cpu_queue; /* beside a GPU's */
     hx_queue_info processor;
     hx_model *model;
@@ -35,7 +42,8 @@ typedef struct hx_session {
 /* The MODEL argument, for a command's own table. */
 hx_option hx_model_option(hx_session *session, bool required);
 
-/* Parses a command's own options along with the common ones. */
+/* Parses a command's own options along with the common ones. Under mpirun, only rank 0 returns:
+ * the others run their stages, and exit. */
 void hx_session_parse(hx_session *session, const hx_call *call, const hx_option *own);
 
 /* Opens the device, and the model if one was named. */
@@ -43,6 +51,9 @@ hx_status hx_session_open(hx_session *session);
 
 /* What the options ask of an engine. `context` holds unless --ctx was given. */
 hx_engine_args hx_session_engine_args(const hx_session *session, int64_t context);
+
+/* Plans an engine, on more GPUs if it needs them. */
+hx_status hx_session_plan(hx_session *session, hx_engine_args args, hx_memory_plan *plan);
 
 /* Each prints the plan, and then loads the model. */
 hx_status hx_session_start(hx_session *session, hx_engine_args args);

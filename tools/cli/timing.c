@@ -110,7 +110,7 @@ static hx_status go_to_depth(const trial *t) {
         fill_tokens(t, i, length, feed.count);
         HX_TRY(hx_session_feed(t->session, feed));
     }
-    return HX_OK;
+    return hx_engine_drain(engine);
 }
 
 static hx_status prefill(const trial *t) {

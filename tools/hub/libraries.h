@@ -32,6 +32,15 @@ extern struct hx_curl_functions { HX_CURL_FUNCTIONS(HX_FUNCTION_POINTER) } hx_cu
 
 extern struct hx_crypto_functions { HX_CRYPTO_FUNCTIONS(HX_FUNCTION_POINTER) } hx_crypto;
 
+typedef struct hx_symbol {
+    const char *name; /* NULL ends a list */
+    void *pointer;    /* where its address goes */
+} hx_symbol;
+
+/* Opens a library by either of its names, with dlopen's flags, and looks the symbols up. */
+hx_status hx_load_library(const char *const names[2], int flags, const char *purpose,
+                          const char *package, const hx_symbol *symbols);
+
 /* Fills the two tables. The libraries stay loaded. */
 hx_status hx_load_download_libraries(void);
 
