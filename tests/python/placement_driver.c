@@ -1,7 +1,6 @@
 /* Runs a model with a share of its experts on the GPU, a real one or the fake.
  *
- *   placement_driver MODEL cuda|fake|eager SHARE STREAM_FROM CHUNK [exact|fetch|cancel] < ids >
- * logits
+ *   placement_driver MODEL cuda|fake|eager SHARE STREAM_FROM CHUNK [exact|fetch|share|cancel]
  *
  * It reads int32 token ids and feeds them CHUNK at a time. It writes their logits as float32, and
  * to stderr the engine's counts of experts in RAM and on the GPU, of picks and of hits, and how
@@ -89,6 +88,9 @@ int main(int count, char **words) {
 
     must(hx_engine_create(&args, &engine));
     set_fetching(engine, count > 6 && !args.exact);
+    if (count > 6 && strcmp(words[6], "share") == 0) {
+        set_sharing(engine, 1);
+    }
     feed_in_chunks(&shape, ids, tokens, args.batch, count > 6 && strcmp(words[6], "cancel") == 0);
 
     const hx_engine_info info = info_of(engine);

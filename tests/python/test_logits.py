@@ -98,6 +98,7 @@ PLACEMENTS = {  # the share of experts on the GPU, the step that streams, and th
     "fetched-decode": (0.3, NEVER, 1, "fetch"),
     "fetched-pairs": (0, NEVER, 2, "fetch"),
     "cached-streamed": (0.3, 3, 37),
+    "shared": (0.3, 3, 7, "share"),
 }
 
 

@@ -45,3 +45,9 @@ void set_fetching(hx_engine *engine, bool pays) {
     engine->last->offload->costs =
         (hx_expert_costs){.fetch = pays ? 0.1 : 1e6, .cpu = {1}, .count = 1};
 }
+
+void set_sharing(hx_engine *engine, double cpu_over_upload) {
+    const double cpu = cpu_over_upload;
+    engine->last->offload->costs =
+        (hx_expert_costs){1, 0, {cpu, cpu, cpu, cpu}, 4, .together = 0.5};
+}

@@ -12,6 +12,9 @@ hx_engine_args with_gpu_experts(hx_engine_args args, int64_t experts);
  */
 void set_fetching(hx_engine *engine, bool pays);
 
+/* Replaces them by those of a CPU that takes `cpu_over_upload` times as long as PCIe. */
+void set_sharing(hx_engine *engine, double cpu_over_upload);
+
 /* These fail the test if they fail. */
 hx_engine_info plan_of(hx_engine_args args);
 hx_engine_info info_of(const hx_engine *engine);

@@ -104,6 +104,27 @@ static void every_placement_agrees_with_the_cpu_and_keeps_its_cap(void **state) 
     }
 }
 
+/* Gives the bytes that the steps upload. */
+static size_t run_shared(void **state, int variant, double cpu_over_upload) {
+    const hx_engine_args args = usual_args(state, 2);
+    fake_gpu.eager_side = variant & 1;
+    const rig r = set_up(args, variant & 2 ? 3 : 0);
+    set_sharing(r.engine, cpu_over_upload);
+    fake_gpu.side_bytes = 0;
+    run_rounds(r, ROUNDS);
+    const size_t uploaded = fake_gpu.side_bytes;
+    compare_with_cpu_and_take_down(r);
+    return uploaded;
+}
+
+static void a_quicker_cpu_takes_more_of_a_streamed_step(void **state) {
+    for (int variant = 0; variant < 4; variant++) {
+        const size_t shared = run_shared(state, variant, 1);
+        assert_true(run_shared(state, variant, 1e-3) < shared);
+        assert_true(shared < run_shared(state, variant, 1e3));
+    }
+}
+
 static void the_cap_holds_at_full_context(void **state) {
     const rig r = set_up(usual_args(state, STREAMED), 3);
     while (r.text->rows < TOY_MAX_TOKENS) {
@@ -154,9 +175,9 @@ static void the_break_even_is_measured(void **state) {
 /* ---- Promotions ----------------------------------------------------------------------------- */
 
 /* One token again and again picks the same experts. Gives the hits of the last time. */
-static int64_t hits_after_repeating(rig r, int32_t token) {
+static int64_t hits_after_repeating(rig r, int32_t token, int times) {
     int64_t before = 0;
-    for (int i = 0; i < 100; i++) {
+    for (int i = 0; i < times; i++) {
         before = info_of(r.engine).hits;
         const hx_feed feed = {sizeof feed, 0, &token, 1, .sampled = &(int32_t){0}};
         assert_int_equal(hx_sequence_truncate(r.engine, 0, 0), HX_OK);
@@ -169,12 +190,27 @@ static void the_gpu_comes_to_hold_what_is_picked(void **state) {
     const rig r = set_up(usual_args(state, NEVER), 4);
     const size_t loaded = fake_gpu.side_bytes;
     for (int32_t token = 0; token < 6; token++) {
-        assert_int_equal(hits_after_repeating(r, token), 4);
+        assert_int_equal(hits_after_repeating(r, token, 100), 4);
     }
     assert_true(fake_gpu.side_bytes > loaded);
     assert_int_equal(hx_sequence_truncate(r.engine, 0, 0), HX_OK);
     run_rounds(r, 2);
     compare_with_cpu_and_take_down(r);
+}
+
+static void streamed_steps_promote_too(void **state) {
+    const rig r = set_up(usual_args(state, 2), 4);
+    set_sharing(r.engine, 1);
+    for (int32_t token = 0; token < 6; token++) {
+        for (int i = 0; i < 50; i++) {
+            r.text->rows = 0;
+            r.text->tokens[0] = r.text->tokens[1] = token;
+            assert_int_equal(hx_sequence_truncate(r.engine, 0, 0), HX_OK);
+            assert_int_equal(try_step(r, 2), HX_OK);
+        }
+        assert_int_equal(hits_after_repeating(r, token, 1), 4);
+    }
+    take_down(r);
 }
 
 static void exact_fixes_the_placement_and_the_bits(void **state) {
@@ -185,7 +221,7 @@ static void exact_fixes_the_placement_and_the_bits(void **state) {
     run_rounds(r, 2);
     rig again = r;
     again.text = toy_text_new(0);
-    hits_after_repeating(r, 1);
+    hits_after_repeating(r, 1, 100);
     assert_int_equal(hx_sequence_truncate(r.engine, 0, 0), HX_OK);
     while (again.text->rows < r.text->rows) {
         assert_int_equal(try_step(again, 1), HX_OK);
@@ -287,6 +323,19 @@ static void a_cancelled_step_fails_and_can_be_repeated(void **state) {
     }
 }
 
+static void a_shared_step_ends_on_a_cancel_or_a_failed_device(void **state) {
+    const rig r = set_up(usual_args(state, STREAMED), 0);
+    set_sharing(r.engine, 1);
+    engine_to_cancel = r.engine;
+    fake_gpu.on_post = cancel;
+    assert_int_equal(try_step(r, BATCH), HX_ERROR_CANCELLED);
+    fake_gpu.on_post = NULL;
+    run_rounds(r, 1);
+    fake_gpu.posts_to_live = 2;
+    assert_int_equal(try_step(r, BATCH), HX_ERROR_DEVICE);
+    compare_with_cpu_and_take_down(r);
+}
+
 static void a_failed_allocation_gives_an_error_and_no_hang(void **state) {
     for (int64_t stream_from = FAKE_GPU_HUNGRY_TOKENS; stream_from <= NEVER; stream_from += 4) {
         const rig r = set_up(usual_args(state, stream_from), 0);
@@ -353,17 +402,20 @@ int main(void) {
     alarm(300); /* a hang fails the test */
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_placement_agrees_with_the_cpu_and_keeps_its_cap),
+        cmocka_unit_test(a_quicker_cpu_takes_more_of_a_streamed_step),
         cmocka_unit_test(the_cap_holds_at_full_context),
         cmocka_unit_test(decoding_takes_one_launch_and_one_wait),
         cmocka_unit_test(steps_that_want_no_logits_skip_the_last_experts),
         cmocka_unit_test(the_break_even_is_measured),
         cmocka_unit_test(the_gpu_comes_to_hold_what_is_picked),
+        cmocka_unit_test(streamed_steps_promote_too),
         cmocka_unit_test(exact_fixes_the_placement_and_the_bits),
         cmocka_unit_test(experts_that_ram_cannot_hold_stay_in_the_file),
         cmocka_unit_test(under_a_cap_on_ram_the_rest_stay_on_the_disk),
         cmocka_unit_test(an_integrated_gpu_goes_by_the_systems_ram_and_holds_experts_once),
         cmocka_unit_test(under_a_watchdog_no_kernel_waits_for_the_disk),
         cmocka_unit_test(a_cancelled_step_fails_and_can_be_repeated),
+        cmocka_unit_test(a_shared_step_ends_on_a_cancel_or_a_failed_device),
         cmocka_unit_test(a_failed_allocation_gives_an_error_and_no_hang),
         cmocka_unit_test(a_step_that_would_pass_the_cap_is_refused),
         cmocka_unit_test(a_device_that_fails_in_mid_step_gives_an_error_and_no_hang),

@@ -1,4 +1,5 @@
 /* Where experts go, without running any: the planner, the cache's policy and the break-even. */
+#include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <string.h>
@@ -225,7 +226,7 @@ static void streaming_starts_where_pcie_is_quicker(void **state) {
     (void)state;
     const hx_model_info model = {.experts = 128, .experts_used = 8};
     /* With all in use, 128 * (40 + 2 * (tokens / 16 - 1)) us pass 128 * 100 + 150 at 506 tokens. */
-    hx_expert_costs costs = {100e-6, 0, {40e-6, 42e-6, 46e-6, 54e-6, 70e-6, 102e-6}, 6};
+    hx_expert_costs costs = {100e-6, 0, {40e-6, 42e-6, 46e-6, 54e-6, 70e-6, 102e-6}, .count = 6};
     assert_int_equal(hx_break_even(&model, &costs, 128, 64, 4096), 506);
     assert_int_equal(hx_break_even(&model, &costs, 128, 64, 505), 0);
 
@@ -236,6 +237,69 @@ static void streaming_starts_where_pcie_is_quicker(void **state) {
     /* A quick PCIe link still loses in decode, since its first upload is a guess. */
     costs.upload = 20e-6;
     assert_in_range(hx_break_even(&model, &costs, 128, 64, 4096), 5, 10);
+}
+
+static void sharing_starts_where_it_gains_on_the_cpu(void **state) {
+    (void)state;
+    const hx_model_info model = {.experts = 128, .experts_used = 8};
+    hx_expert_costs costs = {60e-6, 60e-6, {40e-6, 42e-6, 46e-6, 54e-6, 60e-6}, 5, 24e-6};
+    assert_int_equal(hx_break_even(&model, &costs, 128, 64, 4096), 9); /* up to 8, it fetches */
+    assert_true(fabs(hx_cpu_share(&model, &costs, 256) - 0.5) < 1e-3);
+    assert_true(hx_cpu_share(&model, &costs, 4096) == 0);
+
+    /* Where the CPU alone draws all that RAM gives, sharing waits until arithmetic limits it. */
+    costs.together = 40e-6;
+    assert_in_range(hx_break_even(&model, &costs, 128, 64, 4096), 25, 64);
+}
+
+static void the_cpu_takes_the_experts_with_the_fewest_tokens(void **state) {
+    (void)state;
+    /* Expert 2 is in VRAM, and 5 is not picked. */
+    const int32_t picks[] = {0, 0, 0, 0, 1, 2, 3, 3, 3, 4, 4};
+    const hx_expert_costs costs = {.upload = 2, .cpu = {1}, .count = 1};
+    const struct {
+        int64_t guessed;
+        bool is_wanted[6];
+        int32_t ids[HX_COUNT_OF(picks)];
+    } cases[] = {
+        {0, {1, 0, 0, 1, 0, 0}, {-1, -1, -1, -1, 1, -1, -1, -1, -1, 4, 4}}, /* 3 s against 4 */
+        {2, {1, 0, 0, 0, 0, 0}, {-1, -1, -1, -1, 1, -1, 3, 3, 3, 4, 4}},    /* 6 against 6 */
+    };
+    for (size_t i = 0; i < HX_COUNT_OF(cases); i++) {
+        int32_t ids[HX_COUNT_OF(picks)];
+        memcpy(ids, picks, sizeof ids);
+        hx_sharing sharing = {6, (bool[]){1, 1, 0, 1, 1, 0}, (hx_ranked_expert[6]){{0}}, 1};
+        assert_true(hx_take_cpu_share(&sharing, &costs, cases[i].guessed, ids, HX_COUNT_OF(ids)));
+        assert_memory_equal(sharing.is_wanted, cases[i].is_wanted, sizeof cases[i].is_wanted);
+        assert_memory_equal(ids, cases[i].ids, sizeof ids);
+    }
+}
+
+static void a_guess_holds_the_highest_scores(void **state) {
+    (void)state;
+    hx_sharing sharing = {5, (bool[]){1, 1, 0, 1, 1}, (hx_ranked_expert[5]){{0}}, 1};
+    hx_want_likeliest(&sharing, (float[]){3, 1, 9, 2, 4}, 0.5);
+    assert_memory_equal(sharing.is_wanted, ((bool[]){1, 0, 0, 0, 1}), 5);
+}
+
+static void shares_settle_where_both_end_together(void **state) {
+    (void)state;
+    const hx_expert_costs costs = {.upload = 1, .cpu = {1}, .count = 1};
+    bool is_wanted[EXPERTS];
+    hx_sharing sharing = {EXPERTS, is_wanted, (hx_ranked_expert[EXPERTS]){{0}}, 1};
+    int on_cpu = 0;
+    for (int layer = 0; layer < 48; layer++) {
+        int32_t ids[EXPERTS];
+        for (int32_t expert = 0; expert < EXPERTS; expert++) {
+            ids[expert] = expert;
+            is_wanted[expert] = true;
+        }
+        hx_take_cpu_share(&sharing, &costs, 0, ids, EXPERTS);
+        for (on_cpu = 0; ids[on_cpu] >= 0; on_cpu++) {
+        }
+        hx_note_outcome(&sharing, 3 * on_cpu > EXPERTS - on_cpu); /* it is three times slower */
+    }
+    assert_in_range(on_cpu, EXPERTS / 4 - 1, EXPERTS / 4 + 1);
 }
 
 static void the_gpu_fetches_what_it_can_finish_first(void **state) {
@@ -263,6 +327,10 @@ int main(void) {
         cmocka_unit_test(even_routing_costs_few_promotions),
         cmocka_unit_test(a_long_prompt_does_not_outweigh_its_reply),
         cmocka_unit_test(streaming_starts_where_pcie_is_quicker),
+        cmocka_unit_test(sharing_starts_where_it_gains_on_the_cpu),
+        cmocka_unit_test(the_cpu_takes_the_experts_with_the_fewest_tokens),
+        cmocka_unit_test(a_guess_holds_the_highest_scores),
+        cmocka_unit_test(shares_settle_where_both_end_together),
         cmocka_unit_test(the_gpu_fetches_what_it_can_finish_first),
     };
     return cmocka_run_group_tests(tests, toy_model_set_up, toy_model_tear_down);

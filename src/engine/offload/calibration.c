@@ -7,12 +7,13 @@
 
 enum { SAMPLE_BYTES = 128 << 20, ROUNDS = 3 };
 
-/* The first experts of a layer. */
+/* Some experts of a layer: the first for the CPU, and the last for copies. */
 typedef struct sample {
     hx_offload *offload;
     int64_t layer;
     int64_t experts;
     int64_t group_size; /* tokens for each, on the CPU */
+    int64_t uploads;    /* how many cross PCIe while the CPU works */
     bool rotates; /* to another layer each time, since a CPU's caches may hold a whole sample */
 } sample;
 
@@ -33,13 +34,23 @@ static hx_status compute(const sample *s) {
     return hx_ram_compute(&s->offload->ram, s->layer, tokens, &buffers);
 }
 
-static hx_status copy(const sample *s) {
+static hx_status start_copy(const sample *s, int64_t experts) {
     hx_offload *offload = s->offload;
     const hx_expert_parts parts = hx_parts_of(offload->model, s->layer);
-    hx_lay_out_staging(offload, 0, &parts, s->experts);
-    HX_TRY(hx_ram_send(&offload->ram, offload->side, s->layer, offload->staging.addresses,
-                       (hx_expert_run){.count = s->experts}));
-    return hx_queue_wait(offload->side);
+    hx_lay_out_staging(offload, 0, &parts, experts);
+    return hx_ram_send(&offload->ram, offload->side, s->layer, offload->staging.addresses,
+                       (hx_expert_run){offload->cache.experts - experts, .count = experts});
+}
+
+static hx_status copy(const sample *s) {
+    HX_TRY(start_copy(s, s->experts));
+    return hx_queue_wait(s->offload->side);
+}
+
+static hx_status copy_and_compute(const sample *s) {
+    HX_TRY(start_copy(s, s->uploads));
+    HX_TRY(compute(s));
+    return hx_queue_wait(s->offload->side);
 }
 
 static hx_status fetch(const sample *s) {
@@ -66,6 +77,16 @@ static hx_status time_sample(sample *s, hx_status (*work)(const sample *), doubl
     return HX_OK;
 }
 
+/* With one token for each expert the CPU draws the most from RAM, which may leave PCIe nothing. */
+static hx_status time_together(sample *s, int64_t capacity, hx_expert_costs *costs) {
+    const int64_t meanwhile = llround((double)s->experts * costs->cpu[0] / costs->upload);
+    s->uploads = hx_max(hx_min(hx_min(meanwhile, capacity), s->offload->cache.experts), 1);
+    s->group_size = 1;
+    HX_TRY(time_sample(s, copy_and_compute, &costs->together));
+    costs->together *= (double)s->experts / (double)(s->experts + s->uploads);
+    return HX_OK;
+}
+
 /* Experts that are paged in would time the disk, so there the sample stays where it is. */
 hx_status hx_measure_costs(hx_offload *offload, bool paged) {
     const hx_model_info *info = &offload->model->info;
@@ -89,6 +110,8 @@ hx_status hx_measure_costs(hx_offload *offload, bool paged) {
         HX_TRY(time_sample(&s, compute, &costs->cpu[costs->count]));
     } while (costs->cpu[costs->count++] < 2 * costs->upload && costs->count < HX_MOST_CPU_COSTS &&
              tokens << costs->count <= offload->sizes.batch);
+    /* A copy from memory that is not pinned keeps the calling thread. */
+    HX_TRY(offload->ram.on_device && !paged ? time_together(&s, capacity, costs) : HX_OK);
     const double absent = (1 - offload->sizes.share) * (double)info->experts;
     if (offload->stream_from == 0) {
         offload->stream_from = hx_break_even(info, costs, absent, capacity, offload->sizes.batch);

@@ -68,7 +68,7 @@ static hx_status await_post(const hx_offload *offload, int64_t token, int32_t tu
 static bool fetches(const hx_offload *offload, int64_t tokens) {
     const hx_model_info *info = &offload->model->info;
     const int64_t pairs = tokens * info->experts_used;
-    return offload->most_fetched > 0 && (tokens == 1 || 2 * pairs <= info->experts) &&
+    return offload->most_fetched > 0 && hx_suits_fetching(info, tokens) &&
            hx_count_to_fetch(&offload->costs, (1 - offload->sizes.share) * (double)pairs) > 0;
 }
 
@@ -106,13 +106,16 @@ static hx_status share_out(hx_offload *offload, int64_t layer, bool *has_work) {
     return HX_OK;
 }
 
+hx_status hx_compute_and_answer(hx_offload *offload, int64_t layer) {
+    const int64_t tokens = hx_feed_forward_rows(offload->model, &offload->shape, layer);
+    const hx_handoff_buffers buffers = hx_buffers_of(offload, layer);
+    HX_TRY(hx_ram_compute(&offload->ram, layer, tokens, &buffers));
+    answer(offload, first_turn(layer) + 1);
+    return HX_OK;
+}
+
 static hx_status do_own_share(hx_offload *offload, int64_t layer, bool has_work) {
-    if (has_work) {
-        const int64_t tokens = hx_feed_forward_rows(offload->model, &offload->shape, layer);
-        const hx_handoff_buffers buffers = hx_buffers_of(offload, layer);
-        HX_TRY(hx_ram_compute(&offload->ram, layer, tokens, &buffers));
-        answer(offload, first_turn(layer) + 1);
-    }
+    HX_TRY(has_work ? hx_compute_and_answer(offload, layer) : HX_OK);
     return hx_send_promotion(offload); /* now, since the CPU idles through the next attention */
 }
 
@@ -150,33 +153,41 @@ static hx_status run_fetched(hx_offload *offload, int64_t layer, const hx_handof
     return HX_OK;
 }
 
+hx_handoff hx_describe_handoff(const hx_offload *offload, int64_t layer, const hx_moe_args *args) {
+    return (hx_handoff){
+        .buffers = hx_buffers_of(offload, layer),
+        .turn = first_turn(layer),
+        .tokens = (int32_t)args->tokens,
+        .hidden_size = (int32_t)args->width,
+        .top_k = (int32_t)args->top_k,
+        .patience = patience_of(offload->gpu),
+        .expert_ids = args->expert_ids,
+        .slot_weights = args->slot_weights,
+        .expert_map = offload->device_slots + layer * args->experts,
+        .input = args->input.data,
+        .fetched_ids = offload->fetched_ids,
+        .output = args->output.data,
+    };
+}
+
+hx_status hx_collect_results(const hx_offload *offload, hx_handoff handoff, bool accumulate) {
+    handoff.turn++;
+    handoff.output_is_unset = !accumulate;
+    return hx_collect_handoff(offload->gpu, &handoff);
+}
+
 /* Outside a graph, a launch can block until earlier kernels end. So there the host answers before
  * it launches a kernel that waits for the answer. */
 hx_status hx_hand_off(hx_offload *offload, int64_t layer, bool for_graph, hx_moe_args args) {
-    hx_handoff handoff = {
-        .buffers = hx_buffers_of(offload, layer),
-        .turn = first_turn(layer),
-        .tokens = (int32_t)args.tokens,
-        .hidden_size = (int32_t)args.width,
-        .top_k = (int32_t)args.top_k,
-        .patience = patience_of(offload->gpu),
-        .expert_ids = args.expert_ids,
-        .slot_weights = args.slot_weights,
-        .expert_map = offload->device_slots + layer * args.experts,
-        .input = args.input.data,
-        .kept_input = fetches(offload, args.tokens) ? offload->kept_input : NULL,
-        .fetched_ids = offload->fetched_ids,
-        .output = args.output.data,
-    };
+    hx_handoff handoff = hx_describe_handoff(offload, layer, &args);
+    handoff.kept_input = fetches(offload, args.tokens) ? offload->kept_input : NULL;
     bool has_work = false;
     HX_TRY(hx_post_handoff(offload->gpu, &handoff));
     HX_TRY(hx_run_present_experts(offload, layer, &args));
     HX_TRY(for_graph ? HX_OK : share_out(offload, layer, &has_work));
     HX_TRY(handoff.kept_input ? run_fetched(offload, layer, &handoff, &args) : HX_OK);
     HX_TRY(for_graph ? HX_OK : do_own_share(offload, layer, has_work));
-    handoff.turn++;
-    handoff.output_is_unset = !args.accumulate;
-    return hx_collect_handoff(offload->gpu, &handoff);
+    return hx_collect_results(offload, handoff, args.accumulate);
 }
 
 static hx_status serve_layers(hx_offload *offload) {

@@ -11,6 +11,12 @@ void hx_reset_handoff(hx_offload *offload);
 hx_status hx_check_handoffs(const hx_offload *offload);
 hx_status hx_hand_off(hx_offload *offload, int64_t layer, bool for_graph, hx_moe_args args);
 
+/* The parts of a hand-off, for a streamed layer that the CPU has a share in. Between the post and
+ * the answer, the ids that are not the CPU's are to be made negative. */
+hx_handoff hx_describe_handoff(const hx_offload *offload, int64_t layer, const hx_moe_args *args);
+hx_status hx_compute_and_answer(hx_offload *offload, int64_t layer);
+hx_status hx_collect_results(const hx_offload *offload, hx_handoff handoff, bool accumulate);
+
 /* Has a queue fetch the experts of `fetched_ids` to a staging buffer. */
 hx_status hx_fetch_on_demand(hx_offload *offload, hx_queue *queue, int64_t layer, int64_t pairs);
 

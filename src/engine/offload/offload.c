@@ -44,7 +44,8 @@ static void lay_out_host(hx_offload *offload, hx_arena *arena) {
     offload->cache.scores = HX_ARENA_ARRAY(arena, float, info->layers * info->experts);
     offload->class_slots = HX_ARENA_ARRAY(arena, int64_t, info->layers);
     offload->staging.addresses = HX_ARENA_ARRAY(arena, const void *, offload->model->weight_count);
-    offload->staging.is_wanted = HX_ARENA_ARRAY(arena, bool, info->experts);
+    offload->sharing.is_wanted = HX_ARENA_ARRAY(arena, bool, info->experts);
+    offload->sharing.ranked = HX_ARENA_ARRAY(arena, hx_ranked_expert, info->experts);
 }
 
 typedef void layout(hx_offload *offload, hx_arena *arena);
@@ -94,6 +95,7 @@ hx_status hx_offload_create(const hx_engine_args *args, const hx_offload_sizes *
                 .cpu = args->cpu_queue,
                 .is_capped = args->ram > 0},
         .cache = {.layers = args->model->info.layers, .experts = args->model->info.experts},
+        .sharing = {.experts = args->model->info.experts, .cpu_slowdown = 1},
     };
     const hx_status status = allocate(created);
     if (status != HX_OK) {

@@ -1,6 +1,6 @@
 /* Expert offload: runs a model's routed experts between a GPU, which caches some, and the CPU,
  * which has all in RAM. A small step hands the absent ones off to the CPU; a large one streams them
- * to the GPU over PCIe. */
+ * to the GPU over PCIe, but for those that the CPU can compute meanwhile. */
 #ifndef HX_ENGINE_OFFLOAD_OFFLOAD_H
 #define HX_ENGINE_OFFLOAD_OFFLOAD_H
 

@@ -3,9 +3,9 @@
 #define HX_ENGINE_OFFLOAD_STATE_H
 
 #include "engine/offload/cache.h"
-#include "engine/offload/costs.h"
 #include "engine/offload/offload.h"
 #include "engine/offload/ram.h"
+#include "engine/offload/sharing.h"
 
 /* The host waits for the GPU once a layer, so no more maps than this can be on their way. */
 enum { HX_PINNED_MAPS = HX_MOST_UPLOADS + 3 };
@@ -16,7 +16,6 @@ typedef struct hx_staging {
     int32_t *maps[2];       /* [experts] */
     int32_t *pinned_maps;   /* [HX_PINNED_MAPS, experts], in pinned memory */
     const void **addresses; /* by weight, within a buffer */
-    bool *is_wanted;        /* [experts], and not yet sent */
 
     int64_t sent; /* how many uploads there ever were; the last is described here */
     int64_t layer;
@@ -50,6 +49,7 @@ struct hx_offload {
     int32_t *fetched_slots;
     float *kept_input; /* a layer's, for the experts that run once results have been added to it */
     hx_staging staging;
+    hx_sharing sharing; /* an expert is wanted until it has been sent */
 
     /* Of the step under way. */
     hx_batch_shape shape;

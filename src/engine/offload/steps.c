@@ -19,9 +19,7 @@ static hx_status review_slots(hx_offload *offload) {
     offload->slots_changed |= cache->promotion_count > 0;
     offload->promotions_sent = 0;
     hx_cache_end_promotions(cache);
-    if (!hx_offload_streams(offload, offload->shape.tokens)) {
-        hx_cache_start_promotions(cache, cache->layers); /* one is sent after each hand-off */
-    }
+    hx_cache_start_promotions(cache, cache->layers); /* one is sent after each layer */
     offload->slots_changed |= cache->promotion_count > 0;
     return HX_OK;
 }

@@ -1,6 +1,6 @@
 /* A large step copies each layer's absent experts to the GPU, in several uploads. The first leaves
  * while the layer before still computes, so it is a guess. The others hold only what the router
- * picked. */
+ * picked, less what the CPU can compute in the same time. */
 #ifndef HX_ENGINE_OFFLOAD_STREAMING_H
 #define HX_ENGINE_OFFLOAD_STREAMING_H
 
