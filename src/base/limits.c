@@ -1,18 +1,14 @@
 #include "base/limits.h"
 
 #include <limits.h>
-#include <sched.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 typedef int64_t limit_reader(const char *folder);
 
-/* Reads the two numbers that a small file starts with. What is missing or is no number gives 0. */
-static void read_numbers(const char *folder, const char *name, int64_t numbers[2]) {
+bool hx_read_numbers(const char *folder, const char *name, int64_t numbers[2]) {
     char path[PATH_MAX];
     char line[64] = "";
     const bool fits = snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path;
@@ -26,15 +22,16 @@ static void read_numbers(const char *folder, const char *name, int64_t numbers[2
     char *rest = NULL;
     numbers[0] = strtoll(line, &rest, 10);
     numbers[1] = strtoll(rest, NULL, 10);
+    return rest != line;
 }
 
 static int64_t quota_of(const char *folder) {
     int64_t quota[2];
-    read_numbers(folder, "cpu.max", quota);
+    hx_read_numbers(folder, "cpu.max", quota);
     if (quota[0] <= 0) {
         int64_t period[2];
-        read_numbers(folder, "cpu.cfs_quota_us", quota);
-        read_numbers(folder, "cpu.cfs_period_us", period);
+        hx_read_numbers(folder, "cpu.cfs_quota_us", quota);
+        hx_read_numbers(folder, "cpu.cfs_period_us", period);
         quota[1] = period[0];
     }
     return quota[0] > 0 && quota[1] > 0 ? (quota[0] - 1) / quota[1] + 1 : 0;
@@ -42,9 +39,9 @@ static int64_t quota_of(const char *folder) {
 
 static int64_t memory_of(const char *folder) {
     int64_t limit[2];
-    read_numbers(folder, "memory.max", limit);
+    hx_read_numbers(folder, "memory.max", limit);
     if (limit[0] <= 0) {
-        read_numbers(folder, "memory.limit_in_bytes", limit);
+        hx_read_numbers(folder, "memory.limit_in_bytes", limit);
     }
     return limit[0];
 }
@@ -103,12 +100,4 @@ int64_t hx_memory_limit(void) {
     const bool is_set = getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur <= INT64_MAX;
     return tighter(is_set ? (int64_t)space.rlim_cur : 0,
                    hx_cgroup_memory(HX_OWN_CGROUPS, HX_CGROUP_ROOT));
-}
-
-int32_t hx_default_threads(void) {
-    cpu_set_t allowed;
-    const int64_t cpus = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                             ? CPU_COUNT(&allowed)
-                             : hx_min(sysconf(_SC_NPROCESSORS_ONLN), CPU_SETSIZE);
-    return (int32_t)tighter(hx_max(cpus, 1), hx_cgroup_cpus(HX_OWN_CGROUPS, HX_CGROUP_ROOT));
 }

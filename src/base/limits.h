@@ -2,13 +2,12 @@
 #ifndef HX_BASE_LIMITS_H
 #define HX_BASE_LIMITS_H
 
+#include <stdbool.h>
+
 #include "base/common.h"
 
 #define HX_OWN_CGROUPS "/proc/self/cgroup"
 #define HX_CGROUP_ROOT "/sys/fs/cgroup"
-
-/* How many threads the affinity mask and the cgroup quota let this process keep busy. */
-int32_t hx_default_threads(void);
 
 /* The bytes that the cgroup and the limit on the address space allow, or 0 if neither is set. */
 int64_t hx_memory_limit(void);
@@ -17,5 +16,9 @@ int64_t hx_memory_limit(void);
  * limit. `membership` and `root` are like the two paths above. */
 int32_t hx_cgroup_cpus(const char *membership, const char *root);
 int64_t hx_cgroup_memory(const char *membership, const char *root);
+
+/* Reads the two numbers that a small file of the system starts with, and gives whether it has a
+ * first. What is missing or is no number counts as 0. */
+bool hx_read_numbers(const char *folder, const char *name, int64_t numbers[2]);
 
 #endif

@@ -11,8 +11,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "base/limits.h"
 #include "base/spin.h"
+#include "base/topology.h"
 
 enum {
     CACHE_LINE = 64,
@@ -87,6 +87,8 @@ struct hx_pool {
 
     alignas(CACHE_LINE) atomic_bool closing;
     int32_t threads;
+    int32_t wanted_threads;
+    hx_topology topology;
     worker workers[];
 };
 
@@ -103,6 +105,7 @@ static void run_tasks(hx_pool *pool, int32_t thread) {
 static void *work(void *argument) {
     const worker *self = argument;
     hx_pool *pool = self->pool;
+    hx_settle_thread(&pool->topology, pool->wanted_threads);
     for (;;) {
         const unsigned seen = atomic_load(&pool->started.count);
         if (atomic_load(&pool->closing)) {
@@ -176,6 +179,8 @@ hx_status hx_pool_create(int32_t threads, hx_pool **pool) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for a pool of %d threads", threads);
     }
     memset(created, 0, bytes);
+    created->wanted_threads = threads;
+    created->topology = threads > 1 ? hx_own_topology() : created->topology;
     for (created->threads = 1; created->threads < threads; created->threads++) {
         worker *next = &created->workers[created->threads];
         *next = (worker){.pool = created, .index = created->threads};

@@ -9,7 +9,8 @@ HX_BEGIN_C
 /* One thread gives a pool its jobs at a time, and a job starts no other on the same pool. */
 typedef struct hx_pool hx_pool;
 
-/* `threads` includes the caller's own; 0 takes hx_default_threads(). */
+/* `threads` includes the caller's own; 0 takes hx_default_threads(). The others are placed by
+ * hx_settle_thread. */
 hx_status hx_pool_create(int32_t threads, hx_pool **pool);
 void hx_pool_destroy(hx_pool *pool);
 

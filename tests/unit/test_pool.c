@@ -1,6 +1,8 @@
 /* The thread pool. Tasks share plain variables, so that ThreadSanitizer checks its ordering. */
 #include <ftw.h>
 #include <limits.h>
+#include <linux/mempolicy.h>
+#include <pthread.h>
 #include <sched.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -11,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -18,6 +21,7 @@
 
 #include "base/limits.h"
 #include "base/pool.h"
+#include "base/topology.h"
 
 enum { MOST_THREADS = 61, MOST_TASKS = 200, PAST_SPINNING_US = 3000 };
 
@@ -220,6 +224,131 @@ static void cgroup_quotas_are_read(void **state) {
     assert_int_equal(hx_cgroup_cpus(root, root), 0);
 }
 
+/* ---- Topologies ----------------------------------------------------------------------------- */
+
+/* Neighbouring CPUs of one kind. Their siblings are `apart`; a capacity of 0 is not told. */
+typedef struct cluster {
+    int first;
+    int cores;
+    int apart;
+    int node;
+    int capacity;
+    bool lacks_l3;
+} cluster;
+
+static void put_cpu_file(const char *root, int cpu, const char *name, const char *text) {
+    char path[64];
+    snprintf(path, sizeof path, "cpu%d/%s", cpu, name);
+    put_file(root, path, text);
+}
+
+static void put_cluster(const char *root, const cluster *c) {
+    for (int i = 0; i < c->cores * (c->apart ? 2 : 1); i++) {
+        const int core = c->first + i % c->cores * (c->apart == 1 ? 2 : 1);
+        const int cpu = core + i / c->cores * c->apart;
+        char text[32];
+        snprintf(text, sizeof text, "%d%c%d\n", core, c->apart == 1 ? '-' : ',', core + c->apart);
+        put_cpu_file(root, cpu, "topology/thread_siblings_list", text);
+        snprintf(text, sizeof text, "node%d/cpulist", c->node);
+        put_cpu_file(root, cpu, text, "");
+        snprintf(text, sizeof text, "%d\n", c->capacity);
+        put_cpu_file(root, cpu, c->capacity ? "cpu_capacity" : "online", text);
+        put_cpu_file(root, cpu, c->lacks_l3 ? "cache/index2/level" : "cache/index3/level",
+                     c->lacks_l3 ? "2\n" : "3\n");
+    }
+}
+
+static cpu_set_t cpus_of(uint64_t mask) {
+    cpu_set_t cpus = {0};
+    for (; mask; mask &= mask - 1) {
+        CPU_SET(__builtin_ctzll(mask), &cpus);
+    }
+    return cpus;
+}
+
+static void the_cores_that_help_are_found(void **state) {
+    (void)state;
+    static const cluster UNTOLD[] = {{0}};
+    static const cluster SOCKETS[] = {{0, 4, 8, .node = 0}, {4, 4, 8, .node = 12}, {0}};
+    static const cluster LITTLE[] = {{0, 4, .capacity = 414}, {4, 4, .capacity = 1024}, {0}};
+    static const cluster MIDDLE[] = {{0, 4, .capacity = 718}, {4, 4, .capacity = 1024}, {0}};
+    static const cluster LAPTOP[] = {
+        {0, 2, .apart = 1}, {4, .cores = 8}, {12, 2, .lacks_l3 = true}, {0}};
+    static const struct {
+        const cluster *machine;
+        uint64_t allowed, cpus;
+        int32_t cores;
+        uint64_t nodes;
+    } CASES[] = {
+        {UNTOLD, 0x3d, 0x3d, 5, 0},           {SOCKETS, 0xffff, 0xffff, 8, 0x1001},
+        {SOCKETS, 0xf0f0, 0xf0f0, 4, 0x1000}, {SOCKETS, 0x0701, 0x0701, 3, 1},
+        {LITTLE, 0xff, 0xf0, 4, 1},           {LITTLE, 0x0f, 0x0f, 4, 1},
+        {MIDDLE, 0xff, 0xff, 8, 1},           {LAPTOP, 0x3fff, 0x0fff, 10, 1},
+        {LAPTOP, 0x3000, 0x3000, 2, 1},
+    };
+    for (size_t i = 0; i < HX_COUNT_OF(CASES); i++) {
+        char root[] = "/tmp/hexpert-cpus-XXXXXX";
+        assert_non_null(mkdtemp(root));
+        for (const cluster *c = CASES[i].machine; c->cores > 0; c++) {
+            put_cluster(root, c);
+        }
+        const cpu_set_t allowed = cpus_of(CASES[i].allowed);
+        const cpu_set_t expected = cpus_of(CASES[i].cpus);
+        const hx_topology found = hx_read_topology(root, &allowed);
+        assert_int_equal(nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
+        assert_true(CPU_EQUAL(&found.cpus, &expected));
+        assert_int_equal(found.cores, CASES[i].cores);
+        assert_int_equal(found.nodes, CASES[i].nodes);
+    }
+}
+
+/* A thread on a machine whose one good core is this one. */
+typedef struct settler {
+    uint64_t nodes;
+    int32_t threads;
+    int policy; /* before, and then after; negative if the system won't tell */
+    int cpus;
+} settler;
+
+static void *settle(void *argument) {
+    settler *s = argument;
+    hx_topology topology = {.cores = 1, .nodes = s->nodes};
+    CPU_SET(sched_getcpu(), &topology.cpus);
+    syscall(SYS_set_mempolicy, s->policy, NULL, 0UL);
+    hx_settle_thread(&topology, s->threads);
+    s->policy = syscall(SYS_get_mempolicy, &s->policy, NULL, 0UL, NULL, 0UL) == 0 ? s->policy : -1;
+    sched_getaffinity(0, sizeof topology.cpus, &topology.cpus);
+    s->cpus = CPU_COUNT(&topology.cpus);
+    return NULL;
+}
+
+static settler settled(uint64_t nodes, int32_t threads, int policy) {
+    settler s = {nodes, threads, policy, 0};
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, settle, &s), 0);
+    assert_int_equal(pthread_join(thread, NULL), 0);
+    return s;
+}
+
+static void threads_keep_to_the_good_cores_if_those_suffice(void **state) {
+    (void)state;
+    cpu_set_t all;
+    assert_int_equal(sched_getaffinity(0, sizeof all, &all), 0);
+    assert_int_equal(settled(1, 1, MPOL_DEFAULT).cpus, 1);
+    assert_int_equal(settled(1, 2, MPOL_DEFAULT).cpus, CPU_COUNT(&all));
+}
+
+static void pages_are_interleaved_unless_a_policy_is_set(void **state) {
+    (void)state;
+    if (settled(1, 1, MPOL_LOCAL).policy != MPOL_LOCAL) {
+        print_message("this system has no memory policies\n");
+        skip();
+    }
+    assert_int_equal(settled(UINT64_MAX, 1, MPOL_DEFAULT).policy, MPOL_INTERLEAVE);
+    assert_int_equal(settled(UINT64_MAX, 1, MPOL_LOCAL).policy, MPOL_LOCAL);
+    assert_int_equal(settled(1, 1, MPOL_DEFAULT).policy, MPOL_DEFAULT);
+}
+
 int main(void) {
     alarm(120); /* a lost wake-up hangs */
     const struct CMUnitTest tests[] = {
@@ -229,6 +358,9 @@ int main(void) {
         cmocka_unit_test(an_idle_pool_comes_to_rest),
         cmocka_unit_test(the_default_follows_the_affinity_mask),
         cmocka_unit_test(cgroup_quotas_are_read),
+        cmocka_unit_test(the_cores_that_help_are_found),
+        cmocka_unit_test(threads_keep_to_the_good_cores_if_those_suffice),
+        cmocka_unit_test(pages_are_interleaved_unless_a_policy_is_set),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/limits.h"
+#include "base/topology.h"
 #include "cli/mpi_transport.h"
 
 static hx_mpi_job own;

@@ -49,7 +49,7 @@ void hx_session_parse(hx_session *session, const hx_call *call, const hx_option 
         {"--gpus", .value = "N,...", .integers = &session->gpus, .max = 1023,
          .help = "the cards to divide the layers over (default: the first, or all if need be)"},
         {"--threads", 't', "N", .integer = &session->threads, .min = 1, .max = 1024,
-         .help = "CPU threads (default: what the affinity mask and cgroup allow)"},
+         .help = "CPU threads (default: one for each core that helps)"},
         {"--ctx", .value = "N", .integer = &session->context, .min = 1, .max = 1 << 24,
          .help = "tokens of context (default: what the command needs)"},
         {"--kv", .value = "f16|q8_0|q4_0", .choice = &session->cache,
