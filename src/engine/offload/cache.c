@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "engine/offload/ranking.h"
+
 enum {
     /* A long prompt hints at the reply's routing, but the reply itself soon knows better. */
     MOST_TOKENS_THAT_COUNT = 32,
@@ -9,6 +11,8 @@ enum {
        bandwidth. */
     MISSES_PER_PROMOTION = 16,
 };
+
+_Static_assert((int)HX_MOST_PROMOTIONS <= HX_MOST_RANKED, "one ranking lists them all");
 
 static const float HALF_LIFE = 64; /* in tokens */
 static const float NEGLIGIBLE = 1e-6F;
@@ -56,28 +60,6 @@ int64_t hx_cache_note(hx_expert_cache *cache, int64_t layer, const int32_t *ids,
 
 /* ---- Promotions ----------------------------------------------------------------------------- */
 
-/* The few experts with the highest keys, the highest first. */
-typedef struct ranking {
-    int64_t room;
-    int64_t count;
-    float keys[HX_MOST_PROMOTIONS];
-    int64_t indices[HX_MOST_PROMOTIONS];
-} ranking;
-
-static void rank(ranking *r, int64_t index, float key) {
-    if (r->count == r->room && key <= r->keys[r->count - 1]) {
-        return;
-    }
-    r->count = hx_min(r->count + 1, r->room);
-    int64_t at = r->count - 1;
-    for (; at > 0 && r->keys[at - 1] < key; at--) {
-        r->keys[at] = r->keys[at - 1];
-        r->indices[at] = r->indices[at - 1];
-    }
-    r->keys[at] = key;
-    r->indices[at] = index;
-}
-
 /* Two experts, as indices of the scores. */
 typedef struct exchange {
     int64_t incoming;
@@ -88,16 +70,16 @@ typedef struct exchange {
  * promotion. */
 static int64_t list_exchanges(const hx_expert_cache *cache, int32_t size_class, int64_t most,
                               exchange *found) {
-    ranking incoming = {.room = most};
-    ranking evicted = {.room = most};
+    hx_ranking incoming = {.room = most};
+    hx_ranking evicted = {.room = most};
     for (int64_t layer = size_class; layer < cache->layers; layer++) {
         const int64_t first = layer * cache->experts;
         for (int64_t i = first;
              cache->size_classes[layer] == size_class && i < first + cache->experts; i++) {
             if (cache->slots[i] == HX_ABSENT) {
-                rank(&incoming, i, cache->scores[i]);
+                hx_rank(&incoming, i, cache->scores[i]);
             } else {
-                rank(&evicted, i, -cache->scores[i]);
+                hx_rank(&evicted, i, -cache->scores[i]);
             }
         }
     }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/offload/ranking.h"
 #include "engine/placement.h"
 #include "kernel/device.h"
 
@@ -37,28 +38,26 @@ static void evict_all_experts(const hx_model *model) {
 hx_status hx_disk_create(const hx_model *model, int64_t disk_bytes, bool is_capped,
                          hx_disk **disk) {
     const size_t count = (size_t)(model->info.layers * model->info.experts);
-    const hx_disk created = {
-        model,
-        model->info.expert_bytes - disk_bytes,
-        {model->info.layers, model->info.experts, .slots = malloc(count * sizeof(int32_t)),
-         .scores = calloc(count, sizeof(float))},
-        .eviction = is_capped ? HX_PAGES_EVICT : HX_PAGES_UNMAP,
-        .is_wanted = calloc((size_t)model->info.experts, sizeof(bool)),
-    };
-    *disk = created.cache.slots && created.cache.scores && created.is_wanted
-                ? malloc(sizeof created)
-                : NULL;
-    if (!*disk) {
-        free(created.cache.slots);
-        free(created.cache.scores);
-        free(created.is_wanted);
+    hx_disk *created = malloc(sizeof *created);
+    if (created) {
+        *created = (hx_disk){
+            model,
+            model->info.expert_bytes - disk_bytes,
+            {model->info.layers, model->info.experts, .slots = malloc(count * sizeof(int32_t)),
+             .scores = calloc(count, sizeof(float))},
+            .eviction = is_capped ? HX_PAGES_EVICT : HX_PAGES_UNMAP,
+            .is_wanted = calloc((size_t)model->info.experts, sizeof(bool)),
+        };
+    }
+    if (!created || !created->cache.slots || !created->cache.scores || !created->is_wanted) {
+        hx_disk_destroy(created);
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for an engine");
     }
-    memset(created.cache.slots, HX_ABSENT, count * sizeof(int32_t));
-    **disk = created;
+    memset(created->cache.slots, HX_ABSENT, count * sizeof(int32_t));
     if (is_capped) {
         evict_all_experts(model);
     }
+    *disk = created;
     return HX_OK;
 }
 
@@ -84,31 +83,38 @@ static void advise(const hx_disk *disk, const hx_expert_parts *parts, int part, 
 
 /* As in VRAM, an expert that has just come keeps its place only if it scores clearly higher than
  * one that has been there. So a prompt, which picks nearly all, does not flush the cache. */
-static int64_t coldest(const hx_disk *disk, int64_t wanting_layer) {
+static hx_ranking list_coldest(const hx_disk *disk, int64_t wanting_layer, int64_t most) {
     const hx_expert_cache *cache = &disk->cache;
-    int64_t found = -1;
-    float least = 0;
+    hx_ranking coldest = {.room = hx_min(most, HX_MOST_RANKED)};
     for (int64_t layer = 0, i = 0; layer < cache->layers; layer++) {
         for (int64_t expert = 0; expert < cache->experts; expert++, i++) {
-            const float key = cache->scores[i] + (cache->slots[i] == disk->fetches ? 0 : HX_LEAD);
+            const float lead = cache->slots[i] == disk->fetches ? 0 : HX_LEAD;
             const bool is_needed = layer == wanting_layer && disk->is_wanted[expert];
-            if (cache->slots[i] != HX_ABSENT && !is_needed && (found < 0 || key < least)) {
-                found = i;
-                least = key;
+            if (cache->slots[i] != HX_ABSENT && !is_needed) {
+                hx_rank(&coldest, i, -(cache->scores[i] + lead));
             }
         }
     }
-    return found;
+    return coldest;
 }
 
-static void make_room(hx_disk *disk, int64_t layer, int64_t bytes) {
-    for (int64_t victim; disk->room < bytes && (victim = coldest(disk, layer)) >= 0;) {
-        const hx_expert_parts parts = hx_parts_of(disk->model, victim / disk->cache.experts);
-        for (int part = 0; part < parts.count; part++) {
-            advise(disk, &parts, part, victim % disk->cache.experts, disk->eviction);
+static void evict(hx_disk *disk, int64_t index) {
+    const hx_expert_parts parts = hx_parts_of(disk->model, index / disk->cache.experts);
+    for (int part = 0; part < parts.count; part++) {
+        advise(disk, &parts, part, index % disk->cache.experts, disk->eviction);
+    }
+    disk->cache.slots[index] = HX_ABSENT;
+    disk->room += parts.total_bytes;
+}
+
+/* Layers may differ in size, so one more than is missing often saves a second pass. */
+static void make_room(hx_disk *disk, int64_t layer, int64_t missing, int64_t bytes) {
+    for (bool has_victims = true; has_victims && disk->room < bytes;) {
+        const hx_ranking coldest = list_coldest(disk, layer, missing + 1);
+        for (int64_t i = 0; i < coldest.count && disk->room < bytes; i++) {
+            evict(disk, coldest.indices[i]);
         }
-        disk->cache.slots[victim] = HX_ABSENT;
-        disk->room += parts.total_bytes;
+        has_victims = coldest.count > 0;
     }
 }
 
@@ -124,7 +130,7 @@ static void fetch_wanted(hx_disk *disk, int64_t layer) {
     if (missing == 0) {
         return;
     }
-    make_room(disk, layer, missing * parts.total_bytes);
+    make_room(disk, layer, missing, missing * parts.total_bytes);
     disk->room -= missing * parts.total_bytes;
     disk->fetches = disk->fetches % INT32_MAX + 1;
     for (int part = 0; part < parts.count; part++) {
