@@ -147,11 +147,15 @@ static void start_reading(const hx_mapping *mapping, int64_t first, int64_t end)
     }
 }
 
-/* The page cache lets go only of pages that no process has mapped. */
+/* The page cache lets go only of pages that no process has mapped. Unmapping counts as a use of
+ * them, unless they are marked as cold first. */
 static void unmap(const hx_mapping *mapping, int64_t first, int64_t end, bool evicts) {
     const int64_t page = sysconf(_SC_PAGESIZE);
     first = hx_round_up(first, page);
     end = end / page * page;
+    if (end > first && !evicts) {
+        madvise(mapping->bytes + first, (size_t)(end - first), MADV_COLD);
+    }
     if (end > first) {
         madvise(mapping->bytes + first, (size_t)(end - first), MADV_DONTNEED);
     }

@@ -107,10 +107,12 @@ static void evict(hx_disk *disk, int64_t index) {
     disk->room += parts.total_bytes;
 }
 
-/* Layers may differ in size, so one more than is missing often saves a second pass. */
-static void make_room(hx_disk *disk, int64_t layer, int64_t missing, int64_t bytes) {
+/* For so many of a layer's experts. Layers may differ in size, so listing one more often saves a
+ * second pass. */
+static void make_room(hx_disk *disk, int64_t layer, int64_t experts) {
+    const int64_t bytes = experts * hx_parts_of(disk->model, layer).total_bytes;
     for (bool has_victims = true; has_victims && disk->room < bytes;) {
-        const hx_ranking coldest = list_coldest(disk, layer, missing + 1);
+        const hx_ranking coldest = list_coldest(disk, layer, experts + 1);
         for (int64_t i = 0; i < coldest.count && disk->room < bytes; i++) {
             evict(disk, coldest.indices[i]);
         }
@@ -118,7 +120,8 @@ static void make_room(hx_disk *disk, int64_t layer, int64_t missing, int64_t byt
     }
 }
 
-/* Gate and up are read first, since they are needed first. */
+/* Gate and up are read first, since they are needed first. Evicting takes over half as long as
+ * starting a read, so the room for the next layer's picks is made while the disk is busy. */
 static void fetch_wanted(hx_disk *disk, int64_t layer) {
     const int64_t experts = disk->cache.experts;
     const hx_expert_parts parts = hx_parts_of(disk->model, layer);
@@ -130,17 +133,19 @@ static void fetch_wanted(hx_disk *disk, int64_t layer) {
     if (missing == 0) {
         return;
     }
-    make_room(disk, layer, missing, missing * parts.total_bytes);
+    make_room(disk, layer, missing);
     disk->room -= missing * parts.total_bytes;
-    disk->fetches = disk->fetches % INT32_MAX + 1;
+    const int32_t fetch = disk->fetches % INT32_MAX + 1;
     for (int part = 0; part < parts.count; part++) {
         for (int64_t expert = 0; expert < experts; expert++) {
             if (disk->is_wanted[expert] && slots[expert] == HX_ABSENT) {
                 advise(disk, &parts, part, expert, HX_PAGES_READ);
-                slots[expert] = part == parts.count - 1 ? disk->fetches : HX_ABSENT;
+                slots[expert] = part == parts.count - 1 ? fetch : HX_ABSENT;
             }
         }
     }
+    make_room(disk, layer, disk->model->info.experts_used);
+    disk->fetches = fetch;
 }
 
 void hx_disk_fetch_picks(hx_disk *disk, int64_t layer, const int32_t *ids, int64_t tokens) {
