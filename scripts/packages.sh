@@ -34,6 +34,9 @@ ci    ccache               has_command ccache
 ci    g++                  has_command c++
 ci    git                  has_command git
 ci    groff-base           has_command groff
+ci    openmpi-bin          has_command mpirun
+ci    libopenmpi-dev       pkg-config --exists ompi-c
+ci    haproxy              test -x /usr/sbin/haproxy
 ci    zsh                  has_command zsh
 ci    fish                 has_command fish
 arm   gcc-aarch64-linux-gnu has_command aarch64-linux-gnu-gcc

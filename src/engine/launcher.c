@@ -17,8 +17,8 @@ void hx_launcher_drop_graphs(hx_launcher *launcher) {
 void hx_launcher_free(hx_launcher *launcher) {
     hx_launcher_drop_graphs(launcher);
     memset(launcher->known, 0, sizeof launcher->known);
+    hx_free(launcher->queue, launcher->workspace); /* which waits for any step in flight */
     hx_queue_set_workspace(launcher->queue, NULL, 0);
-    hx_free(launcher->queue, launcher->workspace);
     launcher->workspace = NULL;
     launcher->workspace_bytes = 0;
 }

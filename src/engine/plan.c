@@ -317,16 +317,24 @@ static hx_status choose_with_offload(attempt *a) {
     return shrink_batch(a);
 }
 
-/* The CPU takes the first layers, so the embedding stays in RAM and the logits on the GPU. */
-static hx_status add_cpu_stage(hx_memory_plan *plan) {
+/* For a dense model whose first stage is this process's CPU, and whose second is a GPU. */
+static hx_status choose_with_streaming(hx_memory_plan *plan) {
     attempt a = {plan, .batch = STREAMED_BATCH, .streams_layers = !plan->args.exact};
-    memmove(plan->stages + 1, plan->stages, (size_t)plan->info.stages++ * sizeof *plan->stages);
-    HX_TRY(describe_stage(plan, plan->args.cpu_queue, &plan->stages[0]));
     HX_TRY(shrink_context(&a, LEAST_CONTEXT_BEFORE_OFFLOAD, fits, LEAST_DEFAULT_CONTEXT));
     HX_TRY(shrink_batch(&a));
-    a.streams_layers &= fits(&plan->info) && !plan->info.paged;
-    a.batch = a.streams_layers ? a.batch : hx_min(a.batch, CPU_BATCH);
-    return a.streams_layers ? HX_OK : make(&a);
+    if (plan->stages[1].needs.streams_layers && fits(&plan->info) && !plan->info.paged) {
+        return HX_OK;
+    }
+    a.streams_layers = false;
+    a.batch = hx_min(a.batch, CPU_BATCH);
+    return make(&a);
+}
+
+/* The CPU takes the first layers, so the embedding stays in RAM and the logits on the GPU. */
+static hx_status add_cpu_stage(hx_memory_plan *plan) {
+    memmove(plan->stages + 1, plan->stages, (size_t)plan->info.stages++ * sizeof *plan->stages);
+    HX_TRY(describe_stage(plan, plan->args.cpu_queue, &plan->stages[0]));
+    return choose_with_streaming(plan);
 }
 
 static bool may_add_cpu_stage(const hx_memory_plan *plan) {
@@ -348,8 +356,13 @@ static hx_status choose(hx_memory_plan *plan) {
     if (gpus == 0) {
         return choose_on_cpus(&a);
     }
-    if (plan->args.model->info.expert_bytes > 0 && plan->args.experts != HX_EXPERTS_GPU) {
+    const bool is_dense = plan->args.model->info.expert_bytes == 0;
+    if (!is_dense && plan->args.experts != HX_EXPERTS_GPU) {
         return choose_with_offload(&a);
+    }
+    if (is_dense && !plan->extras.ranks && !plan->stages[0].device.is_gpu &&
+        plan->stages[1].device.is_gpu) {
+        return choose_with_streaming(plan);
     }
     HX_TRY(shrink_context(&a, DEFAULT_CONTEXT, fits, LEAST_DEFAULT_CONTEXT));
     return fits(&plan->info) || !may_add_cpu_stage(plan) ? HX_OK : add_cpu_stage(plan);
