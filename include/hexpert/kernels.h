@@ -7,7 +7,7 @@
  *   the stated default.
  * - Pointers address memory of the queue's device, unless a field says "host". Strides are in
  *   bytes. Pointers and strides are multiples of the element size: of 2 for block formats, and of 1
- *   for MXFP4.
+ *   for MXFP4, NVFP4 and F8_E4M3.
  * - It checks all that the host can see, and on a failure hx_last_error() names the field at fault.
  *   Lengths, pages and cache slots in device memory are trusted.
  * - It never allocates or synchronizes, so it can be captured in a CUDA graph. On the CPU it has
@@ -81,7 +81,9 @@ typedef enum hx_type {
     HX_IQ1_M = 29,
     HX_BF16 = 30,
     HX_MXFP4 = 39,
+    HX_NVFP4 = 40,
     HX_Q2_0 = 42,
+    HX_F8_E4M3 = 43, /* counts as blocks of 32 */
 } hx_type;
 
 /* "Q4_K" and so on, or NULL for a number that is no supported type. */
@@ -244,6 +246,10 @@ typedef struct hx_matmul_args {
     int64_t local_experts;     /* at least 1 with a map, and 0 without */
 
     int64_t exact; /* not 0: batch-invariant on CUDA too */
+
+    /* Optional for each part: a factor for each expert that it holds, which multiplies the weights
+     * and not the bias. NVFP4 and F8_E4M3 weights come with these. */
+    const float *weight_scales[HX_MATMUL_MAX_PARTS];
 } hx_matmul_args;
 
 HX_API hx_status hx_matmul(hx_queue *queue, const hx_matmul_args *args);
@@ -318,6 +324,9 @@ typedef struct hx_moe_args {
     int64_t local_experts;
 
     int64_t exact; /* not 0: batch-invariant on CUDA too */
+
+    const float *routed_scales[3]; /* optional: the weight_scales of gate, up and down */
+    const float *shared_scales[3]; /* likewise */
 } hx_moe_args;
 
 HX_API hx_status hx_moe(hx_queue *queue, const hx_moe_args *args);

@@ -36,7 +36,9 @@ class Type(enum.IntEnum):
     IQ1_M = 29
     BF16 = 30
     MXFP4 = 39
+    NVFP4 = 40
     Q2_0 = 42
+    F8_E4M3 = 43
 
 
 ERROR_ARGUMENT, ERROR_WORKSPACE, ERROR_DATA = 1, 4, 7

@@ -211,7 +211,8 @@ class Operator:
                 yield next(values)
             else:
                 fields = [next(values) for _ in parameter.fields]
-                yield None if fields[0] is None else parameter.kind(*fields)
+                is_absent = parameter.optional and fields[0] is None
+                yield None if is_absent else parameter.kind(*fields)
 
     def _trace(self, *args: Any) -> Any:
         try:

@@ -84,8 +84,11 @@ class Plan:
                 self._fill(getattr(struct, name), value, words, offset)
             elif isinstance(value, list):
                 for index, entry in enumerate(value):
-                    inner = getattr(struct, name)[index]
-                    self._fill(inner, entry, words, offset + index * ctypes.sizeof(inner))
+                    if isinstance(entry, Late):
+                        self._array_patches.append((words, offset // 8 + index, entry.place))
+                    elif entry is not None:
+                        inner = getattr(struct, name)[index]
+                        self._fill(inner, entry, words, offset + index * ctypes.sizeof(inner))
             elif value is not None:
                 setattr(struct, name, value)
 

@@ -80,6 +80,7 @@ hx_matmul_args = _sized(
     (pointer, "expert_map"),
     (c_int64, "local_experts"),
     (c_int64, "exact"),
+    (pointer * 3, "weight_scales"),
 )
 hx_route_args = _sized(
     "hx_route_args",
@@ -110,6 +111,7 @@ hx_moe_args = _sized(
     (pointer, "expert_map"),
     (c_int64, "local_experts"),
     (c_int64, "exact"),
+    (pointer * 3, "routed_scales shared_scales"),
 )
 hx_slot_blocks_args = _sized(
     "hx_slot_blocks_args",

@@ -45,7 +45,7 @@ def format_named(name: str, number: int) -> Type:
 
 
 def alignment_of(kind: Type) -> int:
-    return {Type.F32: 4, Type.MXFP4: 1}.get(kind, 2)
+    return {Type.F32: 4, Type.MXFP4: 1, Type.NVFP4: 1, Type.F8_E4M3: 1}.get(kind, 2)
 
 
 def float_named(name: str, dtype: str) -> str:

@@ -48,6 +48,16 @@ typedef struct hx_block_mxfp4 { /* 2^(scale - 128) * level[code] */
     uint8_t nibbles[16];
 } hx_block_mxfp4;
 
+typedef struct hx_block_f8_e4m3 { /* 8-bit floats, which have no scale of their own */
+    uint8_t codes[32];
+} hx_block_f8_e4m3;
+
+/* Four runs of 16 values. Byte j of a run holds value j below value j + 8. */
+typedef struct hx_block_nvfp4 { /* scale / 2 * level[code] */
+    uint8_t scale[4];           /* 8-bit floats without a sign */
+    uint8_t nibbles[4][8];
+} hx_block_nvfp4;
+
 /* 64 values in order, the first of each byte lowest. */
 typedef struct hx_block_q2_0 { /* scale * (code - 1) */
     hx_half scale;
@@ -171,6 +181,7 @@ typedef uint16_t hx_block_bf16;
     X(Q6_K, q6_k, 256)                                                                             \
     X(Q2_0, q2_0, 64)                                                                              \
     X(MXFP4, mxfp4, 32)                                                                            \
+    X(NVFP4, nvfp4, 64)                                                                            \
     X(IQ4_NL, iq4_nl, 32)                                                                          \
     X(IQ4_XS, iq4_xs, 256)
 
@@ -185,11 +196,14 @@ typedef uint16_t hx_block_bf16;
 
 #define HX_QUANTIZED_FORMATS(X) HX_PLAIN_FORMATS(X) HX_CODEBOOK_FORMATS(X)
 
+/* F8_E4M3's codes are no small integers, so it has arithmetic of its own. */
+#define HX_BLOCK_FORMATS(X) HX_QUANTIZED_FORMATS(X) X(F8_E4M3, f8_e4m3, 32)
+
 #define HX_FLOAT_FORMATS(X)                                                                        \
     X(F32, f32, 1)                                                                                 \
     X(F16, f16, 1)                                                                                 \
     X(BF16, bf16, 1)
 
-#define HX_FORMATS(X) HX_FLOAT_FORMATS(X) HX_QUANTIZED_FORMATS(X)
+#define HX_FORMATS(X) HX_FLOAT_FORMATS(X) HX_BLOCK_FORMATS(X)
 
 #endif

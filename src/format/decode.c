@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "format/codebooks.h"
-#include "format/float16.h"
+#include "format/float8.h"
 #include "format/format.h"
 
 static const int8_t IQ2_LEVELS[] = {HX_IQ2_LEVELS(HX_LEVEL)};
@@ -90,6 +90,23 @@ static void decode_mxfp4(const hx_block_mxfp4 *block, float *values) {
     const float scale = ldexpf(1, block->scale - 128);
     for (int i = 0; i < 32; i++) {
         values[i] = scale * (float)MXFP4_LEVELS[four_bit_code(block->nibbles, i)];
+    }
+}
+
+/* A scale of NaN gives zeros. */
+static void decode_nvfp4(const hx_block_nvfp4 *block, float *values) {
+    for (int run = 0; run < 4; run++, values += 16) {
+        const uint8_t packed = block->scale[run];
+        const float scale = packed == HX_E4M3_NAN ? 0 : hx_e4m3_magnitude(packed) / 2;
+        for (int i = 0; i < 16; i++) {
+            values[i] = scale * (float)MXFP4_LEVELS[bits(block->nibbles[run][i % 8], i / 8 * 4, 4)];
+        }
+    }
+}
+
+static void decode_f8_e4m3(const hx_block_f8_e4m3 *block, float *values) {
+    for (int i = 0; i < 32; i++) {
+        values[i] = hx_e4m3_to_float(block->codes[i]);
     }
 }
 

@@ -1,7 +1,7 @@
 /* Round-to-nearest encoders, for activations and the KV cache. */
 #include <math.h>
 
-#include "format/float16.h"
+#include "format/float8.h"
 #include "format/format.h"
 
 /* The value of largest magnitude, with its sign; the first among equals. */
@@ -52,6 +52,11 @@ void hx_encode(hx_type type, const float *values, void *blocks, int64_t count) {
             halves[i] = hx_float_to_bf16(values[i]);
         }
         break;
+    case HX_F8_E4M3:
+        for (int64_t i = 0; i < count; i++) {
+            ((uint8_t *)blocks)[i] = hx_float_to_e4m3(values[i]);
+        }
+        break;
     case HX_Q8_0:
         for (int64_t i = 0; i < count / 32; i++) {
             encode_q8_0(values + 32 * i, (hx_block_q8_0 *)blocks + i);
@@ -74,6 +79,12 @@ void hx_set_block_scales(hx_type type, void *block, float scale, float second) {
     void *field = (char *)block + OFFSETS[type];
     if (type == HX_MXFP4) {
         *(uint8_t *)field = (uint8_t)(hx_float_bits(2 * scale) >> 23);
+        return;
+    }
+    if (type == HX_NVFP4) { /* their old bits spread the four about `scale` */
+        for (uint8_t *own = field; own < (uint8_t *)field + 4; own++) {
+            *own = hx_float_to_e4m3(fabsf(scale) * (0.5F + (float)*own / UINT8_MAX));
+        }
         return;
     }
     hx_half *halves = field;

@@ -27,6 +27,11 @@ static inline bool hx_type_is_float(hx_type type) {
     return type == HX_F32 || type == HX_F16 || type == HX_BF16;
 }
 
+/* These span too few powers of two for a model's weights, so their tensors come with a scale. */
+static inline bool hx_type_needs_scale(hx_type type) {
+    return type == HX_NVFP4 || type == HX_F8_E4M3;
+}
+
 static inline bool hx_type_is_cacheable(hx_type type) {
     return type == HX_F16 || type == HX_BF16 || type == HX_Q8_0 || type == HX_Q4_0;
 }
@@ -34,11 +39,12 @@ static inline bool hx_type_is_cacheable(hx_type type) {
 /* Decodes `count` values, a whole number of blocks. */
 HX_INTERNAL void hx_decode(hx_type type, const void *blocks, float *values, int64_t count);
 
-/* Encodes `count` values by plain rounding, in a float or cacheable type. */
+/* Encodes `count` values by plain rounding, in F8_E4M3 or a float or cacheable type. */
 HX_INTERNAL void hx_encode(hx_type type, const float *values, void *blocks, int64_t count);
 
-/* Any bytes are a valid block, so made-up weights are random bytes with their scale set by this. A
- * `second` other than 0 goes to the offset or the scale of minimums, which the format must have. */
+/* Any bytes are a valid block of a quantized format, so made-up weights are random bytes with their
+ * scale set by this. A `second` other than 0 goes to the offset or the scale of minimums, which the
+ * format must have. */
 void hx_set_block_scales(hx_type type, void *block, float scale, float second);
 
 HX_END_C

@@ -59,7 +59,6 @@ static const char *const foreign_types[] = {
     [33] = "Q4_0_8_8",
     [34] = "TQ1_0",
     [35] = "TQ2_0",
-    [40] = "NVFP4",
     [41] = "Q1_0",
 };
 

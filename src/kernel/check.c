@@ -46,7 +46,7 @@ static const char *name_of(hx_type type) {
 }
 
 static int64_t natural_alignment(hx_type type) {
-    return type == HX_F32 ? 4 : type == HX_MXFP4 ? 1 : 2;
+    return type == HX_F32 ? 4 : type == HX_MXFP4 || hx_type_needs_scale(type) ? 1 : 2;
 }
 
 /* `strides` is all of a view's strides, ORed together. */

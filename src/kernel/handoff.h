@@ -51,10 +51,10 @@ typedef struct hx_handoff {
     int32_t output_is_unset; /* so it counts as 0 */
 } hx_handoff;
 
-enum { HX_MOST_EXPERT_PARTS = 6 };
+enum { HX_MOST_EXPERT_PARTS = 9 };
 
 /* Copies each pair's expert, unless its id is negative, from pinned RAM to the next free slot.
- * Addresses and sizes are multiples of 16. */
+ * Addresses are multiples of 16, and so are sizes, but for a scale's single float. */
 typedef struct hx_fetch {
     const int32_t *expert_ids; /* [pairs] */
     int32_t *slots;            /* out: [pairs], with -1 where the id is negative */

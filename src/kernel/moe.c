@@ -116,10 +116,16 @@ static hx_matmul_args from_input(const hx_moe_args *args, hx_weights weights, vo
     };
 }
 
+static const float *const *scales_of(const hx_moe_args *args, const hx_experts *experts) {
+    return experts == &args->shared ? args->shared_scales : args->routed_scales;
+}
+
 static hx_matmul_args gate_and_up(const hx_moe_args *args, const hx_experts *experts,
                                   void *hidden) {
     hx_matmul_args call = from_input(args, experts->gate, hidden);
     call.weights[1] = experts->up;
+    call.weight_scales[0] = scales_of(args, experts)[0];
+    call.weight_scales[1] = scales_of(args, experts)[1];
     call.activation = args->activation;
     return call;
 }
@@ -128,6 +134,7 @@ static hx_matmul_args down(const hx_moe_args *args, const hx_experts *experts, v
     return (hx_matmul_args){
         .size = sizeof(hx_matmul_args),
         .weights = {experts->down},
+        .weight_scales = {scales_of(args, experts)[2]},
         .columns = experts->gate.rows,
         .tokens = args->tokens,
         .input = {.data = hidden},

@@ -77,7 +77,7 @@ static double spread_at_unit_scale(hx_type type) {
 }
 
 void hx_fill_weights(hx_dice *dice, hx_type type, void *row, int64_t count, double spread) {
-    if (hx_type_is_float(type)) {
+    if (hx_type_is_float(type) || type == HX_F8_E4M3) {
         hx_fill_normal(dice, type, row, count, spread);
     } else {
         fill_blocks(dice, type, row, count, spread / spread_at_unit_scale(type));

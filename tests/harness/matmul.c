@@ -12,8 +12,13 @@
 static const char *const OPTION_NAMES[] = {
     "silu",     "gelu",     "norm",     "bias",   "scale",     "accumulate",
     "per-slot", "weighted", "unused",   "twice",  "staircase", "spaced",
-    "far",      "outliers", "lossless", "clamps", "mapped",
+    "far",      "outliers", "lossless", "clamps", "mapped",    "weight-scales",
 };
+
+/* Real weights fill the range of these formats, and their scales bring them back. */
+static double gain_of(hx_type type) {
+    return hx_type_needs_scale(type) ? 512 : 1;
+}
 
 static hx_weights make_weights(hx_trial *trial, const hx_matmul_case *shape, int part) {
     const int64_t experts = hx_max(shape->experts, 1);
@@ -35,7 +40,8 @@ static hx_weights make_weights(hx_trial *trial, const hx_matmul_case *shape, int
     for (int64_t expert = 0; expert < experts; expert++) {
         hx_fill_weights(&trial->dice, weights.type,
                         data + expert * hx_max(weights.expert_stride, bytes), values,
-                        (shape->options & HX_WITH_CLAMPS ? 4 : 1) / sqrt((double)shape->columns));
+                        (shape->options & HX_WITH_CLAMPS ? 4 : 1) * gain_of(weights.type) /
+                            sqrt((double)shape->columns));
     }
     weights.data = data;
     /* As in real models, not every part has one. */
@@ -161,6 +167,11 @@ static void make_args(hx_trial *trial, const hx_matmul_case *shape, hx_matmul_ar
     };
     for (int part = 0; part < HX_MATMUL_MAX_PARTS && shape->rows[part] > 0; part++) {
         args->weights[part] = make_weights(trial, shape, part);
+        const double gain = gain_of(shape->types[part]);
+        if (gain != 1 || (shape->options & HX_WEIGHT_SCALES && part != shape->tokens % 4)) {
+            args->weight_scales[part] =
+                hx_trial_floats(trial, "weight_scales", args->experts, 0.5 / gain, 1.5 / gain);
+        }
     }
     if (shape->experts > 0) {
         args->expert_ids = make_ids(trial, shape);

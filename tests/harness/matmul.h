@@ -22,6 +22,7 @@ typedef enum hx_matmul_option {
     HX_LOSSLESS = 1 << 14,    /* inputs that 8 bits hold exactly, so the tolerance is far tighter */
     HX_WITH_CLAMPS = 1 << 15, /* the clamped activation, and weights large enough to meet them */
     HX_MAPPED = 1 << 16,      /* the ids pass through a map, which leaves some experts out */
+    HX_WEIGHT_SCALES = 1 << 17, /* the formats that need them always have them */
     HX_GATED = HX_WITH_SILU | HX_WITH_GELU | HX_WITH_CLAMPS,
 } hx_matmul_option;
 

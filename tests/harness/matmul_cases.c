@@ -5,7 +5,7 @@
 enum {
     GATE_UP = HX_WITH_SILU,
     DOWN = HX_PER_SLOT | HX_WEIGHTED,
-    SHARDED = HX_MAPPED | HX_UNUSED_SLOTS | HX_WITH_BIAS,
+    SHARDED = HX_MAPPED | HX_UNUSED_SLOTS | HX_WITH_BIAS | HX_WEIGHT_SCALES,
     RANDOM_CASES = 150,
 };
 
@@ -42,6 +42,10 @@ static const hx_matmul_case SPECIAL_CASES[] = {
     {{HX_MXFP4}, {35}, 96, 1, 3, 3, .options = DOWN, .quick = true},
     {{HX_MXFP4}, {35}, 96, 9, 3, 3, .options = 0, .quick = true},
     {{HX_MXFP4}, {35}, 224, 70, 3, 2, .options = 0},
+    {{HX_NVFP4, HX_F8_E4M3}, {35, 35}, 448, 1, 5, 2, .options = GATE_UP | SHARDED, .quick = true},
+    {{HX_NVFP4, HX_NVFP4}, {35, 35}, 448, 70, 3, 2, .options = GATE_UP | SHARDED},
+    {{HX_F8_E4M3, HX_Q8_0, HX_NVFP4}, {33, 9, 70}, 4160, 7, 0, 0, .options = HX_WITH_BIAS},
+    {{HX_F32, HX_F32}, {20, 9}, 64, 3, 0, 0, .options = HX_WEIGHT_SCALES | HX_WITH_BIAS},
     {{HX_Q2_0}, {35}, 448, 70, 3, 2, .options = 0},
     {{HX_IQ2_XS, HX_IQ1_M, HX_IQ3_S}, {70, 9, 33}, 512, 1, 0, 0, .options = HX_WITH_NORM},
     {{HX_IQ2_XXS, HX_IQ3_XXS}, {33, 33}, 512, 1, 5, 2, .options = GATE_UP},
@@ -80,6 +84,8 @@ static const hx_matmul_case GPU_CASES[] = {
     {{HX_Q8_0}, {250}, 2048, 64, 64, 8, .options = HX_UNUSED_SLOTS},
     {{HX_Q5_K}, {130}, 7168, 16, 48, 4, .options = 0},
     {{HX_IQ2_XS}, {500}, 1024, 32, 96, 6, .options = DOWN},
+    {{HX_NVFP4, HX_NVFP4}, {203, 203}, 2880, 64, 32, 4, .options = GATE_UP},
+    {{HX_F8_E4M3}, {250}, 2080, 64, 64, 8, .options = DOWN},
     {{HX_F16}, {125}, 2080, 40, 64, 4, .options = 0},
 };
 
@@ -198,7 +204,7 @@ static void check_at_random(const hx_session *session, hx_dice *dice) {
         shape.top_k = 1 + hx_roll_below(dice, hx_min(shape.experts, 4));
         allowed |= HX_WEIGHTED | HX_UNUSED_SLOTS | HX_NAMED_TWICE | HX_SPACED_EXPERTS;
     }
-    shape.options = allowed & (unsigned)hx_roll(dice);
+    shape.options = (allowed | HX_WEIGHT_SCALES) & (unsigned)hx_roll(dice);
     const int parts = 1 + (int)hx_roll_below(dice, HX_MATMUL_MAX_PARTS);
     if (parts == 2) {
         static const unsigned ACTIVATIONS[] = {0, HX_WITH_SILU, HX_WITH_GELU, HX_WITH_CLAMPS};

@@ -72,6 +72,7 @@ static double product_error(const model *noise, hx_type type) {
 /* For each row of an expert, the sum of squares of each group. */
 static void describe_expert(const model *noise, const hx_weights *weights, int64_t expert,
                             double *squares) {
+    const float *scales = noise->args->weight_scales[weights - noise->args->weights];
     const int64_t columns = noise->args->columns;
     const int64_t row_bytes = hx_type_bytes(weights->type, columns);
     const char *data = (const char *)weights->data +
@@ -79,6 +80,9 @@ static void describe_expert(const model *noise, const hx_weights *weights, int64
     double *values = new_doubles(columns);
     for (int64_t row = 0; row < weights->rows; row++) {
         hx_ref_read(weights->type, data + row * row_bytes, values, columns);
+        for (int64_t i = 0; scales && i < columns; i++) {
+            values[i] *= scales[expert];
+        }
         sum_group_squares(values, columns, squares + row * noise->groups);
     }
     free(values);

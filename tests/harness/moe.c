@@ -15,10 +15,11 @@ enum {
     SHARED_GATE = 1 << 4, /* only with a shared expert */
     GROUPS = 1 << 5,      /* sigmoid scores with a selection bias, in four groups */
     HALVES = 1 << 6,      /* F16 input and router, BF16 output */
+    SCALES = 1 << 7,
 };
 
 static const char *const OPTION_NAMES[] = {"norm",        "biases", "in-place", "given-ids",
-                                           "shared-gate", "groups", "halves"};
+                                           "shared-gate", "groups", "halves",   "scales"};
 
 /* Rounding to 8 bits, with a scale for each 256 values, moves a normal input by 0.7% and the
  * longer-tailed hidden values by 1.7%. Through gate, up and down, that makes 2% of the result. */
@@ -47,6 +48,8 @@ static const layer LAYERS[] = {
     {HX_Q3_K, HX_Q2_K, 256, 256, 16, 4, 1, HALVES | GROUPS},
     {HX_Q8_0, HX_Q8_0, 32, 32, 40, 40, 1, GIVEN_IDS | SHARED_GATE, 32},
     {HX_F16, HX_F32, 72, 100, 6, 2, 1, NORM | BIASES, 40, .quick = true},
+    {HX_NVFP4, HX_F8_E4M3, 128, 64, 8, 3, 1, SCALES | BIASES, 192, .quick = true},
+    {HX_F8_E4M3, HX_NVFP4, 128, 64, 8, 3, 40, SCALES | SHARED_GATE, 64},
     /* Few tokens, for which a GPU copies down's weights on a guess of the ids. */
     {HX_Q4_K, HX_Q6_K, 2048, 768, 16, 8, 1, NORM | IN_PLACE},
     {HX_Q4_K, HX_Q6_K, 1024, 256, 128, 8, 8, NORM | IN_PLACE},
@@ -164,6 +167,10 @@ static void try_layer(const hx_session *session, const layer *shape) {
                           .output_scale = shape->options & BIASES ? -0.5F : 0};
     if (shape->shared_hidden > 0) {
         args->shared = make_experts(&trial, shape, true);
+    }
+    for (int i = 0; shape->options & SCALES && i < 3; i++) {
+        args->routed_scales[i] = hx_trial_floats(&trial, "scales", shape->experts, 0.5, 1.5);
+        args->shared_scales[i] = hx_trial_floats(&trial, "shared_scale", 1, 0.5, 1.5);
     }
     if (shape->options & SHARED_GATE) {
         args->shared_gate = make_weights(&trial, HX_F32, 1, 1, shape->width, false);

@@ -9,7 +9,7 @@
 
 enum {
     HX_POISON = 0xff, /* a NaN in every float type and scale */
-    HX_MAX_BUFFERS = 20,
+    HX_MAX_BUFFERS = 28,
 };
 
 typedef enum hx_role { HX_INPUT, HX_OUTPUT } hx_role;

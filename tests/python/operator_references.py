@@ -43,6 +43,8 @@ def block_pool(name):
     """Random blocks whose values are of a size that weights have, and those values."""
     number, _, size = describe(name)
     blocks = np.random.default_rng(number).integers(0, 256, (6000, size), dtype=np.uint8)
+    if name in ("NVFP4", "F8_E4M3"):  # too few would have only small exponents by chance
+        blocks[:, : 4 if name == "NVFP4" else size] &= 0x9F
     with np.errstate(invalid="ignore", over="ignore"):
         values = dequantize(blocks, name).astype(np.float64)
         spread = values.std(axis=1)

@@ -8,13 +8,14 @@ import pytest
 
 QUANTIZED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
 CODEBOOKS = ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
-FORMATS = ["F32", "F16", "BF16", *QUANTIZED, "Q2_0", "MXFP4", "IQ4_NL", "IQ4_XS", *CODEBOOKS]
+LEVELS = ["MXFP4", "NVFP4", "IQ4_NL", "IQ4_XS"]
+FORMATS = ["F32", "F16", "BF16", *QUANTIZED, "Q2_0", *LEVELS, *CODEBOOKS, "F8_E4M3"]
 
 
 def describe(name):
-    """The type's number, and the values and bytes of a block. The gguf package lacks Q2_0."""
-    if name == "Q2_0":
-        return [42, 64, 18]
+    """The type's number, and the values and bytes of a block. The gguf package lacks two."""
+    if name in ("Q2_0", "F8_E4M3"):
+        return [42, 64, 18] if name == "Q2_0" else [43, 32, 32]
     kind = gguf.GGMLQuantizationType[name]
     return [kind.value, *gguf.GGML_QUANT_SIZES[kind]]
 
@@ -23,6 +24,10 @@ def dequantize(blocks, name):
     if name == "Q2_0":
         bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
         return blocks[:, :2].view(np.float16) * (bits[:, 0::2] + 2 * bits[:, 1::2] - 1)
+    if name == "F8_E4M3":
+        exponent, fraction = (blocks >> 3 & 15).astype(int), (blocks & 7) / 8
+        size = np.where(exponent > 0, (1 + fraction) * 2.0 ** (exponent - 7), fraction / 64)
+        return np.where(blocks & 127 == 127, np.nan, np.where(blocks > 127, -size, size))
     return gguf.dequantize(blocks, gguf.GGMLQuantizationType[name])
 
 

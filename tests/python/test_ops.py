@@ -65,6 +65,49 @@ def test_gate_and_up_with_biases(activation):
     assert_near(ops.matmul(x, gate, ids, up=up, activation=activation), expected, 1e-5)
 
 
+@pytest.mark.parametrize("name", ["NVFP4", "F8_E4M3"])
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_scales_multiply_the_weights_and_not_the_bias(name, tokens):
+    def scaled(count):
+        experts, values = random_experts([name] * 3, count, 128, 64)
+        scales = ops.Scales(*(0.5 + randn(*count or (1,)).abs() for _ in values))
+        factors = (scale.view(*count, 1, 1) for scale in scales)
+        return experts, scales, [v * factor for v, factor in zip(values, factors, strict=True)]
+
+    (experts, scales, values), (shared, shared_scales, shared_values) = scaled((4,)), scaled(())
+    x, ids, bias = activations(tokens, 128), random_ids(tokens, 2, 4), randn(4, 64)
+    gate, up = (reference.by_slot(x, part, ids) for part in values[:2])
+    biased = experts.gate._replace(bias=bias)
+    result = ops.matmul(x, biased, ids, up=experts.up, scale=scales.gate, up_scale=scales.up)
+    expected = reference.gated("silu", gate + bias[ids], up)
+    assert_near(result, expected, 2 * matmul_error(name, x.dtype))
+
+    shares = randn(tokens, 2).softmax(dim=1)
+    result = ops.moe(x, experts, ids, shares, scales=scales)
+    assert_layer(result, name, x, values, ids, shares)
+    result = ops.moe(x, experts, ids, 0 * shares, shared=shared, shared_scales=shared_scales)
+    alone = [part[None] for part in shared_values]
+    assert_layer(result, name, x, alone, 0 * ids[:, :1], torch.ones_like(shares[:, :1]))
+    with pytest.raises(ValueError, match=r"scales.up has shape \[3\]"):
+        ops.moe(x, experts, ids, shares, scales=ops.Scales(up=scales.up[:3]))
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 70])
+def test_every_8_bit_float_has_pytorchs_value(tokens):
+    """As a weight, and as a scale of NVFP4, whose neighbour is up to 2^10 times as large."""
+    codes = integers([code for code in range(256) if code % 128 != 127], torch.uint8)
+    floats, x = codes.view(torch.float8_e4m3fn).double(), torch.zeros(tokens, 64, device=DEVICE)
+    x[:, 0] = 127
+    weights = ops.Weights(codes[:, None].repeat(1, 64), Type.F8_E4M3)
+    assert_near(ops.matmul(x, weights)[..., None], 127 * floats.expand(tokens, -1)[..., None], 1e-3)
+
+    scales = integers([[code, min(code + 56, 126), 0, 0] for code in range(128)], torch.uint8)
+    ones = torch.full((128, 32), 0x22, dtype=torch.uint8, device=DEVICE)
+    result = ops.matmul(x, ops.Weights(torch.cat([scales, ones], dim=1), Type.NVFP4))
+    expected = torch.cat([floats[:127], floats[:1]])  # a scale of NaN counts as 0
+    assert_near(result[..., None], 127 * expected.expand(tokens, -1)[..., None], 1e-6)
+
+
 def test_a_row_for_each_slot_unused_slots_and_many_experts():
     weights, values = random_weights("Q8_0", 896, 64, 32)
     ids = integers([[895, -1, 256], [300, 300, 896], [-1, -7, 2**31 - 1]])

@@ -49,7 +49,7 @@ static void *random_blocks(hx_type type, int64_t count) {
     for (uint8_t *block = blocks; block < blocks + stock * size; block += size) {
         do {
             for (size_t i = 0; i < size; i++) {
-                block[i] = (uint8_t)next_random();
+                block[i] = (uint8_t)next_random() & (type == HX_F8_E4M3 ? 0xbf : 0xff); /* < 2 */
             }
         } while (!is_moderate(type, block, format->block_values));
     }

@@ -104,7 +104,7 @@ static void uniform_floats(uint64_t seed, float deviation, int64_t count, float 
 
 void hx_random_blocks(hx_type type, uint64_t seed, float deviation, int64_t count, float *scratch,
                       void *blocks) {
-    if (hx_type_is_float(type)) {
+    if (hx_type_is_float(type) || type == HX_F8_E4M3) {
         uniform_floats(seed, deviation, count, scratch);
         hx_encode(type, scratch, blocks, count);
         return;

@@ -8,7 +8,7 @@ from .._library import Type
 from .._numpy import HOST
 from .._view import Array
 from ._attention import attention, merge_attention
-from ._experts import Experts, Routing, moe, route
+from ._experts import Experts, Routing, Scales, moe, route
 from ._matmul import Weights, dequantize, matmul
 from ._rope import CacheWrite, Scaling, rope
 from ._sampling import sample_logits, sample_top_p
@@ -18,6 +18,7 @@ __all__ = [
     "CacheWrite",
     "Experts",
     "Routing",
+    "Scales",
     "Scaling",
     "Type",
     "Weights",

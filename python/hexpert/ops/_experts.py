@@ -7,7 +7,7 @@ from .._operator import operator
 from .._plan import Plan, Result
 from .._settings import choose, unless_none
 from .._view import Array, ArrayT, Fields, View, float_named, optional, view
-from ._matmul import ACTIVATIONS, Weights, unpacked, weights_fields
+from ._matmul import ACTIVATIONS, Weights, scale_addresses, unpacked, weights_fields
 
 
 class Routing(NamedTuple):
@@ -35,6 +35,14 @@ class Experts(NamedTuple):
     gate: Weights | Array
     up: Weights | Array
     down: Weights | Array
+
+
+class Scales(NamedTuple):
+    """What multiplies each expert's weights, as NVFP4 and F8_E4M3 need: float32 [experts]."""
+
+    gate: Array | None = None
+    up: Array | None = None
+    down: Array | None = None
 
 
 def _routing_fields(routing: Routing, experts: int) -> Fields:
@@ -160,9 +168,13 @@ def _moe(
     shared_up: Weights | None,
     shared_down: Weights | None,
     shared_router: Weights | None,
+    scales: Scales,
+    shared_scales: Scales,
 ) -> None:
     fields = _layer_fields(plan, x, (gate, up, down), activation, expert_map)
     (tokens, width), experts = x.shape, fields["experts"]
+    fields["routed_scales"] = scale_addresses(scales, view(gate.data).shape[:1])
+    fields["shared_scales"] = scale_addresses(shared_scales, ())
     if router and routing and not expert_ids and not slot_weights:
         fields["router"] = weights_fields(plan, router, (), experts, width)
         fields["routing"] = plan.struct(c.hx_route_args, **_routing_fields(routing, experts))
@@ -178,7 +190,15 @@ def _moe(
         fields["shared_gate"] = shared_router and weights_fields(plan, shared_router, (), 1, width)
     elif shared_gate or shared_up or shared_down or shared_router:
         raise ValueError("shared needs its gate, up and down, and shared_router needs shared")
+    elif any(shared_scales):
+        raise ValueError("shared_scales needs shared")
     plan.call("hx_moe", c.hx_moe_args, **fields)
+
+
+def _unpacked_scales(scales: Scales | None, name: str) -> Scales:
+    if not isinstance(scales, Scales | None):
+        raise TypeError(f"{name} is {type(scales).__name__}; it must be Scales(gate, up, down)")
+    return Scales() if scales is None else scales
 
 
 def _unpacked_experts(experts: Experts, name: str) -> tuple[Any, ...]:
@@ -200,6 +220,8 @@ def moe(
     shared: Experts | None = None,
     shared_router: Weights | Array | None = None,
     expert_map: Array | None = None,
+    scales: Scales | None = None,
+    shared_scales: Scales | None = None,
 ) -> ArrayT:
     """A whole layer: the weighted sum of each token's experts, in the shape and type of `x`.
 
@@ -215,10 +237,15 @@ def moe(
         shared_router: [1, width]. The sigmoid of its result weights the shared expert.
         expert_map: [all experts], when `experts` holds only some: each one's index there, or -1.
             The ids and the router then count all experts, and the others add nothing.
+        scales: Of `experts`.
+        shared_scales: Of `shared`, each [1].
     """
     layer = (x, *_unpacked_experts(experts, "experts"), activation, expert_map)
     result: ArrayT
-    if router is None and routing is None and shared is None and shared_router is None:
+    is_routed_alone = (
+        router is None and routing is None and shared is None and shared_router is None
+    )
+    if is_routed_alone and scales is None and shared_scales is None:
         result = _routed_experts(*layer, expert_ids, slot_weights)
     else:
         result = _moe(
@@ -229,5 +256,7 @@ def moe(
             *((None,) * 8 if routing is None else _unpacked_routing(routing)),
             *((None,) * 9 if shared is None else _unpacked_experts(shared, "shared")),
             *unpacked(shared_router),
+            *_unpacked_scales(scales, "scales"),
+            *_unpacked_scales(shared_scales, "shared_scales"),
         )
     return result

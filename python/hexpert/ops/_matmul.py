@@ -1,13 +1,14 @@
 """Weights in GGUF's formats: multiplying by them, and decoding them."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .. import _structs as c
 from .._operator import dtype_name, operator
 from .._plan import Plan, Result
 from .._settings import choose
-from .._view import Array, ArrayT, Fields, View, float_named, optional, view
+from .._view import Array, ArrayT, Fields, Late, View, float_named, optional, view
 
 ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "clamped_silu": 3, "sigmoid": 4}
 GPU_ALIGNMENT = 16
@@ -60,6 +61,11 @@ def weights_fields(
     }
 
 
+def scale_addresses(scales: Iterable[Array | None], experts: tuple[int, ...]) -> list[Late | None]:
+    """`experts` is empty for a single matrix."""
+    return [optional(scale, "float32", experts, experts or (1,)) for scale in scales]
+
+
 @operator()
 def _matmul(
     plan: Plan,
@@ -70,6 +76,8 @@ def _matmul(
     up: Weights | None,
     activation: str,
     dtype: str | None,
+    scale: View | None,
+    up_scale: View | None,
 ) -> None:
     data = view(weights.data)
     if expert_ids is None:
@@ -87,6 +95,8 @@ def _matmul(
         x.expect((slots[0], "columns"), (*slots, "columns"))
     elif slot_weights is not None:
         raise slot_weights.refuse("needs expert_ids")
+    if up_scale is not None and up is None:
+        raise up_scale.refuse("needs up")
     parts = [weights] if up is None else [weights, up]
     plan.call(
         "hx_matmul",
@@ -102,6 +112,7 @@ def _matmul(
         top_k=expert_ids and slots[1],
         slot_weights=optional(slot_weights, "float32", slots),
         output=output.matrix(),
+        weight_scales=scale_addresses((scale, up_scale), experts),
     )
 
 
@@ -114,6 +125,8 @@ def matmul(
     up: Weights | Array | None = None,
     activation: str = "silu",
     dtype: object = None,
+    scale: Array | None = None,
+    up_scale: Array | None = None,
 ) -> ArrayT:
     """Multiplies rows by the transposed weights, and adds the bias.
 
@@ -127,6 +140,8 @@ def matmul(
         up: Shaped like `weights`, which become its gate: activation(weights @ x) * (up @ x).
         activation: "silu", "gelu_tanh", "sigmoid", or gpt-oss's "clamped_silu".
         dtype: The result's, if not that of `x`.
+        scale: float32 [1] or [experts]: multiplies the weights, as NVFP4 and F8_E4M3 need.
+        up_scale: The same for `up`.
     """
     result: ArrayT = _matmul(
         x,
@@ -136,6 +151,8 @@ def matmul(
         *unpacked(up),
         activation,
         dtype_name(dtype),
+        scale,
+        up_scale,
     )
     return result
 

@@ -28,7 +28,7 @@ typedef struct expert_group {
 typedef struct part {
     const hx_weights *weights;
     int64_t row_bytes;
-    int64_t span; /* how many inputs share a scale; 1 leaves them as floats */
+    int64_t span; /* as in the table's `quantize`; 1 leaves the inputs as floats */
     bool splits;  /* those floats, with split_for_bf16 */
     char *inputs;
     int64_t input_stride;
@@ -81,6 +81,14 @@ static int64_t input_rows_of(const hx_matmul_args *args) {
     return args->input_per_slot ? args->tokens * args->top_k : args->tokens;
 }
 
+static int64_t span_for(hx_type type) {
+    if (hx_type_needs_scale(type)) {
+        return type == HX_NVFP4 ? HX_HALVED_SPAN : 1;
+    }
+    const int64_t block = hx_format_of(type)->block_values;
+    return block == HX_MAX_BLOCK_VALUES ? block : hx_min(block, HX_GROUP);
+}
+
 static void lay_out_part(matmul *job, int index, hx_arena *arena) {
     const hx_matmul_args *args = job->args;
     part *own = &job->parts[index];
@@ -89,8 +97,7 @@ static void lay_out_part(matmul *job, int index, hx_arena *arena) {
     job->most_in_tall_group =
         job->table->matmul_few_tokens[own->weights->type] ? job->most_in_tall_group : 1;
     own->splits = own->weights->type == HX_BF16 && job->table->split_for_bf16;
-    const int64_t block = hx_format_of(own->weights->type)->block_values;
-    own->span = block == HX_MAX_BLOCK_VALUES ? block : hx_min(block, HX_GROUP);
+    own->span = span_for(own->weights->type);
     /* The extra line keeps rows of floats from competing for the same sets of the cache. */
     own->input_stride =
         own->span == 1
@@ -301,6 +308,11 @@ static void multiply_part(const matmul *job, const step *now, const step *next, 
         .results = results,
     };
     multiply_tile(job->table, own->weights->type, &tile, now->is_tall);
+    const float *scales = job->args->weight_scales[own - job->parts];
+    for (int32_t i = 0; scales && i < now->group->count; i++) {
+        float *row_block = results + results_at(now, i);
+        job->table->scale(row_block, row_block, scales[now->group->expert], NULL, now->rows);
+    }
     for (int32_t i = 0; own->weights->bias && i < now->group->count; i++) {
         const float *bias = own->weights->bias + now->group->expert * own->weights->rows + now->row;
         job->table->mix(results + results_at(now, i), 1, bias, 1, now->rows);

@@ -9,6 +9,8 @@ enum {
     HX_CACHE_LINE = 64,
     HX_TYPE_LIMIT = 64,
     HX_GROUP = 32, /* the values that are unpacked together */
+    HX_HALVED_SPAN = HX_GROUP / 2,
+    HX_FP4_CENTRE = 12, /* the unsigned code of a 4-bit float's 0 */
     HX_BLOCK_GROUPS = HX_MAX_BLOCK_VALUES / HX_GROUP,
     HX_TILE_ROWS = 64,        /* the most rows of weights in a tile */
     HX_TALL_TILE_ROWS = 1024, /* or in a tile of one or a few tokens */
@@ -37,6 +39,10 @@ typedef struct hx_input_block {
             float scales[HX_BLOCK_GROUPS];
             float sums[HX_BLOCK_GROUPS]; /* of the codes, times the scale */
         } grouped;
+        struct {
+            float scales[HX_BLOCK_GROUPS];
+            int16_t offsets[2 * HX_BLOCK_GROUPS]; /* -HX_FP4_CENTRE times the sum of 16 codes */
+        } halved;
     };
 } hx_input_block;
 
@@ -113,7 +119,7 @@ typedef struct hx_cpu_table {
     /* Optional: puts the inputs of BF16 weights in the tier's own form. That may take a cache line
      * more than the floats do. */
     void (*split_for_bf16)(const float *values, int64_t count, void *target);
-    /* `span` values share a scale: 32 or 256. */
+    /* `span` weights share a float scale: HX_HALVED_SPAN, 32 or 256. */
     void (*quantize)(const float *values, int64_t count, int64_t span, hx_input_block *blocks);
 
     /* As hx_decode and hx_encode. */

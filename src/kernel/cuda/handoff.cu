@@ -143,6 +143,10 @@ __global__ void __launch_bounds__(THREADS)
             job.slots[pair] = expert < 0 ? -1 : slot;
         }
         for (int part = 0; expert >= 0 && part < job.parts; part++) {
+            if (job.bytes[part] == sizeof(float) && first == 0) {
+                static_cast<float *>(job.targets[part])[slot] =
+                    static_cast<const float *>(job.sources[part])[expert];
+            }
             const int64_t count = job.bytes[part] / sizeof(uint4);
             const uint4 *source = static_cast<const uint4 *>(job.sources[part]) + expert * count;
             uint4 *target = static_cast<uint4 *>(job.targets[part]) + slot * count;

@@ -49,8 +49,9 @@ static void chain_pairs(const matmul *job) {
 }
 
 /* One row of a part, for every pair. */
-static void multiply(const matmul *job, const hx_weights *weights, int64_t row, double *results) {
+static void multiply(const matmul *job, int part, int64_t row, double *results) {
     const hx_matmul_args *args = job->args;
+    const hx_weights *weights = &args->weights[part];
     const char *data =
         (const char *)weights->data + row * hx_type_bytes(weights->type, args->columns);
     for (int64_t pair = 0; pair < job->pairs; pair++) {
@@ -63,10 +64,11 @@ static void multiply(const matmul *job, const hx_weights *weights, int64_t row, 
         const int64_t place = place_of(args, expert);
         hx_ref_read(weights->type, data + place * weights->expert_stride, job->weight_row,
                     args->columns);
+        const double scale = args->weight_scales[part] ? args->weight_scales[part][place] : 1;
         const double bias = weights->bias ? weights->bias[place * weights->rows + row] : 0;
         for (int64_t pair = job->first_pair[expert]; pair != NO_PAIR; pair = job->next_pair[pair]) {
             const double *input = job->inputs + input_row_of(args, pair) * args->columns;
-            results[pair] = hx_ref_dot(job->weight_row, input, args->columns) + bias;
+            results[pair] = scale * hx_ref_dot(job->weight_row, input, args->columns) + bias;
         }
     }
 }
@@ -94,8 +96,8 @@ static void write_column(const matmul *job, int64_t column) {
 static void run_gated(const matmul *job) {
     const hx_matmul_args *args = job->args;
     for (int64_t row = 0; row < args->weights[0].rows; row++) {
-        multiply(job, &args->weights[0], row, job->results);
-        multiply(job, &args->weights[1], row, job->up_results);
+        multiply(job, 0, row, job->results);
+        multiply(job, 1, row, job->up_results);
         for (int64_t pair = 0; pair < job->pairs; pair++) {
             job->results[pair] =
                 hx_ref_activate(args->activation, job->results[pair], job->up_results[pair]);
@@ -107,9 +109,8 @@ static void run_gated(const matmul *job) {
 static void run_side_by_side(const matmul *job) {
     int64_t column = 0;
     for (int part = 0; part < hx_matmul_parts(job->args); part++) {
-        const hx_weights *weights = &job->args->weights[part];
-        for (int64_t row = 0; row < weights->rows; row++) {
-            multiply(job, weights, row, job->results);
+        for (int64_t row = 0; row < job->args->weights[part].rows; row++) {
+            multiply(job, part, row, job->results);
             write_column(job, column++);
         }
     }

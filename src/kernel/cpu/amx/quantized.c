@@ -316,4 +316,5 @@ void hx_amx_fill_quantized(hx_cpu_table *table) {
 #define FILL_MANY_TOKENS(NAME, name, block_values)                                                 \
     table->matmul_many_tokens[HX_##NAME] = matmul_##name;
     HX_QUANTIZED_FORMATS(FILL_MANY_TOKENS)
+    table->matmul_many_tokens[HX_NVFP4] = NULL; /* a tile's sum can't weight a group's halves */
 }

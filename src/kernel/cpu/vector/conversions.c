@@ -92,11 +92,22 @@ static void quantize_group(const float *values, hx_input_block *block, int64_t g
     block->grouped.sums[group] = scale * (float)sum_codes(codes, HX_GROUP);
 }
 
+static void quantize_halved(const float *values, hx_input_block *block, int64_t group) {
+    int8_t *codes = block->codes + group * HX_GROUP;
+    block->halved.scales[group] = round_to_codes(values, HX_GROUP, codes);
+    for (int half = 0; half < 2; half++) {
+        const int sum = sum_codes(codes + half * HX_HALVED_SPAN, HX_HALVED_SPAN);
+        block->halved.offsets[2 * group + half] = (int16_t)(-HX_FP4_CENTRE * sum);
+    }
+}
+
 static void quantize(const float *values, int64_t count, int64_t span, hx_input_block *blocks) {
-    for (int64_t at = 0; at < count; at += span) {
+    for (int64_t at = 0; at < count; at += hx_max(span, HX_GROUP)) {
         hx_input_block *block = blocks + at / HX_MAX_BLOCK_VALUES;
         if (span == HX_GROUP) {
             quantize_group(values + at, block, at / HX_GROUP % HX_BLOCK_GROUPS);
+        } else if (span == HX_HALVED_SPAN) {
+            quantize_halved(values + at, block, at / HX_GROUP % HX_BLOCK_GROUPS);
         } else {
             quantize_whole(values + at, block);
         }

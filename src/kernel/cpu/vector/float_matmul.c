@@ -1,5 +1,6 @@
 /* Float weights, multiplied in float32. Lanes run along a row, and a block of sums stays in
  * registers. */
+#include "format/float8.h"
 #include "kernel/cpu/vector/vector.h"
 
 enum { DOT_ROWS = 4, DOT_TOKENS = REGISTERS > 16 ? 4 : 3 };
@@ -12,8 +13,21 @@ INLINE float value_as(hx_type type, const char *row, int64_t at) {
     return type == HX_F16 ? half_to_float(half) : hx_bf16_to_float(half);
 }
 
+/* A sign-extended byte is one shift and a mask from a float16. NaN becomes 480. */
+INLINE floats load_e4m3_as_f16(const char *codes) {
+    typedef int8_t narrow __attribute__((vector_size(LANES)));
+    typedef uint16_t wide __attribute__((vector_size(2 * LANES)));
+    narrow bytes;
+    uint16_t halves[LANES];
+    memcpy(&bytes, codes, sizeof bytes);
+    const wide moved = __builtin_convertvector(bytes, wide) << 7 & 0xbf80;
+    memcpy(halves, &moved, sizeof halves);
+    return load_f16(halves);
+}
+
 INLINE void dot_block(hx_type type, const hx_tile *tile, int64_t row, int64_t first, int tokens) {
-    const int value_bytes = type == HX_F32 ? 4 : 2;
+    const int value_bytes = type == HX_F32 ? 4 : type == HX_F8_E4M3 ? 1 : 2;
+    const float factor = type == HX_F8_E4M3 ? HX_E4M3_OVER_F16 : 1;
     const char *ahead = rows_ahead(tile, row, DOT_ROWS);
     const char *rows[DOT_ROWS];
     const float *inputs[DOT_TOKENS];
@@ -30,7 +44,8 @@ INLINE void dot_block(hx_type type, const hx_tile *tile, int64_t row, int64_t fi
             prefetch(ahead + at * DOT_ROWS * value_bytes, DOT_ROWS * LANES * value_bytes);
         }
         UNROLLED for (int r = 0; r < DOT_ROWS; r++) {
-            const floats weights = load_as(type, rows[r], (size_t)at);
+            const floats weights = type == HX_F8_E4M3 ? load_e4m3_as_f16(rows[r] + at)
+                                                      : load_as(type, rows[r], (size_t)at);
             UNROLLED for (int t = 0; t < tokens; t++) {
                 sums[t][r] = multiply_add(weights, load(inputs[t] + at), sums[t][r]);
             }
@@ -38,7 +53,7 @@ INLINE void dot_block(hx_type type, const hx_tile *tile, int64_t row, int64_t fi
     }
     UNROLLED for (int t = 0; t < tokens; t++) {
         UNROLLED for (int r = 0; r < DOT_ROWS; r++) {
-            tile->results[(first + t) * HX_TILE_ROWS + row + r] = sum_lanes(sums[t][r]);
+            tile->results[(first + t) * HX_TILE_ROWS + row + r] = factor * sum_lanes(sums[t][r]);
         }
     }
 }
@@ -65,17 +80,21 @@ INLINE void dot_tile(hx_type type, const hx_tile *tile) {
             dot_block(type, tile, row, token, 1);
         }
     }
-    add_last_columns(type, tile);
+    if (type != HX_F8_E4M3) {
+        add_last_columns(type, tile);
+    }
 }
+
+#define FORMATS(X) HX_FLOAT_FORMATS(X) X(F8_E4M3, f8_e4m3, 32)
 
 #define DEFINE_MATMUL(NAME, name, block_values)                                                    \
     static void matmul_##name(const hx_tile *tile) {                                               \
         dot_tile(HX_##NAME, tile);                                                                 \
     }
-HX_FLOAT_FORMATS(DEFINE_MATMUL)
+FORMATS(DEFINE_MATMUL)
 
 void TIER(fill_float_matmul)(hx_cpu_table *table) {
 #define FILL_MATMUL(NAME, name, block_values)                                                      \
     table->matmul[HX_##NAME] = table->matmul_one_token[HX_##NAME] = matmul_##name;
-    HX_FLOAT_FORMATS(FILL_MATMUL)
+    FORMATS(FILL_MATMUL)
 }

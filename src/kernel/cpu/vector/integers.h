@@ -30,6 +30,11 @@ typedef struct arithmetic {
     int code_bits; /* an upper limit; 8 means signed codes, and no second term */
 } arithmetic;
 
+/* Small blocks in which each half of a group has a sub-scale. */
+INLINE bool is_halved(arithmetic kind) {
+    return !kind.whole && kind.sub_values == HX_HALVED_SPAN;
+}
+
 /* Where the tier's dot product wants unsigned codes, signed ones are centred on 128. */
 INLINE bool is_recentred(const unpacker *format) {
     return UNSIGNED_DOT && format->code_bits == 8;
@@ -59,8 +64,12 @@ INLINE words widen_sub_scale(words bytes, int place, bool may_be_negative) {
     return (words)((ints)(bytes << (24 - 8 * place)) >> 24);
 }
 
+INLINE words widen_half(words pair, int half) {
+    return half ? pair >> 16 : pair & 0xffff;
+}
+
 INLINE ints add_chain(arithmetic kind, ints sum, partial_sums chain, words sub_scale) {
-    return sum + (kind.whole ? chain * (ints)sub_scale : chain);
+    return sum + (kind.whole || is_halved(kind) ? chain * (ints)sub_scale : chain);
 }
 
 #else
@@ -87,14 +96,20 @@ INLINE words widen_sub_scale(words bytes, int place, bool may_be_negative) {
     return (words)pick_bytes(bytes, place, place, may_be_negative);
 }
 
+INLINE words widen_half(words pair, int half) {
+    return half ? pair >> 16 | (pair & 0xffff0000U) : pair << 16 | (pair & 0xffff);
+}
+
 INLINE ints add_chain(arithmetic kind, ints sum, partial_sums chain, words sub_scale) {
-    return dot_shorts(sum, chain, kind.whole ? (shorts)sub_scale : (shorts){0} + 1);
+    return dot_shorts(sum, chain,
+                      kind.whole || is_halved(kind) ? (shorts)sub_scale : (shorts){0} + 1);
 }
 
 #endif
 
 /* X(whole, sub_values, code_bits) for every result of arithmetic_of. */
-#define FOR_ARITHMETICS(X) FOR_CODE_BITS(X, 0, 32) FOR_CODE_BITS(X, 1, 16) FOR_CODE_BITS(X, 1, 32)
+#define FOR_ARITHMETICS(X)                                                                         \
+    FOR_CODE_BITS(X, 0, 16) FOR_CODE_BITS(X, 0, 32) FOR_CODE_BITS(X, 1, 16) FOR_CODE_BITS(X, 1, 32)
 
 INLINE arithmetic arithmetic_of(const unpacker *format) {
     return (arithmetic){format->subs != NULL, format->sub_values, code_bits_of(format)};
@@ -113,6 +128,15 @@ INLINE sixteen codes_of(const unpacker *format, blocks from, int group, int half
 INLINE block_scales scales_of(const unpacker *format, blocks from) {
     const block_scales scales = format->scales(from);
     return is_recentred(format) ? centred(scales.scale, 128) : scales;
+}
+
+/* These two are for small blocks. */
+INLINE block_scales group_scales_of(const unpacker *format, blocks from, int group) {
+    return format->group_scales ? format->group_scales(from, group) : scales_of(format, from);
+}
+
+INLINE words half_scale_of(const unpacker *format, const block_scales *scales, int half) {
+    return format->group_scales ? widen_half((words)scales->min_scale, half) : (words){0};
 }
 
 INLINE words sub_scale_of(const unpacker *format, const sub_blocks *subs, int group, int half) {
@@ -154,6 +178,12 @@ INLINE floats add_whole_block(arithmetic kind, floats total, ints products, cons
 /* Adds a block of 32. */
 INLINE floats add_group(arithmetic kind, floats total, ints products, const block_scales *scales,
                         const hx_input_block *input, int group) {
+    if (is_halved(kind)) {
+        const shorts offsets = (shorts)splat_word(input->halved.offsets + 2 * group);
+        products = dot_shorts(products, (shorts)scales->min_scale, offsets);
+        return multiply_add(__builtin_convertvector(products, floats),
+                            scales->scale * input->halved.scales[group], total);
+    }
     total = multiply_add(__builtin_convertvector(products, floats),
                          scales->scale * input->grouped.scales[group], total);
     return kind.code_bits == 8

@@ -46,12 +46,13 @@ INLINE floats stream_groups(const unpacker *format, floats total, blocks start,
     for (int64_t group = 0, offset = 0; group < groups; offset += format->block_bytes) {
         const blocks from = moved_on(start, offset);
         UNROLLED for (int own = 0; own < block_groups; own++, group++) {
+            const block_scales scales = group_scales_of(format, from, own);
             ints products = {0};
             UNROLLED for (int half = 0; half < 2; half++) {
                 products = add_half(kind, products, codes_of(format, from, own, half),
-                                    input->codes + group * HX_GROUP + 16 * half, (words){0});
+                                    input->codes + group * HX_GROUP + 16 * half,
+                                    half_scale_of(format, &scales, half));
             }
-            const block_scales scales = scales_of(format, from);
             total = add_group(kind, total, products, &scales, input, (int)group);
         }
     }

@@ -31,8 +31,11 @@ INLINE void unpack_groups(const unpacker *format, blocks start, int groups, stri
     for (int64_t group = 0, offset = 0; group < groups; offset += format->block_bytes) {
         const blocks from = moved_on(start, offset);
         UNROLLED for (int own = 0; own < block_groups; own++, group++) {
-            out->scales[group] = scales_of(format, from);
+            out->scales[group] = group_scales_of(format, from, own);
             UNROLLED for (int half = 0; half < 2; half++) {
+                if (format->group_scales) {
+                    out->sub_scales[group][half] = half_scale_of(format, &out->scales[group], half);
+                }
                 store_half(codes_of(format, from, own, half), (int)group, half, out, ahead);
             }
         }

@@ -1,7 +1,7 @@
 /* All that the CPU kernels know of each quantized format. A value is
  *     scale * sub_scale * code + min_scale * sub_min,
  * with unsigned codes: a format that centres its codes does so through the second term. In blocks
- * of 32 or 64, the sub-scale and the sub-minimum are 1.
+ * of 32 or 64, the sub-scale and the sub-minimum are 1, but for NVFP4's.
  *
  * Each lane of a vector unpacks its own row, four bytes at a time, so these functions serve every
  * vector width. They read their block afresh on each call; the compiler merges the repeats. */
@@ -9,6 +9,7 @@
 #define HX_KERNEL_CPU_VECTOR_UNPACK_H
 
 #include "format/codebooks.h"
+#include "format/float8.h"
 #include "kernel/cpu/vector/vector.h"
 
 /* A block in each of LANES rows. */
@@ -28,7 +29,7 @@ typedef struct sixteen {
 
 typedef struct block_scales {
     floats scale;
-    floats min_scale;
+    floats min_scale; /* in NVFP4, the bits of a group's two sub-scales instead, 16 each */
 } block_scales;
 
 typedef struct sub_blocks {
@@ -54,6 +55,7 @@ typedef struct unpacker {
     bool signed_subs;
     bool two_groups; /* blocks of 64 */
     void (*expand)(const char *const *rows, int64_t offset, expansion *restrict out);
+    block_scales (*group_scales)(blocks from, int group); /* NVFP4's, in place of `scales` */
 } unpacker;
 
 #define AT(name, member) ((int)offsetof(hx_block_##name, member))
@@ -182,8 +184,8 @@ INLINE sixteen codes_iq4_nl(blocks from, int group, int half) {
     return looked_up(IQ4_LEVELS, field(from, AT(iq4_nl, nibbles), 4 * half, 4, 0));
 }
 
-#define ABOUT_12(level) 12 + (level),
-static const int8_t MXFP4_CODES[] = {HX_MXFP4_LEVELS(ABOUT_12)};
+#define FP4_CODE(level) HX_FP4_CENTRE + (level),
+static const int8_t MXFP4_CODES[] = {HX_MXFP4_LEVELS(FP4_CODE)};
 
 INLINE sixteen codes_mxfp4(blocks from, int group, int half) {
     (void)group;
@@ -192,7 +194,37 @@ INLINE sixteen codes_mxfp4(blocks from, int group, int half) {
 
 /* The exponent 0, whose weights are all under 2^-124, gives 0. */
 INLINE block_scales scales_mxfp4(blocks from) {
-    return centred((floats)(first_word(from) << 24 >> 1) * 0.5F, 12);
+    return centred((floats)(first_word(from) << 24 >> 1) * 0.5F, HX_FP4_CENTRE);
+}
+
+INLINE sixteen codes_nvfp4(blocks from, int group, int half) {
+    const sixteen packed = read_at(from, AT(nvfp4, nibbles) + 16 * group);
+    sixteen nibbles;
+    UNROLLED for (int i = 0; i < 4; i++) {
+        nibbles.quads[i] = bits_of(packed.quads[2 * half + i % 2], i / 2 * 4, 4, 0);
+    }
+    return looked_up(MXFP4_CODES, nibbles);
+}
+
+/* One byte of each word, as an 8-bit float without its sign. A subnormal is first read as if it
+ * were normal, which gives half of itself plus 2^-7. */
+INLINE floats e4m3_magnitude(words packed, int byte) {
+    const words moved = byte == 3 ? packed >> 4 : packed << (20 - 8 * byte);
+    const floats normal = (floats)((moved & 0x7fU << 20) + ((127U - 7) << 23));
+    return smaller(normal, multiply_add(normal, splat(2), splat(-0x1p-6F)));
+}
+
+/* A group's two scales become a power of two and two integers. The larger gets 14 bits, so that
+ * sums fit 32. That keeps the smaller one exact while it is at least 2^-10 of the larger. */
+INLINE block_scales scales_nvfp4(blocks from, int group) {
+    const words packed = first_word(from) & ~(words)((chars)first_word(from) == HX_E4M3_NAN);
+    const floats low = e4m3_magnitude(packed, 2 * group);
+    const floats high = e4m3_magnitude(packed, 2 * group + 1);
+    const words power = (words)larger(larger(low, high), splat(0x1p-9F)) & 0xffU << 23;
+    const floats factor = (floats)(((2 * 127U + 13) << 23) - power);
+    const ints sub_scales = __builtin_convertvector(low * factor, ints) |
+                            __builtin_convertvector(high * factor, ints) << 16;
+    return (block_scales){(floats)(power - (14U << 23)), (floats)sub_scales};
 }
 
 INLINE sixteen codes_q2_0(blocks from, int group, int half) {
@@ -381,6 +413,8 @@ UNPACKER(q5_k, scale_less_min, six_bit_subs, .code_bits = 5, .sub_values = 32);
 UNPACKER(q6_k, scales_q6_k, subs_q6_k, .code_bits = 6, .sub_values = 16, .signed_subs = true);
 UNPACKER(q2_0, centred_on_1, NULL, .code_bits = 2, .sub_values = 32, .two_groups = true);
 UNPACKER(mxfp4, scales_mxfp4, NULL, .code_bits = 5, .sub_values = 32);
+UNPACKER(nvfp4, NULL, NULL, .code_bits = 5, .sub_values = 16, .two_groups = true,
+         .group_scales = scales_nvfp4);
 UNPACKER(iq4_nl, scale_alone, NULL, .code_bits = 8, .sub_values = 32);
 UNPACKER(iq4_xs, scale_alone, subs_iq4_xs, .code_bits = 8, .sub_values = 32, .signed_subs = true);
 

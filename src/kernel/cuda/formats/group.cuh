@@ -3,6 +3,7 @@
 #define HX_KERNEL_CUDA_FORMATS_GROUP_CUH
 
 #include "format/blocks.h"
+#include "format/float8.h"
 #include "kernel/cuda/ptx.cuh"
 #include "kernel/shapes.h"
 
@@ -94,6 +95,25 @@ HX_DEVICE void part_nibbles(uint32_t first, uint32_t second, uint32_t &low, uint
     low = permute(first, second, 0x6420);
     high = permute(first, second, 0x7531);
 }
+
+/* Bytes 2 * pair and the next as 8-bit floats, over HX_E4M3_OVER_F16. A sign-extended byte is one
+ * shift and a mask from that. NaN becomes 480. */
+HX_DEVICE __half2 e4m3_pair(uint32_t bytes, int pair) {
+    return bit_cast<__half2>(permute(bytes, 0, pair ? 0xb3a2 : 0x9180) << 7 & 0xbf80bf80U);
+}
+
+/* Takes the place of a Group in F8_E4M3. */
+struct Float8Group {
+    Words<8> codes;
+
+    HX_DEVICE __half2 pair(int index) const {
+        return e4m3_pair(codes.at[index / 2], index % 2);
+    }
+
+    HX_DEVICE float value(int i) const {
+        return HX_E4M3_OVER_F16 * (i % 2 ? __high2float(pair(i / 2)) : __low2float(pair(i / 2)));
+    }
+};
 
 __host__ __device__ constexpr uint32_t pack_levels(const int8_t *levels, int zero) {
     uint32_t word = 0;

@@ -126,6 +126,28 @@ HX_DEVICE auto unpack(const hx_block_mxfp4 &block, int) {
     return LEVELS.unpack(load_words<4>(block, block.nibbles), 0.5F * __uint_as_float(power));
 }
 
+HX_DEVICE auto unpack(const hx_block_nvfp4 &block, int index) {
+    constexpr Levels<12> LEVELS({HX_MXFP4_LEVELS(HX_LEVEL)});
+    const auto parted = LEVELS.unpack(load_words<4>(block, block.nibbles[2 * index]), 0);
+    auto group = parted;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        group.codes[i] = parted.codes[i / 4 * 2 + i % 2 + (i & 2) * 2];
+    }
+    /* Only in NaN does adding 1 carry into a top bit that was clear. */
+    const uint32_t packed = load_words<1>(block, block.scale).at[0];
+    const uint32_t magnitudes = packed & 0x7f * EACH_BYTE;
+    const uint32_t nans = permute((magnitudes + EACH_BYTE) & ~packed, 0, 0xba98);
+    const float2 scales = __half22float2(e4m3_pair(magnitudes & ~nans, index));
+    group.scale[0] = HX_E4M3_OVER_F16 / 2 * scales.x;
+    group.scale[1] = HX_E4M3_OVER_F16 / 2 * scales.y;
+    return group;
+}
+
+HX_DEVICE Float8Group unpack(const hx_block_f8_e4m3 &block, int) {
+    return {load_words<8>(block, block.codes)};
+}
+
 /* Bytes are split into nibbles, and those into pairs of bits. */
 HX_DEVICE auto unpack(const hx_block_q2_0 &block, int index) {
     const Words<2> pairs = load_words<2>(block, block.bit_pairs + 8 * index);
@@ -242,7 +264,7 @@ struct Format {
 
 #define HX_FORMAT_TYPE(NAME, name, values) Format<HX_##NAME, hx_block_##name, values>
 
-/* Calls `visit` with the Format of a quantized type, and does nothing for any other. */
+/* Calls `visit` with the Format of a block type, and does nothing for any other. */
 template <typename Visit>
 HX_DEVICE void with_quantized_format(hx_type type, Visit visit) {
 #define HX_VISIT_CASE(NAME, name, values)                                                          \
@@ -250,7 +272,7 @@ HX_DEVICE void with_quantized_format(hx_type type, Visit visit) {
         visit(HX_FORMAT_TYPE(NAME, name, values){});                                               \
         break;
     switch (type) {
-        HX_QUANTIZED_FORMATS(HX_VISIT_CASE)
+        HX_BLOCK_FORMATS(HX_VISIT_CASE)
     default:
         break;
     }

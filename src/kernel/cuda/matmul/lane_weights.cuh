@@ -54,6 +54,19 @@ struct LaneWeights<F, false> {
     }
 };
 
+template <>
+struct LaneWeights<HX_FORMAT_TYPE(F8_E4M3, f8_e4m3, GROUP)> {
+    Float8Group group;
+
+    HX_DEVICE void load(const char *blocks, int index) {
+        group = unpack(reinterpret_cast<const hx_block_f8_e4m3 *>(blocks)[index], 0);
+    }
+
+    HX_DEVICE uint32_t two_halves(int index) const {
+        return bit_cast<uint32_t>(__hmul2(group.pair(index), __float2half2_rn(HX_E4M3_OVER_F16)));
+    }
+};
+
 /* Calls `visit` with the Format of any type that the tensor cores take. */
 template <typename Visit>
 HX_DEVICE void with_tensor_format(hx_type type, Visit visit) {

@@ -57,6 +57,11 @@ HX_DEVICE int first_column_of(const hx_matmul_args &args, int part) {
     return (part > 0 ? (int)args.weights[0].rows : 0) + (part > 1 ? (int)args.weights[1].rows : 0);
 }
 
+HX_DEVICE float weight_scale_of(const hx_matmul_args &args, int part, int expert) {
+    const float *scales = args.weight_scales[part];
+    return scales && expert < (int)args.local_experts ? scales[expert] : 1;
+}
+
 HX_DEVICE const char *expert_weights(const hx_weights &weights, int expert) {
     return static_cast<const char *>(weights.data) + expert * weights.expert_stride;
 }

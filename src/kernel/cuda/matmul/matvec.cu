@@ -42,7 +42,7 @@ struct Strip {
     int buffer_at, row_at, input_at;
     int guess = -1; /* the expert that was copied early */
     int phase = 0;  /* of the copy that counts */
-    float weight = 1, bias = 0;
+    float weight = 1, scale = 1, bias = 0;
 
     HX_DEVICE Strip(const Matvec &job, const Run &run) {
         int source = warp_id();
@@ -121,8 +121,10 @@ struct Strip {
             start_copy(job, shared, source);
         }
         weight = weighted ? args.slot_weights[pair] : 1;
-        if (job.biased && args.weights[part].bias) {
-            bias = args.weights[part].bias[expert * args.weights[part].rows + row];
+        if (job.affine) {
+            const float *biases = args.weights[part].bias;
+            scale = weight_scale_of(args, part, expert);
+            bias = biases ? biases[expert * args.weights[part].rows + row] : 0;
         }
         return true;
     }
@@ -302,7 +304,7 @@ __global__ void __launch_bounds__(MATVEC_WARPS *WARP, 2)
 
     float result = 0;
     if (used) {
-        const float factor = input_factor(job, shared);
+        const float factor = input_factor(job, shared) * strip.scale;
         Strip::copier(job, shared).await(strip.phase);
         result = (strip.multiply(job, shared) * factor + strip.bias) * strip.weight;
     }

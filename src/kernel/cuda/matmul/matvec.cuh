@@ -15,10 +15,10 @@ struct Matvec {
     int first_run[HX_MATMUL_MAX_PARTS]; /* of each part that stands alone in the output */
     int gated;                          /* 1 with an activation, else 0 */
     int pairs;                          /* that one output sums */
-    bool biased;
-    bool overlaps;             /* it overlaps the operation ahead, as in hx_matmul_plan */
-    int early_blocks;          /* so many start their copies before the PDL wait */
-    const float *output_gates; /* as in hx_matmul_plan */
+    bool affine;                        /* some part has a scale or a bias */
+    bool overlaps;                      /* it overlaps the operation ahead, as in hx_matmul_plan */
+    int early_blocks;                   /* so many start their copies before the PDL wait */
+    const float *output_gates;          /* as in hx_matmul_plan */
     Divisor output_rows;
     Divisor pairs_per_input;
 

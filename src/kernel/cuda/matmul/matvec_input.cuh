@@ -69,6 +69,28 @@ HX_DEVICE float dot_group(const Weights &weights, const InputGroup &input, float
     return sum;
 }
 
+/* In F16, which holds both factors exactly, and sums only eight of their products. */
+HX_DEVICE float dot_group(const Float8Group &weights, const InputGroup &input, float sum) {
+    const auto scales =
+        bit_cast<InputGroup::Scales>(float4(reinterpret_cast<const float4 &>(input.scales)));
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const auto codes = bit_cast<Words<4>>(uint4(input.codes[half]));
+        __half2 products = __float2half2_rn(0);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            /* Magic-number conversion: a byte under the exponent 0x64 reads as 1024 + byte. */
+            const uint32_t biased =
+                permute(codes.at[i / 2] ^ 0x80 * EACH_BYTE, 0x64, i % 2 ? 0x4342 : 0x4140);
+            const __half2 x = __hsub2(bit_cast<__half2>(biased), __float2half2_rn(1024 + 128));
+            products = __hfma2(weights.pair(8 * half + i), x, products);
+        }
+        sum += (__low2float(products) + __high2float(products)) *
+               (HX_E4M3_OVER_F16 * scales.half[half].scale);
+    }
+    return sum;
+}
+
 /* The share of a dot product that falls to one of `lanes` lanes. A lane takes whole blocks, so that
  * every shift and offset in unpacking is a constant, and what groups share is unpacked once. */
 template <typename F>

@@ -102,7 +102,7 @@ Grid lay_out_grid(Matvec &job, const Gpu &gpu) {
     job.inverse_columns = 1 / (float)args.columns;
     for (int part = 0; part < hx_matmul_parts(&args); part++) {
         job.row_bytes[part] = (int)hx_type_bytes(args.weights[part].type, args.columns);
-        job.biased |= args.weights[part].bias != nullptr;
+        job.affine |= args.weights[part].bias || args.weight_scales[part];
     }
     choose_lanes(job, multiprocessors);
     for (int64_t strips = choose_strips(job, multiprocessors); strips > 0; strips--) {

@@ -188,7 +188,7 @@ bool fits(const hx_matmul_args &args) {
                has_aligned_floats(args) && args.columns % 4 == 0 && args.columns <= MOST_COLUMNS &&
                hx_matmul_width(&args) <= MOST_ROWS;
     for (int part = 0; part < hx_matmul_parts(&args); part++) {
-        all &= args.weights[part].type == HX_F32;
+        all &= args.weights[part].type == HX_F32 && !args.weight_scales[part];
     }
     return all;
 }

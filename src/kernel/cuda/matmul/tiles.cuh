@@ -188,21 +188,26 @@ struct TileQuad {
     int row;
     Quad bias = {};
     Quad up_bias = {};
+    float scale;
+    float up_scale = 1;
 
     HX_DEVICE TileQuad(const Tiled &job, const Tile &tile)
-        : offset(4 * (threadIdx.x & ((1 << quad_bits(job)) - 1))), row(tile.first_row + offset) {
+        : offset(4 * (threadIdx.x & ((1 << quad_bits(job)) - 1))), row(tile.first_row + offset),
+          scale(weight_scale_of(job.args, tile.part, tile.pairs.expert)) {
         if (!job.products) {
             bias = bias_quad(job.args, tile.part, tile.pairs.expert, row);
         }
         if (job.fused_gate) {
+            up_scale = weight_scale_of(job.args, 1, tile.pairs.expert);
             up_bias = bias_quad(job.args, 1, tile.pairs.expert, row);
         }
     }
 
     HX_DEVICE Quad result(const Tiled &job, bool gated, const float *sums, float factor) const {
-        const Quad first = load_aligned_quad(sums, HX_F32, offset) * factor + bias;
+        const Quad first = load_aligned_quad(sums, HX_F32, offset) * (factor * scale) + bias;
         return gated ? activate(job.args.activation, first,
-                                load_aligned_quad(sums + HALF_ROWS, HX_F32, offset) * factor +
+                                load_aligned_quad(sums + HALF_ROWS, HX_F32, offset) *
+                                        (factor * up_scale) +
                                     up_bias)
                      : first;
     }
