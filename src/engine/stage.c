@@ -98,7 +98,7 @@ static hx_status allocate_buffers_and_cache(hx_stage *stage) {
 static hx_status allocate(hx_stage *stage, const hx_stage_plan *plan, hx_stage *before) {
     HX_TRY(allocate_buffers_and_cache(stage));
     if (plan->needs.streams_layers) {
-        HX_TRY(hx_streamer_create(before->model, &before->placement, stage->queue, &stage->plan,
+        HX_TRY(hx_streamer_create(plan->args.model, stage->model, stage->queue, &stage->plan,
                                   &stage->streamer));
         before->streamer = stage->streamer;
     }
@@ -129,6 +129,9 @@ hx_status hx_stage_allocate(hx_stage *stage, const hx_stage_plan *plan, hx_stage
     }
     HX_TRY(plan->args.queue ? HX_OK : hx_queue_create(&cpu, &stage->own_queue));
     HX_TRY(hx_make_part(plan->args.model, plan->task.layers, plan->extras.head, &part));
+    if (plan->needs.streams_layers) {
+        hx_leave_to_streamer(part);
+    }
     hx_stage_init(stage, plan, part);
     stage->no_graphs = plan->task.no_graphs || !plan->device.is_gpu ||
                        (stage->plan.paged && hx_gpu_traits_of(stage->queue).has_watchdog);
@@ -158,8 +161,10 @@ static hx_status place_all_but_experts_in_ram(hx_stage *stage, const hx_stage_pl
 hx_status hx_stage_load(hx_stage *stage, const hx_stage_plan *plan) {
     HX_TRY(explain(plan, place_all_but_experts_in_ram(stage, plan)));
     stage->head.trunk = hx_stage_pass(stage, &(hx_batch_shape){0});
-    if (stage->streamer && !plan->needs.streams_layers) {
-        return hx_streamer_load(stage->streamer, stage->queue);
+    if (stage->streamer) {
+        return plan->device.is_gpu
+                   ? hx_streamer_load_gpu(stage->streamer, &stage->placement)
+                   : hx_streamer_load_ram(stage->streamer, stage->queue, &stage->placement);
     }
     return stage->offload
                ? hx_offload_load(stage->offload, stage->placement.addresses, &stage->plan)

@@ -79,18 +79,19 @@ static hx_status size_reserve(hx_stage_plan *plan, const hx_model *part) {
     return HX_OK;
 }
 
-static hx_status plan_whole(hx_stage_plan *plan, const hx_model *part) {
+static hx_status plan_whole(hx_stage_plan *plan, hx_model *part) {
+    const hx_model *whole = plan->args.model;
     hx_engine_info *info = &plan->needs.info;
-    plan->needs = (hx_stage_needs){.info = plan->task.sizes};
-    info->weight_bytes = weight_bytes(plan, part, false);
-    size_cache(part, plan->extras.head, info);
-    const int64_t staging =
-        plan->task.may_stream ? hx_streamer_bytes(plan->args.model, part->layers_before, info) : 0;
-    plan->needs.streams_layers = staging > 0;
-    if (staging > 0) {
+    plan->needs = (hx_stage_needs){plan->task.sizes, .streams_layers = plan->task.may_stream &&
+                                                                       hx_can_stream(whole, part)};
+    if (plan->needs.streams_layers) {
+        hx_leave_to_streamer(part);
+        info->weight_bytes = hx_streamer_bytes(whole, part, info);
         info->stream_from = plan->args.stream_from ? plan->args.stream_from : HX_STREAM_LAYERS_FROM;
     }
-    info->buffer_bytes = hx_stage_buffer_bytes(plan, part) + staging;
+    info->weight_bytes += weight_bytes(plan, part, false);
+    size_cache(part, plan->extras.head, info);
+    info->buffer_bytes = hx_stage_buffer_bytes(plan, part);
     HX_TRY(size_reserve(plan, part));
     info->spare_bytes = plan->device.available - hx_total_bytes(info);
     return HX_OK;
@@ -201,7 +202,7 @@ static void page_on_cpu(hx_stage_plan *plan, const hx_model *part) {
 
 /* ---- In order ------------------------------------------------------------------------------- */
 
-static hx_status plan_part(hx_stage_plan *plan, const hx_model *part) {
+static hx_status plan_part(hx_stage_plan *plan, hx_model *part) {
     HX_TRY(plan_whole(plan, part));
     if (!plan->device.is_gpu) {
         page_on_cpu(plan, part);

@@ -4,97 +4,145 @@
 #include <sys/mman.h>
 
 #include "kernel/device.h"
+#include "model/part.h"
+
+enum { BUFFERS = 2 };
 
 struct hx_streamer {
-    const hx_model *part;
-    hx_placement *in_ram;
+    const hx_model *model; /* the whole */
+    int64_t cpu_layers;
+    int64_t layers; /* with those of the GPU that live in the buffers */
     hx_queue *gpu;
     hx_queue *side; /* for the uploads of weights */
     int64_t stream_from;
 
-    /* The layers' weights, end to end. */
+    /* The layers' weights, end to end, and the CPU's caches. */
     char *ram;
     int64_t *offsets; /* [layers + 1] */
     bool is_pinned;
+    const hx_layer_cache *ram_caches;
 
-    /* On the GPU: two staging buffers that the layers take in turn, and room for one's cache. */
+    /* On the GPU: the staging buffers, which the layers take in turn, and room for one's cache. */
     void *memory;
-    char *buffers[2];
+    char *buffers[BUFFERS];
     char *cache;
     const void **addresses;
     hx_layer_cache *caches;
 };
 
-/* ---- Life ----------------------------------------------------------------------------------- */
+/* ---- Planning ------------------------------------------------------------------------------- */
 
-static void lay_out(hx_streamer *streamer, int64_t layers, const hx_engine_info *plan,
-                    hx_arena *arena) {
-    int64_t weights = 0;
-    int64_t cache = 0;
-    for (int64_t layer = 0; layer < layers; layer++) {
-        weights = hx_max(weights, hx_layer_weight_bytes(streamer->part, layer));
-        cache = hx_max(cache, hx_layer_cache_bytes(streamer->part, layer, plan));
+bool hx_can_stream(const hx_model *whole, const hx_model *part) {
+    bool can = true;
+    for (int64_t layer = 0; layer < part->layers_before; layer++) {
+        can &= !whole->layers[layer].is_joined;
     }
-    streamer->buffers[0] = hx_arena_take(arena, (size_t)weights);
-    streamer->buffers[1] = hx_arena_take(arena, (size_t)weights);
+    return can;
+}
+
+static int64_t end_of_stream(const hx_model *part) {
+    return hx_min(part->layers_before + BUFFERS, hx_end_layer(part));
+}
+
+void hx_leave_to_streamer(hx_model *part) {
+    for (hx_weight *w = part->weights; w < part->weights + part->weight_count; w++) {
+        if (w->layer >= 0 && w->layer < end_of_stream(part)) {
+            hx_leave_weight_out(w);
+        }
+    }
+}
+
+static hx_streamer streamer_for(const hx_model *whole, const hx_model *part) {
+    return (hx_streamer){whole, part->layers_before, .layers = end_of_stream(part)};
+}
+
+static void lay_out(hx_streamer *streamer, const hx_engine_info *plan, hx_arena *arena) {
+    int64_t weights[BUFFERS] = {0};
+    int64_t cache = 0;
+    for (int64_t layer = 0; layer < streamer->layers; layer++) {
+        int64_t *most = &weights[layer % BUFFERS];
+        *most = hx_max(*most, hx_layer_weight_bytes(streamer->model, layer));
+    }
+    for (int64_t layer = 0; layer < streamer->cpu_layers; layer++) {
+        cache = hx_max(cache, hx_layer_cache_bytes(streamer->model, layer, plan));
+    }
+    for (int i = 0; i < BUFFERS; i++) {
+        streamer->buffers[i] = hx_arena_take(arena, (size_t)weights[i]);
+    }
     streamer->cache = hx_arena_take(arena, (size_t)cache);
 }
 
-int64_t hx_streamer_bytes(const hx_model *model, int64_t layers, const hx_engine_info *plan) {
-    for (int64_t layer = 0; layer < layers; layer++) {
-        if (model->layers[layer].is_joined) {
-            return 0;
-        }
-    }
+int64_t hx_streamer_bytes(const hx_model *whole, const hx_model *part, const hx_engine_info *plan) {
+    hx_streamer streamer = streamer_for(whole, part);
     hx_arena arena = {0};
-    lay_out(&(hx_streamer){.part = model}, layers, plan, &arena);
+    lay_out(&streamer, plan, &arena);
     return (int64_t)arena.used;
 }
 
-static hx_status allocate(hx_streamer *streamer, const hx_engine_info *plan) {
-    const hx_model *part = streamer->part;
-    const int64_t layers = hx_end_layer(part);
-    const size_t bytes = (size_t)hx_streamer_bytes(part, layers, plan);
-    streamer->offsets = calloc((size_t)layers + 1, sizeof *streamer->offsets);
-    streamer->caches = calloc((size_t)layers, sizeof *streamer->caches);
-    streamer->addresses = calloc((size_t)part->weight_count, sizeof *streamer->addresses);
+/* ---- Weights -------------------------------------------------------------------------------- */
+
+/* It waits for the GPU's work so far, which includes the last layer to have used its buffer. */
+static hx_status upload_weights(const hx_streamer *streamer, int64_t layer) {
+    const int64_t *offsets = streamer->offsets;
+    HX_TRY(hx_queue_follow(streamer->side, streamer->gpu));
+    return hx_copy(streamer->side, streamer->buffers[layer % BUFFERS],
+                   streamer->ram + offsets[layer], (size_t)(offsets[layer + 1] - offsets[layer]));
+}
+
+static hx_status upload_own_layers(const hx_streamer *streamer) {
+    for (int64_t layer = streamer->cpu_layers; layer < streamer->layers; layer++) {
+        HX_TRY(upload_weights(streamer, layer));
+    }
+    return hx_queue_follow(streamer->gpu, streamer->side);
+}
+
+/* ---- Life ----------------------------------------------------------------------------------- */
+
+static hx_status allocate(hx_streamer *streamer, size_t bytes, const hx_engine_info *plan) {
+    const hx_model *model = streamer->model;
+    streamer->offsets = calloc((size_t)streamer->layers + 1, sizeof *streamer->offsets);
+    streamer->caches = calloc((size_t)streamer->layers, sizeof *streamer->caches);
+    streamer->addresses = calloc((size_t)model->weight_count, sizeof *streamer->addresses);
     if (!streamer->offsets || !streamer->caches || !streamer->addresses) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for an engine");
     }
     HX_TRY(hx_alloc(streamer->gpu, bytes, &streamer->memory));
-    lay_out(streamer, layers, plan, &(hx_arena){.base = streamer->memory, .capacity = bytes});
-    for (int64_t layer = 0; layer < layers; layer++) {
+    lay_out(streamer, plan, &(hx_arena){.base = streamer->memory, .capacity = bytes});
+    for (int64_t layer = 0; layer < streamer->layers; layer++) {
         streamer->offsets[layer + 1] =
-            streamer->offsets[layer] + hx_layer_weight_bytes(part, layer);
+            streamer->offsets[layer] + hx_layer_weight_bytes(model, layer);
         streamer->caches[layer] =
-            hx_view_cache(&part->layers[layer].cache, plan->cache_type, streamer->cache);
+            hx_view_cache(&model->layers[layer].cache, plan->cache_type, streamer->cache);
     }
     return hx_queue_open_side(streamer->gpu, &streamer->side);
 }
 
-hx_status hx_streamer_create(const hx_model *part, hx_placement *in_ram, hx_queue *gpu,
+hx_status hx_streamer_create(const hx_model *whole, const hx_model *part, hx_queue *gpu,
                              const hx_engine_info *plan, hx_streamer **streamer) {
-    *streamer = malloc(sizeof **streamer);
-    if (!*streamer) {
+    hx_streamer *created = *streamer = malloc(sizeof *created);
+    if (!created) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for an engine");
     }
-    **streamer = (hx_streamer){part, in_ram, gpu, .stream_from = plan->stream_from};
-    return allocate(*streamer, plan);
+    *created = streamer_for(whole, part);
+    created->gpu = gpu;
+    created->stream_from = plan->stream_from;
+    return allocate(created, (size_t)hx_streamer_bytes(whole, part, plan), plan);
 }
 
 static size_t ram_bytes(const hx_streamer *streamer) {
-    return (size_t)streamer->offsets[hx_end_layer(streamer->part)];
+    return (size_t)streamer->offsets[streamer->layers];
 }
 
-static hx_status load_layer(hx_streamer *streamer, hx_queue *cpu, int64_t layer) {
-    const hx_model *part = streamer->part;
+static hx_status load_layer(hx_streamer *streamer, hx_queue *cpu, int64_t layer,
+                            const void **in_ram) {
+    const hx_model *model = streamer->model;
     int64_t offset = 0;
-    for (const hx_weight *w = part->weights; w < part->weights + part->weight_count; w++) {
+    for (const hx_weight *w = model->weights; w < model->weights + model->weight_count; w++) {
         if (w->layer == layer) {
             char *target = streamer->ram + streamer->offsets[layer] + offset;
-            HX_TRY(hx_upload_weight(part, cpu, w, target));
-            streamer->in_ram->addresses[w->index] = target;
-            streamer->addresses[w->index] = streamer->buffers[layer % 2] + offset;
+            HX_TRY(hx_upload_weight(model, cpu, w, target));
+            in_ram[w->index] = target;
+            streamer->addresses[w->index] = streamer->buffers[layer % BUFFERS] + offset;
             offset += hx_round_up(w->bytes, HX_ALIGNMENT);
         }
     }
@@ -102,7 +150,7 @@ static hx_status load_layer(hx_streamer *streamer, hx_queue *cpu, int64_t layer)
 }
 
 /* Some systems limit pinning, and uploads are then only slower. */
-hx_status hx_streamer_load(hx_streamer *streamer, hx_queue *cpu) {
+hx_status hx_streamer_load_ram(hx_streamer *streamer, hx_queue *cpu, hx_placement *in_ram) {
     const size_t bytes = ram_bytes(streamer);
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) {
@@ -113,11 +161,21 @@ hx_status hx_streamer_load(hx_streamer *streamer, hx_queue *cpu) {
     }
     madvise(memory, bytes, MADV_HUGEPAGE);
     streamer->ram = memory;
-    for (int64_t layer = 0; layer < hx_end_layer(streamer->part); layer++) {
-        HX_TRY(load_layer(streamer, cpu, layer));
+    streamer->ram_caches = in_ram->caches;
+    for (int64_t layer = 0; layer < streamer->layers; layer++) {
+        HX_TRY(load_layer(streamer, cpu, layer, in_ram->addresses));
     }
     streamer->is_pinned = hx_pin(streamer->gpu, memory, bytes, &memory) == HX_OK;
     return HX_OK;
+}
+
+hx_status hx_streamer_load_gpu(const hx_streamer *streamer, hx_placement *on_gpu) {
+    for (int64_t i = 0; i < streamer->model->weight_count; i++) {
+        on_gpu->addresses[i] =
+            streamer->addresses[i] ? streamer->addresses[i] : on_gpu->addresses[i];
+    }
+    HX_TRY(upload_own_layers(streamer));
+    return hx_queue_wait(streamer->gpu);
 }
 
 void hx_streamer_destroy(hx_streamer *streamer) {
@@ -148,7 +206,7 @@ typedef enum direction { UP, DOWN } direction;
 /* Neighbours go in one copy. A negative number is no page. */
 static hx_status move_pages(const hx_streamer *streamer, int64_t layer, direction way,
                             const int32_t *pages, int64_t count) {
-    const hx_tensor *in_ram = &streamer->in_ram->caches[layer].k;
+    const hx_tensor *in_ram = &streamer->ram_caches[layer].k;
     for (int64_t first = 0, end = 1; first < count; first = end++) {
         if (pages[first] < 0) {
             continue;
@@ -166,7 +224,7 @@ static hx_status move_pages(const hx_streamer *streamer, int64_t layer, directio
 
 static hx_status move_cache(const hx_streamer *streamer, int64_t layer, direction way,
                             const hx_batch_shape *shape, const hx_batch *batch) {
-    const hx_page_kind kind = hx_page_kind_of(&streamer->part->layers[layer].cache);
+    const hx_page_kind kind = hx_page_kind_of(&streamer->model->layers[layer].cache);
     if (kind == HX_PAGE_STATE) {
         HX_TRY(move_pages(streamer, layer, way, batch->state_indices, shape->sequences));
         return move_pages(streamer, layer, way, batch->checkpoint_indices,
@@ -176,7 +234,7 @@ static hx_status move_cache(const hx_streamer *streamer, int64_t layer, directio
     const int32_t *table = has_window ? batch->window_pages.table : batch->pages.table;
     for (int64_t i = 0; i < shape->sequences; i++, table += hx_pages_for(shape->max_keys)) {
         const int64_t held = batch->positions[batch->query_starts[i]];
-        const int64_t oldest = has_window ? hx_max(held + 1 - streamer->part->info.window, 0) : 0;
+        const int64_t oldest = has_window ? hx_max(held + 1 - streamer->model->info.window, 0) : 0;
         const int64_t first = (way == UP ? oldest : held) / HX_PAGE_TOKENS;
         const int64_t end = hx_pages_for(way == UP ? held : batch->key_counts[i]);
         HX_TRY(move_pages(streamer, layer, way, table + first, end - first));
@@ -190,35 +248,28 @@ bool hx_streamer_streams(const hx_streamer *streamer, const hx_batch_shape *shap
     return streamer && !shape->is_for_head && shape->tokens >= streamer->stream_from;
 }
 
-/* It waits for the GPU's work so far, which includes the last layer to have used its buffer. */
-static hx_status upload_weights(const hx_streamer *streamer, int64_t layer) {
-    const int64_t *offsets = streamer->offsets;
-    HX_TRY(hx_queue_follow(streamer->side, streamer->gpu));
-    return hx_copy(streamer->side, streamer->buffers[layer % 2], streamer->ram + offsets[layer],
-                   (size_t)(offsets[layer + 1] - offsets[layer]));
-}
-
-hx_status hx_stream_layers(hx_streamer *streamer, const hx_pass *pass, const hx_batch *batch) {
-    const hx_model *part = streamer->part;
-    const int64_t layers = hx_end_layer(part);
-    for (const hx_weight *w = part->weights; w < part->weights + part->weight_count; w++) {
-        streamer->addresses[w->index] =
-            (w->layer < 0 ? pass->addresses : streamer->addresses)[w->index];
-    }
-    hx_pass streamed = *pass;
-    streamed.model = part;
-    streamed.addresses = streamer->addresses;
-    streamed.caches = streamer->caches;
-    if (hx_queue_is_measuring(streamer->gpu)) {
-        return hx_model_layers(&streamed, 0, layers);
-    }
+static hx_status run_layers(const hx_streamer *streamer, hx_pass *pass, const hx_batch *batch) {
     HX_TRY(upload_weights(streamer, 0));
-    for (int64_t layer = 0; layer < layers; layer++) {
+    for (int64_t layer = 0; layer < streamer->cpu_layers; layer++) {
         HX_TRY(move_cache(streamer, layer, UP, &pass->shape, batch));
         HX_TRY(hx_queue_follow(streamer->gpu, streamer->side));
-        HX_TRY(layer + 1 < layers ? upload_weights(streamer, layer + 1) : HX_OK);
-        HX_TRY(hx_model_layers(&streamed, layer, layer + 1));
+        HX_TRY(layer + 1 < streamer->cpu_layers ? upload_weights(streamer, layer + 1) : HX_OK);
+        HX_TRY(hx_model_layers(pass, layer, layer + 1));
         HX_TRY(move_cache(streamer, layer, DOWN, &pass->shape, batch));
     }
     return HX_OK;
+}
+
+/* The GPU gets its own layers back also if the step is cancelled. */
+hx_status hx_stream_layers(const hx_streamer *streamer, const hx_pass *pass,
+                           const hx_batch *batch) {
+    hx_pass streamed = *pass;
+    streamed.model = streamer->model;
+    streamed.caches = streamer->caches;
+    if (hx_queue_is_measuring(streamer->gpu)) {
+        return hx_model_layers(&streamed, 0, streamer->cpu_layers);
+    }
+    const hx_status status = run_layers(streamer, &streamed, batch);
+    HX_TRY(upload_own_layers(streamer));
+    return status;
 }

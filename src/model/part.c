@@ -42,8 +42,7 @@ static void keep_own_weights(hx_model *part, const hx_model *whole, bool has_hea
         hx_weight *own = &part->weights[i];
         *own = whole->weights[i];
         if (!is_read(part, has_head, &whole->weights[i])) {
-            own->use = HX_USE_ELSEWHERE;
-            own->bytes = 0;
+            hx_leave_weight_out(own);
         }
         part->info.expert_bytes += own->use == HX_USE_SOME_EXPERTS ? own->bytes : 0;
     }

@@ -22,6 +22,12 @@ hx_status hx_make_part(const hx_model *whole, hx_layer_range layers, bool has_he
                        hx_model **part);
 void hx_free_part(hx_model *part);
 
+/* For a weight of a part. */
+static inline void hx_leave_weight_out(hx_weight *weight) {
+    weight->use = HX_USE_ELSEWHERE;
+    weight->bytes = 0;
+}
+
 enum { HX_MOST_CROSSING_ARRAYS = 4 };
 
 /* The activations that a layer hands to the next, and so one part to the next. Every part gets the
