@@ -62,7 +62,7 @@ const hx_alias hx_aliases[] = {
     {"-fit|--fit", ON_OR_OFF, NOTED(ENGINE, FITS)},
     {"-fitt|--fit-target|-fitc|--fit-ctx", ANY, NOTED(ENGINE, FITS)},
     {"-sm|--split-mode|-ts|--tensor-split|-mg|--main-gpu", ANY,
-     NOTED(ENGINE, "hexpert uses one GPU, which CUDA_VISIBLE_DEVICES chooses")},
+     NOTED(ENGINE, "hexpert divides the layers by free memory; --gpus chooses the cards")},
     {"-fa|--flash-attn", ON_OR_OFF, NOTED(ENGINE, FLASH)},
     {"-fa|--flash-attn", NULL, NOTED(ENGINE, FLASH)},
     {"-mmp|--mmap", "0|1", NOTED(ENGINE, MAPS)},
