@@ -52,8 +52,9 @@ hx_matmul_args hx_projection(const hx_pass *pass, const char *stage, const hx_we
                     hx_linear_bytes(parts[0]) + hx_linear_bytes(parts[1]) +
                         hx_linear_bytes(parts[2]));
     return (hx_matmul_args){
-        .weights = {hx_linear_view(pass, parts[0]), hx_linear_view(pass, parts[1]),
-                    hx_linear_view(pass, parts[2])},
+        HX_PART(0, pass, parts[0]),
+        HX_PART(1, pass, parts[1]),
+        HX_PART(2, pass, parts[2]),
         .columns = pass->model->info.width,
         .tokens = pass->rows,
         .input = hx_rows(pass->residual),
@@ -119,7 +120,7 @@ void hx_add_mixer_output(hx_pass *pass, const hx_mixer_output *output, float *mi
     }
     hx_profile_mark(pass->profile, "output", hx_linear_bytes(output->projection));
     hx_multiply(pass, (hx_matmul_args){
-                          .weights = {hx_linear_view(pass, output->projection)},
+                          HX_PART(0, pass, output->projection),
                           .columns = columns,
                           .tokens = pass->rows,
                           .input = hx_rows(mixed),

@@ -73,6 +73,11 @@ static inline const void *hx_address(const hx_pass *pass, const hx_weight *weigh
 hx_weights hx_linear_view(const hx_pass *pass, hx_linear linear);
 double hx_linear_bytes(hx_linear linear);
 
+/* In an initializer of a matmul's arguments: the weights and the scale of one part. */
+#define HX_PART(index, pass, linear)                                                               \
+    .weights[index] = hx_linear_view(pass, linear),                                                \
+    .weight_scales[index] = hx_address(pass, (linear).scale)
+
 static inline hx_norm hx_norm_view(const hx_pass *pass, const hx_weight *weight) {
     return (hx_norm){.weight = hx_address(pass, weight), .epsilon = pass->model->epsilon};
 }

@@ -1,5 +1,4 @@
 /* Gated DeltaNet: linear attention, whose memory of a sequence has a fixed size. */
-#include "format/format.h"
 #include "model/blocks.h"
 
 /* A row of the activations' `qkv` is q, k and v, then the gate, alpha and beta. */
@@ -18,11 +17,10 @@ static int64_t row_size(const hx_delta_net_args *net) {
 /* Stacks alpha on beta, so that all four projections fit the three parts of one matmul. */
 static void stack_rows(const hx_model *model, const hx_weight *weight, int64_t matrix,
                        float *values) {
-    (void)model;
     (void)matrix;
-    const int64_t count = weight->rows / weight->piece_count * weight->columns;
+    const int64_t rows = weight->rows / weight->piece_count;
     for (int64_t i = 0; i < weight->piece_count; i++) {
-        hx_decode(weight->pieces[i]->type, weight->pieces[i]->data, values + i * count, count);
+        hx_read_ingredient(model, weight->pieces[i], 0, rows, values + i * rows * weight->columns);
     }
 }
 
@@ -32,11 +30,9 @@ static float *unpack_rows(const hx_model *model, const hx_weight *weight, int64_
                           int64_t count, float *values) {
     const hx_gguf_tensor *packed = weight->pieces[0];
     const int64_t heads = model->delta_net.key_heads;
-    const int64_t row_bytes = hx_type_bytes(packed->type, weight->columns);
     for (int64_t head = 0; head < heads; head++, values += count * weight->columns) {
         const int64_t row = head * (packed->shape[1] / heads) + first;
-        hx_decode(packed->type, (const char *)packed->data + row * row_bytes, values,
-                  count * weight->columns);
+        hx_read_ingredient(model, packed, row, count, values);
     }
     return values;
 }
@@ -144,6 +140,7 @@ static void project(hx_pass *pass, const hx_delta_net_block *block, float *alpha
         hx_projection(pass, "delta inputs", block->norm, parts, pass->activations.qkv);
     hx_matmul_args narrow = wide;
     narrow.weights[0] = wide.weights[2];
+    narrow.weight_scales[0] = wide.weight_scales[2];
     narrow.weights[1] = narrow.weights[2] = wide.weights[2] = (hx_weights){0};
     narrow.output = hx_rows(alpha);
     hx_multiply_overlapped(pass, (hx_leading_operation){.matmul = &wide}, narrow);

@@ -29,7 +29,9 @@ static void bind_experts(hx_loader *loader, hx_feed_forward_block *block) {
     };
     const hx_weight *fused = loaded[HX_GATE_UP_EXPS].weight;
     if (fused) { /* each expert's rows are those of its gate, then those of its up */
-        unit->gate = (hx_linear){fused, .rows = fused->rows / 2, .expert_rows = fused->rows};
+        unit->gate = loaded[HX_GATE_UP_EXPS];
+        unit->gate.rows = fused->rows / 2;
+        unit->gate.expert_rows = fused->rows;
         unit->up = unit->gate;
         unit->up.first_row = fused->rows / 2;
     }
@@ -72,14 +74,19 @@ static double unit_bytes(const hx_gated_unit *unit) {
     return gate_and_up_bytes(unit) + hx_linear_bytes(unit->down);
 }
 
-static hx_experts unit_view(const hx_pass *pass, const hx_gated_unit *unit) {
-    return (hx_experts){hx_linear_view(pass, unit->gate), hx_linear_view(pass, unit->up),
-                        hx_linear_view(pass, unit->down)};
+void hx_view_unit(const hx_pass *pass, const hx_gated_unit *unit, hx_experts *weights,
+                  const float *scales[3]) {
+    *weights = (hx_experts){hx_linear_view(pass, unit->gate), hx_linear_view(pass, unit->up),
+                            hx_linear_view(pass, unit->down)};
+    scales[0] = hx_address(pass, unit->gate.scale);
+    scales[1] = hx_address(pass, unit->up.scale);
+    scales[2] = hx_address(pass, unit->down.scale);
 }
 
 static hx_matmul_args gate_and_up(const hx_pass *pass, const hx_gated_unit *unit) {
     return (hx_matmul_args){
-        .weights = {hx_linear_view(pass, unit->gate), hx_linear_view(pass, unit->up)},
+        HX_PART(0, pass, unit->gate),
+        HX_PART(1, pass, unit->up),
         .activation = pass->model->activation,
         .columns = pass->model->info.width,
         .tokens = pass->rows,
@@ -92,7 +99,7 @@ static hx_matmul_args gate_and_up(const hx_pass *pass, const hx_gated_unit *unit
 /* Adds to the residual stream, or replaces any other target. */
 static hx_matmul_args down(const hx_pass *pass, const hx_gated_unit *unit, float *target) {
     return (hx_matmul_args){
-        .weights = {hx_linear_view(pass, unit->down)},
+        HX_PART(0, pass, unit->down),
         .columns = unit->down.weight->columns,
         .tokens = pass->rows,
         .input = hx_rows(pass->activations.hidden),
@@ -120,13 +127,12 @@ static hx_route_args routing_of(const hx_pass *pass, const hx_feed_forward_block
 hx_moe_args hx_routed_experts(const hx_pass *pass, float *target) {
     const hx_model *model = pass->model;
     const hx_feed_forward_block *block = &model->layers[pass->layer].feed_forward;
-    return (hx_moe_args){
+    hx_moe_args args = {
         .size = sizeof(hx_moe_args),
         .tokens = pass->rows,
         .width = model->info.width,
         .input = hx_rows(pass->residual),
         .input_norm = hx_norm_view(pass, block->experts.norm),
-        .routed = unit_view(pass, &block->experts),
         .experts = model->info.experts,
         .top_k = model->info.experts_used,
         .activation = model->activation,
@@ -137,6 +143,8 @@ hx_moe_args hx_routed_experts(const hx_pass *pass, float *target) {
         .accumulate = target == pass->residual,
         .exact = pass->exact,
     };
+    hx_view_unit(pass, &block->experts, &args.routed, args.routed_scales);
+    return args;
 }
 
 static double expected_bytes(const hx_pass *pass, const hx_feed_forward_block *block) {
@@ -150,7 +158,7 @@ void hx_gated_feed_forward(hx_pass *pass, const hx_feed_forward_block *block) {
 /* These two route where hx_moe can't: if the router has its own RMSNorm, or with expert offload. */
 static hx_matmul_args router(const hx_pass *pass, const hx_feed_forward_block *block) {
     return (hx_matmul_args){
-        .weights = {hx_linear_view(pass, block->router)},
+        HX_PART(0, pass, block->router),
         .columns = pass->model->info.width,
         .tokens = pass->rows,
         .input = hx_rows(pass->residual),
@@ -194,7 +202,7 @@ static void run_experts(hx_pass *pass, const hx_moe_args *args) {
 void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
     const hx_route_args routing = routing_of(pass, block);
     hx_moe_args args = hx_routed_experts(pass, pass->residual);
-    args.shared = unit_view(pass, &block->dense);
+    hx_view_unit(pass, &block->dense, &args.shared, args.shared_scales);
     args.shared_gate = hx_linear_view(pass, block->dense_gate);
     double bytes = expected_bytes(pass, block) + unit_bytes(&block->dense);
     if (pass->offload) {

@@ -103,7 +103,7 @@ hx_status hx_head_forward(hx_pass *pass, hx_weights states) {
     normalize(pass, previous, ends->state_norm);
     hx_profile_mark(pass->profile, "head input", hx_linear_bytes(ends->input));
     hx_multiply(pass, (hx_matmul_args){
-                          .weights = {hx_linear_view(pass, ends->input)},
+                          HX_PART(0, pass, ends->input),
                           .columns = 2 * size,
                           .tokens = pass->shape.tokens,
                           .input = hx_rows(joined),

@@ -70,7 +70,7 @@ static projections project_down(hx_pass *pass, const hx_latent_block *block, boo
                latents);
     hx_profile_mark(pass->profile, "query up", hx_linear_bytes(block->q));
     hx_multiply(pass, (hx_matmul_args){
-                          .weights = {hx_linear_view(pass, block->q)},
+                          HX_PART(0, pass, block->q),
                           .columns = q_rank,
                           .tokens = pass->rows,
                           .input = hx_spaced_rows(latents, step),
@@ -112,7 +112,7 @@ static void rotate_and_store(hx_pass *pass, const hx_latent_block *block, const 
 static hx_matmul_args map_each_head(const hx_pass *pass, hx_linear map, hx_matrix input,
                                     hx_matrix output) {
     return (hx_matmul_args){
-        .weights = {hx_linear_view(pass, map)},
+        HX_PART(0, pass, map),
         .columns = map.weight->columns,
         .experts = pass->model->info.heads,
         .tokens = pass->rows,
@@ -198,7 +198,7 @@ static void expand_and_attend(hx_pass *pass, const hx_latent_block *block, const
                            .expert_rows = model->info.heads * size};
     hx_profile_mark(pass->profile, "expand", hx_linear_bytes(map));
     hx_multiply(pass, (hx_matmul_args){
-                          .weights = {hx_linear_view(pass, map)},
+                          HX_PART(0, pass, map),
                           .columns = cached_size(model),
                           .tokens = pass->shape.max_keys,
                           .input = {.data = room->latents, .type = HX_F16},

@@ -40,7 +40,7 @@ void hx_embed_for_layers(hx_pass *pass) {
                .scale = sqrtf((float)embedding->size),
            });
     hx_multiply(pass, (hx_matmul_args){
-                          .weights = {hx_linear_view(pass, embedding->projection)},
+                          HX_PART(0, pass, embedding->projection),
                           .columns = model->info.width,
                           .tokens = pass->rows,
                           .input = hx_rows(pass->residual),
@@ -80,7 +80,7 @@ void hx_add_layer_input(hx_pass *pass, const hx_layer_input_block *block, float 
                .gates = hx_heads(buffers->hidden, size, 0),
            });
     hx_multiply(pass, (hx_matmul_args){
-                          .weights = {hx_linear_view(pass, block->projection)},
+                          HX_PART(0, pass, block->projection),
                           .columns = size,
                           .tokens = pass->rows,
                           .input = hx_spaced_rows(inputs, step),

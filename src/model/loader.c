@@ -42,18 +42,24 @@ static void mark_taken(const hx_loader *loader, const hx_gguf_tensor *tensor) {
     loader->is_taken[tensor - hx_gguf_tensor_at(loader->model->file, 0)] = true;
 }
 
+static hx_status take_tensor(const hx_loader *loader, const hx_gguf_tensor *tensor, hx_shape shape,
+                             hx_role role) {
+    HX_TRY(check_shape(&loader->hparams, tensor, shape));
+    if (role > HX_ROLE_ROUTER && tensor->type != HX_F32) {
+        return HX_FAIL(HX_ERROR_DATA, "tensor %s is %s; it must be F32", tensor->name,
+                       hx_type_name(tensor->type));
+    }
+    mark_taken(loader, tensor);
+    return HX_OK;
+}
+
 /* Appends a tensor to the model's pieces. None is taken twice, so there is always room. */
 static hx_status take_piece(hx_loader *loader, const char *name, hx_shape shape, hx_role role) {
     const hx_gguf_tensor *tensor = hx_gguf_find_tensor(loader->model->file, name);
     if (!tensor) {
         return report_missing(&loader->hparams, name);
     }
-    HX_TRY(check_shape(&loader->hparams, tensor, shape));
-    if (role > HX_ROLE_ROUTER && tensor->type != HX_F32) {
-        return HX_FAIL(HX_ERROR_DATA, "tensor %s is %s; it must be F32", name,
-                       hx_type_name(tensor->type));
-    }
-    mark_taken(loader, tensor);
+    HX_TRY(take_tensor(loader, tensor, shape, role));
     loader->model->pieces[loader->model->piece_count++] = tensor;
     return HX_OK;
 }
@@ -118,6 +124,27 @@ static hx_weight_use use_of(const hx_hparams *h, hx_tensor_id id, hx_shape shape
     return hx_tensor_specs[id].form == HX_PREFILL_ONLY ? HX_USE_IN_PREFILL : HX_USE_ALL;
 }
 
+static const hx_gguf_tensor *scale_of(const hx_gguf *file, const char *weight_name) {
+    const hx_name name = hx_scale_name(weight_name);
+    return hx_gguf_find_tensor(file, name.text);
+}
+
+/* An ingredient's scale is no piece, so that neighbours in the table stay neighbours. The experts'
+ * down scales are left to HX_EXPS_SCALE, which the router applies, unless it would scale a bias. */
+static hx_status load_scale(hx_loader *loader, hx_tensor_id id, const char *name, hx_shape shape) {
+    const hx_gguf_tensor *scale = scale_of(loader->model->file, name);
+    hx_linear *linear = &loader->loaded[id];
+    if (!scale || !hx_takes_scale(id) || (id == HX_DOWN_EXPS && !linear->bias)) {
+        return HX_OK;
+    }
+    if (!linear->weight) {
+        return take_tensor(loader, scale, hx_scale_shape(shape), HX_ROLE_NORM);
+    }
+    HX_TRY(take_piece(loader, scale->name, hx_scale_shape(shape), HX_ROLE_NORM));
+    linear->scale = join_pieces(loader, 1, linear->weight->use);
+    return HX_OK;
+}
+
 static hx_status load_row(hx_loader *loader, const hx_tensor_row *row) {
     hx_model *model = loader->model;
     const hx_hparams *h = &loader->hparams;
@@ -128,6 +155,9 @@ static hx_status load_row(hx_loader *loader, const hx_tensor_row *row) {
     hx_linear *linear = &loader->loaded[row->id];
     loader->pieces[row->id] = model->pieces + model->piece_count;
 
+    if (row->id == HX_EXPS_SCALE && loader->loaded[HX_DOWN_EXPS].scale) {
+        return HX_OK;
+    }
     const hx_name first_expert = expert_name(name.text, 0);
     if (use == HX_USE_SOME_EXPERTS && hx_gguf_find_tensor(model->file, first_expert.text)) {
         HX_TRY(take_each_expert(loader, name.text, shape));
@@ -143,7 +173,7 @@ static hx_status load_row(hx_loader *loader, const hx_tensor_row *row) {
         HX_TRY(take_piece(loader, bias.text, hx_bias_shape(shape), HX_ROLE_BIAS));
         linear->bias = join_pieces(loader, 1, use);
     }
-    return HX_OK;
+    return load_scale(loader, row->id, name.text, shape);
 }
 
 hx_status hx_load_tensors(hx_loader *loader) {
@@ -164,6 +194,21 @@ const hx_weight *hx_derive_weight(hx_loader *loader, hx_weight form, int64_t cou
     return add_weight(loader, form);
 }
 
+void hx_read_ingredient(const hx_model *model, const hx_gguf_tensor *tensor, int64_t first,
+                        int64_t count, float *values) {
+    const int64_t columns = tensor->shape[0];
+    const char *rows = (const char *)tensor->data + first * hx_type_bytes(tensor->type, columns);
+    const hx_gguf_tensor *scale = scale_of(model->file, tensor->name);
+    float factor = 1;
+    if (scale) {
+        memcpy(&factor, scale->data, sizeof factor);
+    }
+    hx_decode(tensor->type, rows, values, count * columns);
+    for (int64_t i = 0; i < count * columns; i++) {
+        values[i] *= factor;
+    }
+}
+
 hx_type hx_derived_type(const hx_loader *loader, hx_tensor_id id, int64_t columns) {
     const hx_type own = loader->pieces[id][0]->type;
     if (hx_type_is_float(own)) {
@@ -176,8 +221,12 @@ hx_type hx_derived_type(const hx_loader *loader, hx_tensor_id id, int64_t column
 
 void hx_ignore_tensor(hx_loader *loader, hx_tensor_id id) {
     const hx_gguf_tensor *tensor = hx_find_tensor(loader->model->file, id, loader->hparams.layer);
+    const hx_gguf_tensor *scale = tensor ? scale_of(loader->model->file, tensor->name) : NULL;
     if (tensor) {
         mark_taken(loader, tensor);
+    }
+    if (scale) {
+        mark_taken(loader, scale);
     }
 }
 
@@ -196,11 +245,18 @@ static bool is_unused_for_text(const hx_hparams *h, const char *name) {
     return block >= h->layers && block < h->blocks;
 }
 
+/* These serve programs that round activations or the KV cache to the weights' few bits. */
+static bool is_calibration(const char *name) {
+    const char *suffix = strrchr(name, '.');
+    return suffix && (strcmp(suffix, ".input_scale") == 0 || strcmp(suffix, ".k_scale") == 0 ||
+                      strcmp(suffix, ".v_scale") == 0);
+}
+
 hx_status hx_check_all_loaded(const hx_loader *loader) {
     const hx_hparams *h = &loader->hparams;
     for (int64_t i = 0; i < hx_gguf_tensor_count(h->file); i++) {
         const char *name = hx_gguf_tensor_at(h->file, i)->name;
-        if (!loader->is_taken[i] && !is_unused_for_text(h, name)) {
+        if (!loader->is_taken[i] && !is_unused_for_text(h, name) && !is_calibration(name)) {
             return HX_FAIL(HX_ERROR_DATA, "tensor %s has no place in a %s model whose %s is %d",
                            name, h->architecture->name, HX_KEY_NAME(blocks), (int)h->blocks);
         }

@@ -22,6 +22,10 @@ hx_status hx_load_tensors(hx_loader *loader);
 /* Adds a weight of `count` matrices, whose recipe, pieces, type, shape and use `form` gives. */
 const hx_weight *hx_derive_weight(hx_loader *loader, hx_weight form, int64_t count);
 
+/* For recipes: decodes `count` rows of a matrix from row `first` on, times its scale if any. */
+void hx_read_ingredient(const hx_model *model, const hx_gguf_tensor *tensor, int64_t first,
+                        int64_t count, float *values);
+
 /* The smallest type that holds a tensor's rearranged values with next to no loss. */
 hx_type hx_derived_type(const hx_loader *loader, hx_tensor_id id, int64_t columns);
 
@@ -29,7 +33,7 @@ hx_type hx_derived_type(const hx_loader *loader, hx_tensor_id id, int64_t column
 void hx_ignore_tensor(hx_loader *loader, hx_tensor_id id);
 
 /* Fails if the file has a tensor that was not loaded, since ignoring one would give wrong results,
- * unless it is for images, sound or multi-token prediction. */
+ * unless it is for images, sound, multi-token prediction or rounding activations. */
 hx_status hx_check_all_loaded(const hx_loader *loader);
 
 #endif

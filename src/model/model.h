@@ -42,7 +42,8 @@ struct hx_weight {
 
 typedef struct hx_linear {
     const hx_weight *weight;
-    const hx_weight *bias; /* or NULL */
+    const hx_weight *bias;  /* or NULL */
+    const hx_weight *scale; /* of each expert's weights, or NULL */
 
     /* Unless `rows` is 0, it is this slice of every `expert_rows` rows of the weight. */
     int64_t first_row;

@@ -152,7 +152,7 @@ hx_status hx_model_logits(hx_pass *pass, int64_t first, int64_t count, float *lo
     const hx_model *model = owner->model;
     hx_profile_mark(pass->profile, "logits", hx_linear_bytes(model->output));
     hx_multiply(pass, (hx_matmul_args){
-                          .weights = {hx_linear_view(owner, model->output)},
+                          HX_PART(0, owner, model->output),
                           .columns = model->info.width,
                           .tokens = count,
                           .input = hx_rows(final_residual(pass) + first * model->info.width),

@@ -127,6 +127,10 @@ int64_t hx_feed_forward_rows(const hx_model *model, const hx_batch_shape *shape,
  * the residual stream, or replace any other target. */
 hx_moe_args hx_routed_experts(const hx_pass *pass, float *target);
 
+/* A unit's weights and their scales, as hx_moe takes them. */
+void hx_view_unit(const hx_pass *pass, const hx_gated_unit *unit, hx_experts *weights,
+                  const float *scales[3]);
+
 /* The share of the experts that some tokens are expected to name between them, if routing is even.
  */
 double hx_expert_share(const hx_model_info *info, int64_t tokens);

@@ -205,6 +205,10 @@ hx_shape hx_bias_shape(hx_shape weight) {
     return (hx_shape){weight.dims - 1, {weight.extents[1], weight.extents[2], {1}}};
 }
 
+hx_shape hx_scale_shape(hx_shape weight) {
+    return (hx_shape){1, {weight.extents[2], {1}, {1}}};
+}
+
 /* ---- Names ---------------------------------------------------------------------------------- */
 
 hx_name hx_tensor_name(hx_tensor_id id, int64_t layer) {
@@ -222,6 +226,20 @@ hx_name hx_bias_name(const char *weight_name) {
     const char *suffix = strstr(weight_name, ".weight");
     const int stem = (int)(suffix ? (size_t)(suffix - weight_name) : strlen(weight_name));
     snprintf(name.text, sizeof name.text, "%.*s%s", stem, weight_name, suffix ? ".bias" : "_bias");
+    return name;
+}
+
+bool hx_takes_scale(hx_tensor_id id) {
+    const hx_tensor_spec *spec = &hx_tensor_specs[id];
+    return spec->role < HX_ROLE_ROUTER &&
+           (spec->form == HX_LINEAR || spec->form == HX_INGREDIENT || id == HX_GATE_UP_EXPS);
+}
+
+hx_name hx_scale_name(const char *weight_name) {
+    hx_name name;
+    const char *suffix = strstr(weight_name, ".weight");
+    const int stem = (int)(suffix ? (size_t)(suffix - weight_name) : strlen(weight_name));
+    snprintf(name.text, sizeof name.text, "%.*s.scale", stem, weight_name);
     return name;
 }
 

@@ -73,6 +73,10 @@ extern const hx_tensor_spec hx_tensor_specs[HX_TENSOR_COUNT];
 hx_name hx_tensor_name(hx_tensor_id id, int64_t layer);
 hx_name hx_bias_name(const char *weight_name); /* in GGUF or at Hugging Face */
 
+/* A file may hold a factor for a matrix, or for each expert's, in a tensor beside it. */
+bool hx_takes_scale(hx_tensor_id id);
+hx_name hx_scale_name(const char *weight_name);
+
 /* NULL if the file lacks it. */
 const hx_gguf_tensor *hx_find_tensor(const hx_gguf *file, hx_tensor_id id, int64_t layer);
 
@@ -92,5 +96,6 @@ typedef struct hx_shape {
 
 hx_shape hx_tensor_shape(const hx_hparams *h, hx_tensor_id id);
 hx_shape hx_bias_shape(hx_shape weight);
+hx_shape hx_scale_shape(hx_shape weight);
 
 #endif

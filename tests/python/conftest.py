@@ -36,6 +36,7 @@ HEAVY_MODULES = {
     "test_head_downloads",
     "test_heads",
     "test_logits",
+    "test_matrix_scales",
     "test_memory",
     "test_model_metadata",
     "test_ops",

@@ -21,7 +21,8 @@ def float_tensors(path):
 
 
 def rewrite(source, target, keys=None, tensors=None, **options):
-    """Copies `source` in F32, with some keys and tensors replaced, added, or if None left out."""
+    """Copies `source` in F32, with some keys and tensors replaced, added, or if None left out.
+    A tensor in another type is given as its bytes, its shape and the type's number."""
     keys = keys or {}
     fields = gguf.GGUFReader(source).fields
     writer = gguf.GGUFWriter(target, "", **options)
@@ -37,7 +38,9 @@ def rewrite(source, target, keys=None, tensors=None, **options):
             )
             writer.add_key_value(name, value, known.types[0] if keeps_type else KINDS[type(value)])
     for name, values in {**float_tensors(source), **(tensors or {})}.items():
-        if values is not None:
+        if isinstance(values, tuple):  # as int8, the package takes a type that it doesn't know
+            writer.add_tensor(name, values[0].view(np.int8), *values[1:])
+        elif values is not None:
             writer.add_tensor(name, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -143,7 +143,7 @@ static hx_status run_fetched(hx_offload *offload, int64_t layer, const hx_handof
                              hx_moe_args *args) {
     HX_TRY(hx_receive_fetch_ids(offload->gpu, handoff));
     HX_TRY(hx_fetch_on_demand(offload, offload->gpu, layer, args->tokens * args->top_k));
-    args->routed = hx_experts_at(offload->model, layer, offload->staging.addresses);
+    hx_use_experts_at(offload->model, layer, offload->staging.addresses, args);
     args->input.data = handoff->kept_input;
     args->expert_ids = offload->fetched_slots;
     args->expert_map = NULL;

@@ -139,8 +139,8 @@ static int64_t most_fetched(const hx_offload *offload) {
     for (int64_t layer = 0; layer < offload->cache.layers; layer++) {
         const hx_expert_parts parts = hx_parts_of(offload->model, layer);
         for (int i = 0; i < parts.count; i++) {
-            most =
-                parts.bytes[i] % 16 == 0 ? hx_min(most, hx_staging_capacity(offload, &parts)) : 0;
+            const bool suits = parts.bytes[i] % 16 == 0 || parts.bytes[i] == sizeof(float);
+            most = suits ? hx_min(most, hx_staging_capacity(offload, &parts)) : 0;
         }
     }
     return most;

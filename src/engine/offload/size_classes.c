@@ -4,9 +4,10 @@
 
 hx_expert_parts hx_parts_of(const hx_model *model, int64_t layer) {
     const hx_gated_unit *unit = &model->layers[layer].feed_forward.experts;
-    const hx_weight *up = unit->up.weight == unit->gate.weight ? NULL : unit->up.weight;
+    const hx_linear up = unit->up.weight == unit->gate.weight ? (hx_linear){0} : unit->up;
     const hx_weight *const all[HX_MOST_EXPERT_PARTS] = {
-        unit->gate.weight, up, unit->down.weight, unit->gate.bias, unit->up.bias, unit->down.bias};
+        unit->gate.weight, up.weight,        unit->down.weight, unit->gate.bias, up.bias,
+        unit->down.bias,   unit->gate.scale, up.scale,          unit->down.scale};
     hx_expert_parts parts = {0};
     for (size_t i = 0; i < HX_COUNT_OF(all); i++) {
         if (all[i]) {
@@ -70,7 +71,9 @@ void hx_lay_out_expert_cache(const hx_model *model, double share, hx_arena *aren
     }
 }
 
-hx_experts hx_experts_at(const hx_model *model, int64_t layer, const void *const *addresses) {
-    const hx_pass pass = {.model = model, .addresses = addresses, .layer = layer};
-    return hx_routed_experts(&pass, NULL).routed;
+void hx_use_experts_at(const hx_model *model, int64_t layer, const void *const *addresses,
+                       hx_moe_args *args) {
+    const hx_pass pass = {.model = model, .addresses = addresses};
+    hx_view_unit(&pass, &model->layers[layer].feed_forward.experts, &args->routed,
+                 args->routed_scales);
 }

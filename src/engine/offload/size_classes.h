@@ -9,7 +9,8 @@
 
 enum { HX_NO_SIZE_CLASS = -1 };
 
-/* The weights and biases that hold a layer's routed experts, and one expert's share of each. */
+/* The weights, biases and scales that hold a layer's routed experts, and one expert's share of
+ * each. */
 typedef struct hx_expert_parts {
     int count; /* 0 in a dense layer */
     const hx_weight *weights[HX_MOST_EXPERT_PARTS];
@@ -33,8 +34,9 @@ void hx_lay_out_slots(const hx_expert_parts *parts, int64_t slots, hx_arena *are
 void hx_lay_out_expert_cache(const hx_model *model, double share, hx_arena *arena,
                              const void **addresses);
 
-/* A layer's experts as the kernels take them, if their weights are at these addresses. */
-hx_experts hx_experts_at(const hx_model *model, int64_t layer, const void *const *addresses);
+/* Points the routed experts of `args` at a layer's, whose weights are at these addresses. */
+void hx_use_experts_at(const hx_model *model, int64_t layer, const void *const *addresses,
+                       hx_moe_args *args);
 
 /* Neighbouring experts of a layer, and the neighbouring slots that they go to. */
 typedef struct hx_expert_run {

@@ -96,7 +96,7 @@ static hx_status learn_picks(hx_offload *offload, int64_t layer, const hx_moe_ar
 
 static hx_moe_args with_last_upload(const hx_offload *offload, hx_moe_args args) {
     const hx_staging *staging = &offload->staging;
-    args.routed = hx_experts_at(offload->model, staging->layer, staging->addresses);
+    hx_use_experts_at(offload->model, staging->layer, staging->addresses, &args);
     args.expert_map = staging->maps[staging->sent % 2];
     args.local_experts = staging->count;
     return args;
