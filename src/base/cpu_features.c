@@ -33,7 +33,7 @@ unsigned hx_cpu_features(void) {
     __builtin_cpu_init(); /* the built-in checks also ask whether the system saves the registers */
     return (has_avx2() ? HX_CPU_AVX2 : 0) | (has_avx512() ? HX_CPU_AVX512 : 0) |
            (__builtin_cpu_supports("avx512bf16") ? HX_CPU_AVX512_BF16 : 0) |
-           (has_amx() ? HX_CPU_AMX : 0);
+           (has_amx() ? HX_CPU_AMX : 0) | (__builtin_cpu_is("amd") ? HX_CPU_AMD : 0);
 }
 
 void hx_cpu_name(char *name, size_t capacity) {

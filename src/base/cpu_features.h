@@ -11,6 +11,7 @@ enum {
     HX_CPU_AMX = 1 << 3, /* tiles of bytes and of BF16 */
     HX_CPU_DOTPROD = 1 << 4,
     HX_CPU_I8MM = 1 << 5,
+    HX_CPU_AMD = 1 << 6, /* its maker, for choices between kernels that give the same bits */
 };
 
 /* The features that both the processor and the operating system support. Asks Linux to let this

@@ -210,7 +210,7 @@ INLINE void multiply_each_group(const strip *weights, const hx_input_block *firs
 
 INLINE void multiply_strip(const pass *work, const strip *weights, int groups, float *totals,
                            prefetcher *ahead) {
-    const arithmetic kind = {false, HX_GROUP, 7};
+    const arithmetic kind = {false, HX_GROUP, 7, false};
     const spaced_inputs inputs = work->inputs;
     const int64_t tokens = work->tile->tokens;
     for (int64_t first = 0; first < tokens; first += TILE) {
@@ -292,9 +292,11 @@ static __attribute__((noinline)) void run_tile(const hx_tile *tile, arithmetic k
         if (!kind.whole) {
             multiply_groups(&work, unpack_strip, &ahead);
         } else if (kind.sub_values == HX_GROUP) {
-            multiply_whole((arithmetic){true, HX_GROUP, 7}, &work, split_block, &ahead);
+            multiply_whole((arithmetic){true, HX_GROUP, 7, false}, &work, split_block, &ahead);
+        } else if (kind.folds) {
+            multiply_whole((arithmetic){true, HX_GROUP / 2, 7, true}, &work, split_block, &ahead);
         } else {
-            multiply_whole((arithmetic){true, HX_GROUP / 2, 7}, &work, split_block, &ahead);
+            multiply_whole((arithmetic){true, HX_GROUP / 2, 7, false}, &work, split_block, &ahead);
         }
     }
     _tile_release();

@@ -104,10 +104,10 @@ INLINE void run_tile(const unpacker *format, const hx_tile *tile, unpack_functio
     }
 }
 
-#define SPECIALIZATION(whole, sub_values, code_bits)                                               \
-    static __attribute__((noinline)) void multiply_##whole##_##sub_values##_##code_bits(           \
+#define SPECIALIZATION(whole, sub_values, code_bits, folds)                                        \
+    static __attribute__((noinline)) void multiply_##whole##_##sub_values##_##code_bits##_##folds( \
         const stretch *place, int64_t tokens, floats *restrict totals) {                           \
-        multiply((arithmetic){whole, sub_values, code_bits}, place, tokens, totals);               \
+        multiply((arithmetic){whole, sub_values, code_bits, folds}, place, tokens, totals);        \
     }
 FOR_ARITHMETICS(SPECIALIZATION)
 

@@ -28,6 +28,7 @@ typedef struct arithmetic {
     bool whole; /* blocks of 256, with sub-scales */
     int sub_values;
     int code_bits; /* an upper limit; 8 means signed codes, and no second term */
+    bool folds;
 } arithmetic;
 
 /* Small blocks in which each half of a group has a sub-scale. */
@@ -44,7 +45,8 @@ INLINE bool is_recentred(const unpacker *format) {
 
 /* Quads are summed in 32 bits, so the size of the codes does not matter. */
 typedef ints partial_sums;
-#define FOR_CODE_BITS(X, ...) X(__VA_ARGS__, 7) X(__VA_ARGS__, 8)
+#define FOR_CODE_BITS(X, ...) X(__VA_ARGS__, 7, 0) X(__VA_ARGS__, 8, 0)
+#define FOR_FOLDING(X) X(1, 16, 7, 1)
 
 INLINE int code_bits_of(const unpacker *format) {
     return format->code_bits == 8 && !is_recentred(format) ? 8 : 7;
@@ -77,7 +79,9 @@ INLINE ints add_chain(arithmetic kind, ints sum, partial_sums chain, words sub_s
 /* Quads are summed in 16 bits, for as long as they fit: 8 * 2 * 15 * 127 < 2^15. */
 typedef shorts partial_sums;
 #define FOR_CODE_BITS(X, ...)                                                                      \
-    X(__VA_ARGS__, 4) X(__VA_ARGS__, 5) X(__VA_ARGS__, 6) X(__VA_ARGS__, 7) X(__VA_ARGS__, 8)
+    X(__VA_ARGS__, 4, 0)                                                                           \
+    X(__VA_ARGS__, 5, 0) X(__VA_ARGS__, 6, 0) X(__VA_ARGS__, 7, 0) X(__VA_ARGS__, 8, 0)
+#define FOR_FOLDING(X) X(1, 16, 6, 1)
 
 INLINE int code_bits_of(const unpacker *format) {
     return (int)hx_max(format->code_bits, format->sub_values == HX_GROUP ? 4 : 5);
@@ -107,12 +111,14 @@ INLINE ints add_chain(arithmetic kind, ints sum, partial_sums chain, words sub_s
 
 #endif
 
-/* X(whole, sub_values, code_bits) for every result of arithmetic_of. */
+/* X(whole, sub_values, code_bits, folds) for every result of arithmetic_of. */
 #define FOR_ARITHMETICS(X)                                                                         \
-    FOR_CODE_BITS(X, 0, 16) FOR_CODE_BITS(X, 0, 32) FOR_CODE_BITS(X, 1, 16) FOR_CODE_BITS(X, 1, 32)
+    FOR_CODE_BITS(X, 0, 16)                                                                        \
+    FOR_CODE_BITS(X, 0, 32) FOR_CODE_BITS(X, 1, 16) FOR_CODE_BITS(X, 1, 32) FOR_FOLDING(X)
 
 INLINE arithmetic arithmetic_of(const unpacker *format) {
-    return (arithmetic){format->subs != NULL, format->sub_values, code_bits_of(format)};
+    return (arithmetic){format->subs != NULL, format->sub_values, code_bits_of(format),
+                        format->folds};
 }
 
 /* ---- A block, as the products want it ------------------------------------------------------- */
@@ -154,10 +160,17 @@ INLINE void widen_mins(const unpacker *format, const sub_blocks *subs, shorts *p
     UNROLLED for (int pair = 0; pair < count; pair++) {
         pairs[pair] =
             pick_bytes(mins->quads[pair / 2], pair % 2 * 2, pair % 2 * 2 + 1, format->signed_subs);
+        pairs[pair] = format->folds ? pairs[pair] * -FOLDED_CENTRE : pairs[pair];
     }
 }
 
 /* ---- From integers to floats ---------------------------------------------------------------- */
+
+INLINE floats add_folded_block(floats total, ints products, floats scale,
+                               const hx_input_block *input) {
+    return multiply_add(__builtin_convertvector(products, floats) * scale,
+                        splat(input->whole.scale), total);
+}
 
 /* Adds a block of 256 to the total, given its products times their sub-scales. */
 INLINE floats add_whole_block(arithmetic kind, floats total, ints products, const shorts *min_pairs,
@@ -167,6 +180,9 @@ INLINE floats add_whole_block(arithmetic kind, floats total, ints products, cons
     ints mins = {0};
     UNROLLED for (int pair = 0; pair < count; pair++) {
         mins = dot_shorts(mins, min_pairs[pair], (shorts)splat_word(sums + 2 * pair));
+    }
+    if (kind.folds) {
+        return add_folded_block(total, products + mins, scales->scale, input);
     }
     const floats second =
         count > 0 ? __builtin_convertvector(mins, floats) * scales->min_scale : splat(0);
@@ -193,10 +209,11 @@ INLINE floats add_group(arithmetic kind, floats total, ints products, const bloc
 
 /* ---- Streams -------------------------------------------------------------------------------- */
 
-/* On Zen 3, prefetching a whole row ahead is a fifth slower, and so is prefetching for one lane at
- * a time. */
+/* On Zen 3, prefetching a whole row ahead is a fifth slower, and in small pages so is leaving it to
+ * the processor. */
+enum { LEAD_BYTES = 384 };
+
 INLINE void prefetch_lanes(const unpacker *format, blocks from) {
-    enum { LEAD_BYTES = 384 };
     const int bytes = stretch_bytes(format);
     UNROLLED for (int at = 0; at < bytes; at += HX_CACHE_LINE) {
         UNROLLED for (int lane = 0; lane < LANES; lane++) {
@@ -205,7 +222,13 @@ INLINE void prefetch_lanes(const unpacker *format, blocks from) {
     }
 }
 
-/* Adds the product of one input block and its stretch of LANES rows to their totals. */
+/* For a kernel that spreads the prefetching over its work. */
+INLINE void prefetch_lane(const unpacker *format, blocks from, int lane) {
+    prefetch(from.rows[lane] + from.offset + LEAD_BYTES, stretch_bytes(format));
+}
+
+/* Adds the product of one input block and its stretch of LANES rows to their totals, and
+ * prefetches a later stretch. */
 typedef floats stretch_function(const unpacker *format, floats total, blocks from,
                                 const hx_input_block *input, int groups);
 
@@ -228,7 +251,6 @@ INLINE void stream(const unpacker *format, const hx_tile *tile, stretch_function
         floats total = {0};
         for (int64_t index = 0; index * HX_MAX_BLOCK_VALUES < tile->columns; index++) {
             const blocks from = {rows, .offset = index * stretch_bytes(format)};
-            prefetch_lanes(format, from);
             total = add_stretch(format, total, from, input + index, groups_in(tile, index));
         }
         UNROLLED for (int lane = 0; lane < LANES; lane++) {

@@ -118,10 +118,10 @@ static void run_tile(const hx_tile *tile, unpack_function *unpack_strip,
 
 /* DEFINE_MATMULS makes a function for each format. Formats of one arithmetic share a copy of
  * `multiply`, and the copies that none asks for are dropped. */
-#define SPECIALIZATION(whole, sub_values, code_bits)                                               \
-    static __attribute__((noinline)) void multiply_##whole##_##sub_values##_##code_bits(           \
+#define SPECIALIZATION(whole, sub_values, code_bits, folds)                                        \
+    static __attribute__((noinline)) void multiply_##whole##_##sub_values##_##code_bits##_##folds( \
         const stretch *place, prefetcher *restrict ahead) {                                        \
-        multiply((arithmetic){whole, sub_values, code_bits}, place, ahead);                        \
+        multiply((arithmetic){whole, sub_values, code_bits, folds}, place, ahead);                 \
     }
 #define ENTRY(NAME, name, block_values)                                                            \
     static void matmul_##name(const hx_tile *tile) {                                               \

@@ -20,6 +20,7 @@ INLINE floats stream_whole(const unpacker *format, floats total, blocks start,
                            const hx_input_block *input, int groups) {
     (void)groups;
     const arithmetic kind = arithmetic_of(format);
+    prefetch_lanes(format, start);
     expansion room;
     const blocks from = prepared(format, start, &room);
     const sub_blocks subs = format->subs(from);
@@ -42,6 +43,7 @@ INLINE floats stream_whole(const unpacker *format, floats total, blocks start,
 INLINE floats stream_groups(const unpacker *format, floats total, blocks start,
                             const hx_input_block *input, int groups) {
     const arithmetic kind = arithmetic_of(format);
+    prefetch_lanes(format, start);
     const int block_groups = small_block_groups(format);
     for (int64_t group = 0, offset = 0; group < groups; offset += format->block_bytes) {
         const blocks from = moved_on(start, offset);

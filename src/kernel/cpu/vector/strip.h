@@ -35,10 +35,12 @@ typedef void unpack_function(const char *const rows[LANES], int64_t index, int g
 #define DECLARE_UNPACK(NAME, name, block_values) unpack_function TIER(unpack_##name);
 HX_QUANTIZED_FORMATS(DECLARE_UNPACK)
 
-/* Given to FOR_ARITHMETICS, picks the function multiply_WHOLE_VALUES_BITS that suits `kind`. */
-#define SELECTION(is_whole, values, bits)                                                          \
-    kind.whole == (is_whole) && kind.sub_values == (values) && kind.code_bits == (bits)            \
-        ? multiply_##is_whole##_##values##_##bits                                                  \
+/* Given to FOR_ARITHMETICS, picks the function multiply_WHOLE_VALUES_BITS_FOLDS that suits `kind`.
+ */
+#define SELECTION(is_whole, values, bits, folding)                                                 \
+    kind.whole == (is_whole) && kind.sub_values == (values) && kind.code_bits == (bits) &&         \
+            kind.folds == (folding)                                                                \
+        ? multiply_##is_whole##_##values##_##bits##_##folding                                      \
         :
 
 #endif

@@ -54,13 +54,14 @@ typedef struct unpacker {
     int sub_values; /* how many values share a sub-scale */
     bool signed_subs;
     bool two_groups; /* blocks of 64 */
+    bool folds;      /* its codes stand for 0 at FOLDED_CENTRE, which is subtracted in integers */
     void (*expand)(const char *const *rows, int64_t offset, expansion *restrict out);
     block_scales (*group_scales)(blocks from, int group); /* NVFP4's, in place of `scales` */
 } unpacker;
 
 #define AT(name, member) ((int)offsetof(hx_block_##name, member))
 
-enum { EACH_BYTE = 0x01010101 };
+enum { EACH_BYTE = 0x01010101, FOLDED_CENTRE = 32 };
 
 /* Kernels make a new value for each block: GCC would keep one that changes in memory, and not in
  * registers. */
@@ -330,7 +331,7 @@ INLINE sixteen codes_q6_k(blocks from, int group, int half) {
 }
 
 INLINE block_scales scales_q6_k(blocks from) {
-    return centred(widen_f16(last_word(from, sizeof(hx_block_q6_k)), 1), 32);
+    return (block_scales){.scale = widen_f16(last_word(from, sizeof(hx_block_q6_k)), 1)};
 }
 
 INLINE sub_blocks subs_q6_k(blocks from) {
@@ -410,7 +411,8 @@ UNPACKER(q2_k, scales_q2_k, subs_q2_k, .code_bits = 2, .sub_values = 16);
 UNPACKER(q3_k, scales_q3_k, subs_q3_k, .code_bits = 3, .sub_values = 16, .signed_subs = true);
 UNPACKER(q4_k, scale_less_min, six_bit_subs, .code_bits = 4, .sub_values = 32);
 UNPACKER(q5_k, scale_less_min, six_bit_subs, .code_bits = 5, .sub_values = 32);
-UNPACKER(q6_k, scales_q6_k, subs_q6_k, .code_bits = 6, .sub_values = 16, .signed_subs = true);
+UNPACKER(q6_k, scales_q6_k, subs_q6_k, .code_bits = 6, .sub_values = 16, .signed_subs = true,
+         .folds = true);
 UNPACKER(q2_0, centred_on_1, NULL, .code_bits = 2, .sub_values = 32, .two_groups = true);
 UNPACKER(mxfp4, scales_mxfp4, NULL, .code_bits = 5, .sub_values = 32);
 UNPACKER(nvfp4, NULL, NULL, .code_bits = 5, .sub_values = 16, .two_groups = true,
