@@ -556,6 +556,12 @@ typedef struct hx_rope_args {
     /* Attention temperature tuning, as in Ministral 3. If set, Q's whole heads are multiplied by
      * 1 + temperature_scale * ln(1 + floor(max(position, 0) / original_context)). */
     double temperature_scale;
+
+    /* For a quantized cache: 32, 64 or 128, which divides the heads. Each run of that many values
+     * goes through the orthonormal Walsh-Hadamard transform, which spreads outliers over the run:
+     * Q and K last, and V on its way to the cache. Scores stay the same, and hx_elementwise undoes
+     * it in attention's output. Q4_0's scales are then also chosen for the least squared error. */
+    int64_t hadamard;
 } hx_rope_args;
 
 HX_API hx_status hx_rope(hx_queue *queue, const hx_rope_args *args);
@@ -666,6 +672,7 @@ typedef struct hx_elementwise_args {
     hx_tensor gates;          /* each value is multiplied by the activation of its gate */
     bool one_gate_per_head;   /* `gates` is [tokens, heads, 1] instead */
     float soft_cap;           /* if set, x becomes soft_cap * tanh(x / soft_cap) */
+    int64_t hadamard;         /* if set, hx_rope's transform comes first; it is its own inverse */
 } hx_elementwise_args;
 
 HX_API hx_status hx_elementwise(hx_queue *queue, const hx_elementwise_args *args);

@@ -167,6 +167,7 @@ hx_rope_args = _sized(
     (hx_tensor, "q_output"),
     (c_int64, "exact"),
     (c_double, "temperature_scale"),
+    (c_int64, "hadamard"),
 )
 hx_sample_top_p_args = _sized(
     "hx_sample_top_p_args",

@@ -1,4 +1,4 @@
-/* Round-to-nearest encoders, for activations and the KV cache. */
+/* Quick encoders, for activations and the KV cache. */
 #include <math.h>
 
 #include "format/float8.h"
@@ -36,6 +36,50 @@ static void encode_q4_0(const float *values, hx_block_q4_0 *block) {
         const int low = (int)clamp(values[i] * inverse + 8.5F, 0, 15);
         const int high = (int)clamp(values[i + 16] * inverse + 8.5F, 0, 15);
         block->nibbles[i] = (uint8_t)(low | high << 4);
+    }
+}
+
+/* Magic-number rounding, which unlike rintf needs no SSE4 to be vectorized. */
+static float nearest_q4_0_code(float value) {
+    return (clamp(value, -8, 7) + 0x1.8p23F) - 0x1.8p23F;
+}
+
+/* With given codes q, the best scale is x.q / q.q, and it leaves x.x - (x.q)^2 / q.q. */
+static void fit_q4_0(const float *values, hx_block_q4_0 *block) {
+    const float extreme = extreme_of_block(values);
+    float inverses[HX_FIT_TRIALS];
+    float products[HX_FIT_TRIALS] = {0};
+    float squares[HX_FIT_TRIALS] = {0};
+    for (int trial = 0; trial < HX_FIT_TRIALS; trial++) {
+        inverses[trial] = extreme != 0 ? hx_extreme_code(trial) / extreme : 0;
+    }
+    for (int i = 0; i < 32; i++) {
+        for (int trial = 0; trial < HX_FIT_TRIALS; trial++) {
+            const float code = nearest_q4_0_code(values[i] * inverses[trial]);
+            products[trial] += values[i] * code;
+            squares[trial] += code * code;
+        }
+    }
+    int best = 0;
+    for (int trial = 1; trial < HX_FIT_TRIALS; trial++) {
+        const float own = products[trial] * products[trial] * squares[best];
+        best = own > products[best] * products[best] * squares[trial] ? trial : best;
+    }
+    block->scale = hx_float_to_f16(products[best] / fmaxf(squares[best], 1));
+    for (int i = 0; i < 16; i++) {
+        const int low = 8 + (int)nearest_q4_0_code(values[i] * inverses[best]);
+        const int high = 8 + (int)nearest_q4_0_code(values[i + 16] * inverses[best]);
+        block->nibbles[i] = (uint8_t)(low | high << 4);
+    }
+}
+
+void hx_encode_fitted(hx_type type, const float *values, void *blocks, int64_t count) {
+    if (type != HX_Q4_0) {
+        hx_encode(type, values, blocks, count);
+        return;
+    }
+    for (int64_t i = 0; i < count / 32; i++) {
+        fit_q4_0(values + 32 * i, (hx_block_q4_0 *)blocks + i);
     }
 }
 

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "format/format.h"
+#include "kernel/shapes.h"
 
 hx_status hx_begin_call(const hx_queue *queue, void *own, size_t own_size, const void *given,
                         const char *name) {
@@ -26,6 +27,14 @@ hx_status hx_check_page_size(int64_t page_size) {
     HX_TRY(hx_check_range(page_size, 1, HX_MAX_COUNT, "page_size"));
     HX_REQUIRE((page_size & (page_size - 1)) == 0,
                "page_size is %" PRId64 "; it must be a power of two", page_size);
+    return HX_OK;
+}
+
+hx_status hx_check_hadamard(int64_t run, int64_t head_size) {
+    HX_REQUIRE(run == 0 ||
+                   ((run == 32 || run == 64 || run == HX_MAX_HADAMARD) && head_size % run == 0),
+               "hadamard is %" PRId64 "; it must be 0, 32, 64 or 128, and divide heads of %" PRId64,
+               run, head_size);
     return HX_OK;
 }
 

@@ -19,6 +19,7 @@ hx_status hx_end_call(const hx_queue *queue, hx_status status);
 
 hx_status hx_check_range(int64_t value, int64_t low, int64_t high, const char *name);
 hx_status hx_check_page_size(int64_t page_size);
+hx_status hx_check_hadamard(int64_t run, int64_t head_size);
 hx_status hx_check_norm(const hx_norm *norm, const char *name);
 hx_status hx_check_float_tensor(const hx_tensor *tensor, const char *name);
 hx_status hx_check_cache_tensor(const hx_tensor *tensor, int64_t head_size, const char *name);

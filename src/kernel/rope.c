@@ -24,6 +24,7 @@ static hx_status check_heads(hx_rope_args *args) {
     if (args->k_heads > 0) {
         HX_TRY(hx_check_float_tensor(&args->k, "k"));
     }
+    HX_TRY(hx_check_hadamard(args->hadamard, args->head_size));
     HX_TRY(hx_check_norm(&args->q_norm, "q_norm"));
     return hx_check_norm(&args->k_norm, "k_norm");
 }
@@ -73,6 +74,7 @@ static hx_status check_cache(const hx_rope_args *args) {
         return HX_OK;
     }
     HX_TRY(hx_check_float_tensor(&args->v, "v"));
+    HX_TRY(hx_check_hadamard(args->hadamard, args->value_size));
     HX_TRY(hx_check_norm(&args->v_norm, "v_norm"));
     return hx_check_cache_tensor(&args->v_cache, args->value_size, "v_cache");
 }

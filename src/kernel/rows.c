@@ -77,6 +77,7 @@ hx_status hx_elementwise(hx_queue *queue, const hx_elementwise_args *args) {
     }
     HX_REQUIRE(own.activation != HX_ACTIVATION_NONE || !own.gates.data,
                "gates needs an activation");
+    HX_TRY(hx_check_hadamard(own.hadamard, own.head_size));
     HX_REQUIRE(isfinite(own.soft_cap) && own.soft_cap >= 0,
                "soft_cap is %g; it must be finite and not negative", own.soft_cap);
     return queue->measured ? HX_OK : queue->backend->elementwise(queue, &own);

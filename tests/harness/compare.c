@@ -29,6 +29,7 @@ static double rounding_slack(const hx_expectation *rule, double expected) {
 static void compare_values(const row *one) {
     const hx_expectation *rule = one->rule;
     double squares = 0;
+    double distance = 0;
     int64_t wrong = 0;
     int64_t first = 0;
     double first_tolerance = 0;
@@ -39,6 +40,7 @@ static void compare_values(const row *one) {
         const double spread = rule->spreads ? rule->spreads[i] : 0;
         const double slack = rule->bound + rounding_slack(rule, one->expected[i]);
         const double error = fabs(one->actual[i] - one->expected[i]);
+        distance = rule->distance > 0 ? hypot(distance, error) : 0;
         if (!(isfinite(error) && error <= slack + WORST_NOISE * spread)) {
             first = wrong == 0 ? i : first;
             first_tolerance = wrong++ == 0 ? slack + WORST_NOISE * spread : first_tolerance;
@@ -54,6 +56,9 @@ static void compare_values(const row *one) {
             " of %" PRId64 " wrong)",
             one->name, one->index, first, one->actual[first], one->expected[first],
             fabs(one->actual[first] - one->expected[first]), first_tolerance, wrong, rule->count);
+    } else if (distance > rule->distance) {
+        hx_complain("%s row %zu: the error's length is %.3g, tolerance %.3g", one->name, one->index,
+                    distance, rule->distance);
     } else if (!(noise <= limit)) {
         hx_complain("%s row %zu: the error is %.2f times the arithmetic's noise, tolerance %.2f",
                     one->name, one->index, noise, limit);

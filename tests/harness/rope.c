@@ -25,12 +25,13 @@ enum {
     V_NORM = 1 << 10,
     Q_OUTPUT = 1 << 11,
     TEMPERATURE = 1 << 12,
-    ALL_OPTIONS = (1 << 13) - 1,
+    HADAMARD = 1 << 13, /* as long as the heads allow */
+    ALL_OPTIONS = (1 << 14) - 1,
 };
 
 static const char *const OPTION_NAMES[] = {
-    "neox",  "positions", "far",    "q-norm", "k-norm",   "divisors",   "settings",
-    "fused", "mixed",     "cached", "v-norm", "q-output", "temperature"};
+    "neox",  "positions", "far",    "q-norm", "k-norm",   "divisors",    "settings",
+    "fused", "mixed",     "cached", "v-norm", "q-output", "temperature", "hadamard"};
 static const char *const SCALING_NAMES[] = {"unscaled", "linear", "yarn", "llama3"};
 
 typedef struct rope_case {
@@ -60,6 +61,11 @@ static const rope_case SPECIAL_CASES[] = {
     {{1, 2, 16, 256}, 8, 0, NEOX | CACHED | V_NORM, .value_size = 256},
     {{1, 300, 32, 128}, 8, 0, FAR | POSITIONS | TEMPERATURE | CACHED, .value_size = 128},
     {{1, 3, 4, 96}, 2, 32, .options = FAR | NEOX | TEMPERATURE},
+    {{1, 1, 32, 128}, 4, 0, NEOX | K_NORM | FUSED | CACHED | HADAMARD, 0, 3, .value_size = 128},
+    {{1, 600, 4, 64}, 2, 0, CACHED | HADAMARD, .cache_type = 2, .value_size = 64},
+    {{2, 3, 3, 160}, 2, 64, CACHED | TEMPERATURE | HADAMARD, 1, 3, .value_size = 96},
+    {{1, 2, 16, 64}, 1, 0, CACHED | V_NORM | Q_OUTPUT | HADAMARD, 0, 3, .value_size = 512},
+    {{1, 3, 2, 512}, 0, 128, .options = NEOX | HADAMARD},
     {{1, 66000, 1, 4}, 1, 0, .options = FAR | POSITIONS},
 };
 
@@ -155,6 +161,8 @@ static void make_args(hx_trial *trial, const rope_case *shape, hx_rope_args *arg
         .temperature_scale = shape->options & TEMPERATURE ? 0.1 : 0,
         .value_size = shape->options & CACHED ? shape->value_size : 0,
     };
+    const int64_t sizes = args->head_size | args->value_size | HX_MAX_HADAMARD;
+    args->hadamard = shape->options & HADAMARD && sizes % 32 == 0 ? sizes & -sizes : 0;
     make_qkv(trial, shape, args);
     make_positions(trial, shape, args);
     if (shape->options & Q_NORM) {
@@ -176,24 +184,31 @@ static void make_args(hx_trial *trial, const rope_case *shape, hx_rope_args *arg
     }
 }
 
-/* A block may be off by half a step, or by as much as the reference's encoding where that clips. */
-static double encoding_error(const hx_trial *trial, const hx_expectation *block) {
+/* A block may be off by half a step, or by as much as the reference's encoding where that clips.
+ * Rounding may tip a fit towards another scale, so that is held to the reference's whole error. */
+static void set_tolerance(const hx_trial *trial, hx_expectation *block) {
     double values[HX_MAX_ROPE_HEAD_SIZE];
     double encoded[HX_MAX_ROPE_HEAD_SIZE];
     hx_ref_read(block->source_type, block->source, values, block->count);
     hx_ref_read(block->type, hx_trial_expected(trial, block->where), encoded, block->count);
     double largest = 0;
     double worst = 0;
+    double distance = 0;
     for (int64_t i = 0; i < block->count; i++) {
         largest = fmax(largest, fabs(values[i]));
         worst = fmax(worst, fabs(values[i] - encoded[i]));
+        distance = hypot(distance, values[i] - encoded[i]);
     }
     const double of_source = LARGEST_ERROR + 2 * hx_rounding_of(block->source_type) * largest;
+    const double of_rounding = of_source + 2 * hx_rounding_of(HX_F16) * largest;
     if (hx_type_is_float(block->type)) {
-        return of_source;
+        block->bound = of_source;
+    } else if (block->type == HX_Q4_0 && trial->call.rope.hadamard) {
+        block->bound = block->distance = distance + sqrt((double)block->count) * of_rounding;
+    } else {
+        const double step = largest / (block->type == HX_Q8_0 ? 127 : 8);
+        block->bound = of_rounding + fmax(worst, step / 2);
     }
-    const double step = largest / (block->type == HX_Q8_0 ? 127 : 8);
-    return of_source + fmax(worst, step / 2) + 2 * hx_rounding_of(HX_F16) * largest;
 }
 
 static void expect_cached(hx_trial *trial, const hx_tensor *source, const hx_tensor *cache,
@@ -209,7 +224,7 @@ static void expect_cached(hx_trial *trial, const hx_tensor *source, const hx_ten
             hx_expectation rule = {stored + hx_type_bytes(cache->type, start), cache->type, block,
                                    .source = values + hx_type_bytes(source->type, start),
                                    .source_type = source->type};
-            rule.bound = encoding_error(trial, &rule);
+            set_tolerance(trial, &rule);
             hx_trial_expect(trial, rule);
         }
     }
@@ -219,7 +234,8 @@ static void expect_cached(hx_trial *trial, const hx_tensor *source, const hx_ten
 static void expect_turned(hx_trial *trial, const hx_tensor *tensor, int64_t heads,
                           const hx_norm *norm, int64_t token) {
     const hx_rope_args *args = &trial->call.rope;
-    const bool whole = norm->weight || !args->rotary_dim || tensor == &args->q_output ||
+    const bool whole = norm->weight || !args->rotary_dim || args->hadamard ||
+                       tensor == &args->q_output ||
                        (tensor == &args->q && args->temperature_scale != 0);
     const int64_t changed = whole ? args->head_size : args->rotary_dim;
     for (int64_t head = 0; head < heads; head++) {
@@ -243,6 +259,7 @@ static hx_tensor make_normalized_values(hx_trial *trial) {
             hx_tensor_head(&args->v, row / shape.tokens, row % shape.tokens, i % shape.heads),
             values, shape.size);
         hx_ref_normalize(&args->v_norm, values, shape.size);
+        hx_ref_hadamard(args->hadamard, values, shape.size);
         hx_ref_write(HX_F32, values, (float *)normalized.data + i * shape.size, shape.size);
     }
     return normalized;
@@ -268,7 +285,8 @@ static void try_rope(const hx_session *session, const rope_case *shape) {
         divisors[i] = (float)hx_roll_between(&trial.dice, 1, 8);
     }
     args->frequency_divisors = shape->options & DIVISORS ? divisors : NULL;
-    const hx_tensor values = args->v_norm.weight ? make_normalized_values(&trial) : args->v;
+    const bool changes_v = args->v_norm.weight || (args->hadamard && args->value_size > 0);
+    const hx_tensor values = changes_v ? make_normalized_values(&trial) : args->v;
     hx_trial_solve(&trial);
     for (int64_t token = 0; token < args->batch * args->tokens; token++) {
         expect_turned(&trial, args->q_output.data ? &args->q_output : &args->q, args->q_heads,

@@ -303,12 +303,16 @@ static void try_elementwise(const hx_session *session, size_t index) {
                                 .head_size = shape.size,
                                 .activation = (hx_activation)(index % 5),
                                 .one_gate_per_head = index % 3 == 1,
-                                .soft_cap = index % 5 == 0 || index % 7 == 0 ? 3 : 0};
+                                .soft_cap = index % 5 == 0 || index % 7 == 0 ? 3 : 0,
+                                .hadamard = shape.size % 32 == 0 && index / 4 % 4 > 0
+                                                ? hx_min(16 << index / 4 % 4, shape.size)
+                                                : 0};
     hx_trial trial;
     if (!hx_trial_begin(&trial, session, true,
-                        "small/elementwise/%s/%s/%" PRId64 "x%" PRId64 "x%" PRId64 "/%s/cap=%g%s",
+                        "small/elementwise/%s/%s/%" PRId64 "x%" PRId64 "x%" PRId64
+                        "/%s/cap=%g/hadamard=%d%s",
                         ACTIVATIONS[args.activation], hx_type_name(type), shape.tokens, shape.heads,
-                        shape.size, hx_layout_names[layout], args.soft_cap,
+                        shape.size, hx_layout_names[layout], args.soft_cap, (int)args.hadamard,
                         args.one_gate_per_head ? "/one-gate" : "")) {
         return;
     }

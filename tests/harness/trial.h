@@ -44,7 +44,8 @@ typedef struct hx_expectation {
     const float *spreads;
     const void *source; /* if set, the values that the row stores; otherwise the expected row */
     hx_type source_type;
-    bool integers; /* int32, to be met exactly */
+    bool integers;   /* int32, to be met exactly */
+    double distance; /* if set, also a limit on the Euclidean length of the row's error */
 } hx_expectation;
 
 typedef struct hx_trial {

@@ -221,6 +221,8 @@ static void test_rope(void **state) {
     REFUSED(hx_rope, (args.scaling = HX_ROPE_LLAMA3, args.fast_turns = 0.5), "fast_turns");
     REFUSED(hx_rope, args.frequency_divisors = DIVISORS, "frequency divisor");
     REFUSED(hx_rope, args.magnitude = INFINITY, "magnitude");
+    REFUSED(hx_rope, args.hadamard = 8, "hadamard");
+    REFUSED(hx_rope, args.hadamard = 32, "divide heads of 8");
     REFUSED(hx_rope, args.k_norm.epsilon = -1, "k_norm.epsilon");
     REFUSED(hx_rope, args.q_output = ((hx_tensor){.data = output, .type = HX_F16}), "q_output");
     REFUSED(hx_rope, args.cache_slots = ids, "k_cache is F32");

@@ -7,7 +7,7 @@
 
 #include <cmocka.h>
 
-#include "format/float16.h"
+#include "format/float8.h"
 #include "format/format.h"
 #include "kernel/random.h"
 
@@ -140,6 +140,40 @@ static void test_sizes(void **state) {
     assert_null(hx_type_name((hx_type)4));
 }
 
+static void test_a_fit_beats_plain_rounding(void **state) {
+    (void)state;
+    double errors[2] = {0};
+    for (uint64_t seed = 0; seed < 500; seed++) {
+        float values[BLOCK] = {0};
+        for (uint32_t i = 0; seed > 0 && i < 12 * BLOCK; i++) {
+            values[i % BLOCK] += (float)(hx_random_uniform(seed, i) - 0.5);
+        }
+        for (int fits = 0; fits < 2; fits++) {
+            hx_block_q4_0 block;
+            float decoded[BLOCK];
+            (fits ? hx_encode_fitted : hx_encode)(HX_Q4_0, values, &block, BLOCK);
+            hx_decode(HX_Q4_0, &block, decoded, BLOCK);
+            for (int i = 0; i < BLOCK; i++) {
+                errors[fits] += pow(decoded[i] - values[i], 2);
+            }
+        }
+    }
+    assert_true(errors[1] < 0.9 * errors[0]);
+}
+
+static void test_e4m3_rounds_to_nearest_even(void **state) {
+    (void)state;
+    for (uint8_t bits = 0; bits < HX_E4M3_NAN - 1; bits++) {
+        const float middle = (hx_e4m3_to_float(bits) + hx_e4m3_to_float(bits + 1)) / 2;
+        assert_int_equal(hx_float_to_e4m3(-hx_e4m3_to_float(bits)), 0x80 | bits);
+        assert_int_equal(hx_float_to_e4m3(nextafterf(middle, 0)), bits);
+        assert_int_equal(hx_float_to_e4m3(middle), bits + bits % 2);
+        assert_int_equal(hx_float_to_e4m3(nextafterf(middle, INFINITY)), bits + 1);
+    }
+    assert_true(hx_e4m3_to_float(hx_float_to_e4m3(INFINITY)) == 448);
+    assert_true(isnan(hx_e4m3_to_float(hx_float_to_e4m3(NAN))));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_prestate(test_widening, &f16),
@@ -148,6 +182,8 @@ int main(void) {
         cmocka_unit_test_prestate(test_narrowing, &bf16),
         cmocka_unit_test(test_encoders_round_to_nearest),
         cmocka_unit_test(test_encoders_keep_what_fits),
+        cmocka_unit_test(test_a_fit_beats_plain_rounding),
+        cmocka_unit_test(test_e4m3_rounds_to_nearest_even),
         cmocka_unit_test(test_sizes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

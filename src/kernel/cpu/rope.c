@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "kernel/cpu/cpu.h"
+#include "kernel/cpu/hadamard.h"
 #include "kernel/rope_speeds.h"
 
 typedef struct rope {
@@ -17,7 +18,8 @@ typedef struct rotation {
 
 static void rotate_head(const hx_cpu_table *table, const hx_rope_args *args, const rotation *turn,
                         const hx_norm *norm, float gain, hx_type type, char *head) {
-    const int64_t changed = norm->weight || gain != 1 ? args->head_size : args->rotary_dim;
+    const int64_t changed =
+        norm->weight || gain != 1 || args->hadamard ? args->head_size : args->rotary_dim;
     float copy[HX_MAX_ROPE_HEAD_SIZE];
     float *values = type == HX_F32 ? (float *)head : copy;
     if (values == copy) {
@@ -28,6 +30,7 @@ static void rotate_head(const hx_cpu_table *table, const hx_rope_args *args, con
     if (gain != 1) {
         table->scale(values, values, gain, NULL, changed);
     }
+    hx_cpu_hadamard(args->hadamard, values, changed);
     if (values == copy) {
         table->encode(type, copy, head, changed);
     }
@@ -44,8 +47,9 @@ static void store_heads(const hx_cpu_table *table, const hx_rope_args *args, int
         table->decode(source->type, from, values, size);
         if (source == &args->v) {
             hx_cpu_rms_norm(table, &args->v_norm, values, size);
+            hx_cpu_hadamard(args->hadamard, values, size);
         }
-        table->encode(cache->type, values, to, size);
+        (args->hadamard ? hx_encode_fitted : table->encode)(cache->type, values, to, size);
     }
 }
 

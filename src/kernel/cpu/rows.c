@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "kernel/cpu/cpu.h"
+#include "kernel/cpu/hadamard.h"
 
 enum { PIECE = 4 * HX_MAX_BLOCK_VALUES };
 
@@ -157,6 +158,7 @@ static void change_piece(const hx_cpu_table *table, const void *context, int64_t
     float gated[PIECE];
     float *results = values;
     table->decode(type, own, values, count);
+    hx_cpu_hadamard(args->hadamard, values, count);
     if (args->activation != HX_ACTIVATION_NONE) {
         read_gates(table, args, hx_tensor_head(&args->gates, 0, token, head), start, gated, count);
         table->activate(args->activation, gated, values, count);

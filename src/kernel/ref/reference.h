@@ -32,6 +32,9 @@ void hx_ref_write(hx_type type, const double *values, void *blocks, int64_t coun
 double hx_ref_get(hx_type type, const void *row, int64_t index);
 void hx_ref_set(hx_type type, void *row, int64_t index, double value);
 
+/* The Walsh-Hadamard transform of each `run` values. Does nothing if that is 0. */
+void hx_ref_hadamard(int64_t run, double *values, int64_t count);
+
 double hx_ref_dot(const double *a, const double *b, int64_t count);
 
 /* One value of a matrix. */

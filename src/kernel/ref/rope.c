@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "format/format.h"
 #include "kernel/ref/reference.h"
 
 typedef struct rotation {
@@ -52,7 +53,8 @@ static double frequency_of(const hx_rope_args *args, int64_t pair) {
 static void rotate_head(const hx_rope_args *args, const rotation *turn, const hx_norm *norm,
                         double gain, hx_type type, char *head) {
     const int64_t pairs = args->rotary_dim / 2;
-    const int64_t changed = norm->weight || gain != 1 ? args->head_size : args->rotary_dim;
+    const int64_t changed =
+        norm->weight || gain != 1 || args->hadamard ? args->head_size : args->rotary_dim;
     double values[HX_MAX_ROPE_HEAD_SIZE];
     hx_ref_read(type, head, values, changed);
     hx_ref_normalize(norm, values, changed);
@@ -67,6 +69,7 @@ static void rotate_head(const hx_rope_args *args, const rotation *turn, const hx
     for (int64_t i = 0; i < changed; i++) {
         values[i] *= gain;
     }
+    hx_ref_hadamard(args->hadamard, values, changed);
     hx_ref_write(type, values, head, changed);
 }
 
@@ -78,11 +81,13 @@ static void store_heads(const hx_rope_args *args, const hx_tensor *source, const
         hx_ref_read(source->type, hx_tensor_head(source, batch, token, head), values, size);
         if (source == &args->v) {
             hx_ref_normalize(&args->v_norm, values, size);
+            hx_ref_hadamard(args->hadamard, values, size);
         }
-        hx_ref_write(cache->type, values,
-                     hx_tensor_head(cache, kv_position / args->page_size,
-                                    kv_position % args->page_size, head),
-                     size);
+        float narrow[HX_MAX_ROPE_HEAD_SIZE];
+        hx_ref_write(HX_F32, values, narrow, size);
+        char *cached = hx_tensor_head(cache, kv_position / args->page_size,
+                                      kv_position % args->page_size, head);
+        (args->hadamard ? hx_encode_fitted : hx_encode)(cache->type, narrow, cached, size);
     }
 }
 

@@ -102,8 +102,15 @@ hx_status hx_ref_add_norm(hx_queue *queue, const hx_add_norm_args *args) {
 
 static void change_head(const hx_elementwise_args *args, int64_t token, int64_t head) {
     char *values = hx_tensor_head(&args->values, 0, token, head);
+    const int64_t run = hx_max(args->hadamard, 1);
+    double transformed[HX_MAX_HADAMARD];
     for (int64_t i = 0; i < args->head_size; i++) {
-        double value = hx_ref_get(args->values.type, values, i);
+        if (i % run == 0) {
+            const hx_type type = args->values.type;
+            hx_ref_read(type, values + hx_type_bytes(type, i), transformed, run);
+            hx_ref_hadamard(args->hadamard, transformed, run);
+        }
+        double value = transformed[i % run];
         if (args->activation != HX_ACTIVATION_NONE) {
             const char *gates = hx_tensor_head(&args->gates, 0, token, head);
             const double gate =

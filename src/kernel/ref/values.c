@@ -72,6 +72,20 @@ double hx_ref_dot(const double *a, const double *b, int64_t count) {
     return sums[0] + sums[1] + sums[2] + sums[3];
 }
 
+void hx_ref_hadamard(int64_t run, double *values, int64_t count) {
+    for (double *own = values; run > 0 && own < values + count; own += run) {
+        double sums[HX_MAX_HADAMARD] = {0};
+        for (int64_t i = 0; i < run; i++) {
+            for (int64_t j = 0; j < run; j++) {
+                sums[i] += __builtin_parity((unsigned)(i & j)) ? -own[j] : own[j];
+            }
+        }
+        for (int64_t i = 0; i < run; i++) {
+            own[i] = sums[i] / sqrt((double)run);
+        }
+    }
+}
+
 void hx_ref_normalize(const hx_norm *norm, double *values, int64_t count) {
     if (!norm->weight) {
         return;

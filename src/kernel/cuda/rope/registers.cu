@@ -204,7 +204,7 @@ bool holds_float_quads(const hx_tensor &tensor) {
 bool suits_registers(const hx_rope_args &args) {
     const int64_t size = args.head_size;
     bool suits = size >= LANE_VALUES && size <= 2 * MOST_PAIRS && (size & (size - 1)) == 0 &&
-                 args.rotary_dim == size && !args.q_output.data;
+                 args.rotary_dim == size && !args.q_output.data && !args.hadamard;
     Part parts[PARTS];
     list_parts(args, parts);
     for (const Part &part : parts) {

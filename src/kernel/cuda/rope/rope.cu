@@ -1,9 +1,9 @@
 /* RoPE, with the norm before it and the cache write after, for heads of any shape. A block takes
  * heads of one token, and works out that token's angles once; a warp takes one head at a time,
  * through shared memory. */
-#include "format/blocks.h"
+#include "format/format.h"
+#include "kernel/cuda/hadamard.cuh"
 #include "kernel/cuda/rope/rope.cuh"
-#include "kernel/cuda/values.cuh"
 
 namespace hx {
 namespace {
@@ -46,6 +46,48 @@ HX_DEVICE void encode_block(hx_block_q4_0 &block, float value) {
     }
     if (lane_id() == 0) {
         store_value(&block.scale, HX_F16, 0, scale);
+    }
+}
+
+/* As hx_encode_fitted does. A lane makes one trial of one block, on all of its values, so the warp
+ * takes four blocks at a time. Lanes past the last block repeat it. */
+HX_DEVICE void fit_blocks(hx_block_q4_0 *blocks, const float *head, int count) {
+    static_assert(HX_FIT_TRIALS == 8, "a block's lanes write two bytes each");
+    const int trial = lane_id() % HX_FIT_TRIALS, first_lane = lane_id() - trial;
+    const auto code_of = [](float value) { return rintf(fminf(fmaxf(value, -8), 7)); };
+    for (int first = 0; first < count; first += WARP / HX_FIT_TRIALS) {
+        const int block = first + lane_id() / HX_FIT_TRIALS;
+        const float *values = head + min(block, count - 1) * 32;
+        Quad quads[8];
+        load_aligned_quads(quads, values, HX_F32, 0, 4);
+        float extreme = 0;
+#pragma unroll
+        for (int i = 0; i < 32; i++) {
+            const float value = quads[i / 4].at[i % 4];
+            extreme = fabsf(value) > fabsf(extreme) ? value : extreme;
+        }
+        const float inverse = extreme != 0 ? hx_extreme_code(trial) / extreme : 0;
+        float products = 0, squares = 0;
+#pragma unroll
+        for (int i = 0; i < 32; i++) {
+            const float value = quads[i / 4].at[i % 4], code = code_of(value * inverse);
+            products += value * code;
+            squares += code * code;
+        }
+        const float scale = products / fmaxf(squares, 1), explained = scale * products;
+        const bool is_best = !(explained < max_lanes(explained, HX_FIT_TRIALS));
+        const int best = first_lane + __ffs(__ballot_sync(ALL_LANES, is_best) >> first_lane) - 1;
+        const float best_inverse = __shfl_sync(ALL_LANES, inverse, best);
+        if (block < count) {
+#pragma unroll
+            for (int i = 2 * trial; i < 2 * trial + 2; i++) {
+                blocks[block].nibbles[i] = (uint8_t)(0x88 + code_of(values[i] * best_inverse) +
+                                                     16 * code_of(values[i + 16] * best_inverse));
+            }
+            if (lane_id() == best) {
+                store_value(&blocks[block].scale, HX_F16, 0, scale);
+            }
+        }
     }
 }
 
@@ -118,6 +160,18 @@ HX_DEVICE void scale_head(float *head, int size, float gain) {
     __syncwarp();
 }
 
+HX_DEVICE void transform_head(float *head, int size, int run) {
+    Quad *quads = reinterpret_cast<Quad *>(head);
+    for (int first = 0; first < size / 4; first += WARP) {
+        const int index = first + lane_id();
+        const Quad transformed = hadamard(index < size / 4 ? quads[index] : Quad{}, run);
+        if (index < size / 4) {
+            quads[index] = transformed;
+        }
+    }
+    __syncwarp();
+}
+
 /* One of a token's heads of Q, K or V. */
 struct Head {
     const hx_tensor *tensor;
@@ -175,23 +229,32 @@ __global__ void __launch_bounds__(THREADS)
     const int step = job.blocks_per_token * WARPS;
     for (int number = first_head; number < job.heads; number += step) {
         const Head head(args, number);
+        const bool gains = !head.cache && query_gain != 1;
         if (head.turns) {
             rotate(buffer, turns, args);
-            const bool gains = !head.cache && query_gain != 1;
-            if (gains) {
-                scale_head(buffer, head.size, query_gain);
-            }
+        }
+        if (gains) {
+            scale_head(buffer, head.size, query_gain);
+        }
+        if (args.hadamard) {
+            transform_head(buffer, head.size, (int)args.hadamard);
+        }
+        if (head.turns) {
             const bool moves = !head.cache && args.q_output.data;
+            const bool whole = moves || gains || head.norm.weight || args.hadamard;
             store_head(
                 hx_tensor_head(moves ? &args.q_output : head.tensor, batch, token, head.index),
-                head.tensor->type, buffer,
-                moves || gains || head.norm.weight ? head.size : (int)args.rotary_dim);
+                head.tensor->type, buffer, whole ? head.size : (int)args.rotary_dim);
         }
         if (head.cache && kv_position >= 0) {
             const int page_size = (int)args.page_size;
-            store_head(hx_tensor_head(head.cache, kv_position >> (__ffs(page_size) - 1),
-                                      kv_position & (page_size - 1), head.index),
-                       head.cache->type, buffer, head.size);
+            char *cached = hx_tensor_head(head.cache, kv_position >> (__ffs(page_size) - 1),
+                                          kv_position & (page_size - 1), head.index);
+            if (args.hadamard && head.cache->type == HX_Q4_0) {
+                fit_blocks(reinterpret_cast<hx_block_q4_0 *>(cached), buffer, head.size / 32);
+            } else {
+                store_head(cached, head.cache->type, buffer, head.size);
+            }
         }
         __syncwarp();
         load(number + step);

@@ -1,4 +1,5 @@
 /* Adding and normalizing, with a block for each row, and the element-wise operation. */
+#include "kernel/cuda/hadamard.cuh"
 #include "kernel/cuda/launch.cuh"
 #include "kernel/cuda/values.cuh"
 
@@ -148,10 +149,13 @@ __global__ void __launch_bounds__(ELEMENTWISE_THREADS)
     char *own = hx_tensor_head(&args.values, 0, token, head);
     const char *gates = hx_tensor_head(&args.gates, 0, token, head);
     pdl_wait(job, clock);
+    Quad values = head < args.heads ? load_quad(own, args.values.type, first, size) : Quad{};
+    if (args.hadamard) {
+        values = hadamard(values, (int)args.hadamard);
+    }
     if (head >= args.heads) {
         return;
     }
-    Quad values = load_quad(own, args.values.type, first, size);
     if (args.activation != HX_ACTIVATION_NONE) {
         const Quad own_gates = args.one_gate_per_head
                                    ? Quad{1, 1, 1, 1} * load_value(gates, args.gates.type, 0)
