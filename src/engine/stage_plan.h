@@ -48,7 +48,7 @@ typedef struct hx_stage_needs {
 } hx_stage_needs;
 
 typedef struct hx_stage_plan {
-    hx_engine_args args; /* with the whole model, and this stage's queue; none on another rank */
+    hx_engine_args args; /* with the whole model, and this stage's queue if it runs here */
     hx_engine_extras extras;
     hx_stage_device device;
     hx_stage_task task;

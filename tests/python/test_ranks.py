@@ -82,6 +82,7 @@ def serving_job(hexpert, model, count, *options):
             process.terminate()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3])
 def test_ranks_give_the_bits_of_one_process(hexpert, model, tmp_path, count):
     command = ("logits", model, "--ids", IDS, "--batch", 37, "-o")
@@ -109,6 +110,7 @@ def replies_of(server):
     return [choices for choices, _ in [first, *others]]
 
 
+@pytest.mark.slow
 def test_a_server_over_ranks_replies_as_one_process_does(hexpert, model):
     options = ("--batch", 32, "--ctx", 512, "--draft", "lookup", "--draft-tokens", 3, "--quiet")
     with serving(hexpert, model, *options, "--device", "cpu") as server:

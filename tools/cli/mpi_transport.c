@@ -28,6 +28,7 @@ void hx_mpi_finish(void) {}
 #include "hub/libraries.h"
 
 enum { TAG_MESSAGE, TAG_HEARTBEAT };
+enum { LEAST_SECONDS_TO_START = 60 };
 enum { BEATS_A_SECOND = 4, SPIN_NANOSECONDS = 2000000, LONGEST_NAP_NANOSECONDS = 2000000 };
 
 // clang-format off
@@ -133,6 +134,11 @@ static void exchange_beats(int32_t rank) {
     }
 }
 
+/* While MPI starts or ends there are no heartbeats, so that gets longer. */
+static int64_t patience(void) {
+    return is_running ? timeout : hx_max(timeout, LEAST_SECONDS_TO_START);
+}
+
 static _Noreturn void give_up_on(int32_t rank) {
     char who[32] = "another rank";
     if (is_running) {
@@ -141,11 +147,11 @@ static _Noreturn void give_up_on(int32_t rank) {
     fprintf(stderr,
             "hexpert: %s has not answered rank %d on %s for %d s; if it is only slow, raise "
             "--rank-timeout\n",
-            who, job->rank, job->host, (int)timeout);
+            who, job->rank, job->host, (int)patience());
     _exit(EXIT_FAILURE);
 }
 
-/* Rank 0 watches all others, and they watch it. MPI's start and end are timed too. */
+/* Rank 0 watches all others, and they watch it. */
 static void *watch(void *unused) {
     (void)unused;
     for (;;) {
@@ -155,7 +161,7 @@ static void *watch(void *unused) {
             if (is_running) {
                 exchange_beats(rank);
             }
-            if (peers[rank].silence++ > timeout * BEATS_A_SECOND) {
+            if (peers[rank].silence++ > patience() * BEATS_A_SECOND) {
                 give_up_on(rank);
             }
         }

@@ -3,19 +3,19 @@
 #include <stdlib.h>
 
 #include "base/spin.h"
-#include "kernel/device.h"
 
 hx_status hx_speculator_init(hx_speculator *speculator, const hx_generator_plan *plan,
                              hx_scheduler *scheduler) {
     const hx_engine_args *engine = &plan->engine.args;
     const hx_model *draft_model = plan->draft_engine.args.model;
+    const bool is_on_gpu = hx_plan_has_gpu(&plan->engine) && plan->engine.info.cpu_layers == 0;
     *speculator = (hx_speculator){
         .plan = plan->drafts,
         .scheduler = scheduler,
         .acceptance = hx_usual_acceptance,
         .costs = hx_estimate_draft_costs(engine->model,
                                          draft_model ? draft_model : plan->engine.extras.head,
-                                         &plan->engine.info, hx_queue_is_gpu(engine->queue)),
+                                         &plan->engine.info, is_on_gpu),
         .offers = calloc((size_t)scheduler->parallel, sizeof(hx_draft_offer)),
         .texts = calloc((size_t)scheduler->parallel, sizeof(hx_drafting)),
     };
