@@ -59,7 +59,7 @@ static hx_weights table_of(const hx_stage *stage, int64_t rows) {
 }
 
 static float *sequence_rows(const hx_stage *stage) {
-    return stage->head.states + stage->head.step_rows * stage->model->info.width;
+    return stage->head.states + stage->head.step_rows * hx_state_size(stage->model);
 }
 
 static hx_status run_head(const hx_stage *stage, hx_pass *pass) {
@@ -69,18 +69,18 @@ static hx_status run_head(const hx_stage *stage, hx_pass *pass) {
 hx_status hx_enqueue_after_trunk(const hx_stage *stage, const hx_pass *trunk) {
     hx_pass whole = *trunk;
     if (!trunk->shape.keeps_rows) {
-        return hx_model_hidden_states(&whole, 0, whole.shape.outputs, stage->head.states);
+        return hx_model_states(&whole, whole.shape.outputs, stage->head.states);
     }
     whole.shape.outputs = whole.shape.tokens;
     HX_RUN(&whole, hx_gather,
            {
                .table = table_of(stage, stage->head.step_rows),
-               .columns = stage->model->info.width,
+               .columns = hx_state_size(stage->model),
                .row_ids = whole.batch.carried_rows,
                .count = whole.shape.sequences,
                .output = hx_rows(sequence_rows(stage)),
            });
-    HX_TRY(hx_model_hidden_states(&whole, 0, whole.shape.tokens, stage->head.states));
+    HX_TRY(hx_model_states(&whole, whole.shape.tokens, stage->head.states));
     hx_pass head = hx_head_pass(stage, *trunk);
     head.shape.outputs = head.shape.keeps_rows = 0; /* so that it only fills its cache */
     return run_head(stage, &head);

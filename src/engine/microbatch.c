@@ -27,6 +27,10 @@ hx_step_input hx_lay_out_input(const hx_model *model, const hx_batch_shape *shap
     if (model->info.recurrent && shape->has_drafts) {
         input.batch.checkpoint_indices = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
     }
+    if (model->ngrams.tensor && !shape->is_for_head) {
+        input.batch.ngram_embeddings =
+            HX_ARENA_ARRAY(arena, float, shape->tokens * model->ngrams.embedding_size);
+    }
     input.temperature = HX_ARENA_ARRAY(arena, float, shape->outputs);
     input.top_k = HX_ARENA_ARRAY(arena, int32_t, shape->outputs);
     input.top_p = HX_ARENA_ARRAY(arena, float, shape->outputs);

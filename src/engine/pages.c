@@ -1,6 +1,7 @@
 #include "engine/pages.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* How far a sequence with a window can always be cut back. */
 enum { REWIND_TOKENS = HX_MAX_DRAFTS };
@@ -42,7 +43,10 @@ hx_status hx_pages_init(hx_pages *pages, const hx_model_info *model, const hx_en
     pages->lengths = calloc((size_t)plan->sequences, sizeof *pages->lengths);
     pages->first_window_page = calloc((size_t)plan->sequences, sizeof *pages->first_window_page);
     pages->checkpoints = calloc((size_t)plan->draft_tokens + 1, sizeof *pages->checkpoints);
-    bool has_memory = pages->lengths && pages->first_window_page && pages->checkpoints;
+    pages->tokens = calloc((size_t)hx_pool_pages(model, plan, HX_PAGE_FULL) + 1,
+                           HX_PAGE_TOKENS * sizeof *pages->tokens);
+    bool has_memory =
+        pages->tokens && pages->lengths && pages->first_window_page && pages->checkpoints;
     for (hx_page_kind kind = 0; kind < HX_PAGE_KINDS; kind++) {
         hx_page_pool *pool = &pages->pools[kind];
         pool->count = hx_pool_pages(model, plan, kind);
@@ -63,6 +67,7 @@ void hx_pages_free(hx_pages *pages) {
     free(pages->lengths);
     free(pages->first_window_page);
     free(pages->checkpoints);
+    free(pages->tokens);
 }
 
 /* ---- Reference counting --------------------------------------------------------------------- */
@@ -215,6 +220,11 @@ int32_t hx_pages_shared_end(const hx_pages *pages, hx_page_kind kind, int64_t se
 void hx_pages_own_end(hx_pages *pages, hx_page_kind kind, int64_t sequence) {
     int32_t *entry =
         hx_pages_of(pages, kind, sequence) + end_entry(pages, kind, pages->lengths[sequence]) - 1;
+    const int64_t shared = *entry;
     release(&pages->pools[kind], *entry);
     *entry = take(&pages->pools[kind]);
+    if (kind == HX_PAGE_FULL) {
+        memcpy(pages->tokens + (int64_t)*entry * HX_PAGE_TOKENS,
+               pages->tokens + shared * HX_PAGE_TOKENS, HX_PAGE_TOKENS * sizeof *pages->tokens);
+    }
 }

@@ -41,6 +41,7 @@ typedef struct hx_pages {
     int64_t *first_window_page; /* [sequences]: those before it have been left behind */
     hx_checkpoint *checkpoints; /* [draft_tokens] */
     int64_t checkpoint_count;
+    int32_t *tokens; /* [full pages, HX_PAGE_TOKENS]: for a model that looks n-grams up */
 } hx_pages;
 
 static inline int64_t hx_pages_for(int64_t tokens) {
@@ -59,6 +60,11 @@ void hx_pages_free(hx_pages *pages);
 
 static inline int32_t *hx_pages_of(const hx_pages *pages, hx_page_kind kind, int64_t sequence) {
     return pages->pools[kind].tables + sequence * pages->pools[kind].per_sequence;
+}
+
+static inline int32_t *hx_token_at(const hx_pages *pages, int64_t sequence, int64_t position) {
+    const int64_t page = hx_pages_of(pages, HX_PAGE_FULL, sequence)[position / HX_PAGE_TOKENS];
+    return pages->tokens + page * HX_PAGE_TOKENS + position % HX_PAGE_TOKENS;
 }
 
 /* As hx_sequence_reusable. */

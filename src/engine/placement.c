@@ -109,13 +109,23 @@ hx_page_kind hx_page_kind_of(const hx_cache_shape *shape) {
     return shape->kind == HX_CACHE_WINDOW ? HX_PAGE_WINDOW : HX_PAGE_FULL;
 }
 
+/* Sparse attention counts in blocks of keys, so a page stays a whole number of those. */
+static int64_t padded_index_bytes(const hx_cache_shape *shape, int64_t token_stride) {
+    int64_t step = hx_max(shape->block_size * token_stride, 1);
+    while (step % HX_ALIGNMENT != 0) {
+        step *= 2;
+    }
+    return hx_round_up(shape->index_bytes, step);
+}
+
 /* A page is [K or V, heads, tokens, size]. One head's keys in it are adjacent, and a short sequence
  * touches a single stretch of each layer's memory. */
 static hx_tensor page_layout(const hx_cache_shape *shape, hx_type type) {
     hx_tensor view = {.type = type, .token_stride = hx_type_bytes(type, shape->head_size)};
     view.head_stride = HX_PAGE_TOKENS * view.token_stride;
     view.batch_stride = (shape->kind == HX_CACHE_LATENT ? 1 : 2) * shape->heads * view.head_stride +
-                        hx_round_up(shape->state_bytes, HX_ALIGNMENT);
+                        hx_round_up(shape->state_bytes, HX_ALIGNMENT) +
+                        padded_index_bytes(shape, view.token_stride);
     return view;
 }
 
@@ -153,7 +163,8 @@ hx_layer_cache hx_view_cache(const hx_cache_shape *shape, hx_type type, void *me
     cache.k.data = memory;
     if (shape->kind == HX_CACHE_FULL || shape->kind == HX_CACHE_WINDOW) {
         cache.v = cache.k;
-        cache.v.data = (char *)memory + cache.k.batch_stride / 2;
+        cache.v.data = hx_tensor_head(&cache.k, 0, 0, shape->heads);
+        cache.index = hx_tensor_head(&cache.v, 0, 0, shape->heads);
     }
     return cache;
 }

@@ -54,7 +54,7 @@ void hx_stage_lay_out(hx_stage *stage, hx_arena *arena) {
     hx_head *head = &stage->head;
     if (head->model) {
         head->residual = HX_ARENA_ARRAY(arena, float, plan->batch * head->model->info.width);
-        head->states = HX_ARENA_ARRAY(arena, float, head->rows * stage->model->info.width);
+        head->states = HX_ARENA_ARRAY(arena, float, head->rows *hx_state_size(stage->model));
     }
 }
 

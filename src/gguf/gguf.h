@@ -79,6 +79,10 @@ hx_status hx_gguf_get_ints(const hx_gguf *file, const char *key, hx_gguf_need ne
 hx_status hx_gguf_get_floats(const hx_gguf *file, const char *key, hx_gguf_need need, int64_t count,
                              float *values);
 
+/* Likewise for a required key, whose integers must be from `low` to `high`. */
+hx_status hx_gguf_get_longs(const hx_gguf *file, const char *key, int64_t count, int64_t low,
+                            int64_t high, int64_t *values);
+
 /* An array of strings, read in order: call hx_gguf_next_text `count` times. */
 typedef struct hx_gguf_texts {
     int64_t count;

@@ -188,6 +188,18 @@ hx_status hx_gguf_get_ints(const hx_gguf *file, const char *key, hx_gguf_need ne
     return HX_OK;
 }
 
+hx_status hx_gguf_get_longs(const hx_gguf *file, const char *key, int64_t count, int64_t low,
+                            int64_t high, int64_t *values) {
+    const hx_gguf_key *found = NULL;
+    HX_TRY(look_up(file, key, HX_GGUF_REQUIRED, KIND_INTEGER, &found));
+    HX_TRY(check_count(found, key, count));
+    for (int64_t i = 0; i < count; i++) {
+        values[i] = integer_at(found, found->is_array ? i : 0);
+        HX_TRY(check_range(key, values[i], low, high));
+    }
+    return HX_OK;
+}
+
 hx_status hx_gguf_get_floats(const hx_gguf *file, const char *key, hx_gguf_need need, int64_t count,
                              float *values) {
     const hx_gguf_key *found = NULL;

@@ -239,6 +239,12 @@ void hx_gguf_put_i32s(hx_gguf_writer *writer, const char *key, const int32_t *va
     append(writer, &writer->keys, values, (size_t)count * sizeof *values);
 }
 
+void hx_gguf_put_u64s(hx_gguf_writer *writer, const char *key, const uint64_t *values,
+                      int64_t count) {
+    begin_array(writer, key, HX_GGUF_U64, count);
+    append(writer, &writer->keys, values, (size_t)count * sizeof *values);
+}
+
 void hx_gguf_put_f32s(hx_gguf_writer *writer, const char *key, const float *values, int64_t count) {
     begin_array(writer, key, HX_GGUF_F32, count);
     append(writer, &writer->keys, values, (size_t)count * sizeof *values);

@@ -32,6 +32,8 @@ void hx_gguf_put_text(hx_gguf_writer *writer, const char *key, hx_gguf_text valu
 void hx_gguf_put_bools(hx_gguf_writer *writer, const char *key, const bool *values, int64_t count);
 void hx_gguf_put_i32s(hx_gguf_writer *writer, const char *key, const int32_t *values,
                       int64_t count);
+void hx_gguf_put_u64s(hx_gguf_writer *writer, const char *key, const uint64_t *values,
+                      int64_t count);
 void hx_gguf_put_f32s(hx_gguf_writer *writer, const char *key, const float *values, int64_t count);
 void hx_gguf_put_texts(hx_gguf_writer *writer, const char *key, const hx_gguf_text *values,
                        int64_t count);

@@ -4,7 +4,9 @@
 
 #include "base/arena.h"
 #include "kernel/device.h"
+#include "kernel/indexer.h"
 #include "kernel/logits.h"
+#include "kernel/streams.h"
 
 HX_BEGIN_C
 
@@ -70,6 +72,7 @@ typedef struct hx_backend {
     hx_status (*attention_on_team)(hx_queue *queue, const hx_attention_args *args,
                                    const hx_team *team);
     hx_status (*delta_net)(hx_queue *queue, const hx_delta_net_args *args);
+    hx_status (*index_blocks)(hx_queue *queue, const hx_index_blocks_args *args);
     hx_status (*sample_top_p)(hx_queue *queue, const hx_sample_top_p_args *args);
     hx_status (*sample_logits)(hx_queue *queue, const hx_sample_logits_args *args);
 
@@ -84,6 +87,13 @@ typedef struct hx_backend {
     hx_status (*bias_logits)(hx_queue *queue, const hx_bias_logits_args *args);
     hx_status (*mask_logits)(hx_queue *queue, const hx_mask_logits_args *args);
     hx_status (*score_logits)(hx_queue *queue, const hx_score_logits_args *args);
+
+    hx_status (*inject_streams)(hx_queue *queue, const hx_inject_streams_args *args);
+    hx_status (*blend_streams)(hx_queue *queue, const hx_blend_streams_args *args);
+    hx_status (*add_ngrams)(hx_queue *queue, const hx_add_ngrams_args *args);
+    /* Optional: all of hx_mix_streams, for the arguments that the first accepts. */
+    bool (*can_mix_streams)(const hx_mix_streams_args *args);
+    hx_status (*mix_streams)(hx_queue *queue, const hx_mix_streams_args *args);
 
     hx_status (*read_through)(hx_queue *queue, const void *memory, size_t bytes);
 

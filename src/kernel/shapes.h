@@ -59,6 +59,20 @@ HX_SHARED int32_t hx_place_of(const hx_matmul_args *args, int32_t id) {
     return (uint32_t)id < (uint32_t)args->local_experts ? id : (int32_t)args->local_experts;
 }
 
+/* The sequence that a token belongs to, where they stand end to end from `starts`. */
+HX_SHARED int32_t hx_sequence_of(const int32_t *starts, int64_t sequences, int64_t token) {
+    int32_t low = 0;
+    for (int32_t high = (int32_t)sequences; high - low > 1;) {
+        const int32_t middle = (low + high) / 2;
+        if (starts[middle] <= token) {
+            low = middle;
+        } else {
+            high = middle;
+        }
+    }
+    return low;
+}
+
 /* Whether experts rank by score plus bias, and not by logit. */
 HX_SHARED bool hx_ranks_by_score(const hx_route_args *args) {
     return args->selection_bias || args->groups > 1;

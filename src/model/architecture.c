@@ -50,6 +50,18 @@ bool hx_owns_kv(const hx_hparams *h) {
     return !hx_is_recurrent(h) && h->layer < h->layers - h->shared_kv_layers;
 }
 
+bool hx_has_ngrams(const hx_hparams *h) {
+    return h->ngram_size > 0;
+}
+
+bool hx_embeds_ngrams(const hx_hparams *h) {
+    return hx_has_ngrams(h) && h->layer == h->ngram.layer;
+}
+
+bool hx_has_indexer(const hx_hparams *h) {
+    return hx_owns_kv(h) && h->block_size > 0;
+}
+
 bool hx_row_applies(const hx_hparams *h, const hx_tensor_row *row) {
     const bool is_in_layers = row->id >= HX_ATTN_NORM;
     return is_in_layers == (h->layer >= 0) && (!row->when || row->when(h)) &&

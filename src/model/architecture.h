@@ -42,6 +42,7 @@ typedef struct hx_architecture {
     /* What no key states. */
     hx_rope_pairing pairing;
     hx_activation activation;          /* by default SiLU */
+    hx_activation delta_gate;          /* on DeltaNet's output; likewise */
     bool has_swa;                      /* in every other layer, unless a key gives the pattern */
     bool has_attention_gate;           /* each head of Q is followed by a gate on its result */
     bool has_cycling_key_heads;        /* as hx_delta_net_args has it */
@@ -55,7 +56,7 @@ typedef struct hx_architecture {
 // clang-format off
 #define HX_ARCHITECTURES(X) \
     X(llama) X(mistral3) X(qwen2) X(qwen3) X(qwen3moe) X(granitemoe) X(deepseek2) \
-    X(glm4moe) X(minimax_m2) X(qwen3next) X(qwen35) X(qwen35moe) \
+    X(glm4moe) X(minimax_m2) X(qwen3next) X(qwen35) X(qwen35moe) X(qwen4exp) \
     X(gpt_oss) X(gemma4) X(gemma4_assistant)
 // clang-format on
 
@@ -80,11 +81,16 @@ hx_key hx_value_size_key(const hx_hparams *h);
 /* An `amend` that makes the sigmoid the default, and checks that the experts can be ranked so. */
 hx_status hx_settle_sigmoid_routing(hx_hparams *h);
 
+static inline int64_t hx_ngram_heads(const hx_hparams *h) {
+    return (h->ngram_size - 1) * h->heads_per_ngram;
+}
+
 /* ---- Conditions ----------------------------------------------------------------------------- */
 
 /* On the model, and then on the layer. */
 hx_condition hx_has_experts, hx_has_groups, hx_has_swa, hx_has_yarn, hx_is_assistant;
 hx_condition hx_is_moe, hx_is_dense, hx_has_shared_experts, hx_is_recurrent, hx_owns_kv, hx_is_head;
+hx_condition hx_has_ngrams, hx_embeds_ngrams, hx_has_indexer;
 
 /* ---- Rows that many architectures have ------------------------------------------------------ */
 

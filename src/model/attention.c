@@ -1,5 +1,5 @@
 /* Grouped-query attention (GQA) with RoPE, over a paged KV cache. */
-#include "model/blocks.h"
+#include "model/indexer.h"
 
 /* ---- Loading -------------------------------------------------------------------------------- */
 
@@ -124,7 +124,11 @@ static void attend(hx_pass *pass, const hx_attention_block *block, const hx_rope
     args.key_size = args.value_size = block->head_size;
     args.window = block->window;
     args.sinks = hx_address(pass, block->sinks);
-    const int64_t keys = block->window ? pass->window_keys : pass->keys;
+    if (hx_is_sparse(pass, block)) {
+        hx_attend_to_blocks(pass, block, &args);
+    }
+    const int64_t keys =
+        hx_min(block->window ? pass->window_keys : pass->keys, args.sequences * args.max_keys);
     hx_profile_mark(pass->profile, block->window ? "window attention" : "attention",
                     (double)(keys * cache->k.batch_stride) / HX_PAGE_TOKENS);
     args.size = sizeof args;
@@ -163,6 +167,9 @@ static void normalize_across_heads(hx_pass *pass, const hx_attention_block *bloc
 }
 
 void hx_grouped_query_attention(hx_pass *pass, const hx_attention_block *block) {
+    if (block->indexer.heads > 0) {
+        hx_run_indexer(pass, block);
+    }
     hx_project(pass, "qkv", block->norm, (hx_linear[]){block->q, block->k, block->v},
                pass->activations.qkv);
     if (block->has_whole_qk_norm) {
@@ -171,7 +178,8 @@ void hx_grouped_query_attention(hx_pass *pass, const hx_attention_block *block) 
     }
     const hx_rope_args rope = rotation(pass, block);
     const bool attends = hx_is_needed(pass, &block->output);
-    const bool together = attends && pass->shape.max_queries == 1 && hx_queue_is_gpu(pass->queue);
+    const bool together = attends && pass->shape.max_queries == 1 && hx_queue_is_gpu(pass->queue) &&
+                          !hx_is_sparse(pass, block);
     if (!together) {
         hx_profile_mark(pass->profile, "rope", 0);
         HX_RUN(pass, hx_rope, rope);

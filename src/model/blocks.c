@@ -57,7 +57,7 @@ hx_matmul_args hx_projection(const hx_pass *pass, const char *stage, const hx_we
         HX_PART(2, pass, parts[2]),
         .columns = pass->model->info.width,
         .tokens = pass->rows,
-        .input = hx_rows(pass->residual),
+        .input = hx_block_input(pass),
         .input_norm = hx_norm_view(pass, norm),
         .output = hx_rows(output),
     };

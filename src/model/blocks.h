@@ -86,6 +86,11 @@ static inline hx_matrix hx_rows(float *values) {
     return (hx_matrix){.data = values, .type = HX_F32};
 }
 
+/* The residual stream, or with several of them their mixer's output. */
+static inline hx_matrix hx_block_input(const hx_pass *pass) {
+    return hx_rows(pass->activations.mixed ? pass->activations.mixed : pass->residual);
+}
+
 /* These two take their steps in floats. */
 static inline hx_matrix hx_spaced_rows(float *values, int64_t step) {
     return (hx_matrix){.data = values, .type = HX_F32, .row_stride = step * (int64_t)sizeof(float)};
@@ -126,6 +131,8 @@ void hx_add_mixer_output(hx_pass *pass, const hx_mixer_output *output, float *mi
 
 /* Copies the rows that need logits from an array with a row for each token. */
 void hx_pick_outputs(hx_pass *pass, const float *source, int64_t columns, float *target);
+
+void hx_copy_rows(hx_pass *pass, const float *source, int64_t rows, int64_t columns, float *target);
 
 /* Looks the batch's tokens up in the pass's embedding. */
 void hx_embed(hx_pass *pass, hx_matrix output);

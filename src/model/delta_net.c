@@ -45,6 +45,14 @@ static void unpack_alpha_beta(const hx_model *model, const hx_weight *weight, in
     unpack_rows(model, weight, 0, count, values);
 }
 
+static void swap_alpha_and_beta(const hx_model *model, const hx_weight *weight, int64_t matrix,
+                                float *values) {
+    (void)matrix;
+    const int64_t rows = weight->rows / 2;
+    hx_read_ingredient(model, weight->pieces[0], rows, rows, values);
+    hx_read_ingredient(model, weight->pieces[0], 0, rows, values + rows * weight->columns);
+}
+
 static void unpack_qkv_and_gate(const hx_model *model, const hx_weight *weight, int64_t matrix,
                                 float *values) {
     (void)matrix;
@@ -72,6 +80,9 @@ static hx_linear bind_alpha_beta(hx_loader *loader) {
     if (loader->pieces[HX_SSM_BETA_ALPHA]) {
         return derive_unpacked(loader, HX_SSM_BETA_ALPHA, unpack_alpha_beta);
     }
+    if (loader->pieces[HX_SSM_BETA_ON_ALPHA]) {
+        return derive_unpacked(loader, HX_SSM_BETA_ON_ALPHA, swap_alpha_and_beta);
+    }
     const hx_weight form = {
         .recipe = stack_rows,
         .pieces = loader->pieces[HX_SSM_ALPHA], /* beta is the table's next row */
@@ -84,16 +95,18 @@ static hx_linear bind_alpha_beta(hx_loader *loader) {
 }
 
 static void bind_qkv_and_gate(hx_loader *loader, hx_delta_net_block *block) {
-    if (!loader->pieces[HX_SSM_IN]) {
+    const hx_linear both = loader->pieces[HX_SSM_IN]
+                               ? derive_unpacked(loader, HX_SSM_IN, unpack_qkv_and_gate)
+                               : loader->loaded[HX_SSM_QKV_GATE];
+    if (!both.weight) {
         block->qkv = loader->loaded[HX_ATTN_QKV];
         block->gate = loader->loaded[HX_SSM_GATE];
         return;
     }
-    const hx_weight *both = derive_unpacked(loader, HX_SSM_IN, unpack_qkv_and_gate).weight;
-    const int64_t qkv_rows = qkv_size(&loader->model->delta_net);
-    block->qkv = (hx_linear){both, .rows = qkv_rows, .expert_rows = both->rows};
-    block->gate = (hx_linear){both, .first_row = qkv_rows, .rows = both->rows - qkv_rows,
-                              .expert_rows = both->rows};
+    block->qkv = block->gate = both;
+    block->qkv.expert_rows = block->gate.expert_rows = both.weight->rows;
+    block->qkv.rows = block->gate.first_row = qkv_size(&loader->model->delta_net);
+    block->gate.rows = both.weight->rows - block->qkv.rows;
 }
 
 void hx_bind_delta_net(hx_loader *loader, hx_layer *layer) {
@@ -115,6 +128,7 @@ void hx_bind_delta_net(hx_loader *loader, hx_layer *layer) {
         .head_size = h->delta_head_size,
         .taps = h->delta_taps,
         .key_heads_cycle = h->architecture->has_cycling_key_heads,
+        .gate_activation = h->architecture->delta_gate,
     };
     bind_qkv_and_gate(loader, &layer->delta_net);
     layer->cache.kind = HX_CACHE_RECURRENT;

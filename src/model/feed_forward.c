@@ -90,7 +90,7 @@ static hx_matmul_args gate_and_up(const hx_pass *pass, const hx_gated_unit *unit
         .activation = pass->model->activation,
         .columns = pass->model->info.width,
         .tokens = pass->rows,
-        .input = hx_rows(pass->residual),
+        .input = hx_block_input(pass),
         .input_norm = hx_norm_view(pass, unit->norm),
         .output = hx_rows(pass->activations.hidden),
     };
@@ -131,7 +131,7 @@ hx_moe_args hx_routed_experts(const hx_pass *pass, float *target) {
         .size = sizeof(hx_moe_args),
         .tokens = pass->rows,
         .width = model->info.width,
-        .input = hx_rows(pass->residual),
+        .input = hx_block_input(pass),
         .input_norm = hx_norm_view(pass, block->experts.norm),
         .experts = model->info.experts,
         .top_k = model->info.experts_used,
@@ -161,7 +161,7 @@ static hx_matmul_args router(const hx_pass *pass, const hx_feed_forward_block *b
         HX_PART(0, pass, block->router),
         .columns = pass->model->info.width,
         .tokens = pass->rows,
-        .input = hx_rows(pass->residual),
+        .input = hx_block_input(pass),
         .input_norm =
             hx_norm_view(pass, block->router_norm ? block->router_norm : block->experts.norm),
         .output = hx_rows(pass->activations.router_logits),

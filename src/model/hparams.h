@@ -3,7 +3,9 @@
 #define HX_MODEL_HPARAMS_H
 
 #include "base/status.h"
-#include "kernel/shapes.h"
+#include "kernel/indexer.h"
+#include "kernel/streams.h"
+#include "model/ngram_hash.h"
 #include "model/tensors.h"
 
 enum {
@@ -61,6 +63,17 @@ enum { HX_REQUIRED = -1 }; /* in place of a default */
     X(int64_t, delta_key_heads, "ssm.group_count", HX_REQUIRED, 1, HX_MAX_HEADS) \
     X(int64_t, delta_value_heads, "ssm.time_step_rank", HX_REQUIRED, 1, HX_MAX_HEADS) \
     X(int64_t, delta_inner_size, "ssm.inner_size", HX_REQUIRED, 1, HX_MAX_SIZE) \
+    /* Block-sparse attention */ \
+    X(int64_t, index_heads, "attention.indexer.head_count", HX_REQUIRED, 1, HX_MAX_INDEX_HEADS) \
+    X(int64_t, index_size, "attention.indexer.key_length", HX_REQUIRED, 1, HX_MAX_INDEX_SIZE) \
+    X(int64_t, index_tokens, "attention.indexer.top_k", HX_REQUIRED, 1, HX_MAX_SIZE) \
+    X(int64_t, block_size, "attention.compress_ratios", 0, 0, HX_MAX_SIZE, .is_per_layer = true) \
+    /* Hyper-connections, and the n-gram embedding */ \
+    X(int64_t, streams, "hyper_connection.count", HX_REQUIRED, 2, HX_MAX_STREAMS) \
+    X(int64_t, mixer_rank, "hyper_connection.low_rank", HX_REQUIRED, 1, HX_MAX_SIZE) \
+    X(int64_t, ngram_size, "ple.ngram_size", 0, 2, HX_MAX_NGRAM) \
+    X(int64_t, heads_per_ngram, "ple.heads_per_ngram", HX_REQUIRED, 1, HX_MAX_NGRAM_HEADS) \
+    X(int64_t, ngram_taps, "ple.conv_kernel", HX_REQUIRED, 1, HX_MAX_NGRAM_TAPS) \
     /* RoPE */ \
     X(int64_t, rotary_dim, "rope.dimension_count", 0, 2, HX_MAX_SIZE) \
     X(int64_t, mrope_pairs, "rope.dimension_sections", 0, 0, 0, HX_SECTIONS_KEY) \
@@ -102,6 +115,7 @@ struct hx_hparams {
     int64_t value_size;
     int64_t kv_owners[2]; /* the latest layer with its own keys and values, by `is_swa` */
     double router_scale;
+    hx_ngram_hash ngram;
 
     const hx_gguf *file;
     const struct hx_ollama_alias *alias; /* if the file calls its architecture as Ollama does */

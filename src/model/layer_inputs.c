@@ -6,6 +6,9 @@
 void hx_bind_layer_embedding(hx_loader *loader) {
     hx_model *model = loader->model;
     const hx_hparams *h = &loader->hparams;
+    if (!loader->loaded[HX_PER_LAYER_EMBD].weight) {
+        return;
+    }
     model->layer_embedding = (hx_layer_embedding){
         .size = h->layer_input_size,
         .table = loader->loaded[HX_PER_LAYER_EMBD].weight,

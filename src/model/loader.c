@@ -9,6 +9,11 @@
 /* ---- The file's tensors --------------------------------------------------------------------- */
 
 static hx_status check_shape(const hx_hparams *h, const hx_gguf_tensor *tensor, hx_shape shape) {
+    if (shape.dims == 1 && shape.extents[0].key == HX_KEY(streams) && tensor->shape[1] > 1) {
+        /* A norm of several residual streams may have a row for each. */
+        shape =
+            (hx_shape){2, {{h->hidden_size, HX_KEY(hidden_size)}, {h->streams, HX_KEY(streams)}}};
+    }
     for (int dim = 0; dim < HX_GGUF_MAX_DIMS; dim++) {
         const hx_extent extent = dim < shape.dims ? shape.extents[dim] : (hx_extent){1};
         if (tensor->shape[dim] != extent.length && !extent.key) {

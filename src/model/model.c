@@ -3,8 +3,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "model/blocks.h"
+#include "model/indexer.h"
 #include "model/ollama.h"
+#include "model/streams.h"
 #include "text/keys.h"
 #include "text/tokenizer.h"
 
@@ -22,6 +23,7 @@ static void describe(hx_model *model, const hx_hparams *h) {
         .context = h->context,
         .window = h->window,
     };
+    model->streams = (hx_streams){h->streams, h->mixer_rank};
     model->epsilon = (float)h->norm_epsilon;
     model->activation =
         h->architecture->activation ? h->architecture->activation : HX_ACTIVATION_SILU;
@@ -38,11 +40,15 @@ static void describe(hx_model *model, const hx_hparams *h) {
 static hx_status bind_layer(hx_loader *loader, hx_layer *layer) {
     if (hx_is_recurrent(&loader->hparams)) {
         hx_bind_delta_net(loader, layer);
+        hx_bind_ngram_block(loader, layer);
     } else if (loader->hparams.kv_rank > 0) {
         hx_bind_latent_attention(loader, layer);
     } else {
         hx_bind_attention(loader, layer);
+        hx_bind_indexer(loader, layer);
     }
+    layer->attention_mixer = hx_bind_mixer(loader, HX_ATTN_HC_NORM);
+    layer->feed_forward_mixer = hx_bind_mixer(loader, HX_FFN_HC_NORM);
     hx_bind_feed_forward(loader, &layer->feed_forward);
     hx_bind_layer_input(loader, &layer->layer_input);
 
@@ -76,6 +82,8 @@ static hx_status load_weights(hx_loader *loader) {
     model->embedding = loader->loaded[HX_TOKEN_EMBD].weight;
     model->output_norm = loader->loaded[HX_OUTPUT_NORM].weight;
     model->output = loader->loaded[loader->hparams.has[HX_OUTPUT] ? HX_OUTPUT : HX_TOKEN_EMBD];
+    model->streams.output = hx_bind_mixer(loader, HX_OUTPUT_HC_NORM);
+    hx_bind_ngram_table(loader);
     hx_bind_layer_embedding(loader);
     hx_bind_head_ends(loader);
     HX_TRY(hx_bind_rope(loader));
@@ -143,7 +151,8 @@ static hx_status run_loader(hx_model *model) {
     describe(model, &h);
     const bool has_head =
         hx_head_blocks(&h) > 0 && hx_find_tensor(model->file, HX_MTP_PROJECTION, h.layers);
-    if (hx_is_assistant(&h) || (has_head && !hx_find_tensor(model->file, HX_ATTN_NORM, 0))) {
+    const hx_tensor_id first_norm = h.streams > 0 ? HX_ATTN_HC_NORM : HX_ATTN_NORM;
+    if (hx_is_assistant(&h) || (has_head && !hx_find_tensor(model->file, first_norm, 0))) {
         return load_head(model, &h);
     }
     hx_keep_failure(&model->head_failure, has_head ? load_head(model, &h) : HX_OK);

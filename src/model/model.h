@@ -6,6 +6,7 @@
 #include "gguf/gguf.h"
 #include "hexpert/engine.h"
 #include "kernel/shapes.h"
+#include "model/ngram_hash.h"
 
 /* ---- Weights -------------------------------------------------------------------------------- */
 
@@ -60,6 +61,16 @@ typedef struct hx_mixer_output {
     const hx_weight *norm;
 } hx_mixer_output;
 
+/* It picks the `top_blocks` blocks of keys that a token attends to. Without one, `heads` is 0. */
+typedef struct hx_indexer {
+    hx_linear q, k;
+    const hx_weight *q_norm, *k_norm;
+    int64_t heads;
+    int64_t head_size;
+    int64_t block_size;
+    int64_t top_blocks;
+} hx_indexer;
+
 typedef struct hx_attention_block {
     int64_t head_size;
     int64_t kv_heads;
@@ -73,6 +84,7 @@ typedef struct hx_attention_block {
     hx_linear q, k, v; /* where they are fused, `q` is all three */
     const hx_weight *q_norm, *k_norm, *v_norm;
     const hx_weight *sinks;
+    hx_indexer indexer;
     hx_mixer_output output;
 } hx_attention_block;
 
@@ -120,6 +132,20 @@ typedef struct hx_layer_input_block {
     const hx_weight *norm;
 } hx_layer_input_block;
 
+/* Makes a block's input of several residual streams, and says how its result will join them. */
+typedef struct hx_stream_mixer {
+    const hx_weight *norm;
+    hx_linear down, inject; /* where they are merged, `down` is both */
+    hx_linear up;
+    bool is_last; /* it gives the final hidden state */
+} hx_stream_mixer;
+
+typedef struct hx_ngram_block {
+    hx_linear key, value;
+    const hx_weight *key_norm, *query_norm, *convolution_norm, *convolution;
+    int64_t state_offset; /* of the convolution's history, in the layer's recurrent state */
+} hx_ngram_block;
+
 /* ---- Layers --------------------------------------------------------------------------------- */
 
 typedef enum hx_cache_kind {
@@ -135,6 +161,8 @@ typedef struct hx_cache_shape {
     int64_t heads;
     int64_t head_size;
     int64_t state_bytes;
+    int64_t index_bytes; /* of a page, for an indexer */
+    int64_t block_size;  /* that indexer's */
 } hx_cache_shape;
 
 typedef struct hx_layer {
@@ -146,6 +174,8 @@ typedef struct hx_layer {
     };
     hx_feed_forward_block feed_forward;
     hx_layer_input_block layer_input;
+    hx_stream_mixer attention_mixer, feed_forward_mixer;
+    hx_ngram_block ngram;
     float scale; /* of the whole residual stream, at the layer's end */
 
     /* No stage may begin here, since this or a later layer reads an earlier one's cache or weights.
@@ -180,6 +210,13 @@ typedef struct hx_layer_embedding {
     const hx_weight *norm;
 } hx_layer_embedding;
 
+/* Hyper-connections. With one plain residual stream, `count` is 0. */
+typedef struct hx_streams {
+    int64_t count;
+    int64_t rank;
+    hx_stream_mixer output; /* in place of the output's norm */
+} hx_streams;
+
 /* How a head takes in a token and the trunk's hidden state from before it, and gives a new state.
  */
 typedef struct hx_head_ends {
@@ -195,6 +232,7 @@ typedef struct hx_row_sizes {
     int64_t attended;
     int64_t intermediate;
     int64_t branch;
+    int64_t block_table;
 } hx_row_sizes;
 
 struct hx_model {
@@ -218,6 +256,8 @@ struct hx_model {
 
     const hx_weight *embedding;
     hx_layer_embedding layer_embedding;
+    hx_ngram_table ngrams;
+    hx_streams streams;
     hx_layer *layers;
     const hx_weight *output_norm;
     hx_linear output;
@@ -241,6 +281,16 @@ struct hx_model {
 
 static inline bool hx_holds_only_head(const hx_model *model) {
     return model->info.layers == 0;
+}
+
+/* The floats that a head takes from the trunk for each token. */
+static inline int64_t hx_state_size(const hx_model *model) {
+    return hx_max(model->streams.count, 1) * model->info.width;
+}
+
+/* A row of the activations' `low`. */
+static inline int64_t hx_low_size(const hx_model *model) {
+    return model->streams.rank + model->streams.count;
 }
 
 static inline int64_t hx_end_layer(const hx_model *model) {

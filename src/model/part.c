@@ -10,6 +10,8 @@ hx_crossing hx_crossing_of(const hx_model *model, const hx_activations *activati
     return (hx_crossing){{
         {activations->residual, tokens * model->info.width},
         {activations->layer_inputs, tokens * model->info.layers * model->layer_embedding.size},
+        {activations->streams, tokens * model->streams.count * model->info.width},
+        {activations->low, tokens * hx_low_size(model)},
     }};
 }
 

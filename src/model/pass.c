@@ -22,9 +22,9 @@ static int64_t head_id_count(const hx_model *model, const hx_engine_info *plan) 
 }
 
 static hx_row_sizes larger_of(hx_row_sizes a, hx_row_sizes b) {
-    return (hx_row_sizes){hx_max(a.qkv, b.qkv), hx_max(a.absorbed, b.absorbed),
+    return (hx_row_sizes){hx_max(a.qkv, b.qkv),           hx_max(a.absorbed, b.absorbed),
                           hx_max(a.attended, b.attended), hx_max(a.intermediate, b.intermediate),
-                          hx_max(a.branch, b.branch)};
+                          hx_max(a.branch, b.branch),     hx_max(a.block_table, b.block_table)};
 }
 
 hx_activations hx_lay_out_activations(const hx_model *model, const hx_model *head,
@@ -48,6 +48,13 @@ hx_activations hx_lay_out_activations(const hx_model *model, const hx_model *hea
         HX_ARENA_ARRAY(arena, float, rows * info->layers * model->layer_embedding.size);
     taken.head_ids = HX_ARENA_ARRAY(arena, int32_t, head_id_count(model, plan));
     taken.expansion = hx_lay_out_expansion(model, plan->context, arena);
+    const int64_t stream_values = rows * model->streams.count * info->width;
+    taken.streams = HX_ARENA_ARRAY(arena, float, stream_values);
+    taken.normalized_streams = HX_ARENA_ARRAY(arena, float, stream_values);
+    taken.low = HX_ARENA_ARRAY(arena, float, hx_low_size(model) * rows);
+    taken.mixed = stream_values > 0 ? HX_ARENA_ARRAY(arena, float, info->width *rows) : NULL;
+    taken.block_table = HX_ARENA_ARRAY(arena, int32_t, widths.block_table * rows);
+    taken.picked_key_counts = HX_ARENA_ARRAY(arena, int32_t, widths.block_table > 0 ? rows : 0);
     return taken;
 }
 
@@ -82,6 +89,17 @@ void hx_pick_outputs(hx_pass *pass, const float *source, int64_t columns, float 
                .columns = columns,
                .row_ids = pass->batch.output_rows,
                .count = pass->shape.outputs,
+               .output = hx_rows(target),
+           });
+}
+
+void hx_copy_rows(hx_pass *pass, const float *source, int64_t rows, int64_t columns,
+                  float *target) {
+    HX_RUN(pass, hx_gather,
+           {
+               .table = {.data = source, .type = HX_F32, .rows = rows},
+               .columns = columns,
+               .count = rows,
                .output = hx_rows(target),
            });
 }
@@ -143,7 +161,7 @@ hx_status hx_model_forward(hx_pass *pass) {
 }
 
 static hx_norm output_norm_of(const hx_pass *pass) {
-    const hx_pass *owner = pass->model->output_norm ? pass : pass->trunk;
+    const hx_pass *owner = pass->model->output_norm || !pass->trunk ? pass : pass->trunk;
     return hx_norm_view(owner, owner->model->output_norm);
 }
 
@@ -174,6 +192,11 @@ hx_status hx_model_logits(hx_pass *pass, int64_t first, int64_t count, float *lo
 
 hx_status hx_model_hidden_states(hx_pass *pass, int64_t first, int64_t count, float *states) {
     const hx_model *model = pass->model;
+    if (model->streams.count > 0) { /* their last mixer has normalized them */
+        hx_copy_rows(pass, final_residual(pass) + first * model->info.width, count,
+                     model->info.width, states);
+        return pass->status;
+    }
     HX_RUN(pass, hx_add_norm,
            {
                .rows = count,
@@ -182,5 +205,13 @@ hx_status hx_model_hidden_states(hx_pass *pass, int64_t first, int64_t count, fl
                .norm = output_norm_of(pass),
                .output = hx_rows(states),
            });
+    return pass->status;
+}
+
+hx_status hx_model_states(hx_pass *pass, int64_t count, float *states) {
+    if (pass->model->streams.count == 0) {
+        return hx_model_hidden_states(pass, 0, count, states);
+    }
+    hx_copy_rows(pass, pass->activations.streams, count, hx_state_size(pass->model), states);
     return pass->status;
 }

@@ -37,6 +37,7 @@ typedef struct hx_batch {
     hx_page_map window_pages;    /* if the model has a window */
     int32_t *state_indices;      /* [sequences], if it is recurrent */
     int32_t *checkpoint_indices; /* [tokens], if it is recurrent and there are drafts */
+    float *ngram_embeddings;     /* [tokens, embedding_size], if it has a table of n-grams */
 
     /* With a head: rows of its table of hidden states, or -1 for a state that is not known. */
     int32_t *carried_rows;  /* [sequences]: of the state before each one's first token */
@@ -49,6 +50,7 @@ enum { HX_PAGE_TOKENS = 64 };
 typedef struct hx_layer_cache {
     hx_tensor k;
     hx_tensor v;
+    void *index; /* the first page's part for an indexer */
 } hx_layer_cache;
 
 /* Room for latent attention to expand a sequence's keys and values, in F16. */
@@ -73,6 +75,16 @@ typedef struct hx_activations {
     float *layer_inputs;
     int32_t *head_ids; /* constant: 0, 1, ... for each token */
     hx_expansion expansion;
+
+    /* Hyper-connections (streams.h). Without them, `mixed` is NULL. */
+    float *streams;
+    float *normalized_streams;
+    float *low; /* as hx_mix_streams_args has it */
+    float *mixed;
+
+    /* What an indexer has picked. */
+    int32_t *block_table;
+    int32_t *picked_key_counts;
 } hx_activations;
 
 /* They also serve `head`, if that is given. */
@@ -146,5 +158,9 @@ hx_status hx_model_layers(hx_pass *pass, int64_t first, int64_t end);
 /* After that, these enqueue results of `count` outputs, starting with output number `first`. */
 hx_status hx_model_logits(hx_pass *pass, int64_t first, int64_t count, float *logits);
 hx_status hx_model_hidden_states(hx_pass *pass, int64_t first, int64_t count, float *states);
+
+/* Enqueues what a head takes from the first `count` tokens: their hidden states, or their residual
+ * streams where there are several. */
+hx_status hx_model_states(hx_pass *pass, int64_t count, float *states);
 
 #endif

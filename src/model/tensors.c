@@ -12,7 +12,24 @@ typedef enum dim {
     DELTA_HEADS, DELTA_HEAD, DELTA_VALUES, QKV_AND_GATE, BETA_AND_ALPHA, TAPS,
     INTERMEDIATE, EXPERTS, EXPERT, GATE_AND_UP, SHARED,
     TRUNK, JOINED,
+    STREAMS, ALL_STREAMS, RANK, RANK_AND_STREAMS, INDEX_HEAD, INDEX_QUERIES,
+    NGRAM_ROWS, NGRAM_EMBEDDING, NGRAM_TAPS,
 } dim;
+
+/* The tensors of a mixer of residual streams, given the start of their ids and of their names. */
+#define MIXER(id, name, source, norm_role) \
+    [id##_NORM] = {name "_norm.weight", source ".hc_norm.weight", {ALL_STREAMS}, norm_role}, \
+    [id##_DOWN] = {name "_down.weight", source ".input_mix_weight_down.weight", \
+        {ALL_STREAMS, RANK}, .form = HX_UNBIASED}, \
+    [id##_UP] = {name "_up.weight", source ".input_mix_weight_up.weight", \
+        {RANK, ALL_STREAMS}, .form = HX_UNBIASED}
+
+#define INJECTING_MIXER(id, name, source) \
+    MIXER(id, name, source, HX_ROLE_NORM), \
+    [id##_INJECT] = {name "_inject.weight", source ".block_inject_weight.weight", \
+        {ALL_STREAMS, STREAMS}, .form = HX_UNBIASED}, \
+    [id##_DOWN_INJECT] = {name "_down_inject.weight", NULL, \
+        {ALL_STREAMS, RANK_AND_STREAMS}, .form = HX_UNBIASED}
 
 /* In a Hugging Face name, # stands for an expert's number. */
 const hx_tensor_spec hx_tensor_specs[HX_TENSOR_COUNT] = {
@@ -59,6 +76,10 @@ const hx_tensor_spec hx_tensor_specs[HX_TENSOR_COUNT] = {
     [HX_SSM_BETA] = {"ssm_beta.weight", "linear_attn.in_proj_b.weight",
         {HIDDEN, DELTA_HEADS}, .form = HX_INGREDIENT},
     [HX_SSM_BETA_ALPHA] = {"ssm_ba.weight", "linear_attn.in_proj_ba.weight",
+        {HIDDEN, BETA_AND_ALPHA}, .form = HX_INGREDIENT},
+    [HX_SSM_QKV_GATE] = {"attn_qkv_gate.weight", NULL,
+        {HIDDEN, QKV_AND_GATE}, .form = HX_UNBIASED},
+    [HX_SSM_BETA_ON_ALPHA] = {"ssm_beta_alpha.weight", NULL,
         {HIDDEN, BETA_AND_ALPHA}, .form = HX_INGREDIENT},
     [HX_SSM_CONV] = {"ssm_conv1d.weight", "linear_attn.conv1d.weight",
         {TAPS, QKV}, HX_ROLE_CONVOLUTION},
@@ -121,10 +142,40 @@ const hx_tensor_spec hx_tensor_specs[HX_TENSOR_COUNT] = {
         {HIDDEN}, HX_ROLE_POST_NORM},
     [HX_LAYER_SCALE] = {"layer_output_scale.weight", "layer_scalar", {ONE}, HX_ROLE_NORM},
 
+    /* Hyper-connections */
+    MIXER(HX_OUTPUT_HC, "output_hc", "model.hyper_connection_mixer", HX_ROLE_OUTPUT_NORM),
+    MIXER(HX_MTP_HC, "nextn.hc_head", "hyper_connection_mixer", HX_ROLE_OUTPUT_NORM),
+    INJECTING_MIXER(HX_ATTN_HC, "hc_attn", "attn_hyper_connection"),
+    INJECTING_MIXER(HX_FFN_HC, "hc_ffn", "mlp_hyper_connection"),
+
+    /* The indexer of block-sparse attention */
+    [HX_INDEX_Q] = {"indexer.q_proj.weight", "self_attn.indexer.index_qk_proj.weight",
+        {HIDDEN, INDEX_QUERIES}},
+    [HX_INDEX_K] = {"indexer.k_proj.weight", "self_attn.indexer.index_qk_proj.weight",
+        {HIDDEN, INDEX_HEAD}},
+    [HX_INDEX_Q_NORM] = {"indexer.q_norm.weight", "self_attn.indexer.q_layernorm.weight",
+        {INDEX_HEAD}, HX_ROLE_NORM},
+    [HX_INDEX_K_NORM] = {"indexer.k_norm.weight", "self_attn.indexer.k_layernorm.weight",
+        {INDEX_HEAD}, HX_ROLE_NORM},
+
+    /* The n-gram embedding. A file names its table as it does Gemma's. */
+    [HX_NGRAM_EMBD] = {"ngram_embd.weight", NULL,
+        {LAYER_INPUT, NGRAM_ROWS}, HX_ROLE_EMBEDDING, HX_INGREDIENT},
+    [HX_NGRAM_KEY] = {"ple_key.weight", "ple.key_proj.weight", {NGRAM_EMBEDDING, ALL_STREAMS}},
+    [HX_NGRAM_VALUE] = {"ple_value.weight", "ple.value_proj.weight", {NGRAM_EMBEDDING, HIDDEN}},
+    [HX_NGRAM_KEY_NORM] = {"ple_norm_key.weight", "ple.norm_key.weight",
+        {ALL_STREAMS}, HX_ROLE_NORM},
+    [HX_NGRAM_QUERY_NORM] = {"ple_norm_query.weight", "ple.norm_query.weight",
+        {ALL_STREAMS}, HX_ROLE_NORM},
+    [HX_NGRAM_CONV_NORM] = {"ple_norm_conv.weight", "ple.norm_conv.weight",
+        {ALL_STREAMS}, HX_ROLE_NORM},
+    [HX_NGRAM_CONV] = {"ple_conv1d.weight", "ple.conv1d.weight",
+        {NGRAM_TAPS, ALL_STREAMS}, HX_ROLE_CONVOLUTION},
+
     /* Multi-token prediction */
     [HX_MTP_PROJECTION] = {"nextn.eh_proj.weight", "eh_proj.weight", {JOINED, HIDDEN}},
     [HX_MTP_EMBEDDING_NORM] = {"nextn.enorm.weight", "enorm.weight", {HIDDEN}, HX_ROLE_NORM},
-    [HX_MTP_STATE_NORM] = {"nextn.hnorm.weight", "hnorm.weight", {HIDDEN}, HX_ROLE_NORM},
+    [HX_MTP_STATE_NORM] = {"nextn.hnorm.weight", "hnorm.weight", {ALL_STREAMS}, HX_ROLE_NORM},
     [HX_MTP_OUTPUT_NORM] = {"nextn.shared_head_norm.weight", "shared_head.norm.weight",
         {HIDDEN}, HX_ROLE_OUTPUT_NORM},
     [HX_PRE_PROJECTION] = {"nextn.pre_projection.weight", "pre_projection.weight", {JOINED, HIDDEN}},
@@ -151,10 +202,13 @@ static hx_extent extent_of(const hx_hparams *h, dim which) {
                                  HX_KEY(delta_inner_size), " plus the Q and K of ",
                                  HX_KEY(delta_key_heads)};
     const hx_key trunk = h->trunk_size ? HX_KEY(trunk_size) : HX_KEY(hidden_size);
+    const hx_extent hidden = {h->hidden_size, HX_KEY(hidden_size)};
+    const hx_extent all_streams = {h->streams * h->hidden_size, HX_KEY(streams), " times ",
+                                   HX_KEY(hidden_size)};
     const hx_extent extents[] = {
         [NONE] = {1},
         [ONE] = {1},
-        [HIDDEN] = {h->hidden_size, HX_KEY(hidden_size)},
+        [HIDDEN] = hidden,
         [VOCABULARY] = {h->vocabulary, HX_KEY(vocabulary), " (by default the embedding's rows)"},
         [ROTARY_PAIRS] = {h->rotary_dim / 2, HX_KEY(rotary_dim)},
         [LAYER_INPUT] = {h->layer_input_size, HX_KEY(layer_input_size)},
@@ -186,6 +240,18 @@ static hx_extent extent_of(const hx_hparams *h, dim which) {
         [EXPERT] = {h->expert_size, HX_KEY(expert_size), " or else ", HX_KEY(intermediate_size)},
         [GATE_AND_UP] = {2 * h->expert_size, HX_KEY(expert_size), " times 2"},
         [SHARED] = h->shared_size ? (hx_extent){h->shared_size, HX_KEY(shared_size)} : shared,
+        [STREAMS] = {h->streams, HX_KEY(streams)},
+        [ALL_STREAMS] = h->streams > 0 ? all_streams : hidden,
+        [RANK] = {h->mixer_rank, HX_KEY(mixer_rank)},
+        [RANK_AND_STREAMS] = {h->mixer_rank + h->streams, HX_KEY(mixer_rank), " plus ",
+                              HX_KEY(streams)},
+        [INDEX_HEAD] = {h->index_size, HX_KEY(index_size)},
+        [INDEX_QUERIES] = {h->index_heads * h->index_size, HX_KEY(index_heads), " times ",
+                           HX_KEY(index_size)},
+        [NGRAM_ROWS] = {h->ngram.rows, HX_KEY(heads_per_ngram), " with " HX_NGRAM_SIZES_KEY},
+        [NGRAM_EMBEDDING] = {hx_ngram_heads(h) * h->layer_input_size, HX_KEY(layer_input_size),
+                             " times the heads of ", HX_KEY(heads_per_ngram)},
+        [NGRAM_TAPS] = {h->ngram_taps, HX_KEY(ngram_taps)},
         [TRUNK] = {h->trunk_size, HX_KEY(trunk_size)},
         [JOINED] = {2 * (int64_t)hx_key_value(h, trunk), trunk, " times 2"},
     };

@@ -13,7 +13,8 @@ typedef struct hx_name {
 // clang-format off
 typedef enum hx_tensor_id {
     HX_NO_TENSOR,
-    HX_ROPE_FREQS, HX_TOKEN_EMBD, HX_OUTPUT_NORM, HX_OUTPUT,
+    HX_ROPE_FREQS, HX_TOKEN_EMBD, HX_OUTPUT_NORM,
+    HX_OUTPUT_HC_NORM, HX_OUTPUT_HC_DOWN, HX_OUTPUT_HC_UP, HX_NGRAM_EMBD, HX_OUTPUT,
     HX_PER_LAYER_EMBD, HX_PER_LAYER_PROJ, HX_PER_LAYER_NORM, HX_PRE_PROJECTION, HX_POST_PROJECTION,
 
     /* The rest are in each layer. */
@@ -22,13 +23,19 @@ typedef enum hx_tensor_id {
     HX_ATTN_Q_A, HX_ATTN_Q_A_NORM, HX_ATTN_Q_B, HX_ATTN_KV_A, HX_ATTN_KV_A_NORM, HX_ATTN_KV_B,
     HX_ATTN_K_B, HX_ATTN_V_B,
     HX_SSM_IN, HX_SSM_GATE, HX_SSM_ALPHA, HX_SSM_BETA, HX_SSM_BETA_ALPHA, HX_SSM_CONV, HX_SSM_A,
-    HX_SSM_DT, HX_SSM_NORM, HX_SSM_OUT,
+    HX_SSM_DT, HX_SSM_NORM, HX_SSM_OUT, HX_SSM_QKV_GATE, HX_SSM_BETA_ON_ALPHA,
     HX_FFN_NORM, HX_FFN_GATE, HX_FFN_UP, HX_FFN_DOWN, HX_POST_DENSE_NORM, HX_POST_FFN_NORM,
     HX_ROUTER_NORM, HX_ROUTER, HX_SELECTION_BIAS, HX_EXPS_NORM, HX_GATE_UP_EXPS, HX_GATE_EXPS,
     HX_UP_EXPS, HX_DOWN_EXPS, HX_EXPS_SCALE, HX_POST_EXPS_NORM,
     HX_GATE_SHEXP, HX_UP_SHEXP, HX_DOWN_SHEXP, HX_ROUTER_SHEXP,
     HX_LAYER_INPUT_GATE, HX_LAYER_INPUT_PROJ, HX_LAYER_INPUT_NORM, HX_LAYER_SCALE,
     HX_MTP_PROJECTION, HX_MTP_EMBEDDING_NORM, HX_MTP_STATE_NORM, HX_MTP_OUTPUT_NORM,
+    HX_MTP_HC_NORM, HX_MTP_HC_DOWN, HX_MTP_HC_UP,
+    HX_ATTN_HC_NORM, HX_ATTN_HC_DOWN, HX_ATTN_HC_UP, HX_ATTN_HC_INJECT, HX_ATTN_HC_DOWN_INJECT,
+    HX_FFN_HC_NORM, HX_FFN_HC_DOWN, HX_FFN_HC_UP, HX_FFN_HC_INJECT, HX_FFN_HC_DOWN_INJECT,
+    HX_INDEX_Q, HX_INDEX_K, HX_INDEX_Q_NORM, HX_INDEX_K_NORM,
+    HX_NGRAM_KEY, HX_NGRAM_VALUE, HX_NGRAM_KEY_NORM, HX_NGRAM_QUERY_NORM, HX_NGRAM_CONV_NORM,
+    HX_NGRAM_CONV,
     HX_TENSOR_COUNT
 } hx_tensor_id;
 // clang-format on
@@ -57,7 +64,7 @@ typedef enum hx_tensor_form {
     HX_LINEAR,       /* if it is a matrix, a file may hold a bias beside it */
     HX_UNBIASED,     /* this and the next two have none */
     HX_PREFILL_ONLY, /* decode reads little of it */
-    HX_INGREDIENT,   /* only a derived weight reads it, so it stays off the device */
+    HX_INGREDIENT, /* only the host reads it, as for a derived weight, so it stays off the device */
 } hx_tensor_form;
 
 typedef struct hx_tensor_spec {

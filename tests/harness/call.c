@@ -70,6 +70,12 @@ static hx_status run_once(hx_queue *queue, hx_call *call) {
         return hx_attention_merge(queue, SIZED(call->merge));
     case HX_CALL_DELTA_NET:
         return hx_delta_net(queue, SIZED(call->delta_net));
+    case HX_CALL_INDEX_BLOCKS:
+        return hx_index_blocks(queue, SIZED(call->index_blocks));
+    case HX_CALL_MIX_STREAMS:
+        return hx_mix_streams(queue, SIZED(call->mix_streams));
+    case HX_CALL_ADD_NGRAMS:
+        return hx_add_ngrams(queue, SIZED(call->add_ngrams));
     case HX_CALL_ROPE:
         return hx_rope(queue, SIZED(call->rope));
     case HX_CALL_ROPE_ATTENTION:

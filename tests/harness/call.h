@@ -2,7 +2,8 @@
 #ifndef HX_HARNESS_CALL_H
 #define HX_HARNESS_CALL_H
 
-#include "hexpert/kernels.h"
+#include "kernel/indexer.h"
+#include "kernel/streams.h"
 
 typedef enum hx_operation {
     HX_CALL_MATMUL,
@@ -12,6 +13,9 @@ typedef enum hx_operation {
     HX_CALL_ATTENTION_ON_TEAM, /* on as many new threads as the queue has */
     HX_CALL_MERGE,
     HX_CALL_DELTA_NET,
+    HX_CALL_INDEX_BLOCKS,
+    HX_CALL_MIX_STREAMS,
+    HX_CALL_ADD_NGRAMS,
     HX_CALL_ROPE,
     HX_CALL_ROPE_ATTENTION,
     HX_CALL_TOP_P,
@@ -38,6 +42,9 @@ typedef struct hx_call {
         hx_attention_args attention;
         hx_attention_merge_args merge;
         hx_delta_net_args delta_net;
+        hx_index_blocks_args index_blocks;
+        hx_mix_streams_args mix_streams;
+        hx_add_ngrams_args add_ngrams;
         hx_rope_args rope;
         struct {
             hx_rope_args rope;

@@ -80,6 +80,8 @@ static void check_device(const hx_options *options, hx_device device) {
         hx_check_closed_forms(&session);
         hx_check_small_operations(&session);
         hx_check_delta_net(&session);
+        hx_check_indexer(&session);
+        hx_check_streams(&session);
         hx_check_rope(&session);
         hx_check_sampling(&session);
         hx_check_attention(&session);

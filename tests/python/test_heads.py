@@ -11,7 +11,7 @@ import tiny_models
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers.modeling_layers import MtpLayer
+from transformers.modeling_layers import MtpLayer, MtpLayerHC
 
 DRAFTS = 3
 LENGTH = 75  # past a page, and past Gemma's window
@@ -21,6 +21,9 @@ QWEN_NAMES = {
     "hnorm.": "mtp.pre_fc_norm_hidden.",
     "post_norm.": "mtp.norm.",
     "mtp_block.": "mtp.layers.0.",
+    "e_proj.": "mtp.fc_embedding.",
+    "h_proj.": "mtp.fc_hidden.",
+    "hyper_connection_mixer.": "mtp.hyper_connection_mixer.",
 }
 DEEPSEEK_NAMES = {
     "eh_proj.": "model.layers.2.eh_proj.",
@@ -33,7 +36,11 @@ DEEPSEEK_NAMES = {
 
 def make_head(model):
     """Layer 1 has full attention and any experts, in all of these models."""
-    head = MtpLayer(model.config, type(model.model.layers[1]), type(model.model.norm), 1).eval()
+    layer = type(model.model.layers[1])
+    if mixer := getattr(model.model, "hyper_connection_mixer", None):
+        head = MtpLayerHC(model.config, layer, type(mixer.hc_norm), type(mixer), 1).eval()
+    else:
+        head = MtpLayer(model.config, layer, type(model.model.norm), 1).eval()
     tiny_models.randomize(head, seed=1)
     return head
 
@@ -58,23 +65,38 @@ def head_logits(hexpert, model, head, ids, chunk):
     return np.frombuffer(result.stdout, np.float32).reshape(-1, DRAFTS, tiny_models.VOCABULARY)
 
 
+def result_and_state(module, *arguments, **options):
+    """With several residual streams, the state that a head takes is their last mixer's input."""
+    mixer, inputs = getattr(module, "hyper_connection_mixer", torch.nn.Identity()), []
+    with mixer.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
+        result = module(*arguments, **options)
+    result = getattr(result, "last_hidden_state", result)
+    return result, inputs[0] if inputs else result
+
+
+def causal_mask(model, count):
+    if hasattr(model.config, "indexer_budget"):
+        return torch.arange(count + 1)[None]  # an indexer counts the tokens before each
+    return torch.full((count, count), -torch.inf).triu(1)[None, None]
+
+
 @torch.no_grad()
 def expected_of_block(model, head, ids):
     """The first token has no state before it, and meets zeros."""
     tokens = torch.tensor([ids])
-    states = model.model(tokens[:, :-1], use_cache=False).last_hidden_state
+    _, states = result_and_state(model.model, tokens[:, :-1], use_cache=False)
     states = torch.cat([torch.zeros_like(states[:, :1]), states], dim=1)
     rows = []
     for _ in range(DRAFTS):
         positions = torch.arange(tokens.shape[1])[None]
         axes = positions.expand(3, -1, -1) if "qwen" in model.config.model_type else positions
-        mask = torch.full((tokens.shape[1],) * 2, -torch.inf).triu(1)[None, None]
+        mask = causal_mask(model, tokens.shape[1])
         embeddings = model.model.embed_tokens(tokens)
         rotation = model.model.rotary_emb(embeddings, axes)
-        state = head(embeddings, states, rotation, mask, positions, None)[:, -1:]
-        rows.append(model.lm_head(state)[0, 0])
+        result, state = result_and_state(head, embeddings, states, rotation, mask, positions, None)
+        rows.append(model.lm_head(result)[0, -1])
         tokens = torch.cat([tokens, rows[-1].argmax()[None, None]], dim=1)
-        states = torch.cat([states, state], dim=1)
+        states = torch.cat([states, state[:, -1:]], dim=1)
     return torch.stack(rows).numpy()
 
 
@@ -92,7 +114,7 @@ def cut_to_head(source, target, block):
     return gguf_edit.rewrite(source, target, tensors=dict.fromkeys(trunk))
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "deepseek-v3", "glm4moe"])
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "qwen4exp", "deepseek-v3", "glm4moe"])
 def test_a_block_matches_transformers(hexpert, tmp_path, name):
     model = tiny_models.build(name, tmp_path)
     head = make_head(model)

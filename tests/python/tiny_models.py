@@ -77,6 +77,24 @@ GATED_SHARED_EXPERT = {
     "num_experts": 8,
     "num_experts_per_tok": 3,
 }
+STREAMS_AND_INDEXER = {
+    "partial_rotary_factor": 0.25,
+    "hc_lowrank": 64,
+    "output_gate_type": "sigmoid",
+    "indexer_n_heads": 6,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 68,  # a step within the first page is dense, and a later one sparse
+    "indexer_compress_ratio": 4,
+}
+NGRAMS = {
+    "ple_layer_ids": [3],
+    "ple_embed_dim": 256,
+    "heads_per_ngram": 4,
+    "ngram_vocab_size_base": 500,
+    "split_ngram_parts": 5,
+    "eos_token_id": [EOS_ID],
+}
 GEMMA = {
     "num_attention_heads": 4,
     "head_dim": 64,
@@ -176,6 +194,7 @@ MODELS = {
         {**DELTA_NET, "linear_num_key_heads": 8, "tie_word_embeddings": True},
     ),
     "qwen35moe": ("Qwen3_5Moe", {**DELTA_NET, **GATED_SHARED_EXPERT}),
+    "qwen4exp": ("Qwen4Exp", {**DELTA_NET, **GATED_SHARED_EXPERT, **STREAMS_AND_INDEXER, **NGRAMS}),
     "gpt-oss": (
         "GptOss",
         {
@@ -249,13 +268,14 @@ def randomize(model, seed):
     generator = torch.Generator().manual_seed(seed)
     stored = model.state_dict(keep_vars=True)
     buffers = [(name, values) for name, values in model.named_buffers() if name in stored]
+    buffers = [(name, values) for name, values in buffers if values.is_floating_point()]
     for name, parameter in [*model.named_parameters(), *buffers]:
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.data = start_of(model.config.model_type, name, noise)
 
 
 def start_of(model_type, name, noise):
-    is_zero_centred = model_type.startswith(("qwen3_5", "qwen3_next"))
+    is_zero_centred = model_type.startswith(("qwen3_5", "qwen3_next", "qwen4"))
     if is_zero_centred and "norm" in name and "linear_attn" not in name:
         return 0.2 * noise  # 1 is added
     if model_type.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
@@ -308,7 +328,8 @@ def logits_of(model, ids):
 
 
 def routing_margins(model, ids):
-    """For each token, how close any router came to picking another expert."""
+    """For each token, how close any router came to picking another expert, or any indexer
+    another block."""
     import torch
 
     least = np.full(len(ids), np.inf)
@@ -319,6 +340,11 @@ def routing_margins(model, ids):
             if function in (torch.topk, torch.Tensor.topk):
                 picked = result[0].shape[-1]
                 ranked = args[0].sort(descending=True)[0]
+                if ranked.ndim == 3 and len(ranked) == 1 and picked < ranked.shape[-1]:
+                    # An indexer's blocks, of which an early token sees too few to choose.
+                    last, following = ranked[0, :, picked - 1], ranked[0, :, picked]
+                    gaps = ((last - following) / ranked[0, :, 0]).nan_to_num(nan=1, posinf=1)
+                    np.minimum(least, 4 * gaps.numpy(), out=least)
                 # DeepSeek also ranks within groups, where a near tie changes no sum, and masks
                 # some.
                 if ranked.ndim == 2:
@@ -332,14 +358,18 @@ def routing_margins(model, ids):
     return least
 
 
-def clear_cut_ids(model, count, seed=0):
-    """Random ids on which no router is near a tie, where rounding may rightly go either way."""
+def clear_cut_ids(model, count, seed=0, fixed=None):
+    """Random ids on which no router is near a tie, where rounding may rightly go either way.
+    `fixed` gives the ids at some positions, where a tie changes an earlier one instead."""
     random = np.random.default_rng(seed)
+    fixed = fixed or {}
     ids = random.integers(2, VOCABULARY, count)
     for _ in range(10 * count):
+        ids[list(fixed)] = list(fixed.values())
         close = np.flatnonzero(routing_margins(model, ids) < 0.01)
         if len(close) == 0:
             return ids.tolist()
+        close -= 2 * np.isin(close, list(fixed))
         ids[close] = random.integers(2, VOCABULARY, len(close))
     raise AssertionError("found no ids with clear-cut routing")
 

@@ -261,6 +261,11 @@ OPERATION(score_logits, HX_OK, 0, args->logits, args->rows, args->sampled, args-
 OPERATION(elementwise, HX_OK, 0, args->values.data, args->gates.data)
 OPERATION(delta_net, HX_OK, 1, args->qkv.data, args->convolution, args->states, args->state_slots,
           args->lengths, args->token_starts, args->checkpoint_slots)
+OPERATION(index_blocks, HX_OK, 1, args->rope.q.data, args->page_table, args->cache,
+          args->block_table, args->key_counts)
+OPERATION(inject_streams, HX_OK, 0, args->streams, args->result, args->injection, args->norm.weight)
+OPERATION(blend_streams, HX_OK, 0, args->normalized, args->gates, args->output, args->cleared)
+OPERATION(add_ngrams, HX_OK, 0, args->projected, args->convolution, args->states, args->state_slots)
 
 static void plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena) {
     (void)queue;
@@ -437,6 +442,10 @@ hx_queue *fake_gpu_create_on(const char *tier) {
         .mask_logits = enqueue_mask_logits,
         .score_logits = enqueue_score_logits,
         .delta_net = enqueue_delta_net,
+        .index_blocks = enqueue_index_blocks,
+        .inject_streams = enqueue_inject_streams,
+        .blend_streams = enqueue_blend_streams,
+        .add_ngrams = enqueue_add_ngrams,
         .post_handoff = enqueue_post,
         .receive_fetch_ids = enqueue_receive_ids,
         .collect_handoff = enqueue_collect,

@@ -22,6 +22,10 @@ typedef struct fake_task {
         hx_mask_logits_args mask_logits;
         hx_score_logits_args score_logits;
         hx_delta_net_args delta_net;
+        hx_index_blocks_args index_blocks;
+        hx_inject_streams_args inject_streams;
+        hx_blend_streams_args blend_streams;
+        hx_add_ngrams_args add_ngrams;
         hx_handoff handoff;
         hx_fetch fetch;
         struct {

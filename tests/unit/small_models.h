@@ -5,10 +5,10 @@
 #include "hexpert/engine.h"
 
 enum { VOCABULARY = 260, HIDDEN_SIZE = 16, WINDOW = 70 };
-enum { PLAIN, LATENT, RECURRENT, WINDOWED, SHARED_KV, KINDS };
+enum { PLAIN, LATENT, RECURRENT, WINDOWED, SHARED_KV, SPARSE, KINDS };
 
-/* LATENT and RECURRENT have heads for multi-token prediction, and SHARED_KV has this assistant.
- * The last is PLAIN without its last control token. */
+/* LATENT, RECURRENT and SPARSE have heads for multi-token prediction, and SHARED_KV has this
+ * assistant. The last is PLAIN without its last control token. */
 enum { ASSISTANT = KINDS, FEWER_TOKENS, SMALL_FILES };
 
 extern hx_model *small_models[SMALL_FILES];

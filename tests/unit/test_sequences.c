@@ -69,7 +69,7 @@ static void assert_as_from_cold(int kind, hx_queue *queue, const text *t, int64_
     hx_engine *engine = start(kind, queue, (hx_engine_args){0});
     text cold = *t;
     assert_int_equal(append(engine, 0, &cold, length), HX_OK);
-    const double tolerance = queue == reference && kind == RECURRENT ? 1e-3 : 0;
+    const double tolerance = queue == reference && (kind == RECURRENT || kind == SPARSE) ? 1e-3 : 0;
     for (int i = 0; i < VOCABULARY; i++) {
         assert_true(fabsf(cold.logits[i] - t->logits[i]) <= tolerance);
     }
@@ -180,6 +180,7 @@ static void each_kind_says_how_far_it_can_go_back(void **state) {
         [RECURRENT] = {300, 300},
         [WINDOWED] = {300, 300, 299, 236},
         [SHARED_KV] = {300, 300, 299, 236},
+        [SPARSE] = {300, 300},
     };
     for (int kind = 0; kind < KINDS; kind++) {
         hx_engine *engine = start(kind, cpu, (hx_engine_args){0});

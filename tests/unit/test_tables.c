@@ -49,11 +49,12 @@ static hx_blueprint shrunk(hx_blueprint model) {
         &h->hidden_size, &h->intermediate_size, &h->expert_size,      &h->shared_size,
         &h->key_length,  &h->swa_key_length,    &h->mla_key_length,   &h->mla_value_length,
         &h->q_rank,      &h->kv_rank,           &h->layer_input_size, &h->delta_head_size,
-        &h->trunk_size,
+        &h->trunk_size,  &h->mixer_rank,
     };
     int64_t *const counts[] = {
-        &h->heads,           &h->kv_heads,          &model.swa_kv_heads, &h->experts_used,
-        &h->delta_key_heads, &h->delta_value_heads, &h->full_interval,   &h->shared_kv_layers,
+        &h->heads,         &h->kv_heads,         &model.swa_kv_heads,
+        &h->experts_used,  &h->delta_key_heads,  &h->delta_value_heads,
+        &h->full_interval, &h->shared_kv_layers, &h->heads_per_ngram,
     };
     for (size_t i = 0; i < HX_COUNT_OF(sizes); i++) {
         *sizes[i] = hx_min(*sizes[i], 16);
@@ -62,6 +63,7 @@ static hx_blueprint shrunk(hx_blueprint model) {
         *counts[i] = hx_min(*counts[i], 2);
     }
     h->blocks = 4;
+    h->ngram.layer = 0;
     h->vocabulary = 260;
     h->experts = hx_min(h->experts, 4);
     h->rotary_dim = hx_min(h->rotary_dim, 8);

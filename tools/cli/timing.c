@@ -7,6 +7,7 @@
 #include "engine/engine.h"
 #include "kernel/device.h"
 #include "kernel/random.h"
+#include "model/indexer.h"
 #include "model/pass.h"
 
 /* ---- Bandwidth ------------------------------------------------------------------------------ */
@@ -45,10 +46,10 @@ hx_status hx_measure_bandwidth(const hx_session *session, double *bandwidth) {
 
 /* What a step must read: the dense weights, the experts that its tokens are expected to name
  * between them if routing is even, and the cache. */
-static double step_bytes(const hx_session *session, int64_t tokens, int64_t cached_tokens) {
+static double step_bytes(const hx_session *session, int64_t tokens, double cached_tokens) {
     const hx_model_info *shape = &session->shape;
     const double expert_share = hx_expert_share(shape, tokens);
-    const double cache_share = (double)cached_tokens / (double)session->plan.cache_tokens;
+    const double cache_share = cached_tokens / (double)session->plan.cache_tokens;
     return (double)shape->dense_bytes + expert_share * (double)shape->expert_bytes +
            cache_share * (double)session->plan.cache_bytes;
 }
@@ -58,8 +59,8 @@ static double bytes_per_token(const hx_session *session, const hx_timing *timing
     double bytes = 0;
     for (int64_t done = 0; done < timing->tokens; done += stride) {
         const int64_t count = hx_min(stride, timing->tokens - done);
-        bytes += step_bytes(session, count * timing->sequences,
-                            (timing->depth + done + count) * timing->sequences);
+        const double keys = hx_keys_read(session->model, (double)(timing->depth + done + count));
+        bytes += step_bytes(session, count * timing->sequences, keys * (double)timing->sequences);
     }
     return bytes / (double)(timing->tokens * timing->sequences);
 }

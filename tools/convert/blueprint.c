@@ -74,6 +74,9 @@ void hx_blueprint_put_keys(const hx_blueprint *model, hx_gguf_writer *writer) {
             put_value(row->key, name.text, value, writer);
         }
     }
+    if (model->family->put_keys) {
+        model->family->put_keys(model, writer);
+    }
 }
 
 /* Llama 3 slows the pairs that turn only a few times over the original context by the full factor,

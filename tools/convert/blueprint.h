@@ -32,6 +32,10 @@ typedef struct hx_blueprint {
     /* Gemma's. Its `h.full_interval` is no key, and gives the pattern of windows. */
     int64_t swa_kv_heads;
     bool has_double_wide_mlp; /* in the layers that share a KV cache */
+
+    /* How a checkpoint holds Qwen4's table of n-grams. Without one, the hash is made up. */
+    int64_t ngram_shard_rows;
+    bool has_ngram_shards;
 } hx_blueprint;
 
 /* ---- Tensors -------------------------------------------------------------------------------- */
@@ -84,6 +88,11 @@ typedef struct hx_file_tensor {
     hx_reordering row_order;
     hx_reordering column_order;
     bool adds_one; /* to each of the checkpoint's values */
+
+    /* For parts.h. In the name of a shard, # stands for its number. */
+    int64_t shard_rows;
+    const char *right_half;
+    bool may_have_more_rows; /* which are padding */
 } hx_file_tensor;
 
 /* Adds a block for multi-token prediction, if the architecture has one, and says whether it has. */

@@ -5,7 +5,8 @@
 #include <sys/stat.h>
 
 #include "convert/config.h"
-#include "convert/model_file.h"
+#include "convert/family.h"
+#include "convert/parts.h"
 #include "convert/pieces.h"
 #include "convert/quantize.h"
 #include "convert/vocabulary.h"
@@ -43,11 +44,15 @@ static hx_status fill_piece(const void *context, const hx_piece *piece) {
     }
     const int64_t count = piece->rows * tensor->shape[0];
     hx_origin origin;
-    HX_TRY(hx_find_origin(&work->checkpoint, tensor, piece->expert, &origin));
-    if (origin.scales) {
-        return hx_read_mxfp4_piece(&origin, piece);
+    if (hx_part_count(tensor) > 0) {
+        HX_TRY(hx_read_parts(&work->checkpoint, piece, &origin));
+    } else {
+        HX_TRY(hx_find_origin(&work->checkpoint, tensor, piece->expert, &origin));
+        if (origin.scales) {
+            return hx_read_mxfp4_piece(&origin, piece);
+        }
+        HX_TRY(hx_read_piece(&origin, piece));
     }
-    HX_TRY(hx_read_piece(&origin, piece));
     HX_TRY(check_range(origin.stored->name, tensor->type, piece->scratch, count));
     hx_quantize(tensor->type, piece->scratch, piece->blocks, count);
     return HX_OK;
@@ -88,6 +93,9 @@ static hx_status convert(conversion *work, const char *out_path,
     HX_TRY(hx_checkpoint_open(work->folder, &work->checkpoint));
     /* An output matrix that is stored counts, even if the configuration calls it tied. */
     work->model.is_tied &= !hx_find_stored(&work->checkpoint, hx_tensor_specs[HX_OUTPUT].source);
+    const hx_family *family = work->model.family;
+    HX_TRY(family->read_checkpoint ? family->read_checkpoint(&work->checkpoint, &work->model)
+                                   : HX_OK);
     keep_head(work);
     const hx_status status = hx_check_origins(&work->checkpoint, &work->model);
     if (status != HX_OK) {

@@ -4,6 +4,7 @@
 #define HX_CONVERT_FAMILY_H
 
 #include "convert/blueprint.h"
+#include "convert/safetensors.h"
 #include "convert/settings.h"
 
 /* A model_type of config.json. The numbers are transformers' defaults; a head size of 0 is the
@@ -32,9 +33,15 @@ typedef struct hx_family {
 
     /* Amends a tensor that a checkpoint holds in another order, shape or form. */
     void (*locate)(const hx_blueprint *model, const hx_hparams *h, hx_file_tensor *tensor);
+
+    /* Writes the keys that no table lists. */
+    void (*put_keys)(const hx_blueprint *model, hx_gguf_writer *writer);
+
+    /* Completes a blueprint with what the checkpoint says, and config.json does not. */
+    hx_status (*read_checkpoint)(const hx_checkpoint *checkpoint, hx_blueprint *model);
 } hx_family;
 
-#define HX_FAMILIES(X) X(llama) X(deepseek) X(minimax) X(qwen35) X(gpt_oss) X(gemma4)
+#define HX_FAMILIES(X) X(llama) X(deepseek) X(minimax) X(qwen35) X(qwen4) X(gpt_oss) X(gemma4)
 
 #define HX_DECLARE_FAMILY(name) extern const hx_family hx_family_##name;
 HX_FAMILIES(HX_DECLARE_FAMILY)

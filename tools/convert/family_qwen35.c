@@ -1,10 +1,11 @@
 /* Qwen3.5 and 3.6, dense or with experts, and Qwen3-Next. */
-#include "convert/family.h"
+#include "convert/family_qwen35.h"
 
 static void read_mixers(hx_settings config, hx_blueprint *model) {
     hx_hparams *h = &model->h;
     hx_require_silu(config);
-    hx_read_rope_settings(config, model, (hx_rope_options){.rotary_share = 0.25});
+    const double usual_share = h->architecture == &hx_qwen4exp ? 1 : 0.25;
+    hx_read_rope_settings(config, model, (hx_rope_options){.rotary_share = usual_share});
     hx_refuse_if(config, hx_setting_flag(config, "attention_bias", false), "attention_bias");
     const int64_t interval = hx_setting_count(config, "full_attention_interval", 4, INT32_MAX);
     h->full_interval = hx_read_layer_types(config, h->blocks, "linear_attention", interval, false);
@@ -21,13 +22,13 @@ static void read_mixers(hx_settings config, hx_blueprint *model) {
                  "a linear_value_head_dim other than linear_key_head_dim");
 }
 
-static void read_dense(hx_settings config, hx_blueprint *model) {
+void hx_read_qwen35_dense(hx_settings config, hx_blueprint *model) {
     read_mixers(config, model);
     model->h.intermediate_size =
         hx_setting_count(config, "intermediate_size", HX_REQUIRED, HX_MAX_SIZE);
 }
 
-static void read_moe(hx_settings config, hx_blueprint *model) {
+void hx_read_qwen35_moe(hx_settings config, hx_blueprint *model) {
     read_mixers(config, model);
     hx_read_expert_settings(config, model);
     model->h.expert_size =
@@ -37,7 +38,7 @@ static void read_moe(hx_settings config, hx_blueprint *model) {
 }
 
 static void read_next(hx_settings config, hx_blueprint *model) {
-    read_moe(config, model);
+    hx_read_qwen35_moe(config, model);
     hx_require_qwen_routing(config, true);
 }
 
@@ -124,27 +125,22 @@ static void locate(const hx_blueprint *model, const hx_hparams *h, hx_file_tenso
 }
 
 static const hx_model_type types[] = {
-    {"qwen3_5_text", &hx_qwen35, read_dense, 256, 1e4, 1e-6},
-    {"qwen3_5_moe_text", &hx_qwen35moe, read_moe, 256, 1e4, 1e-6},
+    {"qwen3_5_text", &hx_qwen35, hx_read_qwen35_dense, 256, 1e4, 1e-6},
+    {"qwen3_5_moe_text", &hx_qwen35moe, hx_read_qwen35_moe, 256, 1e4, 1e-6},
     {"qwen3_next", &hx_qwen3next, read_next, 256, 1e4, 1e-6},
     {0},
 };
 
 // clang-format off
-#define MIXERS(query_heads, value_heads) .heads = (query_heads), .key_length = 256, \
-        .full_interval = 4, .delta_key_heads = 16, .delta_value_heads = (value_heads), \
-        .delta_head_size = 128, .delta_taps = 4, \
-        .context = 262144, .rope_base = 1e7, .rotary_dim = 64, .norm_epsilon = 1e-6
-
 static const hx_named_shape shapes[] = {
-    {"qwen3.5-35b-a3b", {&hx_family_qwen35, {&hx_qwen35moe, MIXERS(16, 32), .vocabulary = 248320,
-        .blocks = 40, .hidden_size = 2048, .kv_heads = 2,
+    {"qwen3.5-35b-a3b", {&hx_family_qwen35, {&hx_qwen35moe, HX_QWEN35_MIXERS(16, 32),
+        .vocabulary = 248320, .blocks = 40, .hidden_size = 2048, .kv_heads = 2,
         .experts = 256, .experts_used = 8, .expert_size = 512, .shared_size = 512}}},
-    {"qwen3.5-9b", {&hx_family_qwen35, {&hx_qwen35, MIXERS(16, 32), .vocabulary = 248320,
-        .blocks = 32, .hidden_size = 4096, .kv_heads = 4, .intermediate_size = 12288}}},
-    {"qwen3.8-27b", {&hx_family_qwen35, {&hx_qwen35, MIXERS(24, 48), .vocabulary = 248320,
-        .blocks = 64, .hidden_size = 5120, .kv_heads = 4, .intermediate_size = 17408}}},
-    {"qwen3-next-80b-a3b", {&hx_family_qwen35, {&hx_qwen3next, MIXERS(16, 32),
+    {"qwen3.5-9b", {&hx_family_qwen35, {&hx_qwen35, HX_QWEN35_MIXERS(16, 32),
+        .vocabulary = 248320, .blocks = 32, .hidden_size = 4096, .kv_heads = 4, .intermediate_size = 12288}}},
+    {"qwen3.8-27b", {&hx_family_qwen35, {&hx_qwen35, HX_QWEN35_MIXERS(24, 48),
+        .vocabulary = 248320, .blocks = 64, .hidden_size = 5120, .kv_heads = 4, .intermediate_size = 17408}}},
+    {"qwen3-next-80b-a3b", {&hx_family_qwen35, {&hx_qwen3next, HX_QWEN35_MIXERS(16, 32),
         .vocabulary = 151936, .blocks = 48, .hidden_size = 2048, .kv_heads = 2,
         .experts = 512, .experts_used = 10, .expert_size = 512, .shared_size = 512}}},
     {0},

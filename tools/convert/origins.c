@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "convert/parts.h"
+
 enum { MXFP4_VALUES = 32 };
 
 typedef struct words {
@@ -112,7 +114,7 @@ hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_file_tensor *
     const bool is_mxfp4 = tensor->type == HX_MXFP4;
     const char *ending = is_mxfp4 ? "_blocks" : "";
     for (int i = 0; i == 0 || (i < HX_MAX_SOURCES && tensor->sources[i].name); i++) {
-        const hx_source source = settle(tensor->sources[i], tensor);
+        hx_source source = settle(tensor->sources[i], tensor);
         const words name = spell(source.name, tensor, expert, ending);
         *origin = (hx_origin){
             .stored = hx_find_stored(checkpoint, name.text),
@@ -120,6 +122,9 @@ hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_file_tensor *
             .column_step = source.steps[0],
             .row_step = source.steps[1],
         };
+        if (origin->stored && tensor->may_have_more_rows) {
+            source.shape[0] = hx_max(source.shape[0], origin->stored->shape[0]);
+        }
         if (origin->stored && is_mxfp4) {
             const words scales = spell(source.name, tensor, expert, "_scales");
             origin->scales = hx_find_stored(checkpoint, scales.text);
@@ -139,9 +144,10 @@ static hx_status mark_used(const hx_checkpoint *checkpoint, const hx_file_tensor
                            int64_t count, bool *is_used) {
     for (const hx_file_tensor *tensor = tensors; tensor < tensors + count; tensor++) {
         const int64_t experts = tensor->role == HX_ROLE_ROPE_DIVISORS ? 0 : tensor->shape[2];
-        for (int64_t expert = 0; expert < experts; expert++) {
+        const int64_t parts = hx_part_count(tensor);
+        for (int64_t i = 0; i < (parts > 0 ? parts : experts); i++) {
             hx_origin origin;
-            HX_TRY(hx_find_origin(checkpoint, tensor, expert, &origin));
+            HX_TRY((parts > 0 ? hx_find_part : hx_find_origin)(checkpoint, tensor, i, &origin));
             is_used[origin.stored - checkpoint->tensors] = true;
             if (origin.scales) {
                 is_used[origin.scales - checkpoint->tensors] = true;
@@ -162,8 +168,8 @@ static bool is_needless(const char *name, const hx_blueprint *model) {
     const hx_hparams *h = &model->h;
     /* Older checkpoints hold RoPE's frequencies, which follow from the configuration. */
     static const char *const UNUSED_FOR_TEXT[] = {
-        "rotary_emb.inv_freq", "visual.", "vision", "audio", "_projector.", "mtp.",
-        "masked_embedding.",   NULL,
+        "rotary_emb.inv_freq", "visual.",         "vision", "audio", "_projector.", "mtp.",
+        "masked_embedding.",   ".ple_embedding.", NULL,
     };
     static const char *const OWN_KV[] = {".k_proj.", ".v_proj.", ".k_norm.", NULL};
     const char *layers = strstr(name, ".layers.");

@@ -181,6 +181,7 @@ void hx_require_silu(hx_settings config) {
 
 static bool layer_is(const json_t *types, int64_t layer, const char *type) {
     const char *given = json_string_value(json_array_get(types, (size_t)layer));
+    given = given && strcmp(given, "indexed_attention") == 0 ? "full_attention" : given;
     return given && strcmp(given, type) == 0;
 }
 

@@ -74,11 +74,12 @@ static double deviation_of(const hx_blueprint *model, const hx_file_tensor *tens
 }
 
 /* Random signs, in pairs that cancel, keep a tied model from favouring the token it was given. */
-static void fill_output_norm(const hx_blueprint *model, float *weights) {
+static void fill_output_norm(const hx_blueprint *model, int64_t count, float *weights) {
     const double gain = LOGIT_DEVIATION * or_one(model->h.logit_divisor) /
                         (embedding_deviation(model) * sqrt((double)model->h.hidden_size));
-    for (int64_t i = 0; i < model->h.hidden_size; i++) {
-        weights[i] = (float)((hx_random_mix(0, (uint64_t)i / 2) + (uint64_t)i) % 2 ? gain : -gain);
+    for (int64_t i = 0; i < count; i++) {
+        const uint64_t place = (uint64_t)(i % model->h.hidden_size); /* in its residual stream */
+        weights[i] = (float)((hx_random_mix(0, place / 2) + place) % 2 ? gain : -gain);
     }
 }
 
@@ -98,7 +99,7 @@ static hx_status fill_piece(const void *context, const hx_piece *piece) {
     }
     switch (tensor->role) {
     case HX_ROLE_OUTPUT_NORM:
-        fill_output_norm(model, piece->blocks);
+        fill_output_norm(model, count, piece->blocks);
         break;
     case HX_ROLE_NORM:
         fill_with(piece->blocks, count, 1);
@@ -149,8 +150,8 @@ hx_status hx_synthesize(const char *shape, int64_t layers, bool with_head, const
     }
     model.h.mtp_layers = hx_is_assistant(&model.h) ? model.h.blocks : 0;
     HX_REQUIRE(!with_head || hx_blueprint_add_head(&model),
-               "%s has no block for multi-token prediction; the Qwen3.5, DeepSeek and GLM shapes "
-               "do, and Gemma's assistant is a shape of its own",
+               "%s has no block for multi-token prediction; the Qwen3.5 and 3.8, DeepSeek and "
+               "GLM shapes do, and Gemma's assistant is a shape of its own",
                shape);
 
     char name[HX_GGUF_NAME_CAPACITY];

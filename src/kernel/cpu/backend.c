@@ -134,6 +134,7 @@ static const hx_backend CPU = {
     .attention = hx_cpu_attention,
     .attention_on_team = hx_cpu_attention_on_team,
     .delta_net = hx_cpu_delta_net,
+    .index_blocks = hx_cpu_index_blocks,
     .sample_top_p = hx_cpu_sample_top_p,
     .sample_logits = hx_cpu_sample_logits,
     .route = hx_cpu_route,
@@ -147,6 +148,9 @@ static const hx_backend CPU = {
     .bias_logits = hx_host_bias_logits,
     .mask_logits = hx_host_mask_logits,
     .score_logits = hx_cpu_score_logits,
+    .inject_streams = hx_cpu_inject_streams,
+    .blend_streams = hx_cpu_blend_streams,
+    .add_ngrams = hx_cpu_add_ngrams,
     .read_through = read_through,
     .copy_in_pieces = copy_in_pieces,
 };

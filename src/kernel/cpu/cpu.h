@@ -24,6 +24,10 @@ hx_status hx_cpu_attention_on_team(hx_queue *queue, const hx_attention_args *arg
 hx_status hx_cpu_attention_merge(hx_queue *queue, const hx_attention_merge_args *args);
 hx_status hx_cpu_delta_net(hx_queue *queue, const hx_delta_net_args *args);
 hx_status hx_cpu_rope(hx_queue *queue, const hx_rope_args *args);
+hx_status hx_cpu_index_blocks(hx_queue *queue, const hx_index_blocks_args *args);
+hx_status hx_cpu_inject_streams(hx_queue *queue, const hx_inject_streams_args *args);
+hx_status hx_cpu_blend_streams(hx_queue *queue, const hx_blend_streams_args *args);
+hx_status hx_cpu_add_ngrams(hx_queue *queue, const hx_add_ngrams_args *args);
 hx_status hx_cpu_sample_top_p(hx_queue *queue, const hx_sample_top_p_args *args);
 hx_status hx_cpu_sample_logits(hx_queue *queue, const hx_sample_logits_args *args);
 hx_status hx_cpu_score_logits(hx_queue *queue, const hx_score_logits_args *args);

@@ -117,6 +117,12 @@ hx_status rope_and_attention(hx_queue *queue, const hx_rope_args *rope,
 hx_status attention_merge(hx_queue *queue, const hx_attention_merge_args *args);
 hx_status delta_net(hx_queue *queue, const hx_delta_net_args *args);
 hx_status rope(hx_queue *queue, const hx_rope_args *args);
+hx_status index_blocks(hx_queue *queue, const hx_index_blocks_args *args);
+hx_status inject_streams(hx_queue *queue, const hx_inject_streams_args *args);
+hx_status blend_streams(hx_queue *queue, const hx_blend_streams_args *args);
+hx_status add_ngrams(hx_queue *queue, const hx_add_ngrams_args *args);
+bool can_mix_streams(const hx_mix_streams_args *args);
+hx_status mix_streams(hx_queue *queue, const hx_mix_streams_args *args);
 hx_status sample_top_p(hx_queue *queue, const hx_sample_top_p_args *args);
 hx_status sample_logits(hx_queue *queue, const hx_sample_logits_args *args);
 hx_status gather(hx_queue *queue, const hx_gather_args *args);

@@ -19,6 +19,7 @@ static const hx_backend REFERENCE = {
     .attention = hx_ref_attention,
     .attention_on_team = hx_ref_attention_on_team,
     .delta_net = hx_ref_delta_net,
+    .index_blocks = hx_ref_index_blocks,
     .sample_top_p = hx_ref_sample_top_p,
     .sample_logits = hx_ref_sample_logits,
     .route = hx_ref_route,
@@ -32,6 +33,9 @@ static const hx_backend REFERENCE = {
     .bias_logits = hx_host_bias_logits,
     .mask_logits = hx_host_mask_logits,
     .score_logits = hx_ref_score_logits,
+    .inject_streams = hx_ref_inject_streams,
+    .blend_streams = hx_ref_blend_streams,
+    .add_ngrams = hx_ref_add_ngrams,
     .read_through = read_through,
 };
 
