@@ -199,15 +199,20 @@ const hx_weight *hx_derive_weight(hx_loader *loader, hx_weight form, int64_t cou
     return add_weight(loader, form);
 }
 
-void hx_read_ingredient(const hx_model *model, const hx_gguf_tensor *tensor, int64_t first,
-                        int64_t count, float *values) {
-    const int64_t columns = tensor->shape[0];
-    const char *rows = (const char *)tensor->data + first * hx_type_bytes(tensor->type, columns);
+float hx_ingredient_scale(const hx_model *model, const hx_gguf_tensor *tensor) {
     const hx_gguf_tensor *scale = scale_of(model->file, tensor->name);
     float factor = 1;
     if (scale) {
         memcpy(&factor, scale->data, sizeof factor);
     }
+    return factor;
+}
+
+void hx_read_ingredient(const hx_model *model, const hx_gguf_tensor *tensor, int64_t first,
+                        int64_t count, float *values) {
+    const int64_t columns = tensor->shape[0];
+    const char *rows = (const char *)tensor->data + first * hx_type_bytes(tensor->type, columns);
+    const float factor = hx_ingredient_scale(model, tensor);
     hx_decode(tensor->type, rows, values, count * columns);
     for (int64_t i = 0; i < count * columns; i++) {
         values[i] *= factor;

@@ -26,6 +26,9 @@ const hx_weight *hx_derive_weight(hx_loader *loader, hx_weight form, int64_t cou
 void hx_read_ingredient(const hx_model *model, const hx_gguf_tensor *tensor, int64_t first,
                         int64_t count, float *values);
 
+/* What its values are multiplied by: 1 unless the file has a scale beside it. */
+float hx_ingredient_scale(const hx_model *model, const hx_gguf_tensor *tensor);
+
 /* The smallest type that holds a tensor's rearranged values with next to no loss. */
 hx_type hx_derived_type(const hx_loader *loader, hx_tensor_id id, int64_t columns);
 

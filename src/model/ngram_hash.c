@@ -86,6 +86,9 @@ void hx_embed_ngrams(const hx_ngram_table *table, const int32_t *before, const i
         const int64_t heads = find_rows(table, before, tokens, index, rows);
         for (int64_t head = 0; head < heads; head++, embeddings += tensor->shape[0]) {
             hx_decode(tensor->type, rows[head], embeddings, tensor->shape[0]);
+            for (int64_t i = 0; i < tensor->shape[0]; i++) {
+                embeddings[i] *= table->scale;
+            }
         }
     }
 }

@@ -28,7 +28,8 @@ typedef struct hx_ngram_hash {
 typedef struct hx_ngram_table {
     const hx_gguf *file;
     const hx_gguf_tensor *tensor; /* NULL if the model has none */
-    int64_t longest;              /* n-gram */
+    float scale;
+    int64_t longest; /* n-gram */
     int64_t heads_per_length;
     int64_t embedding_size; /* a row for each head */
     hx_ngram_hash hash;

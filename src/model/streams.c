@@ -25,6 +25,7 @@ void hx_bind_ngram_table(hx_loader *loader) {
         loader->model->ngrams = (hx_ngram_table){
             .file = h->file,
             .tensor = loader->pieces[HX_NGRAM_EMBD][0],
+            .scale = hx_ingredient_scale(loader->model, loader->pieces[HX_NGRAM_EMBD][0]),
             .longest = h->ngram_size,
             .heads_per_length = h->heads_per_ngram,
             .embedding_size = hx_ngram_heads(h) * h->layer_input_size,
@@ -82,7 +83,6 @@ void hx_run_mixer(hx_pass *pass, const hx_stream_mixer *mixer, hx_residual_use u
                .first = first,
                .down = {hx_linear_view(pass, mixer->down), hx_linear_view(pass, mixer->inject)},
                .up = hx_linear_view(pass, mixer->up),
-               .weight_scales = {hx_address(pass, mixer->down.scale), hx_address(pass, mixer->inject.scale), hx_address(pass, mixer->up.scale)},
                .rank = pass->model->streams.rank,
                .low = buffers->low,
                .gates = buffers->qkv,

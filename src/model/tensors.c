@@ -297,8 +297,8 @@ hx_name hx_bias_name(const char *weight_name) {
 
 bool hx_takes_scale(hx_tensor_id id) {
     const hx_tensor_spec *spec = &hx_tensor_specs[id];
-    return spec->role < HX_ROLE_ROUTER &&
-           (spec->form == HX_LINEAR || spec->form == HX_INGREDIENT || id == HX_GATE_UP_EXPS);
+    return spec->role < HX_ROLE_ROUTER && (spec->form == HX_LINEAR || spec->form == HX_INGREDIENT ||
+                                           id == HX_GATE_UP_EXPS || id == HX_SSM_QKV_GATE);
 }
 
 hx_name hx_scale_name(const char *weight_name) {

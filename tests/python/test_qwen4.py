@@ -92,7 +92,9 @@ def merged(config, tensors):
             if names[0] in tensors:
                 tensors[f"blk.{layer}.{whole}.weight"] = np.vstack([tensors.pop(n) for n in names])
     return {
-        name: values.reshape(config.hc_count, -1) if re.search("hc_.*norm|ple_norm", name) else values
+        name: values.reshape(config.hc_count, -1)
+        if re.search("hc_.*norm|ple_norm", name)
+        else values
         for name, values in tensors.items()
     }
 
@@ -176,6 +178,16 @@ def test_files_as_llama_cpp_writes_them(case, tmp_path, batch):
     newer = merged(case.model.config, case.tensors)
     for path in case.path, write_as_published(tmp_path / "m.gguf", case.model, newer):
         assert case.errors(path, "--batch", batch).max() < TOLERANCE
+
+
+def test_the_table_may_have_a_scale(case, tmp_path):
+    table = case.tensors["per_layer_token_embd.weight"]
+    scaled = {
+        "per_layer_token_embd.weight": 8 * table,
+        "per_layer_token_embd.scale": np.float32([1 / 8]),
+    }
+    path = write_as_published(tmp_path / "m.gguf", case.model, case.tensors | scaled)
+    assert case.errors(path).max() < TOLERANCE
 
 
 def test_the_indexer_chooses_and_a_layer_may_go_without(case, tmp_path):

@@ -10,7 +10,7 @@
 namespace hx {
 namespace routing {
 
-constexpr int FEW_HELD = 4, MANY_HELD = 8;
+constexpr int FEW_HELD = 4, MANY_HELD = 8, MOST_HELD = 16;
 
 /* A token's logits. Their keys order by logit and then by lower id. A lane keeps HELD of them in
  * registers, and reads any others again. */
@@ -275,8 +275,10 @@ HX_DEVICE void route_token(const hx_route_args &args, const float *logits, float
         route_by_score(args, logits, keys, ids, weights);
     } else if (args.experts <= FEW_HELD * WARP) {
         route_by_logit<FEW_HELD>(args, logits, ids, weights);
-    } else {
+    } else if (args.experts <= MANY_HELD * WARP) {
         route_by_logit<MANY_HELD>(args, logits, ids, weights);
+    } else {
+        route_by_logit<MOST_HELD>(args, logits, ids, weights);
     }
 }
 

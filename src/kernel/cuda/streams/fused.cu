@@ -15,7 +15,7 @@ constexpr int TILE_ROWS = 8;
 constexpr int TILE_COLUMNS = 4 * GROUP;
 constexpr int MOST_TOKENS = 8;
 constexpr int MOST_STREAMS = WARP / TILE_ROWS;
-constexpr int MOST_WARPS = 32;
+constexpr int MOST_WARPS = 24; /* two such blocks must fit, or a mixer takes two waves */
 
 struct Mix {
     hx_mix_streams_args args;
@@ -101,7 +101,7 @@ HX_DEVICE void keep(TileResults &results, float2 own) {
 }
 
 /* A block takes eight rows over one stream's columns. A warp scales its inputs to fit F16. */
-__global__ void __launch_bounds__(MOST_WARPS *WARP)
+__global__ void __launch_bounds__(MOST_WARPS *WARP, 2)
     down_kernel(const __grid_constant__ Mix job, uint64_t *clock) {
     __shared__ __align__(8) TileResults results;
     __shared__ float squares[MOST_WARPS][MOST_TOKENS];
@@ -172,7 +172,7 @@ HX_DEVICE void write_injection(const Mix &job, int token) {
 
 /* A block takes eight columns of every stream. At the end a warp has a token, and lane 8s + c has
  * column c of stream s. */
-__global__ void __launch_bounds__(MOST_WARPS *WARP)
+__global__ void __launch_bounds__(MOST_WARPS *WARP, 2)
     up_kernel(const __grid_constant__ Mix job, uint64_t *clock) {
     __shared__ __align__(8) TileResults results;
     extern __shared__ __align__(16) uint2 inputs[]; /* [tokens, rank_tiles, WARP] */
@@ -229,10 +229,10 @@ int64_t part_stride_of(const hx_mix_streams_args &args) {
 
 bool can_mix_streams(const hx_mix_streams_args *args) {
     const hx_inject_streams_args &first = args->first;
-    const float *const *scales = args->weight_scales;
-    return !args->exact && !scales[0] && !scales[1] && !scales[2] && first.tokens <= MOST_TOKENS && first.count <= MOST_STREAMS &&
+    return !args->exact && first.tokens <= MOST_TOKENS && first.count <= MOST_STREAMS &&
            first.width % GROUP == 0 && first.width <= MOST_WARPS * TILE_COLUMNS &&
-           args->rank % GROUP == 0 && first.count * args->rank <= MOST_WARPS * TILE_COLUMNS / 2 &&
+           args->rank % GROUP == 0 &&
+           first.count * hx_ceil_div(args->rank, TILE_COLUMNS) <= MOST_WARPS &&
            part_stride_of(*args) <= first.width && is_held(args->down[0]) &&
            is_held(args->down[1]) && is_held(args->up);
 }
