@@ -209,6 +209,8 @@ typedef enum hx_activation {
     /* gpt-oss's: with g = min(gate, 7), it gives g * sigmoid(1.702 g) * (1 + up held to +-7). */
     HX_ACTIVATION_CLAMPED_SILU = 3,
     HX_ACTIVATION_SIGMOID = 4,
+    /* Inkling's: 4 tanh(gate / 4) * sigmoid(gate) * 25 tanh(up / 25). */
+    HX_ACTIVATION_CAPPED_SILU = 5,
 } hx_activation;
 
 #define HX_MATMUL_MAX_PARTS 3 /* enough for Q, K and V */

@@ -39,6 +39,39 @@ static const hx_rule HARMONY[] = {
     {0},
 };
 
+#define HARMONY_NEXT "<|end|><|start|>assistant"
+#define HARMONY_FINAL "<|channel|>final<|message|>"
+
+static const hx_framing HARMONY_FRAMING = {"<|channel|>analysis<|message|>",
+                                           HARMONY_FINAL,
+                                           HARMONY_NEXT,
+                                           HARMONY_NEXT HARMONY_FINAL,
+                                           "",
+                                           ""};
+
+/* A header holds at most a name, and the marker after it tells the message's kind. */
+#define INKLING_START "<|message_model|>"
+#define INKLING_THINKING "<|content_thinking|>"
+#define INKLING_TEXT "<|content_text|>"
+#define INKLING_END "<|end_message|>"
+
+enum { FRAMED = TEXT | HX_PART_REASONING | HX_PART_HEADER };
+
+static const hx_rule INKLING_MESSAGES[] = {
+    {FRAMED | HX_PART_ENVELOPE, INKLING_END, HX_PART_HEADER},
+    {FRAMED | HX_PART_ENVELOPE, INKLING_START, HX_PART_HEADER},
+    {FRAMED, INKLING_THINKING, HX_PART_REASONING},
+    {FRAMED, INKLING_TEXT, HX_PART_START},
+    {0},
+};
+
+static const hx_framing INKLING_FRAMING = {INKLING_THINKING,
+                                           INKLING_TEXT,
+                                           INKLING_END INKLING_START,
+                                           INKLING_END INKLING_START INKLING_TEXT,
+                                           INKLING_START,
+                                           INKLING_END};
+
 /* ---- Calls ---------------------------------------------------------------------------------- */
 
 static const hx_rule NO_MARKERS[] = {{0}};
@@ -132,6 +165,11 @@ static const hx_rule GEMMA[] = {
     {HX_PART_NAME, "{", HX_PART_BARE},
     {HX_PART_BARE, HX_RAW_QUOTE_MARKER, HX_PART_QUOTED},
     {TEXT | CALL, "<tool_call|>", HX_PART_START},
+    {0},
+};
+
+static const hx_rule INKLING[] = {
+    {FRAMED | HX_PART_ENVELOPE, "<|content_invoke_tool_json|>", HX_PART_ENVELOPE},
     {0},
 };
 
@@ -230,7 +268,12 @@ static const hx_convention CONVENTIONS[] = {
      HARMONY,
      NO_MARKERS,
      HARMONY_SLIPS,
-     .has_headers = true},
+     .framing = &HARMONY_FRAMING},
+    {"inkling",
+     {INKLING_START, INKLING_TEXT},
+     INKLING_MESSAGES,
+     INKLING,
+     .framing = &INKLING_FRAMING},
     {"gemma", {"<|tool_call>"}, GEMMA_THOUGHT, GEMMA, .slips = GEMMA_SLIPS},
     {"kimi", {"<|tool_calls_section_begin|>"}, THINK, KIMI, KIMI_SLIPS, .ids = HX_IDS_BY_NAME},
     {"deepseek-v3",

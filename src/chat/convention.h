@@ -10,7 +10,7 @@ typedef enum hx_part {
     HX_PART_START = 1 << 0, /* before any text, or straight after reasoning or a call */
     HX_PART_CONTENT = 1 << 1,
     HX_PART_REASONING = 1 << 2,
-    HX_PART_HEADER = 1 << 3,   /* of a gpt-oss message: its channel and recipient */
+    HX_PART_HEADER = 1 << 3,   /* of a framed message: its channel, recipient or author */
     HX_PART_ENVELOPE = 1 << 4, /* JSON objects that each hold a name and arguments */
     HX_PART_NAME = 1 << 5,
 
@@ -35,14 +35,23 @@ typedef struct hx_rule {
 
 typedef enum hx_id_style { HX_IDS_AS_GIVEN, HX_IDS_OF_NINE, HX_IDS_BY_NAME } hx_id_style;
 
+/* How a reply is written where each of its parts is a message with a header. */
+typedef struct hx_framing {
+    const char *before_reasoning, *before_content;
+    const char *next;         /* ends a message and begins another */
+    const char *next_content; /* the same, up to the content */
+    const char *start;        /* of the first message, if a template may leave that to the model */
+    const char *end;          /* of the last, if the end token is not enough */
+} hx_framing;
+
 typedef struct hx_convention {
     const char *name;
     const char *signs[2]; /* text by which a template shows that it uses this convention */
     const hx_rule *reasoning;
     const hx_rule *calls; /* NULL if the family has none. Tables end with a zero rule. */
     const hx_rule *slips; /* what models write by mistake, or NULL. It opens only known tools. */
-    bool has_headers;
-    bool has_reasoning_parts; /* its templates may take reasoning as a part of the content */
+    const hx_framing *framing; /* or NULL */
+    bool has_reasoning_parts;  /* its templates may take reasoning as a part of the content */
     bool values_on_own_lines;
     bool only_known_names; /* where a call has no marker, and looks like any other JSON */
     hx_id_style ids;

@@ -234,7 +234,7 @@ hx_dialect hx_dialect_learn(hx_heap *h, hx_str source, hx_str bos, hx_str eos) {
     learn_tools(h, &d);
     learn_calls(h, &d);
     d.reasons =
-        d.convention->has_headers || strstr(text, hx_reasoning_marker(d.convention, HX_PART_START));
+        d.convention->framing || strstr(text, hx_reasoning_marker(d.convention, HX_PART_START));
     d.efforts = strstr(text, "reasoning_effort") ? known_efforts(h, &d, text) : 0;
     return d;
 }

@@ -164,8 +164,20 @@ static hx_verdict judge_start_of_verbatim(hx_parser *p, hx_unread unread, const 
     return m->rule->marker[0] == '{' ? judge_bare_call(p, unread) : HX_YES;
 }
 
+static bool is_end_of_message(const hx_reply_form *form, const hx_rule *rule) {
+    const hx_framing *framing = form->convention->framing;
+    return framing && strcmp(rule->marker, framing->end) == 0;
+}
+
 static hx_verdict judge(hx_parser *p, hx_unread unread, hx_match *m) {
     const hx_part to = m->rule->to;
+    if (p->form.is_verbatim && p->part & (HX_PART_START | HX_PART_CONTENT) &&
+        is_end_of_message(&p->form, m->rule)) { /* the grammar puts one after the content */
+        return m->length == unread.length ? yes_at_the_end(unread) : HX_NO;
+    }
+    if (p->form.is_verbatim && p->part == HX_PART_CONTENT) {
+        return HX_NO;
+    }
     if (p->form.is_verbatim && p->part == HX_PART_START) {
         return judge_start_of_verbatim(p, unread, m);
     }
@@ -189,7 +201,9 @@ static hx_verdict judge(hx_parser *p, hx_unread unread, hx_match *m) {
 }
 
 hx_match hx_next_marker(hx_parser *p, hx_unread unread) {
-    const bool is_literal = p->form.is_verbatim && p->part == HX_PART_CONTENT;
+    const hx_framing *framing = p->form.convention ? p->form.convention->framing : NULL;
+    const bool is_literal =
+        p->form.is_verbatim && p->part == HX_PART_CONTENT && !(framing && *framing->end);
     hx_match m = hx_match_marker(&p->form, is_literal ? 0 : (int)p->part, unread);
     if (m.rule) {
         m.verdict = judge(p, unread, &m);

@@ -253,7 +253,7 @@ static void add_to_lead_in(hx_parser *p, hx_match m) {
 /* Verbatim content keeps the white space that it starts with. Only the line ends with which models
  * follow their reasoning are no part of it. */
 static hx_part begin_verbatim(hx_parser *p) {
-    const bool has_headers = p->form.convention->has_headers;
+    const bool has_headers = p->form.convention->framing;
     p->trims = false;
     p->line_ends_to_drop = has_headers ? 0 : 2;
     return has_headers ? HX_PART_CONTENT : HX_PART_START;
@@ -266,9 +266,12 @@ static void enter(hx_parser *p, hx_part to, hx_match m) {
     p->left_reasoning |= m.table == HX_REASONING_TABLE;
     if (p->part == HX_PART_HEADER && to == HX_PART_CONTENT) {
         to = part_after_header(p);
-    } else if (p->part == HX_PART_HEADER) {
+    } else if (p->part == HX_PART_HEADER && to == HX_PART_HEADER) {
         add(p, &p->label, " ", 1);
     } else if (to & OPENERS || is_in_prose) {
+        if (p->part == HX_PART_HEADER) {
+            forget_lead_in(p); /* the call repeats the name */
+        }
         add_to_lead_in(p, m);
     } else if (to & (TEXT_PARTS | HX_PART_HEADER)) {
         forget_lead_in(p);
@@ -397,10 +400,10 @@ hx_status hx_parser_init(hx_parser *p, const hx_reply_form *form, const char *co
         .form = *form,
         .out = {.heap = &p->heap, .stops = (const char **)stops, .stop_count = stop_count},
         .caller = {&p->out, form->tools, .repair.heap = &p->heap},
-        .part = !form->convention                                   ? HX_PART_CONTENT
-                : form->convention->has_headers && !form->continues ? HX_PART_HEADER
-                : form->starts_in_reasoning                         ? HX_PART_REASONING
-                                                                    : HX_PART_START,
+        .part = !form->convention                               ? HX_PART_CONTENT
+                : form->convention->framing && !form->continues ? HX_PART_HEADER
+                : form->starts_in_reasoning                     ? HX_PART_REASONING
+                                                                : HX_PART_START,
         .trims = form->starts_in_reasoning && !form->continues,
     };
     return hx_heap_run(&p->heap, copy_settings, p);

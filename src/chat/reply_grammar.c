@@ -17,6 +17,7 @@ typedef struct call_syntax {
     const char *between; /* two calls; NULL where a reply has just one */
     const char *close;
     hx_notation notation;
+    const char *between_names; /* where a call has its name twice */
 } call_syntax;
 
 #define ENVELOPE(before, arguments, after)                                                         \
@@ -33,68 +34,38 @@ static const hx_object_syntax MINIMAX_TAGS = {
     "", "<parameter name=\"", "\">", "</parameter>\n", "", "", ""};
 
 static const call_syntax CALLS[] = {
-    {"harmony",
-     "",
-     "<|channel|>commentary to=functions.",
-     " <|constrain|>json<|message|>",
-     "",
-     NULL,
-     "",
-     {0}},
-    {"gemma", "", "<|tool_call>call:", "", "<tool_call|>", "", "", {.quote = "<|\"|>"}},
-    {"kimi",
-     "<|tool_calls_section_begin|>",
-     "<|tool_call_begin|>functions.",
-     "<|tool_call_argument_begin|>",
-     "<|tool_call_end|>",
-     "",
-     "<|tool_calls_section_end|>",
-     {0}},
-    {"deepseek-v3", DEEPSEEK("function<｜tool▁sep｜>", "\n```json\n", "\n```"), {0}},
-    {"deepseek-v3.1", DEEPSEEK("", "<｜tool▁sep｜>", ""), {0}},
-    {"glm",
-     "",
-     "<tool_call>",
-     "~",
-     "</tool_call>",
-     "~",
-     "",
-     {.tags = &GLM_TAGS, .value_end = "</arg_value>"}},
-    {"minimax",
-     "<minimax:tool_call>\n",
-     "<invoke name=\"",
-     "\">\n",
-     "</invoke>\n",
-     "",
-     "</minimax:tool_call>",
-     {.tags = &MINIMAX_TAGS, .value_end = "</parameter>"}},
-    {"qwen-xml",
-     "",
-     "<tool_call>\n<function=",
-     ">\n",
-     "</function>\n</tool_call>",
-     "~",
-     "",
-     {.tags = &QWEN_TAGS, .value_end = "</parameter>"}},
-    {"mistral", "", "[TOOL_CALLS]", "[ARGS]", "", "", "", {0}},
-    {"mistral", "[TOOL_CALLS]~[~", ENVELOPE("", "arguments", ""), ",~", "~]", {0}},
-    {"granite", "<|tool_call|>~[~", ENVELOPE("", "arguments", ""), ",~", "~]", {0}},
-    {"granite", "<tool_call>~[~", ENVELOPE("", "arguments", ""), ",~", "~]", {0}},
-    {"hermes", "", ENVELOPE("<tool_call>~", "arguments", "~</tool_call>"), "~", "", {0}},
-    {"llama", "", ENVELOPE("", "parameters", ""), NULL, "", {0}},
-    {"llama", "<|python_tag|>", ENVELOPE("", "parameters", ""), NULL, "", {0}},
+    {"harmony", "", "<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "",
+     NULL, "", .notation = {0}},
+    {"inkling", "", "", "\",~\"args\":~", "~}<|end_message|>", "<|message_model|>", "",
+     .between_names = "<|content_invoke_tool_json|>{~\"name\":~\""},
+    {"gemma", "", "<|tool_call>call:", "", "<tool_call|>", "", "", .notation = {.quote = "<|\"|>"}},
+    {"kimi", "<|tool_calls_section_begin|>", "<|tool_call_begin|>functions.",
+     "<|tool_call_argument_begin|>", "<|tool_call_end|>", "", "<|tool_calls_section_end|>",
+     .notation = {0}},
+    {"deepseek-v3", DEEPSEEK("function<｜tool▁sep｜>", "\n```json\n", "\n```"), .notation = {0}},
+    {"deepseek-v3.1", DEEPSEEK("", "<｜tool▁sep｜>", ""), .notation = {0}},
+    {"glm", "", "<tool_call>", "~", "</tool_call>", "~", "",
+     .notation = {.tags = &GLM_TAGS, .value_end = "</arg_value>"}},
+    {"minimax", "<minimax:tool_call>\n", "<invoke name=\"", "\">\n", "</invoke>\n", "",
+     "</minimax:tool_call>", .notation = {.tags = &MINIMAX_TAGS, .value_end = "</parameter>"}},
+    {"qwen-xml", "", "<tool_call>\n<function=", ">\n", "</function>\n</tool_call>", "~", "",
+     .notation = {.tags = &QWEN_TAGS, .value_end = "</parameter>"}},
+    {"mistral", "", "[TOOL_CALLS]", "[ARGS]", "", "", "", .notation = {0}},
+    {"mistral", "[TOOL_CALLS]~[~", ENVELOPE("", "arguments", ""), ",~", "~]", .notation = {0}},
+    {"granite", "<|tool_call|>~[~", ENVELOPE("", "arguments", ""), ",~", "~]", .notation = {0}},
+    {"granite", "<tool_call>~[~", ENVELOPE("", "arguments", ""), ",~", "~]", .notation = {0}},
+    {"hermes", "", ENVELOPE("<tool_call>~", "arguments", "~</tool_call>"), "~", "",
+     .notation = {0}},
+    {"llama", "", ENVELOPE("", "parameters", ""), NULL, "", .notation = {0}},
+    {"llama", "<|python_tag|>", ENVELOPE("", "parameters", ""), NULL, "", .notation = {0}},
 };
 
-/* gpt-oss frames every message. */
-#define HARMONY_NEXT "<|end|><|start|>assistant"
-#define HARMONY_FINAL "<|channel|>final<|message|>"
-#define HARMONY_ANALYSIS "<|channel|>analysis<|message|>"
-
 const char *hx_end_of_reasoning(const hx_reply_form *form) {
-    if (!form->convention->has_headers) {
+    const hx_framing *framing = form->convention->framing;
+    if (!framing) {
         return hx_reasoning_marker(form->convention, HX_PART_START);
     }
-    return form->tools ? HARMONY_NEXT : HARMONY_NEXT HARMONY_FINAL;
+    return form->tools ? framing->next : framing->next_content;
 }
 
 /* ---- Building ------------------------------------------------------------------------------- */
@@ -200,8 +171,11 @@ static int32_t write_calls(const builder *b, const call_syntax *syntax, hx_list 
         if (b->form->convention->ids == HX_IDS_BY_NAME) {
             rest = hx_grammar_match(g, hx_grammar_regex(g, ":\\d{1,4}"), rest);
         }
-        names = hx_grammar_either(
-            g, names, hx_grammar_text(g, hx_field(tools.items[i], "name").string, rest));
+        const hx_str name = hx_field(tools.items[i], "name").string;
+        if (syntax->between_names) {
+            rest = hx_grammar_phrase(g, syntax->between_names, hx_grammar_text(g, name, rest));
+        }
+        names = hx_grammar_either(g, names, hx_grammar_text(g, name, rest));
     }
     const int32_t call = hx_grammar_phrase(g, syntax->before_name, names);
     const int32_t more = syntax->between && !b->form->one_call
@@ -281,9 +255,13 @@ static content compile_content(builder *b, int32_t calls) {
     if (demands->forces_call) {
         return (content){NULL, HX_DEAD_END};
     }
+    const hx_framing *framing = form->convention ? form->convention->framing : NULL;
+    const int32_t end = hx_grammar_phrase(g, framing ? framing->end : "", HX_RULE_END);
     if (demands->form == HX_CONTENT_FREE) {
-        const bool has_headers = form->convention && form->convention->has_headers;
-        const int32_t next = hx_grammar_either(g, HX_RULE_END, has_headers ? HX_DEAD_END : calls);
+        if (framing) { /* gpt-oss's content is its last message */
+            calls = *framing->end ? hx_grammar_phrase(g, framing->next, calls) : HX_DEAD_END;
+        }
+        const int32_t next = hx_grammar_either(g, end, calls);
         return (content){NULL, hx_grammar_match(g, free_text(b, HX_PART_CONTENT), next)};
     }
     snprintf(b->field, sizeof b->field, "%s", demands->field);
@@ -291,13 +269,13 @@ static content compile_content(builder *b, int32_t calls) {
         const hx_notation json = {
             .excluded = has_bare_calls(form) ? bare_call(&g->heap, *form->tools) : NULL};
         const int32_t rule = hx_grammar_schema(g, hx_grammar_read_json(g, demands->content), &json);
-        return (content){NULL, hx_grammar_call(g, hx_grammar_require(g, rule), HX_RULE_END)};
+        return (content){NULL, hx_grammar_call(g, hx_grammar_require(g, rule), end)};
     }
     const hx_dfa *text = unlike_calls(
         b, demands->form == HX_CONTENT_REGEX
                ? hx_grammar_regex(g, demands->content)
                : hx_dfa_of_words(&g->heap, *hx_grammar_read_json(g, demands->content).list));
-    return (content){text, hx_grammar_require(g, hx_grammar_match(g, text, HX_RULE_END))};
+    return (content){text, hx_grammar_require(g, hx_grammar_match(g, text, end))};
 }
 
 /* ---- The whole reply ------------------------------------------------------------------------ */
@@ -327,12 +305,18 @@ static int32_t write_reasoning(const builder *b, const char *end, int32_t next) 
 
 static int32_t write_with_headers(const builder *b, content c, int32_t calls) {
     hx_grammar *g = b->grammar;
-    const char *header = b->form->continues ? "" : HARMONY_FINAL;
+    const hx_framing *framing = b->form->convention->framing;
+    const char *header = b->form->continues ? "" : framing->before_content;
     const int32_t answer = hx_grammar_either(g, calls, hx_grammar_phrase(g, header, c.start));
-    const int32_t reasoning = write_reasoning(b, HARMONY_NEXT, answer);
-    return b->form->starts_in_reasoning
-               ? reasoning
-               : hx_grammar_either(g, answer, hx_grammar_phrase(g, HARMONY_ANALYSIS, reasoning));
+    const int32_t reasoning = write_reasoning(b, framing->next, answer);
+    if (b->form->starts_in_reasoning) {
+        return reasoning;
+    }
+    const int32_t first =
+        hx_grammar_either(g, answer, hx_grammar_phrase(g, framing->before_reasoning, reasoning));
+    const bool may_start = *framing->start && !b->form->continues;
+    return may_start ? hx_grammar_either(g, first, hx_grammar_phrase(g, framing->start, first))
+                     : first;
 }
 
 static int32_t write_with_markers(const builder *b, content c, int32_t calls) {
@@ -372,7 +356,7 @@ static int32_t write_reply(hx_grammar *g, void *context) {
         /* Many vocabularies start a word with a space, and JSON may follow one. */
         return hx_grammar_phrase(g, c.text ? "" : "~", c.start);
     }
-    return (form->convention->has_headers ? write_with_headers : write_with_markers)(b, c, calls);
+    return (form->convention->framing ? write_with_headers : write_with_markers)(b, c, calls);
 }
 
 hx_status hx_reply_grammar(const hx_lexicon *lexicon, const hx_reply_form *form, bool brief,

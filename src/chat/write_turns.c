@@ -115,8 +115,9 @@ static void write_assistant(writer *w, const hx_turn *turn, hx_value message) {
     } else {
         content = hx_joined(h, content, "\n", calls_as_text(w, calls.list));
     }
-    /* Beside a call, these templates take one text, or none. */
-    if (w->dialect->convention->has_headers) {
+    /* Beside a call, gpt-oss's templates take one text, or none. */
+    const hx_framing *framing = w->dialect->convention->framing;
+    if (framing && !*framing->end) {
         reasoning = lists_calls ? hx_joined(h, reasoning, "\n\n", content) : reasoning;
         reasoning = with_tags_hidden(h, reasoning);
         content = lists_calls ? (hx_str){0} : with_tags_hidden(h, content);

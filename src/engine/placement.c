@@ -43,7 +43,8 @@ static hx_status copy_weight(const hx_model *model, hx_queue *queue, const hx_we
                              char *target) {
     for (int64_t i = 0; i < weight->piece_count; i++) {
         const hx_gguf_tensor *piece = weight->pieces[i];
-        HX_TRY(hx_copy(queue, target + i * piece->bytes, piece->data, (size_t)piece->bytes));
+        HX_TRY(hx_copy(queue, target, piece->data, (size_t)piece->bytes));
+        target += piece->bytes;
         HX_TRY(hx_queue_wait(queue));
         hx_gguf_release_pages(model->file, piece);
     }
@@ -102,10 +103,7 @@ hx_status hx_place_weights(hx_placement *placement, const hx_model *model, hx_qu
 
 /* ---- The cache ------------------------------------------------------------------------------ */
 
-hx_page_kind hx_page_kind_of(const hx_cache_shape *shape) {
-    if (shape->kind == HX_CACHE_RECURRENT) {
-        return HX_PAGE_STATE;
-    }
+static hx_page_kind kind_of_keys(const hx_cache_shape *shape) {
     return shape->kind == HX_CACHE_WINDOW ? HX_PAGE_WINDOW : HX_PAGE_FULL;
 }
 
@@ -124,24 +122,34 @@ static hx_tensor page_layout(const hx_cache_shape *shape, hx_type type) {
     hx_tensor view = {.type = type, .token_stride = hx_type_bytes(type, shape->head_size)};
     view.head_stride = HX_PAGE_TOKENS * view.token_stride;
     view.batch_stride = (shape->kind == HX_CACHE_LATENT ? 1 : 2) * shape->heads * view.head_stride +
-                        hx_round_up(shape->state_bytes, HX_ALIGNMENT) +
                         padded_index_bytes(shape, view.token_stride);
     return view;
+}
+
+static int64_t layer_page_bytes(const hx_cache_shape *shape, hx_type type, hx_page_kind kind) {
+    if (kind == HX_PAGE_STATE) {
+        return hx_round_up(shape->state_bytes, HX_ALIGNMENT);
+    }
+    return kind == kind_of_keys(shape) ? page_layout(shape, type).batch_stride : 0;
 }
 
 int64_t hx_page_bytes(const hx_model *model, hx_type type, hx_page_kind kind) {
     int64_t bytes = 0;
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
-        const hx_cache_shape *shape = &model->layers[layer].cache;
-        bytes += hx_page_kind_of(shape) == kind ? page_layout(shape, type).batch_stride : 0;
+        bytes += layer_page_bytes(&model->layers[layer].cache, type, kind);
     }
     return bytes;
 }
 
+static int64_t pool_bytes(const hx_model *model, int64_t layer, const hx_engine_info *plan,
+                          hx_page_kind kind) {
+    return hx_pool_pages(&model->info, plan, kind) *
+           layer_page_bytes(&model->layers[layer].cache, plan->cache_type, kind);
+}
+
 int64_t hx_layer_cache_bytes(const hx_model *model, int64_t layer, const hx_engine_info *plan) {
-    const hx_cache_shape *shape = &model->layers[layer].cache;
-    return hx_pool_pages(&model->info, plan, hx_page_kind_of(shape)) *
-           page_layout(shape, plan->cache_type).batch_stride;
+    return pool_bytes(model, layer, plan, HX_PAGE_STATE) +
+           pool_bytes(model, layer, plan, kind_of_keys(&model->layers[layer].cache));
 }
 
 hx_status hx_check_cache_type(const hx_model *model, hx_type type) {
@@ -158,15 +166,29 @@ hx_status hx_check_cache_type(const hx_model *model, hx_type type) {
     return HX_OK;
 }
 
-hx_layer_cache hx_view_cache(const hx_cache_shape *shape, hx_type type, void *memory) {
-    hx_layer_cache cache = {.k = page_layout(shape, type)};
-    cache.k.data = memory;
+/* Any recurrent states come first. */
+hx_layer_cache hx_view_cache(const hx_model *model, int64_t layer, const hx_engine_info *plan,
+                             void *memory) {
+    const hx_cache_shape *shape = &model->layers[layer].cache;
+    hx_layer_cache cache = {
+        .k = page_layout(shape, plan->cache_type),
+        .state = {memory, .batch_stride = layer_page_bytes(shape, HX_F32, HX_PAGE_STATE)},
+    };
+    if (shape->heads > 0) {
+        cache.k.data = (char *)memory + pool_bytes(model, layer, plan, HX_PAGE_STATE);
+    }
     if (shape->kind == HX_CACHE_FULL || shape->kind == HX_CACHE_WINDOW) {
         cache.v = cache.k;
         cache.v.data = hx_tensor_head(&cache.k, 0, 0, shape->heads);
         cache.index = hx_tensor_head(&cache.v, 0, 0, shape->heads);
     }
     return cache;
+}
+
+const hx_tensor *hx_pages_in(const hx_model *model, const hx_layer_cache *caches, int64_t layer,
+                             hx_page_kind kind) {
+    const hx_tensor *pages = kind == HX_PAGE_STATE ? &caches[layer].state : &caches[layer].k;
+    return layer_page_bytes(&model->layers[layer].cache, pages->type, kind) > 0 ? pages : NULL;
 }
 
 hx_status hx_place_cache(hx_placement *placement, const hx_model *model, hx_queue *queue,
@@ -176,11 +198,9 @@ hx_status hx_place_cache(hx_placement *placement, const hx_model *model, hx_queu
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for the cache's addresses");
     }
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
-        const hx_cache_shape *shape = &model->layers[layer].cache;
-        const int64_t bytes = hx_layer_cache_bytes(model, layer, plan);
         void *memory = NULL;
-        HX_TRY(shape->kind == HX_CACHE_NONE ? HX_OK : hx_alloc(queue, (size_t)bytes, &memory));
-        placement->caches[layer] = hx_view_cache(shape, plan->cache_type, memory);
+        HX_TRY(hx_alloc(queue, (size_t)hx_layer_cache_bytes(model, layer, plan), &memory));
+        placement->caches[layer] = hx_view_cache(model, layer, plan, memory);
     }
     return HX_OK;
 }
@@ -188,8 +208,8 @@ hx_status hx_place_cache(hx_placement *placement, const hx_model *model, hx_queu
 hx_status hx_copy_page(const hx_placement *placement, const hx_model *model, hx_queue *queue,
                        hx_page_kind kind, int32_t target, int32_t source) {
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
-        const hx_tensor *pages = &placement->caches[layer].k;
-        if (pages->data && hx_page_kind_of(&model->layers[layer].cache) == kind) {
+        const hx_tensor *pages = hx_pages_in(model, placement->caches, layer, kind);
+        if (pages) {
             HX_TRY(hx_copy(queue, hx_tensor_head(pages, target, 0, 0),
                            hx_tensor_head(pages, source, 0, 0), (size_t)pages->batch_stride));
         }
@@ -199,7 +219,7 @@ hx_status hx_copy_page(const hx_placement *placement, const hx_model *model, hx_
 
 void hx_placement_free(hx_placement *placement, const hx_model *model, hx_queue *queue) {
     for (int64_t layer = 0; placement->caches && layer < model->info.layers; layer++) {
-        hx_free(queue, placement->caches[layer].k.data);
+        hx_free(queue, placement->caches[layer].state.data);
     }
     hx_free(queue, placement->copies);
     free(placement->caches);

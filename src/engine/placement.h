@@ -25,9 +25,12 @@ hx_status hx_upload_weight(const hx_model *model, hx_queue *queue, const hx_weig
                            void *target);
 
 /* The views of a layer's cache, if its pages start at `memory`. */
-hx_layer_cache hx_view_cache(const hx_cache_shape *shape, hx_type type, void *memory);
+hx_layer_cache hx_view_cache(const hx_model *model, int64_t layer, const hx_engine_info *plan,
+                             void *memory);
 
-hx_page_kind hx_page_kind_of(const hx_cache_shape *shape);
+/* A layer's pages of one kind, or NULL if it has none. */
+const hx_tensor *hx_pages_in(const hx_model *model, const hx_layer_cache *caches, int64_t layer,
+                             hx_page_kind kind);
 
 /* The size of one page of a kind, over all layers. */
 int64_t hx_page_bytes(const hx_model *model, hx_type type, hx_page_kind kind);

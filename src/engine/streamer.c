@@ -111,8 +111,7 @@ static hx_status allocate(hx_streamer *streamer, size_t bytes, const hx_engine_i
     for (int64_t layer = 0; layer < streamer->layers; layer++) {
         streamer->offsets[layer + 1] =
             streamer->offsets[layer] + hx_layer_weight_bytes(model, layer);
-        streamer->caches[layer] =
-            hx_view_cache(&model->layers[layer].cache, plan->cache_type, streamer->cache);
+        streamer->caches[layer] = hx_view_cache(model, layer, plan, streamer->cache);
     }
     return hx_queue_open_side(streamer->gpu, &streamer->side);
 }
@@ -204,10 +203,11 @@ void hx_streamer_destroy(hx_streamer *streamer) {
 typedef enum direction { UP, DOWN } direction;
 
 /* Neighbours go in one copy. A negative number is no page. */
-static hx_status move_pages(const hx_streamer *streamer, int64_t layer, direction way,
-                            const int32_t *pages, int64_t count) {
-    const hx_tensor *in_ram = &streamer->ram_caches[layer].k;
-    for (int64_t first = 0, end = 1; first < count; first = end++) {
+static hx_status move_pages(const hx_streamer *streamer, int64_t layer, hx_page_kind kind,
+                            direction way, const int32_t *pages, int64_t count) {
+    const hx_tensor *in_ram = hx_pages_in(streamer->model, streamer->ram_caches, layer, kind);
+    const hx_tensor *on_gpu = hx_pages_in(streamer->model, streamer->caches, layer, kind);
+    for (int64_t first = 0, end = 1; in_ram && first < count; first = end++) {
         if (pages[first] < 0) {
             continue;
         }
@@ -215,7 +215,7 @@ static hx_status move_pages(const hx_streamer *streamer, int64_t layer, directio
             end++;
         }
         char *host = (char *)in_ram->data + pages[first] * in_ram->batch_stride;
-        char *device = streamer->cache + pages[first] * in_ram->batch_stride;
+        char *device = (char *)on_gpu->data + pages[first] * in_ram->batch_stride;
         HX_TRY(hx_copy(streamer->gpu, way == UP ? device : host, way == UP ? host : device,
                        (size_t)((end - first) * in_ram->batch_stride)));
     }
@@ -224,20 +224,18 @@ static hx_status move_pages(const hx_streamer *streamer, int64_t layer, directio
 
 static hx_status move_cache(const hx_streamer *streamer, int64_t layer, direction way,
                             const hx_batch_shape *shape, const hx_batch *batch) {
-    const hx_page_kind kind = hx_page_kind_of(&streamer->model->layers[layer].cache);
-    if (kind == HX_PAGE_STATE) {
-        HX_TRY(move_pages(streamer, layer, way, batch->state_indices, shape->sequences));
-        return move_pages(streamer, layer, way, batch->checkpoint_indices,
-                          way == DOWN && shape->has_drafts ? shape->tokens : 0);
-    }
-    const bool has_window = kind == HX_PAGE_WINDOW;
+    const bool has_window = streamer->model->layers[layer].cache.kind == HX_CACHE_WINDOW;
+    const hx_page_kind kind = has_window ? HX_PAGE_WINDOW : HX_PAGE_FULL;
+    HX_TRY(move_pages(streamer, layer, HX_PAGE_STATE, way, batch->state_indices, shape->sequences));
+    HX_TRY(move_pages(streamer, layer, HX_PAGE_STATE, way, batch->checkpoint_indices,
+                      way == DOWN && shape->has_drafts ? shape->tokens : 0));
     const int32_t *table = has_window ? batch->window_pages.table : batch->pages.table;
     for (int64_t i = 0; i < shape->sequences; i++, table += hx_pages_for(shape->max_keys)) {
         const int64_t held = batch->positions[batch->query_starts[i]];
         const int64_t oldest = has_window ? hx_max(held + 1 - streamer->model->info.window, 0) : 0;
         const int64_t first = (way == UP ? oldest : held) / HX_PAGE_TOKENS;
         const int64_t end = hx_pages_for(way == UP ? held : batch->key_counts[i]);
-        HX_TRY(move_pages(streamer, layer, way, table + first, end - first));
+        HX_TRY(move_pages(streamer, layer, kind, way, table + first, end - first));
     }
     return HX_OK;
 }

@@ -13,8 +13,7 @@ static void give_phantom_memory(hx_stage *stage) {
         stage->placement.addresses[i] = &phantom;
     }
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
-        stage->placement.caches[layer] =
-            hx_view_cache(&model->layers[layer].cache, stage->plan.cache_type, &phantom);
+        stage->placement.caches[layer] = hx_view_cache(model, layer, &stage->plan, &phantom);
     }
 }
 

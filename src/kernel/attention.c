@@ -69,26 +69,39 @@ static hx_status read_attention(const hx_queue *queue, const hx_attention_args *
     return check_scoring(args);
 }
 
-hx_status hx_attention(hx_queue *queue, const hx_attention_args *args) {
+static hx_status check_bias(const hx_queue *queue, const hx_attention_args *args,
+                            const hx_distance_bias *bias) {
+    HX_REQUIRE(args->causal && !args->sinks, "a bias needs causal attention without other sinks");
+    HX_TRY(hx_check_range(args->key_size, 8, HX_MAX_BIASED_HEAD_SIZE, "key_size"));
+    HX_TRY(hx_check_range(args->value_size, 8, HX_MAX_BIASED_HEAD_SIZE, "value_size"));
+    HX_TRY(hx_check_range(bias->extent, 1, HX_MAX_LENGTH, "bias.extent"));
+    HX_REQUIRE(bias->sinks, "bias.sinks is NULL");
+    HX_TRY(hx_check_quads(queue, bias->weights, bias->stride, "bias.weights"));
+    return hx_check_quads(queue, bias->profiles, HX_BIAS_RANK, "bias.profiles");
+}
+
+hx_status hx_biased_attention(hx_queue *queue, const hx_rope_args *rope,
+                              const hx_attention_args *attention, const hx_distance_bias *bias) {
+    hx_rope_args own_rope = {0};
     hx_attention_args own;
-    HX_TRY(read_attention(queue, args, &own));
-    if (own.total_queries == 0) {
-        return HX_OK;
+    HX_TRY(rope ? hx_read_rope(queue, rope, &own_rope) : HX_OK);
+    HX_TRY(read_attention(queue, attention, &own));
+    const bool attends = own.total_queries > 0;
+    HX_TRY(bias && attends ? check_bias(queue, &own, bias) : HX_OK);
+    if (queue->backend->rope_and_attention && own_rope.tokens > 0 && attends) {
+        return hx_end_call(queue, queue->backend->rope_and_attention(queue, &own_rope, &own, bias));
     }
-    return hx_end_call(queue, queue->backend->attention(queue, &own));
+    HX_TRY(rope ? hx_rope(queue, rope) : HX_OK);
+    return attends ? hx_end_call(queue, queue->backend->attention(queue, &own, bias)) : HX_OK;
+}
+
+hx_status hx_attention(hx_queue *queue, const hx_attention_args *args) {
+    return hx_biased_attention(queue, NULL, args, NULL);
 }
 
 hx_status hx_rope_and_attention(hx_queue *queue, const hx_rope_args *rope,
                                 const hx_attention_args *attention) {
-    hx_rope_args own_rope;
-    hx_attention_args own;
-    HX_TRY(hx_read_rope(queue, rope, &own_rope));
-    HX_TRY(read_attention(queue, attention, &own));
-    if (queue->backend->rope_and_attention && own_rope.tokens > 0 && own.total_queries > 0) {
-        return hx_end_call(queue, queue->backend->rope_and_attention(queue, &own_rope, &own));
-    }
-    HX_TRY(hx_rope(queue, rope));
-    return hx_attention(queue, attention);
+    return hx_biased_attention(queue, rope, attention, NULL);
 }
 
 hx_status hx_attention_on_team(hx_queue *queue, const hx_attention_args *args,

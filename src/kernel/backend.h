@@ -4,8 +4,11 @@
 
 #include "base/arena.h"
 #include "kernel/device.h"
+#include "kernel/distance_bias.h"
 #include "kernel/indexer.h"
 #include "kernel/logits.h"
+#include "kernel/message_gates.h"
+#include "kernel/short_conv.h"
 #include "kernel/streams.h"
 
 HX_BEGIN_C
@@ -64,10 +67,12 @@ typedef struct hx_backend {
     void (*plan_matmul)(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena);
     hx_status (*run_matmul)(hx_queue *queue, const hx_matmul_plan *plan);
 
-    hx_status (*attention)(hx_queue *queue, const hx_attention_args *args);
+    /* `bias` may be NULL. */
+    hx_status (*attention)(hx_queue *queue, const hx_attention_args *args,
+                           const hx_distance_bias *bias);
     /* Optional, for hx_rope_and_attention. */
     hx_status (*rope_and_attention)(hx_queue *queue, const hx_rope_args *rope,
-                                    const hx_attention_args *args);
+                                    const hx_attention_args *args, const hx_distance_bias *bias);
     /* NULL on a GPU. Several threads are in it at once, so it leaves the queue unchanged. */
     hx_status (*attention_on_team)(hx_queue *queue, const hx_attention_args *args,
                                    const hx_team *team);
@@ -84,6 +89,11 @@ typedef struct hx_backend {
     hx_status (*gather)(hx_queue *queue, const hx_gather_args *args);
     hx_status (*add_norm)(hx_queue *queue, const hx_add_norm_args *args);
     hx_status (*elementwise)(hx_queue *queue, const hx_elementwise_args *args);
+    hx_status (*depth_attention)(hx_queue *queue, const hx_depth_attention_args *args);
+    hx_status (*clip_heads)(hx_queue *queue, const hx_clip_heads_args *args);
+    hx_status (*blend)(hx_queue *queue, const hx_blend_args *args);
+    hx_status (*gate_few_messages)(hx_queue *queue,
+                                   const hx_gate_messages_args *args); /* optional */
     hx_status (*bias_logits)(hx_queue *queue, const hx_bias_logits_args *args);
     hx_status (*mask_logits)(hx_queue *queue, const hx_mask_logits_args *args);
     hx_status (*score_logits)(hx_queue *queue, const hx_score_logits_args *args);

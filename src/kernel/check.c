@@ -131,3 +131,11 @@ hx_status hx_check_weights(const hx_queue *queue, hx_weights *weights, int64_t c
                          weights->rows * hx_type_bytes(weights->type, columns), name,
                          "expert_stride");
 }
+
+hx_status hx_check_quads(const hx_queue *queue, const float *rows, int64_t stride,
+                         const char *name) {
+    HX_REQUIRE(rows, "%s is NULL", name);
+    HX_REQUIRE(stride % 4 == 0 && (!hx_queue_is_gpu(queue) || (uintptr_t)rows % 16 == 0),
+               "the rows of %s must keep to multiples of 16 bytes", name);
+    return HX_OK;
+}

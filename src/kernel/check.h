@@ -29,6 +29,10 @@ hx_status hx_check_matrix(hx_matrix *matrix, int64_t columns, const char *name);
 hx_status hx_check_weights(const hx_queue *queue, hx_weights *weights, int64_t columns,
                            const char *name);
 
+/* Packed floats that a GPU reads four at a time. The stride counts floats. */
+hx_status hx_check_quads(const hx_queue *queue, const float *rows, int64_t stride,
+                         const char *name);
+
 hx_status hx_check_slots(int64_t tokens, int64_t top_k);
 hx_status hx_check_expert_map(const int32_t *map, int64_t local_experts);
 

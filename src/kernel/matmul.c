@@ -21,8 +21,7 @@ static hx_status check_parts(const hx_queue *queue, hx_matmul_args *args) {
     for (int part = 0; part < parts; part++) {
         HX_TRY(hx_check_weights(queue, &args->weights[part], args->columns, NAMES[part]));
     }
-    HX_TRY(
-        hx_check_range(args->activation, HX_ACTIVATION_NONE, HX_ACTIVATION_SIGMOID, "activation"));
+    HX_TRY(hx_check_range(args->activation, HX_ACTIVATION_NONE, HX_LAST_ACTIVATION, "activation"));
     HX_REQUIRE(args->activation == HX_ACTIVATION_NONE ||
                    (parts == 2 && args->weights[0].rows == args->weights[1].rows),
                "an activation needs two weights with equal rows: gate, then up");

@@ -44,8 +44,7 @@ static hx_status check_moe(const hx_queue *queue, hx_moe_args *args) {
     HX_TRY(hx_check_range(args->experts, 1, HX_MAX_LENGTH, "experts"));
     args->activation =
         args->activation == HX_ACTIVATION_NONE ? HX_ACTIVATION_SILU : args->activation;
-    HX_TRY(
-        hx_check_range(args->activation, HX_ACTIVATION_SILU, HX_ACTIVATION_SIGMOID, "activation"));
+    HX_TRY(hx_check_range(args->activation, HX_ACTIVATION_SILU, HX_LAST_ACTIVATION, "activation"));
     HX_REQUIRE(args->expert_ids && args->slot_weights,
                "the layer needs expert_ids and slot_weights");
     HX_TRY(hx_check_expert_map(args->expert_map, args->local_experts));

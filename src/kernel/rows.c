@@ -71,7 +71,7 @@ hx_status hx_elementwise(hx_queue *queue, const hx_elementwise_args *args) {
     HX_REQUIRE((own.tokens == 1 || own.values.token_stride > 0) &&
                    (own.heads == 1 || own.values.head_stride > 0),
                "values changes in place, so it can't repeat data with a stride of 0");
-    HX_TRY(hx_check_range(own.activation, HX_ACTIVATION_NONE, HX_ACTIVATION_SIGMOID, "activation"));
+    HX_TRY(hx_check_range(own.activation, HX_ACTIVATION_NONE, HX_LAST_ACTIVATION, "activation"));
     if (own.activation != HX_ACTIVATION_NONE) {
         HX_TRY(hx_check_float_tensor(&own.gates, "gates"));
     }

@@ -21,6 +21,12 @@ enum {
 #define HX_CLAMPED_LIMIT 7.0F
 #define HX_CLAMPED_SLOPE 1.702F
 
+/* HX_ACTIVATION_CAPPED_SILU's. */
+#define HX_GATE_CAP 4.0F
+#define HX_UP_CAP 25.0F
+
+#define HX_LAST_ACTIVATION HX_ACTIVATION_CAPPED_SILU
+
 HX_SHARED char *hx_matrix_row(const hx_matrix *matrix, int64_t row) {
     return (char *)matrix->data + row * matrix->row_stride;
 }

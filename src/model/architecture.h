@@ -57,7 +57,7 @@ typedef struct hx_architecture {
 #define HX_ARCHITECTURES(X) \
     X(llama) X(mistral3) X(qwen2) X(qwen3) X(qwen3moe) X(granitemoe) X(deepseek2) \
     X(glm4moe) X(minimax_m2) X(qwen3next) X(qwen35) X(qwen35moe) X(qwen4exp) \
-    X(gpt_oss) X(gemma4) X(gemma4_assistant)
+    X(gpt_oss) X(gemma4) X(gemma4_assistant) X(inkling2) X(inkling2_loop)
 // clang-format on
 
 #define HX_DECLARE_ARCHITECTURE(name) extern const hx_architecture hx_##name;

@@ -13,15 +13,6 @@ static int64_t row_size(const hx_model *model, const hx_attention_block *block) 
     return model->info.heads * query_step(block) + 2 * keys;
 }
 
-static void fill_ones(const hx_model *model, const hx_weight *weight, int64_t matrix,
-                      float *values) {
-    (void)model;
-    (void)matrix;
-    for (int64_t i = 0; i < weight->columns; i++) {
-        values[i] = 1;
-    }
-}
-
 void hx_bind_attention(hx_loader *loader, hx_layer *layer) {
     hx_model *model = loader->model;
     const hx_hparams *h = &loader->hparams;
@@ -44,8 +35,8 @@ void hx_bind_attention(hx_loader *loader, hx_layer *layer) {
         .output = hx_bind_mixer_output(loader, HX_ATTN_OUTPUT),
     };
     if (hx_owns_kv(h)) {
-        const hx_weight ones = {.recipe = fill_ones, .rows = 1, .columns = h->head_size};
-        block->v_norm = h->architecture->has_value_norm ? hx_derive_weight(loader, ones, 1) : NULL;
+        block->v_norm =
+            h->architecture->has_value_norm ? hx_derive_ones(loader, h->head_size) : NULL;
         layer->cache = (hx_cache_shape){h->is_swa ? HX_CACHE_WINDOW : HX_CACHE_FULL,
                                         .heads = h->kv_heads, .head_size = h->head_size};
         hx_raise(&model->info.kv_heads, h->kv_heads);
@@ -82,22 +73,22 @@ static const hx_page_map *pages_of(const hx_pass *pass, const hx_attention_block
     return block->window ? &pass->batch.window_pages : &pass->batch.pages;
 }
 
-static hx_rope_args rotation(const hx_pass *pass, const hx_attention_block *block) {
+static hx_rope_args rotation(const hx_pass *pass, const hx_attention_block *block,
+                             const hx_projected_heads *heads) {
     const int64_t size = block->head_size;
-    const int64_t first_key = pass->model->info.heads * query_step(block);
     hx_rope_args args = hx_rope_on_batch(pass, block->rope, pages_of(pass, block));
     args.head_size = size;
-    args.q = qkv_view(pass, block, 0, query_step(block));
+    args.q = heads->q;
     args.q_norm = hx_norm_view(pass, block->has_whole_qk_norm ? NULL : block->q_norm);
     if (block->kv_owner) {
         args.cache_slots = NULL;
     } else {
         args.k_heads = block->kv_heads;
-        args.k = qkv_view(pass, block, first_key, size);
+        args.k = heads->k;
         args.k_norm = hx_norm_view(pass, block->has_whole_qk_norm ? NULL : block->k_norm);
         args.k_cache = pass->caches[block->output.layer].k;
         args.value_size = size;
-        args.v = qkv_view(pass, block, first_key + block->kv_heads * size, size);
+        args.v = heads->v;
         args.v_norm = hx_norm_view(pass, block->v_norm);
         args.v_cache = pass->caches[block->output.layer].v;
     }
@@ -113,10 +104,11 @@ static const hx_layer_cache *cache_of(const hx_pass *pass, const hx_attention_bl
 }
 
 /* With `rope`, this rotates and stores too. */
-static void attend(hx_pass *pass, const hx_attention_block *block, const hx_rope_args *rope) {
+static void attend(hx_pass *pass, const hx_attention_block *block, const hx_projected_heads *heads,
+                   const hx_rope_args *rope) {
     const hx_layer_cache *cache = cache_of(pass, block);
     hx_attention_args args = hx_attention_on_batch(pass, pages_of(pass, block));
-    args.q = qkv_view(pass, block, 0, query_step(block));
+    args.q = heads->q;
     args.k = cache->k;
     args.v = cache->v;
     args.output = attended_view(pass, block);
@@ -133,12 +125,11 @@ static void attend(hx_pass *pass, const hx_attention_block *block, const hx_rope
                     (double)(keys * cache->k.batch_stride) / HX_PAGE_TOKENS);
     args.size = sizeof args;
     if (pass->status == HX_OK) {
-        pass->status = rope ? hx_rope_and_attention(pass->queue, rope, &args)
-                            : hx_attention(pass->queue, &args);
+        pass->status = hx_biased_attention(pass->queue, rope, &args, heads->bias);
     }
 }
 
-static void gate(hx_pass *pass, const hx_attention_block *block) {
+static void gate(hx_pass *pass, const hx_attention_block *block, hx_tensor gates) {
     hx_profile_mark(pass->profile, "attention gate", 0);
     HX_RUN(pass, hx_elementwise,
            {
@@ -147,8 +138,25 @@ static void gate(hx_pass *pass, const hx_attention_block *block) {
                .head_size = block->head_size,
                .values = attended_view(pass, block),
                .activation = HX_ACTIVATION_SIGMOID,
-               .gates = qkv_view(pass, block, block->head_size, query_step(block)),
+               .gates = gates,
            });
+}
+
+void hx_attend(hx_pass *pass, const hx_attention_block *block, const hx_projected_heads *heads) {
+    const hx_rope_args rope = rotation(pass, block, heads);
+    const bool attends = hx_is_needed(pass, &block->output);
+    const bool together = attends && pass->shape.max_queries == 1 && hx_queue_is_gpu(pass->queue) &&
+                          !hx_is_sparse(pass, block);
+    if (!together) {
+        hx_profile_mark(pass->profile, "rope", 0);
+        HX_RUN(pass, hx_rope, rope);
+    }
+    if (attends) {
+        attend(pass, block, heads, together ? &rope : NULL);
+        if (heads->gates.data) {
+            gate(pass, block, heads->gates);
+        }
+    }
 }
 
 static void normalize_across_heads(hx_pass *pass, const hx_attention_block *block,
@@ -176,19 +184,14 @@ void hx_grouped_query_attention(hx_pass *pass, const hx_attention_block *block) 
         normalize_across_heads(pass, block, block->q_norm, 0);
         normalize_across_heads(pass, block, block->k_norm, block->q_norm->columns);
     }
-    const hx_rope_args rope = rotation(pass, block);
-    const bool attends = hx_is_needed(pass, &block->output);
-    const bool together = attends && pass->shape.max_queries == 1 && hx_queue_is_gpu(pass->queue) &&
-                          !hx_is_sparse(pass, block);
-    if (!together) {
-        hx_profile_mark(pass->profile, "rope", 0);
-        HX_RUN(pass, hx_rope, rope);
-    }
-    if (attends) {
-        attend(pass, block, together ? &rope : NULL);
-        if (block->is_gated) {
-            gate(pass, block);
-        }
-    }
+    const int64_t size = block->head_size, step = query_step(block);
+    const int64_t first_key = pass->model->info.heads * step;
+    hx_attend(pass, block,
+              &(hx_projected_heads){
+                  .q = qkv_view(pass, block, 0, step),
+                  .k = qkv_view(pass, block, first_key, size),
+                  .v = qkv_view(pass, block, first_key + block->kv_heads * size, size),
+                  .gates = block->is_gated ? qkv_view(pass, block, size, step) : (hx_tensor){0},
+              });
     hx_add_mixer_output(pass, &block->output, pass->activations.attended);
 }

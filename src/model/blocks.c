@@ -106,7 +106,7 @@ hx_mixer_output hx_bind_mixer_output(hx_loader *loader, hx_tensor_id id) {
     hx_raise(&loader->model->row_sizes.qkv, projection.weight->columns);
     hx_raise(&loader->model->row_sizes.attended, projection.weight->columns);
     hx_raise(&loader->model->row_sizes.branch, norm ? norm->columns : 0);
-    return (hx_mixer_output){loader->hparams.layer - loader->first_block, projection, norm};
+    return (hx_mixer_output){hx_layer_index(loader), projection, norm};
 }
 
 void hx_add_mixer_output(hx_pass *pass, const hx_mixer_output *output, float *mixed) {

@@ -4,6 +4,8 @@
 #define HX_MODEL_BLOCKS_H
 
 #include "kernel/device.h"
+#include "kernel/distance_bias.h"
+#include "kernel/message_gates.h"
 #include "model/loader.h"
 #include "model/pass.h"
 
@@ -18,6 +20,11 @@ void hx_bind_latent_attention(hx_loader *loader, hx_layer *layer);
 void hx_bind_delta_net(hx_loader *loader, hx_layer *layer);
 void hx_bind_feed_forward(hx_loader *loader, hx_feed_forward_block *block);
 void hx_bind_layer_input(hx_loader *loader, hx_layer_input_block *block);
+
+void hx_bind_depth_ends(hx_loader *loader);
+void hx_bind_biased_attention(hx_loader *loader, hx_layer *layer);
+void hx_bind_depth(hx_loader *loader, hx_layer *layer);
+void hx_bind_later_passes(hx_loader *loader); /* once a loop's last layer is bound */
 
 double hx_yarn_score_gain(const hx_hparams *h);
 hx_expansion hx_lay_out_expansion(const hx_model *model, int64_t context, hx_arena *arena);
@@ -42,6 +49,19 @@ void hx_normed_feed_forward(hx_pass *pass, const hx_feed_forward_block *block, f
 /* Per-layer embeddings: look them up before the first layer, and add one at the end of each. */
 void hx_embed_for_layers(hx_pass *pass);
 void hx_add_layer_input(hx_pass *pass, const hx_layer_input_block *block, float scale);
+
+/* With attention over depth, a block gets its input from one of the first two, and its result takes
+ * the residual stream's place. The third ends the last layer. */
+typedef struct hx_qkv_inputs {
+    float *rows[3];
+} hx_qkv_inputs;
+
+hx_qkv_inputs hx_attention_inputs(hx_pass *pass, const hx_depth_block *block);
+float *hx_feed_forward_input(hx_pass *pass, const hx_depth_block *block);
+void hx_end_depth(hx_pass *pass, const hx_depth_block *block);
+
+void hx_biased_attention_of(hx_pass *pass, const hx_biased_block *block, hx_qkv_inputs inputs);
+void hx_experts_of(hx_pass *pass, const hx_feed_forward_block *block, float *input);
 
 /* ---- For writing blocks --------------------------------------------------------------------- */
 
@@ -117,6 +137,27 @@ hx_matmul_args hx_projection(const hx_pass *pass, const char *stage, const hx_we
 hx_rope_args hx_rope_on_batch(const hx_pass *pass, const hx_rope_args *settings,
                               const hx_page_map *pages);
 hx_attention_args hx_attention_on_batch(const hx_pass *pass, const hx_page_map *pages);
+
+typedef struct hx_projected_heads {
+    hx_tensor q, k, v;
+    hx_tensor gates; /* of the result; optional, as is the bias */
+    const hx_distance_bias *bias;
+} hx_projected_heads;
+
+/* Rotates the heads, stores K and V, and attends into the activations' `attended`. */
+void hx_attend(hx_pass *pass, const hx_attention_block *block, const hx_projected_heads *heads);
+
+/* A short convolution's taps, with its residual and its scale folded in. Binding one also makes
+ * room for its history in the layer's state. */
+enum { HX_TERMS_WITH_TOKEN_TAPS = 2 * HX_CONV_TAPS + 1 };
+
+const hx_weight *hx_derive_taps(hx_loader *loader, const hx_gguf_tensor **stored,
+                                bool has_token_taps);
+hx_conv_block hx_bind_conv(hx_loader *loader, hx_layer *layer, const hx_gguf_tensor **stored,
+                           bool has_token_taps);
+hx_conv_batch hx_conv_on_batch(const hx_pass *pass);
+hx_short_conv hx_conv_view(const hx_pass *pass, hx_conv_block block, const float *input,
+                           int64_t stride);
 
 /* False in the last layer if no token needs logits: the block then only fills its cache. */
 static inline bool hx_is_needed(const hx_pass *pass, const hx_mixer_output *output) {

@@ -14,16 +14,6 @@ static int64_t row_size(const hx_delta_net_args *net) {
     return qkv_size(net) + gate_size(net) + 2 * net->value_heads;
 }
 
-/* Stacks alpha on beta, so that all four projections fit the three parts of one matmul. */
-static void stack_rows(const hx_model *model, const hx_weight *weight, int64_t matrix,
-                       float *values) {
-    (void)matrix;
-    const int64_t rows = weight->rows / weight->piece_count;
-    for (int64_t i = 0; i < weight->piece_count; i++) {
-        hx_read_ingredient(model, weight->pieces[i], 0, rows, values + i * rows * weight->columns);
-    }
-}
-
 /* In a packed matrix each key head has its own rows of several projections. This appends `count`
  * rows of every key head, from its row `first` on, and returns the end. */
 static float *unpack_rows(const hx_model *model, const hx_weight *weight, int64_t first,
@@ -76,6 +66,7 @@ static hx_linear derive_unpacked(hx_loader *loader, hx_tensor_id id, hx_recipe *
     return (hx_linear){hx_derive_weight(loader, form, 1)};
 }
 
+/* They are one matrix, so that all four projections fit the three parts of one matmul. */
 static hx_linear bind_alpha_beta(hx_loader *loader) {
     if (loader->pieces[HX_SSM_BETA_ALPHA]) {
         return derive_unpacked(loader, HX_SSM_BETA_ALPHA, unpack_alpha_beta);
@@ -83,15 +74,7 @@ static hx_linear bind_alpha_beta(hx_loader *loader) {
     if (loader->pieces[HX_SSM_BETA_ON_ALPHA]) {
         return derive_unpacked(loader, HX_SSM_BETA_ON_ALPHA, swap_alpha_and_beta);
     }
-    const hx_weight form = {
-        .recipe = stack_rows,
-        .pieces = loader->pieces[HX_SSM_ALPHA], /* beta is the table's next row */
-        .piece_count = 2,
-        .type = hx_derived_type(loader, HX_SSM_BETA, loader->hparams.hidden_size),
-        .rows = 2 * loader->hparams.delta_value_heads,
-        .columns = loader->hparams.hidden_size,
-    };
-    return (hx_linear){hx_derive_weight(loader, form, 1)};
+    return hx_stack_with_next(loader, HX_SSM_ALPHA, HX_SSM_BETA);
 }
 
 static void bind_qkv_and_gate(hx_loader *loader, hx_delta_net_block *block) {
@@ -100,7 +83,7 @@ static void bind_qkv_and_gate(hx_loader *loader, hx_delta_net_block *block) {
                                : loader->loaded[HX_SSM_QKV_GATE];
     if (!both.weight) {
         block->qkv = loader->loaded[HX_ATTN_QKV];
-        block->gate = loader->loaded[HX_SSM_GATE];
+        block->gate = loader->loaded[HX_ATTN_GATE];
         return;
     }
     block->qkv = block->gate = both;
@@ -161,7 +144,7 @@ static void project(hx_pass *pass, const hx_delta_net_block *block, float *alpha
 }
 
 void hx_gated_delta_net(hx_pass *pass, const hx_delta_net_block *block) {
-    const hx_tensor *states = &pass->caches[block->output.layer].k;
+    const hx_tensor *states = &pass->caches[block->output.layer].state;
     hx_delta_net_args args = pass->model->delta_net;
     float *qkv = pass->activations.qkv;
     float *gate = qkv + qkv_size(&args);

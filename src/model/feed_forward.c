@@ -199,9 +199,9 @@ static void run_experts(hx_pass *pass, const hx_moe_args *args) {
     }
 }
 
-void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
+static void route_and_run(hx_pass *pass, const hx_feed_forward_block *block, float *target) {
     const hx_route_args routing = routing_of(pass, block);
-    hx_moe_args args = hx_routed_experts(pass, pass->residual);
+    hx_moe_args args = hx_routed_experts(pass, target);
     hx_view_unit(pass, &block->dense, &args.shared, args.shared_scales);
     args.shared_gate = hx_linear_view(pass, block->dense_gate);
     double bytes = expected_bytes(pass, block) + unit_bytes(&block->dense);
@@ -217,6 +217,17 @@ void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
     }
     hx_profile_mark(pass->profile, "experts", bytes);
     run_experts(pass, &args);
+}
+
+void hx_mixture_of_experts(hx_pass *pass, const hx_feed_forward_block *block) {
+    route_and_run(pass, block, pass->residual);
+}
+
+void hx_experts_of(hx_pass *pass, const hx_feed_forward_block *block, float *input) {
+    float *target = pass->residual;
+    pass->residual = input;
+    route_and_run(pass, block, target);
+    pass->residual = target;
 }
 
 void hx_dense_or_experts(hx_pass *pass, const hx_feed_forward_block *block) {

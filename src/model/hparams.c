@@ -170,9 +170,11 @@ static hx_status settle_kv_heads(hx_hparams *h) {
 }
 
 hx_status hx_next_layer(hx_hparams *h) {
+    const int64_t heads = h->heads;
     h->layer++;
     h->is_swa = hx_has_swa(h) && h->layer % 2 == 0;
     HX_TRY(hx_read_keys(h));
+    HX_CHECK_KEY(h, HX_KEY(heads), h->heads == heads, "it must be the same in every layer");
     list_tensors(h);
     HX_TRY(settle_heads(h));
     if (hx_row_applies(h, hx_find_row(h, HX_FFN_GATE))) {

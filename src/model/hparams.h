@@ -3,7 +3,10 @@
 #define HX_MODEL_HPARAMS_H
 
 #include "base/status.h"
+#include "kernel/distance_bias.h"
 #include "kernel/indexer.h"
+#include "kernel/shapes.h"
+#include "kernel/short_conv.h"
 #include "kernel/streams.h"
 #include "model/ngram_hash.h"
 #include "model/tensors.h"
@@ -29,6 +32,7 @@ enum { HX_REQUIRED = -1 }; /* in place of a default */
     X(int64_t, trunk_size, "embedding_length_out", HX_REQUIRED, 1, HX_MAX_SIZE) \
     X(int64_t, intermediate_size, "feed_forward_length", 0, 0, HX_MAX_SIZE, .is_per_layer = true) \
     X(int64_t, vocabulary, "vocab_size", 0, 1, HX_MAX_VOCABULARY) \
+    X(int64_t, used_vocabulary, "vocab_size_unpadded", 0, 1, HX_MAX_VOCABULARY) \
     X(int64_t, layer_input_size, "embedding_length_per_layer_input", 0, 0, HX_MAX_SIZE) \
     X(double, norm_epsilon, "attention.layer_norm_rms_epsilon", HX_REQUIRED, 0, 1) \
     /* Multipliers */ \
@@ -39,7 +43,7 @@ enum { HX_REQUIRED = -1 }; /* in place of a default */
     X(double, logit_divisor, "logit_scale", HX_REQUIRED, 1e-6, 1e6) \
     X(double, logit_cap, "final_logit_softcapping", 0, 0, 1e6) \
     /* Attention */ \
-    X(int64_t, heads, "attention.head_count", HX_REQUIRED, 1, HX_MAX_HEADS) \
+    X(int64_t, heads, "attention.head_count", HX_REQUIRED, 1, HX_MAX_HEADS, .is_per_layer = true) \
     X(int64_t, kv_heads, "attention.head_count_kv", 0, 0, HX_MAX_HEADS, .is_per_layer = true) \
     X(int64_t, key_length, "attention.key_length", 0, 0, HX_MAX_SIZE) \
     X(int64_t, value_length, "attention.value_length", 0, 0, HX_MAX_SIZE) \
@@ -74,6 +78,21 @@ enum { HX_REQUIRED = -1 }; /* in place of a default */
     X(int64_t, ngram_size, "ple.ngram_size", 0, 2, HX_MAX_NGRAM) \
     X(int64_t, heads_per_ngram, "ple.heads_per_ngram", HX_REQUIRED, 1, HX_MAX_NGRAM_HEADS) \
     X(int64_t, ngram_taps, "ple.conv_kernel", HX_REQUIRED, 1, HX_MAX_NGRAM_TAPS) \
+    /* Inkling's attention, attention over depth, and loop */ \
+    X(int64_t, bias_rank, "attention.relative_length", HX_REQUIRED, HX_BIAS_RANK, HX_BIAS_RANK) \
+    X(int64_t, bias_extent, "attention.relative_extent", HX_REQUIRED, 1, 1 << 24) \
+    X(double, qk_clip, "attention.qk_clip", HX_REQUIRED, 1e-6, 1e4) \
+    X(double, bias_clip, "attention.relative_clip", HX_REQUIRED, 1e-6, 1e3) \
+    X(int64_t, log_from, "attention.log_scale_floor", HX_REQUIRED, 1, INT32_MAX) \
+    X(double, log_gain, "attention.log_scale_alpha", HX_REQUIRED, 0, 100) \
+    X(int64_t, conv_taps, "shortconv.l_cache", HX_REQUIRED, HX_CONV_TAPS, HX_CONV_TAPS) \
+    X(double, gate_cap, "activation.situ_beta", HX_REQUIRED, HX_GATE_CAP, HX_GATE_CAP) \
+    X(double, up_cap, "activation.situ_linear_beta", HX_REQUIRED, HX_UP_CAP, HX_UP_CAP) \
+    X(int64_t, depth_block, "attn_res.block_size", HX_REQUIRED, 1, HX_MAX_LAYERS) \
+    X(int64_t, loop_start, "loop.start", HX_REQUIRED, 1, HX_MAX_LAYERS) \
+    X(int64_t, loop_end, "loop.end", HX_REQUIRED, 1, HX_MAX_LAYERS) \
+    X(int64_t, passes, "loop.count", HX_REQUIRED, 1, 16) \
+    X(int64_t, gate_rank, "loop.gate_rank", HX_REQUIRED, 1, HX_MAX_SIZE) \
     /* RoPE */ \
     X(int64_t, rotary_dim, "rope.dimension_count", 0, 2, HX_MAX_SIZE) \
     X(int64_t, mrope_pairs, "rope.dimension_sections", 0, 0, 0, HX_SECTIONS_KEY) \
@@ -127,6 +146,16 @@ hx_status hx_read_hparams(const hx_gguf *file, hx_hparams *h);
 
 /* Moves on to the next layer, and checks what applies to it. */
 hx_status hx_next_layer(hx_hparams *h);
+
+/* The layers that a token passes, a looped one counting once for each pass. */
+static inline int64_t hx_visits(const hx_hparams *h) {
+    return h->layers + hx_max(h->passes - 1, 0) * (h->loop_end - h->loop_start);
+}
+
+/* The embedding and the output matrix may have rows of padding after the tokens'. */
+static inline int64_t hx_token_count(const hx_hparams *h) {
+    return h->used_vocabulary > 0 ? h->used_vocabulary : h->vocabulary;
+}
 
 /* ---- Keys by name --------------------------------------------------------------------------- */
 

@@ -98,7 +98,7 @@ static hx_status take_each_expert(hx_loader *loader, const char *name, hx_shape 
 
 static const hx_weight *add_weight(const hx_loader *loader, hx_weight weight) {
     hx_model *model = loader->model;
-    weight.layer = hx_max(loader->hparams.layer - loader->first_block, -1);
+    weight.layer = hx_max(hx_layer_index(loader), -1);
     weight.index = model->weight_count++;
     model->weights[weight.index] = weight;
     return &model->weights[weight.index];
@@ -225,6 +225,47 @@ hx_type hx_derived_type(const hx_loader *loader, hx_tensor_id id, int64_t column
         return own;
     }
     return hx_type_bytes(HX_Q8_0, columns) > 0 ? HX_Q8_0 : HX_F16;
+}
+
+static void fill_ones(const hx_model *model, const hx_weight *weight, int64_t matrix,
+                      float *values) {
+    (void)model;
+    (void)matrix;
+    for (int64_t i = 0; i < weight->columns; i++) {
+        values[i] = 1;
+    }
+}
+
+const hx_weight *hx_derive_ones(hx_loader *loader, int64_t columns) {
+    return hx_derive_weight(loader, (hx_weight){.recipe = fill_ones, .rows = 1, .columns = columns},
+                            1);
+}
+
+static void stack_rows(const hx_model *model, const hx_weight *weight, int64_t matrix,
+                       float *values) {
+    (void)matrix;
+    for (int64_t i = 0; i < weight->piece_count; i++) {
+        const int64_t rows = weight->pieces[i]->shape[1];
+        hx_read_ingredient(model, weight->pieces[i], 0, rows, values);
+        values += rows * weight->columns;
+    }
+}
+
+/* Two of one type, without scales, are copied as they are. */
+hx_linear hx_stack_with_next(hx_loader *loader, hx_tensor_id id, hx_tensor_id leader) {
+    const hx_gguf *file = loader->model->file;
+    const hx_gguf_tensor **pieces = loader->pieces[id];
+    const bool are_alike = pieces[0]->type == pieces[1]->type && !scale_of(file, pieces[0]->name) &&
+                           !scale_of(file, pieces[1]->name);
+    const hx_weight form = {
+        .recipe = are_alike ? NULL : stack_rows,
+        .pieces = pieces,
+        .piece_count = 2,
+        .type = are_alike ? pieces[0]->type : hx_derived_type(loader, leader, pieces[0]->shape[0]),
+        .rows = pieces[0]->shape[1] + pieces[1]->shape[1],
+        .columns = pieces[0]->shape[0],
+    };
+    return (hx_linear){hx_derive_weight(loader, form, 1)};
 }
 
 /* ---- What is left over ---------------------------------------------------------------------- */

@@ -19,7 +19,7 @@ static void describe(hx_model *model, const hx_hparams *h) {
         .hidden_width = h->expert_size,
         .experts = h->experts,
         .experts_used = h->experts_used,
-        .vocabulary = h->vocabulary,
+        .vocabulary = hx_token_count(h),
         .context = h->context,
         .window = h->window,
     };
@@ -43,6 +43,9 @@ static hx_status bind_layer(hx_loader *loader, hx_layer *layer) {
         hx_bind_ngram_block(loader, layer);
     } else if (loader->hparams.kv_rank > 0) {
         hx_bind_latent_attention(loader, layer);
+    } else if (loader->hparams.depth_block > 0) {
+        hx_bind_biased_attention(loader, layer);
+        hx_bind_depth(loader, layer);
     } else {
         hx_bind_attention(loader, layer);
         hx_bind_indexer(loader, layer);
@@ -64,15 +67,20 @@ static hx_status bind_layer(hx_loader *loader, hx_layer *layer) {
     return HX_OK;
 }
 
-static void add_up_weights(hx_model *model) {
+static void add_up_weights(hx_model *model, const hx_hparams *h) {
     for (int64_t i = 0; i < model->piece_count; i++) {
         const int64_t *shape = model->pieces[i]->shape;
         model->info.parameters += shape[0] * shape[1] * shape[2];
     }
     for (int64_t i = 0; i < model->weight_count; i++) {
         const hx_weight *weight = &model->weights[i];
-        model->info.dense_bytes += weight->use == HX_USE_ALL ? weight->bytes : 0;
-        model->info.expert_bytes += weight->use == HX_USE_SOME_EXPERTS ? weight->bytes : 0;
+        const int64_t dense = weight->use == HX_USE_ALL ? weight->bytes : 0;
+        const int64_t experts = weight->use == HX_USE_SOME_EXPERTS ? weight->bytes : 0;
+        const bool is_looped = weight->layer >= h->loop_start && weight->layer < h->loop_end;
+        model->info.dense_bytes += dense;
+        model->info.expert_bytes += experts;
+        model->reread_dense_bytes += is_looped ? (h->passes - 1) * dense : 0;
+        model->reread_expert_bytes += is_looped ? (h->passes - 1) * experts : 0;
     }
 }
 
@@ -84,17 +92,25 @@ static hx_status load_weights(hx_loader *loader) {
     model->output = loader->loaded[loader->hparams.has[HX_OUTPUT] ? HX_OUTPUT : HX_TOKEN_EMBD];
     model->streams.output = hx_bind_mixer(loader, HX_OUTPUT_HC_NORM);
     hx_bind_ngram_table(loader);
+    if (model->info.vocabulary < loader->hparams.vocabulary) {
+        model->output.rows = model->info.vocabulary;
+        model->output.expert_rows = loader->hparams.vocabulary;
+    }
     hx_bind_layer_embedding(loader);
+    hx_bind_depth_ends(loader);
     hx_bind_head_ends(loader);
     HX_TRY(hx_bind_rope(loader));
     loader->hparams.layer = loader->first_block - 1;
-    for (int64_t layer = 0; layer < model->info.layers; layer++) {
+    while (hx_layer_index(loader) + 1 < model->info.layers) {
         HX_TRY(hx_next_layer(&loader->hparams));
         HX_TRY(hx_load_tensors(loader));
-        HX_TRY(bind_layer(loader, &model->layers[layer]));
+        HX_TRY(bind_layer(loader, &model->layers[hx_layer_index(loader)]));
         hx_bind_head_ends(loader);
+        if (loader->hparams.layer + 1 == loader->hparams.loop_end) {
+            hx_bind_later_passes(loader);
+        }
     }
-    add_up_weights(model);
+    add_up_weights(model, &loader->hparams);
     memcpy(model->kv_owners, loader->hparams.kv_owners, sizeof model->kv_owners);
     return hx_is_head(&loader->hparams) ? HX_OK : hx_check_all_loaded(loader);
 }
@@ -156,7 +172,7 @@ static hx_status run_loader(hx_model *model) {
         return load_head(model, &h);
     }
     hx_keep_failure(&model->head_failure, has_head ? load_head(model, &h) : HX_OK);
-    return load_blocks(model, &h, 0, h.layers);
+    return load_blocks(model, &h, 0, hx_visits(&h));
 }
 
 static hx_status load_vocabulary(hx_model *model) {

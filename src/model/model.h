@@ -6,6 +6,7 @@
 #include "gguf/gguf.h"
 #include "hexpert/engine.h"
 #include "kernel/shapes.h"
+#include "kernel/short_conv.h"
 #include "model/ngram_hash.h"
 
 /* ---- Weights -------------------------------------------------------------------------------- */
@@ -88,6 +89,23 @@ typedef struct hx_attention_block {
     hx_mixer_output output;
 } hx_attention_block;
 
+/* A short convolution. */
+typedef struct hx_conv_block {
+    const hx_weight *taps;
+    int64_t history_at; /* in the layer's recurrent state, in floats */
+} hx_conv_block;
+
+typedef struct hx_biased_block {
+    hx_attention_block attention; /* first, where a layer has it */
+    const hx_weight *norms[3];    /* of the inputs of Q, K and V */
+    hx_linear gate, bias_and_sinks;
+    hx_conv_block convs[2]; /* of K and V, as is the next */
+    hx_linear token_taps[2];
+    const hx_weight *q_scales, *bias_scales, *profiles;
+    float qk_clip, bias_clip, log_gain;
+    int64_t log_from;
+} hx_biased_block;
+
 typedef struct hx_latent_block {
     const hx_weight *norm;
     hx_linear q_down; /* where the queries too pass through a latent */
@@ -146,6 +164,22 @@ typedef struct hx_ngram_block {
     int64_t state_offset; /* of the convolution's history, in the layer's recurrent state */
 } hx_ngram_block;
 
+typedef struct hx_gate_block {
+    hx_linear down, forget, gain;
+} hx_gate_block;
+
+/* A layer's part of attention over depth. */
+typedef struct hx_depth_block {
+    int64_t layer; /* of the file */
+    int64_t pass;  /* of the loop; after it, the last */
+    const hx_weight *attention_queries, *feed_forward_query, *message_queries;
+    hx_gate_block gates[HX_DEPTH_QUERIES + 1]; /* of Q, K, V and the experts */
+
+    /* A layer's last result is convolved by the next layer, if there is one. */
+    hx_conv_block earlier_conv, attention_conv, last_conv;
+    const hx_gguf_tensor **stored_last_taps;
+} hx_depth_block;
+
 /* ---- Layers --------------------------------------------------------------------------------- */
 
 typedef enum hx_cache_kind {
@@ -160,7 +194,7 @@ typedef struct hx_cache_shape {
     hx_cache_kind kind;
     int64_t heads;
     int64_t head_size;
-    int64_t state_bytes;
+    int64_t state_bytes; /* a layer of any kind may have a recurrent state */
     int64_t index_bytes; /* of a page, for an indexer */
     int64_t block_size;  /* that indexer's */
 } hx_cache_shape;
@@ -169,6 +203,7 @@ typedef struct hx_layer {
     hx_cache_shape cache;
     union {
         hx_attention_block attention;
+        hx_biased_block biased;
         hx_latent_block latent;
         hx_delta_net_block delta_net;
     };
@@ -176,11 +211,15 @@ typedef struct hx_layer {
     hx_layer_input_block layer_input;
     hx_stream_mixer attention_mixer, feed_forward_mixer;
     hx_ngram_block ngram;
+    hx_depth_block depth;
     float scale; /* of the whole residual stream, at the layer's end */
 
     /* No stage may begin here, since this or a later layer reads an earlier one's cache or weights.
      * Activations are no reason: hx_crossing_of lists those that cross. */
     bool is_joined;
+
+    /* A looped layer stands here once for each visit. This counts back to the first. */
+    int64_t since_first_visit;
 } hx_layer;
 
 /* ---- The model ------------------------------------------------------------------------------ */
@@ -202,6 +241,16 @@ typedef struct hx_latent_shape {
     int64_t nope_size;
     int64_t value_size;
 } hx_latent_shape;
+
+/* Attention over depth. The layers form groups, of which some may be looped. */
+typedef struct hx_depth_shape {
+    int64_t group_size;
+    int64_t groups; /* 0 in a model with a plain residual stream */
+    int64_t first_looped;
+    int64_t looped;
+    int64_t gate_rank;
+    const hx_weight *embedding_norm, *output_query, *ones;
+} hx_depth_shape;
 
 typedef struct hx_layer_embedding {
     int64_t size; /* in one layer */
@@ -233,6 +282,7 @@ typedef struct hx_row_sizes {
     int64_t intermediate;
     int64_t branch;
     int64_t block_table;
+    int64_t depth_sums;
 } hx_row_sizes;
 
 struct hx_model {
@@ -245,6 +295,7 @@ struct hx_model {
     hx_scales scales;
     hx_activation activation;
     hx_latent_shape latent;
+    hx_depth_shape depth;
     hx_row_sizes row_sizes;
 
     /* Arguments with the fields that are the same in every call. */
@@ -266,6 +317,8 @@ struct hx_model {
     int64_t weight_count;
     const hx_gguf_tensor **pieces; /* of all weights */
     int64_t piece_count;
+    int64_t reread_dense_bytes; /* what a loop's later passes add to the two counts in `info` */
+    int64_t reread_expert_bytes;
     int64_t kv_owners[2]; /* the last layers with their own keys: full, and with a window; or -1 */
 
     /* The file's head for multi-token prediction, as a model of its own. One that is broken leaves
@@ -291,6 +344,18 @@ static inline int64_t hx_state_size(const hx_model *model) {
 /* A row of the activations' `low`. */
 static inline int64_t hx_low_size(const hx_model *model) {
     return model->streams.rank + model->streams.count;
+}
+
+/* Its info, with the bytes of a looped layer's weights counted for each visit. */
+static inline hx_model_info hx_info_as_read(const hx_model *model) {
+    hx_model_info info = model->info;
+    info.dense_bytes += model->reread_dense_bytes;
+    info.expert_bytes += model->reread_expert_bytes;
+    return info;
+}
+
+static inline int64_t hx_first_visit(const hx_model *model, int64_t layer) {
+    return layer - model->layers[layer].since_first_visit;
 }
 
 static inline int64_t hx_end_layer(const hx_model *model) {

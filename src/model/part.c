@@ -12,6 +12,7 @@ hx_crossing hx_crossing_of(const hx_model *model, const hx_activations *activati
         {activations->layer_inputs, tokens * model->info.layers * model->layer_embedding.size},
         {activations->streams, tokens * model->streams.count * model->info.width},
         {activations->low, tokens * hx_low_size(model)},
+        {activations->depth_sums, tokens * model->row_sizes.depth_sums},
     }};
 }
 

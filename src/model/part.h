@@ -28,7 +28,7 @@ static inline void hx_leave_weight_out(hx_weight *weight) {
     weight->bytes = 0;
 }
 
-enum { HX_MOST_CROSSING_ARRAYS = 4 };
+enum { HX_MOST_CROSSING_ARRAYS = 5 };
 
 /* The activations that a layer hands to the next, and so one part to the next. Every part gets the
  * batch, with its tokens, besides. */

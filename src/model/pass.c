@@ -14,7 +14,9 @@ hx_status hx_check_cancelled(const atomic_bool *cancelled) {
 }
 
 int64_t hx_feed_forward_rows(const hx_model *model, const hx_batch_shape *shape, int64_t layer) {
-    return layer == model->info.layers - 1 && !shape->keeps_rows ? shape->outputs : shape->tokens;
+    const bool is_convolved = model->depth.groups > 0; /* which needs every token's result */
+    const bool narrows = layer == model->info.layers - 1 && !shape->keeps_rows && !is_convolved;
+    return narrows ? shape->outputs : shape->tokens;
 }
 
 static int64_t head_id_count(const hx_model *model, const hx_engine_info *plan) {
@@ -22,9 +24,13 @@ static int64_t head_id_count(const hx_model *model, const hx_engine_info *plan) 
 }
 
 static hx_row_sizes larger_of(hx_row_sizes a, hx_row_sizes b) {
-    return (hx_row_sizes){hx_max(a.qkv, b.qkv),           hx_max(a.absorbed, b.absorbed),
-                          hx_max(a.attended, b.attended), hx_max(a.intermediate, b.intermediate),
-                          hx_max(a.branch, b.branch),     hx_max(a.block_table, b.block_table)};
+    return (hx_row_sizes){hx_max(a.qkv, b.qkv),
+                          hx_max(a.absorbed, b.absorbed),
+                          hx_max(a.attended, b.attended),
+                          hx_max(a.intermediate, b.intermediate),
+                          hx_max(a.branch, b.branch),
+                          hx_max(a.block_table, b.block_table),
+                          hx_max(a.depth_sums, b.depth_sums)};
 }
 
 hx_activations hx_lay_out_activations(const hx_model *model, const hx_model *head,
@@ -46,6 +52,7 @@ hx_activations hx_lay_out_activations(const hx_model *model, const hx_model *hea
     taken.branches[1] = HX_ARENA_ARRAY(arena, float, rows *widths.branch);
     taken.layer_inputs =
         HX_ARENA_ARRAY(arena, float, rows * info->layers * model->layer_embedding.size);
+    taken.depth_sums = HX_ARENA_ARRAY(arena, float, rows *widths.depth_sums);
     taken.head_ids = HX_ARENA_ARRAY(arena, int32_t, head_id_count(model, plan));
     taken.expansion = hx_lay_out_expansion(model, plan->context, arena);
     const int64_t stream_values = rows * model->streams.count * info->width;

@@ -46,11 +46,13 @@ typedef struct hx_batch {
 
 enum { HX_PAGE_TOKENS = 64 };
 
-/* All of a page, or of a recurrent state, lies within one batch stride of `k`. */
+/* All of a page lies within one batch stride of `k`, and a recurrent state within one of `state`.
+ */
 typedef struct hx_layer_cache {
     hx_tensor k;
     hx_tensor v;
     void *index; /* the first page's part for an indexer */
+    hx_tensor state;
 } hx_layer_cache;
 
 /* Room for latent attention to expand a sequence's keys and values, in F16. */
@@ -73,6 +75,7 @@ typedef struct hx_activations {
     float *slot_weights;
     float *branches[2]; /* blocks' results that are normalized before they are added */
     float *layer_inputs;
+    float *depth_sums; /* several arrays, each of the step's rows */
     int32_t *head_ids; /* constant: 0, 1, ... for each token */
     hx_expansion expansion;
 

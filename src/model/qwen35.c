@@ -20,7 +20,7 @@ static void run_layer(hx_pass *pass, const hx_layer *layer) {
 // clang-format off
 #define QWEN35_TENSORS \
     HX_MODEL_TENSORS, {HX_ATTN_NORM}, HX_QWEN35_ATTENTION_TENSORS, \
-    {HX_ATTN_QKV, hx_is_recurrent}, {HX_SSM_GATE, hx_is_recurrent}, \
+    {HX_ATTN_QKV, hx_is_recurrent}, {HX_ATTN_GATE, hx_is_recurrent}, \
     {HX_SSM_ALPHA, hx_is_recurrent}, {HX_SSM_BETA, hx_is_recurrent}, HX_DELTA_RULE_TENSORS, \
     HX_MTP_TENSORS, {HX_FFN_NORM, .named_as = HX_POST_ATTN_NORM}
 
@@ -33,7 +33,7 @@ static const hx_tensor_row NEXT_TENSORS[] = {
     HX_MODEL_TENSORS, {HX_ATTN_NORM}, HX_QWEN35_ATTENTION_TENSORS,
     {HX_SSM_IN, hx_is_recurrent, .is_optional = true}, /* in early files */
     {HX_ATTN_QKV, hx_is_recurrent, .unless = HX_SSM_IN},
-    {HX_SSM_GATE, hx_is_recurrent, .unless = HX_SSM_IN},
+    {HX_ATTN_GATE, hx_is_recurrent, .unless = HX_SSM_IN},
     {HX_SSM_BETA_ALPHA, hx_is_recurrent}, HX_DELTA_RULE_TENSORS,
     {HX_FFN_NORM, .named_as = HX_POST_ATTN_NORM}, HX_QWEN35_EXPERT_TENSORS(NULL),
     {0},

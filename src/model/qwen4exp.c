@@ -70,7 +70,7 @@ static const hx_tensor_row TENSORS[] = {
 
     {HX_SSM_QKV_GATE, hx_is_recurrent, .is_optional = true},
     {HX_ATTN_QKV, hx_is_recurrent, .unless = HX_SSM_QKV_GATE},
-    {HX_SSM_GATE, hx_is_recurrent, .unless = HX_SSM_QKV_GATE},
+    {HX_ATTN_GATE, hx_is_recurrent, .unless = HX_SSM_QKV_GATE},
     {HX_SSM_BETA_ON_ALPHA, hx_is_recurrent, .is_optional = true},
     {HX_SSM_ALPHA, hx_is_recurrent, .unless = HX_SSM_BETA_ON_ALPHA},
     {HX_SSM_BETA, hx_is_recurrent, .unless = HX_SSM_BETA_ON_ALPHA}, HX_DELTA_RULE_TENSORS,

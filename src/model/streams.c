@@ -95,7 +95,7 @@ void hx_run_mixer(hx_pass *pass, const hx_stream_mixer *mixer, hx_residual_use u
 void hx_add_ngram_embedding(hx_pass *pass, const hx_layer *layer, hx_residual_use use) {
     const hx_model *model = pass->model;
     const hx_ngram_block *block = &layer->ngram;
-    const hx_tensor *states = &pass->caches[pass->layer].k;
+    const hx_tensor *states = &pass->caches[pass->layer].state;
     hx_matmul_args projection = hx_projection(
         pass, "n-grams", NULL, (hx_linear[HX_MATMUL_MAX_PARTS]){block->key, block->value},
         pass->activations.qkv);

@@ -14,6 +14,7 @@ typedef enum dim {
     TRUNK, JOINED,
     STREAMS, ALL_STREAMS, RANK, RANK_AND_STREAMS, INDEX_HEAD, INDEX_QUERIES,
     NGRAM_ROWS, NGRAM_EMBEDDING, NGRAM_TAPS,
+    HEAD, GATED, BIAS_RANK, BIAS_WEIGHTS, DISTANCES, CONV_TAPS, TOKEN_TAPS, INPUTS, MESSAGES, GATE_RANK,
 } dim;
 
 /* The tensors of a mixer of residual streams, given the start of their ids and of their names. */
@@ -30,6 +31,14 @@ typedef enum dim {
         {ALL_STREAMS, STREAMS}, .form = HX_UNBIASED}, \
     [id##_DOWN_INJECT] = {name "_down_inject.weight", NULL, \
         {ALL_STREAMS, RANK_AND_STREAMS}, .form = HX_UNBIASED}
+
+#define MESSAGE_GATE(ID, name, source) \
+    [HX_LOOP_##ID##_DOWN] = {"loop_" name "_ctrl_down.weight", "controllers." source ".down_weight", \
+        {JOINED, GATE_RANK}, HX_ROLE_ROUTER, HX_UNBIASED}, \
+    [HX_LOOP_##ID##_FORGET] = {"loop_" name "_ctrl_forget.weight", \
+        "controllers." source ".forget_weight", {GATE_RANK, HIDDEN}, HX_ROLE_ROUTER, HX_UNBIASED}, \
+    [HX_LOOP_##ID##_GAIN] = {"loop_" name "_ctrl_gain.weight", "controllers." source ".gain_weight", \
+        {GATE_RANK, HIDDEN}, HX_ROLE_ROUTER, HX_UNBIASED}
 
 /* In a Hugging Face name, # stands for an expert's number. */
 const hx_tensor_spec hx_tensor_specs[HX_TENSOR_COUNT] = {
@@ -70,7 +79,7 @@ const hx_tensor_spec hx_tensor_specs[HX_TENSOR_COUNT] = {
     /* Gated DeltaNet */
     [HX_SSM_IN] = {"ssm_in.weight", "linear_attn.in_proj_qkvz.weight",
         {HIDDEN, QKV_AND_GATE}, .form = HX_INGREDIENT},
-    [HX_SSM_GATE] = {"attn_gate.weight", "linear_attn.in_proj_z.weight", {HIDDEN, DELTA_VALUES}},
+    [HX_ATTN_GATE] = {"attn_gate.weight", "linear_attn.in_proj_z.weight", {HIDDEN, GATED}},
     [HX_SSM_ALPHA] = {"ssm_alpha.weight", "linear_attn.in_proj_a.weight",
         {HIDDEN, DELTA_HEADS}, .form = HX_INGREDIENT},
     [HX_SSM_BETA] = {"ssm_beta.weight", "linear_attn.in_proj_b.weight",
@@ -172,6 +181,43 @@ const hx_tensor_spec hx_tensor_specs[HX_TENSOR_COUNT] = {
     [HX_NGRAM_CONV] = {"ple_conv1d.weight", "ple.conv1d.weight",
         {NGRAM_TAPS, ALL_STREAMS}, HX_ROLE_CONVOLUTION},
 
+    /* Attention with a bias by distance */
+    [HX_Q_INPUT_NORM] = {"attn_q_inp_norm.weight", "q_input_norm.weight", {HIDDEN}, HX_ROLE_NORM},
+    [HX_K_INPUT_NORM] = {"attn_k_inp_norm.weight", "k_input_norm.weight", {HIDDEN}, HX_ROLE_NORM},
+    [HX_V_INPUT_NORM] = {"attn_v_inp_norm.weight", "v_input_norm.weight", {HIDDEN}, HX_ROLE_NORM},
+    [HX_BIAS_WEIGHTS] = {"attn_rel.weight", "attn.wr_du.weight",
+        {HIDDEN, BIAS_WEIGHTS}, .form = HX_INGREDIENT},
+    [HX_SINK_PROJ] = {"attn_sink_proj.weight", "attn.attn_sink_proj.weight",
+        {HIDDEN, HEADS}, .form = HX_INGREDIENT},
+    [HX_BIAS_PROFILES] = {"attn_rel_bias.weight", "attn.rel_logits_proj.proj",
+        {BIAS_RANK, DISTANCES}, HX_ROLE_BIAS},
+    [HX_Q_SCALES] = {"attn_q_clip.weight", "attn.q_l2_clip.scale", {HEAD, HEADS}, HX_ROLE_NORM},
+    [HX_BIAS_SCALES] = {"attn_rel_clip.weight", "attn.rel_l2_clip.scale",
+        {BIAS_RANK, HEADS}, HX_ROLE_NORM},
+
+    /* Short convolutions */
+    [HX_K_CONV] = {"attn_k_conv.weight", "attn.k_sconv.weight",
+        {CONV_TAPS, KEYS}, HX_ROLE_CONVOLUTION, HX_INGREDIENT},
+    [HX_V_CONV] = {"attn_v_conv.weight", "attn.v_sconv.weight",
+        {CONV_TAPS, KEYS}, HX_ROLE_CONVOLUTION, HX_INGREDIENT},
+    [HX_K_CONV_PROJ] = {"attn_k_conv_proj.weight", "attn.k_sconv.weight_proj", {HIDDEN, TOKEN_TAPS}},
+    [HX_V_CONV_PROJ] = {"attn_v_conv_proj.weight", "attn.v_sconv.weight_proj", {HIDDEN, TOKEN_TAPS}},
+    [HX_POST_ATTN_CONV] = {"attn_post_conv.weight", "attn_sconv.weight",
+        {CONV_TAPS, HIDDEN}, HX_ROLE_CONVOLUTION, HX_INGREDIENT},
+    [HX_POST_FFN_CONV] = {"ffn_post_conv.weight", "mlp_sconv.weight",
+        {CONV_TAPS, HIDDEN}, HX_ROLE_CONVOLUTION, HX_INGREDIENT},
+
+    /* Attention over depth, and a loop's messages */
+    [HX_TOKEN_EMBD_NORM] = {"token_embd_norm.weight", "model.llm.embed_norm.weight",
+        {HIDDEN}, HX_ROLE_NORM},
+    [HX_OUTPUT_QUERY] = {"output_res_query.weight", "model.llm.attn_res.output_query",
+        {HIDDEN}, HX_ROLE_BIAS},
+    [HX_ATTN_QUERIES] = {"attn_res_query.weight", "", {HIDDEN, INPUTS}, HX_ROLE_BIAS},
+    [HX_FFN_QUERY] = {"ffn_res_query.weight", "", {HIDDEN}, HX_ROLE_BIAS},
+    [HX_MESSAGE_QUERIES] = {"loop_msg_query.weight", "", {HIDDEN, MESSAGES}, HX_ROLE_BIAS},
+    MESSAGE_GATE(Q, "q", "attn"), MESSAGE_GATE(K, "k", "k"), MESSAGE_GATE(V, "v", "v"),
+    MESSAGE_GATE(FFN, "ffn", "mlp"),
+
     /* Multi-token prediction */
     [HX_MTP_PROJECTION] = {"nextn.eh_proj.weight", "eh_proj.weight", {JOINED, HIDDEN}},
     [HX_MTP_EMBEDDING_NORM] = {"nextn.enorm.weight", "enorm.weight", {HIDDEN}, HX_ROLE_NORM},
@@ -205,6 +251,9 @@ static hx_extent extent_of(const hx_hparams *h, dim which) {
     const hx_extent hidden = {h->hidden_size, HX_KEY(hidden_size)};
     const hx_extent all_streams = {h->streams * h->hidden_size, HX_KEY(streams), " times ",
                                    HX_KEY(hidden_size)};
+    const hx_extent attended = {h->heads * h->value_size, HX_KEY(heads), " times ", value};
+    const hx_extent delta_values = {h->delta_inner_size, HX_KEY(delta_inner_size)};
+    const hx_key distances = h->is_swa ? HX_KEY(window) : HX_KEY(bias_extent);
     const hx_extent extents[] = {
         [NONE] = {1},
         [ONE] = {1},
@@ -220,7 +269,7 @@ static hx_extent extent_of(const hx_hparams *h, dim which) {
         [Q_NORM] = h->architecture->has_whole_qk_norm ? queries : one_head,
         [K_NORM] = h->architecture->has_whole_qk_norm ? keys : one_head,
         [QKV] = hx_is_recurrent(h) ? delta_qkv : qkv,
-        [ATTENDED] = {h->heads * h->value_size, HX_KEY(heads), " times ", value},
+        [ATTENDED] = attended,
         [Q_RANK] = {h->q_rank, HX_KEY(q_rank)},
         [KV_RANK] = {h->kv_rank, HX_KEY(kv_rank)},
         [CACHED] = {h->kv_rank + h->rotary_dim, HX_KEY(kv_rank), " plus ", HX_KEY(rotary_dim)},
@@ -230,7 +279,7 @@ static hx_extent extent_of(const hx_hparams *h, dim which) {
                       " times the heads' lengths"},
         [DELTA_HEADS] = {h->delta_value_heads, HX_KEY(delta_value_heads)},
         [DELTA_HEAD] = {h->delta_head_size, HX_KEY(delta_head_size)},
-        [DELTA_VALUES] = {h->delta_inner_size, HX_KEY(delta_inner_size)},
+        [DELTA_VALUES] = delta_values,
         [QKV_AND_GATE] = {delta_qkv.length + h->delta_inner_size, HX_KEY(delta_inner_size),
                           " twice plus the Q and K of ", HX_KEY(delta_key_heads)},
         [BETA_AND_ALPHA] = {2 * h->delta_value_heads, HX_KEY(delta_value_heads), " times 2"},
@@ -254,6 +303,16 @@ static hx_extent extent_of(const hx_hparams *h, dim which) {
         [NGRAM_TAPS] = {h->ngram_taps, HX_KEY(ngram_taps)},
         [TRUNK] = {h->trunk_size, HX_KEY(trunk_size)},
         [JOINED] = {2 * (int64_t)hx_key_value(h, trunk), trunk, " times 2"},
+        [HEAD] = one_head,
+        [GATED] = h->delta_inner_size ? delta_values : attended,
+        [BIAS_RANK] = {h->bias_rank, HX_KEY(bias_rank)},
+        [BIAS_WEIGHTS] = {h->heads * h->bias_rank, HX_KEY(heads), " times ", HX_KEY(bias_rank)},
+        [DISTANCES] = {(int64_t)hx_key_value(h, distances), distances},
+        [CONV_TAPS] = {h->conv_taps, HX_KEY(conv_taps)},
+        [TOKEN_TAPS] = {h->kv_heads * h->conv_taps, HX_KEY(kv_heads), " times ", HX_KEY(conv_taps)},
+        [INPUTS] = {h->is_swa ? 1 : HX_DEPTH_QUERIES, HX_KEY(is_swa)},
+        [MESSAGES] = {HX_DEPTH_QUERIES + 1, HX_KEY(loop_start)},
+        [GATE_RANK] = {h->gate_rank, HX_KEY(gate_rank)},
     };
     return extents[which];
 }

@@ -61,7 +61,8 @@ static hx_status check_numbers(const hx_hparams *h) {
         {"swiglu_clamp_exp", clamp, 0},
         {"swiglu_clamp_shexp", 0, 0},
         {"use_parallel_residual", 0, 0},
-        {"num_loops", 1, 0},
+        {"num_loops", (double)hx_max(h->passes, 1), 0},
+        {HX_KEY_NAME(passes), 1, 0},
         {"final_logit_sigmoid_capping", 0, 0},
         /* llama.cpp saves its unused defaults of these with any model that it fine-tunes. */
         {"attn_logit_softcapping", 0, 50},

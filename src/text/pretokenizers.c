@@ -84,7 +84,7 @@ static const hx_pretokenizer pretokenizers[] = {
         .nfc = true,
     },
     {
-        .names = {"gpt-4o"},
+        .names = {"gpt-4o", "inkling2"},
         .patterns = {O200K_WORDS},
         .whole_words = true,
     },

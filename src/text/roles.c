@@ -13,7 +13,7 @@ static const char *const END_SPELLINGS[] = {
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>",
     "<|EOT|>", "<EOT>", "<｜end▁of▁sentence｜>", "<end_of_utterance>", "[EOS]", "[EOT]",
     "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>",
-    "<|return|>", "<|call|>", "<|user|>", "<|observation|>",
+    "<|return|>", "<|call|>", "<|user|>", "<|observation|>", "<|content_model_end_sampling|>",
     "<|file_sep|>", "<|repo_name|>", "<|fim_pad|>", "<|fim_repo|>", "<fim_pad>", "<reponame>",
 };
 // clang-format on

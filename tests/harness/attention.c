@@ -165,6 +165,19 @@ static void make_mask(hx_trial *trial, const hx_attention_case *shape, hx_attent
     }
 }
 
+void hx_add_distance_bias(hx_trial *trial, const hx_attention_args *args, int32_t extent) {
+    const int64_t stride = args->heads * HX_BIAS_RANK + 4;
+    const double most = 3 * sqrt((double)args->key_size / HX_BIAS_RANK);
+    trial->call.bias = (hx_distance_bias){
+        .weights =
+            hx_trial_floats(trial, "bias weights", args->total_queries * stride, -most, most),
+        .sinks = hx_trial_floats(trial, "bias sinks", args->total_queries * stride, -2, 4),
+        .profiles = hx_trial_floats(trial, "profiles", (int64_t)extent * HX_BIAS_RANK, -1, 1),
+        .stride = (int32_t)stride,
+        .extent = extent,
+    };
+}
+
 static double q_spread(const hx_attention_case *shape) {
     return shape->options & HX_FLAT_SCORES ? 0 : shape->options & HX_SHARP_SCORES ? 50 : 1.5;
 }
@@ -197,6 +210,9 @@ static void make_args(hx_trial *trial, const hx_attention_case *shape, hx_attent
     if (shape->options & HX_WITH_SINKS) {
         args->sinks = hx_trial_floats(trial, "sinks", args->heads, -2, 6);
     }
+    if (shape->bias_extent > 0) {
+        hx_add_distance_bias(trial, args, shape->bias_extent);
+    }
     if (!(shape->options & HX_NO_LOG_SUM)) {
         args->log_sum_exp = HX_TRIAL_ARRAY(trial, "log_sum_exp", HX_OUTPUT, float,
                                            (args->total_queries * args->heads));
@@ -217,7 +233,8 @@ static double operand_error(const hx_attention_args *args) {
 static float *expect_results(hx_trial *trial, const hx_attention_case *shape) {
     const hx_attention_args *args = &trial->call.attention;
     const double q_error = hx_type_is_float(args->k.type) ? operand_error(args) : 0x1p-7;
-    const double score_error = q_spread(shape) * q_error;
+    const double score_error =
+        hypot(q_spread(shape) * q_error, shape->bias_extent > 0 ? hx_rounding_of(HX_F16) : 0);
     const double share_error = 2 * hypot(score_error, operand_error(args));
     const int64_t rows = args->total_queries * args->heads;
     const int64_t size = args->value_size;
@@ -249,15 +266,19 @@ static bool begin(hx_trial *trial, const hx_session *session, const hx_attention
         snprintf(lengths + strlen(lengths), sizeof lengths - strlen(lengths), "%s%dx%d",
                  s > 0 ? "," : "", shape->queries[s], shape->keys[s]);
     }
+    char bias[32] = "";
+    if (shape->bias_extent > 0) {
+        snprintf(bias, sizeof bias, "/distances=%d", shape->bias_extent);
+    }
     return hx_trial_begin(
         trial, session, shape->quick,
         "attention/%s+%s/size=%" PRId64 "+%" PRId64 "/heads=%" PRId64 "on%" PRId64 "/%" PRId64
-        ":%s/page=%" PRId64 "/window=%" PRId64 "/spare=%" PRId64 "/%s-to-%s/%s%s",
+        ":%s/page=%" PRId64 "/window=%" PRId64 "/spare=%" PRId64 "/%s-to-%s/%s%s%s",
         hx_type_name(shape->k_type), hx_type_name(shape->v_type), shape->key_size,
         shape->value_size, shape->heads, shape->kv_heads, shape->sequences, lengths,
         shape->page_size, shape->window, shape->spare_keys, hx_type_name(shape->q_type),
         hx_type_name(shape->output_type), hx_layout_names[shape->layout],
-        hx_option_names(shape->options, OPTION_NAMES));
+        hx_option_names(shape->options, OPTION_NAMES), bias);
 }
 
 void hx_try_attention(const hx_session *session, const hx_attention_case *shape) {

@@ -41,8 +41,12 @@ typedef struct hx_attention_case {
     hx_type output_type;
     hx_layout layout;
     bool quick;
+    int32_t bias_extent; /* 0 for no bias by distance */
 } hx_attention_case;
 
 void hx_try_attention(const hx_session *session, const hx_attention_case *shape);
+
+/* Gives the trial's call a bias that, once scaled, has a spread of about 1. */
+void hx_add_distance_bias(hx_trial *trial, const hx_attention_args *args, int32_t extent);
 
 #endif

@@ -249,11 +249,30 @@ static void check_at_random(const hx_session *session, hx_dice *dice) {
     try_varied(session, dice, HX_PICK(dice, SIZES), shape);
 }
 
+/* Extents that end within the keys, at the window's end and beyond all, in each kind of batch. */
+static void check_distance_bias(const hx_session *session, hx_attention_case shape, size_t first) {
+    static const int64_t SHAPES[][5] = {/* heads, KV heads, size, window, extent */
+                                        {6, 2, 128, 0, 45},   {3, 1, 128, 100, 100},
+                                        {2, 2, 128, 0, 2000}, {12, 1, 128, 0, 1},
+                                        {4, 2, 64, 20, 20},   {6, 2, 32, 0, 130}};
+    shape.options |= HX_CAUSAL;
+    for (size_t i = 0; i < HX_COUNT_OF(SHAPES); i++) {
+        shape.heads = SHAPES[i][0];
+        shape.kv_heads = SHAPES[i][1];
+        shape.key_size = shape.value_size = SHAPES[i][2];
+        shape.window = SHAPES[i][3];
+        shape.bias_extent = (int32_t)SHAPES[i][4];
+        shape.k_type = shape.v_type = i % 3 == 2 ? HX_CYCLE(hx_cache_types, first + i) : HX_F16;
+        hx_try_attention(session, &shape);
+    }
+}
+
 void hx_check_attention(const hx_session *session) {
     hx_dice dice = {.key = session->options->seed};
     for (size_t i = 0; i < HX_COUNT_OF(BATCHES); i++) {
         check_sizes_and_types(session, &dice, BATCHES[i]);
         check_each_option(session, &dice, &BATCHES[i]);
+        check_distance_bias(session, BATCHES[i], i);
     }
     for (int i = 0; i < RANDOM_CASES; i++) {
         check_at_random(session, &dice);

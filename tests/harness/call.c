@@ -54,6 +54,7 @@ static hx_status run_on_team(hx_queue *queue, const hx_attention_args *args) {
 #define SIZED(args) ((args).size = sizeof(args), &(args))
 
 static hx_status run_once(hx_queue *queue, hx_call *call) {
+    const hx_distance_bias *bias = call->bias.weights ? &call->bias : NULL;
     switch (call->operation) {
     case HX_CALL_MATMUL:
         return hx_matmul(queue, SIZED(call->matmul));
@@ -63,7 +64,7 @@ static hx_status run_once(hx_queue *queue, hx_call *call) {
         call->moe.args.routing = call->moe.args.router.rows ? SIZED(call->moe.routing) : NULL;
         return hx_moe(queue, SIZED(call->moe.args));
     case HX_CALL_ATTENTION:
-        return hx_attention(queue, SIZED(call->attention));
+        return hx_biased_attention(queue, NULL, SIZED(call->attention), bias);
     case HX_CALL_ATTENTION_ON_TEAM:
         return run_on_team(queue, SIZED(call->attention));
     case HX_CALL_MERGE:
@@ -76,11 +77,17 @@ static hx_status run_once(hx_queue *queue, hx_call *call) {
         return hx_mix_streams(queue, SIZED(call->mix_streams));
     case HX_CALL_ADD_NGRAMS:
         return hx_add_ngrams(queue, SIZED(call->add_ngrams));
+    case HX_CALL_DEPTH_ATTENTION:
+        return hx_depth_attention(queue, SIZED(call->depth_attention));
+    case HX_CALL_CLIP_HEADS:
+        return hx_clip_heads(queue, SIZED(call->clip_heads));
+    case HX_CALL_GATE_MESSAGES:
+        return hx_gate_messages(queue, SIZED(call->gate_messages));
     case HX_CALL_ROPE:
         return hx_rope(queue, SIZED(call->rope));
     case HX_CALL_ROPE_ATTENTION:
-        return hx_rope_and_attention(queue, SIZED(call->rope_attention.rope),
-                                     SIZED(call->rope_attention.attention));
+        return hx_biased_attention(queue, SIZED(call->rope_attention.rope),
+                                   SIZED(call->rope_attention.attention), bias);
     case HX_CALL_TOP_P:
         return hx_sample_top_p(queue, SIZED(call->top_p));
     case HX_CALL_LOGITS:

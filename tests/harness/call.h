@@ -2,7 +2,10 @@
 #ifndef HX_HARNESS_CALL_H
 #define HX_HARNESS_CALL_H
 
+#include "kernel/distance_bias.h"
 #include "kernel/indexer.h"
+#include "kernel/message_gates.h"
+#include "kernel/short_conv.h"
 #include "kernel/streams.h"
 
 typedef enum hx_operation {
@@ -16,6 +19,9 @@ typedef enum hx_operation {
     HX_CALL_INDEX_BLOCKS,
     HX_CALL_MIX_STREAMS,
     HX_CALL_ADD_NGRAMS,
+    HX_CALL_DEPTH_ATTENTION,
+    HX_CALL_CLIP_HEADS,
+    HX_CALL_GATE_MESSAGES,
     HX_CALL_ROPE,
     HX_CALL_ROPE_ATTENTION,
     HX_CALL_TOP_P,
@@ -45,6 +51,9 @@ typedef struct hx_call {
         hx_index_blocks_args index_blocks;
         hx_mix_streams_args mix_streams;
         hx_add_ngrams_args add_ngrams;
+        hx_depth_attention_args depth_attention;
+        hx_clip_heads_args clip_heads;
+        hx_gate_messages_args gate_messages;
         hx_rope_args rope;
         struct {
             hx_rope_args rope;
@@ -60,6 +69,7 @@ typedef struct hx_call {
             size_t bytes;
         } read;
     };
+    hx_distance_bias bias; /* of attention, if it has weights */
 } hx_call;
 
 hx_status hx_call_run(hx_queue *queue, const hx_call *call);

@@ -82,6 +82,8 @@ static void check_device(const hx_options *options, hx_device device) {
         hx_check_delta_net(&session);
         hx_check_indexer(&session);
         hx_check_streams(&session);
+        hx_check_short_convs(&session);
+        hx_check_message_gates(&session);
         hx_check_rope(&session);
         hx_check_sampling(&session);
         hx_check_attention(&session);

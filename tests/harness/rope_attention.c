@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "attention.h"
 #include "kernel/shapes.h"
-#include "trial.h"
 
 enum { NEOX = 1 << 0, QK_NORM = 1 << 1, V_NORM = 1 << 2, SINKS = 1 << 3 };
 
@@ -18,6 +18,7 @@ typedef struct step {
     int32_t keys[MOST_SEQUENCES]; /* with the new one; the sequences end at the first 0 */
     unsigned options;
     int64_t window;
+    int32_t bias_extent;
 } step;
 
 static const step STEPS[] = {
@@ -28,6 +29,8 @@ static const step STEPS[] = {
     {6, 2, 128, 64, HX_F16, {65, 2, 1100}, 0},
     {16, 2, 64, 64, HX_F16, {300, 128, 129, 5}, NEOX | SINKS, 128},
     {3, 3, 64, 64, HX_BF16, {70, 1}, QK_NORM, 1},
+    {6, 2, 128, 8, HX_F16, {1, 2, 90, 1100}, V_NORM, 1024, .bias_extent = 1024},
+    {6, 2, 128, 8, HX_BF16, {300}, V_NORM, .bias_extent = 100},
     {4, 2, 64, 8, HX_F16, {40}, NEOX | V_NORM},
     {4, 2, 256, 256, HX_F16, {1, 150, 1030}, NEOX | QK_NORM | V_NORM, 1024},
     {16, 2, 256, 64, HX_F16, {600}, NEOX | QK_NORM},
@@ -122,6 +125,9 @@ static void make_call(hx_trial *trial, const step *shape, int64_t sequences, int
     args->sinks =
         shape->options & SINKS ? hx_trial_floats(trial, "sinks", shape->heads, 0, 3) : NULL;
     args->output = hx_trial_tensor(trial, "output", HX_OUTPUT, HX_F32, queries, HX_PADDED);
+    if (shape->bias_extent > 0) {
+        hx_add_distance_bias(trial, args, shape->bias_extent);
+    }
 }
 
 /* An output meets four roundings to the cache's type: of q, k, v and the weights. Each may move it
@@ -154,12 +160,16 @@ static void try_step(const hx_session *session, const step *shape) {
         most_keys = hx_max(most_keys, shape->keys[sequences]);
     }
     hx_trial trial;
-    if (!hx_trial_begin(&trial, session, most_keys < 1000,
-                        "attention/with-rope/%s/heads=%" PRId64 "+%" PRId64 "/size=%" PRId64
-                        "/rotary=%" PRId64 "/%" PRId64 "x%" PRId64 "%s",
-                        hx_type_name(shape->cache_type), shape->heads, shape->kv_heads, shape->size,
-                        shape->rotary_dim, sequences, most_keys,
-                        hx_option_names(shape->options, OPTION_NAMES))) {
+    if (!hx_trial_begin(
+            &trial, session,
+            most_keys<1000,
+                      "attention/with-rope/%s/heads=%" PRId64 "+%" PRId64 "/size=%" PRId64
+                      "/rotary=%" PRId64 "/%" PRId64 "x%" PRId64 "%s%s",
+                      hx_type_name(shape->cache_type), shape->heads, shape->kv_heads, shape->size,
+                      shape->rotary_dim, sequences, most_keys,
+                      hx_option_names(shape->options, OPTION_NAMES), shape->bias_extent> 0
+                ? "/distances"
+                : "")) {
         return;
     }
     trial.call.operation = HX_CALL_ROPE_ATTENTION;

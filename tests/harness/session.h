@@ -82,6 +82,8 @@ void hx_check_chain(const hx_session *session);
 void hx_check_delta_net(const hx_session *session);
 void hx_check_indexer(const hx_session *session);
 void hx_check_streams(const hx_session *session);
+void hx_check_message_gates(const hx_session *session);
+void hx_check_short_convs(const hx_session *session);
 void hx_check_rope(const hx_session *session);
 void hx_check_rope_attention(const hx_session *session);
 void hx_check_sampling(const hx_session *session);

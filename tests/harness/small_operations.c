@@ -292,7 +292,8 @@ static void try_sandwich(const hx_session *session, unsigned options) {
 
 /* The values are wide enough to meet every clamp and cap. */
 static void try_elementwise(const hx_session *session, size_t index) {
-    static const char *const ACTIVATIONS[] = {"none", "silu", "gelu", "clamped", "sigmoid"};
+    static const char *const ACTIVATIONS[] = {"none",    "silu",    "gelu",
+                                              "clamped", "sigmoid", "capped"};
     static const hx_shape SHAPES[] = {
         {1, 1, 16, 256}, {1, 3, 1, 5001}, {1, 9, 3, 7}, {1, 70, 2, 64}};
     const hx_shape shape = HX_CYCLE(SHAPES, index);
@@ -301,7 +302,7 @@ static void try_elementwise(const hx_session *session, size_t index) {
     hx_elementwise_args args = {.tokens = shape.tokens,
                                 .heads = shape.heads,
                                 .head_size = shape.size,
-                                .activation = (hx_activation)(index % 5),
+                                .activation = (hx_activation)(index < 32 ? index % 5 : 5),
                                 .one_gate_per_head = index % 3 == 1,
                                 .soft_cap = index % 5 == 0 || index % 7 == 0 ? 3 : 0,
                                 .hadamard = shape.size % 32 == 0 && index / 4 % 4 > 0
@@ -350,6 +351,8 @@ void hx_check_small_operations(const hx_session *session) {
     }
     for (unsigned i = 0; i < 32; i++) {
         try_sandwich(session, i);
+    }
+    for (size_t i = 0; i < 38; i++) {
         try_elementwise(session, i);
     }
 }

@@ -130,6 +130,16 @@ FAMILIES = {
             "<|channel>thought\n{{ thought }}\n<channel|>",
         ),
     ),
+    "inkling": (
+        "inkling",
+        template(
+            "{{ '<|message_model|>' if m.content or not loop.first }}{{ f.name }}"
+            '<|content_invoke_tool_json|>{"name":"{{ f.name }}","args":{{ f.arguments | tojson }}}'
+            "<|end_message|>",
+            "<|content_thinking|>{{ thought }}<|end_message|><|message_model|>",
+            "<|content_text|>{{ m.content }}<|end_message|>",
+        ),
+    ),
     "gpt-oss": (
         "harmony",
         template(

@@ -251,7 +251,7 @@ def test_ambiguous_recursion_stays_cheap_in_a_long_reply(model):
     validate("".join(model.generate("a", schema=schema, **hot(0, max_tokens=8000))), schema)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma4", "gpt-oss", "llama3"])
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma4", "gpt-oss", "inkling", "llama3"])
 def test_formats_start_after_the_reasoning(paths, family):
     schema = {"type": "array", "items": {"type": "string"}, "minItems": 3, "maxItems": 3}
     formats = [{"type": "json_schema", "json_schema": {"schema": schema}}, {"type": "json_object"}]
@@ -266,7 +266,7 @@ def test_formats_start_after_the_reasoning(paths, family):
 
 
 @pytest.mark.parametrize("with_tools", [False, True])
-@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma4", "gpt-oss", "llama3"])
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma4", "gpt-oss", "inkling", "llama3"])
 def test_content_may_look_like_spacing_or_markers(paths, family, with_tools):
     choices = [" a", "\n", "\n\n\nb ", "\t", "", "c\n", "<think>d", " </think>e", "[THINK]", "<th"]
     choices += ["<|channel>thought", "<channel|>f", "<|end|>g", "<tool_call>h", " [TOOL_CALLS]"]

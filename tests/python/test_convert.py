@@ -102,7 +102,7 @@ YARN_VARIANTS = [{"attention_factor": 1.5}, {"mscale": 2.0, "mscale_all_dim": 0.
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [(name, tiny_models.AS_LLAMA_CPP.get(name, {})) for name in tiny_models.MODELS]
+    [(name, tiny_models.AS_LLAMA_CPP.get(name, {})) for name in tiny_models.KNOWN_TO_LLAMA_CPP]
     + [("qwen2", {"rope_scaling": tiny_models.YARN | more}) for more in YARN_VARIANTS],
 )
 def test_llama_cpp_gets_the_logits_of_transformers(llama_cpp, convert, tmp_path, name, settings):

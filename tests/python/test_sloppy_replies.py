@@ -188,9 +188,10 @@ def test_types_follow_references(read, written, family):
 
 THOUGHTS = {"mistral": ("[THINK]", "[/THINK]"), "gemma4": ("<|channel>thought", "<channel|>")}
 THOUGHTS["mistral-list"] = THOUGHTS["mistral"]
+FRAMED = {"gpt-oss", "inkling"}  # whose messages have headers
 
 
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"gpt-oss", "llama3"}))
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - FRAMED - {"llama3"}))
 def test_a_call_that_ends_the_reasoning(read, written, family):
     start, end = THOUGHTS.get(family, ("<think>", "</think>"))
     call = written(family, copies=2)
@@ -235,7 +236,7 @@ def test_an_empty_call_leaves_no_marker(read, family, reply):
     assert read(family, "None. " + reply) == {"content": "None."}
 
 
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"gpt-oss", "llama3"}))
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - FRAMED - {"llama3"}))
 def test_a_call_cut_off_before_its_name_leaves_no_marker(read, written, family):
     call = written(family)
     reply = "Now. " + call[: call.index("file_card") + 4]

@@ -111,6 +111,29 @@ GEMMA = {
         },
     },
 }
+INKLING = {
+    "num_hidden_layers": 7,
+    "layer_types": ["hybrid_sliding", "hybrid_sliding", "hybrid"] * 2 + ["hybrid_sliding"],
+    "n_layers_per_attn_res_block": 2,
+    "unpadded_vocab_size": VOCABULARY,
+    "num_attention_heads": 6,
+    "swa_num_attention_heads": 6,
+    "swa_num_key_value_heads": 2,
+    "head_dim": 128,
+    "swa_head_dim": 128,
+    "sliding_window_size": 20,
+    "rel_extent": 48,
+    "log_scaling_n_floor": 32,
+    "log_scaling_alpha": 0.3,
+    "qk_l2_clip_threshold": 11.0,  # which about half of the heads reach
+    "rel_l2_clip_threshold": 4.0,
+    "final_logit_softcapping": 3.0,
+    "intermediate_size": 256,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "route_scale": 1.5,
+}
+LOOP = {"loop_layer_index_start": 2, "loop_layer_index_end": 6, "loop_gate_rank": 32}
 
 # name: (the prefix of transformers' classes, settings)
 MODELS = {
@@ -231,7 +254,9 @@ MODELS = {
             "top_k_experts": 3,
         },
     ),
+    "inkling2-loop": ("Inkling2Loop", {**INKLING, **LOOP}),
 }
+KNOWN_TO_LLAMA_CPP = [name for name in MODELS if name != "inkling2-loop"]  # in the tests' release
 
 # llama.cpp ranks V2's groups as V3 does, and rounds the ends of gpt-oss's YaRN ramp. This base and
 # original context put both ends on whole numbers.
@@ -284,7 +309,7 @@ def start_of(model_type, name, noise):
         return 1 + 0.2 * noise
     if name.endswith("A_log"):
         return noise - 2  # memories that last from a few tokens to a few dozen
-    if name.endswith(("bias", "conv1d.weight")):
+    if name.endswith(("bias", "conv1d.weight", "static_weight", "position_bias.proj")):
         return 0.3 * noise
     if name.endswith(("sinks", "router.proj.weight")):
         return noise
@@ -292,6 +317,10 @@ def start_of(model_type, name, noise):
         return noise  # or attention is nearly all of the stream, and the F16 cache alone costs 1e-3
     if model_type == "gpt_oss" and name.endswith("_proj"):
         return noise / (5 if "gate_up" in name else 200)  # some reach the clamp
+    if model_type.startswith("inkling") and name.endswith(("embed_tokens.weight", "query")):
+        return 0.5 * noise + 0.25  # mixes favour the embedding, or the F16 cache alone costs 1e-3
+    if model_type.startswith("inkling") and name.endswith("_proj"):
+        return noise / (6 if "gate_up" in name else 100)  # so that the caps show
     return noise / 16
 
 

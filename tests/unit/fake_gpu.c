@@ -222,23 +222,44 @@ static hx_status enqueue_copy(hx_queue *queue, void *target, const void *source,
     return enqueue(queue, &(fake_task){run_copy, .copy = {target, source, bytes}}, 0);
 }
 
-static hx_status attention_status(const hx_queue *queue) {
+#define EXPECT_ON_DEVICE(queue, ...)                                                               \
+    const void *const addresses[] = {__VA_ARGS__};                                                 \
+    for (size_t i = 0; i < HX_COUNT_OF(addresses); i++) {                                          \
+        assert_true((queue)->measured || !addresses[i] || is_on_device(addresses[i]));             \
+    }
+
+static bool has_run(const fake_task *t, hx_status status) {
+    assert_true(t->workspace == 0 || t->workspace == workspace_of(main_queue));
+    assert_int_equal(status, HX_OK);
+    return true;
+}
+
+static bool run_attention(const fake_task *t) {
+    const hx_distance_bias *bias = t->attention.bias.weights ? &t->attention.bias : NULL;
+    return has_run(t, hx_biased_attention(reference, NULL, &t->attention.args, bias));
+}
+
+static hx_status enqueue_attention(hx_queue *queue, const hx_attention_args *args,
+                                   const hx_distance_bias *bias) {
+    fake_task task = {run_attention, .attention = {*args, bias ? *bias : (hx_distance_bias){0}}};
+    EXPECT_ON_DEVICE(queue, args->q.data, args->k.data, args->v.data, args->output.data,
+                     args->query_starts, args->key_counts, args->page_table,
+                     task.attention.bias.weights, task.attention.bias.profiles)
     return fake_gpu.fail_attention && !queue->measured
                ? HX_FAIL(HX_ERROR_DEVICE, "the fake GPU failed")
-               : HX_OK;
+               : enqueue(queue, &task, 1);
+}
+
+static hx_status hx_blend(hx_queue *queue, const hx_blend_args *args) {
+    return queue->backend->blend(queue, args);
 }
 
 #define OPERATION(name, status, bytes, ...)                                                        \
     static bool run_##name(const fake_task *t) {                                                   \
-        assert_true(t->workspace == 0 || t->workspace == workspace_of(main_queue));                \
-        assert_int_equal(hx_##name(reference, &t->name), HX_OK);                                   \
-        return true;                                                                               \
+        return has_run(t, hx_##name(reference, &t->name));                                         \
     }                                                                                              \
     static hx_status enqueue_##name(hx_queue *queue, const hx_##name##_args *args) {               \
-        const void *const addresses[] = {__VA_ARGS__};                                             \
-        for (size_t i = 0; i < HX_COUNT_OF(addresses); i++) {                                      \
-            assert_true(queue->measured || !addresses[i] || is_on_device(addresses[i]));           \
-        }                                                                                          \
+        EXPECT_ON_DEVICE(queue, __VA_ARGS__)                                                       \
         HX_TRY(status);                                                                            \
         return enqueue(queue, &(fake_task){run_##name, .name = *args}, bytes);                     \
     }
@@ -246,13 +267,16 @@ static hx_status attention_status(const hx_queue *queue) {
 OPERATION(matmul, HX_OK, 1, args->weights[0].data, args->weights[1].data, args->weights[2].data,
           args->input.data, args->input_norm.weight, args->expert_ids, args->slot_weights,
           args->expert_map, args->weights[0].bias, args->output.data)
-OPERATION(attention, attention_status(queue), 1, args->q.data, args->k.data, args->v.data,
-          args->output.data, args->query_starts, args->key_counts, args->page_table)
 OPERATION(sample_logits, HX_OK, 1, args->logits, args->temperature, args->top_k, args->top_p,
           args->min_p, args->random.row_seeds, args->random.row_offsets, args->tokens)
 OPERATION(route, HX_OK, 0, args->logits, args->expert_ids, args->slot_weights)
 OPERATION(rope, HX_OK, 0, args->q.data, args->positions, args->q_norm.weight, args->k_norm.weight,
           args->cache_slots, args->k_cache.data, args->v_cache.data)
+OPERATION(depth_attention, HX_OK, 0, args->batch.state_indices, args->result.input,
+          args->result.taps, args->result.history, args->sum, args->inputs.queries[0])
+OPERATION(clip_heads, HX_OK, 0, args->batch.positions, args->parts[0].values,
+          args->parts[0].weights)
+OPERATION(blend, HX_OK, 0, args->pairs, args->drives, args->output)
 OPERATION(gather, HX_OK, 0, args->table.data, args->row_ids, args->output.data)
 OPERATION(add_norm, HX_OK, 0, args->input.data, args->addend.data, args->addend_norm.weight)
 OPERATION(bias_logits, HX_OK, 0, args->logits, args->biases)
@@ -435,6 +459,9 @@ hx_queue *fake_gpu_create_on(const char *tier) {
         .sample_logits = enqueue_sample_logits,
         .route = enqueue_route,
         .rope = enqueue_rope,
+        .depth_attention = enqueue_depth_attention,
+        .clip_heads = enqueue_clip_heads,
+        .blend = enqueue_blend,
         .gather = enqueue_gather,
         .add_norm = enqueue_add_norm,
         .elementwise = enqueue_elementwise,

@@ -11,7 +11,10 @@ typedef struct fake_task {
     bool (*run)(const struct fake_task *task);
     union {
         hx_matmul_args matmul;
-        hx_attention_args attention;
+        struct {
+            hx_attention_args args;
+            hx_distance_bias bias;
+        } attention;
         hx_sample_logits_args sample_logits;
         hx_route_args route;
         hx_rope_args rope;
@@ -26,6 +29,9 @@ typedef struct fake_task {
         hx_inject_streams_args inject_streams;
         hx_blend_streams_args blend_streams;
         hx_add_ngrams_args add_ngrams;
+        hx_depth_attention_args depth_attention;
+        hx_clip_heads_args clip_heads;
+        hx_blend_args blend;
         hx_handoff handoff;
         hx_fetch fetch;
         struct {

@@ -5,7 +5,7 @@
 #include "hexpert/engine.h"
 
 enum { VOCABULARY = 260, HIDDEN_SIZE = 16, WINDOW = 70 };
-enum { PLAIN, LATENT, RECURRENT, WINDOWED, SHARED_KV, SPARSE, KINDS };
+enum { PLAIN, LATENT, RECURRENT, WINDOWED, SHARED_KV, SPARSE, LOOPED, KINDS };
 
 /* LATENT, RECURRENT and SPARSE have heads for multi-token prediction, and SHARED_KV has this
  * assistant. The last is PLAIN without its last control token. */

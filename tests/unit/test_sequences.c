@@ -181,6 +181,7 @@ static void each_kind_says_how_far_it_can_go_back(void **state) {
         [WINDOWED] = {300, 300, 299, 236},
         [SHARED_KV] = {300, 300, 299, 236},
         [SPARSE] = {300, 300},
+        [LOOPED] = {300, 300},
     };
     for (int kind = 0; kind < KINDS; kind++) {
         hx_engine *engine = start(kind, cpu, (hx_engine_args){0});
@@ -216,6 +217,7 @@ static void only_full_layers_grow_with_the_context(void **state) {
     assert_int_equal(bytes_per_token(RECURRENT), LAYER);
     assert_int_equal(bytes_per_token(WINDOWED), LAYER);
     assert_int_equal(bytes_per_token(SHARED_KV), LAYER);
+    assert_int_equal(bytes_per_token(LOOPED), 2 * LAYER); /* one layer, twice */
 }
 
 static hx_status refuse_logits(void *receiver, const float *logits) {

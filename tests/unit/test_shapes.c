@@ -33,7 +33,7 @@ static void shapes_have_the_parameters_of_their_models(void **state) {
         {"gemma-4-26b-a4b", 25.2, 0.1},  {"qwen3-next-80b-a3b", 80, 1},
         {"glm-4.5-air", 106, 2},         {"minimax-m2", 229, 1},
         {"qwen3.8-27b", 27, 1},          {"qwen3.8-flash-next", 125 + 51, 4},
-        {"ministral-3-8b", 8.4, 0.2},
+        {"ministral-3-8b", 8.4, 0.2},    {"inkling-2-mini", 26, 1},
     };
     for (size_t i = 0; i < HX_COUNT_OF(SIZES); i++) {
         const hx_blueprint model = *hx_shape_find(SIZES[i].name);

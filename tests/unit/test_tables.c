@@ -65,6 +65,10 @@ static hx_blueprint shrunk(hx_blueprint model) {
     h->blocks = 4;
     h->ngram.layer = 0;
     h->vocabulary = 260;
+    h->used_vocabulary = hx_min(h->used_vocabulary, 260);
+    h->depth_block = hx_min(h->depth_block, 1);
+    h->loop_start = hx_min(h->loop_start, 1);
+    h->loop_end = hx_min(h->loop_end, 3);
     h->experts = hx_min(h->experts, 4);
     h->rotary_dim = hx_min(h->rotary_dim, 8);
     model.has_mxfp4_experts = false;
@@ -79,7 +83,9 @@ static void disturb(hx_hparams *h, uint64_t seed) {
     uint64_t count = 0;
     for (const hx_key_row *row = h->architecture->keys; row->key; row++) {
         const hx_key_spec *spec = &hx_key_specs[row->key];
-        if (!spec->is_real && spec->form == HX_NUMBER_KEY && row->key != HX_KEY(vocabulary)) {
+        const bool counts_tokens =
+            row->key == HX_KEY(vocabulary) || row->key == HX_KEY(used_vocabulary);
+        if (!spec->is_real && spec->form == HX_NUMBER_KEY && !counts_tokens) {
             keys[count++] = row->key;
         }
     }

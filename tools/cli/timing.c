@@ -47,10 +47,10 @@ hx_status hx_measure_bandwidth(const hx_session *session, double *bandwidth) {
 /* What a step must read: the dense weights, the experts that its tokens are expected to name
  * between them if routing is even, and the cache. */
 static double step_bytes(const hx_session *session, int64_t tokens, double cached_tokens) {
-    const hx_model_info *shape = &session->shape;
-    const double expert_share = hx_expert_share(shape, tokens);
+    const hx_model_info shape = hx_info_as_read(session->model);
+    const double expert_share = hx_expert_share(&shape, tokens);
     const double cache_share = cached_tokens / (double)session->plan.cache_tokens;
-    return (double)shape->dense_bytes + expert_share * (double)shape->expert_bytes +
+    return (double)shape.dense_bytes + expert_share * (double)shape.expert_bytes +
            cache_share * (double)session->plan.cache_bytes;
 }
 

@@ -49,6 +49,10 @@ typedef struct hx_source {
     int64_t shape[3];
     int64_t first;
     int64_t steps[3];
+
+    /* Optional: a like tensor that gives the second and third of four rows. This gives the others.
+     */
+    const char *middle_rows;
 } hx_source;
 
 /* From `first` on, a checkpoint has runs of [outer, inner, unit] where a file has
@@ -83,7 +87,7 @@ typedef struct hx_file_tensor {
     int64_t shape[3]; /* row length, rows, experts; 1 beyond `dims` */
 
     hx_source sources[HX_MAX_SOURCES];
-    const char *source_prefix; /* in a layer, if it is not "model.layers.N." */
+    hx_name source_prefix; /* in a layer, if it is not "model.layers.N." */
     hx_packing packing;
     hx_reordering row_order;
     hx_reordering column_order;

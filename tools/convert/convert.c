@@ -62,7 +62,7 @@ static hx_status fill_piece(const void *context, const hx_piece *piece) {
 
 static hx_status put_vocabulary(const void *context, hx_gguf_writer *writer) {
     const conversion *work = context;
-    return hx_convert_vocabulary(work->folder, work->model.h.vocabulary, writer);
+    return hx_convert_vocabulary(work->folder, hx_token_count(&work->model.h), writer);
 }
 
 static hx_status read_config(const char *folder, hx_blueprint *model) {
@@ -101,8 +101,9 @@ static hx_status convert(conversion *work, const char *out_path,
     if (status != HX_OK) {
         return HX_FAIL(status, "%s: %s", work->folder, hx_last_error());
     }
-    const hx_type own_type =
-        hx_find_stored(&work->checkpoint, hx_tensor_specs[HX_TOKEN_EMBD].source)->type;
+    const char *embedding = hx_find_row(&work->model.h, HX_TOKEN_EMBD)->source;
+    embedding = embedding ? embedding : hx_tensor_specs[HX_TOKEN_EMBD].source;
+    const hx_type own_type = hx_find_stored(&work->checkpoint, embedding)->type;
     hx_model_source source = {
         .model = &work->model,
         .is_precious = true,

@@ -41,7 +41,8 @@ typedef struct hx_family {
     hx_status (*read_checkpoint)(const hx_checkpoint *checkpoint, hx_blueprint *model);
 } hx_family;
 
-#define HX_FAMILIES(X) X(llama) X(deepseek) X(minimax) X(qwen35) X(qwen4) X(gpt_oss) X(gemma4)
+#define HX_FAMILIES(X)                                                                             \
+    X(llama) X(deepseek) X(minimax) X(qwen35) X(qwen4) X(gpt_oss) X(gemma4) X(inkling)
 
 #define HX_DECLARE_FAMILY(name) extern const hx_family hx_family_##name;
 HX_FAMILIES(HX_DECLARE_FAMILY)

@@ -58,7 +58,7 @@ static void cycle_key_heads(const hx_hparams *h, hx_file_tensor *tensor) {
     case HX_SSM_CONV:
         tensor->row_order = (hx_reordering){2 * keys * size, keys, values / keys, size};
         break;
-    case HX_SSM_GATE:
+    case HX_ATTN_GATE:
     case HX_SSM_ALPHA:
     case HX_SSM_BETA:
         tensor->row_order = (hx_reordering){0, keys, values / keys, tensor->shape[1] / values};
@@ -93,7 +93,7 @@ static void locate_in_head(hx_file_tensor *tensor) {
         [HX_MTP_STATE_NORM] = "pre_fc_norm_hidden.weight",
         [HX_MTP_OUTPUT_NORM] = "norm.weight",
     };
-    tensor->source_prefix = NAMES[tensor->id] ? "mtp." : "mtp.layers.0.";
+    tensor->source_prefix = NAMES[tensor->id] ? (hx_name){"mtp."} : (hx_name){"mtp.layers.0."};
     tensor->sources[0].name = NAMES[tensor->id] ? NAMES[tensor->id] : tensor->sources[0].name;
 }
 
@@ -107,7 +107,7 @@ static void locate(const hx_blueprint *model, const hx_hparams *h, hx_file_tenso
         cycle_key_heads(h, tensor);
     }
     if (h->architecture == &hx_qwen3next &&
-        (tensor->id == HX_ATTN_QKV || tensor->id == HX_SSM_GATE)) {
+        (tensor->id == HX_ATTN_QKV || tensor->id == HX_ATTN_GATE)) {
         locate_in_packed(h, tensor);
     }
     switch (tensor->id) {

@@ -191,7 +191,7 @@ static void locate(const hx_blueprint *model, const hx_hparams *h, hx_file_tenso
     case HX_MTP_HC_NORM:
     case HX_MTP_HC_DOWN:
     case HX_MTP_HC_UP:
-        tensor->source_prefix = "mtp.";
+        tensor->source_prefix = (hx_name){"mtp."};
         break;
     default:
         break;

@@ -30,17 +30,16 @@ static words spell(const char *source, const hx_file_tensor *tensor, int64_t exp
     const hx_name bias = hx_bias_name(source);
     const char *form = tensor->is_bias ? bias.text : source;
     const char *mark = strchr(form, '#');
-    char prefix[48] = "";
-    if (tensor->source_prefix) {
-        snprintf(prefix, sizeof prefix, "%s", tensor->source_prefix);
-    } else if (tensor->layer >= 0) {
-        snprintf(prefix, sizeof prefix, "model.layers.%" PRId64 ".", tensor->layer);
+    hx_name start = tensor->source_prefix;
+    char *prefix = start.text;
+    if (!*prefix && tensor->layer >= 0) {
+        snprintf(prefix, sizeof start, "model.layers.%" PRId64 ".", tensor->layer);
     }
     if (mark) {
-        snprintf(name.text, sizeof name.text, "%s%.*s%" PRId64 "%s%s", prefix, (int)(mark - form),
-                 form, expert, mark + 1, ending);
+        snprintf(name.text, sizeof name.text, "%.99s%.*s%" PRId64 "%s%s", prefix,
+                 (int)(mark - form), form, expert, mark + 1, ending);
     } else {
-        snprintf(name.text, sizeof name.text, "%s%s%s", prefix, form, ending);
+        snprintf(name.text, sizeof name.text, "%.99s%.99s%s", prefix, form, ending);
     }
     return name;
 }
@@ -109,6 +108,15 @@ static hx_status check_mxfp4(const hx_origin *origin, const hx_source *source) {
     return HX_OK;
 }
 
+static hx_status find_middle_rows(const hx_checkpoint *checkpoint, const hx_file_tensor *tensor,
+                                  const hx_source *source, hx_origin *origin) {
+    const words name = spell(source->middle_rows, tensor, 0, "");
+    origin->middle_rows = hx_find_stored(checkpoint, name.text);
+    return origin->middle_rows
+               ? check_floats(origin->middle_rows, source)
+               : HX_FAIL(HX_ERROR_DATA, "the checkpoint lacks tensor %s", name.text);
+}
+
 hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_file_tensor *tensor,
                          int64_t expert, hx_origin *origin) {
     const bool is_mxfp4 = tensor->type == HX_MXFP4;
@@ -131,6 +139,8 @@ hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_file_tensor *
             return check_mxfp4(origin, &source);
         }
         if (origin->stored) {
+            HX_TRY(source.middle_rows ? find_middle_rows(checkpoint, tensor, &source, origin)
+                                      : HX_OK);
             return check_floats(origin->stored, &source);
         }
     }
@@ -149,6 +159,9 @@ static hx_status mark_used(const hx_checkpoint *checkpoint, const hx_file_tensor
             hx_origin origin;
             HX_TRY((parts > 0 ? hx_find_part : hx_find_origin)(checkpoint, tensor, i, &origin));
             is_used[origin.stored - checkpoint->tensors] = true;
+            if (origin.middle_rows) {
+                is_used[origin.middle_rows - checkpoint->tensors] = true;
+            }
             if (origin.scales) {
                 is_used[origin.scales - checkpoint->tensors] = true;
             }

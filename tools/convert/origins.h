@@ -11,7 +11,8 @@ const hx_stored_tensor *hx_find_stored(const hx_checkpoint *checkpoint, const ch
 /* Where a matrix stands in a stored tensor, counted in values. */
 typedef struct hx_origin {
     const hx_stored_tensor *stored;
-    const hx_stored_tensor *scales; /* of MXFP4, whose codes are then in `stored` */
+    const hx_stored_tensor *scales;      /* of MXFP4, whose codes are then in `stored` */
+    const hx_stored_tensor *middle_rows; /* as in hx_source */
     int64_t first;
     int64_t column_step;
     int64_t row_step;

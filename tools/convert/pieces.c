@@ -88,6 +88,16 @@ static hx_status read_rows(const hx_origin *origin, const hx_piece *piece) {
     return HX_OK;
 }
 
+static hx_status read_from_two(const hx_origin *origin, const hx_piece *piece) {
+    const int64_t length = piece->tensor->shape[0];
+    for (int64_t row = piece->first_row; row < piece->first_row + piece->rows; row++) {
+        const hx_stored_tensor *stored = row % 3 == 0 ? origin->stored : origin->middle_rows;
+        HX_TRY(read_spaced(stored, origin->first + row / 2 * origin->row_step, 1, length,
+                           piece->scratch + (row - piece->first_row) * length, 1));
+    }
+    return HX_OK;
+}
+
 static void reorder_columns(const hx_piece *piece) {
     const int64_t length = piece->tensor->shape[0];
     float *stored = piece->blocks;
@@ -102,7 +112,7 @@ static void reorder_columns(const hx_piece *piece) {
 
 hx_status hx_read_piece(const hx_origin *origin, const hx_piece *piece) {
     const hx_file_tensor *tensor = piece->tensor;
-    HX_TRY(read_rows(origin, piece));
+    HX_TRY((origin->middle_rows ? read_from_two : read_rows)(origin, piece));
     if (tensor->column_order.outer > 0) {
         reorder_columns(piece);
     }

@@ -121,7 +121,7 @@ static hx_status fill_piece(const void *context, const hx_piece *piece) {
 }
 
 static hx_status put_vocabulary(const void *context, hx_gguf_writer *writer) {
-    return hx_put_synthetic_vocabulary(((const hx_blueprint *)context)->h.vocabulary, writer);
+    return hx_put_synthetic_vocabulary(hx_token_count(&((const hx_blueprint *)context)->h), writer);
 }
 
 hx_status hx_synthesize_blueprint(const hx_blueprint *model, const char *name, const char *out_path,

@@ -10,7 +10,7 @@ from .._plan import Plan, Result
 from .._settings import choose
 from .._view import Array, ArrayT, Fields, Late, View, float_named, optional, view
 
-ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "clamped_silu": 3, "sigmoid": 4}
+ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "clamped_silu": 3, "sigmoid": 4, "capped_silu": 5}
 GPU_ALIGNMENT = 16
 
 
@@ -138,7 +138,8 @@ def matmul(
             expert gives 0.
         slot_weights: float32 [tokens, top_k], to sum each token's slots into [tokens, rows].
         up: Shaped like `weights`, which become its gate: activation(weights @ x) * (up @ x).
-        activation: "silu", "gelu_tanh", "sigmoid", or gpt-oss's "clamped_silu".
+        activation: "silu", "gelu_tanh", "sigmoid", gpt-oss's "clamped_silu", or Inkling's
+            "capped_silu".
         dtype: The result's, if not that of `x`.
         scale: float32 [1] or [experts]: multiplies the weights, as NVFP4 and F8_E4M3 need.
         up_scale: The same for `up`.

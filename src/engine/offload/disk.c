@@ -157,6 +157,7 @@ void hx_disk_fetch_picks(hx_disk *disk, int64_t layer, const int32_t *ids, int64
         hx_cache_age(&disk->cache, tokens);
     }
     disk->last_layer = layer;
+    layer = hx_first_visit(disk->model, layer);
     hx_cache_note(&disk->cache, layer, ids, tokens, top_k);
     memset(disk->is_wanted, 0, (size_t)disk->cache.experts * sizeof(bool));
     for (const int32_t *id = ids; id < ids + tokens * top_k; id++) {
@@ -171,7 +172,7 @@ void hx_disk_fetch_run(hx_disk *disk, int64_t layer, hx_expert_run run) {
     if (disk) {
         memset(disk->is_wanted, 0, (size_t)disk->cache.experts * sizeof(bool));
         memset(disk->is_wanted + run.expert, true, (size_t)run.count * sizeof(bool));
-        fetch_wanted(disk, layer);
+        fetch_wanted(disk, hx_first_visit(disk->model, layer));
     }
 }
 

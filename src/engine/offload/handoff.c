@@ -92,7 +92,8 @@ static hx_status share_out(hx_offload *offload, int64_t layer, bool *has_work) {
     for (int64_t token = 0; token < tokens; token++) {
         HX_TRY(await_post(offload, token, first_turn(layer)));
     }
-    const int64_t misses = hx_cache_note(&offload->cache, layer, ids, tokens, top_k);
+    const int64_t misses =
+        hx_cache_note(&offload->cache, hx_cache_layer(offload, layer), ids, tokens, top_k);
     offload->picks += tokens * top_k;
     offload->misses += misses;
     *has_work = misses > 0;
@@ -163,7 +164,7 @@ hx_handoff hx_describe_handoff(const hx_offload *offload, int64_t layer, const h
         .patience = patience_of(offload->gpu),
         .expert_ids = args->expert_ids,
         .slot_weights = args->slot_weights,
-        .expert_map = offload->device_slots + layer * args->experts,
+        .expert_map = offload->device_slots + hx_cache_layer(offload, layer) * args->experts,
         .input = args->input.data,
         .fetched_ids = offload->fetched_ids,
         .output = args->output.data,

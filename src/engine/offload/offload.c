@@ -124,6 +124,9 @@ static void fill_cache(hx_offload *offload) {
 
 static hx_status upload_first_experts(const hx_offload *offload) {
     for (int64_t layer = 0; layer < offload->cache.layers; layer++) {
+        if (offload->cache.size_classes[layer] == HX_NO_SIZE_CLASS) {
+            continue;
+        }
         const int32_t *slots = hx_slots_in(offload, layer);
         hx_expert_run run = {.slot = hx_max(slots[0], 0)};
         while (run.count < offload->cache.experts && slots[run.count] != HX_ABSENT) {

@@ -19,6 +19,9 @@ static hx_status place(hx_ram_experts *ram, const hx_weight *weight, bool paged,
 
 static hx_status place_all(hx_ram_experts *ram, bool paged, hx_arena *arena) {
     for (int64_t layer = 0; layer < ram->model->info.layers; layer++) {
+        if (hx_first_visit(ram->model, layer) != layer) {
+            continue;
+        }
         const hx_expert_parts parts = hx_parts_of(ram->model, layer);
         for (int i = 0; i < parts.count; i++) {
             HX_TRY(place(ram, parts.weights[i], paged, arena));

@@ -20,7 +20,8 @@ hx_expert_parts hx_parts_of(const hx_model *model, int64_t layer) {
 }
 
 static bool has_sizes(const hx_model *model, int64_t layer, const hx_expert_parts *wanted) {
-    return memcmp(hx_parts_of(model, layer).bytes, wanted->bytes, sizeof wanted->bytes) == 0;
+    return hx_first_visit(model, layer) == layer &&
+           memcmp(hx_parts_of(model, layer).bytes, wanted->bytes, sizeof wanted->bytes) == 0;
 }
 
 int32_t hx_size_class_of(const hx_model *model, int64_t layer) {
@@ -29,7 +30,7 @@ int32_t hx_size_class_of(const hx_model *model, int64_t layer) {
     while (!has_sizes(model, first, &parts)) {
         first++;
     }
-    return parts.count > 0 ? first : HX_NO_SIZE_CLASS;
+    return parts.count > 0 && hx_first_visit(model, layer) == layer ? first : HX_NO_SIZE_CLASS;
 }
 
 int64_t hx_layers_in_class(const hx_model *model, int32_t size_class) {

@@ -20,7 +20,8 @@ typedef struct hx_expert_parts {
 
 hx_expert_parts hx_parts_of(const hx_model *model, int64_t layer);
 
-/* A size class goes by the number of the first layer that uses it. */
+/* A size class goes by the number of the first layer that uses it. A later visit to a layer has
+ * none: its experts are the first visit's. */
 int32_t hx_size_class_of(const hx_model *model, int64_t layer);
 
 int64_t hx_layers_in_class(const hx_model *model, int32_t size_class);

@@ -2,7 +2,7 @@
 
 int64_t hx_next_expert_layer(const hx_offload *offload, int64_t layer) {
     while (layer < offload->cache.layers &&
-           (offload->cache.size_classes[layer] == HX_NO_SIZE_CLASS ||
+           (offload->cache.size_classes[hx_cache_layer(offload, layer)] == HX_NO_SIZE_CLASS ||
             hx_feed_forward_rows(offload->model, &offload->shape, layer) == 0)) {
         layer++;
     }
@@ -10,6 +10,7 @@ int64_t hx_next_expert_layer(const hx_offload *offload, int64_t layer) {
 }
 
 hx_status hx_run_present_experts(const hx_offload *offload, int64_t layer, hx_moe_args *args) {
+    layer = hx_cache_layer(offload, layer);
     const int64_t slots = offload->class_slots[offload->cache.size_classes[layer]];
     if (slots == 0 && args->shared.gate.rows == 0) {
         return HX_OK;

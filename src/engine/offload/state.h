@@ -58,8 +58,13 @@ struct hx_offload {
     int64_t misses;
 };
 
+/* The cache knows a layer that a loop runs several times by its first visit alone. */
+static inline int64_t hx_cache_layer(const hx_offload *offload, int64_t layer) {
+    return hx_first_visit(offload->model, layer);
+}
+
 static inline int32_t *hx_slots_in(const hx_offload *offload, int64_t layer) {
-    return offload->cache.slots + layer * offload->cache.experts;
+    return offload->cache.slots + hx_cache_layer(offload, layer) * offload->cache.experts;
 }
 
 /* The next layer that has experts and tokens for them in this step, or the count of layers. */

@@ -57,7 +57,7 @@ hx_status hx_stream_ahead(hx_offload *offload, int64_t layer) {
     if (!hx_offload_streams(offload, tokens)) {
         return HX_OK;
     }
-    const float *scores = offload->cache.scores + layer * experts;
+    const float *scores = offload->cache.scores + hx_cache_layer(offload, layer) * experts;
     float mean = 0;
     for (int64_t expert = 0; expert < experts; expert++) {
         mean += scores[expert] / (float)experts;
@@ -85,7 +85,7 @@ static hx_status learn_picks(hx_offload *offload, int64_t layer, const hx_moe_ar
     HX_TRY(shares ? hx_post_handoff(offload->gpu, &handoff)
                   : hx_copy(offload->gpu, ids, args->expert_ids, (size_t)pairs * sizeof *ids));
     HX_TRY(hx_queue_wait(offload->gpu));
-    hx_cache_note(&offload->cache, layer, ids, args->tokens, args->top_k);
+    hx_cache_note(&offload->cache, hx_cache_layer(offload, layer), ids, args->tokens, args->top_k);
     memset(offload->sharing.is_wanted, 0, (size_t)args->experts * sizeof(bool));
     for (const int32_t *id = ids; id < ids + pairs; id++) {
         offload->sharing.is_wanted[*id] =

@@ -21,14 +21,14 @@ hx_draft_costs hx_estimate_draft_costs(const hx_model *target, const hx_model *d
     const double in_ram =
         (double)(plan->ram_experts - plan->gpu_experts) / (double)hx_max(plan->ram_experts, 1);
     hx_draft_costs costs = {
-        .target = target->info,
+        .target = hx_info_as_read(target),
         .token_cost = is_on_gpu ? GPU_TOKEN_COST : CPU_TOKEN_COST,
         .state_bytes = target->info.recurrent ? (double)plan->sequence_bytes : 0,
         .expert_cost = 1 + in_ram * RAM_OVER_VRAM_COST,
         .pass_factor = 1,
     };
     if (drafter) {
-        costs.drafter = drafter->info;
+        costs.drafter = hx_info_as_read(drafter);
         costs.drafter.dense_bytes += drafter->output.weight ? 0 : target->output.weight->bytes;
     }
     for (int i = 0; i < HX_COST_CLASSES; i++) {

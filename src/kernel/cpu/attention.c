@@ -13,6 +13,7 @@ enum {
 typedef struct attention {
     const hx_cpu_table *table;
     const hx_attention_args *args;
+    const hx_distance_bias *bias;
     int64_t average_bytes;
     int64_t head_blocks; /* for each KV head; some may be empty */
     int64_t blocks;
@@ -110,6 +111,7 @@ static hx_query_block block_at(const attention *job, int64_t index) {
     hx_query_block block = {
         .table = job->table,
         .args = args,
+        .bias = job->bias,
         .sequence = sequence,
         .first_query = first_query_of(args, sequence),
         .queries = first_query_of(args, sequence + 1) - first_query_of(args, sequence),
@@ -192,6 +194,14 @@ static void fold_segments(const attention *job, const hx_query_block *block, hx_
     }
 }
 
+static float sink_of(const hx_query_block *block, int64_t row) {
+    const int64_t head = hx_head_of(block, row);
+    if (block->bias) {
+        return hx_bias_sink(block->bias, block->first_query + hx_query_of(block, row), head);
+    }
+    return block->args->sinks ? block->args->sinks[head] : -INFINITY;
+}
+
 static void run_block(void *context, int64_t index, int32_t thread) {
     const attention *job = context;
     const hx_attention_args *args = job->args;
@@ -201,8 +211,7 @@ static void run_block(void *context, int64_t index, int32_t thread) {
     }
     const hx_averages totals = {hx_piece_of(job->totals, thread), job->average_bytes};
     for (int64_t row = 0; row < block.rows; row++) {
-        const float sink = args->sinks ? args->sinks[hx_head_of(&block, row)] : -INFINITY;
-        start_average(hx_average_at(totals, row), sink, args->value_size);
+        start_average(hx_average_at(totals, row), sink_of(&block, row), args->value_size);
     }
     fold_segments(job, &block, totals, thread);
     for (int64_t row = 0; row < block.rows; row++) {
@@ -263,10 +272,12 @@ static hx_status plan(const hx_queue *queue, const hx_attention_args *args, int3
     return HX_OK;
 }
 
-hx_status hx_cpu_attention(hx_queue *queue, const hx_attention_args *args) {
+hx_status hx_cpu_attention(hx_queue *queue, const hx_attention_args *args,
+                           const hx_distance_bias *bias) {
     const hx_cpu *cpu = queue->state;
     attention job;
     HX_TRY(plan(queue, args, queue->threads, &job));
+    job.bias = bias;
     hx_pool_for(cpu->pool, job.blocks * job.split_segments, run_segment, &job);
     hx_pool_for(cpu->pool, job.blocks, run_block, &job);
     return HX_OK;

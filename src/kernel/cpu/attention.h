@@ -34,6 +34,7 @@ static inline hx_average *hx_average_at(hx_averages averages, int64_t index) {
 typedef struct hx_query_block {
     const hx_cpu_table *table;
     const hx_attention_args *args;
+    const hx_distance_bias *bias; /* or NULL */
     int64_t sequence;
     int64_t first_query; /* the sequence's, among those of the whole batch */
     int64_t queries;     /* the sequence's */

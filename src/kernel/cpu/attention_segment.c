@@ -44,10 +44,28 @@ static void locate_keys(segment *work) {
     }
 }
 
-/* Applies the soft cap, ALiBi and the mask to a row's scores for `count` keys from `first`. */
+static void add_bias(const hx_query_block *block, int64_t row, int64_t first, int64_t count,
+                     float *scores) {
+    const hx_distance_bias *bias = block->bias;
+    const int64_t behind = position_of(block, row) - first;
+    const int64_t beyond = hx_max(behind + 1 - bias->extent, 0);
+    if (beyond < count) {
+        const int64_t query = block->first_query + hx_query_of(block, row);
+        float weights[HX_BIAS_RANK];
+        block->table->scale(weights, hx_bias_weights(bias, query, hx_head_of(block, row)),
+                            block->args->scale, NULL, HX_BIAS_RANK);
+        block->table->add_bias(scores + beyond, weights,
+                               bias->profiles + (behind - beyond) * HX_BIAS_RANK, count - beyond);
+    }
+}
+
+/* Applies the options to a row's scores for `count` keys from `first`. */
 static void adjust_scores(const hx_query_block *block, int64_t row, int64_t first, int32_t count,
                           float *scores) {
     const hx_attention_args *args = block->args;
+    if (block->bias) {
+        add_bias(block, row, first, count, scores);
+    }
     if (args->soft_cap != 0) {
         block->table->soft_cap(scores, args->soft_cap, count);
     }

@@ -18,11 +18,15 @@ typedef struct hx_cpu {
 void hx_cpu_plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena);
 hx_status hx_cpu_run_matmul(hx_queue *queue, const hx_matmul_plan *plan);
 hx_status hx_cpu_route(hx_queue *queue, const hx_route_args *args);
-hx_status hx_cpu_attention(hx_queue *queue, const hx_attention_args *args);
+hx_status hx_cpu_attention(hx_queue *queue, const hx_attention_args *args,
+                           const hx_distance_bias *bias);
 hx_status hx_cpu_attention_on_team(hx_queue *queue, const hx_attention_args *args,
                                    const hx_team *team);
 hx_status hx_cpu_attention_merge(hx_queue *queue, const hx_attention_merge_args *args);
 hx_status hx_cpu_delta_net(hx_queue *queue, const hx_delta_net_args *args);
+hx_status hx_cpu_depth_attention(hx_queue *queue, const hx_depth_attention_args *args);
+hx_status hx_cpu_clip_heads(hx_queue *queue, const hx_clip_heads_args *args);
+hx_status hx_cpu_blend(hx_queue *queue, const hx_blend_args *args);
 hx_status hx_cpu_rope(hx_queue *queue, const hx_rope_args *args);
 hx_status hx_cpu_index_blocks(hx_queue *queue, const hx_index_blocks_args *args);
 hx_status hx_cpu_inject_streams(hx_queue *queue, const hx_inject_streams_args *args);

@@ -131,6 +131,8 @@ typedef struct hx_cpu_table {
     /* Sets the scores to queries times keys, and the sums to scores times values. */
     void (*score_keys)(const hx_segment *segment);
     void (*sum_values)(const hx_segment *segment);
+    /* Score i gains the product of `weights` and the profile that is i rows before `farthest`. */
+    void (*add_bias)(float *scores, const float *weights, const float *farthest, int64_t count);
 
     /* out = x * factor * weights; `weights` may be NULL, and `out` may be x. */
     void (*scale)(float *out, const float *x, float factor, const float *weights, int64_t count);
@@ -151,6 +153,7 @@ typedef struct hx_cpu_table {
 
     hx_range (*range)(const float *x, int64_t count);
     hx_survey (*survey)(const float *x, int64_t count);
+    float (*dot)(const float *x, const float *y, int64_t count);
     float (*sum_squares)(const float *x, int64_t count);
     float (*sum_at_least)(const float *x, float threshold, int64_t count);
     int64_t (*count_at_least)(const float *x, float threshold, int64_t count);

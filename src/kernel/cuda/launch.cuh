@@ -111,11 +111,15 @@ hx_status run_matmul(hx_queue *queue, const hx_matmul_plan *plan);
 hx_status route(hx_queue *queue, const hx_route_args *args);
 hx_status group_slots(hx_queue *queue, const hx_slot_blocks_args *args);
 hx_status ungroup_slots(hx_queue *queue, const hx_slot_blocks_args *args);
-hx_status attention(hx_queue *queue, const hx_attention_args *args);
+hx_status attention(hx_queue *queue, const hx_attention_args *args, const hx_distance_bias *bias);
 hx_status rope_and_attention(hx_queue *queue, const hx_rope_args *rope,
-                             const hx_attention_args *args);
+                             const hx_attention_args *args, const hx_distance_bias *bias);
 hx_status attention_merge(hx_queue *queue, const hx_attention_merge_args *args);
 hx_status delta_net(hx_queue *queue, const hx_delta_net_args *args);
+hx_status depth_attention(hx_queue *queue, const hx_depth_attention_args *args);
+hx_status clip_heads(hx_queue *queue, const hx_clip_heads_args *args);
+hx_status blend(hx_queue *queue, const hx_blend_args *args);
+hx_status gate_few_messages(hx_queue *queue, const hx_gate_messages_args *args);
 hx_status rope(hx_queue *queue, const hx_rope_args *args);
 hx_status index_blocks(hx_queue *queue, const hx_index_blocks_args *args);
 hx_status inject_streams(hx_queue *queue, const hx_inject_streams_args *args);

@@ -120,6 +120,14 @@ HX_DEVICE float largest_magnitude(const Quad &a) {
     return fmaxf(fmaxf(fabsf(a.at[0]), fabsf(a.at[1])), fmaxf(fabsf(a.at[2]), fabsf(a.at[3])));
 }
 
+/* cap * tanh(x / cap), in far less code than tanhf. Near 0, a series keeps the digits that the form
+ * with the exponential would cancel. */
+HX_DEVICE float capped(float x, float cap) {
+    const float y = x * (1 / cap), square = y * y;
+    return square < 0x1p-6F ? fmaf(x * square, fmaf(square, 2 / 15.0F, -1 / 3.0F), x)
+                            : cap - __fdividef(2 * cap, 1 + fast_exp2(2 * LOG2_E * y));
+}
+
 /* Every activation has a sigmoid in it, GELU because (1 + tanh(y)) / 2 = sigmoid(2 y). */
 HX_DEVICE float activate(hx_activation activation, float gate, float up) {
     float drive = gate;
@@ -131,6 +139,9 @@ HX_DEVICE float activate(hx_activation activation, float gate, float up) {
         up = 1 + (fabsf(up) > HX_CLAMPED_LIMIT ? copysignf(HX_CLAMPED_LIMIT, up) : up);
     } else if (activation == HX_ACTIVATION_SIGMOID) {
         gate = 1;
+    } else if (activation == HX_ACTIVATION_CAPPED_SILU) {
+        gate = capped(gate, HX_GATE_CAP);
+        up = capped(up, HX_UP_CAP);
     }
     return __fdividef(gate, 1 + fast_exp2(-LOG2_E * drive)) * up;
 }

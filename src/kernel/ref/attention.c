@@ -18,6 +18,7 @@ typedef struct sequence {
     int64_t first_query; /* among those of the whole batch */
     int64_t queries;
     int64_t keys;
+    const hx_distance_bias *bias; /* or NULL */
 } sequence;
 
 typedef struct query_row {
@@ -55,13 +56,15 @@ static float finish_average(average *mean, hx_type type, void *output, int64_t s
     return (float)(mean->largest + log(mean->total));
 }
 
-static sequence sequence_at(const hx_attention_args *args, int64_t index) {
+static sequence sequence_at(const hx_attention_args *args, const hx_distance_bias *bias,
+                            int64_t index) {
     const int32_t *starts = args->query_starts;
     return (sequence){
         .index = index,
         .first_query = starts ? starts[index] : index * args->max_queries,
         .queries = starts ? starts[index + 1] - starts[index] : args->max_queries,
         .keys = args->key_counts ? args->key_counts[index] : args->max_keys,
+        .bias = bias,
     };
 }
 
@@ -90,6 +93,15 @@ static bool is_visible(const hx_attention_args *args, int64_t behind) {
     return !args->causal || (behind >= 0 && (args->window == 0 || behind < args->window));
 }
 
+static double bias_of(const sequence *seq, const query_row *row, int64_t behind) {
+    double sum = 0;
+    for (int i = 0; seq->bias && behind < seq->bias->extent && i < HX_BIAS_RANK; i++) {
+        sum += (double)hx_bias_weights(seq->bias, seq->first_query + row->query, row->head)[i] *
+               seq->bias->profiles[behind * HX_BIAS_RANK + i];
+    }
+    return sum;
+}
+
 static double score_of(const hx_attention_args *args, const sequence *seq, const query_row *row,
                        int64_t key, const double *k) {
     const double mask =
@@ -97,7 +109,8 @@ static double score_of(const hx_attention_args *args, const sequence *seq, const
     if (mask == -INFINITY) {
         return mask;
     }
-    double score = args->scale * hx_ref_dot(row->q, k, args->key_size);
+    double score = args->scale * (hx_ref_dot(row->q, k, args->key_size) +
+                                  bias_of(seq, row, distance(seq, row, key)));
     if (args->soft_cap != 0) {
         score = args->soft_cap * tanh(score / args->soft_cap);
     }
@@ -132,8 +145,11 @@ static void attend(const hx_attention_args *args, const sequence *seq, int64_t k
     for (query_row *row = rows; row < rows + count; row++) {
         hx_ref_read(args->q.type, row_in(args, &args->q, seq, row), row->q, args->key_size);
         row->result = (average){.largest = -INFINITY};
-        if (args->sinks) {
-            add_to_average(&row->result, args->sinks[row->head], ZEROS, args->value_size);
+        if (args->sinks || seq->bias) {
+            const int64_t query = seq->first_query + row->query;
+            const float sink =
+                seq->bias ? hx_bias_sink(seq->bias, query, row->head) : args->sinks[row->head];
+            add_to_average(&row->result, sink, ZEROS, args->value_size);
         }
     }
     for (int64_t key = 0; key < seq->keys; key++) {
@@ -163,15 +179,15 @@ static void attend_kv_head(const hx_attention_args *args, const sequence *seq, i
     }
 }
 
-hx_status hx_ref_attention_on_team(hx_queue *queue, const hx_attention_args *args,
-                                   const hx_team *team) {
+static hx_status attend_on_team(hx_queue *queue, const hx_attention_args *args,
+                                const hx_distance_bias *bias, const hx_team *team) {
     hx_arena arena = queue->workspace;
     query_row *rows = HX_ARENA_ARRAY(&arena, query_row, ROWS_AT_ONCE);
     HX_TRY(hx_queue_claim(queue, &arena));
 
     /* The first member does all the work, and the others wait for it. */
     for (int64_t index = 0; team->index == 0 && index < args->sequences; index++) {
-        const sequence seq = sequence_at(args, index);
+        const sequence seq = sequence_at(args, bias, index);
         for (int64_t kv_head = 0; kv_head < args->kv_heads; kv_head++) {
             attend_kv_head(args, &seq, kv_head, rows);
         }
@@ -182,8 +198,14 @@ hx_status hx_ref_attention_on_team(hx_queue *queue, const hx_attention_args *arg
     return HX_OK;
 }
 
-hx_status hx_ref_attention(hx_queue *queue, const hx_attention_args *args) {
-    return hx_ref_attention_on_team(queue, args, &(hx_team){.count = 1});
+hx_status hx_ref_attention_on_team(hx_queue *queue, const hx_attention_args *args,
+                                   const hx_team *team) {
+    return attend_on_team(queue, args, NULL, team);
+}
+
+hx_status hx_ref_attention(hx_queue *queue, const hx_attention_args *args,
+                           const hx_distance_bias *bias) {
+    return attend_on_team(queue, args, bias, &(hx_team){.count = 1});
 }
 
 hx_status hx_ref_attention_merge(hx_queue *queue, const hx_attention_merge_args *args) {

@@ -11,11 +11,15 @@ hx_status hx_ref_run_matmul(hx_queue *queue, const hx_matmul_plan *plan);
 hx_status hx_ref_route(hx_queue *queue, const hx_route_args *args);
 hx_status hx_ref_group_slots(hx_queue *queue, const hx_slot_blocks_args *args);
 hx_status hx_ref_ungroup_slots(hx_queue *queue, const hx_slot_blocks_args *args);
-hx_status hx_ref_attention(hx_queue *queue, const hx_attention_args *args);
+hx_status hx_ref_attention(hx_queue *queue, const hx_attention_args *args,
+                           const hx_distance_bias *bias);
 hx_status hx_ref_attention_on_team(hx_queue *queue, const hx_attention_args *args,
                                    const hx_team *team);
 hx_status hx_ref_attention_merge(hx_queue *queue, const hx_attention_merge_args *args);
 hx_status hx_ref_delta_net(hx_queue *queue, const hx_delta_net_args *args);
+hx_status hx_ref_depth_attention(hx_queue *queue, const hx_depth_attention_args *args);
+hx_status hx_ref_clip_heads(hx_queue *queue, const hx_clip_heads_args *args);
+hx_status hx_ref_blend(hx_queue *queue, const hx_blend_args *args);
 hx_status hx_ref_rope(hx_queue *queue, const hx_rope_args *args);
 hx_status hx_ref_index_blocks(hx_queue *queue, const hx_index_blocks_args *args);
 hx_status hx_ref_inject_streams(hx_queue *queue, const hx_inject_streams_args *args);

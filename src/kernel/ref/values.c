@@ -52,6 +52,8 @@ double hx_ref_activate(hx_activation activation, double gate, double up) {
         return gate / (1 + exp(-1.702 * gate)) * (1 + up);
     case HX_ACTIVATION_SIGMOID:
         return up / (1 + exp(-gate));
+    case HX_ACTIVATION_CAPPED_SILU:
+        return 4 * tanh(gate / 4) / (1 + exp(-gate)) * 25 * tanh(up / 25);
     default:
         return up;
     }

@@ -57,6 +57,15 @@ static float exponentiate(float *out, const float *x, float largest, float facto
     return sum_lanes(sums);
 }
 
+/* cap * tanh(x / cap). Near 0, the form with the exponential would cancel its own digits. */
+INLINE floats capped(floats x, float cap) {
+    static const float TANH_OVER_Y[] = {62 / 2835.0F, -17 / 315.0F, 2 / 15.0F, -1 / 3.0F, 1};
+    const floats y = x / cap;
+    const floats near = y * polynomial(y * y, TANH_OVER_Y, HX_COUNT_OF(TANH_OVER_Y));
+    const floats far = 1 - 2 / (1 + exponential(y + y));
+    return cap * choose(y * y < 0.0625F, near, far);
+}
+
 /* Every activation has a sigmoid in it, GELU because (1 + tanh(y)) / 2 = sigmoid(2 y). */
 static void activate(hx_activation activation, float *gate, const float *up, int64_t count) {
     const float slope = (float)(2 * sqrt(2 / M_PI));
@@ -73,19 +82,17 @@ static void activate(hx_activation activation, float *gate, const float *up, int
             factor = 1 + larger(-limit, smaller(limit, factor));
         } else if (activation == HX_ACTIVATION_SIGMOID) {
             x = splat(1);
+        } else if (activation == HX_ACTIVATION_CAPPED_SILU) {
+            x = capped(x, HX_GATE_CAP);
+            factor = capped(factor, HX_UP_CAP);
         }
         store_up_to(gate + i, x / (1 + exponential(-drive)) * factor, count - i);
     }
 }
 
-/* Near 0, the form with the exponential would cancel its own digits. */
 static void soft_cap(float *x, float cap, int64_t count) {
-    static const float TANH_OVER_Y[] = {62 / 2835.0F, -17 / 315.0F, 2 / 15.0F, -1 / 3.0F, 1};
     for (int64_t i = 0; i < count; i += LANES) {
-        const floats y = load_up_to(x + i, count - i, 0) / cap;
-        const floats near = y * polynomial(y * y, TANH_OVER_Y, HX_COUNT_OF(TANH_OVER_Y));
-        const floats far = 1 - 2 / (1 + exponential(y + y));
-        store_up_to(x + i, cap * choose(y * y < 0.0625F, near, far), count - i);
+        store_up_to(x + i, capped(load_up_to(x + i, count - i, 0), cap), count - i);
     }
 }
 

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "kernel/cpu/vector/vector.h"
+#include "kernel/distance_bias.h"
 
 /* Independent accumulators, to hide the latency of each step. */
 enum { CHAINS = 4, STRIDE = CHAINS * LANES };
@@ -52,6 +53,42 @@ static hx_survey survey(const float *x, int64_t count) {
         sum += load_up_to(x + i, count - i, 0);
     }
     return (hx_survey){-largest_lane(-low), largest_lane(high), sum_lanes(sum)};
+}
+
+static float dot(const float *x, const float *y, int64_t count) {
+    floats sums[CHAINS] = {0};
+    int64_t i = 0;
+    for (; i + STRIDE <= count; i += STRIDE) {
+        UNROLLED for (int64_t chain = 0; chain < CHAINS; chain++) {
+            const int64_t at = i + chain * LANES;
+            sums[chain] = multiply_add(load(x + at), load(y + at), sums[chain]);
+        }
+    }
+    for (; i < count; i += LANES) {
+        sums[0] =
+            multiply_add(load_up_to(x + i, count - i, 0), load_up_to(y + i, count - i, 0), sums[0]);
+    }
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+/* A transposition sums the lanes of a vector's worth of products at once. */
+static void add_bias(float *scores, const float *weights, const float *farthest, int64_t count) {
+    for (int64_t first = 0; first < count; first += LANES) {
+        floats products[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) {
+            const float *profile = farthest - hx_min(first + i, count - 1) * HX_BIAS_RANK;
+            products[i] = load(profile) * load(weights);
+            UNROLLED for (int at = LANES; at < HX_BIAS_RANK; at += LANES) {
+                products[i] = multiply_add(load(profile + at), load(weights + at), products[i]);
+            }
+        }
+        transpose(products);
+        floats sums = load_up_to(scores + first, count - first, 0);
+        UNROLLED for (int i = 0; i < LANES; i++) {
+            sums += products[i];
+        }
+        store_up_to(scores + first, sums, count - first);
+    }
 }
 
 /* Sums term(x, parameter). The term of `filler` is 0. */
@@ -116,6 +153,8 @@ static void read_through(const char *memory, int64_t bytes) {
 void TIER(fill_reductions)(hx_cpu_table *table) {
     table->range = range;
     table->survey = survey;
+    table->dot = dot;
+    table->add_bias = add_bias;
     table->sum_squares = sum_squares;
     table->sum_at_least = sum_at_least;
     table->count_at_least = count_at_least;

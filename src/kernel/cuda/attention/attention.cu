@@ -15,8 +15,9 @@ bool is_view_of_keys(const hx_attention_args &args) {
            args.value_size <= args.key_size;
 }
 
-Attention describe(const hx_attention_args &args) {
+Attention describe(const hx_attention_args &args, const hx_distance_bias *bias) {
     Attention job = {args};
+    job.bias = bias ? *bias : hx_distance_bias{};
     job.group = Divisor::of(args.heads / args.kv_heads);
     job.kv_heads = Divisor::of(args.kv_heads);
     job.page_bits = args.page_table && args.page_size ? __builtin_ctzll(args.page_size) : 0;
@@ -86,8 +87,9 @@ Merge merge_of(const Attention &job) {
 
 /* `rope_args` may be NULL. */
 hx_status rope_and_attention(hx_queue *queue, const hx_rope_args *rope_args,
-                             const hx_attention_args *attention_args) {
-    RopeAttention job = {describe(*attention_args)};
+                             const hx_attention_args *attention_args,
+                             const hx_distance_bias *bias) {
+    RopeAttention job = {describe(*attention_args, bias)};
     const hx_attention_args &args = job.args;
     const AttentionKernel kernel = choose_kernel(job, gpu_of(queue));
     const int64_t queries = hx_min(args.max_queries, args.total_queries);
@@ -119,8 +121,8 @@ hx_status rope_and_attention(hx_queue *queue, const hx_rope_args *rope_args,
     return needs_merge ? merge_parts(queue, merge_of(job)) : HX_OK;
 }
 
-hx_status attention(hx_queue *queue, const hx_attention_args *args) {
-    return rope_and_attention(queue, nullptr, args);
+hx_status attention(hx_queue *queue, const hx_attention_args *args, const hx_distance_bias *bias) {
+    return rope_and_attention(queue, nullptr, args, bias);
 }
 
 } // namespace hx

@@ -38,6 +38,7 @@ struct Attention {
     bool clustered;      /* the splits of a row form a cluster, and merge their own results */
     float *part_outputs; /* [splits, all queries, heads, value_size], if a merge follows */
     float *part_log_sum_exp;
+    hx_distance_bias bias; /* if it has weights; only kernels that are BIASED read it */
 };
 
 /* Only a kernel that does RoPE takes the whole as its argument. */
@@ -112,8 +113,28 @@ HX_DEVICE float mean_factor(float sum) {
 }
 
 /* A head's sink as a score in base 2. Only the first split counts it. */
-HX_DEVICE float sink_score(const Attention &job, int split, int head) {
+template <bool BIASED>
+HX_DEVICE float sink_score(const Attention &job, int split, int query, int head) {
+    if constexpr (BIASED) {
+        return split == 0 ? hx_bias_sink(&job.bias, query, head) * LOG2_E : -INFINITY;
+    }
     return job.args.sinks && split == 0 ? job.args.sinks[head] * LOG2_E : -INFINITY;
+}
+
+/* The bias by distance is one more step of the product of queries and keys. These give a lane's two
+ * registers of either operand, in F16. Both order the 16 terms in the same way, which is all that
+ * the product needs. */
+HX_DEVICE uint2 bias_weights(const Attention &job, int query, int head) {
+    return pack_quad<false>(
+        load_aligned_quad(hx_bias_weights(&job.bias, query, head), HX_F32, lane_id() % 4 * 4));
+}
+
+HX_DEVICE uint2 bias_profile(const Attention &job, int distance) {
+    if ((uint32_t)distance >= (uint32_t)job.bias.extent) {
+        return {};
+    }
+    return pack_quad<false>(
+        load_aligned_quad(job.bias.profiles, HX_F32, distance * HX_BIAS_RANK + lane_id() % 4 * 4));
 }
 
 /* Where one split's result for one query and head goes: to the output, or to the merge. */

@@ -1,10 +1,11 @@
 /* Attention for one query in each sequence, or a few, with the usual caches and no options but a
- * window and sinks. At short contexts its time is that of one warp's instructions and dependent
- * loads, so it has few of either.
+ * window, sinks and a bias by distance. At short contexts its time is that of one warp's
+ * instructions and dependent loads, so it has few of either.
  *
  * A block takes eight heads of one query and KV head. The warps of all its splits take turns at
  * tiles of keys, each copying its own, and meet only to merge. Products are transposed, with the
  * heads as their eight columns, so no part of the tensor cores' work is padding. */
+#include "kernel/cuda/attention/decode_bias.cuh"
 #include "kernel/cuda/attention/decode_rope.cuh"
 #include "kernel/cuda/attention/decode_tile.cuh"
 #include "kernel/cuda/mbarrier.cuh"
@@ -170,8 +171,7 @@ class WarpDecode {
     }
 
     /* Two chains of products take half as long as one. */
-    HX_DEVICE void multiply_keys(const Tile &keys, float scale) {
-        float chains[2][4] = {};
+    HX_DEVICE void multiply_keys(const Tile &keys, float scale, float (&chains)[2][4]) {
 #pragma unroll
         for (int i = 0; i < STEPS; i++) {
             uint32_t k[4];
@@ -242,17 +242,21 @@ class WarpDecode {
     }
 
     /* The first tiles are already on their way. */
-    HX_DEVICE void visit_keys(const Attention &job, const Share &share, Tile &keys, Tile &values) {
+    template <typename Bias>
+    HX_DEVICE void visit_keys(const Attention &job, const Share &share, Tile &keys, Tile &values,
+                              const Bias &bias) {
         const auto stride = (uint32_t)job.args.k.token_stride;
         TilePlace tile = share.tile;
 #pragma unroll 1
         for (int key = share.tile_key; tile.seen;) {
             const uint32_t seen = tile.seen;
+            float chains[2][4] = {};
+            bias.add(job, key, chains[0]);
             key += WARPS * TILE_KEYS * job.splits.value;
             const int32_t *entry = share.page_entry(job, key);
             const int page = entry && key < share.end_key ? __ldcg(entry) : share.sequence;
             await_tile();
-            multiply_keys(keys, job.args.scale * LOG2_E);
+            multiply_keys(keys, job.args.scale * LOG2_E, chains);
             __syncwarp();
             tile.seen = 0;
             if (key < share.end_key) {
@@ -425,7 +429,7 @@ HX_DEVICE void start_with_rope(Share &share, Shared<Tile> &shared, WarpDecode<Ti
     }
 }
 
-template <typename Tile, typename Job>
+template <typename Tile, typename Job, bool BIASED>
 __global__ void __launch_bounds__(WARPS *WARP, 2)
     decode_kernel(const __grid_constant__ Job job, uint64_t *clock) {
     constexpr bool WITH_ROPE = std::is_same_v<Job, RopeAttention>;
@@ -444,9 +448,17 @@ __global__ void __launch_bounds__(WARPS *WARP, 2)
     if (!share.has_query) {
         return;
     }
-    const float new_score = WITH_ROPE ? token.product() * (job.args.scale * LOG2_E) : 0;
-    const float sink = sink_score(job, share.split, share.merged_head);
-    warp.visit_keys(job, share, own.tiles[0], own.tiles[1]);
+    const int query = share.query_in_batch;
+    const DecodeBias<BIASED> bias(job, query,
+                                  min(share.first_head + lane_id() / 4, share.last_head),
+                                  share.end_key - !WITH_ROPE);
+    float new_product = WITH_ROPE ? token.product() : 0;
+    if constexpr (WITH_ROPE && BIASED) {
+        new_product += bias.of_own_key(job, query, share.merged_head);
+    }
+    const float new_score = new_product * (job.args.scale * LOG2_E);
+    const float sink = sink_score<BIASED>(job, share.split, query, share.merged_head);
+    warp.visit_keys(job, share, own.tiles[0], own.tiles[1], bias);
     warp.tabulate(own.parts);
     __syncthreads();
 
@@ -468,7 +480,7 @@ __global__ void __launch_bounds__(WARPS *WARP, 2)
     }
 }
 
-template <hx_type TYPE, int SIZE>
+template <hx_type TYPE, int SIZE, bool BIASED = false>
 AttentionKernel offer_for(const Attention &job) {
     const hx_attention_args &args = job.args;
     using Tile = DecodeTile<TYPE, SIZE>;
@@ -476,7 +488,7 @@ AttentionKernel offer_for(const Attention &job) {
     if (!is_aligned(args.k, Tile::PIECE_BYTES) || !is_aligned(args.v, Tile::PIECE_BYTES)) {
         return {};
     }
-    AttentionKernel kernel = {.entry = decode_kernel<Tile, Attention>,
+    AttentionKernel kernel = {.entry = decode_kernel<Tile, Attention, BIASED>,
                               .rows = HEADS,
                               .keys = WARPS * TILE_KEYS,
                               .threads = WARPS * WARP,
@@ -485,13 +497,16 @@ AttentionKernel offer_for(const Attention &job) {
                               .can_cluster = HX_HAS_ST_ASYNC,
                               .parts_queries = true};
     if constexpr (!Tile::QUANTIZED) {
-        kernel.entry_with_rope = decode_kernel<Tile, RopeAttention>;
+        kernel.entry_with_rope = decode_kernel<Tile, RopeAttention, BIASED>;
     }
     return kernel;
 }
 
 template <hx_type TYPE>
 AttentionKernel offer(const Attention &job) {
+    if (job.bias.weights) {
+        return job.args.key_size == 128 ? offer_for<TYPE, 128, true>(job) : AttentionKernel{};
+    }
     return job.args.key_size == 128  ? offer_for<TYPE, 128>(job)
            : job.args.key_size == 64 ? offer_for<TYPE, 64>(job)
                                      : AttentionKernel{};

@@ -73,6 +73,10 @@ AttentionKernel general_attention(const Attention &job) {
     const auto fits = [&](int key_size, int value_size) {
         return job.args.key_size <= key_size && job.args.value_size <= value_size;
     };
+    if (job.bias.weights) {
+        return has_few_rows(job) ? offer_shape<Biased<AttentionShape<128, 128, 16, 64>>>(job)
+                                 : offer_shape<Biased<AttentionShape<128, 128, 64, 64>>>(job);
+    }
     if (fits(64, 64)) {
         return offer<64, 64, 128, 64>(job);
     }

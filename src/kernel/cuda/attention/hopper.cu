@@ -225,7 +225,7 @@ class GroupAttention : WarpAttention<Shape, false> {
     HX_DEVICE void write_row(int r) {
         const QueryRow row = Warp::row_of(r);
         const ResultRow result = row.result(job, block);
-        const float sink = sink_score(job, block.split, row.head);
+        const float sink = row.sink<Shape>(job, block);
         const float top = fmaxf(Warp::tops[r], sink);
         const float shrink = fast_exp2(Warp::tops[r] - softmax_base(top));
         const float sum =
@@ -289,9 +289,8 @@ __global__ void __launch_bounds__(THREADS, 1)
     }
 }
 
-template <int KEY_SIZE, int VALUE_SIZE>
+template <typename Shape>
 AttentionKernel offer() {
-    using Shape = GroupShape<KEY_SIZE, VALUE_SIZE>;
     return {.entry = warpgroup_kernel<Shape>,
             .rows = Shape::ROWS,
             .keys = 2 * Shape::KEYS,
@@ -308,9 +307,12 @@ AttentionKernel warpgroup_attention(const Attention &job) {
         !has_aligned_quads(args.q) || !has_aligned_quads(args.output)) {
         return {};
     }
-    return args.key_size > 128                          ? offer<192, 128>()
-           : args.key_size > 64 || args.value_size > 64 ? offer<128, 128>()
-                                                        : offer<64, 64>();
+    if (job.bias.weights) {
+        return offer<Biased<GroupShape<128, 128>>>();
+    }
+    return args.key_size > 128                          ? offer<GroupShape<192, 128>>()
+           : args.key_size > 64 || args.value_size > 64 ? offer<GroupShape<128, 128>>()
+                                                        : offer<GroupShape<64, 64>>();
 }
 
 } // namespace hx

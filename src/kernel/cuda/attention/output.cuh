@@ -45,8 +45,7 @@ struct AttentionTable {
             const QueryRow place(job, block, row);
             const ResultRow result = place.result(job, block);
             float factors[STATES];
-            const float2 total =
-                weigh_states(row, sink_score(job, block.split, place.head), factors);
+            const float2 total = weigh_states(row, place.sink<Shape>(job, block), factors);
             if (threadIdx.x % WRITERS == 0) {
                 result.set_log_sum_exp(total.x, total.y);
             }

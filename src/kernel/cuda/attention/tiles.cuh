@@ -31,6 +31,13 @@ struct AttentionShape {
     static constexpr int TILE_BYTES = 2 * KEYS * KEY_SIZE;
     static constexpr int BUFFERS = QUERY_BYTES + 3 * TILE_BYTES <= PORTABLE_SHARED_BYTES ? 3 : 2;
     static constexpr int SHARED_BYTES = QUERY_BYTES + BUFFERS * TILE_BYTES;
+    static constexpr bool BIASED = false;
+};
+
+/* The bias by distance gets kernels of its own, since it would cost the others registers. */
+template <typename Shape>
+struct Biased : Shape {
+    static constexpr bool BIASED = true;
 };
 
 struct AttentionBlock {
@@ -101,6 +108,11 @@ struct QueryRow {
 
     HX_DEVICE char *in(const hx_tensor &tensor, const AttentionBlock &block) const {
         return hx_tensor_head(&tensor, block.batch, block.first_token + query, head);
+    }
+
+    template <typename Shape>
+    HX_DEVICE float sink(const Attention &job, const AttentionBlock &block) const {
+        return sink_score<Shape::BIASED>(job, block.split, block.first_query + query, head);
     }
 
     HX_DEVICE ResultRow result(const Attention &job, const AttentionBlock &block) const {

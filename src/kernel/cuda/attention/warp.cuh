@@ -65,6 +65,32 @@ class WarpAttention {
         }
     }
 
+    /* The rows of one query share their distances to the keys, so each query in a tile of rows
+     * takes a product of its own, with zeros in the other rows. */
+    HX_DEVICE void add_bias(int tile_key) {
+        const int first_query = QueryRow(job, block, first_row(0)).query;
+        const int last_query = QueryRow(job, block, first_row(0) + 15).query;
+        const int behind = block.first_position - tile_key - first_key();
+        if (behind + first_query - (Shape::WARP_KEYS - 1) >= job.bias.extent) {
+            return;
+        }
+        const QueryRow rows[] = {row_of(0), row_of(1)};
+        const uint2 weights[] = {
+            bias_weights(job, block.first_query + rows[0].query, rows[0].head),
+            bias_weights(job, block.first_query + rows[1].query, rows[1].head)};
+#pragma unroll 1
+        for (int query = first_query; query <= last_query; query++) {
+            const uint2 low = rows[0].query == query ? weights[0] : uint2{};
+            const uint2 high = rows[1].query == query ? weights[1] : uint2{};
+#pragma unroll
+            for (int n = 0; n < KEY_TILES; n++) {
+                const uint2 profile = bias_profile(job, behind + query - 8 * n - lane_id() / 4);
+                multiply_add<false>(scores[0][n], {low.x, high.x, low.y, high.y}, profile.x,
+                                    profile.y);
+            }
+        }
+    }
+
     HX_DEVICE void apply_soft_cap(int tile_key) {
         const float cap = job.args.soft_cap * LOG2_E;
         const float steepness = 2 / job.args.soft_cap;
@@ -175,6 +201,10 @@ class WarpAttention {
 
     /* Turns the products with the tile that starts at `tile_key` into weights. */
     HX_DEVICE void weigh(int tile_key) {
+        if constexpr (Shape::BIASED) {
+            static_assert(ROW_TILES == 1);
+            add_bias(tile_key);
+        }
         float scale = job.args.scale * LOG2_E;
         if (!job.plain_scores) {
             apply_options(tile_key, scale);

@@ -84,7 +84,7 @@ int number_runs(Matvec &job) {
 }
 
 /* Gives a grid of no blocks if the shape doesn't fit. A pair's weight goes into its up result,
- * which the clamped activation doesn't pass through in proportion. */
+ * which the clamped and capped activations don't pass through in proportion. */
 Grid lay_out_grid(Matvec &job, const Gpu &gpu) {
     const int multiprocessors = gpu.multiprocessors;
     const hx_matmul_args &args = job.args;
@@ -93,7 +93,8 @@ Grid lay_out_grid(Matvec &job, const Gpu &gpu) {
     job.inputs = args.input_per_slot ? job.pairs : 1;
     if (args.columns % GROUP != 0 || args.columns > PORTABLE_SHARED_BYTES ||
         job.sources() > MATVEC_WARPS || (job.inputs > 1 && args.input_norm.weight) ||
-        (args.slot_weights && args.activation == HX_ACTIVATION_CLAMPED_SILU)) {
+        (args.slot_weights && (args.activation == HX_ACTIVATION_CLAMPED_SILU ||
+                               args.activation == HX_ACTIVATION_CAPPED_SILU))) {
         return {};
     }
     job.output_rows = Divisor::of(args.tokens * args.top_k / job.pairs);
