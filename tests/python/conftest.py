@@ -45,6 +45,7 @@ HEAVY_MODULES = {
     "test_page",
     "test_quantized_accuracy",
     "test_real_models",
+    "test_stages",
     "test_synth",
 }
 HEAVY_FIXTURES = {"torch", "llama_cpp", "granite"}

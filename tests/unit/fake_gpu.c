@@ -10,7 +10,7 @@
 
 #include "fake_streams.h"
 
-enum { MAX_BLOCKS = 32, POLLS_FOR_A_COPY = 3, REFERENCE_WORKSPACE = 16 << 20 };
+enum { MAX_QUEUES = 4, MAX_BLOCKS = 64, POLLS_FOR_A_COPY = 3, REFERENCE_WORKSPACE = 16 << 20 };
 
 struct hx_graph {
     fake_stream recorded;
@@ -21,18 +21,33 @@ typedef struct block {
     size_t bytes;
     bool staging;
     int serial;
+    int card;
 } block;
+
+/* A queue that a test has opened, with its side queue's stream. */
+typedef struct lane {
+    hx_queue *queue;
+    fake_stream main;
+    fake_stream side;
+    const char *pinned_memory;
+    char *pinned_view;
+    size_t pinned_bytes;
+} lane;
 
 fake_gpu_state fake_gpu;
 static hx_queue *reference;
-static hx_queue *main_queue;
-static fake_stream main_stream;
-static fake_stream side_stream;
+static lane lanes[MAX_QUEUES];
 static bool has_failed;
-static const char *pinned_memory;
-static char *pinned_view;
 static hx_graph *capture;
 static block blocks[MAX_BLOCKS];
+
+static lane *lane_of(const hx_queue *queue) {
+    return &lanes[((const char *)queue->state - (const char *)lanes) / sizeof(lane)];
+}
+
+static bool is_main(const hx_queue *queue) {
+    return queue == lane_of(queue)->queue;
+}
 
 /* ---- Memory --------------------------------------------------------------------------------- */
 
@@ -49,10 +64,25 @@ static bool is_on_device(const void *address) {
     return block_at(address) && !block_at(address)->staging;
 }
 
-static hx_status take_block(size_t bytes, bool staging, void **memory) {
+static bool is_on_card(const hx_queue *queue, const void *address) {
+    return is_on_device(address) && block_at(address)->card == queue->traits.index;
+}
+
+static hx_status report_memory(const hx_queue *queue, uint64_t *total, uint64_t *available) {
+    *total = *available = queue->traits.index == 0 ? fake_gpu.capacity : fake_gpu.other_capacity;
+    for (const block *b = blocks; b < blocks + MAX_BLOCKS; b++) {
+        *available -= is_on_card(queue, b->memory) ? b->bytes : 0;
+    }
+    return HX_OK;
+}
+
+static hx_status take_block(hx_queue *queue, size_t bytes, bool staging, void **memory) {
     static int serial;
     assert_null(capture);
-    if (!staging && fake_gpu.used + bytes > fake_gpu.capacity) {
+    uint64_t total = 0;
+    uint64_t available = 0;
+    report_memory(queue, &total, &available);
+    if (!staging && total - available + bytes > total) {
         return HX_FAIL(HX_ERROR_MEMORY, "the fake GPU is full");
     }
     block *b = blocks;
@@ -60,56 +90,50 @@ static hx_status take_block(size_t bytes, bool staging, void **memory) {
         assert_true(++b < blocks + MAX_BLOCKS);
     }
     HX_TRY(hx_alloc(reference, bytes, memory));
-    *b = (block){memset(*memory, 0xff, bytes), bytes, staging, ++serial};
+    *b = (block){memset(*memory, 0xff, bytes), bytes, staging, ++serial, queue->traits.index};
     fake_gpu.used += staging ? 0 : bytes;
     fake_gpu.most_used = (size_t)hx_max((int64_t)fake_gpu.most_used, (int64_t)fake_gpu.used);
     return HX_OK;
 }
 
 static hx_status alloc_device(hx_queue *queue, size_t bytes, void **memory) {
-    (void)queue;
-    return take_block(bytes, false, memory);
+    return take_block(queue, bytes, false, memory);
 }
 
 static hx_status alloc_pinned(hx_queue *queue, size_t bytes, void **memory) {
-    (void)queue;
-    return take_block(bytes, true, memory);
+    return take_block(queue, bytes, true, memory);
 }
 
 static void free_block(hx_queue *queue, void *memory) {
-    (void)queue;
+    lane *own = lane_of(queue);
     block *b = block_at(memory);
-    assert_true(fake_stream_run(&main_stream, main_stream.end));
-    assert_true(fake_stream_run(&side_stream, side_stream.end));
+    assert_true(fake_stream_run(&own->main, own->main.end));
+    assert_true(fake_stream_run(&own->side, own->side.end));
     fake_gpu.used -= b->staging ? 0 : b->bytes;
     *b = (block){0};
     hx_free(reference, memory);
 }
 
-static hx_status report_memory(const hx_queue *queue, uint64_t *total, uint64_t *available) {
-    (void)queue;
-    *total = fake_gpu.capacity;
-    *available = fake_gpu.capacity - fake_gpu.used;
-    return HX_OK;
-}
-
 /* As under WSL2, kernels have another address for it: here that of nothing. */
 static hx_status pin(hx_queue *queue, void *memory, size_t bytes, void **on_device) {
-    (void)queue;
-    assert_int_equal((uintptr_t)memory % 4096 + fake_gpu.pinned, 0);
-    pinned_memory = memory;
-    fake_gpu.pinned = bytes;
-    *on_device = pinned_view = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    assert_true(pinned_view != MAP_FAILED);
+    lane *own = lane_of(queue);
+    assert_int_equal((uintptr_t)memory % 4096 + own->pinned_bytes, 0);
+    own->pinned_memory = memory;
+    own->pinned_bytes = bytes;
+    fake_gpu.pinned += bytes;
+    *on_device = own->pinned_view =
+        mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    assert_true(own->pinned_view != MAP_FAILED);
     return HX_OK;
 }
 
 static void unpin(hx_queue *queue, void *memory) {
-    (void)queue;
     (void)memory;
-    assert_int_equal(side_stream.next, side_stream.end);
-    munmap(pinned_view, fake_gpu.pinned);
-    fake_gpu.pinned = 0;
+    lane *own = lane_of(queue);
+    assert_int_equal(own->side.next, own->side.end);
+    munmap(own->pinned_view, own->pinned_bytes);
+    fake_gpu.pinned -= own->pinned_bytes;
+    own->pinned_bytes = 0;
 }
 
 /* ---- Streams and graphs --------------------------------------------------------------------- */
@@ -124,40 +148,46 @@ static hx_status enqueue(hx_queue *queue, fake_task *t, size_t workspace) {
     HX_TRY(hx_queue_claim(queue, &taken));
     t->workspace = workspace > 0 ? workspace_of(queue) : 0;
     fake_gpu.operations += !capture;
-    assert_true(!capture || queue == main_queue);
+    t->queue = queue;
+    assert_true(!capture || is_main(queue));
     fake_stream_append(capture ? &capture->recorded : queue->state, t);
-    main_stream.eager = fake_gpu.eager_side ? &side_stream : NULL;
+    lane *own = lane_of(queue);
+    own->main.eager = fake_gpu.eager_side ? &own->side : NULL;
     if (fake_gpu.eager_side) {
-        fake_stream_run_freely(&side_stream);
+        fake_stream_run_freely(&own->side);
     }
     return HX_OK;
 }
 
-static hx_status report_failure(void) {
+static void clear_streams(lane *own) {
+    fake_stream_clear(&own->main);
+    fake_stream_clear(&own->side);
+}
+
+static hx_status report_failure(const hx_queue *queue) {
     if (!has_failed) {
         return HX_OK;
     }
-    fake_stream_clear(&main_stream);
-    fake_stream_clear(&side_stream);
+    clear_streams(lane_of(queue));
     return HX_FAIL(HX_ERROR_DEVICE, "the fake GPU failed");
 }
 
 static hx_status wait_for(hx_queue *queue) {
     fake_stream *stream = queue->state;
     assert_null(capture);
-    fake_gpu.waits += queue == main_queue;
+    fake_gpu.waits += is_main(queue);
     assert_true(fake_stream_run(stream, stream->end) || has_failed);
-    return report_failure();
+    return report_failure(queue);
 }
 
 static hx_status look_at(hx_queue *queue, bool *is_idle) {
     static int side_polls;
     fake_stream *stream = queue->state;
-    if (queue == main_queue || ++side_polls % POLLS_FOR_A_COPY == 0) {
+    if (is_main(queue) || ++side_polls % POLLS_FOR_A_COPY == 0) {
         fake_stream_run(stream, stream->end);
     }
     *is_idle = stream->next == stream->end;
-    return report_failure();
+    return report_failure(queue);
 }
 
 static hx_status follow(hx_queue *queue, hx_queue *other) {
@@ -168,7 +198,8 @@ static hx_status follow(hx_queue *queue, hx_queue *other) {
 static hx_status open_side(const hx_queue *queue, hx_queue **side) {
     *side = malloc(sizeof **side);
     if (*side) {
-        **side = (hx_queue){queue->backend, &side_stream, .device = queue->device};
+        **side = (hx_queue){queue->backend, &lane_of(queue)->side, .device = queue->device,
+                            .traits = queue->traits};
     }
     return *side ? HX_OK : HX_ERROR_MEMORY;
 }
@@ -190,13 +221,13 @@ static hx_status end_graph(hx_queue *queue, hx_graph **graph) {
 }
 
 static hx_status launch_graph(hx_queue *queue, hx_graph *graph) {
-    (void)queue;
+    fake_stream *stream = queue->state;
     fake_gpu.launches++;
     for (int64_t i = 0; i < graph->recorded.end; i++) {
-        fake_stream_append(&main_stream, &graph->recorded.tasks[i]);
+        fake_stream_append(stream, &graph->recorded.tasks[i]);
     }
     if (fake_gpu.launches_block) {
-        assert_true(fake_stream_run(&main_stream, main_stream.end));
+        assert_true(fake_stream_run(stream, stream->end));
     }
     return HX_OK;
 }
@@ -218,18 +249,18 @@ static hx_status enqueue_copy(hx_queue *queue, void *target, const void *source,
     assert_true(is_on_device(target) || is_on_device(source));
     assert_true(!capture || (block_at(target) && block_at(source)));
     fake_gpu.pcie_bytes += capture || is_on_device(target) == is_on_device(source) ? 0 : bytes;
-    fake_gpu.side_bytes += queue == main_queue ? 0 : bytes;
+    fake_gpu.side_bytes += is_main(queue) ? 0 : bytes;
     return enqueue(queue, &(fake_task){run_copy, .copy = {target, source, bytes}}, 0);
 }
 
 #define EXPECT_ON_DEVICE(queue, ...)                                                               \
     const void *const addresses[] = {__VA_ARGS__};                                                 \
     for (size_t i = 0; i < HX_COUNT_OF(addresses); i++) {                                          \
-        assert_true((queue)->measured || !addresses[i] || is_on_device(addresses[i]));             \
+        assert_true((queue)->measured || !addresses[i] || is_on_card(queue, addresses[i]));        \
     }
 
 static bool has_run(const fake_task *t, hx_status status) {
-    assert_true(t->workspace == 0 || t->workspace == workspace_of(main_queue));
+    assert_true(t->workspace == 0 || t->workspace == workspace_of(t->queue));
     assert_int_equal(status, HX_OK);
     return true;
 }
@@ -293,7 +324,8 @@ OPERATION(add_ngrams, HX_OK, 0, args->projected, args->convolution, args->states
 
 static void plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena) {
     (void)queue;
-    hx_arena_take(arena, plan->args.tokens == FAKE_GPU_HUNGRY_TOKENS ? FAKE_GPU_HUNGRY_BYTES : 1);
+    const bool is_hungry = plan->args.tokens == FAKE_GPU_HUNGRY_TOKENS && !fake_gpu.is_frugal;
+    hx_arena_take(arena, is_hungry ? FAKE_GPU_HUNGRY_BYTES : 1);
 }
 
 /* The reference gets the arguments as a caller gives them, without that default filled in. */
@@ -381,11 +413,13 @@ static bool run_collect(const fake_task *t) {
 
 static bool run_fetch(const fake_task *t) {
     const hx_fetch *f = &t->fetch;
+    const lane *own = lane_of(t->queue);
     for (int32_t pair = 0, slot = 0; pair < f->pairs; pair++) {
         const int32_t expert = slot < f->room ? f->expert_ids[pair] : -1;
         f->slots[pair] = expert < 0 ? -1 : slot++;
         for (int i = 0; expert >= 0 && i < f->parts; i++) {
-            const char *source = pinned_memory + ((const char *)f->sources[i] - pinned_view);
+            const char *source =
+                own->pinned_memory + ((const char *)f->sources[i] - own->pinned_view);
             memcpy((char *)f->targets[i] + f->slots[pair] * f->bytes[i],
                    source + expert * f->bytes[i], (size_t)f->bytes[i]);
         }
@@ -394,7 +428,8 @@ static bool run_fetch(const fake_task *t) {
 }
 
 static hx_status enqueue_fetch(hx_queue *queue, const hx_fetch *fetch) {
-    assert_true((uintptr_t)fetch->sources[0] - (uintptr_t)pinned_view < fake_gpu.pinned);
+    const lane *own = lane_of(queue);
+    assert_true((uintptr_t)fetch->sources[0] - (uintptr_t)own->pinned_view < own->pinned_bytes);
     return enqueue(queue, &(fake_task){run_fetch, .fetch = *fetch}, 0);
 }
 
@@ -414,17 +449,41 @@ static hx_status enqueue_collect(hx_queue *queue, const hx_handoff *handoff) {
 /* ---- Life ----------------------------------------------------------------------------------- */
 
 static void check_nothing_is_left(hx_queue *queue) {
-    if (queue != main_queue) {
+    if (!is_main(queue)) {
         return;
     }
-    fake_stream_clear(&main_stream);
-    fake_stream_clear(&side_stream);
+    clear_streams(lane_of(queue));
+    lane_of(queue)->queue = NULL;
+    if (lane_of(queue) != lanes) {
+        return;
+    }
     assert_int_equal(fake_gpu.pinned, 0);
     assert_int_equal(fake_gpu.live_graphs, 0);
     for (int i = 0; i < MAX_BLOCKS; i++) {
         assert_null(blocks[i].memory);
     }
     hx_queue_destroy(reference);
+}
+
+static hx_queue *open_lane(const hx_backend *backend, int card) {
+    lane *own = lanes;
+    while (own->queue) {
+        assert_true(++own < lanes + MAX_QUEUES);
+    }
+    own->queue = malloc(sizeof *own->queue);
+    if (own->queue) {
+        *own->queue = (hx_queue){backend, &own->main, .device = HX_DEVICE_CUDA, .name = "Fake",
+                                 .traits.index = card};
+    }
+    return own->queue;
+}
+
+hx_queue *fake_gpu_add_queue(int card) {
+    return open_lane(lanes->queue->backend, card);
+}
+
+bool fake_gpu_is_busy(const hx_queue *queue) {
+    return lane_of(queue)->main.next < lane_of(queue)->main.end;
 }
 
 hx_queue *fake_gpu_create(void) {
@@ -482,11 +541,8 @@ hx_queue *fake_gpu_create_on(const char *tier) {
     const hx_queue_args args = {sizeof args, HX_DEVICE_CPU, .threads = 1, .tier = tier};
     assert_int_equal(hx_queue_create(&args, &reference), HX_OK);
     assert_int_equal(hx_queue_set_workspace(reference, workspace, sizeof workspace), HX_OK);
-    fake_gpu = (fake_gpu_state){.capacity = 1 << 30};
+    fake_gpu = (fake_gpu_state){.capacity = 1 << 30, .other_capacity = 1 << 30};
     has_failed = false;
-    main_queue = malloc(sizeof *main_queue);
-    if (main_queue) {
-        *main_queue = (hx_queue){&BACKEND, &main_stream, .device = HX_DEVICE_CUDA, .name = "Fake"};
-    }
-    return main_queue;
+    memset(lanes, 0, sizeof lanes);
+    return open_lane(&BACKEND, 0);
 }

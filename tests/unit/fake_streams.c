@@ -40,10 +40,13 @@ void fake_stream_run_freely(fake_stream *stream) {
     }
 }
 
-/* A stream waits only for what was enqueued before, so the two never wait for each other. */
+/* A stream waits only for what was enqueued before, so no two wait for each other. */
 bool fake_stream_run(fake_stream *stream, int64_t position) {
     while (stream->next < position) {
-        fake_stream *moving = is_held_up(stream) ? next_task(stream)->after.stream : stream;
+        fake_stream *moving = stream;
+        while (is_held_up(moving)) {
+            moving = next_task(moving)->after.stream;
+        }
         if (!run_next(moving)) {
             return false;
         }

@@ -1,4 +1,4 @@
-/* The fake GPU's two streams: lists of tasks that run in order, and can wait for each other. */
+/* The fake GPU's streams: lists of tasks that run in order, and can wait for each other. */
 #ifndef HX_TESTS_FAKE_STREAMS_H
 #define HX_TESTS_FAKE_STREAMS_H
 
@@ -44,6 +44,7 @@ typedef struct fake_task {
             int64_t position;
         } after;
     };
+    const hx_queue *queue;
     int workspace; /* the serial number of its block, if it uses one */
 } fake_task;
 
@@ -58,11 +59,11 @@ struct fake_stream {
 
 void fake_stream_append(fake_stream *stream, const fake_task *task);
 
-/* Runs up to a position, and as much of the other stream as that needs. Gives false if a task
+/* Runs up to a position, and as much of other streams as that needs. Gives false if a task
  * waits for the host. */
 bool fake_stream_run(fake_stream *stream, int64_t position);
 
-/* Runs what needs nothing more of the other stream. */
+/* Runs what needs nothing more of other streams. */
 void fake_stream_run_freely(fake_stream *stream);
 
 /* Forgets the tasks that are left. */

@@ -40,19 +40,25 @@ static const hx_blueprint BLUEPRINTS[SMALL_FILES] = {
 
 hx_model *small_models[SMALL_FILES];
 
+hx_status small_model_open(int kind, int64_t layers, hx_model **model) {
+    char path[] = "/tmp/hexpert-small-XXXXXX";
+    close(mkstemp(path));
+    const hx_convert_options options = {.mix = "f32", .threads = 1};
+    hx_blueprint blueprint = BLUEPRINTS[kind == FEWER_TOKENS ? PLAIN : kind];
+    blueprint.h.vocabulary -= kind == FEWER_TOKENS;
+    blueprint.h.blocks = layers ? layers : blueprint.h.blocks;
+    hx_blueprint_add_head(&blueprint);
+    hx_status status = hx_synthesize_blueprint(&blueprint, NULL, path, &options);
+    status = status == HX_OK ? hx_model_open(path, model) : status;
+    unlink(path);
+    return status;
+}
+
 int small_models_set_up(void **state) {
     (void)state;
     hx_status status = HX_OK;
     for (int kind = 0; kind < SMALL_FILES && status == HX_OK; kind++) {
-        char path[] = "/tmp/hexpert-small-XXXXXX";
-        close(mkstemp(path));
-        const hx_convert_options options = {.mix = "f32", .threads = 1};
-        hx_blueprint model = BLUEPRINTS[kind == FEWER_TOKENS ? PLAIN : kind];
-        model.h.vocabulary -= kind == FEWER_TOKENS;
-        hx_blueprint_add_head(&model);
-        status = hx_synthesize_blueprint(&model, NULL, path, &options);
-        status = status == HX_OK ? hx_model_open(path, &small_models[kind]) : status;
-        unlink(path);
+        status = small_model_open(kind, 0, &small_models[kind]);
     }
     return (int)status;
 }

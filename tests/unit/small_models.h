@@ -13,6 +13,9 @@ enum { ASSISTANT = KINDS, FEWER_TOKENS, SMALL_FILES };
 
 extern hx_model *small_models[SMALL_FILES];
 
+/* Makes one of them, with so many layers unless that is 0. */
+hx_status small_model_open(int kind, int64_t layers, hx_model **model);
+
 /* Group fixtures for cmocka. */
 int small_models_set_up(void **state);
 int small_models_tear_down(void **state);
