@@ -265,7 +265,7 @@ def test_a_setting_is_refused_by_name(copy_of, refusal, name, changes, words):
     ("change", "words"),
     [
         (lambda weights: None, f"lacks tensor {UP}"),
-        (lambda weights: weights.to(torch.float8_e4m3fn), f"{UP} has type F8_E4M3"),
+        (lambda weights: weights.to(torch.float8_e5m2), f"{UP} has type F8_E5M2"),
         (lambda weights: weights.fill_diagonal_(torch.nan), f"{UP} holds nan"),
         (lambda weights: weights.fill_diagonal_(1e5), "use bf16"),
     ],

@@ -290,7 +290,7 @@ def test_a_wrong_key_is_named(hexpert, converted, tmp_path, name, key, value):
     [
         ("deepseek-v3", "rope_interleave", False),
         ("qwen3next", "mlp_only_layers", [1]),
-        ("deepseek-v3", "quantization_config", {"quant_method": "fp8"}),
+        ("deepseek-v3", "quantization_config", {"quant_method": "awq"}),
         ("qwen35", "linear_value_head_dim", 64),
         ("qwen35", "layer_types", ["linear_attention", "full_attention", "full_attention"]),
         ("gpt-oss", "swiglu_limit", 5),

@@ -1,5 +1,8 @@
-"""Scale tensors, NVFP4 and F8_E4M3 in GGUF files, as llama.cpp's converter writes them."""
+"""Scale tensors, NVFP4 and F8_E4M3 in GGUF files as llama.cpp's converter writes them, and in
+checkpoints as transformers, ModelOpt and compressed-tensors do."""
 
+import json
+import shutil
 import zlib
 from types import SimpleNamespace
 
@@ -9,7 +12,9 @@ import pytest
 import tiny_models
 import torch
 from gguf_edit import float_tensors, rewrite
+from gguf_files import tensors_of
 from llama_logits import llama_logits
+from safetensors.torch import load_file, save_file
 from test_logits import PLACEMENTS, TOKENS, placed_logits
 from tiny_models import MODELS, assert_mostly_under, hexpert_logits, row_errors
 
@@ -137,3 +142,146 @@ def test_llama_cpp_reads_nvfp4_the_same_way(converted, logits, llama_cpp, tmp_pa
     theirs = np.median(row_errors(llama_logits(llama_cpp, narrow, IDS, 8), expected))
     assert theirs < np.median(row_errors(logits(source), expected)) / 4
     assert np.median(row_errors(logits(narrow), expected)) < 1.25 * theirs
+
+
+# ---- Checkpoints. Each convention gives a matrix's tensors by their endings, and its values. ----
+
+
+def as_fp8(codes):
+    return torch.from_numpy(codes).view(torch.float8_e4m3fn)
+
+
+def fp8_in_blocks(rows, columns, ending, shaped=lambda scales: scales):
+    def store(values):
+        block = np.ones((rows or values.shape[-2], columns or values.shape[-1]), np.float32)
+        counts = -(-np.array(values.shape[-2:]) // block.shape)
+        scales = np.random.default_rng(0).uniform(1e-3, 4e-3, (*values.shape[:-2], *counts))
+        scales = torch.from_numpy(scales).bfloat16()
+        spread = np.kron(scales.float().numpy(), block)[..., : values.shape[-2], : values.shape[-1]]
+        codes, rounded = to_e4m3(values / spread)
+        return {"": as_fp8(codes), ending: shaped(scales)}, rounded * spread
+
+    return store
+
+
+def nvfp4(codes_ending, factor_ending, power):
+    def store(values):
+        factor = np.float32(2) ** np.ceil(np.log2(np.abs(values).max() / (6 * 448)))
+        codes, scales, rounded = to_nvfp4(values / factor)
+        pairs = (codes[..., 0::2] | codes[..., 1::2] << 4).reshape(*values.shape[:-1], -1)
+        parts = {codes_ending: torch.from_numpy(pairs), "_scale": as_fp8(scales)}
+        return parts | {factor_ending: torch.tensor(factor**power)}, rounded * factor
+
+    return store
+
+
+CONVENTIONS = {  # the method, how it stores a matrix, and the type that a file then has
+    "fp8-whole": ("fp8", fp8_in_blocks(0, 0, "_scale_inv", torch.squeeze), "F8_E4M3"),
+    "fp8-blocks": ("fp8", fp8_in_blocks(128, 128, "_scale_inv"), "Q8_0"),
+    "fp8-rows": ("compressed-tensors", fp8_in_blocks(1, 0, "_scale"), "Q8_0"),
+    "modelopt-blocks": (
+        "modelopt",
+        fp8_in_blocks(32, 64, "_scale", lambda scales: scales[:, None, :, None]),
+        "Q8_0",
+    ),
+    "modelopt-nvfp4": ("modelopt", nvfp4("", "_scale_2", 1), "NVFP4"),
+    "compressed-nvfp4": ("compressed-tensors", nvfp4("_packed", "_global_scale", -1), "NVFP4"),
+}
+
+
+@pytest.fixture
+def checkpoints(converted, tmp_path):
+    """Writes a tiny model in a convention, and in F32 with the same values."""
+
+    def write(name, convention, change=dict, **config):
+        method, store, _ = CONVENTIONS[convention]
+        source = converted(name).parent
+        wide, narrow = load_file(source / "model.safetensors"), {}
+        for key, values in wide.items():
+            narrow[key] = values
+            if values.ndim > 1 and "_proj" in key:
+                parts, rounded = store(narrow.pop(key).numpy())
+                narrow |= {key + ending: part for ending, part in parts.items()}
+                narrow[key.removesuffix(".weight") + ".input_scale"] = torch.tensor(3.0)
+                wide[key] = torch.from_numpy(rounded)
+        quantized = {"quantization_config": {"quant_method": method, **config}}
+        for folder, tensors, extra in [("narrow", change(narrow), quantized), ("wide", wide, {})]:
+            shutil.copytree(source, tmp_path / folder, ignore=shutil.ignore_patterns("*.gguf"))
+            save_file(
+                {k: t.contiguous() for k, t in tensors.items()},
+                tmp_path / folder / "model.safetensors",
+            )
+            settings = json.loads((source / "config.json").read_text()) | extra
+            (tmp_path / folder / "config.json").write_text(json.dumps(settings))
+        return tmp_path / "narrow", tmp_path / "wide"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("name", "convention"),
+    [
+        *(("qwen35moe", convention) for convention in CONVENTIONS),
+        ("llama", "modelopt-nvfp4"),  # the rows of Q and K move
+        ("deepseek-v3", "fp8-blocks"),  # a matrix is split and transposed
+        ("deepseek-v3", "modelopt-nvfp4"),
+        ("gemma4-moe", "fp8-whole"),  # the experts are stacked, and have scales of their own
+        ("gpt-oss", "fp8-whole"),  # they are stored transposed
+    ],
+)
+def test_checkpoints_convert(hexpert, checkpoints, logits, tmp_path, name, convention):
+    narrow, wide = checkpoints(name, convention)
+    own, decoded, expected = (tmp_path / f"{stem}.gguf" for stem in ("own", "decoded", "expected"))
+    hexpert("convert", narrow, own)
+    hexpert("convert", narrow, decoded, "--quant", "f32")
+    hexpert("convert", wide, expected, "--quant", "f32")
+    assert decoded.read_bytes() == expected.read_bytes()
+
+    kind = CONVENTIONS[convention][2]
+    assert kind in hexpert("info", own).stdout
+    assert own.stat().st_size < expected.stat().st_size / (4 if kind == "NVFP4" else 2.5)
+    if kind == "Q8_0":
+        hexpert("convert", wide, expected, "--quant", "q8_0")
+        ours, theirs = tensors_of(own), tensors_of(expected)
+        rounded = [key for key in ours if ours[key].tensor_type.name == kind]
+        assert len(rounded) >= 14
+        assert all(np.array_equal(ours[key].data, theirs[key].data) for key in rounded)
+    else:
+        assert_mostly_under(row_errors(logits(own), logits(expected)), 0.06, tail=3)
+    if kind == "NVFP4":
+        ours, theirs = float_tensors(own), float_tensors(expected)
+        scaled = [(stem, values) for stem, values in matrices(ours) if f"{stem}.scale" in ours]
+        assert len(scaled) >= 14
+        for stem, values in scaled:
+            exact = values * ours[f"{stem}.scale"][:, None, None]
+            assert np.array_equal(exact.ravel(), theirs[f"{stem}.weight"].ravel())
+
+
+Q = "model.layers.0.self_attn.q_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("convention", "changes", "config", "message"),
+    [
+        ("fp8-blocks", {f"{Q}_scale_inv": torch.ones(3, 2)}, {}, "can't be the scales of"),
+        ("fp8-blocks", {f"{Q}_scale_inv": torch.ones(2, 2, dtype=torch.uint8)}, {}, "of type U8"),
+        ("fp8-blocks", {Q: torch.ones(256, 256).to(torch.float8_e5m2)}, {}, "has type F8_E5M2"),
+        ("fp8-blocks", {}, {"weight_block_size": [96, 128]}, "powers of two"),
+        ("fp8-whole", {Q: as_fp8(np.full((256, 256), 255, np.uint8))}, {}, f"{Q} holds NaN"),
+        ("fp8-whole", {Q: as_fp8(np.zeros((256, 128), np.uint8))}, {}, "has shape [256, 128]"),
+        ("modelopt-nvfp4", {f"{Q}_scale_2": None}, {}, "lacks the scales of NVFP4"),
+        ("modelopt-nvfp4", {f"{Q}_scale": as_fp8(np.ones((256, 8), np.uint8))}, {}, "can't be"),
+        ("modelopt-nvfp4", {Q.replace("weight", "pre_quant_scale"): torch.ones(256)}, {}, "place"),
+        ("compressed-nvfp4", {f"{Q}_global_scale": torch.zeros(1)}, {}, "no usable scale"),
+        ("compressed-nvfp4", {}, {"transform_config": {"config_groups": {}}}, "transform_config"),
+    ],
+)
+def test_what_would_be_misread_is_refused(
+    hexpert, checkpoints, convention, changes, config, message
+):
+    def change(tensors):
+        return {key: t for key, t in (tensors | changes).items() if t is not None}
+
+    folder, _ = checkpoints("llama", convention, change, **config)
+    assert message in hexpert("convert", folder, folder / "out.gguf", status=1).stderr
+    assert not (folder / "out.gguf").exists()

@@ -21,6 +21,7 @@ SHAPES = {
 }
 MIXES = "f32 f16 bf16 q8_0 q4_k_m q4_0 q4_1 q5_0 q5_1 q2_k q3_k q4_k q5_k q6_k"
 MIXES += " q2_0 mxfp4 iq4_nl iq4_xs iq3_s iq3_xxs iq2_s iq2_xs iq2_xxs iq1_m iq1_s"
+MIXES += " nvfp4 f8_e4m3"
 
 
 @pytest.fixture

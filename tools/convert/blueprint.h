@@ -97,6 +97,9 @@ typedef struct hx_file_tensor {
     int64_t shard_rows;
     const char *right_half;
     bool may_have_more_rows; /* which are padding */
+
+    /* If it is a scale tensor: the matrix whose factors it holds, times its source's values. */
+    const struct hx_file_tensor *scaled;
 } hx_file_tensor;
 
 /* Adds a block for multi-token prediction, if the architecture has one, and says whether it has. */

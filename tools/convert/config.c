@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "convert/family.h"
+#include "convert/small_floats.h"
 
 static hx_status find_type(const char *name, const hx_family **family, const hx_model_type **type) {
     char known[512] = "";
@@ -70,10 +71,8 @@ hx_status hx_config_read(const json_t *config, hx_blueprint *model) {
     model->h.architecture = type->architecture;
     read_common(from, type, model);
     type->read(from, model);
-    if ((hx_setting(whole, "quantization_config") || hx_setting(from, "quantization_config")) &&
-        !model->has_mxfp4_experts) {
-        return HX_FAIL(HX_ERROR_UNSUPPORTED, "quantization_config is not supported; convert the "
-                                             "model's original F32, F16 or BF16 weights");
-    }
+    const json_t *quantization = hx_setting(whole, "quantization_config");
+    quantization = quantization ? quantization : hx_setting(from, "quantization_config");
+    HX_TRY(quantization && !model->has_mxfp4_experts ? hx_check_quantization(quantization) : HX_OK);
     return status == HX_OK ? check_loadable(model) : status;
 }

@@ -35,12 +35,31 @@ static hx_status check_range(const char *name, hx_type type, const float *values
     return HX_OK;
 }
 
+static hx_status fill_scales(const conversion *work, const hx_piece *piece) {
+    const hx_file_tensor *tensor = piece->tensor;
+    float *scales = piece->blocks;
+    hx_origin origin;
+    if (tensor->sources[0].name) {
+        HX_TRY(hx_find_origin(&work->checkpoint, tensor, 0, &origin));
+        HX_TRY(hx_read_piece(&origin, piece));
+    }
+    for (int64_t expert = 0; expert < tensor->shape[0]; expert++) {
+        HX_TRY(hx_find_origin(&work->checkpoint, tensor->scaled, expert, &origin));
+        HX_TRY(hx_read_factor(&origin.small, origin.first, &scales[expert]));
+        scales[expert] *= tensor->sources[0].name ? piece->scratch[expert] : 1;
+    }
+    return check_range(tensor->name.text, HX_F32, scales, tensor->shape[0]);
+}
+
 static hx_status fill_piece(const void *context, const hx_piece *piece) {
     const conversion *work = context;
     const hx_file_tensor *tensor = piece->tensor;
     if (tensor->role == HX_ROLE_ROPE_DIVISORS) {
         hx_fill_rope_divisors(&work->model, tensor->shape[0], piece->blocks);
         return HX_OK;
+    }
+    if (tensor->scaled) {
+        return fill_scales(work, piece);
     }
     const int64_t count = piece->rows * tensor->shape[0];
     hx_origin origin;
@@ -53,12 +72,20 @@ static hx_status fill_piece(const void *context, const hx_piece *piece) {
         }
         HX_TRY(hx_read_piece(&origin, piece));
     }
+    if (origin.as_codes) {
+        hx_pack_codes(tensor->type, piece->scratch, count, piece->blocks);
+        return HX_OK;
+    }
     HX_TRY(check_range(origin.stored->name, tensor->type, piece->scratch, count));
     hx_quantize(tensor->type, piece->scratch, piece->blocks, count);
     return HX_OK;
 }
 
 /* ---- The model ------------------------------------------------------------------------------ */
+
+static hx_type own_type_of(const void *context, const hx_file_tensor *tensor, hx_type usual) {
+    return hx_faithful_type(&((const conversion *)context)->checkpoint, tensor, usual);
+}
 
 static hx_status put_vocabulary(const void *context, hx_gguf_writer *writer) {
     const conversion *work = context;
@@ -103,12 +130,14 @@ static hx_status convert(conversion *work, const char *out_path,
     }
     const char *embedding = hx_find_row(&work->model.h, HX_TOKEN_EMBD)->source;
     embedding = embedding ? embedding : hx_tensor_specs[HX_TOKEN_EMBD].source;
-    const hx_type own_type = hx_find_stored(&work->checkpoint, embedding)->type;
+    const hx_stored_tensor *stored = hx_find_stored(&work->checkpoint, embedding);
+    const hx_type own_type = stored && stored->is_readable ? stored->type : HX_BF16;
     hx_model_source source = {
         .model = &work->model,
         .is_precious = true,
         .context = work,
         .put_vocabulary = put_vocabulary,
+        .own_type = options->mix ? NULL : own_type_of,
         .fill = fill_piece,
     };
     HX_TRY(hx_mix_find(options->mix ? options->mix : hx_type_name(own_type), HX_CONVERT_MIXES,

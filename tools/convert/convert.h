@@ -7,10 +7,10 @@
 #define HX_CONVERT_MIXES "f32|f16|bf16|q8_0|q4_k_m"
 #define HX_SYNTH_MIXES                                                                             \
     HX_CONVERT_MIXES "|q4_0|q4_1|q5_0|q5_1|q2_k|q3_k|q4_k|q5_k|q6_k|q2_0|mxfp4|iq4_nl|iq4_xs|iq3_" \
-                     "s|iq3_xxs|iq2_s|iq2_xs|iq2_xxs|iq1_m|iq1_s"
+                     "s|iq3_xxs|iq2_s|iq2_xs|iq2_xxs|iq1_m|iq1_s|nvfp4|f8_e4m3"
 
 typedef struct hx_convert_options {
-    /* A name from the lists above, in either case. NULL keeps the checkpoint's own type when
+    /* A name from the lists above, in either case. NULL keeps the checkpoint's own types when
      * converting, and means "q4_k_m" for a made-up model. */
     const char *mix;
     int32_t threads; /* 0 takes all that may be used */

@@ -19,7 +19,8 @@ static const hx_mix mixes[] = {
     {"iq3_s", HX_IQ3_S, 26, false},     {"iq3_xxs", HX_IQ3_XXS, 23, false},
     {"iq2_s", HX_IQ2_S, 28, false},     {"iq2_xs", HX_IQ2_XS, 20, false},
     {"iq2_xxs", HX_IQ2_XXS, 19, false}, {"iq1_m", HX_IQ1_M, 31, false},
-    {"iq1_s", HX_IQ1_S, 24, false},
+    {"iq1_s", HX_IQ1_S, 24, false},     {"nvfp4", HX_NVFP4, 39, false},
+    {"f8_e4m3", HX_F8_E4M3, 42, false},
 };
 
 static bool is_listed(const char *name, const char *names) {
@@ -38,6 +39,14 @@ hx_status hx_mix_find(const char *name, const char *names, const hx_mix **mix) {
         }
     }
     return HX_FAIL(HX_ERROR_ARGUMENT, "can't quantize to `%s`; choose from %s", name, names);
+}
+
+const hx_mix *hx_mix_of(hx_type type) {
+    const hx_mix *mix = mixes;
+    while (mix->type != type) {
+        mix++;
+    }
+    return mix;
 }
 
 /* Half of the layers: the first and last eighth, and every third one between. */
@@ -85,6 +94,7 @@ hx_type hx_mix_type(const hx_mix *mix, const hx_blueprint *model, const hx_file_
         return tensor->type;
     }
     hx_type type = mix->is_graded ? graded_type(mix->type, model, tensor) : mix->type;
+    type = hx_type_needs_scale(type) && !hx_takes_scale(tensor->id) ? HX_Q8_0 : type;
     while (hx_type_bytes(type, tensor->shape[0]) < 0) {
         type = stand_in_for(type);
     }

@@ -14,6 +14,9 @@ typedef struct hx_mix {
 /* `names` lists the mixes that the caller can make, as HX_CONVERT_MIXES does. */
 hx_status hx_mix_find(const char *name, const char *names, const hx_mix **mix);
 
+/* The first whose usual type this is. */
+const hx_mix *hx_mix_of(hx_type type);
+
 hx_type hx_mix_type(const hx_mix *mix, const hx_blueprint *model, const hx_file_tensor *tensor);
 
 #endif

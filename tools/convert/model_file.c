@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/pool.h"
+#include "format/format.h"
 
 enum { PIECE_VALUES = 1 << 18, QUANTIZATION_VERSION = 2 };
 
@@ -88,20 +89,63 @@ static hx_status write_tensors(job *work, const hx_convert_options *options) {
     return HX_OK;
 }
 
+/* Gives the mix that the file goes by: that of the largest matrix to depart from the source's. */
+static const hx_mix *choose_types(const job *work) {
+    const hx_model_source *source = work->source;
+    const hx_mix *overall = source->mix;
+    int64_t largest = 0;
+    for (hx_file_tensor *tensor = work->tensors; tensor < work->tensors + work->tensor_count;
+         tensor++) {
+        const hx_mix *mix = source->mix;
+        if (source->own_type && !tensor->keeps_type) {
+            mix = hx_mix_of(source->own_type(source->context, tensor, mix->type));
+        }
+        tensor->type = hx_mix_type(mix, source->model, tensor);
+        if (mix != source->mix && tensor_bytes(tensor) > largest) {
+            overall = mix;
+            largest = tensor_bytes(tensor);
+        }
+    }
+    return overall;
+}
+
+/* Appends a scale tensor for each matrix that needs one. Gemma's experts have theirs already. */
+static hx_status add_scales(job *work) {
+    const int64_t count = work->tensor_count;
+    hx_file_tensor *all = realloc(work->tensors, 2 * (size_t)count * sizeof *all);
+    if (!all) {
+        return HX_FAIL(HX_ERROR_MEMORY, "out of memory for the list of tensors");
+    }
+    work->tensors = all;
+    for (hx_file_tensor *tensor = all; tensor < all + count; tensor++) {
+        if (!hx_type_needs_scale(tensor->type)) {
+            continue;
+        }
+        if (tensor + 1 < all + count && tensor[1].id == HX_EXPS_SCALE) {
+            tensor[1].scaled = tensor;
+        } else {
+            all[work->tensor_count++] = (hx_file_tensor){
+                hx_scale_name(tensor->name.text),  .role = HX_ROLE_NORM, .type = HX_F32, .dims = 1,
+                .shape = {tensor->shape[2], 1, 1}, .scaled = tensor};
+        }
+    }
+    return HX_OK;
+}
+
 static hx_status write_header(job *work) {
     const hx_model_source *source = work->source;
     hx_blueprint_put_keys(source->model, work->writer);
     if (source->name) {
         hx_gguf_put_string(work->writer, "general.name", source->name);
     }
-    hx_gguf_put_u32(work->writer, "general.file_type", source->mix->file_type);
+    HX_TRY(hx_blueprint_tensors(source->model, &work->tensors, &work->tensor_count));
+    hx_gguf_put_u32(work->writer, "general.file_type", choose_types(work)->file_type);
     hx_gguf_put_u32(work->writer, "general.quantization_version", QUANTIZATION_VERSION);
     HX_TRY(source->put_vocabulary(source->context, work->writer));
 
-    HX_TRY(hx_blueprint_tensors(source->model, &work->tensors, &work->tensor_count));
+    HX_TRY(add_scales(work));
     for (int64_t i = 0; i < work->tensor_count; i++) {
-        hx_file_tensor *tensor = &work->tensors[i];
-        tensor->type = hx_mix_type(source->mix, source->model, tensor);
+        const hx_file_tensor *tensor = &work->tensors[i];
         hx_gguf_declare_tensor(work->writer, tensor->name.text, tensor->type, tensor->dims,
                                tensor->shape);
         work->total_bytes += tensor_bytes(tensor);

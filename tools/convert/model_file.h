@@ -22,6 +22,8 @@ typedef struct hx_model_source {
     bool is_precious; /* worth the wait until it is safely on the disk */
     const void *context;
     hx_status (*put_vocabulary)(const void *context, hx_gguf_writer *writer);
+    /* Optional: gives a matrix a type other than the mix's `usual` one. */
+    hx_type (*own_type)(const void *context, const hx_file_tensor *tensor, hx_type usual);
     hx_status (*fill)(const void *context, const hx_piece *piece); /* called from any thread */
 } hx_model_source;
 

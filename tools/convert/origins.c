@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "convert/parts.h"
+#include "format/format.h"
 
 enum { MXFP4_VALUES = 32 };
 
@@ -46,25 +47,6 @@ static words spell(const char *source, const hx_file_tensor *tensor, int64_t exp
 
 /* ---- One tensor ----------------------------------------------------------------------------- */
 
-static words spell_shape(int32_t dims, const int64_t *shape) {
-    words list = {""};
-    for (int32_t i = 0; i < dims; i++) {
-        const size_t used = strlen(list.text);
-        snprintf(list.text + used, sizeof list.text - used, "%s%" PRId64, i ? ", " : "", shape[i]);
-    }
-    return list;
-}
-
-static hx_status check_shape(const hx_stored_tensor *stored, int32_t dims, const int64_t *shape) {
-    if (stored->dims != dims || memcmp(stored->shape, shape, (size_t)dims * sizeof *shape) != 0) {
-        const words found = spell_shape(stored->dims, stored->shape);
-        const words expected = spell_shape(dims, shape);
-        return HX_FAIL(HX_ERROR_DATA, "tensor %s has shape [%s], but config.json implies [%s]",
-                       stored->name, found.text, expected.text);
-    }
-    return HX_OK;
-}
-
 /* Gives the source its shape and steps, if it is simply the tensor or one expert of it. */
 static hx_source settle(hx_source source, const hx_file_tensor *tensor) {
     const bool is_one_expert = strchr(source.name, '#');
@@ -82,13 +64,25 @@ static hx_source settle(hx_source source, const hx_file_tensor *tensor) {
     return source;
 }
 
-static hx_status check_floats(const hx_stored_tensor *stored, const hx_source *source) {
+static int32_t dims_of(const hx_source *source) {
+    return 1 + (source->shape[1] > 0) + (source->shape[2] > 0);
+}
+
+static hx_status check_wide_floats(const hx_stored_tensor *stored, const hx_source *source) {
     if (!stored->is_readable) {
         return HX_FAIL(HX_ERROR_UNSUPPORTED,
                        "tensor %s has type %s; convert the model's F32, F16 or BF16 weights",
                        stored->name, stored->type_name);
     }
-    return check_shape(stored, 1 + (source->shape[1] > 0) + (source->shape[2] > 0), source->shape);
+    return hx_check_stored_shape(stored, dims_of(source), source->shape);
+}
+
+static hx_status check_floats(const hx_checkpoint *checkpoint, const hx_source *source,
+                              hx_origin *origin) {
+    return hx_holds_small_floats(origin->stored)
+               ? hx_find_small_floats(checkpoint, origin->stored, dims_of(source), source->shape,
+                                      &origin->small)
+               : check_wide_floats(origin->stored, source);
 }
 
 /* The codes are [experts, rows, blocks, 16] and the scales [experts, rows, blocks], in bytes. */
@@ -99,8 +93,8 @@ static hx_status check_mxfp4(const hx_origin *origin, const hx_source *source) {
     if (!origin->scales) {
         return HX_FAIL(HX_ERROR_DATA, "tensor %s has no scales beside it", origin->stored->name);
     }
-    HX_TRY(check_shape(origin->stored, 4, shape));
-    HX_TRY(check_shape(origin->scales, 3, shape));
+    HX_TRY(hx_check_stored_shape(origin->stored, 4, shape));
+    HX_TRY(hx_check_stored_shape(origin->scales, 3, shape));
     if (origin->scales->bytes != blocks || origin->stored->bytes != blocks * shape[3]) {
         return HX_FAIL(HX_ERROR_DATA, "tensor %s and its scales must be bytes",
                        origin->stored->name);
@@ -112,8 +106,9 @@ static hx_status find_middle_rows(const hx_checkpoint *checkpoint, const hx_file
                                   const hx_source *source, hx_origin *origin) {
     const words name = spell(source->middle_rows, tensor, 0, "");
     origin->middle_rows = hx_find_stored(checkpoint, name.text);
+    HX_TRY(check_wide_floats(origin->stored, source));
     return origin->middle_rows
-               ? check_floats(origin->middle_rows, source)
+               ? check_wide_floats(origin->middle_rows, source)
                : HX_FAIL(HX_ERROR_DATA, "the checkpoint lacks tensor %s", name.text);
 }
 
@@ -124,8 +119,11 @@ hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_file_tensor *
     for (int i = 0; i == 0 || (i < HX_MAX_SOURCES && tensor->sources[i].name); i++) {
         hx_source source = settle(tensor->sources[i], tensor);
         const words name = spell(source.name, tensor, expert, ending);
+        const words packed = spell(source.name, tensor, expert, "_packed");
+        const hx_stored_tensor *stored = hx_find_stored(checkpoint, name.text);
         *origin = (hx_origin){
-            .stored = hx_find_stored(checkpoint, name.text),
+            .stored = stored ? stored : hx_find_stored(checkpoint, packed.text),
+            .as_codes = hx_type_needs_scale(tensor->type),
             .first = source.first + expert * source.steps[2],
             .column_step = source.steps[0],
             .row_step = source.steps[1],
@@ -139,13 +137,50 @@ hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_file_tensor *
             return check_mxfp4(origin, &source);
         }
         if (origin->stored) {
-            HX_TRY(source.middle_rows ? find_middle_rows(checkpoint, tensor, &source, origin)
-                                      : HX_OK);
-            return check_floats(origin->stored, &source);
+            return source.middle_rows ? find_middle_rows(checkpoint, tensor, &source, origin)
+                                      : check_floats(checkpoint, &source, origin);
         }
     }
     const words missing = spell(tensor->sources[0].name, tensor, expert, ending);
     return HX_FAIL(HX_ERROR_DATA, "the checkpoint lacks tensor %s", missing.text);
+}
+
+/* A tensor comes from its parts, or else from a matrix for each expert. */
+static int64_t origin_count(const hx_file_tensor *tensor) {
+    const int64_t experts = tensor->role == HX_ROLE_ROPE_DIVISORS ? 0 : tensor->shape[2];
+    return hx_part_count(tensor) > 0 ? hx_part_count(tensor) : experts;
+}
+
+static hx_status find_any_origin(const hx_checkpoint *checkpoint, const hx_file_tensor *tensor,
+                                 int64_t index, hx_origin *origin) {
+    return (hx_part_count(tensor) > 0 ? hx_find_part : hx_find_origin)(checkpoint, tensor, index, origin);
+}
+
+/* A file has no scales for blocks of FP8, and NVFP4's runs must stay whole along the rows. */
+static bool can_keep_codes(const hx_origin *origin, const hx_file_tensor *tensor) {
+    const hx_reordering order = tensor->column_order;
+    if (!hx_takes_scale(tensor->id) || hx_part_count(tensor) > 0 || hx_type_bytes(origin->small.type, tensor->shape[0]) < 0) {
+        return false;
+    }
+    return origin->small.type == HX_F8_E4M3
+               ? !origin->small.block_scales
+               : origin->column_step == 1 &&
+                     (origin->first | origin->row_step | order.first | order.unit) % HX_NVFP4_RUN ==
+                         0;
+}
+
+hx_type hx_faithful_type(const hx_checkpoint *checkpoint, const hx_file_tensor *tensor,
+                         hx_type otherwise) {
+    hx_type common = otherwise;
+    for (int64_t i = 0; i < origin_count(tensor); i++) {
+        hx_origin origin;
+        hx_type own = otherwise;
+        if (find_any_origin(checkpoint, tensor, i, &origin) == HX_OK && origin.small.type) {
+            own = can_keep_codes(&origin, tensor) ? origin.small.type : HX_Q8_0;
+        }
+        common = i == 0 || own == common ? own : HX_Q8_0;
+    }
+    return common;
 }
 
 /* ---- The whole checkpoint ------------------------------------------------------------------- */
@@ -153,17 +188,15 @@ hx_status hx_find_origin(const hx_checkpoint *checkpoint, const hx_file_tensor *
 static hx_status mark_used(const hx_checkpoint *checkpoint, const hx_file_tensor *tensors,
                            int64_t count, bool *is_used) {
     for (const hx_file_tensor *tensor = tensors; tensor < tensors + count; tensor++) {
-        const int64_t experts = tensor->role == HX_ROLE_ROPE_DIVISORS ? 0 : tensor->shape[2];
-        const int64_t parts = hx_part_count(tensor);
-        for (int64_t i = 0; i < (parts > 0 ? parts : experts); i++) {
+        for (int64_t i = 0; i < origin_count(tensor); i++) {
             hx_origin origin;
-            HX_TRY((parts > 0 ? hx_find_part : hx_find_origin)(checkpoint, tensor, i, &origin));
-            is_used[origin.stored - checkpoint->tensors] = true;
-            if (origin.middle_rows) {
-                is_used[origin.middle_rows - checkpoint->tensors] = true;
-            }
-            if (origin.scales) {
-                is_used[origin.scales - checkpoint->tensors] = true;
+            HX_TRY(find_any_origin(checkpoint, tensor, i, &origin));
+            const hx_stored_tensor *all[] = {origin.stored, origin.scales, origin.middle_rows,
+                                             origin.small.block_scales, origin.small.factors};
+            for (size_t j = 0; j < HX_COUNT_OF(all); j++) {
+                if (all[j]) {
+                    is_used[all[j] - checkpoint->tensors] = true;
+                }
             }
         }
     }
@@ -184,6 +217,11 @@ static bool is_needless(const char *name, const hx_blueprint *model) {
         "rotary_emb.inv_freq", "visual.",         "vision", "audio", "_projector.", "mtp.",
         "masked_embedding.",   ".ple_embedding.", NULL,
     };
+    /* These serve programs that round activations or the KV cache to the weights' few bits. */
+    static const char *const CALIBRATION[] = {
+        "input_scale", "input_global_scale", "activation_scale", ".q_scale", ".k_scale", ".v_scale",
+        NULL,
+    };
     static const char *const OWN_KV[] = {".k_proj.", ".v_proj.", ".k_norm.", NULL};
     const char *layers = strstr(name, ".layers.");
     const int64_t layer = layers ? strtol(layers + strlen(".layers."), NULL, 10) : -1;
@@ -192,7 +230,8 @@ static bool is_needless(const char *name, const hx_blueprint *model) {
         return true;
     }
     const bool shares_kv = layer >= h->blocks - h->shared_kv_layers && layer < h->blocks;
-    return has_any(name, UNUSED_FOR_TEXT) || (shares_kv && has_any(name, OWN_KV));
+    return has_any(name, UNUSED_FOR_TEXT) || has_any(name, CALIBRATION) ||
+           (shares_kv && has_any(name, OWN_KV));
 }
 
 static hx_status refuse_unused(const hx_checkpoint *checkpoint, const hx_blueprint *model,

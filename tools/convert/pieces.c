@@ -2,36 +2,25 @@
 
 #include <math.h>
 
-#include "format/format.h"
-
 enum { RUN_VALUES = 4096, MXFP4_VALUES = 32, MXFP4_CODE_BYTES = MXFP4_VALUES / 2 };
 
-static hx_status read_bytes(const hx_stored_tensor *stored, int64_t offset, int64_t count,
-                            void *bytes) {
-    if (hx_input_read(stored->file, stored->offset + offset, count, bytes) != HX_OK) {
-        return HX_FAIL(HX_ERROR_IO, "tensor %s: %s", stored->name, hx_last_error());
-    }
-    return HX_OK;
-}
-
 /* Reads `count` values, from value `first` on, through the buffer `raw`. */
-static hx_status read_values(const hx_stored_tensor *stored, int64_t first, int64_t count,
-                             void *raw, float *values) {
-    HX_TRY(read_bytes(stored, hx_type_bytes(stored->type, first),
-                      hx_type_bytes(stored->type, count), raw));
-    hx_decode(stored->type, raw, values, count);
-    return HX_OK;
+static hx_status read_values(const hx_origin *origin, int64_t first, int64_t count, void *raw,
+                             float *values) {
+    return origin->small.type
+               ? hx_read_small_floats(&origin->small, origin->as_codes, first, count, values)
+               : hx_read_stored_floats(origin->stored, first, count, raw, values);
 }
 
 /* The same of values that stand `step` apart, which go `value_step` apart. */
-static hx_status read_spaced(const hx_stored_tensor *stored, int64_t first, int64_t step,
-                             int64_t count, float *values, int64_t value_step) {
+static hx_status read_spaced(const hx_origin *origin, int64_t first, int64_t step, int64_t count,
+                             float *values, int64_t value_step) {
     const int64_t at_once = hx_max(RUN_VALUES / step, 1);
     for (int64_t done = 0; done < count; done += at_once) {
         const int64_t taken = hx_min(at_once, count - done);
         float raw[RUN_VALUES];
         float run[RUN_VALUES];
-        HX_TRY(read_values(stored, first + done * step, (taken - 1) * step + 1, raw, run));
+        HX_TRY(read_values(origin, first + done * step, (taken - 1) * step + 1, raw, run));
         for (int64_t i = 0; i < taken; i++) {
             values[(done + i) * value_step] = run[i * step];
         }
@@ -70,20 +59,19 @@ static hx_status read_rows(const hx_origin *origin, const hx_piece *piece) {
     const int64_t first = origin->first + piece->first_row * origin->row_step;
     const bool in_order = tensor->row_order.outer == 0 && tensor->packing.groups == 0;
     if (in_order && origin->column_step == 1 && origin->row_step == length) {
-        return read_values(origin->stored, first, piece->rows * length, piece->blocks,
-                           piece->scratch);
+        return read_values(origin, first, piece->rows * length, piece->blocks, piece->scratch);
     }
     if (in_order && origin->row_step < origin->column_step) { /* it is stored transposed */
         for (int64_t column = 0; column < length; column++) {
-            HX_TRY(read_spaced(origin->stored, first + column * origin->column_step,
-                               origin->row_step, piece->rows, piece->scratch + column, length));
+            HX_TRY(read_spaced(origin, first + column * origin->column_step, origin->row_step,
+                               piece->rows, piece->scratch + column, length));
         }
         return HX_OK;
     }
     for (int64_t i = 0; i < piece->rows; i++) {
         const int64_t row = stored_row(tensor, piece->first_row + i);
-        HX_TRY(read_spaced(origin->stored, origin->first + row * origin->row_step,
-                           origin->column_step, length, piece->scratch + i * length, 1));
+        HX_TRY(read_spaced(origin, origin->first + row * origin->row_step, origin->column_step,
+                           length, piece->scratch + i * length, 1));
     }
     return HX_OK;
 }
@@ -91,8 +79,8 @@ static hx_status read_rows(const hx_origin *origin, const hx_piece *piece) {
 static hx_status read_from_two(const hx_origin *origin, const hx_piece *piece) {
     const int64_t length = piece->tensor->shape[0];
     for (int64_t row = piece->first_row; row < piece->first_row + piece->rows; row++) {
-        const hx_stored_tensor *stored = row % 3 == 0 ? origin->stored : origin->middle_rows;
-        HX_TRY(read_spaced(stored, origin->first + row / 2 * origin->row_step, 1, length,
+        const hx_origin own = {row % 3 == 0 ? origin->stored : origin->middle_rows};
+        HX_TRY(read_spaced(&own, origin->first + row / 2 * origin->row_step, 1, length,
                            piece->scratch + (row - piece->first_row) * length, 1));
     }
     return HX_OK;
@@ -115,6 +103,11 @@ hx_status hx_read_piece(const hx_origin *origin, const hx_piece *piece) {
     HX_TRY((origin->middle_rows ? read_from_two : read_rows)(origin, piece));
     if (tensor->column_order.outer > 0) {
         reorder_columns(piece);
+    }
+    float factor = 1;
+    HX_TRY(origin->as_codes ? HX_OK : hx_read_factor(&origin->small, origin->first, &factor));
+    for (int64_t i = 0; factor != 1 && i < piece->rows * tensor->shape[0]; i++) {
+        piece->scratch[i] *= factor;
     }
     for (int64_t i = 0; tensor->dims == 1 && i < tensor->shape[0]; i++) {
         float *value = &piece->scratch[i];
@@ -143,9 +136,9 @@ hx_status hx_read_mxfp4_piece(const hx_origin *origin, const hx_piece *piece) {
     uint8_t *target = piece->blocks;
     for (int64_t row = piece->first_row; row < piece->first_row + piece->rows; row++) {
         const int64_t first = (origin->first + row * origin->row_step) / MXFP4_VALUES;
-        HX_TRY(read_bytes(origin->scales, first, blocks, scales));
-        HX_TRY(
-            read_bytes(origin->stored, first * MXFP4_CODE_BYTES, blocks * MXFP4_CODE_BYTES, codes));
+        HX_TRY(hx_read_stored(origin->scales, first, blocks, scales));
+        HX_TRY(hx_read_stored(origin->stored, first * MXFP4_CODE_BYTES, blocks * MXFP4_CODE_BYTES,
+                              codes));
         for (int64_t i = 0; i < blocks; i++, target += 1 + MXFP4_CODE_BYTES) {
             repack_mxfp4(scales[i], codes + i * MXFP4_CODE_BYTES, target);
         }

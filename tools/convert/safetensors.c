@@ -13,10 +13,10 @@
 #define MAX_EXTENT (INT64_C(1) << 52)
 
 enum {
-    MAX_HEADER_BYTES = 8 << 20,
-    MAX_INDEX_BYTES = 16 << 20,
+    MAX_HEADER_BYTES = 16 << 20,
+    MAX_INDEX_BYTES = 64 << 20,
     MAX_FILES = 1000,
-    MAX_TENSORS = 1 << 18,
+    MAX_TENSORS = 1 << 19, /* NVFP4 has four for each matrix of each expert */
 };
 
 /* ---- One file ------------------------------------------------------------------------------- */
@@ -56,13 +56,12 @@ static hx_status read_shape(const json_t *entry, hx_stored_tensor *tensor, int64
 }
 
 static hx_status read_entry(const char *name, const json_t *entry, hx_stored_tensor *tensor) {
-    int64_t values = 0;
     int64_t end = 0;
     if (snprintf(tensor->name, sizeof tensor->name, "%s", name) >= (int)sizeof tensor->name) {
         return HX_FAIL(HX_ERROR_DATA, "its name is longer than %zu bytes", sizeof tensor->name - 1);
     }
     HX_TRY(read_type(entry, tensor));
-    HX_TRY(read_shape(entry, tensor, &values));
+    HX_TRY(read_shape(entry, tensor, &tensor->values));
     const json_t *range = json_object_get(entry, "data_offsets");
     if (json_array_size(range) != 2 ||
         !hx_json_whole(json_array_get(range, 0), 0, MAX_EXTENT, &tensor->offset) ||
@@ -70,10 +69,14 @@ static hx_status read_entry(const char *name, const json_t *entry, hx_stored_ten
         return HX_FAIL(HX_ERROR_DATA, "its data_offsets must be a start and an end");
     }
     tensor->bytes = end - tensor->offset;
-    if (tensor->is_readable && tensor->bytes != hx_type_bytes(tensor->type, values)) {
+    const bool is_bytes =
+        strcmp(tensor->type_name, "U8") == 0 || strcmp(tensor->type_name, "F8_E4M3") == 0;
+    const int64_t expected =
+        is_bytes ? tensor->values : hx_type_bytes(tensor->type, tensor->values);
+    if ((tensor->is_readable || is_bytes) && tensor->bytes != expected) {
         return HX_FAIL(HX_ERROR_DATA,
                        "its data_offsets span %" PRId64 " bytes, but its shape takes %" PRId64,
-                       tensor->bytes, hx_type_bytes(tensor->type, values));
+                       tensor->bytes, expected);
     }
     return HX_OK;
 }
@@ -249,4 +252,46 @@ void hx_checkpoint_close(hx_checkpoint *checkpoint) {
 const hx_stored_tensor *hx_checkpoint_find(const hx_checkpoint *checkpoint, const char *name) {
     return bsearch(name, checkpoint->tensors, (size_t)checkpoint->tensor_count,
                    sizeof *checkpoint->tensors, compare_names);
+}
+
+/* ---- A tensor ------------------------------------------------------------------------------- */
+
+typedef struct words {
+    char text[24 * HX_STORED_MAX_DIMS];
+} words;
+
+static words spell_shape(int32_t dims, const int64_t *shape) {
+    words list = {""};
+    for (int32_t i = 0; i < dims; i++) {
+        const size_t used = strlen(list.text);
+        snprintf(list.text + used, sizeof list.text - used, "%s%" PRId64, i ? ", " : "", shape[i]);
+    }
+    return list;
+}
+
+hx_status hx_check_stored_shape(const hx_stored_tensor *stored, int32_t dims,
+                                const int64_t *shape) {
+    if (stored->dims != dims || memcmp(stored->shape, shape, (size_t)dims * sizeof *shape) != 0) {
+        const words found = spell_shape(stored->dims, stored->shape);
+        const words expected = spell_shape(dims, shape);
+        return HX_FAIL(HX_ERROR_DATA, "tensor %s has shape [%s], but config.json implies [%s]",
+                       stored->name, found.text, expected.text);
+    }
+    return HX_OK;
+}
+
+hx_status hx_read_stored(const hx_stored_tensor *stored, int64_t offset, int64_t count,
+                         void *bytes) {
+    if (hx_input_read(stored->file, stored->offset + offset, count, bytes) != HX_OK) {
+        return HX_FAIL(HX_ERROR_IO, "tensor %s: %s", stored->name, hx_last_error());
+    }
+    return HX_OK;
+}
+
+hx_status hx_read_stored_floats(const hx_stored_tensor *stored, int64_t first, int64_t count,
+                                void *raw, float *values) {
+    HX_TRY(hx_read_stored(stored, hx_type_bytes(stored->type, first),
+                          hx_type_bytes(stored->type, count), raw));
+    hx_decode(stored->type, raw, values, count);
+    return HX_OK;
 }

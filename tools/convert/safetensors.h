@@ -14,6 +14,7 @@ typedef struct hx_stored_tensor {
     hx_type type;
     int32_t dims;
     int64_t shape[HX_STORED_MAX_DIMS]; /* the row length last */
+    int64_t values;
     hx_input file;
     int64_t offset;
     int64_t bytes;
@@ -33,6 +34,17 @@ void hx_checkpoint_close(hx_checkpoint *checkpoint);
 
 /* NULL if there is none. */
 const hx_stored_tensor *hx_checkpoint_find(const hx_checkpoint *checkpoint, const char *name);
+
+/* Fails unless it has this shape, which follows from config.json. */
+hx_status hx_check_stored_shape(const hx_stored_tensor *stored, int32_t dims, const int64_t *shape);
+
+/* Reads `count` bytes of a tensor's data. */
+hx_status hx_read_stored(const hx_stored_tensor *stored, int64_t offset, int64_t count,
+                         void *bytes);
+
+/* Reads `count` values of a readable tensor, from value `first` on, through the buffer `raw`. */
+hx_status hx_read_stored_floats(const hx_stored_tensor *stored, int64_t first, int64_t count,
+                                void *raw, float *values);
 
 /* Checks one file and appends its tensors, unsorted. The descriptor stays the caller's. */
 hx_status hx_safetensors_list(hx_input file, hx_checkpoint *checkpoint);

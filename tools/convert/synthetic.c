@@ -9,10 +9,14 @@
 #include "base/status.h"
 #include "convert/family.h"
 #include "convert/model_file.h"
+#include "format/format.h"
 #include "kernel/random.h"
 
 /* A few dozen tokens then hold most of the probability, as in real text. */
 static const double LOGIT_DEVIATION = 5;
+
+/* Of a matrix that has a scale tensor, before that: most of the range of an 8-bit float. */
+static const double UNSCALED_DEVIATION = 128;
 
 /* ---- Shapes --------------------------------------------------------------------------------- */
 
@@ -102,7 +106,8 @@ static hx_status fill_piece(const void *context, const hx_piece *piece) {
         fill_output_norm(model, count, piece->blocks);
         break;
     case HX_ROLE_NORM:
-        fill_with(piece->blocks, count, 1);
+        fill_with(piece->blocks, count,
+                  tensor->scaled ? deviation_of(model, tensor->scaled) / UNSCALED_DEVIATION : 1);
         break;
     case HX_ROLE_POST_NORM:
         fill_with(piece->blocks, count, attention_gain(model));
@@ -114,8 +119,10 @@ static hx_status fill_piece(const void *context, const hx_piece *piece) {
         hx_fill_rope_divisors(model, count, piece->blocks);
         break;
     default:
-        hx_random_blocks(tensor->type, seed, (float)deviation_of(model, tensor), count,
-                         piece->scratch, piece->blocks);
+        hx_random_blocks(tensor->type, seed,
+                         (float)(hx_type_needs_scale(tensor->type) ? UNSCALED_DEVIATION
+                                                                   : deviation_of(model, tensor)),
+                         count, piece->scratch, piece->blocks);
     }
     return HX_OK;
 }
