@@ -73,11 +73,20 @@ static const hx_page_map *pages_of(const hx_pass *pass, const hx_attention_block
     return block->window ? &pass->batch.window_pages : &pass->batch.pages;
 }
 
+/* An assistant's block stands as its own owner, and reads the cache of the trunk. */
+static const hx_layer_cache *cache_of(const hx_pass *pass, const hx_attention_block *block) {
+    if (block->kv_owner == block) {
+        return &pass->trunk->caches[pass->trunk->model->kv_owners[block->window > 0]];
+    }
+    return &pass->caches[(block->kv_owner ? block->kv_owner : block)->output.layer];
+}
+
 static hx_rope_args rotation(const hx_pass *pass, const hx_attention_block *block,
                              const hx_projected_heads *heads) {
     const int64_t size = block->head_size;
     hx_rope_args args = hx_rope_on_batch(pass, block->rope, pages_of(pass, block));
     args.head_size = size;
+    args.hadamard = hx_hadamard_for(cache_of(pass, block), size);
     args.q = heads->q;
     args.q_norm = hx_norm_view(pass, block->has_whole_qk_norm ? NULL : block->q_norm);
     if (block->kv_owner) {
@@ -93,14 +102,6 @@ static hx_rope_args rotation(const hx_pass *pass, const hx_attention_block *bloc
         args.v_cache = pass->caches[block->output.layer].v;
     }
     return args;
-}
-
-/* An assistant's block stands as its own owner, and reads the cache of the trunk. */
-static const hx_layer_cache *cache_of(const hx_pass *pass, const hx_attention_block *block) {
-    if (block->kv_owner == block) {
-        return &pass->trunk->caches[pass->trunk->model->kv_owners[block->window > 0]];
-    }
-    return &pass->caches[(block->kv_owner ? block->kv_owner : block)->output.layer];
 }
 
 /* With `rope`, this rotates and stores too. */
@@ -129,16 +130,18 @@ static void attend(hx_pass *pass, const hx_attention_block *block, const hx_proj
     }
 }
 
-static void gate(hx_pass *pass, const hx_attention_block *block, hx_tensor gates) {
-    hx_profile_mark(pass->profile, "attention gate", 0);
+/* Undoes a quantized cache's transform, and applies any gates. */
+static void finish(hx_pass *pass, const hx_attention_block *block, int64_t hadamard, hx_tensor gates) {
+    hx_profile_mark(pass->profile, gates.data ? "attention gate" : "hadamard", 0);
     HX_RUN(pass, hx_elementwise,
            {
                .tokens = pass->rows,
                .heads = pass->model->info.heads,
                .head_size = block->head_size,
                .values = attended_view(pass, block),
-               .activation = HX_ACTIVATION_SIGMOID,
+               .activation = gates.data ? HX_ACTIVATION_SIGMOID : HX_ACTIVATION_NONE,
                .gates = gates,
+               .hadamard = hadamard,
            });
 }
 
@@ -153,8 +156,8 @@ void hx_attend(hx_pass *pass, const hx_attention_block *block, const hx_projecte
     }
     if (attends) {
         attend(pass, block, heads, together ? &rope : NULL);
-        if (heads->gates.data) {
-            gate(pass, block, heads->gates);
+        if (heads->gates.data || rope.hadamard) {
+            finish(pass, block, rope.hadamard, heads->gates);
         }
     }
 }

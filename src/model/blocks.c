@@ -1,6 +1,8 @@
 /* The steps that several blocks have in common. */
 #include "model/blocks.h"
 
+#include "format/format.h"
+
 static hx_matmul_args complete(const hx_pass *pass, hx_matmul_args args) {
     args.size = sizeof args;
     args.exact = pass->exact;
@@ -98,6 +100,10 @@ hx_attention_args hx_attention_on_batch(const hx_pass *pass, const hx_page_map *
         .scale = pass->model->scales.attention,
         .exact = pass->exact,
     };
+}
+
+int64_t hx_hadamard_for(const hx_layer_cache *cache, int64_t head_size) {
+    return hx_type_is_float(cache->k.type) ? 0 : hx_min(head_size & -head_size, HX_MAX_HADAMARD);
 }
 
 hx_mixer_output hx_bind_mixer_output(hx_loader *loader, hx_tensor_id id) {

@@ -159,6 +159,9 @@ hx_conv_batch hx_conv_on_batch(const hx_pass *pass);
 hx_short_conv hx_conv_view(const hx_pass *pass, hx_conv_block block, const float *input,
                            int64_t stride);
 
+/* The `hadamard` of hx_rope for heads that meet in this cache: 0 unless it is quantized. */
+int64_t hx_hadamard_for(const hx_layer_cache *cache, int64_t head_size);
+
 /* False in the last layer if no token needs logits: the block then only fills its cache. */
 static inline bool hx_is_needed(const hx_pass *pass, const hx_mixer_output *output) {
     return hx_feed_forward_rows(pass->model, &pass->shape, output->layer) > 0;

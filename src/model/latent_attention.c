@@ -80,6 +80,28 @@ static projections project_down(hx_pass *pass, const hx_latent_block *block, boo
     return (projections){queries, query_size, latents + q_rank, step};
 }
 
+/* One size serves the latent and the rotary part. */
+static int64_t hadamard_of(const hx_pass *pass, const hx_latent_block *block) {
+    return hx_hadamard_for(&pass->caches[block->output.layer],
+                           pass->model->latent.kv_rank | pass->model->rope.rotary_dim);
+}
+
+/* With a quantized cache, takes the latent part of some heads to the cache's basis, or back. */
+static void transform_latents(hx_pass *pass, const hx_latent_block *block, hx_tensor latents,
+                              int64_t tokens, int64_t heads) {
+    if (hadamard_of(pass, block)) {
+        hx_profile_mark(pass->profile, "hadamard", 0);
+        HX_RUN(pass, hx_elementwise,
+               {
+                   .tokens = tokens,
+                   .heads = heads,
+                   .head_size = pass->model->latent.kv_rank,
+                   .values = latents,
+                   .hadamard = hadamard_of(pass, block),
+               });
+    }
+}
+
 /* hx_rope takes the rotary part as K and the latent as V, and writes both to one cache row. */
 static hx_rope_args rotation(const hx_pass *pass, const hx_latent_block *block,
                              const projections *from, hx_tensor q_output) {
@@ -98,6 +120,7 @@ static hx_rope_args rotation(const hx_pass *pass, const hx_latent_block *block,
     args.v = hx_heads(from->latents, from->latent_step, 0);
     args.v_norm = hx_norm_view(pass, block->kv_norm);
     args.v_cache = cache;
+    args.hadamard = hadamard_of(pass, block);
     return args;
 }
 
@@ -163,8 +186,10 @@ static void attend_absorbed(hx_pass *pass, const hx_latent_block *block) {
         args.kv_heads = 1;
         args.key_size = size;
         args.value_size = rank;
+        transform_latents(pass, block, args.q, pass->rows, heads);
         hx_profile_mark(pass->profile, "attention", (double)(pass->keys * cache->k.token_stride));
         HX_RUN(pass, hx_attention, args);
+        transform_latents(pass, block, args.output, pass->rows, heads);
         hx_profile_mark(pass->profile, "value up", hx_linear_bytes(block->v_up));
         hx_multiply(pass, map_each_head(pass, block->v_up, hx_rows(buffers->attended),
                                         hx_rows(buffers->qkv)));
@@ -224,7 +249,10 @@ static void attend_expanded(hx_pass *pass, const hx_latent_block *block) {
     const projections from = project_down(pass, block, false);
     rotate_and_store(pass, block, &from);
     if (hx_is_needed(pass, &block->output)) {
+        const hx_tensor latents = {pass->activations.expansion.latents, HX_F16,
+                                   .token_stride = cached_size(pass->model) * HALF_BYTES};
         gather_latents(pass, &pass->caches[block->output.layer].k);
+        transform_latents(pass, block, latents, pass->shape.max_keys, 1);
         for (int64_t first = 0; first < heads; first += at_once) {
             expand_and_attend(pass, block, &from, first, hx_min(at_once, heads - first));
         }
