@@ -44,6 +44,7 @@ HEAVY_MODULES = {
     "test_ops_in_torch",
     "test_page",
     "test_quantized_accuracy",
+    "test_quantized_cache",
     "test_real_models",
     "test_stages",
     "test_synth",
