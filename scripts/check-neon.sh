@@ -43,6 +43,6 @@ for cases in closed-form/ small/delta rope/ sample/logits attention/{F16+F16,BF1
     harness neoverse-n1 --tier neon --quick --filter "$cases"
 done
 # This tier adds only the products of unpacked weights: one format for each of their arithmetics.
-for format in Q4_0 Q8_0 Q4_K Q6_K IQ4_XS; do
+for format in Q4_0 Q8_0 Q4_K Q6_K IQ4_XS NVFP4; do
     harness max --tier neon-i8mm --quick --filter matmul/$format
 done

@@ -86,6 +86,11 @@ INLINE floats load_f16(const uint16_t *source) {
     return _mm256_cvtph_ps(load_128(source));
 }
 
+INLINE floats load_e4m3(const int8_t *source) {
+    const __m128i wide = _mm_cvtepi8_epi16(_mm_loadu_si64(source));
+    return _mm256_cvtph_ps(_mm_slli_epi16(wide, 7) & _mm_set1_epi16((int16_t)0xbf80));
+}
+
 INLINE float half_to_float(uint16_t half) {
     return _cvtsh_ss(half);
 }

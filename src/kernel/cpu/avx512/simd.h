@@ -95,6 +95,11 @@ INLINE floats load_f16(const uint16_t *source) {
     return _mm512_cvtph_ps(load_256(source));
 }
 
+INLINE floats load_e4m3(const int8_t *source) {
+    const __m256i wide = _mm256_cvtepi8_epi16(load_128(source));
+    return _mm512_cvtph_ps(_mm256_slli_epi16(wide, 7) & _mm256_set1_epi16((int16_t)0xbf80));
+}
+
 INLINE float half_to_float(uint16_t half) {
     return _cvtsh_ss(half);
 }

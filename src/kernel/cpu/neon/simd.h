@@ -70,6 +70,13 @@ INLINE floats load_f16(const uint16_t *source) {
     return vcvt_f32_f16((float16x4_t)vld1_u16(source));
 }
 
+INLINE floats load_e4m3(const int8_t *source) {
+    uint32_t four;
+    memcpy(&four, source, sizeof four);
+    const uint16x4_t moved = (uint16x4_t)vget_low_s16(vshll_n_s8(vcreate_s8(four), 7));
+    return vcvt_f32_f16((float16x4_t)(moved & 0xbf80));
+}
+
 INLINE float half_to_float(uint16_t half) {
     return vcvt_f32_f16((float16x4_t)vdup_n_u16(half))[0];
 }

@@ -72,6 +72,12 @@ INLINE floats load_f16(const uint16_t *source) {
     return widen_f16((words)load_bf16(source), 1);
 }
 
+/* 8-bit floats, over HX_E4M3_OVER_F16: a sign-extended byte is one shift and a mask from that as a
+ * float16. NaN becomes 480. */
+INLINE floats load_e4m3(const int8_t *source) {
+    return widen_f16((words)load_int8(source) << 7 & 0xbf80, 0);
+}
+
 INLINE float half_to_float(uint16_t half) {
     return hx_f16_to_float(half);
 }

@@ -13,18 +13,6 @@ INLINE float value_as(hx_type type, const char *row, int64_t at) {
     return type == HX_F16 ? half_to_float(half) : hx_bf16_to_float(half);
 }
 
-/* A sign-extended byte is one shift and a mask from a float16. NaN becomes 480. */
-INLINE floats load_e4m3_as_f16(const char *codes) {
-    typedef int8_t narrow __attribute__((vector_size(LANES)));
-    typedef uint16_t wide __attribute__((vector_size(2 * LANES)));
-    narrow bytes;
-    uint16_t halves[LANES];
-    memcpy(&bytes, codes, sizeof bytes);
-    const wide moved = __builtin_convertvector(bytes, wide) << 7 & 0xbf80;
-    memcpy(halves, &moved, sizeof halves);
-    return load_f16(halves);
-}
-
 INLINE void dot_block(hx_type type, const hx_tile *tile, int64_t row, int64_t first, int tokens) {
     const int value_bytes = type == HX_F32 ? 4 : type == HX_F8_E4M3 ? 1 : 2;
     const float factor = type == HX_F8_E4M3 ? HX_E4M3_OVER_F16 : 1;
@@ -44,7 +32,7 @@ INLINE void dot_block(hx_type type, const hx_tile *tile, int64_t row, int64_t fi
             prefetch(ahead + at * DOT_ROWS * value_bytes, DOT_ROWS * LANES * value_bytes);
         }
         UNROLLED for (int r = 0; r < DOT_ROWS; r++) {
-            const floats weights = type == HX_F8_E4M3 ? load_e4m3_as_f16(rows[r] + at)
+            const floats weights = type == HX_F8_E4M3 ? load_e4m3((const int8_t *)rows[r] + at)
                                                       : load_as(type, rows[r], (size_t)at);
             UNROLLED for (int t = 0; t < tokens; t++) {
                 sums[t][r] = multiply_add(weights, load(inputs[t] + at), sums[t][r]);
