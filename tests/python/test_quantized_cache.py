@@ -81,11 +81,16 @@ def test_the_divergence_is_pytorchs(hexpert, converted, logits, text, tmp_path, 
     printed = [float(line) for line in result.stdout.split()]
     assert printed == pytest.approx([loss.exp().item(), divergence.item()], rel=2e-3)
     same = (ours.argmax(1) == theirs.argmax(1)).double().mean().item()
-    assert float(re.search(r"the same in (.*)%", result.stderr)[1]) == pytest.approx(100 * same, abs=1.1)
+    assert float(re.search(r"the same in (.*)%", result.stderr)[1]) == pytest.approx(
+        100 * same, abs=1.1
+    )
 
 
 def test_another_vocabulary_is_refused(hexpert, converted, text, tmp_path):
-    model, tokens = converted("qwen2"), tiny_models.make_tokenizer().convert_ids_to_tokens(range(320))
+    model, tokens = (
+        converted("qwen2"),
+        tiny_models.make_tokenizer().convert_ids_to_tokens(range(320)),
+    )
     first, second = tokens.index("1"), tokens.index("2")
     tokens[first], tokens[second] = "2", "1"
     other = rewrite(model, tmp_path / "other.gguf", {"tokenizer.ggml.tokens": tokens})

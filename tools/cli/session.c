@@ -226,6 +226,11 @@ static void report_start(const hx_session *session) {
         fprintf(stderr, "  streamed    to the GPU in steps of %" PRId64 " tokens or more\n",
                 session->plan.stream_from);
     }
+    if (session->plan.cache_type == HX_Q4_0) {
+        fputs("note: a q4_0 cache makes some models much worse; `hexpert perplexity --kv q4_0 "
+              "--against-kv f16` measures it\n",
+              stderr);
+    }
     if (session->plan.context > session->shape.context) {
         fprintf(stderr,
                 "warning: the context of %" PRId64 " tokens is beyond the %" PRId64
