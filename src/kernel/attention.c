@@ -88,7 +88,8 @@ hx_status hx_biased_attention(hx_queue *queue, const hx_rope_args *rope,
     HX_TRY(read_attention(queue, attention, &own));
     const bool attends = own.total_queries > 0;
     HX_TRY(bias && attends ? check_bias(queue, &own, bias) : HX_OK);
-    if (queue->backend->rope_and_attention && own_rope.tokens > 0 && !own_rope.hadamard && attends) {
+    if (queue->backend->rope_and_attention && own_rope.tokens > 0 && !own_rope.hadamard &&
+        attends) {
         return hx_end_call(queue, queue->backend->rope_and_attention(queue, &own_rope, &own, bias));
     }
     HX_TRY(rope ? hx_rope(queue, rope) : HX_OK);

@@ -131,7 +131,8 @@ static void attend(hx_pass *pass, const hx_attention_block *block, const hx_proj
 }
 
 /* Undoes a quantized cache's transform, and applies any gates. */
-static void finish(hx_pass *pass, const hx_attention_block *block, int64_t hadamard, hx_tensor gates) {
+static void finish(hx_pass *pass, const hx_attention_block *block, int64_t hadamard,
+                   hx_tensor gates) {
     hx_profile_mark(pass->profile, gates.data ? "attention gate" : "hadamard", 0);
     HX_RUN(pass, hx_elementwise,
            {

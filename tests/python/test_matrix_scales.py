@@ -257,6 +257,25 @@ def test_checkpoints_convert(hexpert, checkpoints, logits, tmp_path, name, conve
             assert np.array_equal(exact.ravel(), theirs[f"{stem}.weight"].ravel())
 
 
+def test_the_shards_of_an_fp8_table_share_a_scale(hexpert, converted, tmp_path):
+    folder = shutil.copytree(converted("qwen4exp").parent, tmp_path / "model")
+    tensors, rounded = load_file(folder / "model.safetensors"), []
+    table = next(key for key in tensors if "ngram_embedding." in key and key.endswith("weight"))
+    stem = table[: table.index("ngram_embedding.")] + "ngram_embedding"
+    parts = [key for key in tensors if key.startswith(stem)]
+    parts.sort(key=lambda key: (len(key), key))
+    whole = torch.cat([tensors.pop(key) for key in parts])
+    for index, shard in enumerate(whole.chunk(2)):
+        codes, values = to_e4m3(shard.numpy() * 512)
+        tensors[f"{stem}.shard_{index}.weight"] = as_fp8(codes)
+        rounded.append(values / 512)
+    tensors[f"{stem}.weight_scale"] = torch.tensor([1 / 512], dtype=torch.bfloat16)
+    save_file(tensors, folder / "model.safetensors")
+    hexpert("convert", folder, tmp_path / "out.gguf", "--quant", "f32")
+    ours = float_tensors(tmp_path / "out.gguf")["per_layer_token_embd.weight"]
+    assert np.array_equal(ours, np.vstack(rounded)[: len(ours)])
+
+
 Q = "model.layers.0.self_attn.q_proj.weight"
 
 
@@ -269,6 +288,7 @@ Q = "model.layers.0.self_attn.q_proj.weight"
         ("fp8-blocks", {}, {"weight_block_size": [96, 128]}, "powers of two"),
         ("fp8-whole", {Q: as_fp8(np.full((256, 256), 255, np.uint8))}, {}, f"{Q} holds NaN"),
         ("fp8-whole", {Q: as_fp8(np.zeros((256, 128), np.uint8))}, {}, "has shape [256, 128]"),
+        ("fp8-whole", {f"{Q}_scale_inv": None}, {}, "has no scales beside it"),
         ("modelopt-nvfp4", {f"{Q}_scale_2": None}, {}, "lacks the scales of NVFP4"),
         ("modelopt-nvfp4", {f"{Q}_scale": as_fp8(np.ones((256, 8), np.uint8))}, {}, "can't be"),
         ("modelopt-nvfp4", {Q.replace("weight", "pre_quant_scale"): torch.ones(256)}, {}, "place"),

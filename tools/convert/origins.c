@@ -153,13 +153,15 @@ static int64_t origin_count(const hx_file_tensor *tensor) {
 
 static hx_status find_any_origin(const hx_checkpoint *checkpoint, const hx_file_tensor *tensor,
                                  int64_t index, hx_origin *origin) {
-    return (hx_part_count(tensor) > 0 ? hx_find_part : hx_find_origin)(checkpoint, tensor, index, origin);
+    return (hx_part_count(tensor) > 0 ? hx_find_part : hx_find_origin)(checkpoint, tensor, index,
+                                                                       origin);
 }
 
 /* A file has no scales for blocks of FP8, and NVFP4's runs must stay whole along the rows. */
 static bool can_keep_codes(const hx_origin *origin, const hx_file_tensor *tensor) {
     const hx_reordering order = tensor->column_order;
-    if (!hx_takes_scale(tensor->id) || hx_part_count(tensor) > 0 || hx_type_bytes(origin->small.type, tensor->shape[0]) < 0) {
+    if (!hx_takes_scale(tensor->id) || hx_part_count(tensor) > 0 ||
+        hx_type_bytes(origin->small.type, tensor->shape[0]) < 0) {
         return false;
     }
     return origin->small.type == HX_F8_E4M3

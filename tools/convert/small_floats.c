@@ -69,6 +69,20 @@ static const hx_stored_tensor *beside(const hx_checkpoint *checkpoint,
     return hx_checkpoint_find(checkpoint, name);
 }
 
+/* The shards of a table, TABLE.shard_N.weight, may share one factor under the table's name. */
+static const hx_stored_tensor *beside_or_shared(const hx_checkpoint *checkpoint,
+                                                const hx_stored_tensor *codes, const char *ending) {
+    const hx_stored_tensor *own = beside(checkpoint, codes, ending);
+    const char *shard = strstr(codes->name, ".shard_");
+    if (own || !shard) {
+        return own;
+    }
+    char name[2 * HX_STORED_NAME_CAPACITY];
+    snprintf(name, sizeof name, "%.*s.weight%s", (int)(shard - codes->name), codes->name, ending);
+    const hx_stored_tensor *shared = hx_checkpoint_find(checkpoint, name);
+    return shared && shared->values == 1 ? shared : NULL;
+}
+
 static hx_status refuse_scales(const hx_small_floats *found, const hx_stored_tensor *scales) {
     return HX_FAIL(HX_ERROR_UNSUPPORTED, "tensor %s, of type %s, can't be the scales of %s in %s",
                    scales->name, scales->type_name, found->codes->name, hx_type_name(found->type));
@@ -101,11 +115,15 @@ static bool is_one_for_each_matrix(const hx_small_floats *found, const hx_stored
 
 static hx_status find_fp8_scales(const hx_checkpoint *checkpoint, hx_small_floats *found) {
     const hx_stored_tensor *scales = beside(checkpoint, found->codes, "_scale_inv");
-    scales = scales ? scales : beside(checkpoint, found->codes, "_scale");
-    if (scales && !scales->is_readable) {
+    scales = scales ? scales : beside_or_shared(checkpoint, found->codes, "_scale");
+    if (!scales) {
+        return HX_FAIL(HX_ERROR_DATA, "tensor %s is F8_E4M3, and has no scales beside it",
+                       found->codes->name);
+    }
+    if (!scales->is_readable) {
         return refuse_scales(found, scales);
     }
-    if (scales && !is_one_for_each_matrix(found, scales)) {
+    if (!is_one_for_each_matrix(found, scales)) {
         return lay_out_blocks(found, scales);
     }
     found->factors = scales;
@@ -116,7 +134,7 @@ static hx_status find_nvfp4_scales(const hx_checkpoint *checkpoint, hx_small_flo
     const hx_stored_tensor *scales = beside(checkpoint, found->codes, "_scale");
     const hx_stored_tensor *divisors = beside(checkpoint, found->codes, "_global_scale");
     found->divides = divisors != NULL;
-    found->factors = divisors ? divisors : beside(checkpoint, found->codes, "_scale_2");
+    found->factors = divisors ? divisors : beside_or_shared(checkpoint, found->codes, "_scale_2");
     if (!scales || !found->factors) {
         return HX_FAIL(HX_ERROR_DATA, "tensor %s is bytes, and lacks the scales of NVFP4",
                        found->codes->name);

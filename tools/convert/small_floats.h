@@ -16,7 +16,7 @@ typedef struct hx_small_floats {
     int64_t blocks[3];                    /* along each dimension */
     int64_t block_shape[3];
 
-    const hx_stored_tensor *factors; /* optional: one, or one for each matrix */
+    const hx_stored_tensor *factors; /* optional with FP8's blocks: one, or one for each matrix */
     bool divides;                    /* they are reciprocals */
 } hx_small_floats;
 
