@@ -139,7 +139,9 @@ static const hx_gguf_tensor *scale_of(const hx_gguf *file, const char *weight_na
 static hx_status load_scale(hx_loader *loader, hx_tensor_id id, const char *name, hx_shape shape) {
     const hx_gguf_tensor *scale = scale_of(loader->model->file, name);
     hx_linear *linear = &loader->loaded[id];
-    if (!scale || !hx_takes_scale(id) || (id == HX_DOWN_EXPS && !linear->bias)) {
+    const bool is_routers =
+        id == HX_DOWN_EXPS && !linear->bias && hx_find_row(&loader->hparams, HX_EXPS_SCALE)->id;
+    if (!scale || !hx_takes_scale(id) || is_routers) {
         return HX_OK;
     }
     if (!linear->weight) {
