@@ -23,9 +23,10 @@ static hx_status compute_gates(hx_queue *queue, const hx_mix_streams_args *args)
     const hx_matmul_args down = {
         .size = sizeof down,
         .weights = {args->down[0], args->down[1]},
+        .weight_scales = {args->weight_scales[0], args->weight_scales[1]},
         .columns = first->count * first->width,
         .tokens = first->tokens,
-        .input = {first->normalized},
+        .input = {.data = first->normalized},
         .output = low,
         .exact = args->exact,
     };
@@ -40,10 +41,11 @@ static hx_status compute_gates(hx_queue *queue, const hx_mix_streams_args *args)
     const hx_matmul_args up = {
         .size = sizeof up,
         .weights = {args->up},
+        .weight_scales = {args->weight_scales[2]},
         .columns = args->rank,
         .tokens = first->tokens,
         .input = low,
-        .output = {args->gates},
+        .output = {.data = args->gates},
         .exact = args->exact,
     };
     HX_TRY(hx_matmul_of_constants(queue, &down));

@@ -56,7 +56,8 @@ typedef struct hx_mix_streams_args {
 
     /* Parts as hx_matmul has them, of `rank` rows, and `count` more unless no block follows. */
     hx_weights down[2];
-    hx_weights up; /* [count * width, rank] */
+    hx_weights up;                 /* [count * width, rank] */
+    const float *weight_scales[3]; /* optional, for those three */
     int64_t rank;
 
     /* [tokens, rank + count]: scratch memory, and after it the next injection, which may replace

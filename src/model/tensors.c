@@ -356,8 +356,10 @@ hx_name hx_bias_name(const char *weight_name) {
 
 bool hx_takes_scale(hx_tensor_id id) {
     const hx_tensor_spec *spec = &hx_tensor_specs[id];
-    return spec->role < HX_ROLE_ROUTER && (spec->form == HX_LINEAR || spec->form == HX_INGREDIENT ||
-                                           id == HX_GATE_UP_EXPS || id == HX_SSM_QKV_GATE);
+    const bool is_mixers = spec->dims[0] == ALL_STREAMS || spec->dims[1] == ALL_STREAMS;
+    return spec->role < HX_ROLE_ROUTER &&
+           (spec->form == HX_LINEAR || spec->form == HX_INGREDIENT || id == HX_GATE_UP_EXPS ||
+            id == HX_SSM_QKV_GATE || is_mixers);
 }
 
 hx_name hx_scale_name(const char *weight_name) {

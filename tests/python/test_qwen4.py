@@ -1,6 +1,7 @@
 """What is particular to qwen4exp, beyond test_logits.py and test_heads.py."""
 
 import json
+import os
 import re
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import tiny_models
 import torch
 from gguf_edit import rewrite
 from safetensors.torch import load_file, save_file
-from test_logits import TOLERANCE
+from test_logits import TOKENS, TOLERANCE, placed_logits
 from tiny_models import EOS_ID, hexpert_logits, row_errors
 
 # Checkpoints' names, and llama.cpp's.
@@ -46,6 +47,7 @@ NAMES = {
     **{f"mlp.shared_expert.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down")},
     **{f"mlp.experts.{x}_proj": f"ffn_{x}_exps.weight" for x in ("gate_up", "down")},
 }
+TABLE = "per_layer_token_embd.weight"
 MERGED = {
     "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
     "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
@@ -99,7 +101,8 @@ def merged(config, tensors):
     }
 
 
-def write_as_published(path, model, tensors):
+def write_as_published(path, model, tensors, padding=0):
+    """The table comes last, and is padded with that many rows, as a hole in the file."""
     config, ngrams = model.config, model.model.layers[2].ple.ple_embedding
     writer = gguf.GGUFWriter(path, "qwen4exp")
     counts = {
@@ -147,12 +150,14 @@ def write_as_published(path, model, tensors):
     ]:
         kinds = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64
         writer.add_key_value(f"qwen4exp.ple.{key}", values.tolist(), *kinds)
-    for name, values in tensors.items():
-        writer.add_tensor(name, np.ascontiguousarray(values))
+    for name in sorted(tensors, key=lambda name: name == TABLE):
+        writer.add_tensor(name, np.ascontiguousarray(tensors[name]))
+    writer.tensors[0][TABLE].shape = len(tensors[TABLE]) + padding, tensors[TABLE].shape[1]
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    os.truncate(path, path.stat().st_size + padding * tensors[TABLE][0].nbytes)
     return path
 
 
@@ -162,7 +167,7 @@ def case(hexpert, tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen4exp")
     model = tiny_models.build("qwen4exp", folder)
     ends = dict.fromkeys([5, 20, 21, 36, 74], EOS_ID)
-    ids = tiny_models.clear_cut_ids(model, 110, fixed=ends)
+    ids = tiny_models.clear_cut_ids(model, TOKENS, fixed=ends)
     tensors = published_tensors(model)
     expected = tiny_models.logits_of(model, ids)
 
@@ -170,7 +175,15 @@ def case(hexpert, tmp_path_factory):
         return row_errors(hexpert_logits(hexpert, path, ids, folder / "l.npy", *options), expected)
 
     path = write_as_published(folder / "published.gguf", model, tensors)
-    return SimpleNamespace(folder=folder, model=model, tensors=tensors, path=path, errors=errors)
+    return SimpleNamespace(
+        folder=folder,
+        model=model,
+        tensors=tensors,
+        path=path,
+        ids=ids,
+        expected=expected,
+        errors=errors,
+    )
 
 
 @pytest.mark.parametrize("batch", [37, 1])
@@ -180,12 +193,18 @@ def test_files_as_llama_cpp_writes_them(case, tmp_path, batch):
         assert case.errors(path, "--batch", batch).max() < TOLERANCE
 
 
+def test_a_table_of_32_gib_takes_no_memory(hexpert, case, tmp_path):
+    path = write_as_published(tmp_path / "m.gguf", case.model, case.tensors, padding=2**28)
+    assert case.errors(path, "--ram", "1G").max() < TOLERANCE
+    on_gpu = placed_logits(
+        hexpert, SimpleNamespace(path=lambda _: path, ids=case.ids), None, 0, 2, 37
+    )
+    assert row_errors(on_gpu, case.expected).max() < TOLERANCE
+    path.unlink()
+
+
 def test_the_table_may_have_a_scale(case, tmp_path):
-    table = case.tensors["per_layer_token_embd.weight"]
-    scaled = {
-        "per_layer_token_embd.weight": 8 * table,
-        "per_layer_token_embd.scale": np.float32([1 / 8]),
-    }
+    scaled = {TABLE: 8 * case.tensors[TABLE], "per_layer_token_embd.scale": np.float32([1 / 8])}
     path = write_as_published(tmp_path / "m.gguf", case.model, case.tensors | scaled)
     assert case.errors(path).max() < TOLERANCE
 
@@ -227,7 +246,7 @@ def test_transformers_other_types(hexpert, tmp_path, monkeypatch, prefix):
         ("ple.eos_token_id", 320, "ple.eos_token_id"),
         ("ple.layer_multipliers", [1, 3], "ple.layer_multipliers"),
         ("ple.head_vocab_sizes", [0] * 8, "ple.head_vocab_sizes"),
-        ("ple.head_offsets", [5000] * 8, "per_layer_token_embd.weight"),
+        ("ple.head_offsets", [5000] * 8, TABLE),
     ],
 )
 def test_keys_that_can_not_be_right_are_named(hexpert, case, tmp_path, key, value, message):

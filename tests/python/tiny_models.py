@@ -256,7 +256,8 @@ MODELS = {
     ),
     "inkling2-loop": ("Inkling2Loop", {**INKLING, **LOOP}),
 }
-KNOWN_TO_LLAMA_CPP = [name for name in MODELS if name != "inkling2-loop"]  # in the tests' release
+# In the release that the tests use.
+KNOWN_TO_LLAMA_CPP = [name for name in MODELS if name not in ("inkling2-loop", "qwen4exp")]
 
 # llama.cpp ranks V2's groups as V3 does, and rounds the ends of gpt-oss's YaRN ramp. This base and
 # original context put both ends on whole numbers.

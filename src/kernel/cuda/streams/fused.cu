@@ -229,9 +229,10 @@ int64_t part_stride_of(const hx_mix_streams_args &args) {
 
 bool can_mix_streams(const hx_mix_streams_args *args) {
     const hx_inject_streams_args &first = args->first;
-    return !args->exact && first.tokens <= MOST_TOKENS && first.count <= MOST_STREAMS &&
-           first.width % GROUP == 0 && first.width <= MOST_WARPS * TILE_COLUMNS &&
-           args->rank % GROUP == 0 &&
+    const float *const *scales = args->weight_scales;
+    return !args->exact && !scales[0] && !scales[1] && !scales[2] && first.tokens <= MOST_TOKENS &&
+           first.count <= MOST_STREAMS && first.width % GROUP == 0 &&
+           first.width <= MOST_WARPS * TILE_COLUMNS && args->rank % GROUP == 0 &&
            first.count * hx_ceil_div(args->rank, TILE_COLUMNS) <= MOST_WARPS &&
            part_stride_of(*args) <= first.width && is_held(args->down[0]) &&
            is_held(args->down[1]) && is_held(args->up);
