@@ -107,6 +107,8 @@ def gated(activation, gate, up):
     if activation == "clamped_silu":
         gate = gate.clamp(max=7)
         return gate * torch.sigmoid(1.702 * gate) * (1 + up.clamp(-7, 7))
+    if activation == "capped_silu":
+        return 4 * torch.tanh(gate / 4) * torch.sigmoid(gate) * 25 * torch.tanh(up / 25)
     gelu = functools.partial(torch.nn.functional.gelu, approximate="tanh")
     functions = {"silu": torch.nn.functional.silu, "gelu_tanh": gelu, "sigmoid": torch.sigmoid}
     return functions[activation](gate) * up

@@ -28,7 +28,7 @@ from operator_references import (
 from hexpert import Type, ops
 
 pytestmark = pytest.mark.slow
-ACTIVATIONS = ["silu", "gelu_tanh", "clamped_silu", "sigmoid"]
+ACTIVATIONS = ["silu", "gelu_tanh", "clamped_silu", "sigmoid", "capped_silu"]
 
 # ---- Matmul and experts ----
 

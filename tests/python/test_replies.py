@@ -72,6 +72,7 @@ NOW = [("now", "{}")]
 XML = (
     "<tool_call>\n<function=write_file>\n<parameter={}>\n{}\n</parameter>\n</function></tool_call>"
 )
+INVOKE = '<|content_invoke_tool_json|>{"name":"now","args":{}}'
 REPLIES = [
     ("qwen3", '<tool_call>{"arguments": {"a": 1}, "name": "f"}', {"calls": [("f", '{"a": 1}')]}),
     ("qwen3", '<tool_call>{"name":"f","arguments":"{\\"a\\":1}"}', {"calls": [("f", '{"a":1}')]}),
@@ -92,6 +93,10 @@ REPLIES = [
     ("llama3", '<|python_tag|>{"name": "now", "parameters": {}}', {"calls": NOW}),
     ("mistral", "[TOOL_CALLS]now[ARGS]{}[TOOL_CALLS]now{}", {"calls": NOW * 2}),
     ("gpt-oss", " to=functions.now<|channel|>commentary json<|message|>{}", {"calls": NOW}),
+    ("inkling", f"now{INVOKE}<|end_message|><|message_model|>{INVOKE}", {"calls": NOW * 2}),
+    ("inkling", "<|message_model|><|content_text|>Hi<|end_message|>", {"content": "Hi"}),
+    ("inkling", f"<|content_thinking|>Hm.{INVOKE}", {"reasoning": "Hm.", "calls": NOW}),
+    ("inkling", "<|content_text|>Hi<|end_message|><|message_model|>now", {"content": "Hi"}),
 ]
 NO_CALLS = [
     ("qwen3", " Use <tool_call> tags, or <think>.\n"),

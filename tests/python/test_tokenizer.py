@@ -61,6 +61,7 @@ STEPS = {
     "qwen2": [*splits(LLAMA3.replace("{1,3}", "")), BYTE_LEVEL],
     "qwen35": [*splits(QWEN35), BYTE_LEVEL],
     "gpt-4o": [*splits(O200K), BYTE_LEVEL],
+    "inkling2": [*splits(O200K), BYTE_LEVEL],
     "minimax-m2": [*splits(O200K), BYTE_LEVEL],
     "kimi-k2": [*splits(KIMI), BYTE_LEVEL],
     "glm4": [*splits(LLAMA3), BYTE_LEVEL],
@@ -86,13 +87,14 @@ def trained():
     return json.dumps(data)
 
 
+WHOLE_WORDS = ("llama-bpe", "tekken", "gpt-4o", "inkling2", "kimi-k2", "glm4")
 WITH_NFC = ("qwen2", "qwen35", "minimax-m2")
 
 
 def family(trained, name):
     tokenizer = Tokenizer.from_str(trained)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(STEPS[name])
-    tokenizer.model.ignore_merges = name in ("llama-bpe", "tekken", "gpt-4o", "kimi-k2", "glm4")
+    tokenizer.model.ignore_merges = name in WHOLE_WORDS
     if name in WITH_NFC:
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
