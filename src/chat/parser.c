@@ -253,7 +253,7 @@ static void add_to_lead_in(hx_parser *p, hx_match m) {
 /* Verbatim content keeps the white space that it starts with. Only the line ends with which models
  * follow their reasoning are no part of it. */
 static hx_part begin_verbatim(hx_parser *p) {
-    const bool has_headers = p->form.convention->framing;
+    const bool has_headers = p->form.convention->framing != NULL;
     p->trims = false;
     p->line_ends_to_drop = has_headers ? 0 : 2;
     return has_headers ? HX_PART_CONTENT : HX_PART_START;
@@ -288,6 +288,9 @@ static bool follow(hx_parser *p, hx_match m) {
     const bool is_brace = m.length == 1 && hx_byte_is_in(marker[0], "{(");
     const bool lacks_name = marker[0] == '{' && p->part == HX_PART_NAME && label_is_blank(p);
     const hx_part to = lacks_name ? HX_PART_ENVELOPE : m.rule->to;
+    if (p->form.is_verbatim && p->part == HX_PART_CONTENT) {
+        return true; /* it is the end of the message, and the content keeps its last white space */
+    }
     if (to == HX_PART_QUOTED) {
         add_to_json(p, HX_RAW_QUOTE);
     } else if (leave(p, to)) {

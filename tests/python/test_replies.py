@@ -96,7 +96,6 @@ REPLIES = [
     ("inkling", f"now{INVOKE}<|end_message|><|message_model|>{INVOKE}", {"calls": NOW * 2}),
     ("inkling", "<|message_model|><|content_text|>Hi<|end_message|>", {"content": "Hi"}),
     ("inkling", f"<|content_thinking|>Hm.{INVOKE}", {"reasoning": "Hm.", "calls": NOW}),
-    ("inkling", "<|content_text|>Hi<|end_message|><|message_model|>now", {"content": "Hi"}),
 ]
 NO_CALLS = [
     ("qwen3", " Use <tool_call> tags, or <think>.\n"),

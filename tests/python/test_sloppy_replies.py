@@ -244,6 +244,12 @@ def test_a_call_cut_off_before_its_name_leaves_no_marker(read, written, family):
     assert "<" not in read(family, reply)["content"]
 
 
+@pytest.mark.parametrize("rest", ["file", 'file_card<|content_invoke_tool_json|>{"name":"fi'])
+def test_nor_does_one_in_a_framed_message(read, rest):
+    reply = f"<|content_text|>Now.<|end_message|><|message_model|>{rest}"
+    assert read("inkling", reply, completed=False) == {"content": "Now."}
+
+
 @pytest.mark.parametrize(
     ("stop", "content"), [("<|file_sep|>", "a + b"), ("b<|file_sep|>", "a + "), ("z", "a + bc.py")]
 )

@@ -11,8 +11,8 @@ static const char *either(hx_settings config, const char *key, const char *other
 
 static bool is_listed(const json_t *numbers, int64_t number) {
     for (size_t i = 0; i < json_array_size(numbers); i++) {
-        const json_t *entry = json_array_get(numbers, i);
-        if (json_is_integer(entry) && json_integer_value(entry) == number) {
+        int64_t entry = 0;
+        if (hx_json_whole(json_array_get(numbers, i), number, number, &entry)) {
             return true;
         }
     }
