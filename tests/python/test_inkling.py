@@ -8,8 +8,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tiny_models
+import torch
 from gguf_edit import float_tensors, rewrite
+from gguf_files import tensors_of as stored_tensors
 from inkling_files import tensors_of, write
+from safetensors.torch import load_file, save_file
 from test_logits import TOLERANCE
 from tiny_models import INKLING, VOCABULARY, hexpert_logits, row_errors
 
@@ -95,6 +98,47 @@ def test_convert_writes_llama_cpps_layout(hexpert, variant, convert, name, chang
     assert all(np.array_equal(ours[key].squeeze(), theirs[key]) for key in theirs)
     logits = hexpert_logits(hexpert, path, case.ids, case.folder / "l.npy")
     assert row_errors(logits, case.expected).max() < TOLERANCE
+
+
+def quantized_like_the_makers(name, shape, as_nvfp4):
+    random = torch.Generator().manual_seed(sum(name.encode()))
+    experts, rows, columns = shape
+
+    def draw(low, high, run):
+        size = (experts, rows, columns // run)
+        return torch.randint(low, high, size, generator=random, dtype=torch.uint8)
+
+    if not as_nvfp4:
+        codes = (draw(0, 64, 1) + 128 * draw(0, 2, 1)).view(torch.float8_e4m3fn)
+        return {name: codes, f"{name}_scale": draw(121, 125, 32)}
+    return {
+        name: draw(0, 256, 2),
+        f"{name}_scale": draw(48, 64, 16).view(torch.float8_e4m3fn),
+        f"{name}_amax": 30 + 60 * torch.rand(experts, generator=random),
+        f"{name}_outer_scale_denominator": torch.tensor([2688.0]),
+    }
+
+
+def test_the_makers_quantized_experts_are_converted(hexpert, variant, tmp_path):
+    case = variant("ends-in-loop")
+    folder = shutil.copytree(case.folder, tmp_path / "checkpoint")
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors |= quantized_like_the_makers(name, tensors[name].shape, ".2." not in name)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    model = type(case.model).from_pretrained(folder, dtype=torch.float32)
+    ids = tiny_models.clear_cut_ids(model, 24)
+
+    def errors(*options):
+        hexpert("convert", folder, tmp_path / "m.gguf", *options)
+        logits = hexpert_logits(hexpert, tmp_path / "m.gguf", ids, tmp_path / "l.npy")
+        return row_errors(logits, tiny_models.logits_of(model, ids))
+
+    assert errors("--quant", "f32").max() < TOLERANCE
+    tiny_models.assert_mostly_under(errors(), 0.03)  # of 8-bit activations
+    stored = stored_tensors(tmp_path / "m.gguf")
+    kinds = [stored[f"blk.{i}.ffn_gate_up_exps.weight"].tensor_type.name for i in range(3)]
+    assert kinds == ["NVFP4", "NVFP4", "Q8_0"]
 
 
 @pytest.mark.parametrize(

@@ -193,8 +193,9 @@ static hx_status mark_used(const hx_checkpoint *checkpoint, const hx_file_tensor
         for (int64_t i = 0; i < origin_count(tensor); i++) {
             hx_origin origin;
             HX_TRY(find_any_origin(checkpoint, tensor, i, &origin));
-            const hx_stored_tensor *all[] = {origin.stored, origin.scales, origin.middle_rows,
-                                             origin.small.block_scales, origin.small.factors};
+            const hx_stored_tensor *all[] = {origin.stored,        origin.scales,
+                                             origin.middle_rows,   origin.small.block_scales,
+                                             origin.small.factors, origin.small.denominator};
             for (size_t j = 0; j < HX_COUNT_OF(all); j++) {
                 if (all[j]) {
                     is_used[all[j] - checkpoint->tensors] = true;

@@ -1,7 +1,9 @@
-/* Three conventions name the tensors beside a matrix X:
+/* Four conventions name the tensors beside a matrix X:
  *     transformers' FP8     X_scale_inv, which multiplies despite its name
  *     ModelOpt              X_scale, and in NVFP4 the factor X_scale_2
- *     compressed-tensors    X_scale, and in NVFP4 X_packed for X and the divisor X_global_scale */
+ *     compressed-tensors    X_scale, and in NVFP4 X_packed for X and the divisor X_global_scale
+ *     Inkling's             X_scale, which in MXFP8 is an exponent, and in NVFP4 the factor X_amax
+ *                           over X_outer_scale_denominator */
 #include "convert/small_floats.h"
 
 #include <inttypes.h>
@@ -10,7 +12,7 @@
 #include "format/float8.h"
 #include "format/format.h"
 
-enum { RUN_VALUES = 4096 };
+enum { RUN_VALUES = 4096, MXFP8_RUN = 32 };
 
 /* ---- The configuration ---------------------------------------------------------------------- */
 
@@ -56,8 +58,12 @@ static bool is_fp8(const hx_stored_tensor *stored) {
     return strcmp(stored->type_name, "F8_E4M3") == 0;
 }
 
+static bool is_bytes(const hx_stored_tensor *stored) {
+    return strcmp(stored->type_name, "U8") == 0;
+}
+
 bool hx_holds_small_floats(const hx_stored_tensor *stored) {
-    return is_fp8(stored) || strcmp(stored->type_name, "U8") == 0;
+    return is_fp8(stored) || is_bytes(stored);
 }
 
 static const hx_stored_tensor *beside(const hx_checkpoint *checkpoint,
@@ -120,6 +126,11 @@ static hx_status find_fp8_scales(const hx_checkpoint *checkpoint, hx_small_float
         return HX_FAIL(HX_ERROR_DATA, "tensor %s is F8_E4M3, and has no scales beside it",
                        found->codes->name);
     }
+    if (is_bytes(scales)) {
+        HX_TRY(lay_out_blocks(found, scales));
+        const bool fits = found->block_shape[1] == 1 && found->block_shape[2] == MXFP8_RUN;
+        return fits ? HX_OK : refuse_scales(found, scales);
+    }
     if (!scales->is_readable) {
         return refuse_scales(found, scales);
     }
@@ -135,6 +146,14 @@ static hx_status find_nvfp4_scales(const hx_checkpoint *checkpoint, hx_small_flo
     const hx_stored_tensor *divisors = beside(checkpoint, found->codes, "_global_scale");
     found->divides = divisors != NULL;
     found->factors = divisors ? divisors : beside_or_shared(checkpoint, found->codes, "_scale_2");
+    found->denominator = beside(checkpoint, found->codes, "_outer_scale_denominator");
+    if (found->denominator) {
+        found->factors = beside(checkpoint, found->codes, "_amax");
+    }
+    if (found->denominator &&
+        (!found->denominator->is_readable || found->denominator->values != 1)) {
+        return refuse_scales(found, found->denominator);
+    }
     if (!scales || !found->factors) {
         return HX_FAIL(HX_ERROR_DATA, "tensor %s is bytes, and lacks the scales of NVFP4",
                        found->codes->name);
@@ -181,6 +200,23 @@ static hx_status refuse_nan(const hx_stored_tensor *stored) {
                    stored->name);
 }
 
+/* MXFP8's are powers of two, as exponents with a bias. */
+static hx_status read_block_scales(const hx_stored_tensor *stored, int64_t first, int64_t count,
+                                   float *scales) {
+    if (!is_bytes(stored)) {
+        return read_floats(stored, first, count, scales);
+    }
+    uint8_t exponents[RUN_VALUES];
+    HX_TRY(hx_read_stored(stored, first, count, exponents));
+    for (int64_t i = 0; i < count; i++) {
+        if (exponents[i] == UINT8_MAX) {
+            return refuse_nan(stored);
+        }
+        scales[i] = ldexpf(1, exponents[i] - 127);
+    }
+    return HX_OK;
+}
+
 /* These two read within one row. */
 static hx_status read_fp8(const hx_small_floats *from, bool as_codes, int64_t first, int64_t count,
                           float *values) {
@@ -197,8 +233,8 @@ static hx_status read_fp8(const hx_small_floats *from, bool as_codes, int64_t fi
     }
     float scales[RUN_VALUES];
     const int64_t block = block_of(from, first);
-    HX_TRY(read_floats(from->block_scales, block, block_of(from, first + count - 1) - block + 1,
-                       scales));
+    HX_TRY(read_block_scales(from->block_scales, block,
+                             block_of(from, first + count - 1) - block + 1, scales));
     const int64_t skipped = first % from->shape[2] % from->block_shape[2];
     const int size_bits = __builtin_ctzll((uint64_t)from->block_shape[2]);
     for (int64_t i = 0; i < count; i++) {
@@ -246,7 +282,9 @@ hx_status hx_read_factor(const hx_small_floats *from, int64_t place, float *fact
     }
     const int64_t matrix = place / (from->shape[1] * from->shape[2]);
     HX_TRY(read_floats(from->factors, matrix % from->factors->values, 1, factor));
-    *factor = from->divides ? 1 / *factor : *factor;
+    float denominator = 1;
+    HX_TRY(from->denominator ? read_floats(from->denominator, 0, 1, &denominator) : HX_OK);
+    *factor = (from->divides ? 1 / *factor : *factor) / denominator;
     return isfinite(*factor)
                ? HX_OK
                : HX_FAIL(HX_ERROR_DATA,

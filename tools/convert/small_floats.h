@@ -18,6 +18,7 @@ typedef struct hx_small_floats {
 
     const hx_stored_tensor *factors; /* optional with FP8's blocks: one, or one for each matrix */
     bool divides;                    /* they are reciprocals */
+    const hx_stored_tensor *denominator; /* of all of them, or NULL */
 } hx_small_floats;
 
 /* Refuses a quantization_config whose weights would be read wrongly. */
