@@ -209,7 +209,7 @@ static int32_t write_any_calls(builder *b) {
 
 /* Llama's calls have no marker. markers.c knows them by how they start. */
 static bool has_bare_calls(const hx_reply_form *form) {
-    return form->tools && form->convention->only_known_names;
+    return form->tools && form->convention && form->convention->only_known_names;
 }
 
 /* The schema of the objects that might start so. */

@@ -20,7 +20,7 @@ static hx_status run_gate(hx_queue *queue, const hx_gate_messages_args *args,
     const hx_matrix wide = {.data = args->scratch};
     const hx_matrix narrow = {.data = args->scratch + 2 * args->tokens * args->width};
     const hx_add_norm_args norm = {sizeof norm,        2 * args->tokens,
-                                   args->width,        .input = {(void *)gate->pairs},
+                                   args->width,        .input = {.data = (void *)gate->pairs},
                                    .norm = args->norm, .output = wide};
     const hx_matmul_args down = {
         sizeof down,   {gate->down},     .columns = 2 * args->width, .tokens = args->tokens,

@@ -83,9 +83,12 @@ static void keep_after(const hx_conv_batch *batch, const hx_short_conv *conv, in
     const hx_conv_token token = hx_conv_token_at(batch, row);
     const size_t bytes = (size_t)conv->columns * sizeof(float);
     for (int32_t lag = HX_CONV_HISTORY - 1; lag >= 0; lag--) {
-        const float *input = hx_conv_input(batch, conv, token, lag);
         float *kept = hx_conv_history(batch, conv, state, lag);
-        input ? memcpy(kept, input, bytes) : memset(kept, 0, bytes);
+        if (lag > token.position) {
+            memset(kept, 0, bytes);
+        } else {
+            memcpy(kept, hx_conv_input(batch, conv, token, lag), bytes);
+        }
     }
 }
 

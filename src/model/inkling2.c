@@ -85,8 +85,7 @@ static const hx_tensor_row TENSORS[] = {
     {HX_FFN_QUERY}, {HX_FFN_NORM, .source = "mlp_norm.weight"},
     {HX_ROUTER}, {HX_SELECTION_BIAS, .source = "mlp.gate.bias", .is_optional = true},
     {HX_GATE_UP_EXPS, .source = "mlp.experts.w13_weight"},
-    {HX_DOWN_EXPS, .source = "mlp.experts.w2_weight"}, {HX_EXPS_SCALE, .is_optional = true},
-    {HX_POST_FFN_CONV},
+    {HX_DOWN_EXPS, .source = "mlp.experts.w2_weight"}, {HX_POST_FFN_CONV},
 
     {HX_MESSAGE_QUERIES, is_looped},
     GATE_TENSORS(Q), GATE_TENSORS(K), GATE_TENSORS(V), GATE_TENSORS(FFN),

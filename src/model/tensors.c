@@ -11,10 +11,10 @@ typedef enum dim {
     Q_RANK, KV_RANK, CACHED, NOPE, VALUE, EXPANDED,
     DELTA_HEADS, DELTA_HEAD, DELTA_VALUES, QKV_AND_GATE, BETA_AND_ALPHA, TAPS,
     INTERMEDIATE, EXPERTS, EXPERT, GATE_AND_UP, SHARED,
-    TRUNK, JOINED,
+    TRUNK, JOINED, HEAD, GATED,
     STREAMS, ALL_STREAMS, RANK, RANK_AND_STREAMS, INDEX_HEAD, INDEX_QUERIES,
     NGRAM_ROWS, NGRAM_EMBEDDING, NGRAM_TAPS,
-    HEAD, GATED, BIAS_RANK, BIAS_WEIGHTS, DISTANCES, CONV_TAPS, TOKEN_TAPS, INPUTS, MESSAGES, GATE_RANK,
+    BIAS_RANK, BIAS_WEIGHTS, DISTANCES, CONV_TAPS, TOKEN_TAPS, INPUTS, MESSAGES, GATE_RANK,
 } dim;
 
 /* The tensors of a mixer of residual streams, given the start of their ids and of their names. */
@@ -232,6 +232,37 @@ const hx_tensor_spec hx_tensor_specs[HX_TENSOR_COUNT] = {
 
 /* ---- Shapes --------------------------------------------------------------------------------- */
 
+/* Those that only qwen4exp or Inkling 2 has. */
+static hx_extent rare_extent_of(const hx_hparams *h, dim which) {
+    const hx_extent hidden = {h->hidden_size, HX_KEY(hidden_size)};
+    const hx_extent all_streams = {h->streams * h->hidden_size, HX_KEY(streams), " times ",
+                                   HX_KEY(hidden_size)};
+    const hx_key distances = h->is_swa ? HX_KEY(window) : HX_KEY(bias_extent);
+    const hx_extent extents[] = {
+        [STREAMS] = {h->streams, HX_KEY(streams)},
+        [ALL_STREAMS] = h->streams > 0 ? all_streams : hidden,
+        [RANK] = {h->mixer_rank, HX_KEY(mixer_rank)},
+        [RANK_AND_STREAMS] = {h->mixer_rank + h->streams, HX_KEY(mixer_rank), " plus ",
+                              HX_KEY(streams)},
+        [INDEX_HEAD] = {h->index_size, HX_KEY(index_size)},
+        [INDEX_QUERIES] = {h->index_heads * h->index_size, HX_KEY(index_heads), " times ",
+                           HX_KEY(index_size)},
+        [NGRAM_ROWS] = {h->ngram.rows, HX_KEY(heads_per_ngram), " with " HX_NGRAM_SIZES_KEY},
+        [NGRAM_EMBEDDING] = {hx_ngram_heads(h) * h->layer_input_size, HX_KEY(layer_input_size),
+                             " times the heads of ", HX_KEY(heads_per_ngram)},
+        [NGRAM_TAPS] = {h->ngram_taps, HX_KEY(ngram_taps)},
+        [BIAS_RANK] = {h->bias_rank, HX_KEY(bias_rank)},
+        [BIAS_WEIGHTS] = {h->heads * h->bias_rank, HX_KEY(heads), " times ", HX_KEY(bias_rank)},
+        [DISTANCES] = {(int64_t)hx_key_value(h, distances), distances},
+        [CONV_TAPS] = {h->conv_taps, HX_KEY(conv_taps)},
+        [TOKEN_TAPS] = {h->kv_heads * h->conv_taps, HX_KEY(kv_heads), " times ", HX_KEY(conv_taps)},
+        [INPUTS] = {h->is_swa ? 1 : HX_DEPTH_QUERIES, HX_KEY(is_swa)},
+        [MESSAGES] = {HX_DEPTH_QUERIES + 1, HX_KEY(loop_start)},
+        [GATE_RANK] = {h->gate_rank, HX_KEY(gate_rank)},
+    };
+    return extents[which];
+}
+
 static hx_extent extent_of(const hx_hparams *h, dim which) {
     const hx_key head = hx_head_size_key(h);
     const hx_key value = hx_value_size_key(h);
@@ -248,16 +279,12 @@ static hx_extent extent_of(const hx_hparams *h, dim which) {
                                  HX_KEY(delta_inner_size), " plus the Q and K of ",
                                  HX_KEY(delta_key_heads)};
     const hx_key trunk = h->trunk_size ? HX_KEY(trunk_size) : HX_KEY(hidden_size);
-    const hx_extent hidden = {h->hidden_size, HX_KEY(hidden_size)};
-    const hx_extent all_streams = {h->streams * h->hidden_size, HX_KEY(streams), " times ",
-                                   HX_KEY(hidden_size)};
     const hx_extent attended = {h->heads * h->value_size, HX_KEY(heads), " times ", value};
     const hx_extent delta_values = {h->delta_inner_size, HX_KEY(delta_inner_size)};
-    const hx_key distances = h->is_swa ? HX_KEY(window) : HX_KEY(bias_extent);
     const hx_extent extents[] = {
         [NONE] = {1},
         [ONE] = {1},
-        [HIDDEN] = hidden,
+        [HIDDEN] = {h->hidden_size, HX_KEY(hidden_size)},
         [VOCABULARY] = {h->vocabulary, HX_KEY(vocabulary), " (by default the embedding's rows)"},
         [ROTARY_PAIRS] = {h->rotary_dim / 2, HX_KEY(rotary_dim)},
         [LAYER_INPUT] = {h->layer_input_size, HX_KEY(layer_input_size)},
@@ -289,32 +316,12 @@ static hx_extent extent_of(const hx_hparams *h, dim which) {
         [EXPERT] = {h->expert_size, HX_KEY(expert_size), " or else ", HX_KEY(intermediate_size)},
         [GATE_AND_UP] = {2 * h->expert_size, HX_KEY(expert_size), " times 2"},
         [SHARED] = h->shared_size ? (hx_extent){h->shared_size, HX_KEY(shared_size)} : shared,
-        [STREAMS] = {h->streams, HX_KEY(streams)},
-        [ALL_STREAMS] = h->streams > 0 ? all_streams : hidden,
-        [RANK] = {h->mixer_rank, HX_KEY(mixer_rank)},
-        [RANK_AND_STREAMS] = {h->mixer_rank + h->streams, HX_KEY(mixer_rank), " plus ",
-                              HX_KEY(streams)},
-        [INDEX_HEAD] = {h->index_size, HX_KEY(index_size)},
-        [INDEX_QUERIES] = {h->index_heads * h->index_size, HX_KEY(index_heads), " times ",
-                           HX_KEY(index_size)},
-        [NGRAM_ROWS] = {h->ngram.rows, HX_KEY(heads_per_ngram), " with " HX_NGRAM_SIZES_KEY},
-        [NGRAM_EMBEDDING] = {hx_ngram_heads(h) * h->layer_input_size, HX_KEY(layer_input_size),
-                             " times the heads of ", HX_KEY(heads_per_ngram)},
-        [NGRAM_TAPS] = {h->ngram_taps, HX_KEY(ngram_taps)},
         [TRUNK] = {h->trunk_size, HX_KEY(trunk_size)},
         [JOINED] = {2 * (int64_t)hx_key_value(h, trunk), trunk, " times 2"},
         [HEAD] = one_head,
         [GATED] = h->delta_inner_size ? delta_values : attended,
-        [BIAS_RANK] = {h->bias_rank, HX_KEY(bias_rank)},
-        [BIAS_WEIGHTS] = {h->heads * h->bias_rank, HX_KEY(heads), " times ", HX_KEY(bias_rank)},
-        [DISTANCES] = {(int64_t)hx_key_value(h, distances), distances},
-        [CONV_TAPS] = {h->conv_taps, HX_KEY(conv_taps)},
-        [TOKEN_TAPS] = {h->kv_heads * h->conv_taps, HX_KEY(kv_heads), " times ", HX_KEY(conv_taps)},
-        [INPUTS] = {h->is_swa ? 1 : HX_DEPTH_QUERIES, HX_KEY(is_swa)},
-        [MESSAGES] = {HX_DEPTH_QUERIES + 1, HX_KEY(loop_start)},
-        [GATE_RANK] = {h->gate_rank, HX_KEY(gate_rank)},
     };
-    return extents[which];
+    return which < STREAMS ? extents[which] : rare_extent_of(h, which);
 }
 
 hx_shape hx_tensor_shape(const hx_hparams *h, hx_tensor_id id) {

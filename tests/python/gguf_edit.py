@@ -20,6 +20,13 @@ def float_tensors(path):
     }
 
 
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def rewrite(source, target, keys=None, tensors=None, **options):
     """Copies `source` in F32, with some keys and tensors replaced, added, or if None left out.
     A tensor in another type is given as its bytes, its shape and the type's number."""
@@ -42,8 +49,5 @@ def rewrite(source, target, keys=None, tensors=None, **options):
             writer.add_tensor(name, values[0].view(np.int8), *values[1:])
         elif values is not None:
             writer.add_tensor(name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return target

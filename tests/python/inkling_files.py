@@ -4,6 +4,7 @@ import re
 
 import gguf
 import numpy as np
+from gguf_edit import finish
 
 OUTSIDE_LAYERS = {
     "model.embed_tokens.weight": "token_embd",
@@ -127,8 +128,5 @@ def write(model, path):
     writer.add_tokenizer_model("none")
     for name, values in tensors_of(model):
         writer.add_tensor(name, np.ascontiguousarray(values))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path

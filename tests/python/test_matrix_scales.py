@@ -20,7 +20,7 @@ from tiny_models import MODELS, assert_mostly_under, hexpert_logits, row_errors
 
 IDS = np.random.default_rng(0).integers(2, tiny_models.VOCABULARY, TOKENS).tolist()
 UNSCALED = ("token_embd", "ffn_gate_inp", "attn_k_b", "attn_v_b", "hc_", "_ctrl_", "conv", "norm")
-UNSCALED += ("clip", "query", "rel_bias", "loop_")
+UNSCALED += ("clip", "query", "rel_bias")
 FP4_LEVELS = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
