@@ -26,9 +26,9 @@ find_package(MPI QUIET COMPONENTS C)
 find_file(HX_OPEN_MPI mpi-ext.h PATHS ${MPI_C_INCLUDE_DIRS} NO_DEFAULT_PATH NO_CACHE)
 if(MPI_C_FOUND AND HX_OPEN_MPI)
     list(GET MPI_C_LIBRARIES 0 mpi_library)
-    target_include_directories(hexpert SYSTEM PRIVATE ${MPI_C_INCLUDE_DIRS})
+    list(TRANSFORM MPI_C_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE mpi_headers)
     set_source_files_properties(cli/mpi_transport.c PROPERTIES
-        COMPILE_DEFINITIONS HX_MPI_LIBRARY="${mpi_library}")
+        COMPILE_OPTIONS "${mpi_headers}" COMPILE_DEFINITIONS HX_MPI_LIBRARY="${mpi_library}")
 endif()
 # What libedit's static archive needs, where the system has them.
 hx_find_small(tinfo libncurses-dev OPTIONAL)
