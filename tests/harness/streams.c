@@ -53,6 +53,7 @@ static const mix_case MIX_CASES[] = {
     {2, 4, 256, 160, HX_F16, HX_BF16, HX_BF16, LARGE},
     {7, 2, 96, 32, HX_F32, HX_F32, HX_F16, NO_RESULT},
     {5, 3, 3072, 32, HX_Q6_K, HX_Q6_K, HX_IQ4_NL, LAST},
+    {7, 2, 3072, 32, HX_Q8_0, HX_Q8_0, HX_Q8_0, 0},
     {4, 3, 160, 96, HX_F16, HX_F16, HX_F32, MERGED},
     {2, 4, 256, 32, HX_IQ3_S, HX_F16, HX_MXFP4, 0},
     {2, 4, 256, 64, HX_F32, HX_F32, HX_F32, EXACT | LARGE},

@@ -198,15 +198,15 @@ constexpr int DIGIT_BITS = 11;
 constexpr int DIGITS = 1 << DIGIT_BITS;
 static_assert(DIGITS == 2 * PICK_THREADS, "each thread sums two digits' counts");
 
-/* Scores are not negative, so their bits order as they do. Each thread has a run of them. */
+/* Scores are not negative, so their bits order as they do. A thread takes four at every `step`. */
 struct ScoreRun {
     const uint4 *scores;
-    int first, end;
+    int first, end, step;
 
     template <typename Visit>
     HX_DEVICE void visit(Visit each) const {
 #pragma unroll 4
-        for (int block = first; block < end; block += 4) {
+        for (int block = first; block < end; block += step) {
             const uint4 four = scores[block / 4];
             const uint32_t bits[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
@@ -257,9 +257,9 @@ HX_DEVICE Cut find_cut(const ScoreRun &run, int wanted) {
 HX_DEVICE void list_best(const float *scores, int blocks, int wanted, int32_t *list) {
     const int share = (int)hx_round_up(hx_ceil_div(blocks, PICK_THREADS), 4);
     const int first = threadIdx.x * share;
-    const ScoreRun run = {reinterpret_cast<const uint4 *>(scores), first,
-                          min(first + share, blocks)};
-    const Cut cut = find_cut(run, wanted);
+    const uint4 *all = reinterpret_cast<const uint4 *>(scores);
+    const Cut cut = find_cut({all, 4 * (int)threadIdx.x, blocks, 4 * PICK_THREADS}, wanted);
+    const ScoreRun run = {all, first, min(first + share, blocks), 4};
     int better = 0, equal = 0;
     run.visit([&](int, uint32_t bits) { better += bits > cut.least, equal += bits == cut.least; });
     better = scan_block(better).before;

@@ -15,7 +15,8 @@ constexpr int TILE_ROWS = 8;
 constexpr int TILE_COLUMNS = 4 * GROUP;
 constexpr int MOST_TOKENS = 8;
 constexpr int MOST_STREAMS = WARP / TILE_ROWS;
-constexpr int MOST_WARPS = 24; /* two such blocks must fit, or a mixer takes two waves */
+constexpr int MOST_WARPS = 24;         /* two such blocks must fit, or a mixer takes two waves */
+constexpr int MOST_INPUTS = 20 * 1024; /* in F16; with the static arrays, under 48 KiB */
 
 struct Mix {
     hx_mix_streams_args args;
@@ -231,6 +232,7 @@ bool can_mix_streams(const hx_mix_streams_args *args) {
     const hx_inject_streams_args &first = args->first;
     const float *const *scales = args->weight_scales;
     return !args->exact && !scales[0] && !scales[1] && !scales[2] && first.tokens <= MOST_TOKENS &&
+           first.tokens * hx_round_up(first.width, TILE_COLUMNS) <= MOST_INPUTS &&
            first.count <= MOST_STREAMS && first.width % GROUP == 0 &&
            first.width <= MOST_WARPS * TILE_COLUMNS && args->rank % GROUP == 0 &&
            first.count * hx_ceil_div(args->rank, TILE_COLUMNS) <= MOST_WARPS &&
