@@ -108,7 +108,7 @@ typedef struct hx_queue_args {
     size_t size;
     hx_device device;  /* 0 picks one */
     int32_t gpu_index; /* as CUDA numbers the cards */
-    int32_t threads;   /* CPU; 0 takes what the affinity mask and the cgroup quota allow */
+    int32_t threads;   /* CPU; 0 takes the physical cores, within the affinity mask and quota */
     const char *tier;  /* host; a name from hx_tier_name, or NULL for the fastest */
 } hx_queue_args;
 
@@ -487,7 +487,7 @@ typedef struct hx_delta_net_args {
      * a negative number. They differ from each other and from `state_slots`. */
     const int32_t *checkpoint_slots;
 
-    hx_activation gate_activation; /* in place of the output's silu; 0 means SiLU */
+    int64_t gate_activation; /* of the output: HX_ACTIVATION_SIGMOID, or SiLU, which 0 means */
 } hx_delta_net_args;
 
 HX_API hx_status hx_delta_net(hx_queue *queue, const hx_delta_net_args *args);

@@ -224,6 +224,8 @@ hx_engine_args = _sized(
     (c_int64, "gpu_memory"),
     (pointer, "cpu_queue"),
     (c_int64, "stream_from draft_tokens ram"),
+    (pointer, "earlier_queues"),
+    (c_int64, "earlier_queue_count"),
 )
 hx_engine_info = _sized(
     "hx_engine_info",
@@ -232,6 +234,8 @@ hx_engine_info = _sized(
     (c_int64, "batch weight_bytes cache_bytes buffer_bytes sequence_bytes"),
     (c_int64, "reserve_bytes spare_bytes"),
     (c_bool, "paged"),
+    (c_int64, "ram_experts ram_bytes gpu_experts gpu_expert_bytes stream_from picks hits"),
+    (c_int64, "draft_tokens disk_bytes stages cpu_layers"),
 )
 hx_logprob = _struct("hx_logprob", (c_int32, "token"), (c_float, "value"))
 hx_prompt_info = _sized("hx_prompt_info", (pointer, "tokens"), (c_int64, "count"))
