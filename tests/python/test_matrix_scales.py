@@ -19,7 +19,7 @@ from test_logits import PLACEMENTS, TOKENS, placed_logits
 from tiny_models import MODELS, assert_mostly_under, hexpert_logits, row_errors
 
 IDS = np.random.default_rng(0).integers(2, tiny_models.VOCABULARY, TOKENS).tolist()
-UNSCALED = ("token_embd", "ffn_gate_inp", "attn_k_b", "attn_v_b", "hc_", "_ctrl_", "conv", "norm")
+UNSCALED = ("token_embd", "ffn_gate_inp", "attn_k_b", "attn_v_b", "_ctrl_", "conv", "norm")
 UNSCALED += ("clip", "query", "rel_bias")
 FP4_LEVELS = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
@@ -286,6 +286,7 @@ Q = "model.layers.0.self_attn.q_proj.weight"
         ("fp8-blocks", {f"{Q}_scale_inv": torch.ones(2, 2, dtype=torch.uint8)}, {}, "of type U8"),
         ("fp8-blocks", {Q: torch.ones(256, 256).to(torch.float8_e5m2)}, {}, "has type F8_E5M2"),
         ("fp8-blocks", {}, {"weight_block_size": [96, 128]}, "powers of two"),
+        ("fp8-blocks", {}, {"config_groups": {"g": {"weights": {"group_size": 192}}}}, "of two"),
         ("fp8-whole", {Q: as_fp8(np.full((256, 256), 255, np.uint8))}, {}, f"{Q} holds NaN"),
         ("fp8-whole", {Q: as_fp8(np.zeros((256, 128), np.uint8))}, {}, "has shape [256, 128]"),
         ("fp8-whole", {f"{Q}_scale_inv": None}, {}, "has no scales beside it"),

@@ -17,13 +17,18 @@ enum { RUN_VALUES = 4096, MXFP8_RUN = 32 };
 /* ---- The configuration ---------------------------------------------------------------------- */
 
 /* The size of a block is inferred from the count of scales, which only powers of two allow. */
+static hx_status check_block_size(const json_t *given) {
+    int64_t size = 0;
+    if (!hx_json_whole(given, 1, INT32_MAX, &size) || (size & (size - 1))) {
+        return HX_FAIL(HX_ERROR_UNSUPPORTED,
+                       "the block and group sizes of quantization_config must be powers of two");
+    }
+    return HX_OK;
+}
+
 static hx_status check_block_sizes(const json_t *sizes) {
     for (size_t i = 0; i < json_array_size(sizes); i++) {
-        int64_t size = 0;
-        if (!hx_json_whole(json_array_get(sizes, i), 1, INT32_MAX, &size) || (size & (size - 1))) {
-            return HX_FAIL(HX_ERROR_UNSUPPORTED,
-                           "the block sizes of quantization_config must be powers of two");
-        }
+        HX_TRY(check_block_size(json_array_get(sizes, i)));
     }
     return HX_OK;
 }
@@ -48,6 +53,8 @@ hx_status hx_check_quantization(const json_t *config) {
     for (void *at = json_object_iter(groups); at; at = json_object_iter_next(groups, at)) {
         const json_t *weights = json_object_get(json_object_iter_value(at), "weights");
         HX_TRY(check_block_sizes(json_object_get(weights, "block_structure")));
+        const json_t *group_size = json_object_get(weights, "group_size"); /* -1 is a whole row */
+        HX_TRY(json_number_value(group_size) > 0 ? check_block_size(group_size) : HX_OK);
     }
     return check_block_sizes(json_object_get(config, "weight_block_size"));
 }
