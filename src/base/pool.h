@@ -11,8 +11,8 @@ typedef struct hx_pool hx_pool;
 
 /* `threads` includes the caller's own; 0 takes hx_default_threads(). The others are placed by
  * hx_settle_thread. */
-hx_status hx_pool_create(int32_t threads, hx_pool **pool);
-void hx_pool_destroy(hx_pool *pool);
+HX_INTERNAL hx_status hx_pool_create(int32_t threads, hx_pool **pool);
+HX_INTERNAL void hx_pool_destroy(hx_pool *pool);
 
 int32_t hx_pool_threads(const hx_pool *pool);
 
@@ -21,7 +21,7 @@ typedef void hx_task(void *context, int64_t index, int32_t thread);
 
 /* Runs tasks 0 to count - 1, handing them out in order to whichever thread is free. It waits for
  * the tasks and not for the threads, so one that finds no free core holds nobody up. */
-void hx_pool_for(hx_pool *pool, int64_t count, hx_task *task, void *context);
+HX_INTERNAL void hx_pool_for(hx_pool *pool, int64_t count, hx_task *task, void *context);
 
 /* Calls `function` once for each member of a team as large as the pool. A barrier needs every
  * thread to get a core, so prefer hx_pool_for where it will do. */

@@ -19,6 +19,7 @@ static hx_status allocate_step(hx_step *step, const hx_engine_info *plan) {
 static hx_status load(hx_engine *engine, const hx_memory_plan *plan) {
     HX_TRY(allocate_step(&engine->step, &engine->plan));
     HX_TRY(hx_pages_init(&engine->pages, &engine->model->info, &engine->plan));
+    HX_TRY(hx_ngram_reader_init(&engine->ngrams, &plan->args, engine->plan.batch));
     HX_TRY(hx_pipeline_init(&engine->pipeline, plan, &engine->plan));
     engine->last = hx_last_stage(&engine->pipeline);
     return HX_OK;
@@ -54,6 +55,7 @@ void hx_engine_destroy(hx_engine *engine) {
         return;
     }
     hx_pipeline_free(&engine->pipeline);
+    hx_ngram_reader_free(&engine->ngrams);
     hx_pages_free(&engine->pages);
     free(engine->step.feeds);
     free(engine->step.is_fed);

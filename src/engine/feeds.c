@@ -161,24 +161,6 @@ static void write_checkpoints(hx_engine *engine, const hx_batch *batch, int64_t 
     }
 }
 
-static void write_ngram_embeddings(hx_engine *engine, const hx_batch *batch, int64_t index) {
-    const hx_ngram_table *table = &engine->model->ngrams;
-    const hx_feed *feed = &engine->step.feeds[index];
-    const int64_t start = batch->query_starts[index];
-    const int64_t first = batch->positions[start];
-    int32_t before[HX_MAX_NGRAM - 1];
-    for (int64_t back = 1; back < HX_MAX_NGRAM; back++) {
-        before[back - 1] = back <= first
-                               ? *hx_token_at(&engine->pages, feed->sequence, first - back)
-                               : (int32_t)table->hash.end_token;
-    }
-    for (int64_t i = 0; i < feed->count; i++) {
-        *hx_token_at(&engine->pages, feed->sequence, first + i) = feed->tokens[i];
-    }
-    hx_embed_ngrams(table, before, feed->tokens, feed->count,
-                    batch->ngram_embeddings + start * table->embedding_size);
-}
-
 static void write_tokens(hx_engine *engine, const hx_batch *batch, int64_t index) {
     const hx_feed *feed = &engine->step.feeds[index];
     const int64_t length = engine->pages.lengths[feed->sequence];
@@ -195,9 +177,6 @@ static void write_tokens(hx_engine *engine, const hx_batch *batch, int64_t index
     }
     if (batch->state_indices) {
         batch->state_indices[index] = *hx_pages_of(&engine->pages, HX_PAGE_STATE, feed->sequence);
-    }
-    if (batch->ngram_embeddings) {
-        write_ngram_embeddings(engine, batch, index);
     }
     if (batch->checkpoint_indices) {
         write_checkpoints(engine, batch, index);
@@ -225,9 +204,13 @@ void hx_write_input(hx_engine *engine, hx_microbatch *microbatch) {
     const hx_step *step = &engine->step;
     hx_arena arena = hx_input_of(microbatch);
     const hx_step_input input = hx_lay_out_input(engine->model, &step->shape, &arena);
-    memset(arena.base, 0, arena.used);
+    const char *embeddings = (const char *)input.batch.ngram_embeddings;
+    memset(arena.base, 0, embeddings ? (size_t)(embeddings - arena.base) : arena.used);
     for (int64_t i = 0; i < step->shape.sequences; i++) {
         write_tokens(engine, &input.batch, i);
+    }
+    if (embeddings) {
+        hx_write_ngram_embeddings(engine, &input.batch);
     }
     for (int64_t i = 0; i < step->shape.outputs; i++) {
         write_output(step, &input, i);

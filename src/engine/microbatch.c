@@ -27,10 +27,6 @@ hx_step_input hx_lay_out_input(const hx_model *model, const hx_batch_shape *shap
     if (model->info.recurrent && shape->has_drafts) {
         input.batch.checkpoint_indices = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
     }
-    if (model->ngrams.tensor && !shape->is_for_head) {
-        input.batch.ngram_embeddings =
-            HX_ARENA_ARRAY(arena, float, shape->tokens * model->ngrams.embedding_size);
-    }
     input.temperature = HX_ARENA_ARRAY(arena, float, shape->outputs);
     input.top_k = HX_ARENA_ARRAY(arena, int32_t, shape->outputs);
     input.top_p = HX_ARENA_ARRAY(arena, float, shape->outputs);
@@ -40,6 +36,11 @@ hx_step_input hx_lay_out_input(const hx_model *model, const hx_batch_shape *shap
     input.frequency_penalty = HX_ARENA_ARRAY(arena, float, shape->outputs);
     input.seeds = HX_ARENA_ARRAY(arena, uint64_t, shape->outputs);
     input.offsets = HX_ARENA_ARRAY(arena, uint64_t, shape->outputs);
+    /* These come last: they are large, and only what lies before them is cleared. */
+    if (model->ngrams.tensor && !shape->is_for_head) {
+        input.batch.ngram_embeddings =
+            HX_ARENA_ARRAY(arena, float, shape->tokens * model->ngrams.embedding_size);
+    }
     return input;
 }
 

@@ -2,6 +2,7 @@
 #ifndef HX_ENGINE_STATE_H
 #define HX_ENGINE_STATE_H
 
+#include "engine/ngrams.h"
 #include "engine/outputs.h"
 #include "engine/pipeline.h"
 
@@ -32,6 +33,7 @@ struct hx_engine {
     hx_engine_info plan;
     bool has_gpu;
     hx_pages pages;
+    hx_ngram_reader ngrams;
     hx_pipeline pipeline;
     hx_stage *last; /* its last stage, which has the outputs and any head */
     hx_step step;

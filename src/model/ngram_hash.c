@@ -50,9 +50,9 @@ static int64_t row_bytes(const hx_ngram_table *table) {
     return hx_type_bytes(table->tensor->type, table->tensor->shape[0]);
 }
 
-/* Gives how many there are. An end token stands in for all that came before it. */
-static int64_t find_rows(const hx_ngram_table *table, const int32_t *before, const int32_t *tokens,
-                         int64_t index, const char **rows) {
+/* An end token stands in for all that came before it. */
+static void find_rows(const hx_ngram_table *table, const int32_t *before, const int32_t *tokens,
+                      int64_t index, const char **rows) {
     const hx_ngram_hash *hash = &table->hash;
     int64_t mixed = tokens[index] * hash->multipliers[0];
     int64_t earlier = -1;
@@ -67,28 +67,29 @@ static int64_t find_rows(const hx_ngram_table *table, const int32_t *before, con
             rows[head] = (const char *)table->tensor->data + row * row_bytes(table);
         }
     }
-    return head;
 }
 
-/* All rows are asked for first. The disk then reads them side by side, and reads only their pages,
- * where a fault would wait for each in turn, and read ahead. */
-void hx_embed_ngrams(const hx_ngram_table *table, const int32_t *before, const int32_t *tokens,
-                     int64_t count, float *embeddings) {
-    const hx_gguf_tensor *tensor = table->tensor;
-    const char *rows[HX_MAX_NGRAM_HEADS];
+void hx_find_ngram_rows(const hx_ngram_table *table, const int32_t *before, const int32_t *tokens,
+                        int64_t count, const char **rows) {
     for (int64_t index = 0; index < count; index++) {
-        const int64_t heads = find_rows(table, before, tokens, index, rows);
-        for (int64_t head = 0; head < heads; head++) {
-            hx_gguf_advise(table->file, rows[head], row_bytes(table), HX_PAGES_READ);
-        }
+        find_rows(table, before, tokens, index, rows + index * hx_ngram_rows_per_token(table));
     }
-    for (int64_t index = 0; index < count; index++) {
-        const int64_t heads = find_rows(table, before, tokens, index, rows);
-        for (int64_t head = 0; head < heads; head++, embeddings += tensor->shape[0]) {
-            hx_decode(tensor->type, rows[head], embeddings, tensor->shape[0]);
-            for (int64_t i = 0; i < tensor->shape[0]; i++) {
-                embeddings[i] *= table->scale;
-            }
+}
+
+void hx_request_ngram_rows(const hx_ngram_table *table, const char *const *rows, int64_t count) {
+    for (int64_t row = 0; row < count; row++) {
+        hx_gguf_advise(table->file, rows[row], row_bytes(table), HX_PAGES_READ);
+    }
+}
+
+void hx_decode_ngram_rows(const hx_ngram_table *table, const char *const *rows, int64_t count,
+                          float *values) {
+    const int64_t size = table->tensor->shape[0];
+    const float scale = table->scale;
+    for (int64_t row = 0; row < count; row++, values += size) {
+        hx_decode(table->tensor->type, rows[row], values, size);
+        for (int64_t i = 0; scale != 1 && i < size; i++) {
+            values[i] *= scale;
         }
     }
 }

@@ -40,9 +40,21 @@ struct hx_hparams;
 /* Reads and checks those keys, if the model has a table. */
 hx_status hx_read_ngram_hash(struct hx_hparams *h);
 
-/* Writes an embedding for each token. `before` is the tokens before them, the latest first, up to
+static inline int64_t hx_ngram_rows_per_token(const hx_ngram_table *table) {
+    return (table->longest - 1) * table->heads_per_length;
+}
+
+/* Writes where each token's rows lie. `before` is the tokens before them, the latest first, up to
  * HX_MAX_NGRAM - 1; where the text has none, it holds the end token. */
-void hx_embed_ngrams(const hx_ngram_table *table, const int32_t *before, const int32_t *tokens,
-                     int64_t count, float *embeddings);
+void hx_find_ngram_rows(const hx_ngram_table *table, const int32_t *before, const int32_t *tokens,
+                        int64_t count, const char **rows);
+
+/* Has the disk read the rows side by side, and only their pages, where a fault would wait for each
+ * in turn, and read ahead. */
+void hx_request_ngram_rows(const hx_ngram_table *table, const char *const *rows, int64_t count);
+
+/* A token's rows, one after the other, are its embedding. */
+void hx_decode_ngram_rows(const hx_ngram_table *table, const char *const *rows, int64_t count,
+                          float *values);
 
 #endif

@@ -203,6 +203,15 @@ def test_a_table_of_32_gib_takes_no_memory(hexpert, case, tmp_path):
     path.unlink()
 
 
+def test_threads_share_the_look_up_of_n_grams(hexpert, case, tmp_path):
+    """A step of all the tokens has several tasks' worth of rows, and the last task is not full."""
+    one, three = (
+        hexpert_logits(hexpert, case.path, case.ids, tmp_path / "l.npy", "-t", threads)
+        for threads in (1, 3)
+    )
+    assert np.array_equal(one, three) and row_errors(three, case.expected).max() < TOLERANCE
+
+
 def test_the_table_may_have_a_scale(case, tmp_path):
     scaled = {TABLE: 8 * case.tensors[TABLE], "per_layer_token_embd.scale": np.float32([1 / 8])}
     path = write_as_published(tmp_path / "m.gguf", case.model, case.tensors | scaled)
