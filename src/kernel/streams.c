@@ -8,7 +8,7 @@ hx_status hx_inject_streams(hx_queue *queue, const hx_inject_streams_args *args)
                                                 : queue->backend->inject_streams(queue, args);
 }
 
-static hx_status blend_streams(hx_queue *queue, const hx_blend_streams_args *args) {
+hx_status hx_blend_streams(hx_queue *queue, const hx_blend_streams_args *args) {
     return args->tokens == 0 || queue->measured ? HX_OK
                                                 : queue->backend->blend_streams(queue, args);
 }
@@ -61,13 +61,13 @@ hx_status hx_mix_streams(hx_queue *queue, const hx_mix_streams_args *args) {
     }
     HX_TRY(hx_inject_streams(queue, first));
     HX_TRY(compute_gates(queue, args));
-    return blend_streams(queue, &(hx_blend_streams_args){
-                                    .tokens = first->tokens,
-                                    .count = first->count,
-                                    .width = first->width,
-                                    .normalized = first->normalized,
-                                    .gates = args->gates,
-                                    .output = args->output,
-                                    .cleared = args->cleared,
-                                });
+    return hx_blend_streams(queue, &(hx_blend_streams_args){
+                                       .tokens = first->tokens,
+                                       .count = first->count,
+                                       .width = first->width,
+                                       .normalized = first->normalized,
+                                       .gates = args->gates,
+                                       .output = args->output,
+                                       .cleared = args->cleared,
+                                   });
 }

@@ -30,7 +30,7 @@ typedef struct hx_inject_streams_args {
 
 HX_INTERNAL hx_status hx_inject_streams(hx_queue *queue, const hx_inject_streams_args *args);
 
-/* The last step of hx_mix_streams: output = the sum over streams of sigmoid(gates) * normalized */
+/* output = the sum over streams of sigmoid(gates) * normalized */
 typedef struct hx_blend_streams_args {
     size_t size;
     int64_t tokens;
@@ -42,11 +42,13 @@ typedef struct hx_blend_streams_args {
     float *cleared;          /* like `output`, and optional: becomes 0 */
 } hx_blend_streams_args;
 
+hx_status hx_blend_streams(hx_queue *queue, const hx_blend_streams_args *args);
+
 /* All that happens between two blocks: the one's result joins the streams, and the streams are
  * mixed into the other's input.
  *     n = hx_inject_streams(...)
  *     low, the next injection = down n
- *     output = the blend of n, with gates = up silu(low)
+ *     output = hx_blend_streams(n, gates = up silu(low))
  * `output` or `cleared` may be the result. A GPU does it in two kernels if the tokens are few. */
 typedef struct hx_mix_streams_args {
     size_t size;
