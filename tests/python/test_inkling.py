@@ -5,6 +5,7 @@ import json
 import shutil
 from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import pytest
 import tiny_models
@@ -22,7 +23,7 @@ NARROW = {"head_dim": 64, "swa_head_dim": 64, "num_hidden_layers": 3}
 VARIANTS = {
     "looped": ("inkling2-loop", PADDED),
     "plain": ("inkling2", NARROW | {"layer_types": ["hybrid_sliding", "hybrid", "hybrid_sliding"]}),
-    "all-full": ("inkling2", NARROW | {"layer_types": ["hybrid"] * 3}),
+    "all-full": ("inkling2", NARROW | {"layer_types": ["hybrid"] * 3, "log_scaling_alpha": 0.0}),
     "ends-in-loop": (
         "inkling2-loop",
         NARROW
@@ -88,8 +89,23 @@ def as_the_makers_write_it(config):
     return {"model_type": text.pop("model_type").removesuffix("_text"), "text_config": text}
 
 
+def with_transformers_aliases(config):
+    names = {
+        "route_scale": "routed_scaling_factor",
+        "sliding_window_size": "sliding_window",
+        "n_routed_experts": "num_local_experts",
+    }
+    return {names.get(key, key): value for key, value in config.items()}
+
+
 @pytest.mark.parametrize(
-    ("name", "change"), [("looped", dict), ("looped", as_the_makers_write_it), ("plain", dict)]
+    ("name", "change"),
+    [
+        ("looped", dict),
+        ("looped", as_the_makers_write_it),
+        ("plain", with_transformers_aliases),
+        ("all-full", dict),
+    ],
 )
 def test_convert_writes_llama_cpps_layout(hexpert, variant, convert, name, change):
     case, path = variant(name), convert(name, change)
@@ -98,6 +114,26 @@ def test_convert_writes_llama_cpps_layout(hexpert, variant, convert, name, chang
     assert all(np.array_equal(ours[key].squeeze(), theirs[key]) for key in theirs)
     logits = hexpert_logits(hexpert, path, case.ids, case.folder / "l.npy")
     assert row_errors(logits, case.expected).max() < TOLERANCE
+
+
+def test_the_published_files_mix_of_types_runs(hexpert, variant, tmp_path):
+    """Matrices that share a matmul differ in type there."""
+    case, stored, rounded = variant("looped"), {}, {}
+    for name, values in tensors_of(case.model):
+        is_bf16 = any(part in name for part in ("sink_proj", "conv_proj", "_ctrl_"))
+        if is_bf16 or name.split(".")[-2] in ("attn_q", "attn_k", "attn_v", "attn_rel"):
+            kind = gguf.GGMLQuantizationType["BF16" if is_bf16 else "Q8_0"]
+            blocks = gguf.quantize(values, kind)
+            stored[name] = (blocks, values.shape, kind)
+            rounded[name] = gguf.dequantize(blocks, kind)
+
+    def logits(tensors, batch):
+        path = rewrite(case.path, tmp_path / "m.gguf", tensors=tensors)
+        return hexpert_logits(hexpert, path, case.ids[:24], tmp_path / "l.npy", "--batch", batch)
+
+    expected = logits(rounded, 24)
+    for batch in (24, 1):  # the error is that of 8-bit activations
+        tiny_models.assert_mostly_under(row_errors(logits(stored, batch), expected), 0.03)
 
 
 def quantized_like_the_makers(name, shape, as_nvfp4):

@@ -50,7 +50,7 @@ typedef struct hx_source {
     int64_t first;
     int64_t steps[3];
 
-    /* Optional: a like tensor that gives the second and third of four rows. This gives the others.
+    /* Optional, for a tensor of four rows: another of the same shape, which holds the middle two.
      */
     const char *middle_rows;
 } hx_source;

@@ -35,8 +35,7 @@ static void read_common(hx_settings from, const hx_model_type *type, hx_blueprin
     h->blocks = hx_setting_count(from, "num_hidden_layers", HX_REQUIRED, HX_MAX_LAYERS);
     h->hidden_size = hx_setting_count(from, "hidden_size", HX_REQUIRED, HX_MAX_SIZE);
     h->vocabulary = hx_setting_count(from, "vocab_size", HX_REQUIRED, HX_MAX_VOCABULARY);
-    const char *context = "max_position_embeddings", *alias = "model_max_length";
-    context = !hx_setting(from, context) && hx_setting(from, alias) ? alias : context;
+    const char *context = hx_setting_name(from, "max_position_embeddings", "model_max_length");
     h->context = hx_setting_count(from, context, HX_REQUIRED, INT32_MAX);
     h->norm_epsilon = hx_setting_positive(from, "rms_norm_eps", type->norm_epsilon);
     model->is_tied = hx_setting_flag(from, "tie_word_embeddings", model->is_tied);
@@ -63,10 +62,8 @@ hx_status hx_config_read(const json_t *config, hx_blueprint *model) {
     *model = (hx_blueprint){.is_tied = hx_setting_flag(whole, "tie_word_embeddings", false)};
     /* But only the outer settings tell Gemma's assistant from a Gemma. */
     model->h.trunk_size = hx_setting_count(whole, "backbone_hidden_size", 0, HX_MAX_SIZE);
-    HX_TRY(find_type(hx_setting_text(hx_is_assistant(&model->h) || !hx_setting(from, "model_type")
-                                         ? whole
-                                         : from,
-                                     "model_type", "(missing)"),
+    const bool is_named_outside = hx_is_assistant(&model->h) || !hx_setting(from, "model_type");
+    HX_TRY(find_type(hx_setting_text(is_named_outside ? whole : from, "model_type", "(missing)"),
                      &model->family, &type));
     model->h.architecture = type->architecture;
     read_common(from, type, model);

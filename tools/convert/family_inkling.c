@@ -4,11 +4,6 @@
 
 #include "convert/family.h"
 
-/* The makers' files and those that transformers saves name some settings differently. */
-static const char *either(hx_settings config, const char *key, const char *other) {
-    return hx_setting(config, key) ? key : other;
-}
-
 static bool is_listed(const json_t *numbers, int64_t number) {
     for (size_t i = 0; i < json_array_size(numbers); i++) {
         int64_t entry = 0;
@@ -30,7 +25,8 @@ static bool has_window(hx_settings config, int64_t layer) {
 }
 
 static void read_windows(hx_settings config, hx_hparams *h) {
-    h->window = hx_setting_count(config, "sliding_window_size", 1024, INT32_MAX);
+    const char *window = hx_setting_name(config, "sliding_window_size", "sliding_window");
+    h->window = hx_setting_count(config, window, 1024, INT32_MAX);
     h->full_interval = 1;
     while (h->full_interval <= h->blocks && has_window(config, h->full_interval - 1)) {
         h->full_interval++;
@@ -47,23 +43,25 @@ static void read_windows(hx_settings config, hx_hparams *h) {
                  "other heads in the layers with a window");
 }
 
-static void read_attention(hx_settings config, hx_hparams *h, int64_t log_from) {
-    const char *taps = either(config, "sconv_kernel_size", "conv_kernel_size");
+static void read_attention(hx_settings config, hx_hparams *h, int64_t default_log_from) {
+    const char *taps = hx_setting_name(config, "conv_kernel_size", "sconv_kernel_size");
     h->conv_taps = hx_setting_count(config, taps, 4, INT32_MAX);
     h->bias_rank = hx_setting_count(config, "d_rel", 16, INT32_MAX);
     h->bias_extent = hx_setting_count(config, "rel_extent", 1024, INT32_MAX);
     h->qk_clip = hx_setting_positive(config, "qk_l2_clip_threshold", 22.627416997969522);
     h->bias_clip = hx_setting_positive(config, "rel_l2_clip_threshold", 8);
-    h->log_from = hx_setting_count(config, "log_scaling_n_floor", log_from, INT32_MAX);
-    h->log_gain = hx_setting_positive(config, "log_scaling_alpha", 0.1);
+    h->log_from = hx_setting_count(config, "log_scaling_n_floor", default_log_from, INT32_MAX);
+    const char *gain = "log_scaling_alpha";
+    h->log_gain = hx_setting_is_zero(config, gain) ? 0 : hx_setting_positive(config, gain, 0.1);
 }
 
 static void read_experts(hx_settings config, hx_blueprint *model) {
     hx_hparams *h = &model->h;
     hx_read_expert_settings(config, model);
-    const char *size = either(config, "moe_intermediate_size", "intermediate_size");
+    const char *size = hx_setting_name(config, "moe_intermediate_size", "intermediate_size");
     h->expert_size = hx_setting_count(config, size, HX_REQUIRED, HX_MAX_SIZE);
-    h->routed_scale = hx_setting_positive(config, "route_scale", 8);
+    const char *scale = hx_setting_name(config, "route_scale", "routed_scaling_factor");
+    h->routed_scale = hx_setting_positive(config, scale, 8);
     h->gate_cap = hx_setting_positive(config, "mlp_gate_softcap", 4);
     h->up_cap = hx_setting_positive(config, "mlp_up_softcap", 25);
     h->has[HX_SELECTION_BIAS] = hx_setting_flag(config, "use_gate_bias", true);
@@ -83,14 +81,14 @@ static void refuse_variants(hx_settings config) {
     }
 }
 
-static void read_blocks(hx_settings config, hx_blueprint *model, int64_t log_from) {
+static void read_blocks(hx_settings config, hx_blueprint *model, int64_t default_log_from) {
     hx_hparams *h = &model->h;
     h->used_vocabulary =
         hx_setting_count(config, "unpadded_vocab_size", h->vocabulary, h->vocabulary);
     h->logit_cap = hx_setting_positive(config, "final_logit_softcapping", 30);
     h->depth_block = hx_setting_count(config, "n_layers_per_attn_res_block", 6, HX_MAX_LAYERS);
     read_windows(config, h);
-    read_attention(config, h, log_from);
+    read_attention(config, h, default_log_from);
     read_experts(config, model);
     refuse_variants(config);
 }

@@ -76,6 +76,7 @@ static hx_status read_rows(const hx_origin *origin, const hx_piece *piece) {
     return HX_OK;
 }
 
+/* Rows 0 and 3 follow each other in one stored tensor, and rows 1 and 2 in the other. */
 static hx_status read_from_two(const hx_origin *origin, const hx_piece *piece) {
     const int64_t length = piece->tensor->shape[0];
     for (int64_t row = piece->first_row; row < piece->first_row + piece->rows; row++) {

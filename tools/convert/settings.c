@@ -8,6 +8,15 @@ const json_t *hx_setting(hx_settings from, const char *key) {
     return json_is_null(value) ? NULL : value;
 }
 
+bool hx_setting_is_zero(hx_settings from, const char *key) {
+    const json_t *value = hx_setting(from, key);
+    return json_is_number(value) && json_number_value(value) == 0;
+}
+
+const char *hx_setting_name(hx_settings from, const char *key, const char *alias) {
+    return !hx_setting(from, key) && hx_setting(from, alias) ? alias : key;
+}
+
 hx_settings hx_setting_group(hx_settings from, const char *key) {
     const hx_settings group = {hx_setting(from, key), from.status};
     if (group.object && !json_is_object(group.object)) {
@@ -28,9 +37,7 @@ int64_t hx_setting_count(hx_settings from, const char *key, int64_t fallback, in
 
 int64_t hx_setting_count_or_zero(hx_settings from, const char *key, int64_t fallback,
                                  int64_t limit) {
-    const json_t *value = hx_setting(from, key);
-    const bool is_zero = json_is_number(value) && json_number_value(value) == 0;
-    return is_zero ? 0 : hx_setting_count(from, key, fallback, limit);
+    return hx_setting_is_zero(from, key) ? 0 : hx_setting_count(from, key, fallback, limit);
 }
 
 double hx_setting_positive(hx_settings from, const char *key, double fallback) {
@@ -115,7 +122,7 @@ static void read_llama3(hx_settings scaling, hx_blueprint *model) {
 /* transformers 5 moved rope_scaling and rope_theta into rope_parameters. */
 void hx_read_rope_settings(hx_settings config, hx_blueprint *model, hx_rope_options options) {
     hx_hparams *h = &model->h;
-    const char *key = hx_setting(config, "rope_scaling") ? "rope_scaling" : "rope_parameters";
+    const char *key = hx_setting_name(config, "rope_scaling", "rope_parameters");
     const hx_settings scaling = hx_setting_group(config, key);
     h->rope_base = hx_setting_positive(scaling, "rope_theta",
                                        hx_setting_positive(config, "rope_theta", h->rope_base));

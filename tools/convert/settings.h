@@ -18,6 +18,10 @@ void hx_refuse_if(hx_settings from, bool condition, const char *what);
 
 /* NULL if it is left out or None, which both mean the default. */
 const json_t *hx_setting(hx_settings from, const char *key);
+bool hx_setting_is_zero(hx_settings from, const char *key);
+
+/* The name under which a setting stands: `alias` only if that alone is there. */
+const char *hx_setting_name(hx_settings from, const char *key, const char *alias);
 
 /* A `fallback` may be HX_REQUIRED. */
 hx_settings hx_setting_group(hx_settings from, const char *key);
