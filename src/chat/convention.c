@@ -42,12 +42,15 @@ static const hx_rule HARMONY[] = {
 #define HARMONY_NEXT "<|end|><|start|>assistant"
 #define HARMONY_FINAL "<|channel|>final<|message|>"
 
-static const hx_framing HARMONY_FRAMING = {"<|channel|>analysis<|message|>",
-                                           HARMONY_FINAL,
-                                           HARMONY_NEXT,
-                                           HARMONY_NEXT HARMONY_FINAL,
-                                           "",
-                                           ""};
+static const hx_framing HARMONY_FRAMING = {
+    .before_reasoning = "<|channel|>analysis<|message|>",
+    .before_content = HARMONY_FINAL,
+    .next = HARMONY_NEXT,
+    .next_content = HARMONY_NEXT HARMONY_FINAL,
+    .start = "",
+    .end = "",
+    .ends_with_content = true,
+};
 
 /* A header holds at most a name, and the marker after it tells the message's kind. */
 #define INKLING_START "<|message_model|>"
@@ -65,12 +68,14 @@ static const hx_rule INKLING_MESSAGES[] = {
     {0},
 };
 
-static const hx_framing INKLING_FRAMING = {INKLING_THINKING,
-                                           INKLING_TEXT,
-                                           INKLING_END INKLING_START,
-                                           INKLING_END INKLING_START INKLING_TEXT,
-                                           INKLING_START,
-                                           INKLING_END};
+static const hx_framing INKLING_FRAMING = {
+    .before_reasoning = INKLING_THINKING,
+    .before_content = INKLING_TEXT,
+    .next = INKLING_END INKLING_START,
+    .next_content = INKLING_END INKLING_START INKLING_TEXT,
+    .start = INKLING_START,
+    .end = INKLING_END,
+};
 
 /* ---- Calls ---------------------------------------------------------------------------------- */
 

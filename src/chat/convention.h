@@ -42,6 +42,7 @@ typedef struct hx_framing {
     const char *next_content; /* the same, up to the content */
     const char *start;        /* of the first message, if a template may leave that to the model */
     const char *end;          /* of the last, if the end token is not enough */
+    bool ends_with_content;   /* so no call may follow that */
 } hx_framing;
 
 typedef struct hx_convention {

@@ -258,8 +258,9 @@ static content compile_content(builder *b, int32_t calls) {
     const hx_framing *framing = form->convention ? form->convention->framing : NULL;
     const int32_t end = hx_grammar_phrase(g, framing ? framing->end : "", HX_RULE_END);
     if (demands->form == HX_CONTENT_FREE) {
-        if (framing) { /* gpt-oss's content is its last message */
-            calls = *framing->end ? hx_grammar_phrase(g, framing->next, calls) : HX_DEAD_END;
+        if (framing) {
+            calls = framing->ends_with_content ? HX_DEAD_END
+                                               : hx_grammar_phrase(g, framing->next, calls);
         }
         const int32_t next = hx_grammar_either(g, end, calls);
         return (content){NULL, hx_grammar_match(g, free_text(b, HX_PART_CONTENT), next)};

@@ -117,7 +117,7 @@ static void write_assistant(writer *w, const hx_turn *turn, hx_value message) {
     }
     /* Beside a call, gpt-oss's templates take one text, or none. */
     const hx_framing *framing = w->dialect->convention->framing;
-    if (framing && !*framing->end) {
+    if (framing && framing->ends_with_content) {
         reasoning = lists_calls ? hx_joined(h, reasoning, "\n\n", content) : reasoning;
         reasoning = with_tags_hidden(h, reasoning);
         content = lists_calls ? (hx_str){0} : with_tags_hidden(h, content);

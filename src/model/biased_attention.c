@@ -29,7 +29,8 @@ static row_layout layout_of(const hx_model *model, const hx_biased_block *block)
 
 /* ---- Loading -------------------------------------------------------------------------------- */
 
-/* The heads pass through hx_rope for its RMSNorm of V and its write to the cache. No pair turns. */
+/* The heads pass through hx_rope for its RMSNorm of V and its write to the cache. There a
+ * rotary_dim of 0 means all, so a few pairs turn, by angles that are as good as 0. */
 static const float STILL[] = {1e30F, 1e30F, 1e30F, 1e30F};
 static const hx_rope_args NO_ROTATION = {.rotary_dim = 2 * HX_COUNT_OF(STILL),
                                          .frequency_divisors = STILL};
