@@ -39,11 +39,10 @@ def model(hexpert, tmp_path_factory):
     return path
 
 
-def mpirun(hexpert, *ranks):
+def mpirun(hexpert, *ranks, wrapper=()):
     """The command for a job, from each rank's arguments."""
-    words = [
-        word for own in ranks for word in (":", "-n", 1, hexpert.path, *own, "--device", "cpu")
-    ]
+    start = (":", "-n", 1, *wrapper, hexpert.path)
+    words = [word for own in ranks for word in (*start, *own, "--device", "cpu")]
     return ["mpirun", *map(str, words[1:])]
 
 
@@ -60,9 +59,9 @@ def run_job(hexpert, *ranks):
 
 
 @contextlib.contextmanager
-def serving_job(hexpert, model, count, *options):
+def serving_job(hexpert, model, count, *options, wrapper=()):
     """Gives the server, and the ranks' process ids."""
-    command = mpirun(hexpert, *[("serve", model, "--port", 0, *options)] * count)
+    command = mpirun(hexpert, *[("serve", model, "--port", 0, *options)] * count, wrapper=wrapper)
     with subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
@@ -117,6 +116,21 @@ def test_a_server_over_ranks_replies_as_one_process_does(hexpert, model):
         expected = replies_of(server)
     with serving_job(hexpert, model, 3, *options) as (server, _):
         assert replies_of(server) == expected
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [
+        ("OMPI_MCA_orte_bound_at_launch=1",),
+        ("--unset=OMPI_MCA_orte_bound_at_launch", "PRTE_LAUNCHED=1"),
+    ],
+    ids=["as version 4 binds", "as version 5 binds"],
+)
+def test_ranks_are_not_kept_to_the_core_that_mpirun_gives_them(hexpert, model, sign):
+    cpus = os.sched_getaffinity(0)
+    wrapper = ("taskset", "--cpu-list", min(cpus), "env", *sign)
+    with serving_job(hexpert, model, 2, "--ctx", 512, wrapper=wrapper) as (_, ids):
+        assert [os.sched_getaffinity(rank) >= cpus for rank in ids.values()] == [True, True]
 
 
 def test_only_rank_0_speaks(hexpert, model):

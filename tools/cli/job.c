@@ -16,14 +16,18 @@ static int32_t number_in(const char *variable) {
     return text ? (int32_t)hx_min(hx_max(strtol(text, NULL, 10), 0), INT32_MAX) : 0;
 }
 
-/* Unless it is told otherwise, mpirun binds each rank to one core, or to one socket. */
+/* Unless it is told otherwise, mpirun binds each rank to one core, or to one socket. Open MPI 5
+ * says neither whether it has nor whether it was told, so there one core is taken for that default.
+ */
 static int32_t take_share_of_cores(void) {
+    const bool is_bound = getenv("OMPI_MCA_orte_bound_at_launch") ||
+                          (getenv("PRTE_LAUNCHED") && hx_own_topology().cores == 1);
     const bool was_told =
         getenv("OMPI_MCA_hwloc_base_binding_policy") || getenv("OMPI_MCA_hwloc_base_cpu_set");
-    if (was_told && getenv("OMPI_MCA_orte_bound_at_launch")) {
+    if (is_bound && was_told) {
         return 0;
     }
-    if (getenv("OMPI_MCA_orte_bound_at_launch")) {
+    if (is_bound) {
         cpu_set_t all;
         memset(&all, 0xff, sizeof all);
         sched_setaffinity(0, sizeof all, &all);
