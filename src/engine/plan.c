@@ -121,6 +121,14 @@ bool hx_plan_has_gpu(const hx_memory_plan *plan) {
     return count_gpus(plan) > 0;
 }
 
+hx_status hx_will_use_gpu(const hx_engine_args *args, const hx_ranks *ranks, bool *uses_gpu) {
+    hx_memory_plan plan = {.extras.ranks = ranks};
+    HX_TRY(read_engine_args(args, &plan.args));
+    HX_TRY(list_stages(&plan));
+    *uses_gpu = hx_plan_has_gpu(&plan);
+    return HX_OK;
+}
+
 /* ---- One attempt ---------------------------------------------------------------------------- */
 
 /* What the planner is free to choose. */

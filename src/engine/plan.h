@@ -24,6 +24,9 @@ hx_status hx_check_added_gpu(hx_queue *queue);
 
 bool hx_plan_has_gpu(const hx_memory_plan *plan);
 
+/* The same, before there is a plan. It checks the arguments too. `ranks` may be NULL. */
+hx_status hx_will_use_gpu(const hx_engine_args *args, const hx_ranks *ranks, bool *uses_gpu);
+
 /* Whether the plan of an engine on GPUs fits, and leaves nothing to a CPU. */
 static inline bool hx_is_all_in_vram(const hx_engine_info *info) {
     return info->spare_bytes >= 0 && info->ram_experts == 0 && info->cpu_layers == 0;

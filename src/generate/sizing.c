@@ -74,9 +74,10 @@ static hx_status shrink_to_fit(hx_engine_args args, int64_t least_sequences, int
     const hx_memory_plan least = *plan;
     while (args.sequences > least_sequences || args.cache_tokens > least_tokens) {
         args.context = hx_min(most_context, args.cache_tokens);
-        HX_TRY(hx_plan_memory(&args, plan->extras, plan));
+        const hx_status status = hx_plan_memory(&args, plan->extras, plan);
+        HX_TRY(status == HX_ERROR_MEMORY ? HX_OK : status); /* it may pass the cap on RAM */
         const hx_engine_info *info = &plan->info;
-        if (fits(plan, &least.info)) {
+        if (status == HX_OK && fits(plan, &least.info)) {
             return HX_OK;
         }
         const bool states_take_more =
@@ -122,7 +123,7 @@ static hx_status plan_engine(const hx_generator_args *args, hx_engine_args engin
     const bool may_be_alone =
         !args->for_server && args->parallel + engine.sequences + engine.cache_tokens == 0;
     /* Batch invariance costs the CPU little, and no request then changes another's text. */
-    engine.exact |= !hx_queue_is_gpu(engine.queue) && (parallel > 1 || args->for_server);
+    engine.exact |= !hx_plan_has_gpu(&alone) && (parallel > 1 || args->for_server);
     const range sequences = sequences_for(args, &engine, parallel);
     engine.sequences = sequences.wished;
     const range tokens = cache_tokens_for(args, &engine, parallel);

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from serving import TEXT, serving
 from test_memory import PEAK_OF_CHILD
 
 pytestmark = pytest.mark.slow  # the sanitizers multiply memory
@@ -45,6 +46,12 @@ def test_any_cap_gives_the_same_bits_and_is_kept(hexpert, model, tmp_path):
 def test_a_cap_that_is_too_small_is_refused(hexpert, model):
     result = hexpert("complete", model, "-p", "a", "--ram", "100M", "--device", "cpu", status=1)
     assert re.search(r"--ram allows 100 MiB, and the model needs \d+ MiB more", result.stderr)
+
+
+def test_a_servers_default_cache_shrinks_to_the_cap(hexpert, model):
+    with serving(hexpert, model, "--ram", "800M", "--device", "cpu") as server:
+        reply = server.post(TEXT, prompt=[1, 2, 3], max_tokens=1)
+    assert reply["usage"]["completion_tokens"] == 1
 
 
 def test_a_deleted_file_still_serves_and_one_cut_short_gives_an_error(model, tmp_path):

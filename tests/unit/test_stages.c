@@ -9,6 +9,7 @@
 #include "engine/division.h"
 #include "engine/engine.h"
 #include "fake_gpu.h"
+#include "generate/sizing.h"
 #include "placing.h"
 #include "small_models.h"
 #include "workload.h"
@@ -153,6 +154,29 @@ static void cpus_and_gpus_mix_in_any_order(void **state) {
         layout_open(&l, LAYOUTS[i], "reference", workload_args(models[PLAIN]));
         digests[i] = digest_and_close(&l);
         assert_int_equal(digests[i], digests[0]);
+    }
+}
+
+static hx_generator_plan generator_plan_on(const char *letters, hx_generator_args args) {
+    layout l;
+    hx_generator_plan plan;
+    layout_open(&l, letters, NULL, workload_args(models[PLAIN]));
+    args.size = sizeof args;
+    args.engine = &l.args;
+    assert_int_equal(hx_plan_generator(&args, l.ranks, &plan), HX_OK);
+    layout_close(&l);
+    return plan;
+}
+
+static void a_gpu_on_any_stage_brings_a_gpus_defaults(void **state) {
+    (void)state;
+    static const char *const LAYOUTS[] = {"Cc", "Gc", "gc", "Cg"};
+    const hx_generator_args server = {.for_server = true};
+    const hx_generator_args chat = {.parallel = 1};
+    for (size_t i = 0; i < HX_COUNT_OF(LAYOUTS); i++) {
+        const bool has_gpu = strpbrk(LAYOUTS[i], "Gg") != NULL;
+        assert_int_equal(generator_plan_on(LAYOUTS[i], server).engine.args.exact, !has_gpu);
+        assert_int_equal(generator_plan_on(LAYOUTS[i], chat).drafts.follows_clock, !has_gpu);
     }
 }
 
@@ -397,6 +421,7 @@ int main(void) {
         cmocka_unit_test(also_with_experts_in_ram),
         cmocka_unit_test(streamed_layers_give_the_bits_of_the_cpu),
         cmocka_unit_test(cpus_and_gpus_mix_in_any_order),
+        cmocka_unit_test(a_gpu_on_any_stage_brings_a_gpus_defaults),
         cmocka_unit_test(the_cpu_takes_only_what_the_gpu_cannot),
         cmocka_unit_test(layers_go_by_room_and_to_gpus_first),
         cmocka_unit_test(cards_are_filled_by_their_free_memory),

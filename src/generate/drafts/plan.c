@@ -3,7 +3,6 @@
 #include <inttypes.h>
 
 #include "generate/drafts/draft_model.h"
-#include "kernel/device.h"
 #include "model/head.h"
 
 enum {
@@ -78,8 +77,8 @@ static hx_status shrink_to_fit(const hx_engine_args *engine, const hx_ranks *ran
 
 hx_status hx_plan_drafts(const hx_generator_args *args, const hx_engine_args *engine,
                          const hx_ranks *ranks, int64_t parallel, hx_draft_plan *drafts) {
-    HX_REQUIRE(engine->model && engine->queue, "an engine needs a model and a queue");
-    HX_TRY(hx_check_trunk(engine->model));
+    bool uses_gpu = false;
+    HX_TRY(hx_will_use_gpu(engine, ranks, &uses_gpu));
     HX_REQUIRE(args->draft >= HX_DRAFT_AUTO && args->draft <= HX_DRAFT_MODEL,
                "`draft` is %d, which is no kind of draft", (int)args->draft);
     HX_REQUIRE(args->draft_tokens >= 0 && args->draft_tokens <= HX_MAX_DRAFTS,
@@ -92,15 +91,14 @@ hx_status hx_plan_drafts(const hx_generator_args *args, const hx_engine_args *en
         .is_fixed = args->draft_tokens > 0 && args->draft != HX_DRAFT_AUTO,
         /* Where a token's bits depend on its step, the clock would make one seed give two texts.
          * A server's steps depend on it in any case. */
-        .follows_clock = !hx_queue_is_gpu(engine->queue) || engine->exact || args->for_server,
+        .follows_clock = !uses_gpu || engine->exact || args->for_server,
     };
     HX_TRY(choose_kind(args, engine->model, drafts));
     const int64_t shared = hx_max(is_recurrent ? RECURRENT_BUDGET : USUAL_BUDGET, drafts->most);
     drafts->most = drafts->kind == HX_DRAFT_NONE ? 0 : drafts->most;
     drafts->budget = hx_min(parallel * drafts->most, shared);
     const bool may_shrink = args->draft == HX_DRAFT_AUTO && drafts->kind != HX_DRAFT_MODEL;
-    return may_shrink && hx_queue_is_gpu(engine->queue) ? shrink_to_fit(engine, ranks, drafts)
-                                                        : HX_OK;
+    return may_shrink && uses_gpu ? shrink_to_fit(engine, ranks, drafts) : HX_OK;
 }
 
 hx_status hx_plan_draft_engine(const hx_model *draft_model, const hx_memory_plan *target,
