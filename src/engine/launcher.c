@@ -72,10 +72,17 @@ static void remember(hx_launcher *launcher, const hx_work_shape *shape) {
     *oldest = (hx_known_work){.shape = *shape, .last_use = ++launcher->clock};
 }
 
+static hx_status enqueue_fused(hx_queue *queue, const hx_work *work, bool is_captured) {
+    HX_TRY(hx_begin_fusing(queue, HX_LEAST_WORTH_FUSING));
+    const hx_status enqueued = work->enqueue(work->context, is_captured);
+    const hx_status ended = hx_end_fusing(queue);
+    return ended == HX_OK ? enqueued : ended;
+}
+
 static hx_status capture(hx_queue *queue, const hx_work *work, hx_graph **graph) {
     hx_graph *captured = NULL;
     HX_TRY(hx_begin_graph(queue));
-    const hx_status enqueued = work->enqueue(work->context, true);
+    const hx_status enqueued = enqueue_fused(queue, work, true);
     const hx_status ended = hx_end_graph(queue, &captured);
     if (ended != HX_OK) {
         return ended;
@@ -105,7 +112,7 @@ hx_status hx_launch(hx_launcher *launcher, const hx_work *work) {
     known->last_use = ++launcher->clock;
     HX_TRY(hx_queue_set_workspace(queue, launcher->workspace, launcher->workspace_bytes));
     if (!replays) {
-        return work->enqueue(work->context, false);
+        return enqueue_fused(queue, work, false);
     }
     if (!known->graph) {
         HX_TRY(capture(queue, work, &known->graph));

@@ -30,6 +30,8 @@ typedef struct hx_device_functions {
     hx_status (*end_graph)(hx_queue *queue, hx_graph **graph);
     hx_status (*launch_graph)(hx_queue *queue, hx_graph *graph);
     void (*free_graph)(hx_graph *graph);
+    hx_status (*begin_fusing)(hx_queue *queue, int least_operations); /* optional on a GPU too */
+    hx_status (*end_fusing)(hx_queue *queue);
     hx_status (*open_side)(const hx_queue *queue, hx_queue **side);
     hx_status (*follow)(hx_queue *queue, hx_queue *other);
     hx_status (*poll)(hx_queue *queue, bool *is_idle);
@@ -126,6 +128,7 @@ struct hx_queue {
     char name[256];
     hx_driver_memory driver_memory;
     hx_gpu_traits traits;
+    int64_t fused_operations;
     char gpu_failure[512]; /* see hx_queue_info */
 
     hx_arena workspace; /* nothing is ever taken from this one: an operation carves up a copy */

@@ -34,6 +34,20 @@ hx_status hx_read_through(hx_queue *queue, const void *memory, size_t bytes) {
     return queue->backend->read_through(queue, memory, bytes);
 }
 
+hx_status hx_begin_fusing(hx_queue *queue, int least_operations) {
+    const hx_device_functions *device = queue->backend->device;
+    return device->begin_fusing ? device->begin_fusing(queue, least_operations) : HX_OK;
+}
+
+hx_status hx_end_fusing(hx_queue *queue) {
+    const hx_device_functions *device = queue->backend->device;
+    return device->end_fusing ? device->end_fusing(queue) : HX_OK;
+}
+
+int64_t hx_fused_operations(const hx_queue *queue) {
+    return queue->fused_operations;
+}
+
 hx_status hx_begin_graph(hx_queue *queue) {
     return queue->backend->device->begin_graph(queue);
 }

@@ -47,7 +47,7 @@ HX_INTERNAL hx_status hx_read_through(hx_queue *queue, const void *memory, size_
  * while the operation ahead still runs. */
 HX_INTERNAL hx_status hx_matmul_of_constants(hx_queue *queue, const hx_matmul_args *args);
 
-/* hx_rope, which stores each sequence's last key and value, and then hx_attention of its queries
+/* hx_rope, which stores each sequence's last keys and values, and then hx_attention of its queries
  * over that cache. A GPU may do both in one kernel, which leaves q and k unrotated in memory. Of
  * all the operands, the operation ahead, and any that it overlaps, may write only q, k and v. */
 HX_INTERNAL hx_status hx_rope_and_attention(hx_queue *queue, const hx_rope_args *rope,
@@ -65,6 +65,24 @@ typedef struct hx_leading_operation {
  * weights, and a KV cache is no operand of the second. */
 HX_INTERNAL hx_status hx_run_overlapped(hx_queue *queue, hx_leading_operation first,
                                         const hx_matmul_args *second);
+
+/* ---- Fusion --------------------------------------------------------------------------------- */
+
+enum {
+    HX_MOST_FUSED_TOKENS = 8,
+    /* A shorter run is quicker as ordinary kernels, which overlap their neighbours. */
+    HX_LEAST_WORTH_FUSING = 4,
+};
+
+/* Between these, a GPU may hold operations back, and launch each run of at least
+ * `least_operations`, which is at most HX_LEAST_WORTH_FUSING, as one kernel. No operation there may
+ * write another's weights, norms, positions, lengths or page tables, and the host memory that their
+ * arguments name must last until the end, which is due after a failure too. */
+HX_INTERNAL hx_status hx_begin_fusing(hx_queue *queue, int least_operations);
+HX_INTERNAL hx_status hx_end_fusing(hx_queue *queue);
+
+/* How many operations the queue has ever fused. */
+HX_INTERNAL int64_t hx_fused_operations(const hx_queue *queue);
 
 /* ---- Only on a GPU -------------------------------------------------------------------------- */
 

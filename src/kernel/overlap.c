@@ -1,46 +1,39 @@
 /* Decides whether a matmul may start before the operation ahead of it has ended. */
 #include "kernel/check.h"
+#include "kernel/region.h"
 #include "kernel/shapes.h"
-
-/* Evenly spaced rows of bytes. One that starts at 0 is absent. */
-typedef struct region {
-    uintptr_t start;
-    int64_t rows;
-    int64_t row_bytes;
-    int64_t stride;
-} region;
 
 enum { MOST_READS = 3, MOST_WRITES = 2 };
 
 /* The activations that an operation touches. */
 typedef struct footprint {
-    region reads[MOST_READS];
-    region writes[MOST_WRITES];
+    hx_region reads[MOST_READS];
+    hx_region writes[MOST_WRITES];
 } footprint;
 
-static region region_of_words(const void *data, int64_t count) {
-    return (region){(uintptr_t)data, 1, count * 4, count * 4};
+static hx_region region_of_words(const void *data, int64_t count) {
+    return (hx_region){(uintptr_t)data, 1, count * 4, count * 4};
 }
 
-static region region_of_matrix(hx_matrix matrix, int64_t rows, int64_t columns) {
+static hx_region region_of_matrix(hx_matrix matrix, int64_t rows, int64_t columns) {
     const int64_t bytes = hx_type_bytes(matrix.type, columns);
-    return (region){(uintptr_t)matrix.data, rows, bytes,
-                    matrix.row_stride ? matrix.row_stride : bytes};
+    return (hx_region){(uintptr_t)matrix.data, rows, bytes,
+                       matrix.row_stride ? matrix.row_stride : bytes};
 }
 
 /* Heads that are not evenly spaced count with all that lies between them. */
-static region region_of_heads(const hx_rope_args *args, hx_tensor tensor, int64_t heads,
-                              int64_t size) {
+static hx_region region_of_heads(const hx_rope_args *args, hx_tensor tensor, int64_t heads,
+                                 int64_t size) {
     const int64_t bytes = hx_type_bytes(tensor.type, size);
     const uintptr_t start = heads > 0 && size > 0 ? (uintptr_t)tensor.data : 0;
     if (args->batch == 1 &&
         (args->tokens == 1 || tensor.token_stride == heads * tensor.head_stride)) {
-        return (region){start, args->tokens * heads, bytes, tensor.head_stride};
+        return (hx_region){start, args->tokens * heads, bytes, tensor.head_stride};
     }
     const int64_t span = (args->batch - 1) * tensor.batch_stride +
                          (args->tokens - 1) * tensor.token_stride +
                          (heads - 1) * tensor.head_stride + bytes;
-    return (region){start, 1, span, span};
+    return (hx_region){start, 1, span, span};
 }
 
 static footprint footprint_of_matmul(const hx_matmul_args *args) {
@@ -74,26 +67,10 @@ static footprint footprint_of_rope(const hx_rope_args *args) {
     };
 }
 
-static uintptr_t end_of(region r) {
-    return r.start + (uintptr_t)((r.rows - 1) * r.stride + r.row_bytes);
-}
-
-/* With equal strides, two regions may also interleave, as the two parts of a latent's query do. */
-static bool are_disjoint(region a, region b) {
-    if (!a.start || !b.start || end_of(a) <= b.start || end_of(b) <= a.start) {
-        return true;
-    }
-    if (a.stride != b.stride || a.stride == 0) {
-        return false;
-    }
-    const int64_t offset = ((int64_t)(b.start - a.start) % a.stride + a.stride) % a.stride;
-    return offset >= a.row_bytes && offset + b.row_bytes <= a.stride;
-}
-
-static bool avoids(region own, const region *others, int count) {
+static bool avoids(hx_region own, const hx_region *others, int count) {
     bool all = true;
     for (int i = 0; i < count; i++) {
-        all &= are_disjoint(own, others[i]);
+        all &= hx_are_disjoint(own, others[i]);
     }
     return all;
 }

@@ -149,8 +149,8 @@ static void finish(hx_pass *pass, const hx_attention_block *block, int64_t hadam
 void hx_attend(hx_pass *pass, const hx_attention_block *block, const hx_projected_heads *heads) {
     const hx_rope_args rope = rotation(pass, block, heads);
     const bool attends = hx_is_needed(pass, &block->output);
-    const bool together = attends && pass->shape.max_queries == 1 && hx_queue_is_gpu(pass->queue) &&
-                          !hx_is_sparse(pass, block);
+    const bool together = attends && pass->shape.max_queries <= HX_MOST_FUSED_TOKENS &&
+                          hx_queue_is_gpu(pass->queue) && !hx_is_sparse(pass, block);
     if (!together) {
         hx_profile_mark(pass->profile, "rope", 0);
         HX_RUN(pass, hx_rope, rope);

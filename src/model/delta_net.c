@@ -128,18 +128,19 @@ static double row_bytes_of(hx_linear linear) {
  * few rows, often in a larger format, so then they get a matmul of their own, overlapped. */
 static void project(hx_pass *pass, const hx_delta_net_block *block, float *alpha) {
     const hx_linear parts[] = {block->qkv, block->gate, block->alpha_beta};
-    if (!hx_queue_is_gpu(pass->queue) || pass->exact || pass->rows > 1 ||
+    if (!hx_queue_is_gpu(pass->queue) || pass->exact || pass->rows > HX_MOST_FUSED_TOKENS ||
         row_bytes_of(block->alpha_beta) <= row_bytes_of(block->qkv)) {
         hx_project(pass, "delta inputs", block->norm, parts, pass->activations.qkv);
         return;
     }
     hx_matmul_args wide =
         hx_projection(pass, "delta inputs", block->norm, parts, pass->activations.qkv);
+    wide.output = hx_spaced_rows(pass->activations.qkv, row_size(&pass->model->delta_net));
     hx_matmul_args narrow = wide;
     narrow.weights[0] = wide.weights[2];
     narrow.weight_scales[0] = wide.weight_scales[2];
     narrow.weights[1] = narrow.weights[2] = wide.weights[2] = (hx_weights){0};
-    narrow.output = hx_rows(alpha);
+    narrow.output.data = alpha;
     hx_multiply_overlapped(pass, (hx_leading_operation){.matmul = &wide}, narrow);
 }
 

@@ -104,7 +104,7 @@ static hx_status run_once(hx_queue *queue, hx_call *call) {
     }
 }
 
-hx_status hx_call_run(hx_queue *queue, const hx_call *call) {
+static hx_status dispatch(hx_queue *queue, const hx_call *call) {
     hx_call next = *call;
     HX_TRY(run_once(queue, &next));
     for (int64_t i = 0; i < call->redraws; i++) {
@@ -118,6 +118,16 @@ hx_status hx_call_run(hx_queue *queue, const hx_call *call) {
         HX_TRY(run_once(queue, &next));
     }
     return HX_OK;
+}
+
+hx_status hx_call_run(hx_queue *queue, const hx_call *call) {
+    if (!call->fuses) {
+        return dispatch(queue, call);
+    }
+    HX_TRY(hx_begin_fusing(queue, 1));
+    const hx_status status = dispatch(queue, call);
+    const hx_status ended = hx_end_fusing(queue);
+    return ended == HX_OK ? status : ended;
 }
 
 hx_status hx_call_measure(hx_queue *queue, const hx_call *call, size_t *bytes) {

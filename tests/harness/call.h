@@ -40,6 +40,7 @@ typedef struct hx_moe_call {
 /* The `size` of the arguments need not be set. */
 typedef struct hx_call {
     hx_operation operation;
+    bool fuses;      /* a GPU takes its megakernel, if that has the operation */
     int64_t redraws; /* samples this many more times, with the next offsets, into the next tokens */
     union {
         hx_matmul_args matmul;

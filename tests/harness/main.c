@@ -89,6 +89,7 @@ static void check_device(const hx_options *options, hx_device device) {
         hx_check_attention(&session);
         hx_check_rope_attention(&session);
         hx_check_chain(&session);
+        hx_check_fused_layers(&session);
         hx_check_matmul(&session);
         hx_check_moe(&session);
     }

@@ -15,10 +15,11 @@ enum { PAGE_SIZE = 16, MOST_SEQUENCES = 4 };
 typedef struct step {
     int64_t heads, kv_heads, size, rotary_dim;
     hx_type cache_type;
-    int32_t keys[MOST_SEQUENCES]; /* with the new one; the sequences end at the first 0 */
+    int32_t keys[MOST_SEQUENCES]; /* with the new ones; the sequences end at the first 0 */
     unsigned options;
     int64_t window;
     int32_t bias_extent;
+    int32_t drafts; /* the first sequence has so many more new tokens */
 } step;
 
 static const step STEPS[] = {
@@ -34,9 +35,17 @@ static const step STEPS[] = {
     {4, 2, 64, 8, HX_F16, {40}, NEOX | V_NORM},
     {4, 2, 256, 256, HX_F16, {1, 150, 1030}, NEOX | QK_NORM | V_NORM, 1024},
     {16, 2, 256, 64, HX_F16, {600}, NEOX | QK_NORM},
+    {16, 2, 128, 128, HX_F16, {4100}, NEOX | QK_NORM, .drafts = 3},
+    {12, 1, 128, 64, HX_F16, {8}, NEOX, .drafts = 7},
+    {8, 2, 64, 64, HX_F16, {35, 400, 1}, SINKS, 3, .drafts = 4},
+    {4, 1, 256, 64, HX_F16, {6000, 18}, NEOX | QK_NORM | V_NORM, .drafts = 1},
     {4, 2, 64, 48, HX_F16, {40, 3}, NEOX},
     {4, 2, 96, 96, HX_F16, {40, 3}, QK_NORM},
 };
+
+static int32_t new_tokens(const step *shape, int64_t sequence) {
+    return sequence == 0 ? 1 + shape->drafts : 1;
+}
 
 static hx_norm make_norm(hx_trial *trial, const step *shape, unsigned option) {
     return shape->options & option
@@ -57,7 +66,8 @@ static hx_tensor make_cache(hx_trial *trial, const step *shape, const hx_attenti
         hx_trial_tensor(trial, "cache", HX_OUTPUT, shape->cache_type,
                         (hx_shape){pages, PAGE_SIZE, shape->kv_heads, shape->size}, HX_PACKED);
     for (int64_t entry = 0; entry < pages; entry++) {
-        const int64_t left = shape->keys[entry / args->pages_per_sequence] - 1 -
+        const int64_t sequence = entry / args->pages_per_sequence;
+        const int64_t left = shape->keys[sequence] - new_tokens(shape, sequence) -
                              entry % args->pages_per_sequence * PAGE_SIZE;
         hx_tensor page = cache;
         page.data = hx_tensor_head(&cache, args->page_table[entry], 0, 0);
@@ -72,17 +82,19 @@ static void make_batch(hx_trial *trial, const step *shape, hx_rope_args *rope,
     const int64_t count = args->sequences, pages = count * args->pages_per_sequence;
     int32_t *table = HX_TRIAL_ARRAY(trial, "page_table", HX_INPUT, int32_t, pages);
     int32_t *starts = HX_TRIAL_ARRAY(trial, "query_starts", HX_INPUT, int32_t, count + 1);
-    int32_t *positions = HX_TRIAL_ARRAY(trial, "positions", HX_INPUT, int32_t, count);
-    int32_t *slots = HX_TRIAL_ARRAY(trial, "cache_slots", HX_INPUT, int32_t, count);
+    int32_t *positions = HX_TRIAL_ARRAY(trial, "positions", HX_INPUT, int32_t, rope->tokens);
+    int32_t *slots = HX_TRIAL_ARRAY(trial, "cache_slots", HX_INPUT, int32_t, rope->tokens);
     for (int64_t entry = 0; entry < pages; entry++) {
         table[entry] = (int32_t)(pages - 1 - entry);
     }
     starts[0] = 0;
     for (int32_t i = 0; i < count; i++) {
-        const int32_t last = positions[i] = shape->keys[i] - 1;
-        starts[i + 1] = i + 1;
-        slots[i] =
-            table[i * args->pages_per_sequence + last / PAGE_SIZE] * PAGE_SIZE + last % PAGE_SIZE;
+        starts[i + 1] = starts[i] + new_tokens(shape, i);
+        for (int32_t token = starts[i]; token < starts[i + 1]; token++) {
+            const int32_t key = positions[token] = shape->keys[i] - (starts[i + 1] - token);
+            slots[token] =
+                table[i * args->pages_per_sequence + key / PAGE_SIZE] * PAGE_SIZE + key % PAGE_SIZE;
+        }
     }
     args->page_table = table;
     args->query_starts = starts;
@@ -93,13 +105,14 @@ static void make_batch(hx_trial *trial, const step *shape, hx_rope_args *rope,
 }
 
 static void make_call(hx_trial *trial, const step *shape, int64_t sequences, int64_t most_keys) {
-    const hx_shape queries = {1, sequences, shape->heads, shape->size};
-    const hx_shape keys = {1, sequences, shape->kv_heads, shape->size};
+    const int64_t tokens = sequences + shape->drafts;
+    const hx_shape queries = {1, tokens, shape->heads, shape->size};
+    const hx_shape keys = {1, tokens, shape->kv_heads, shape->size};
     hx_rope_args *rope = &trial->call.rope_attention.rope;
     hx_attention_args *args = &trial->call.rope_attention.attention;
-    *rope = (hx_rope_args){.batch = 1, .tokens = sequences, .page_size = PAGE_SIZE};
-    *args = (hx_attention_args){.sequences = sequences, .total_queries = sequences};
-    args->max_queries = 1;
+    *rope = (hx_rope_args){.batch = 1, .tokens = tokens, .page_size = PAGE_SIZE};
+    *args = (hx_attention_args){.sequences = sequences, .total_queries = tokens};
+    args->max_queries = new_tokens(shape, 0);
     args->max_keys = most_keys;
     args->page_size = PAGE_SIZE;
     args->pages_per_sequence = hx_ceil_div(most_keys, PAGE_SIZE);
@@ -175,7 +188,7 @@ static void try_step(const hx_session *session, const step *shape) {
     trial.call.operation = HX_CALL_ROPE_ATTENTION;
     make_call(&trial, shape, sequences, most_keys);
     hx_trial_solve(&trial);
-    for (int64_t token = 0; token < sequences; token++) {
+    for (int64_t token = 0; token < sequences + shape->drafts; token++) {
         expect_token(&trial, shape, token);
     }
     hx_trial_finish(&trial);

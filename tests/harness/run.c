@@ -9,6 +9,7 @@
 typedef struct placement {
     const hx_trial *trial;
     hx_queue *queue;
+    bool fuses;
     bool first; /* the first of two, which differ in all that must not matter */
     hx_guarded buffers[HX_MAX_BUFFERS];
     hx_guarded workspace;
@@ -37,6 +38,7 @@ static hx_status place(placement *placed) {
         bases[i] = placed->buffers[i].data;
     }
     placed->call = hx_trial_relocated(trial, bases);
+    placed->call.fuses = placed->fuses;
     return upload(placed, HX_INPUT);
 }
 
@@ -156,6 +158,27 @@ static hx_status check_tier(const hx_tier *tier, placement *first, placement *se
     return run(second, tier->queues[0], false);
 }
 
+static void try_tier(const hx_trial *trial, const hx_tier *tier, bool fuses) {
+    placement first = {.trial = trial, .queue = tier->queues[0], .fuses = fuses, .first = true};
+    placement second = {.trial = trial, .queue = tier->queues[0]};
+    hx_tally_enter(tier->queues[0]);
+    const hx_status status = check_tier(tier, &first, &second);
+    if (status != HX_OK) {
+        hx_complain("%s", hx_last_error());
+    }
+    if (fuses && hx_tally_has_complaints()) {
+        hx_complain("that was with the megakernel allowed");
+    }
+    /* After a fault in a kernel, CUDA refuses all further work in the process. */
+    if (status == HX_ERROR_DEVICE && hx_queue_wait(tier->queues[0]) != HX_OK) {
+        hx_tally_restart();
+    }
+    unplace(&first);
+    unplace(&second);
+    hx_tally_verdict();
+}
+
+/* A case that the megakernel takes is checked again without it. */
 void hx_trial_finish(hx_trial *trial) {
     const hx_session *session = trial->session;
     for (const hx_tier *tier = session->tiers; tier < session->tiers + session->tier_count;
@@ -163,20 +186,11 @@ void hx_trial_finish(hx_trial *trial) {
         if (tier->is_reference && trial->spare_reference) {
             continue;
         }
-        placement first = {.trial = trial, .queue = tier->queues[0], .first = true};
-        placement second = {.trial = trial, .queue = tier->queues[0]};
-        hx_tally_enter(tier->queues[0]);
-        const hx_status status = check_tier(tier, &first, &second);
-        if (status != HX_OK) {
-            hx_complain("%s", hx_last_error());
+        const int64_t fused = hx_fused_operations(tier->queues[0]);
+        try_tier(trial, tier, hx_queue_is_gpu(tier->queues[0]));
+        if (hx_fused_operations(tier->queues[0]) > fused) {
+            try_tier(trial, tier, false);
         }
-        /* After a fault in a kernel, CUDA refuses all further work in the process. */
-        if (status == HX_ERROR_DEVICE && hx_queue_wait(tier->queues[0]) != HX_OK) {
-            hx_tally_restart();
-        }
-        unplace(&first);
-        unplace(&second);
-        hx_tally_verdict();
     }
     hx_trial_free(trial);
 }

@@ -79,6 +79,7 @@ void hx_check_matmul(const hx_session *session);
 void hx_check_moe(const hx_session *session);
 void hx_check_attention(const hx_session *session);
 void hx_check_chain(const hx_session *session);
+void hx_check_fused_layers(const hx_session *session);
 void hx_check_delta_net(const hx_session *session);
 void hx_check_indexer(const hx_session *session);
 void hx_check_streams(const hx_session *session);

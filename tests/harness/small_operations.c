@@ -249,7 +249,8 @@ static void try_add_norm(const hx_session *session, size_t index) {
 
 /* The norms around a block's results. Each bit of `options` switches one part on. */
 static void try_sandwich(const hx_session *session, unsigned options) {
-    static const char *const NAMES[] = {"addend-norm", "second", "sum-norm", "output", "scale"};
+    static const char *const NAMES[] = {"addend-norm", "second", "sum-norm",
+                                        "output",      "scale",  "F32"};
     static const int64_t COLUMNS[] = {2816, 7, 5376, 1030, 64};
     hx_add_norm_args args = {.rows = 1 + options % 3,
                              .columns = HX_CYCLE(COLUMNS, options),
@@ -267,7 +268,8 @@ static void try_sandwich(const hx_session *session, unsigned options) {
         options & 2 && options % 3 ? &args.second_norm : NULL, options & 8 ? &args.norm : NULL};
     for (size_t i = 0; i < HX_COUNT_OF(matrices); i++) {
         if (matrices[i]) {
-            const hx_type type = i % 3 ? HX_CYCLE(hx_float_types, options / (i + 1)) : HX_F32;
+            const hx_type type =
+                i % 3 && !(options & 32) ? HX_CYCLE(hx_float_types, options / (i + 1)) : HX_F32;
             *matrices[i] = hx_trial_matrix(&trial, "rows", HX_OUTPUT, type, args.rows, args.columns,
                                            HX_CYCLE(LAYOUTS, options / 2));
             hx_trial_fill_matrix(&trial, matrices[i], args.rows, args.columns);
@@ -349,7 +351,7 @@ void hx_check_small_operations(const hx_session *session) {
     for (size_t i = 0; i < 54; i++) {
         try_add_norm(session, i);
     }
-    for (unsigned i = 0; i < 32; i++) {
+    for (unsigned i = 0; i < 64; i++) {
         try_sandwich(session, i);
     }
     for (size_t i = 0; i < 38; i++) {

@@ -1,5 +1,12 @@
 /* A GPU as a device: memory, the stream, launches and graphs. */
+#include <cstdlib>
+
 #include "kernel/cuda/launch.cuh"
+
+struct hx_graph {
+    cudaGraphExec_t runnable;
+    void *programs;
+};
 
 namespace hx {
 namespace {
@@ -39,12 +46,14 @@ void release_staging(hx_queue *queue, void *address) {
 }
 
 hx_status copy(hx_queue *queue, void *target, const void *source, size_t bytes) {
+    HX_TRY(flush_run(queue));
     const Gpu &gpu = gpu_of(queue);
     const DeviceScope scope(gpu.index);
     return check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, gpu.stream), "copying");
 }
 
 hx_status wait(hx_queue *queue) {
+    HX_TRY(flush_run(queue));
     const DeviceScope scope(gpu_of(queue).index);
     return check(cudaStreamSynchronize(gpu_of(queue).stream), "running kernels");
 }
@@ -58,33 +67,57 @@ void set_stream(hx_queue *queue, void *stream) {
 }
 
 hx_status begin_graph(hx_queue *queue) {
-    const DeviceScope scope(gpu_of(queue).index);
-    return check(cudaStreamBeginCapture(gpu_of(queue).stream, cudaStreamCaptureModeThreadLocal),
-                 "starting a graph");
+    Gpu &gpu = gpu_of(queue);
+    const DeviceScope scope(gpu.index);
+    HX_TRY(begin_graph_programs(queue));
+    const hx_status status = check(
+        cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeThreadLocal), "starting a graph");
+    if (status != HX_OK) {
+        void *none = nullptr;
+        end_graph_programs(gpu, &none);
+    }
+    return status;
+}
+
+void destroy(const hx_graph &graph) {
+    if (graph.runnable) {
+        cudaGraphExecDestroy(graph.runnable);
+    }
+    cudaFree(graph.programs);
+}
+
+hx_status build_graph(Gpu &gpu, hx_graph &graph) {
+    cudaGraph_t recorded = nullptr;
+    cudaError_t error = cudaStreamEndCapture(gpu.stream, &recorded);
+    if (error == cudaSuccess) {
+        error = cudaGraphInstantiate(&graph.runnable, recorded);
+        cudaGraphDestroy(recorded);
+    }
+    const hx_status status = end_graph_programs(gpu, &graph.programs);
+    return error == cudaSuccess ? status : check(error, "building a graph");
 }
 
 hx_status end_graph(hx_queue *queue, hx_graph **graph) {
     const DeviceScope scope(gpu_of(queue).index);
-    *graph = nullptr;
-    cudaGraph_t recorded = nullptr;
-    HX_TRY(check(cudaStreamEndCapture(gpu_of(queue).stream, &recorded), "recording a graph"));
-    cudaGraphExec_t runnable = nullptr;
-    const cudaError_t error = cudaGraphInstantiate(&runnable, recorded);
-    cudaGraphDestroy(recorded);
-    *graph = reinterpret_cast<hx_graph *>(runnable);
-    return check(error, "building a graph");
+    hx_graph built = {};
+    const hx_status status = build_graph(gpu_of(queue), built);
+    *graph = status == HX_OK ? static_cast<hx_graph *>(malloc(sizeof built)) : nullptr;
+    if (!*graph) {
+        destroy(built);
+        return status == HX_OK ? HX_FAIL(HX_ERROR_MEMORY, "no memory for a graph") : status;
+    }
+    **graph = built;
+    return HX_OK;
 }
 
 hx_status launch_graph(hx_queue *queue, hx_graph *graph) {
     const DeviceScope scope(gpu_of(queue).index);
-    return check(cudaGraphLaunch(reinterpret_cast<cudaGraphExec_t>(graph), gpu_of(queue).stream),
-                 "launching a graph");
+    return check(cudaGraphLaunch(graph->runnable, gpu_of(queue).stream), "launching a graph");
 }
 
 void free_graph(hx_graph *graph) {
-    if (graph) {
-        cudaGraphExecDestroy(reinterpret_cast<cudaGraphExec_t>(graph));
-    }
+    destroy(*graph);
+    free(graph);
 }
 
 hx_status open_side(const hx_queue *queue, hx_queue **side) {
@@ -94,6 +127,8 @@ hx_status open_side(const hx_queue *queue, hx_queue **side) {
 
 /* An event can be recorded only on its own card, but any card can wait for it. */
 hx_status follow(hx_queue *queue, hx_queue *other) {
+    HX_TRY(flush_run(queue));
+    HX_TRY(flush_run(other));
     Gpu &gpu = gpu_of(other);
     const DeviceScope scope(gpu.index);
     if (!gpu.event) {
@@ -106,6 +141,7 @@ hx_status follow(hx_queue *queue, hx_queue *other) {
 }
 
 hx_status poll(hx_queue *queue, bool *is_idle) {
+    HX_TRY(flush_run(queue));
     const DeviceScope scope(gpu_of(queue).index);
     const cudaError_t error = cudaStreamQuery(gpu_of(queue).stream);
     *is_idle = error == cudaSuccess;
@@ -149,6 +185,28 @@ size_t take_shared_memory(Gpu &gpu, const Grid &grid) {
     return takes_half ? smaller_half + (gpu.took_larger_half ? 2048 : 0) : grid.shared_bytes;
 }
 
+constexpr int MOST_ATTRIBUTES = 3;
+
+unsigned list_attributes(const Gpu &gpu, const Grid &grid, int cluster_blocks,
+                         cudaLaunchAttribute (&list)[MOST_ATTRIBUTES]) {
+    unsigned count = 0;
+    const auto add = [&](cudaLaunchAttributeID id) -> auto & {
+        list[count] = {id};
+        return list[count++].val;
+    };
+    if (gpu.hopper && !gpu.forgoes_pdl) {
+        add(cudaLaunchAttributeProgrammaticStreamSerialization)
+            .programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster_blocks > 1) {
+        add(cudaLaunchAttributeClusterDimension).clusterDim = {(unsigned)cluster_blocks, 1, 1};
+    }
+    if (grid.cooperative) {
+        add(cudaLaunchAttributeCooperative).cooperative = 1;
+    }
+    return count;
+}
+
 } // namespace
 
 const hx_device_functions device_functions = {
@@ -165,6 +223,8 @@ const hx_device_functions device_functions = {
     .end_graph = end_graph,
     .launch_graph = launch_graph,
     .free_graph = free_graph,
+    .begin_fusing = begin_fusing,
+    .end_fusing = end_fusing,
     .open_side = open_side,
     .follow = follow,
     .poll = poll,
@@ -172,34 +232,31 @@ const hx_device_functions device_functions = {
     .unpin = unpin,
 };
 
-hx_status launch_untyped(const hx_queue *queue, const void *kernel, const Grid &grid,
+hx_status launch_untyped(hx_queue *queue, const void *kernel, const Grid &grid,
                          const void *argument) {
     return launch_untyped_in_clusters(queue, kernel, grid, 1, argument);
 }
 
-hx_status launch_untyped_in_clusters(const hx_queue *queue, const void *kernel, const Grid &grid,
+hx_status launch_untyped_in_clusters(hx_queue *queue, const void *kernel, const Grid &grid,
                                      int cluster_blocks, const void *argument) {
     HX_REQUIRE(grid.blocks <= INT32_MAX,
                "the operation is too large for one launch; split the batch");
+    HX_TRY(flush_run(queue));
     Gpu &gpu = gpu_of(queue);
     const DeviceScope scope(gpu.index);
     const size_t shared_bytes = take_shared_memory(gpu, grid);
     HX_TRY(allow_shared_memory(gpu, kernel, shared_bytes));
 
-    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
-                                         {cudaLaunchAttributeClusterDimension}};
-    attributes[0].val.programmaticStreamSerializationAllowed = 1;
-    attributes[1].val.clusterDim = {(unsigned)cluster_blocks, 1, 1};
+    cudaLaunchAttribute attributes[MOST_ATTRIBUTES];
     const cudaLaunchConfig_t config = {
         .gridDim = dim3((unsigned)grid.blocks),
         .blockDim = dim3((unsigned)grid.threads),
         .dynamicSmemBytes = shared_bytes,
         .stream = gpu.stream,
         .attrs = attributes,
-        .numAttrs = !gpu.hopper          ? 0U
-                    : cluster_blocks > 1 ? 2U
-                                         : 1U,
+        .numAttrs = list_attributes(gpu, grid, cluster_blocks, attributes),
     };
+    gpu.follows_megakernel = gpu.forgoes_pdl = false;
     uint64_t *clock = gpu.clock;
     gpu.clock = nullptr;
     void *arguments[] = {const_cast<void *>(argument), &clock};

@@ -14,6 +14,8 @@ namespace hx {
 /* The most shared memory that a block can have on every supported card. */
 constexpr int PORTABLE_SHARED_BYTES = 99 * 1024;
 
+struct Recorder;
+
 struct Gpu {
     int index;
     int multiprocessors;
@@ -25,6 +27,11 @@ struct Gpu {
 
     uint64_t *clock;       /* for the next kernel to fill */
     bool took_larger_half; /* the latest launch did; see spread_out() */
+
+    bool lacks_megakernel;   /* it could not be launched */
+    Recorder *recorder;      /* of runs for the megakernel; made on first use */
+    bool follows_megakernel; /* the latest launch was one */
+    bool forgoes_pdl;        /* the next launch does */
 };
 
 inline Gpu &gpu_of(const hx_queue *queue) {
@@ -66,7 +73,8 @@ struct Grid {
     int64_t blocks;
     int threads;
     size_t shared_bytes;
-    bool spread; /* see spread_out() */
+    bool spread;      /* see spread_out() */
+    bool cooperative; /* its blocks wait for each other */
 };
 
 /* The most shared memory with which a block leaves room for one of the next kernel. */
@@ -82,27 +90,45 @@ inline Grid spread_out(Grid grid) {
     return grid;
 }
 
-hx_status launch_untyped(const hx_queue *queue, const void *kernel, const Grid &grid,
+hx_status launch_untyped(hx_queue *queue, const void *kernel, const Grid &grid,
                          const void *argument);
 
 /* Enqueues a kernel. On the Hopper tier, PDL lets it start before the one ahead has ended, so every
  * kernel calls pdl_wait() before it writes memory or relies on what it read. */
 template <typename Argument>
-hx_status launch(const hx_queue *queue, void (*kernel)(Argument, uint64_t *), const Grid &grid,
+hx_status launch(hx_queue *queue, void (*kernel)(Argument, uint64_t *), const Grid &grid,
                  const Argument &argument) {
     return launch_untyped(queue, reinterpret_cast<const void *>(kernel), grid, &argument);
 }
 
-hx_status launch_untyped_in_clusters(const hx_queue *queue, const void *kernel, const Grid &grid,
+hx_status launch_untyped_in_clusters(hx_queue *queue, const void *kernel, const Grid &grid,
                                      int cluster_blocks, const void *argument);
 
 /* The same, with each run of `cluster_blocks` blocks as a cluster. Over 1 needs the Hopper tier. */
 template <typename Argument>
-hx_status launch_in_clusters(const hx_queue *queue, void (*kernel)(Argument, uint64_t *),
+hx_status launch_in_clusters(hx_queue *queue, void (*kernel)(Argument, uint64_t *),
                              const Grid &grid, int cluster_blocks, const Argument &argument) {
     return launch_untyped_in_clusters(queue, reinterpret_cast<const void *>(kernel), grid,
                                       cluster_blocks, &argument);
 }
+
+/* While a queue fuses, these may hold an operation back for the megakernel. Whatever else
+ * adds to the stream then first calls flush_run(). */
+hx_status offer_matmul(hx_queue *queue, const hx_matmul_plan *plan);
+hx_status offer_route(hx_queue *queue, const hx_route_args *args);
+hx_status offer_rope_and_attention(hx_queue *queue, const hx_rope_args *rope,
+                                   const hx_attention_args *args, const hx_distance_bias *bias);
+hx_status offer_delta_net(hx_queue *queue, const hx_delta_net_args *args);
+hx_status offer_elementwise(hx_queue *queue, const hx_elementwise_args *args);
+hx_status offer_add_norm(hx_queue *queue, const hx_add_norm_args *args);
+hx_status flush_run(hx_queue *queue);
+hx_status begin_fusing(hx_queue *queue, int least_operations);
+hx_status end_fusing(hx_queue *queue);
+void close_recorder(Gpu &gpu);
+
+/* A graph owns the programs of its megakernels, which the second gives it. They may be NULL. */
+hx_status begin_graph_programs(hx_queue *queue);
+hx_status end_graph_programs(Gpu &gpu, void **programs);
 
 extern const hx_device_functions device_functions;
 

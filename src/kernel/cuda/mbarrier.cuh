@@ -33,11 +33,16 @@ struct Mbarrier {
         }
     }
 
+    /* Keeps the phase open until this thread's copies have ended. */
+    HX_DEVICE void hold_for_copies() {
+        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this))
+                     : "memory");
+    }
+
     /* Arrives as one thread: for its stores at once, and for its copies when they have ended. */
     HX_DEVICE void arrive_after_copies() {
-        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];"
-                     "mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this))
-                     : "memory");
+        hold_for_copies();
+        arrive();
     }
 
     /* Arrives for `bytes` that other blocks of the cluster will send(). */
@@ -67,13 +72,30 @@ struct Mbarrier {
                      : "memory");
     }
 
-    /* Waits for the end of a phase, counted from 0. Phase -1 is over from the start. */
+    /* Phases count from 0, and phase -1 is over from the start. */
+    HX_DEVICE bool is_over(int phase) {
+        int over;
+        asm volatile("{ .reg .pred over;"
+                     "mbarrier.test_wait.parity.shared.b64 over, [%1], %2;"
+                     "selp.b32 %0, 1, 0, over; }"
+                     : "=r"(over)
+                     : "r"(shared_address(this)), "r"(phase & 1)
+                     : "memory");
+        return over;
+    }
+
     HX_DEVICE void await(int phase) {
+#if __CUDA_ARCH__ >= 900
         asm volatile("{ .reg .pred over; again:"
                      "mbarrier.try_wait.parity.shared.b64 over, [%0], %1;"
                      "@!over bra again; }" ::"r"(shared_address(this)),
                      "r"(phase & 1)
                      : "memory");
+#else
+        while (!is_over(phase)) {
+            __nanosleep(20);
+        }
+#endif
     }
 };
 

@@ -21,6 +21,7 @@ __global__ void probe_kernel() {}
 
 void close_queue(hx_queue *queue) {
     const DeviceScope scope(gpu_of(queue).index);
+    close_recorder(gpu_of(queue));
     cudaStreamDestroy(gpu_of(queue).own_stream);
     if (gpu_of(queue).event) {
         cudaEventDestroy(gpu_of(queue).event);
@@ -32,22 +33,22 @@ const hx_backend BACKEND = {
     .device = &device_functions,
     .close = close_queue,
     .plan_matmul = plan_matmul,
-    .run_matmul = run_matmul,
+    .run_matmul = offer_matmul,
     .attention = attention,
-    .rope_and_attention = rope_and_attention,
+    .rope_and_attention = offer_rope_and_attention,
     .attention_on_team = nullptr,
-    .delta_net = delta_net,
+    .delta_net = offer_delta_net,
     .index_blocks = index_blocks,
     .sample_top_p = sample_top_p,
     .sample_logits = sample_logits,
-    .route = route,
+    .route = offer_route,
     .group_slots = group_slots,
     .ungroup_slots = ungroup_slots,
     .attention_merge = attention_merge,
     .rope = rope,
     .gather = gather,
-    .add_norm = add_norm,
-    .elementwise = elementwise,
+    .add_norm = offer_add_norm,
+    .elementwise = offer_elementwise,
     .depth_attention = depth_attention,
     .clip_heads = clip_heads,
     .blend = blend,

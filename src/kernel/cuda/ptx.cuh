@@ -152,6 +152,14 @@ HX_DEVICE void await_older_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+/* Orders this thread's writes to shared memory before what TMA and wgmma do with it after the next
+ * barrier. */
+HX_DEVICE void fence_async_proxy() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 /* ---- Tensor cores --------------------------------------------------------------------------- */
 
 /* The 128-byte swizzle: where a row's 16-byte chunk lies in an operand tile of ROWS rows. A tile is
@@ -227,6 +235,11 @@ HX_DEVICE float fast_exp2(float x) {
     return x;
 }
 
+HX_DEVICE float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 /* ---- Reductions: every thread of the run gets the same bits --------------------------------- */
 
 template <typename T, typename Combine>
@@ -243,6 +256,16 @@ HX_DEVICE T reduce_lanes(T value, int lanes, Combine combine) {
 template <typename T>
 HX_DEVICE T sum_lanes(T value, int lanes = WARP) {
     return reduce_lanes(value, lanes, [](T a, T b) { return a + b; });
+}
+
+/* With the warp as rows of LANES lanes, this sums each column. */
+template <int LANES>
+HX_DEVICE float sum_rows(float value) {
+#pragma unroll
+    for (int distance = LANES; distance < WARP; distance *= 2) {
+        value += __shfl_xor_sync(ALL_LANES, value, distance);
+    }
+    return value;
 }
 
 HX_DEVICE float max_lanes(float value, int lanes = WARP) {

@@ -7,6 +7,10 @@
 
 namespace hx {
 
+__host__ __device__ constexpr bool is_float_type(int type) {
+    return type == HX_F32 || type == HX_F16 || type == HX_BF16;
+}
+
 /* Calls `visit` with the type as a constant, which takes the tests of it out of a loop. */
 template <typename Visit>
 HX_DEVICE void with_float_type(hx_type type, Visit visit) {
@@ -114,6 +118,12 @@ HX_DEVICE Quad operator*(const Quad &a, float b) {
 
 HX_DEVICE float dot(const Quad &a, const Quad &b, float sum = 0) {
     return sum + a.at[0] * b.at[0] + a.at[1] * b.at[1] + a.at[2] * b.at[2] + a.at[3] * b.at[3];
+}
+
+template <int LANES>
+HX_DEVICE Quad sum_rows(const Quad &a) {
+    return {sum_rows<LANES>(a.at[0]), sum_rows<LANES>(a.at[1]), sum_rows<LANES>(a.at[2]),
+            sum_rows<LANES>(a.at[3])};
 }
 
 HX_DEVICE float largest_magnitude(const Quad &a) {

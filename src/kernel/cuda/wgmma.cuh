@@ -17,11 +17,6 @@ HX_DEVICE uint64_t describe(const void *start, int panel_bytes = 16) {
            (shared_address(start) & 0x3ffff) / 16;
 }
 
-/* Lets the tensor cores see what this thread wrote to shared memory, after the next barrier. */
-HX_DEVICE void publish_shared() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 /* Comes between writing registers and the products that read them. */
 HX_DEVICE void begin() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

@@ -25,8 +25,7 @@ Attention describe(const hx_attention_args &args, const hx_distance_bias *bias) 
     job.v_is_k = is_view_of_keys(args);
     job.plain_k = is_plain(args.k, job.bfloat);
     job.plain_v = is_plain(args.v, job.bfloat);
-    job.plain_scores =
-        args.scale > 0 && args.soft_cap == 0 && !args.alibi_slopes && !args.mask.data;
+    job.plain_scores = has_plain_scores(args);
     return job;
 }
 

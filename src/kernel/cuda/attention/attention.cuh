@@ -10,15 +10,27 @@ namespace hx {
 
 constexpr int MOST_FUSED_ROTARY_DIM = 128;
 
-/* RoPE and the cache write of each sequence's one new token, for the decode kernel to do. */
-struct FusedRope {
-    hx_tensor k, v; /* F32, like q */
+/* In decode attention, a warp multiplies so many heads by a tile of so many keys. */
+constexpr int DECODE_HEADS = 8, TILE_KEYS = 16;
+
+/* A head of 16-bit values in shared memory. The padding keeps rows in different banks. */
+__host__ __device__ constexpr int padded_head_bytes(int size) {
+    return 2 * size + 16;
+}
+
+/* What RoPE does to the heads of a new token, given its angles. */
+struct HeadRope {
     hx_norm q_norm, k_norm, v_norm;
     const int32_t *positions, *cache_slots;
     int rotary_dim;
     bool neox;
-    float magnitude;
     hx_temperature temperature;
+};
+
+/* RoPE and the cache write of each sequence's one new token, for the decode kernel to do. */
+struct FusedRope : HeadRope {
+    hx_tensor k, v; /* F32, like q */
+    float magnitude;
     uint64_t speeds[MOST_FUSED_ROTARY_DIM / 2];
 };
 
@@ -61,6 +73,8 @@ struct AttentionKernel {
 };
 
 AttentionKernel decode_attention(const Attention &job);
+bool can_fuse_rope(const hx_rope_args &rope, const hx_attention_args &args);
+HeadRope head_rope_of(const hx_rope_args &rope);
 /* Fills in the job's RoPE, if the kernel can do it. */
 bool fuse_rope(RopeAttention &job, const AttentionKernel &kernel, const hx_rope_args &rope);
 AttentionKernel warpgroup_attention(const Attention &job);
@@ -76,6 +90,10 @@ inline bool has_few_rows(const Attention &job) {
 
 /* The keys of a split in an exact job. One with a window is not split. */
 constexpr int EXACT_SPLIT_KEYS = 1024;
+
+inline bool has_plain_scores(const hx_attention_args &args) {
+    return args.scale > 0 && args.soft_cap == 0 && !args.alibi_slopes && !args.mask.data;
+}
 
 inline bool is_aligned(const hx_tensor &tensor, int bytes) {
     const uintptr_t placement = reinterpret_cast<uintptr_t>(tensor.data) | tensor.batch_stride |

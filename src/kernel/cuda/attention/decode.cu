@@ -7,22 +7,15 @@
  * heads as their eight columns, so no part of the tensor cores' work is padding. */
 #include "kernel/cuda/attention/decode_bias.cuh"
 #include "kernel/cuda/attention/decode_rope.cuh"
-#include "kernel/cuda/attention/decode_tile.cuh"
+#include "kernel/cuda/attention/decode_warp.cuh"
 #include "kernel/cuda/mbarrier.cuh"
 
 namespace hx {
 namespace {
 
-constexpr int HEADS = 8;
+constexpr int HEADS = DECODE_HEADS;
 constexpr int WARPS = 8;
 static_assert(WARPS == HEADS && MOST_CLUSTER_SPLITS == HEADS, "each merges at least one head");
-
-/* One head's weighted values over some keys, with their top score, in base 2, and total weight. */
-template <int SIZE>
-struct Part {
-    alignas(16) float values[SIZE];
-    float4 softmax; /* the last two are padding */
-};
 
 template <typename Tile>
 struct Shared {
@@ -31,7 +24,7 @@ struct Shared {
         Part<Tile::SIZE> parts[HEADS];
     } warps[WARPS];
     Part<Tile::SIZE> from_splits[HEADS]; /* from each split, for each head that this block merges */
-    alignas(16) char queries[HEADS][2 * Tile::SIZE + 16]; /* after a fused RoPE */
+    alignas(16) Queries<Tile::SIZE> queries; /* after a fused RoPE */
     float2 turns[MOST_FUSED_ROTARY_DIM / 2];
     Mbarrier splits_done;
 };
@@ -97,12 +90,9 @@ struct Share {
     HX_DEVICE TilePlace place_of(const Attention &job, int key, int page) const {
         const hx_attention_args &args = job.args;
         const int token = args.page_table ? key & ((int)args.page_size - 1) : key;
-        const auto keys_before = [=](int end) {
-            return (1U << min(max(end - key, 0), TILE_KEYS)) - 1;
-        };
         return {hx_tensor_head(&args.k, page, token, kv_head),
                 hx_tensor_head(&args.v, page, token, kv_head),
-                keys_before(end_key) & ~keys_before(first_key)};
+                first_keys(end_key - key) & ~first_keys(first_key - key)};
     }
 
     /* Without a window, none of these reads waits for another. Whatever they give, the next stays
@@ -145,178 +135,40 @@ struct Share {
     }
 };
 
-/* A warp's online softmax. Lane 4g + q has heads 2q and 2q + 1, at rows g and g + 8. */
-template <typename Tile>
-class WarpDecode {
-    static constexpr int STEPS = Tile::SIZE / 16;
+HX_DEVICE void await_tile() {
+    await_older_copies<1>();
+    __syncwarp();
+}
 
-    uint32_t queries[2 * STEPS];
-    float scores[4];
-    float outputs[STEPS][4] = {};
-    float tops[2] = {-INFINITY, -INFINITY};
-    float sums[2] = {}; /* this lane's share */
-
-    template <typename Combine>
-    static HX_DEVICE float reduce_rows(float value, Combine combine) {
-#pragma unroll
-        for (int distance = 4; distance < WARP; distance *= 2) {
-            value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
-        }
-        return value;
-    }
-
-    static HX_DEVICE void await_tile() {
-        await_older_copies<1>();
-        __syncwarp();
-    }
-
-    /* Two chains of products take half as long as one. */
-    HX_DEVICE void multiply_keys(const Tile &keys, float scale, float (&chains)[2][4]) {
-#pragma unroll
-        for (int i = 0; i < STEPS; i++) {
-            uint32_t k[4];
-            keys.template load<false>(k, i);
-            multiply_add<Tile::BFLOAT>(chains[i % 2], k, queries[2 * i], queries[2 * i + 1]);
-        }
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            scores[i] = (chains[0][i] + chains[1][i]) * scale;
-        }
-    }
-
-    HX_DEVICE void weigh(uint32_t seen) {
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            scores[i] = seen >> lane_id() / 4 & 1U << i / 2 * 8 ? scores[i] : -INFINITY;
-        }
-#pragma unroll
-        for (int h = 0; h < 2; h++) {
-            const float top = reduce_rows(fmaxf(tops[h], fmaxf(scores[h], scores[h + 2])),
-                                          [](float a, float b) { return fmaxf(a, b); });
-            const float base = softmax_base(top);
-            const float shrink = fast_exp2(tops[h] - base);
-            tops[h] = top;
-            scores[h] = fast_exp2(scores[h] - base);
-            scores[h + 2] = fast_exp2(scores[h + 2] - base);
-            sums[h] = sums[h] * shrink + scores[h] + scores[h + 2];
-#pragma unroll
-            for (int i = 0; i < 2 * STEPS; i++) {
-                outputs[i / 2][i % 2 * 2 + h] *= shrink;
-            }
-        }
-    }
-
-    HX_DEVICE void multiply_values(const Tile &values) {
-        const uint32_t early = transposed(pack_pair<Tile::BFLOAT>(scores[0], scores[1]));
-        const uint32_t late = transposed(pack_pair<Tile::BFLOAT>(scores[2], scores[3]));
-#pragma unroll
-        for (int i = 0; i < STEPS; i++) {
-            uint32_t v[4];
-            values.template load<true>(v, i);
-            multiply_add<Tile::BFLOAT>(outputs[i], v, early, late);
-        }
-    }
-
-  public:
-    HX_DEVICE void load_queries(const char *query, hx_type query_type) {
-        with_float_type(query_type, [&](hx_type type) {
-#pragma unroll
-            for (int i = 0; i < 2 * STEPS; i++) {
-                const int index = 4 * i + lane_id() % 4;
-                const auto *halves = reinterpret_cast<const uint32_t *>(query);
-                const float2 pair = type == HX_F32 ? reinterpret_cast<const float2 *>(query)[index]
-                                    : type == HX_F16 ? unpack_pair<false>(halves[index])
-                                                     : unpack_pair<true>(halves[index]);
-                queries[i] = pack_pair<Tile::BFLOAT>(pair.x, pair.y);
-            }
-        });
-    }
-
-    HX_DEVICE void load_queries(const Shared<Tile> &shared) {
-#pragma unroll
-        for (int i = 0; i < 2 * STEPS; i += 4) {
-            uint32_t four[4];
-            load_matrices(four, &shared.queries[lane_id() % HEADS][16 * (i + lane_id() / HEADS)]);
-            memcpy(queries + i, four, sizeof four);
-        }
-    }
-
-    /* The first tiles are already on their way. */
-    template <typename Bias>
-    HX_DEVICE void visit_keys(const Attention &job, const Share &share, Tile &keys, Tile &values,
-                              const Bias &bias) {
-        const auto stride = (uint32_t)job.args.k.token_stride;
-        TilePlace tile = share.tile;
+/* The first tiles are already on their way. */
+template <typename Tile, typename Bias>
+HX_DEVICE void visit_keys(WarpDecode<Tile> &warp, const Attention &job, const Share &share,
+                          Tile &keys, Tile &values, const Bias &bias) {
+    const auto stride = (uint32_t)job.args.k.token_stride;
+    TilePlace tile = share.tile;
 #pragma unroll 1
-        for (int key = share.tile_key; tile.seen;) {
-            const uint32_t seen = tile.seen;
-            float chains[2][4] = {};
-            bias.add(job, key, chains[0]);
-            key += WARPS * TILE_KEYS * job.splits.value;
-            const int32_t *entry = share.page_entry(job, key);
-            const int page = entry && key < share.end_key ? __ldcg(entry) : share.sequence;
-            await_tile();
-            multiply_keys(keys, job.args.scale * LOG2_E, chains);
-            __syncwarp();
-            tile.seen = 0;
-            if (key < share.end_key) {
-                tile = share.place_of(job, key, page);
-            }
-            keys.fetch(tile.keys, stride, tile.seen);
-            weigh(seen);
-            await_tile();
-            multiply_values(values);
-            __syncwarp();
-            values.fetch(tile.values, stride, tile.seen);
+    for (int key = share.tile_key; tile.seen;) {
+        const uint32_t seen = tile.seen;
+        float chains[2][4] = {};
+        bias.add(job, key, chains[0]);
+        key += WARPS * TILE_KEYS * job.splits.value;
+        const int32_t *entry = share.page_entry(job, key);
+        const int page = entry && key < share.end_key ? __ldcg(entry) : share.sequence;
+        await_tile();
+        warp.multiply_keys(keys, job.args.scale * LOG2_E, chains);
+        __syncwarp();
+        tile.seen = 0;
+        if (key < share.end_key) {
+            tile = share.place_of(job, key, page);
         }
+        keys.fetch(tile.keys, stride, tile.seen);
+        warp.weigh(seen);
+        await_tile();
+        warp.multiply_values(values);
+        __syncwarp();
+        values.fetch(tile.values, stride, tile.seen);
     }
-
-    HX_DEVICE void tabulate(Part<Tile::SIZE> (&parts)[HEADS]) const {
-#pragma unroll
-        for (int h = 0; h < 2; h++) {
-            Part<Tile::SIZE> &part = parts[lane_id() % 4 * 2 + h];
-            const float sum = reduce_rows(sums[h], [](float a, float b) { return a + b; });
-#pragma unroll
-            for (int i = 0; i < 2 * STEPS; i++) {
-                part.values[8 * i + lane_id() / 4] = outputs[i / 2][i % 2 * 2 + h];
-            }
-            if (lane_id() < 4) {
-                part.softmax = {tops[h], sum, 0, 0};
-            }
-        }
-    }
-};
-
-/* Four columns of the sum of eight parts and a sink. */
-struct Merged {
-    Quad values = {};
-    float top, sum;
-
-    template <typename PartAt>
-    HX_DEVICE Merged(int column, float sink, PartAt part_at) : top(sink) {
-#pragma unroll
-        for (int i = 0; i < WARPS; i++) {
-            top = fmaxf(top, part_at(i).softmax.x);
-        }
-        const float base = softmax_base(top);
-        sum = fast_exp2(sink - base);
-#pragma unroll
-        for (int i = 0; i < WARPS; i++) {
-            const float factor = fast_exp2(part_at(i).softmax.x - base);
-            sum += factor * part_at(i).softmax.y;
-            values = values + load_aligned_quad(part_at(i).values, HX_F32, column) * factor;
-        }
-    }
-
-    /* Adds one more key. */
-    HX_DEVICE void absorb(float score, const Quad &own_values) {
-        const float base = softmax_base(fmaxf(top, score));
-        const float shrink = fast_exp2(top - base), weight = fast_exp2(score - base);
-        values = values * shrink + own_values * weight;
-        sum = sum * shrink + weight;
-        top = fmaxf(top, score);
-    }
-};
+}
 
 /* Warp i sends its head to block i % splits of the cluster, where warp i merges what came. Tells
  * whether this is such a warp. */
@@ -337,7 +189,7 @@ HX_DEVICE bool merge_in_cluster(Merged &merged, Shared<Tile> &shared, int splits
         shared.splits_done.await(0);
         /* Counting each of fewer parts several times is quicker than a test for each. */
         merged = Merged(
-            column, -INFINITY, [&](int i) -> auto & { return parts[i & (splits - 1)]; });
+            column, -INFINITY, WARPS, [&](int i) -> auto & { return parts[i & (splits - 1)]; });
         const float once = (float)splits / WARPS;
         merged.values = merged.values * once;
         merged.sum *= once;
@@ -422,7 +274,7 @@ HX_DEVICE void start_with_rope(Share &share, Shared<Tile> &shared, WarpDecode<Ti
     token.fetch(job.rope);
     token.template store_query<Tile::BFLOAT>(shared.queries[warp_id()]);
     __syncthreads();
-    warp.load_queries(shared);
+    warp.load_queries(shared.queries);
     if (share.split == 0 && warp_id() == HEADS - 1 &&
         share.first_head == share.kv_head * job.group.value) {
         token.template write_cache<Tile::BFLOAT>(job, share.kv_head);
@@ -458,13 +310,13 @@ __global__ void __launch_bounds__(WARPS *WARP, 2)
     }
     const float new_score = new_product * (job.args.scale * LOG2_E);
     const float sink = sink_score<BIASED>(job, share.split, query, share.merged_head);
-    warp.visit_keys(job, share, own.tiles[0], own.tiles[1], bias);
+    visit_keys(warp, job, share, own.tiles[0], own.tiles[1], bias);
     warp.tabulate(own.parts);
     __syncthreads();
 
     const int column = 4 * lane_id() % Tile::SIZE;
     Merged merged(
-        column, sink, [&](int i) -> auto & { return shared.warps[i].parts[warp_id()]; });
+        column, sink, WARPS, [&](int i) -> auto & { return shared.warps[i].parts[warp_id()]; });
     if (WITH_ROPE && share.split == 0) {
         merged.absorb(new_score, token.values());
     }
@@ -521,31 +373,6 @@ bool has_few_queries(const hx_attention_args &args) {
             args.sequences * args.max_queries * args.kv_heads * keys <= MOST_KEYS_READ);
 }
 
-bool is_same(const hx_tensor &a, const hx_tensor &b) {
-    return a.data == b.data && a.type == b.type && a.batch_stride == b.batch_stride &&
-           a.token_stride == b.token_stride && a.head_stride == b.head_stride;
-}
-
-bool can_fuse(const hx_rope_args &rope, const hx_attention_args &args) {
-    bool all = args.max_queries == 1 && args.query_starts && args.page_table && rope.batch == 1 &&
-               rope.positions && rope.cache_slots && !rope.q_output.data &&
-               rope.tokens == args.total_queries && rope.tokens == args.sequences &&
-               rope.page_size == args.page_size;
-    all &=
-        is_same(rope.q, args.q) && is_same(rope.k_cache, args.k) && is_same(rope.v_cache, args.v);
-    all &= rope.q_heads == args.heads && rope.k_heads == args.kv_heads &&
-           rope.head_size == args.key_size && rope.value_size == args.value_size;
-    all &= rope.rotary_dim >= 8 && rope.rotary_dim <= MOST_FUSED_ROTARY_DIM &&
-           (rope.rotary_dim & (rope.rotary_dim - 1)) == 0;
-    for (const hx_tensor &tensor : {rope.q, rope.k, rope.v}) {
-        all &= tensor.type == HX_F32 && has_aligned_quads(tensor);
-    }
-    for (const hx_norm &norm : {rope.q_norm, rope.k_norm, rope.v_norm}) {
-        all &= reinterpret_cast<uintptr_t>(norm.weight) % sizeof(Quad) == 0;
-    }
-    return all;
-}
-
 } // namespace
 
 AttentionKernel decode_attention(const Attention &job) {
@@ -562,27 +389,6 @@ AttentionKernel decode_attention(const Attention &job) {
            : args.k.type == HX_BF16 ? offer<HX_BF16>(job)
            : args.k.type == HX_Q8_0 ? offer<HX_Q8_0>(job)
                                     : offer<HX_Q4_0>(job);
-}
-
-bool fuse_rope(RopeAttention &job, const AttentionKernel &kernel, const hx_rope_args &rope) {
-    if (!kernel.entry_with_rope || !can_fuse(rope, job.args)) {
-        return false;
-    }
-    job.rope = {rope.k,
-                rope.v,
-                rope.q_norm,
-                rope.k_norm,
-                rope.v_norm,
-                rope.positions,
-                rope.cache_slots,
-                (int)rope.rotary_dim,
-                rope.pairing == HX_ROPE_NEOX,
-                rope.magnitude,
-                hx_temperature_of(&rope)};
-    hx_rope_speeds speeds;
-    hx_rope_speeds_of(&rope, &speeds);
-    memcpy(job.rope.speeds, speeds.turns, sizeof *speeds.turns * rope.rotary_dim / 2);
-    return true;
 }
 
 } // namespace hx

@@ -11,37 +11,41 @@ namespace hx {
 
 /* A lane has four columns of each head. With heads of 64, the upper lanes repeat the lower. */
 template <int SIZE>
-class NewToken {
-    enum { Q, K, V, PARTS };
-    static constexpr int LANES = SIZE / 4;
+HX_DEVICE int head_column() {
+    return 4 * lane_id() % SIZE;
+}
 
-    const float *sources[PARTS];
-    Quad heads[PARTS]; /* the norms' weights, until fetch() */
+template <int SIZE>
+HX_DEVICE Quad head_weights(const hx_norm &norm) {
+    return norm.weight ? load_aligned_quad(norm.weight, HX_F32, head_column<SIZE>())
+                       : Quad{1, 1, 1, 1};
+}
+
+/* What RMSNorm multiplies a head by, besides its weights. */
+template <int SIZE>
+HX_DEVICE float head_factor(const hx_norm &norm, const Quad &raw) {
+    const float factor = rsqrtf(sum_lanes(dot(raw, raw), SIZE / 4) * (1.0F / SIZE) + norm.epsilon);
+    return norm.weight ? factor : 1;
+}
+
+HX_DEVICE int pair_of_column(int column, int rotary_dim, bool neox) {
+    return (neox ? column : column / 2) & (rotary_dim / 2 - 1);
+}
+
+/* What multiplies a column and its partner. The first of a pair has its sine negated. */
+HX_DEVICE float2 turn_of_column(int column, int rotary_dim, bool neox, float2 turn) {
+    const bool is_first = neox ? column < rotary_dim / 2 : column % 2 == 0;
+    return column < rotary_dim ? float2{turn.x, is_first ? -turn.y : turn.y} : float2{1, 0};
+}
+
+struct HeadTurns {
     Quad cosines, sines;
-    int position, kv_position;
 
-    static HX_DEVICE int column() {
-        return 4 * lane_id() % SIZE;
+    HX_DEVICE void set(int i, float2 turn) {
+        cosines.at[i] = turn.x, sines.at[i] = turn.y;
     }
 
-    static HX_DEVICE const hx_norm &norm_of(const FusedRope &rope, int part) {
-        return part == Q ? rope.q_norm : part == K ? rope.k_norm : rope.v_norm;
-    }
-
-    /* The first value of a pair has its sine negated. */
-    HX_DEVICE void read_turns(const FusedRope &rope, const float2 *turns) {
-        const int half = rope.rotary_dim / 2;
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const int own = column() + i;
-            const float2 turn = turns[(rope.neox ? own : own / 2) & (half - 1)];
-            const bool is_first = rope.neox ? own < half : i % 2 == 0;
-            cosines.at[i] = own < rope.rotary_dim ? turn.x : 1;
-            sines.at[i] = own >= rope.rotary_dim ? 0 : is_first ? -turn.y : turn.y;
-        }
-    }
-
-    HX_DEVICE Quad rotated(const FusedRope &rope, const Quad &head) const {
+    HX_DEVICE Quad rotated(const HeadRope &rope, const Quad &head) const {
         Quad partners;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -49,6 +53,21 @@ class NewToken {
             partners.at[i] = rope.neox ? far : head.at[i ^ 1];
         }
         return head * cosines + partners * sines;
+    }
+};
+
+template <int SIZE>
+class NewToken {
+    enum { Q, K, V, PARTS };
+    static constexpr int LANES = SIZE / 4;
+
+    const float *sources[PARTS];
+    Quad heads[PARTS]; /* the norms' weights, until fetch() */
+    HeadTurns turns;
+    int position, kv_position;
+
+    static HX_DEVICE const hx_norm &norm_of(const FusedRope &rope, int part) {
+        return part == Q ? rope.q_norm : part == K ? rope.k_norm : rope.v_norm;
     }
 
   public:
@@ -61,22 +80,26 @@ class NewToken {
         for (int part = 0; part < PARTS; part++) {
             const hx_tensor &tensor = part == Q ? job.args.q : part == K ? rope.k : rope.v;
             const char *source = hx_tensor_head(&tensor, 0, sequence, part == Q ? head : kv_head);
-            const float *weights = norm_of(rope, part).weight;
-            sources[part] = reinterpret_cast<const float *>(source) + column();
-            heads[part] = weights ? load_aligned_quad(weights, HX_F32, column()) : Quad{1, 1, 1, 1};
+            sources[part] = reinterpret_cast<const float *>(source) + head_column<SIZE>();
+            heads[part] = head_weights<SIZE>(norm_of(rope, part));
         }
         compute_now(sources[Q], sources[K], sources[V]);
     }
 
     /* The whole block calls this. Constant memory serves a warp one address at a time, so every
      * warp takes a few of the angles. */
-    HX_DEVICE void find_turns(const FusedRope &rope, float2 *turns) {
+    HX_DEVICE void find_turns(const FusedRope &rope, float2 *table) {
         const int pair = threadIdx.x / 4;
         if (pair < rope.rotary_dim / 2 && threadIdx.x % 4 == 0) {
-            turns[pair] = turn_of(rope.speeds[pair], position, rope.magnitude);
+            table[pair] = turn_of(rope.speeds[pair], position, rope.magnitude);
         }
         __syncthreads();
-        read_turns(rope, turns);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const int column = head_column<SIZE>() + i;
+            const float2 turn = table[pair_of_column(column, rope.rotary_dim, rope.neox)];
+            turns.set(i, turn_of_column(column, rope.rotary_dim, rope.neox, turn));
+        }
         if (rope.temperature.scale != 0) {
             heads[Q] = heads[Q] * hx_query_gain(rope.temperature, position);
         }
@@ -86,12 +109,9 @@ class NewToken {
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
             const Quad raw = load_aligned_quad(sources[part], HX_F32, 0);
-            const hx_norm &norm = norm_of(rope, part);
-            const float factor =
-                rsqrtf(sum_lanes(dot(raw, raw), LANES) * (1.0F / SIZE) + norm.epsilon);
             heads[part] = raw * heads[part];
-            heads[part] = part == V ? heads[part] : rotated(rope, heads[part]);
-            heads[part] = heads[part] * (norm.weight ? factor : 1);
+            heads[part] = part == V ? heads[part] : turns.rotated(rope, heads[part]);
+            heads[part] = heads[part] * head_factor<SIZE>(norm_of(rope, part), raw);
         }
     }
 

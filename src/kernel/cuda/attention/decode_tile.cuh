@@ -9,7 +9,10 @@
 
 namespace hx {
 
-constexpr int TILE_KEYS = 16;
+/* A bit for each of a tile's first keys. */
+HX_DEVICE uint32_t first_keys(int count) {
+    return (1U << min(max(count, 0), TILE_KEYS)) - 1;
+}
 
 /* Transposes an 8x8 matrix of 16-bit values, of which lane 4g + q holds pair q of row g. */
 HX_DEVICE uint32_t transposed(uint32_t pair) {
@@ -29,7 +32,7 @@ struct DecodeTile {
     static constexpr int PIECES = TILE_KEYS * ROW_PIECES;
 
     /* Either length keeps the rows in different banks. */
-    alignas(16) char rows[TILE_KEYS][QUANTIZED ? ROW_BYTES : ROW_BYTES + 16];
+    alignas(16) char rows[TILE_KEYS][QUANTIZED ? ROW_BYTES : padded_head_bytes(SIZE)];
 
     /* Calls visit(target, source, whether its row's bit is set in `seen`) for each of this lane's
      * pieces. */

@@ -186,14 +186,14 @@ class GroupAttention : WarpAttention<Shape, false> {
 
     HX_DEVICE void visit_keys(uint32_t tiles) {
         load_queries();
-        wgmma::publish_shared();
+        fence_async_proxy();
         asm volatile("bar.sync %0, %1;" ::"r"(QUERY_BARRIER + group), "n"(GROUP_THREADS)
                      : "memory");
         if (group == 1) {
             pass_turn();
         }
         shared.key_ring.await_tile(0);
-        wgmma::publish_shared();
+        fence_async_proxy();
         start_keys(0);
         finish_keys<0>(0);
         pack_weights();
@@ -201,7 +201,7 @@ class GroupAttention : WarpAttention<Shape, false> {
 #pragma unroll 1
         for (uint32_t tile = 1; tile < tiles; tile++) {
             shared.value_ring.await_tile(tile - 1);
-            wgmma::publish_shared(); /* for the copiers, who do not wait for their copies */
+            fence_async_proxy(); /* for the copiers, who do not wait for their copies */
             await_turn();
             start_keys(tile);
             start_values(tile - 1);
@@ -216,7 +216,7 @@ class GroupAttention : WarpAttention<Shape, false> {
             await_turn(); /* the last that was passed */
         }
         shared.value_ring.await_tile(tiles - 1);
-        wgmma::publish_shared();
+        fence_async_proxy();
         start_values(tiles - 1);
         finish_values(tiles - 1);
     }

@@ -1,6 +1,6 @@
 /* Gated DeltaNet a token at a time, in one launch. A block takes one value head of one sequence,
  * and each of its warps holds a strip of the memory in registers. */
-#include "kernel/cuda/delta_net/delta_net.cuh"
+#include "kernel/cuda/delta_net/cells.cuh"
 
 namespace hx {
 namespace {
@@ -8,76 +8,6 @@ namespace {
 constexpr int MOST_STEPS = 12; /* of a sequence; more tokens go in chunks */
 constexpr int MOST_WARPS = HX_DELTA_MAX_SIZE / HX_DELTA_STRIP;
 constexpr int ROW_LANES = HX_DELTA_STRIP / 4; /* share a key's row of the strip */
-constexpr int WARP_ROWS = WARP / ROW_LANES;
-constexpr int LANE_ROWS = HX_DELTA_MAX_SIZE / WARP_ROWS;
-
-using Mixed = float[HX_DELTA_PARTS][HX_DELTA_MAX_SIZE];
-
-/* Over the lanes that hold the same values for different keys. */
-HX_DEVICE float sum_keys(float value) {
-#pragma unroll
-    for (int distance = ROW_LANES; distance < WARP; distance *= 2) {
-        value += __shfl_xor_sync(ALL_LANES, value, distance);
-    }
-    return value;
-}
-
-HX_DEVICE Quad sum_keys(const Quad &a) {
-    return {sum_keys(a.at[0]), sum_keys(a.at[1]), sum_keys(a.at[2]), sum_keys(a.at[3])};
-}
-
-/* A lane's cells of the memory: four values, for every eighth key. Keys past the head's size are
- * 0, as are their cells. */
-struct Cells {
-    Quad rows[LANE_ROWS];
-
-    HX_DEVICE static Quad *stored(const hx_delta_run &run, int size) {
-        return reinterpret_cast<Quad *>(run.memory) + warp_id() * size * ROW_LANES + lane_id();
-    }
-
-    HX_DEVICE void load(const hx_delta_run &run, int size) {
-#pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++) {
-            rows[i] = i * WARP_ROWS < size && !run.fresh ? stored(run, size)[i * WARP] : Quad{};
-        }
-    }
-
-    HX_DEVICE void store(const hx_delta_run &run, int size) const {
-#pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++) {
-            if (i * WARP_ROWS < size) {
-                stored(run, size)[i * WARP] = rows[i];
-            }
-        }
-    }
-
-    /* The delta rule. Sums over the raw q and k come first, so that all share one round of
-     * shuffles, and their lengths are divided out afterwards. Gives the lane's four outputs. */
-    HX_DEVICE Quad step(const Mixed &mixed, int size, int first_value, float decay, float beta) {
-        float keys[LANE_ROWS];
-        float qq = 0, kk = 0, qk = 0;
-        Quad recalled = {}, answer = {};
-#pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++) {
-            const int row = i * WARP_ROWS + lane_id() / ROW_LANES;
-            const float query = row < size ? mixed[HX_DELTA_Q][row] : 0;
-            keys[i] = row < size ? mixed[HX_DELTA_K][row] : 0;
-            qq += query * query, kk += keys[i] * keys[i], qk += query * keys[i];
-            recalled = recalled + rows[i] * keys[i];
-            answer = answer + rows[i] * query;
-        }
-        const float key_factor = rsqrtf(sum_keys(kk) + HX_DELTA_EPSILON);
-        const float query_factor = rsqrtf((sum_keys(qq) + HX_DELTA_EPSILON) * (float)size);
-        const Quad value = load_aligned_quad(mixed[HX_DELTA_V], HX_F32, first_value);
-        const Quad change =
-            (value + sum_keys(recalled) * (-decay * key_factor)) * (beta * key_factor);
-#pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++) {
-            rows[i] = rows[i] * decay + change * keys[i];
-        }
-        return (sum_keys(answer) * decay + change * sum_keys(qk)) * query_factor;
-    }
-};
 
 /* A model's weights have pushed the state out of L2. Its index is a guess before the PDL wait. */
 HX_DEVICE void prefetch_state(const hx_delta_net_args &args, int sequence, int head) {
@@ -103,7 +33,8 @@ HX_DEVICE float sum_strips(float (&sums)[MOST_WARPS], const Quad &outputs, int s
 }
 
 HX_DEVICE void store_state(const hx_delta_net_args &args, const hx_delta_run &run,
-                           const Cells &cells, const Channel (&channels)[HX_DELTA_PARTS]) {
+                           const Cells<ROW_LANES> &cells,
+                           const Channel (&channels)[HX_DELTA_PARTS]) {
     const int size = (int)args.head_size;
     cells.store(run, size);
 #pragma unroll
@@ -118,7 +49,7 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
     __shared__ float squares[MOST_WARPS];
     const int size = (int)args.head_size, heads = (int)args.value_heads;
     const int sequence = blockIdx.x / heads, head = blockIdx.x % heads;
-    const int first_value = warp_id() * HX_DELTA_STRIP + lane_id() % ROW_LANES * 4;
+    const int first_value = Cells<ROW_LANES>::first_value();
     const int index = threadIdx.x % size; /* two threads mix each channel, alike */
     Channel channels[HX_DELTA_PARTS];
 #pragma unroll
@@ -145,7 +76,7 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
     for (Channel &channel : channels) {
         channel.seek(args, run, 0);
     }
-    Cells cells;
+    Cells<ROW_LANES> cells;
     cells.load(run, size);
     for (int token = run.first; token < run.first + run.tokens; token++) {
         float inputs[HX_DELTA_PARTS];
@@ -163,7 +94,7 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
             }
         }
         __syncthreads();
-        const Quad outputs = cells.step(mixed, size, first_value, gates.decay(), gates.beta());
+        const Quad outputs = cells.step(mixed, size, gates.decay(), gates.beta());
         const float factor = norm_factor(args.norm, sum_strips(squares, outputs, size), size);
         if (lane_id() < ROW_LANES) {
             store_outputs(args, token, head, first_value, outputs * factors.product() * factor);

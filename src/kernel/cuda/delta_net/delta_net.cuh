@@ -63,9 +63,12 @@ struct Channel {
 struct Gates {
     float alpha, raw_beta, rate, bias;
 
-    HX_DEVICE Gates(const hx_delta_net_args &args, int token, int head)
-        : alpha(element(args.alpha, token, head)), raw_beta(element(args.beta, token, head)),
-          rate(args.decay_rates[head]), bias(args.decay_biases[head]) {}
+    HX_DEVICE Gates(const hx_delta_net_args &args, int head)
+        : alpha(0), raw_beta(0), rate(args.decay_rates[head]), bias(args.decay_biases[head]) {}
+
+    HX_DEVICE Gates(const hx_delta_net_args &args, int token, int head) : Gates(args, head) {
+        alpha = element(args.alpha, token, head), raw_beta = element(args.beta, token, head);
+    }
 
     HX_DEVICE float decay() const {
         const float drive = alpha + bias;
@@ -82,13 +85,17 @@ struct OutputFactors {
     Quad gates, weights;
     bool is_sigmoid;
 
+    HX_DEVICE OutputFactors(const hx_delta_net_args &args, int first)
+        : gates{}, is_sigmoid(args.gate_activation == HX_ACTIVATION_SIGMOID) {
+        weights = args.norm.weight ? load_quad(args.norm.weight, HX_F32, first, (int)args.head_size)
+                                   : Quad{1, 1, 1, 1};
+    }
+
     HX_DEVICE OutputFactors(const hx_delta_net_args &args, int token, int head, int first)
-        : is_sigmoid(args.gate_activation == HX_ACTIVATION_SIGMOID) {
+        : OutputFactors(args, first) {
         const int size = (int)args.head_size;
         gates = load_quad(hx_matrix_row(&args.gate, token), args.gate.type, head * size + first,
                           (head + 1) * size);
-        weights =
-            args.norm.weight ? load_quad(args.norm.weight, HX_F32, first, size) : Quad{1, 1, 1, 1};
     }
 
     HX_DEVICE Quad product() const {

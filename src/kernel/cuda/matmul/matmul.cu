@@ -1,5 +1,5 @@
 /* Chooses among the ways to multiply. */
-#include "kernel/cuda/matmul/matmul.cuh"
+#include "kernel/cuda/matmul/matvec.cuh"
 
 namespace hx {
 namespace {
@@ -13,12 +13,12 @@ bool suits_matvec(const hx_matmul_args &args) {
     if (args.tokens == 1 || (args.slot_weights ? 3 : 2) * pairs <= args.experts) {
         return true;
     }
-    int64_t expert_bytes = 0;
-    for (int part = 0; part < hx_matmul_parts(&args); part++) {
-        const hx_weights &weights = args.weights[part];
-        expert_bytes += weights.rows * hx_type_bytes(weights.type, args.columns);
-    }
-    return pairs <= 4 * args.experts && expert_bytes <= CHEAP_BYTES / pairs;
+    return pairs <= 4 * args.experts && weight_bytes(args) <= CHEAP_BYTES / pairs;
+}
+
+/* Only matvec and the megakernel apply a shared expert's gate themselves. */
+bool saves_gating(const hx_matmul_plan &plan) {
+    return plan.output_gates && plan.args.tokens <= HX_MOST_FUSED_TOKENS;
 }
 
 } // namespace
@@ -28,7 +28,8 @@ void plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena) {
     const hx_matmul_args &args = plan->args;
     PlannedMatmul planned;
     if (!plan_small_matmul(gpu, args, &planned) &&
-        (args.exact || !suits_matvec(args) || !plan_matvec(gpu, plan, &planned))) {
+        (args.exact || !(suits_matvec(args) || saves_gating(*plan)) ||
+         !plan_matvec(gpu, plan, &planned))) {
         plan_tiles(gpu, args, arena, &planned);
     }
     static_assert(sizeof planned <= sizeof plan->job);

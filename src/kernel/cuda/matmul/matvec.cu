@@ -46,14 +46,14 @@ struct Strip {
 
     HX_DEVICE Strip(const Matvec &job, const Run &run) {
         int source = warp_id();
-        const int first_row = run.first_row + job.strips.split_off(source) * job.strip_rows();
+        const int first_row = run.first_row + job.strips.split_off(source) * job.lanes.rows();
         const int summand = source >> job.gated;
         part = run.part + (source & job.gated);
         pair = run.output_row * job.pairs + summand;
         const hx_weights &weights = job.args.weights[part];
         const int rows =
-            summand < job.pairs ? min(job.strip_rows(), (int)weights.rows - first_row) : 0;
-        const int own_row = min(job.row_in_strip(), rows - 1);
+            summand < job.pairs ? min(job.lanes.rows(), (int)weights.rows - first_row) : 0;
+        const int own_row = min(job.lanes.row(), rows - 1);
         const int input_row = job.inputs == 1 ? 0 : summand;
 
         bytes = rows * job.row_bytes[part];
@@ -65,14 +65,10 @@ struct Strip {
         row = first_row + own_row;
         buffer_at = warp_id() * job.strip_bytes;
         row_at = buffer_at + own_row * job.row_bytes[part];
-        input_at = is_float() ? job.floats_at + input_row * (int)job.args.columns * 4
-                              : job.groups_at + input_row * job.groups_bytes();
+        input_at = is_float_type(type) ? job.floats_at + input_row * (int)job.args.columns * 4
+                                       : job.groups_at + input_row * job.groups_bytes();
         compute_now(bytes, last, type, weighted, first_expert, expert_id, part, buffer_at, row_at,
                     input_at);
-    }
-
-    HX_DEVICE bool is_float() const {
-        return type == HX_F32 || type == HX_F16 || type == HX_BF16;
     }
 
     static HX_DEVICE StripCopier copier(const Matvec &job, char *shared) {
@@ -128,24 +124,6 @@ struct Strip {
         }
         return true;
     }
-
-    /* The dot product of the row that this lane shares. */
-    HX_DEVICE float multiply(const Matvec &job, const char *shared) const {
-        const int columns = (int)job.args.columns;
-        const int lanes = 1 << job.lane_bits;
-        const int lane = job.lane_in_row();
-        const char *weights = shared + row_at, *input = shared + input_at;
-        float sum = is_float() ? dot_floats(weights, (hx_type)type, input, columns, lane, lanes)
-                               : dot_quantized(weights, (hx_type)type, input, columns, lane, lanes,
-                                               job.codebooks.books(shared));
-#pragma unroll
-        for (int distance = WARP / 2; distance > 0; distance /= 2) {
-            if (distance & (lanes - 1) << job.lane_shift) {
-                sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-            }
-        }
-        return sum;
-    }
 };
 
 /* Eight input values on their way to shared memory. PLAIN rows are aligned F32. */
@@ -197,7 +175,7 @@ struct Eight {
             quads[1] = high;
         }
         if (job.groups_at) {
-            quantize_eight(*reinterpret_cast<InputGroup *>(shared + group_at), wanted, low, high);
+            quantize(*reinterpret_cast<InputGroup *>(shared + group_at), wanted, {low, high});
         }
         return squares;
     }
@@ -306,11 +284,14 @@ __global__ void __launch_bounds__(MATVEC_WARPS *WARP, 2)
     if (used) {
         const float factor = input_factor(job, shared) * strip.scale;
         Strip::copier(job, shared).await(strip.phase);
-        result = (strip.multiply(job, shared) * factor + strip.bias) * strip.weight;
+        const float product = job.lanes.multiply(shared + strip.row_at, (hx_type)strip.type,
+                                                 {shared + strip.input_at, (int)args.columns},
+                                                 job.lanes.lane(), job.codebooks.books(shared));
+        result = (product * factor + strip.bias) * strip.weight;
     }
     float *results = reinterpret_cast<float *>(shared + job.results_at);
-    if (strip.bytes > 0 && job.lane_in_row() == 0) {
-        results[warp_id() * job.strip_rows() + job.row_in_strip()] = result;
+    if (strip.bytes > 0 && job.lanes.lane() == 0) {
+        results[warp_id() * job.lanes.rows() + job.lanes.row()] = result;
     }
     __syncthreads();
     float sum = writes ? combine_sources(job, results + threadIdx.x) : 0;

@@ -22,9 +22,7 @@ struct Matvec {
     Divisor output_rows;
     Divisor pairs_per_input;
 
-    int lane_bits;  /* 2^lane_bits lanes share a row */
-    int lane_shift; /* where those bits start in a lane's number */
-    int row_shift;  /* and where the others do */
+    StripLanes lanes;
     Divisor strips; /* of each source */
     int strip_bytes;
     bool tma; /* TMA moves the strips */
@@ -40,22 +38,22 @@ struct Matvec {
     __host__ __device__ int sources() const {
         return pairs << gated;
     }
-    __host__ __device__ int strip_rows() const {
-        return WARP >> lane_bits;
-    }
-    HX_DEVICE int row_in_strip() const {
-        return lane_id() >> row_shift & (strip_rows() - 1);
-    }
-    HX_DEVICE int lane_in_row() const {
-        return lane_id() >> lane_shift & ((1 << lane_bits) - 1);
-    }
     __host__ __device__ int run_length() const {
-        return strips.value * strip_rows();
+        return strips.value * lanes.rows();
     }
     __host__ __device__ int groups_bytes() const {
         return input_group_offset(eighths.value / 4);
     }
 };
+
+/* Of one expert, with all its parts. */
+inline int64_t weight_bytes(const hx_matmul_args &args) {
+    int64_t bytes = 0;
+    for (int part = 0; part < hx_matmul_parts(&args); part++) {
+        bytes += args.weights[part].rows * hx_type_bytes(args.weights[part].type, args.columns);
+    }
+    return bytes;
+}
 
 hx_status run_matvec(hx_queue *queue, const PlannedMatmul &planned);
 

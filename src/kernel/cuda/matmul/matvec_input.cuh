@@ -1,7 +1,8 @@
-/* The matvec kernel's input in shared memory, and a row's dot product with it. */
+/* A matvec's input in shared memory, and a row's dot product with it. */
 #ifndef HX_KERNEL_CUDA_MATMUL_MATVEC_INPUT_CUH
 #define HX_KERNEL_CUDA_MATMUL_MATVEC_INPUT_CUH
 
+#include "format/format.h"
 #include "kernel/cuda/formats/unpack.cuh"
 #include "kernel/cuda/values.cuh"
 
@@ -16,6 +17,10 @@ struct InputGroup {
             float sum; /* of the quantized values */
         } half[2];
     } scales;
+
+    HX_DEVICE Scales read_scales() const { /* in one load */
+        return bit_cast<Scales>(float4(reinterpret_cast<const float4 &>(scales)));
+    }
 };
 
 /* Where a group lies in its row. Sixteen spare bytes after every eight keep lanes on different
@@ -24,39 +29,61 @@ __host__ __device__ inline int input_group_offset(int group) {
     return group * (int)sizeof(InputGroup) + (group >> 3) * 16;
 }
 
+/* One row of the input, as floats or as groups. */
+struct StagedRow {
+    const char *start;
+    int columns;
+    int first_group; /* if rows of groups lie end to end from `start` */
+};
+
 HX_DEVICE uint32_t round_to_bytes(const Quad &quad) {
     const auto byte = [&](int i) { return __float_as_uint(quad.at[i] + 0x1.8p23F); };
     return __byte_perm(__byte_perm(byte(0), byte(1), 0x40), __byte_perm(byte(2), byte(3), 0x40),
                        0x5410);
 }
 
-/* Quantizes a quarter of a group. Two lanes share a half; the whole warp calls this. */
-HX_DEVICE void quantize_eight(InputGroup &group, bool wanted, const Quad &low, const Quad &high) {
-    const int quarter = threadIdx.x % 4;
-    constexpr uint32_t ONES = 0x01010101U;
-    const float largest = max_lanes(fmaxf(largest_magnitude(low), largest_magnitude(high)), 2);
-    const float inverse = largest > 0x1p-120F ? __fdividef(127, largest) : 0;
-    const uint2 codes = {round_to_bytes(low * inverse), round_to_bytes(high * inverse)};
-    const int sum = sum_lanes(dot_bytes(ONES, codes.x, dot_bytes(ONES, codes.y, 0)), 2);
+/* Quantizes a lane's neighbouring quads of a group. The whole warp calls this. */
+template <int QUADS>
+HX_DEVICE void quantize(InputGroup &group, bool wanted, const Quad (&quads)[QUADS]) {
+    constexpr int HALF_LANES = 4 / QUADS;
+    const int own = threadIdx.x % (2 * HALF_LANES);
+    float largest = largest_magnitude(quads[0]);
+#pragma unroll
+    for (int i = 1; i < QUADS; i++) {
+        largest = fmaxf(largest, largest_magnitude(quads[i]));
+    }
+    largest = max_lanes(largest, HALF_LANES);
+    const float inverse = 127 * fast_reciprocal(fmaxf(largest, 0x1p-120F));
+    struct alignas(4 * QUADS) Codes {
+        uint32_t at[QUADS];
+    } codes;
+    int sum = 0;
+#pragma unroll
+    for (int i = 0; i < QUADS; i++) {
+        codes.at[i] = round_to_bytes(quads[i] * inverse);
+        sum = dot_bytes(EACH_BYTE, codes.at[i], sum);
+    }
+    sum = sum_lanes(sum, HALF_LANES);
     const float scale = largest * (1.0F / 127);
 
-    if (wanted) {
-        reinterpret_cast<uint2 *>(group.codes)[quarter] = codes;
-        reinterpret_cast<float *>(&group.scales)[quarter] =
-            quarter & 1 ? scale * (float)sum : scale;
+    if (wanted) { /* with four lanes in a half, two write each of its scales, alike */
+        reinterpret_cast<Codes *>(group.codes)[own] = codes;
+        const int place = own * QUADS / 2;
+        reinterpret_cast<float *>(&group.scales)[place] = place & 1 ? scale * (float)sum : scale;
     }
+}
+
+HX_DEVICE int dot_sixteen(uint4 w, uint4 x) {
+    return dot_bytes(w.w, x.w, dot_bytes(w.z, x.z, dot_bytes(w.y, x.y, dot_bytes(w.x, x.x, 0))));
 }
 
 template <typename Weights>
 HX_DEVICE float dot_group(const Weights &weights, const InputGroup &input, float sum) {
-    const auto scales =
-        bit_cast<InputGroup::Scales>(float4(reinterpret_cast<const float4 &>(input.scales)));
+    const auto scales = input.read_scales();
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        const uint4 x = input.codes[half];
         const uint32_t *w = weights.codes + 4 * half;
-        const int products = dot_bytes(
-            w[3], x.w, dot_bytes(w[2], x.z, dot_bytes(w[1], x.y, dot_bytes(w[0], x.x, 0))));
+        const int products = dot_sixteen({w[0], w[1], w[2], w[3]}, input.codes[half]);
         float unscaled = (float)products * scales.half[half].scale;
         if constexpr (Weights::ZERO != 0) {
             unscaled -= Weights::ZERO * scales.half[half].sum;
@@ -71,8 +98,7 @@ HX_DEVICE float dot_group(const Weights &weights, const InputGroup &input, float
 
 /* In F16, which holds both factors exactly, and sums only eight of their products. */
 HX_DEVICE float dot_group(const Float8Group &weights, const InputGroup &input, float sum) {
-    const auto scales =
-        bit_cast<InputGroup::Scales>(float4(reinterpret_cast<const float4 &>(input.scales)));
+    const auto scales = input.read_scales();
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const auto codes = bit_cast<Words<4>>(uint4(input.codes[half]));
@@ -91,48 +117,174 @@ HX_DEVICE float dot_group(const Float8Group &weights, const InputGroup &input, f
     return sum;
 }
 
+template <typename F, typename Block>
+HX_DEVICE float dot_block(const Block *block, const InputGroup *groups, const uint32_t *books,
+                          float sum) {
+#pragma unroll
+    for (int group = 0; group < F::BLOCK_VALUES / GROUP; group++) {
+        sum = dot_group(F::group(block, group, books), groups[group], sum);
+    }
+    return sum;
+}
+
+/* Q4_K's header, with a 6-bit scale or minimum in each byte. */
+struct SubScales {
+    float2 units;
+    uint32_t scales[2], mins[2];
+
+    HX_DEVICE explicit SubScales(const hx_block_q4_k &block) {
+        const Words<4> words = load_words<4>(block, &block);
+        const auto later = [](uint32_t own, uint32_t nibbles) {
+            return (nibbles & 0x0f0f0f0fU) | (own >> 2 & 0x30303030U);
+        };
+        units = unpack_pair<false>(words.at[0]);
+        scales[0] = words.at[1] & 0x3f3f3f3fU, scales[1] = later(words.at[1], words.at[3]);
+        mins[0] = words.at[2] & 0x3f3f3f3fU, mins[1] = later(words.at[2], words.at[3] >> 4);
+    }
+
+    static HX_DEVICE float byte_of(const uint32_t (&words)[2], int index) {
+        return (float)(uint8_t)(words[index / 4] >> index % 4 * 8);
+    }
+    HX_DEVICE float scale(int index) const {
+        return byte_of(scales, index);
+    }
+    HX_DEVICE float min(int index) const {
+        return byte_of(mins, index);
+    }
+};
+
+/* The commonest format has a shorter way: high nibbles are not shifted, and the block's two scales
+ * apply once. */
+template <typename F>
+HX_DEVICE float dot_block(const hx_block_q4_k *block, const InputGroup *groups, const uint32_t *,
+                          float sum) {
+    const SubScales header(*block);
+    float scaled[2] = {}, offsets = 0; /* the first, of the low nibbles and of the high */
+#pragma unroll
+    for (int index = 0; index < 8; index++) {
+        const Words<8> nibbles = load_words<8>(*block, block->nibbles + index / 2 * 32);
+        const uint32_t mask = 0x0f0f0f0fU << index % 2 * 4;
+        const InputGroup::Scales input = groups[index].read_scales();
+        const auto low = input.half[0], high = input.half[1];
+        const auto product = [&](int half) {
+            const uint32_t *w = nibbles.at + 4 * half;
+            return (float)dot_sixteen({w[0] & mask, w[1] & mask, w[2] & mask, w[3] & mask},
+                                      groups[index].codes[half]);
+        };
+        scaled[index % 2] +=
+            header.scale(index) * (product(0) * low.scale + product(1) * high.scale);
+        offsets += header.min(index) * (low.sum + high.sum);
+    }
+    return sum + header.units.x * (scaled[0] + scaled[1] * (1.0F / 16)) - header.units.y * offsets;
+}
+
 /* The share of a dot product that falls to one of `lanes` lanes. A lane takes whole blocks, so that
  * every shift and offset in unpacking is a constant, and what groups share is unpacked once. */
 template <typename F>
-HX_DEVICE float dot_blocks(const char *weights, const char *input, int columns, int lane, int lanes,
+HX_DEVICE float dot_blocks(const char *weights, const StagedRow &input, int lane, int lanes,
                            const uint32_t *books) {
     constexpr int GROUPS = F::BLOCK_VALUES / GROUP;
     float sum = 0;
 #pragma unroll(GROUPS == 1 ? 4 : 1)
-    for (int index = lane; index * F::BLOCK_VALUES < columns; index += lanes) {
+    for (int index = lane; index * F::BLOCK_VALUES < input.columns; index += lanes) {
         const auto *block = reinterpret_cast<const typename F::Block *>(weights) + index;
-        const auto *groups =
-            reinterpret_cast<const InputGroup *>(input + input_group_offset(index * GROUPS));
-#pragma unroll
-        for (int group = 0; group < GROUPS; group++) {
-            sum = dot_group(F::group(block, group, books), groups[group], sum);
-        }
+        const auto *groups = reinterpret_cast<const InputGroup *>(
+            input.start + input_group_offset(input.first_group + index * GROUPS));
+        sum = dot_block<F>(block, groups, books, sum);
     }
     return sum;
 }
 
 /* Gives 0 for a float type. */
-HX_DEVICE float dot_quantized(const char *weights, hx_type type, const char *input, int columns,
-                              int lane, int lanes, const uint32_t *books) {
+HX_DEVICE float dot_quantized(const char *weights, hx_type type, const StagedRow &input, int lane,
+                              int lanes, const uint32_t *books) {
     float sum = 0;
     with_quantized_format(type, [&](auto format) {
-        sum = dot_blocks<decltype(format)>(weights, input, columns, lane, lanes, books);
+        sum = dot_blocks<decltype(format)>(weights, input, lane, lanes, books);
     });
     return sum;
 }
 
-HX_DEVICE float dot_floats(const char *weights, hx_type type, const char *input, int columns,
-                           int lane, int lanes) {
-    float sum = 0;
+HX_DEVICE float dot_floats(const char *weights, hx_type type, const StagedRow &input, int lane,
+                           int lanes) {
+    constexpr int AT_ONCE = 4;
+    Quad sums = {};
     with_float_type(type, [&](hx_type known_type) {
-#pragma unroll 4
-        for (int column = 4 * lane; column < columns; column += 4 * lanes) {
-            sum += dot(load_aligned_quad(weights, known_type, column),
-                       load_aligned_quad(input, HX_F32, column));
+        const int step = 4 * lanes;
+        const auto add = [&](int column) {
+            sums = sums + load_aligned_quad(weights, known_type, column) *
+                              load_aligned_quad(input.start, HX_F32, column);
+        };
+        int column = 4 * lane;
+#pragma unroll 1
+        for (; column + (AT_ONCE - 1) * step < input.columns; column += AT_ONCE * step) {
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                add(column + i * step);
+            }
+        }
+#pragma unroll 1
+        for (; column < input.columns; column += step) {
+            add(column);
         }
     });
-    return sum;
+    return (sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3]);
 }
+
+/* How a warp's lanes divide a strip of rows. */
+struct StripLanes {
+    int bits;      /* 2^bits lanes share a row */
+    int shift;     /* where those bits start in a lane's number */
+    int row_shift; /* and where the others do */
+
+    /* A lane takes about 256 weights, and fewer of the wide formats. */
+    static int bits_for(int64_t columns, int64_t row_bytes) {
+        constexpr int LANE_BYTES = 272;
+        const int64_t lanes =
+            hx_max(hx_ceil_div(columns, HX_MAX_BLOCK_VALUES), hx_ceil_div(row_bytes, LANE_BYTES));
+        int bits = 0;
+        while (1 << bits < hx_min(lanes, WARP)) {
+            bits++;
+        }
+        return bits;
+    }
+
+    /* Neighbouring lanes that read the same input halve its cost in shared memory, so they take
+     * different rows, unless their wide loads of weights would then meet in the same banks. */
+    static StripLanes of(int bits, hx_type type, int64_t columns) {
+        const bool collides = is_float_type(type) || (hx_format_of(type)->block_bytes % 8 == 0 &&
+                                                      hx_type_bytes(type, columns) % 32 == 0 &&
+                                                      codebook_of(type).end == 0);
+        return collides ? StripLanes{bits, 0, bits} : StripLanes{bits, 5 - bits, 0};
+    }
+
+    __host__ __device__ int row_bits() const {
+        return 5 - bits;
+    }
+    __host__ __device__ int rows() const {
+        return WARP >> bits;
+    }
+    HX_DEVICE int row() const {
+        return lane_id() >> row_shift & (rows() - 1);
+    }
+    HX_DEVICE int lane() const {
+        return lane_id() >> shift & ((1 << bits) - 1);
+    }
+
+    /* The dot product of the row that this lane shares. */
+    HX_DEVICE float multiply(const char *weights, hx_type type, const StagedRow &input,
+                             int own_lane, const uint32_t *books) const {
+        const int lanes = 1 << bits;
+        float sum = is_float_type(type)
+                        ? dot_floats(weights, type, input, own_lane, lanes)
+                        : dot_quantized(weights, type, input, own_lane, lanes, books);
+#pragma unroll 1
+        for (int distance = 1 << shift; distance < lanes << shift; distance *= 2) {
+            sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+        }
+        return sum;
+    }
+};
 
 } // namespace hx
 

@@ -5,37 +5,29 @@
 namespace hx {
 namespace {
 
-/* A lane takes about 256 weights, and fewer of the wide formats. Where there are strips to spare,
- * it takes more, as a block would otherwise spend its time on the input. */
+/* Where there are strips to spare, a lane takes more than usual, as a block would otherwise spend
+ * its time on the input. */
 void choose_lanes(Matvec &job, int multiprocessors) {
-    constexpr int LANE_BYTES = 272, MOST_LANE_BYTES = 400;
+    constexpr int MOST_LANE_BYTES = 400;
     const int64_t spare_strips = job.gated ? 40 : 48; /* for each multiprocessor */
     const int64_t widest = hx_max(job.row_bytes[0], hx_max(job.row_bytes[1], job.row_bytes[2]));
-    const int64_t lanes =
-        hx_max(hx_ceil_div(job.args.columns, HX_MAX_BLOCK_VALUES), hx_ceil_div(widest, LANE_BYTES));
-    while (1 << job.lane_bits < hx_min(lanes, WARP)) {
-        job.lane_bits++;
-    }
     const int64_t rows = job.output_rows.value * job.sources() * hx_matmul_width(&job.args);
     const int64_t room = PORTABLE_SHARED_BYTES * 7 / 8 - (int64_t)job.inputs * job.groups_bytes();
-    while (job.lane_bits > 0 && 2 * widest <= MOST_LANE_BYTES << job.lane_bits &&
-           2 * job.sources() * job.strip_rows() * widest <= room &&
-           rows >= spare_strips * multiprocessors * job.strip_rows()) {
-        job.lane_bits--;
+    int bits = StripLanes::bits_for(job.args.columns, widest);
+    while (bits > 0 && 2 * widest <= MOST_LANE_BYTES << bits &&
+           2 * job.sources() * (WARP >> bits) * widest <= room &&
+           rows >= spare_strips * multiprocessors * (WARP >> bits)) {
+        bits--;
     }
-    job.strip_bytes = (int)hx_round_up(job.strip_rows() * widest + 15, 16);
-
-    /* Codebooks keep shared memory busy, and neighbours that read the same input halve its cost. */
-    const bool rows_first = codebook_of(job.args.weights[0].type).end > 0;
-    job.lane_shift = rows_first ? __builtin_ctz(job.strip_rows()) : 0;
-    job.row_shift = rows_first ? 0 : job.lane_bits;
+    job.lanes = StripLanes::of(bits, job.args.weights[0].type, job.args.columns);
+    job.strip_bytes = (int)hx_round_up(job.lanes.rows() * widest + 15, 16);
 }
 
 /* The strips of each source in a block: so many that every multiprocessor gets the same number of
  * blocks. Where there are many rounds, smaller blocks overlap better. */
 int64_t choose_strips(const Matvec &job, int multiprocessors) {
     const int64_t strips =
-        job.output_rows.value * hx_ceil_div(hx_matmul_width(&job.args), job.strip_rows());
+        job.output_rows.value * hx_ceil_div(hx_matmul_width(&job.args), job.lanes.rows());
     const int64_t each = hx_ceil_div(strips, multiprocessors);
     const int64_t most = MATVEC_WARPS / job.sources();
     const int64_t rounds = hx_ceil_div(each, most);
@@ -121,11 +113,8 @@ Grid lay_out_grid(Matvec &job, const Gpu &gpu) {
 
 /* A dense matrix that takes several waves of blocks does better with a prefetch to L2. */
 bool gains_from_early_copies(const hx_matmul_args &args, const Gpu &gpu) {
-    int64_t bytes = 0;
-    for (int part = 0; part < hx_matmul_parts(&args); part++) {
-        bytes += args.weights[part].rows * hx_type_bytes(args.weights[part].type, args.columns);
-    }
-    return args.expert_ids || bytes <= (int64_t)gpu.multiprocessors * half_shared_limit(gpu);
+    return args.expert_ids ||
+           weight_bytes(args) <= (int64_t)gpu.multiprocessors * half_shared_limit(gpu);
 }
 
 } // namespace

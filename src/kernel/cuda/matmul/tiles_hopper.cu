@@ -9,7 +9,7 @@ namespace {
 struct WarpgroupCores {
 
     static HX_DEVICE void publish_input() {
-        wgmma::publish_shared();
+        fence_async_proxy();
     }
 
     template <typename F, int PAIRS, int WIDTH>
