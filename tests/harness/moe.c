@@ -16,7 +16,7 @@ enum {
     GROUPS = 1 << 5,      /* sigmoid scores with a selection bias, in four groups */
     HALVES = 1 << 6,      /* F16 input and router, BF16 output */
     SCALES = 1 << 7,
-    TIES = 1 << 8, /* with BIASES: the logits are 1 for as many experts as are picked, and else 0 */
+    TIES = 1 << 8, /* the logits are 1 for as many experts as are picked, and else 0 */
 };
 
 static const char *const OPTION_NAMES[] = {
@@ -46,7 +46,7 @@ static const layer LAYERS[] = {
     {HX_Q4_0, HX_Q5_1, 352, 160, 12, 5, 1, GIVEN_IDS | BIASES, 96, HX_ACTIVATION_GELU, true},
     {HX_Q4_0, HX_Q5_1, 352, 160, 12, 5, 9, GIVEN_IDS | IN_PLACE, 0, HX_ACTIVATION_GELU},
     {HX_Q4_1, HX_Q8_0, 64, 64, 256, 8, 1, GROUPS | NORM | SHARED_GATE, 64},
-    {HX_Q8_0, HX_Q8_0, 64, 32, 32, 4, 2, BIASES | TIES, .quick = true},
+    {HX_Q8_0, HX_Q8_0, 64, 32, 32, 4, 2, TIES, .quick = true},
     {HX_Q3_K, HX_Q2_K, 256, 256, 16, 4, 1, HALVES | GROUPS},
     {HX_Q8_0, HX_Q8_0, 32, 32, 40, 40, 1, GIVEN_IDS | SHARED_GATE, 32},
     {HX_F16, HX_F32, 72, 100, 6, 2, 1, NORM | BIASES, 40, .quick = true},
@@ -106,8 +106,10 @@ static void make_routing(hx_trial *trial, const layer *shape, hx_moe_call *call)
     if (shape->options & TIES) {
         memset((void *)args->router.data, 0,
                (size_t)(shape->experts * shape->width) * sizeof(float));
+        float *logits = HX_TRIAL_ARRAY(trial, "logits", HX_INPUT, float, shape->experts);
+        args->router.bias = logits;
         for (int64_t expert = 0; expert < shape->experts; expert++) {
-            ((float *)args->router.bias)[expert] = expert < shape->top_k ? 1 : 0;
+            logits[expert] = expert < shape->top_k ? 1 : 0;
         }
     }
     call->routing.renormalize = shape->options & NORM;
