@@ -50,8 +50,8 @@ HX_INTERNAL hx_status hx_matmul_of_constants(hx_queue *queue, const hx_matmul_ar
 /* hx_rope, which stores each sequence's last keys and values, and then hx_attention of its queries
  * over that cache. A GPU may do both in one kernel, which leaves q and k unrotated in memory. Of
  * all the operands, the operation ahead, and any that it overlaps, may write only q, k and v. */
-HX_INTERNAL hx_status hx_rope_and_attention(hx_queue *queue, const hx_rope_args *rope,
-                                            const hx_attention_args *attention);
+hx_status hx_rope_and_attention(hx_queue *queue, const hx_rope_args *rope,
+                                const hx_attention_args *attention);
 
 /* One of these. */
 typedef struct hx_leading_operation {
@@ -82,7 +82,7 @@ HX_INTERNAL hx_status hx_begin_fusing(hx_queue *queue, int least_operations);
 HX_INTERNAL hx_status hx_end_fusing(hx_queue *queue);
 
 /* How many operations the queue has ever fused. */
-HX_INTERNAL int64_t hx_fused_operations(const hx_queue *queue);
+int64_t hx_fused_operations(const hx_queue *queue);
 
 /* ---- Only on a GPU -------------------------------------------------------------------------- */
 
