@@ -304,7 +304,7 @@ def test_an_unknown_architecture_gets_the_list(hexpert, converted, tmp_path):
     path = rewrite(converted("llama"), tmp_path / "bad.gguf", {"general.architecture": "mamba"})
     message = refusal(hexpert, path)
     assert '"mamba"' in message
-    assert "llama qwen2 qwen3 qwen3moe granitemoe" in message
+    assert "llama mistral3 qwen2 qwen3 qwen3moe granitemoe" in message
 
 
 def test_damaged_weights_give_an_error_and_no_text(hexpert, converted, tmp_path):
