@@ -13,7 +13,7 @@
 #endif
 
 /* A header function that host and device code share. */
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 #define HX_SHARED static inline __host__ __device__
 #else
 #define HX_SHARED static inline

@@ -130,6 +130,8 @@ struct hx_queue {
     hx_gpu_traits traits;
     int64_t fused_operations;
     char gpu_failure[512]; /* see hx_queue_info */
+    char details[256];     /* of a GPU, its driver and the tier, for a report */
+    bool is_untried;       /* no such card has been run, so its results are checked before use */
 
     hx_arena workspace; /* nothing is ever taken from this one: an operation carves up a copy */
     size_t *measured;   /* set while operations only measure */

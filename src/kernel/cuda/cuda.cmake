@@ -25,7 +25,7 @@ endforeach()
 
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cu)
 foreach(source IN LISTS cuda_sources)
-    if(source MATCHES "hopper\\.cu$")
+    if(source MATCHES "(hopper|clusters)\\.cu$")
         set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${hopper_code}")
     else()
         set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${portable_code}")

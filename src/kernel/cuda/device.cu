@@ -179,7 +179,7 @@ hx_status allow_shared_memory(const Gpu &gpu, const void *kernel, size_t bytes) 
 /* See spread_out(). */
 size_t take_shared_memory(Gpu &gpu, const Grid &grid) {
     const size_t smaller_half = half_shared_limit(gpu);
-    const bool takes_half = gpu.hopper && grid.spread && grid.blocks <= gpu.multiprocessors &&
+    const bool takes_half = gpu.has.pdl && grid.spread && grid.blocks <= gpu.multiprocessors &&
                             grid.shared_bytes <= smaller_half;
     gpu.took_larger_half = takes_half && !gpu.took_larger_half;
     return takes_half ? smaller_half + (gpu.took_larger_half ? 2048 : 0) : grid.shared_bytes;
@@ -194,7 +194,7 @@ unsigned list_attributes(const Gpu &gpu, const Grid &grid, int cluster_blocks,
         list[count] = {id};
         return list[count++].val;
     };
-    if (gpu.hopper && !gpu.forgoes_pdl) {
+    if (gpu.has.pdl && !gpu.forgoes_pdl) {
         add(cudaLaunchAttributeProgrammaticStreamSerialization)
             .programmaticStreamSerializationAllowed = 1;
     }

@@ -55,12 +55,6 @@ __global__ void __launch_bounds__(THREADS)
     }
 }
 
-HX_DEVICE uint64_t nanoseconds() {
-    uint64_t now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    return now;
-}
-
 /* A poll crosses PCIe and back, so it takes both fields at once. */
 HX_DEVICE void await_answer(const hx_handoff &job) {
     const uint64_t start = nanoseconds();

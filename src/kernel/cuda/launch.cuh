@@ -2,8 +2,6 @@
 #ifndef HX_KERNEL_CUDA_LAUNCH_CUH
 #define HX_KERNEL_CUDA_LAUNCH_CUH
 
-#include <cuda_runtime.h>
-
 #include "kernel/backend.h"
 #include "kernel/cuda/divisor.cuh"
 
@@ -11,16 +9,26 @@
 
 namespace hx {
 
-/* The most shared memory that a block can have on every supported card. */
+/* The most shared memory that a block can have on every card of the portable tier. */
 constexpr int PORTABLE_SHARED_BYTES = 99 * 1024;
 
 struct Recorder;
 
+/* What kernels may use beyond the basic tier's means. */
+struct Features {
+    bool tensor_cores; /* mma.sync, and with it cp.async */
+    bool pdl;
+    bool tma; /* its bulk copies */
+    bool clusters;
+    bool wgmma;
+};
+
 struct Gpu {
     int index;
     int multiprocessors;
-    int most_shared_bytes; /* of a block */
-    bool hopper;           /* the Hopper tier is in use */
+    int most_shared_bytes; /* of a block, on this card */
+    int shared_bytes;      /* how much of that the tier in use takes */
+    Features has;          /* likewise of that tier */
     cudaStream_t stream;
     cudaStream_t own_stream;
     cudaEvent_t event; /* by which it follows another queue; made on first use */
@@ -40,7 +48,7 @@ inline Gpu &gpu_of(const hx_queue *queue) {
 
 /* The most shared memory that the tier in use gives a block. */
 inline size_t shared_limit(const Gpu &gpu) {
-    return gpu.hopper ? gpu.most_shared_bytes : PORTABLE_SHARED_BYTES;
+    return gpu.shared_bytes;
 }
 
 inline hx_status check(cudaError_t error, const char *doing) {
@@ -48,7 +56,8 @@ inline hx_status check(cudaError_t error, const char *doing) {
         return HX_OK;
     }
     cudaGetLastError(); /* or the caller's next CUDA call would report it again */
-    return HX_FAIL(HX_ERROR_DEVICE, "CUDA failed while %s: %s", doing, cudaGetErrorString(error));
+    return HX_FAIL(HX_ERROR_DEVICE, HX_RUNTIME " failed while %s: %s", doing,
+                   cudaGetErrorString(error));
 }
 
 /* Makes a GPU current for a scope, then gives the caller back theirs. */
@@ -79,7 +88,7 @@ struct Grid {
 
 /* The most shared memory with which a block leaves room for one of the next kernel. */
 inline int half_shared_limit(const Gpu &gpu) {
-    return gpu.hopper ? (gpu.most_shared_bytes - 3 * 1024) / 2 : PORTABLE_SHARED_BYTES;
+    return gpu.has.pdl ? (gpu.shared_bytes - 3 * 1024) / 2 : gpu.shared_bytes;
 }
 
 /* Under PDL, blocks would pile up on whichever multiprocessors are free first. So kernels with one
@@ -93,7 +102,7 @@ inline Grid spread_out(Grid grid) {
 hx_status launch_untyped(hx_queue *queue, const void *kernel, const Grid &grid,
                          const void *argument);
 
-/* Enqueues a kernel. On the Hopper tier, PDL lets it start before the one ahead has ended, so every
+/* Enqueues a kernel. PDL may let it start before the one ahead has ended, so every
  * kernel calls pdl_wait() before it writes memory or relies on what it read. */
 template <typename Argument>
 hx_status launch(hx_queue *queue, void (*kernel)(Argument, uint64_t *), const Grid &grid,
@@ -104,7 +113,7 @@ hx_status launch(hx_queue *queue, void (*kernel)(Argument, uint64_t *), const Gr
 hx_status launch_untyped_in_clusters(hx_queue *queue, const void *kernel, const Grid &grid,
                                      int cluster_blocks, const void *argument);
 
-/* The same, with each run of `cluster_blocks` blocks as a cluster. Over 1 needs the Hopper tier. */
+/* The same, with each run of `cluster_blocks` blocks as a cluster. Over 1 needs that feature. */
 template <typename Argument>
 hx_status launch_in_clusters(hx_queue *queue, void (*kernel)(Argument, uint64_t *),
                              const Grid &grid, int cluster_blocks, const Argument &argument) {

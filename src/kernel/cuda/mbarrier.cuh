@@ -6,6 +6,12 @@
 
 namespace hx {
 
+#ifdef HX_BASIC
+struct Mbarrier {
+    uint64_t state; /* the layouts that have one leave it unused */
+};
+#else
+
 /* Distributed shared memory: a shared variable's address in another block of the cluster. */
 HX_DEVICE uint32_t address_in(int block, const void *own) {
     uint32_t address = shared_address(own);
@@ -98,6 +104,7 @@ struct Mbarrier {
 #endif
     }
 };
+#endif
 
 } // namespace hx
 

@@ -169,10 +169,12 @@ hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args) {
         cudaStreamDestroy(stream);
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for a queue");
     }
+    const bool is_hopper = tier == HOPPER_TIER;
     *gpu = {args->gpu_index,
             properties.multiProcessorCount,
             (int)properties.sharedMemPerBlockOptin,
-            tier == HOPPER_TIER,
+            is_hopper ? (int)properties.sharedMemPerBlockOptin : PORTABLE_SHARED_BYTES,
+            {true, is_hopper, is_hopper, is_hopper, is_hopper},
             stream,
             stream};
 

@@ -1,30 +1,19 @@
-/* Wrappers of the PTX instructions that CUDA C++ has no intrinsics for, and warp reductions. */
+/* Wrappers of the PTX instructions that CUDA C++ has no intrinsics for. The basic tier has plain
+ * C++ in place of those that its kernels use. */
 #ifndef HX_KERNEL_CUDA_PTX_CUH
 #define HX_KERNEL_CUDA_PTX_CUH
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <stdint.h>
+#include "kernel/cuda/runtime.cuh"
 
-#define HX_DEVICE __device__ __forceinline__
+#ifdef HX_BASIC
+#include "kernel/cuda/basic/plain.cuh"
+#else
+#include <cuda_bf16.h>
 
 /* st.async, by which the blocks of a cluster send each other data, came with nvcc 12.1. */
 #define HX_HAS_ST_ASYNC (__CUDACC_VER_MAJOR__ > 12 || __CUDACC_VER_MINOR__ >= 1)
 
 namespace hx {
-
-constexpr int WARP = 32;
-constexpr unsigned ALL_LANES = 0xffffffffU;
-constexpr float LOG2_E = 1.44269504088896341F;
-constexpr float LN_2 = 0.69314718055994531F;
-
-HX_DEVICE int lane_id() {
-    return threadIdx.x % WARP;
-}
-
-HX_DEVICE int warp_id() {
-    return threadIdx.x / WARP;
-}
 
 /* ---- Programmatic dependent launch (PDL) ---------------------------------------------------- */
 
@@ -33,13 +22,6 @@ HX_DEVICE void launch_next() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
-}
-
-/* `clock`, if given, receives the time in nanoseconds. */
-HX_DEVICE void record_time(uint64_t *clock) {
-    if (clock && blockIdx.x == 0 && threadIdx.x == 0) {
-        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(*clock));
-    }
 }
 
 /* The PDL wait: waits until the kernels ahead have ended, then lets the next one launch. So when a
@@ -128,12 +110,24 @@ HX_DEVICE void copy_word_async(void *target, const void *source, bool wanted) {
                  : "memory");
 }
 
-/* copy_async() at the very end of a buffer, where only the first `bytes` exist. */
-HX_DEVICE void copy_last_bytes(void *target, const void *source, int bytes) {
-#pragma unroll 1
-    for (int i = 0; i < 16; i++) {
-        static_cast<char *>(target)[i] = i < bytes ? static_cast<const char *>(source)[i] : 0;
+/* Starts copying 4, 8 or 16 aligned bytes to shared memory. Unless `wanted`, they become zeros, and
+ * the source is not read. */
+template <int BYTES, bool EVICT_FIRST = false>
+HX_DEVICE void copy_or_clear(void *target, const void *source, bool wanted) {
+#define HX_COPY(level, hint, policy)                                                               \
+    asm volatile("{ .reg .pred skip; setp.eq.s32 skip, %2, 0;"                                     \
+                 "cp.async." level ".shared.global" hint " [%0], [%1], %3, skip" policy            \
+                 "; }" ::"r"(shared_address(target)),                                              \
+                 "l"(source), "r"((int)wanted), "n"(BYTES), "l"(EVICT_FIRST ? evict_first() : 0)   \
+                 : "memory")
+    if constexpr (BYTES < 16) {
+        HX_COPY("ca", "", "");
+    } else if constexpr (EVICT_FIRST) {
+        HX_COPY("cg", ".L2::cache_hint", ", %4");
+    } else {
+        HX_COPY("cg", "", "");
     }
+#undef HX_COPY
 }
 
 /* Waits for this thread's copies. Others see them after a barrier. */
@@ -206,28 +200,35 @@ HX_DEVICE void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, 
 
 /* ---- Arithmetic ----------------------------------------------------------------------------- */
 
-template <typename To, typename From>
-HX_DEVICE To bit_cast(const From &from) {
-    static_assert(sizeof(To) == sizeof(From));
-    return reinterpret_cast<const To &>(from);
-}
-
 template <bool BFLOAT>
 HX_DEVICE uint32_t pack_pair(float low, float high) {
     return BFLOAT ? bit_cast<uint32_t>(__floats2bfloat162_rn(low, high))
                   : bit_cast<uint32_t>(__floats2half2_rn(low, high));
 }
 
-template <bool BFLOAT>
-HX_DEVICE float2 unpack_pair(uint32_t pair) {
-    return BFLOAT ? make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U))
-                  : __half22float2(bit_cast<__half2>(pair));
-}
-
 /* sum + the dot product of four unsigned and four signed bytes. */
 HX_DEVICE int dot_bytes(uint32_t unsigned_bytes, uint32_t signed_bytes, int sum) {
     asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_bytes), "r"(signed_bytes));
     return sum;
+}
+
+/* Each of the selector's four low nibbles picks a byte of the two words, or with its top bit, that
+ * byte's sign. */
+HX_DEVICE uint32_t permute_with_signs(uint32_t low, uint32_t high, uint32_t selector) {
+    uint32_t picked;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
+    return picked;
+}
+
+/* The same where those top bits are 0. Unlike __byte_perm, it costs no instruction to clear them.
+ */
+HX_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+    return permute_with_signs(low, high, selector);
+}
+
+HX_DEVICE float max_or_nan(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
 }
 
 HX_DEVICE float fast_exp2(float x) {
@@ -240,38 +241,7 @@ HX_DEVICE float fast_reciprocal(float x) {
     return x;
 }
 
-/* ---- Reductions: every thread of the run gets the same bits --------------------------------- */
-
-template <typename T, typename Combine>
-HX_DEVICE T reduce_lanes(T value, int lanes, Combine combine) {
-#pragma unroll
-    for (int distance = WARP / 2; distance > 0; distance /= 2) {
-        if (distance < lanes) {
-            value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
-        }
-    }
-    return value;
-}
-
-template <typename T>
-HX_DEVICE T sum_lanes(T value, int lanes = WARP) {
-    return reduce_lanes(value, lanes, [](T a, T b) { return a + b; });
-}
-
-/* With the warp as rows of LANES lanes, this sums each column. */
-template <int LANES>
-HX_DEVICE float sum_rows(float value) {
-#pragma unroll
-    for (int distance = LANES; distance < WARP; distance *= 2) {
-        value += __shfl_xor_sync(ALL_LANES, value, distance);
-    }
-    return value;
-}
-
-HX_DEVICE float max_lanes(float value, int lanes = WARP) {
-    return reduce_lanes(value, lanes, [](float a, float b) { return fmaxf(a, b); });
-}
-
 } // namespace hx
 
+#endif /* HX_BASIC */
 #endif

@@ -51,7 +51,7 @@ void choose_splits(Attention &job, const AttentionKernel &kernel, const Gpu &gpu
     while (cluster > room) {
         cluster /= 2;
     }
-    job.clustered = gpu.hopper && kernel.can_cluster && splits > 1 &&
+    job.clustered = gpu.has.clusters && kernel.can_cluster && splits > 1 &&
                     (keys <= FEW_KEYS * cluster || 4 * cluster >= 3 * splits);
     job.splits = Divisor::of(job.clustered ? cluster : hx_max(splits, 1));
 }
@@ -61,7 +61,7 @@ AttentionKernel choose_kernel(const Attention &job, const Gpu &gpu) {
         return general_attention(job);
     }
     AttentionKernel kernel = decode_attention(job);
-    if (!kernel.entry && gpu.hopper) {
+    if (!kernel.entry && gpu.has.wgmma) {
         kernel = warpgroup_attention(job);
     }
     return kernel.entry ? kernel : general_attention(job);

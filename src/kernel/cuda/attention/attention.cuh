@@ -182,26 +182,6 @@ struct ResultRow {
     }
 };
 
-/* Starts copying 4, 8 or 16 aligned bytes to shared memory. Unless `wanted`, they become zeros, and
- * the source is not read. */
-template <int BYTES, bool EVICT_FIRST = false>
-HX_DEVICE void copy_or_clear(void *target, const void *source, bool wanted) {
-#define HX_COPY(level, hint, policy)                                                               \
-    asm volatile("{ .reg .pred skip; setp.eq.s32 skip, %2, 0;"                                     \
-                 "cp.async." level ".shared.global" hint " [%0], [%1], %3, skip" policy            \
-                 "; }" ::"r"(shared_address(target)),                                              \
-                 "l"(source), "r"((int)wanted), "n"(BYTES), "l"(EVICT_FIRST ? evict_first() : 0)   \
-                 : "memory")
-    if constexpr (BYTES < 16) {
-        HX_COPY("ca", "", "");
-    } else if constexpr (EVICT_FIRST) {
-        HX_COPY("cg", ".L2::cache_hint", ", %4");
-    } else {
-        HX_COPY("cg", "", "");
-    }
-#undef HX_COPY
-}
-
 } // namespace hx
 
 #endif

@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP)
     const hx_matrix &parts = job.part_outputs;
     const bool whole_quads = parts.type == HX_F32 && column + 4 <= job.value_size &&
                              (reinterpret_cast<uintptr_t>(parts.data) | parts.row_stride) % 16 == 0;
-    asm volatile("" : "+l"(output)); /* compiler barrier: divide before the PDL wait */
+    compute_now(output);
     pdl_wait(job, clock);
 
     Partial own;

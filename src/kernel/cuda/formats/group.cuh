@@ -26,6 +26,17 @@ struct Group {
         min[0] = min[1] = common_min;
     }
 
+    /* Only formats whose ZERO is 128 have codes past 127. The basic tier's dot_bytes() reads those
+     * as negative, so there they are moved down by that much. */
+    static constexpr bool IS_RECENTRED = IS_BASIC && ZERO == 128;
+    static constexpr int DOT_ZERO = IS_RECENTRED ? 0 : ZERO;
+
+    HX_DEVICE uint4 dot_codes(int half) const {
+        constexpr uint32_t FLIP = IS_RECENTRED ? 0x80 * EACH_BYTE : 0;
+        const uint32_t *own = codes + 4 * half;
+        return {own[0] ^ FLIP, own[1] ^ FLIP, own[2] ^ FLIP, own[3] ^ FLIP};
+    }
+
     HX_DEVICE float value(int i) const {
         const int code = (int)(codes[i / 4] >> (i % 4 * 8) & 0xff) - ZERO;
         const float scaled = __fmul_rn(scale[i / 16], (float)code);
@@ -82,14 +93,6 @@ HX_DEVICE uint32_t byte_pair(const void *bytes, int index) {
     return static_cast<const uint16_t *>(bytes)[index];
 }
 
-/* Each of the selector's four low nibbles picks a byte of the two words, or with its top bit, that
- * byte's sign. Unlike __byte_perm, it costs no instruction to clear those bits. */
-HX_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
-    uint32_t picked;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
-    return picked;
-}
-
 /* Given a byte for each nibble of a word, parts those of the low nibbles from those of the high. */
 HX_DEVICE void part_nibbles(uint32_t first, uint32_t second, uint32_t &low, uint32_t &high) {
     low = permute(first, second, 0x6420);
@@ -99,7 +102,8 @@ HX_DEVICE void part_nibbles(uint32_t first, uint32_t second, uint32_t &low, uint
 /* Bytes 2 * pair and the next as 8-bit floats, over HX_E4M3_OVER_F16. A sign-extended byte is one
  * shift and a mask from that. NaN becomes 480. */
 HX_DEVICE __half2 e4m3_pair(uint32_t bytes, int pair) {
-    return bit_cast<__half2>(permute(bytes, 0, pair ? 0xb3a2 : 0x9180) << 7 & 0xbf80bf80U);
+    return bit_cast<__half2>(permute_with_signs(bytes, 0, pair ? 0xb3a2 : 0x9180) << 7 &
+                             0xbf80bf80U);
 }
 
 /* Takes the place of a Group in F8_E4M3. */

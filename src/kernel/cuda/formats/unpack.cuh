@@ -93,11 +93,15 @@ struct Levels {
         for (int i = 0; i < 4; i++) {
             const uint32_t eight = nibbles.at[i];
             uint32_t first, second;
-            if constexpr (ZERO < 64) {
+            if constexpr (ZERO < 64 && !IS_BASIC) {
                 /* A nibble's top bit asks for its byte's sign, which in small codes is 0. */
+                const auto four = [this](uint32_t picks, uint32_t flipped) {
+                    return permute_with_signs(words[0], words[1], picks) |
+                           permute_with_signs(words[2], words[3], flipped);
+                };
                 const uint32_t flipped = eight ^ 0x88888888U;
-                first = lower(eight) | upper(flipped);
-                second = lower(eight >> 16) | upper(flipped >> 16);
+                first = four(eight, flipped);
+                second = four(eight >> 16, flipped >> 16);
             } else {
                 const uint32_t low = eight & 0x77777777U;
                 const uint32_t choices = (eight >> 1 & 0x44444444U) | 0x32103210U;
@@ -137,7 +141,7 @@ HX_DEVICE auto unpack(const hx_block_nvfp4 &block, int index) {
     /* Only in NaN does adding 1 carry into a top bit that was clear. */
     const uint32_t packed = load_words<1>(block, block.scale).at[0];
     const uint32_t magnitudes = packed & 0x7f * EACH_BYTE;
-    const uint32_t nans = permute((magnitudes + EACH_BYTE) & ~packed, 0, 0xba98);
+    const uint32_t nans = permute_with_signs((magnitudes + EACH_BYTE) & ~packed, 0, 0xba98);
     const float2 scales = __half22float2(e4m3_pair(magnitudes & ~nans, index));
     group.scale[0] = HX_E4M3_OVER_F16 / 2 * scales.x;
     group.scale[1] = HX_E4M3_OVER_F16 / 2 * scales.y;

@@ -50,8 +50,8 @@ struct CodebookCopy {
     void cover(hx_type type) {
         const Codebook own = codebook_of(type);
         if (own.end > 0) {
-            range.first = range.end > 0 ? min(range.first, own.first) : own.first;
-            range.end = max(range.end, own.end);
+            range.first = range.end > 0 ? (int)hx_min(range.first, own.first) : own.first;
+            range.end = (int)hx_max(range.end, own.end);
         }
     }
 
@@ -99,7 +99,9 @@ HX_DEVICE uint32_t byte_of(uint32_t word, int index) {
 
 /* Byte `index` of one word below the same byte of another, whose top bits are 0. */
 HX_DEVICE uint32_t index_of(uint32_t lows, uint32_t tops, int index) {
-    return permute(lows, tops, 0xcc40 + 0x11 * index);
+    const uint32_t selector = 0x40 + 0x11 * index;
+    return IS_BASIC ? permute(lows, tops, selector) & 0xffff
+                    : permute_with_signs(lows, tops, 0xcc00 + selector);
 }
 
 HX_DEVICE float odd_multiple(float scale, uint32_t sub_scale) {

@@ -38,8 +38,7 @@ struct StagedRow {
 
 HX_DEVICE uint32_t round_to_bytes(const Quad &quad) {
     const auto byte = [&](int i) { return __float_as_uint(quad.at[i] + 0x1.8p23F); };
-    return __byte_perm(__byte_perm(byte(0), byte(1), 0x40), __byte_perm(byte(2), byte(3), 0x40),
-                       0x5410);
+    return permute(permute(byte(0), byte(1), 0x40), permute(byte(2), byte(3), 0x40), 0x5410);
 }
 
 /* Quantizes a lane's neighbouring quads of a group. The whole warp calls this. */
@@ -82,11 +81,10 @@ HX_DEVICE float dot_group(const Weights &weights, const InputGroup &input, float
     const auto scales = input.read_scales();
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        const uint32_t *w = weights.codes + 4 * half;
-        const int products = dot_sixteen({w[0], w[1], w[2], w[3]}, input.codes[half]);
+        const int products = dot_sixteen(weights.dot_codes(half), input.codes[half]);
         float unscaled = (float)products * scales.half[half].scale;
-        if constexpr (Weights::ZERO != 0) {
-            unscaled -= Weights::ZERO * scales.half[half].sum;
+        if constexpr (Weights::DOT_ZERO != 0) {
+            unscaled -= Weights::DOT_ZERO * scales.half[half].sum;
         }
         sum += weights.scale[half] * unscaled;
         if constexpr (Weights::HAS_MIN) {
@@ -153,8 +151,8 @@ struct SubScales {
     }
 };
 
-/* The commonest format has a shorter way: high nibbles are not shifted, and the block's two scales
- * apply once. */
+/* The commonest format has a shorter way: the block's two scales apply once, and where bytes may be
+ * unsigned, high nibbles are not shifted. */
 template <typename F>
 HX_DEVICE float dot_block(const hx_block_q4_k *block, const InputGroup *groups, const uint32_t *,
                           float sum) {
@@ -163,19 +161,24 @@ HX_DEVICE float dot_block(const hx_block_q4_k *block, const InputGroup *groups, 
 #pragma unroll
     for (int index = 0; index < 8; index++) {
         const Words<8> nibbles = load_words<8>(*block, block->nibbles + index / 2 * 32);
-        const uint32_t mask = 0x0f0f0f0fU << index % 2 * 4;
+        const auto codes = [&](int i) {
+            const int shift = index % 2 * 4;
+            return IS_BASIC ? nibbles.at[i] >> shift & 0x0f0f0f0fU
+                            : nibbles.at[i] & 0x0f0f0f0fU << shift;
+        };
         const InputGroup::Scales input = groups[index].read_scales();
         const auto low = input.half[0], high = input.half[1];
         const auto product = [&](int half) {
-            const uint32_t *w = nibbles.at + 4 * half;
-            return (float)dot_sixteen({w[0] & mask, w[1] & mask, w[2] & mask, w[3] & mask},
+            const int i = 4 * half;
+            return (float)dot_sixteen({codes(i), codes(i + 1), codes(i + 2), codes(i + 3)},
                                       groups[index].codes[half]);
         };
         scaled[index % 2] +=
             header.scale(index) * (product(0) * low.scale + product(1) * high.scale);
         offsets += header.min(index) * (low.sum + high.sum);
     }
-    return sum + header.units.x * (scaled[0] + scaled[1] * (1.0F / 16)) - header.units.y * offsets;
+    return sum + header.units.x * (scaled[0] + scaled[1] * (IS_BASIC ? 1 : 1.0F / 16)) -
+           header.units.y * offsets;
 }
 
 /* The share of a dot product that falls to one of `lanes` lanes. A lane takes whole blocks, so that

@@ -121,10 +121,10 @@ bool gains_from_early_copies(const hx_matmul_args &args, const Gpu &gpu) {
 
 bool plan_matvec(const Gpu &gpu, hx_matmul_plan *plan, PlannedMatmul *planned) {
     Matvec job = {plan->args};
-    job.tma = gpu.hopper;
-    job.overlaps = gpu.hopper && plan->overlaps;
+    job.tma = gpu.has.tma;
+    job.overlaps = gpu.has.pdl && plan->overlaps;
     job.output_gates = plan->output_gates;
-    if (gpu.hopper && plan->constant_weights && !job.overlaps &&
+    if (gpu.has.pdl && plan->constant_weights && !job.overlaps &&
         gains_from_early_copies(job.args, gpu)) {
         job.early_blocks = 2 * gpu.multiprocessors; /* later ones start after the wait anyway */
     }

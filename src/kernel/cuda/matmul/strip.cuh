@@ -33,6 +33,14 @@ struct alignas(16) Span {
         }
     }
 
+#ifdef HX_BASIC
+    HX_DEVICE void copy_together(char *target, int thread, int threads) const {
+        copy_through_registers(target, start, whole_bytes, thread, threads);
+        if (thread == 0) {
+            copy_rest(target);
+        }
+    }
+#else
     /* One thread has TMA make the copy, and arrives at the barrier. */
     HX_DEVICE void copy_by_tma(char *target, Mbarrier &barrier) const {
         copy_rest(target);
@@ -49,6 +57,7 @@ struct alignas(16) Span {
             copy_rest(target);
         }
     }
+#endif
 };
 
 /* A warp's one copy. */
@@ -77,7 +86,7 @@ struct StripCopier {
         span.copy_together(target, lane_id(), WARP);
     }
 
-    HX_DEVICE void await(int phase) const {
+    HX_DEVICE void await([[maybe_unused]] int phase) const {
 #if __CUDA_ARCH__ >= 900
         if (tma) {
             return barrier->await(phase);

@@ -228,7 +228,7 @@ hx_status multiply_parts_like(hx_queue *queue, Tiled job, int first) {
     const hx_type type = args.weights[first].type;
     return small_m                            ? multiply_small_m_tiles(queue, job)
            : !suits_tensor_cores(args, first) ? multiply_in_float(queue, job)
-           : gpu.hopper                       ? multiply_by_warpgroups(queue, job, type)
+           : gpu.has.wgmma                    ? multiply_by_warpgroups(queue, job, type)
                                               : multiply_by_warps(queue, job, type);
 }
 

@@ -443,7 +443,7 @@ hx_status multiply_small_m_tiles(hx_queue *queue, const Tiled &job) {
     SmallM small_m =
         plan(job, job.splits.value, job.tile_rows * (job.fused_gate ? 2 : 1) / STRIP_ROWS);
     const int64_t blocks = (int64_t)job.most_tiles * job.splits.value * job.row_tiles.value;
-    small_m.tma = gpu_of(queue).hopper;
+    small_m.tma = gpu_of(queue).has.tma;
     return launch(queue, small_m.octets == 1 ? small_m_tile_kernel<1> : small_m_tile_kernel<2>,
                   {blocks, small_m.warps * WARP, shared_bytes(small_m)}, small_m);
 }

@@ -140,7 +140,7 @@ Launch Run::close(const Instruction *on_device) {
         .team = Divisor::of(team()),
         .layout = lay_out_shared(),
         .most_in_flight = tokens > 1 ? MOST_IN_FLIGHT_OF_TEAMS : MOST_IN_FLIGHT,
-        .tma = gpu->hopper,
+        .tma = gpu->has.tma,
         .rotation_count = rotation_count,
     };
     for (int i = 0; i < rotation_count; i++, instructions += Rotation::INSTRUCTIONS) {

@@ -62,11 +62,6 @@ HX_DEVICE float sum_of(const Quad &quad) {
     return (quad.at[0] + quad.at[1]) + (quad.at[2] + quad.at[3]);
 }
 
-HX_DEVICE float max_or_nan(float a, float b) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-}
-
 HX_DEVICE float max_or_nan(const Quad &quad) {
     return max_or_nan(max_or_nan(quad.at[0], quad.at[1]), max_or_nan(quad.at[2], quad.at[3]));
 }

@@ -167,8 +167,8 @@ Grid grid_of(int64_t rows, int64_t vocabulary) {
 } // namespace
 
 bool suits_clusters(const Gpu &gpu, int64_t vocabulary) {
-    return HX_HAS_ST_ASYNC && gpu.hopper && vocabulary >= LEAST_VOCABULARY &&
-           shared_bytes(vocabulary) <= (size_t)gpu.most_shared_bytes;
+    return HX_HAS_ST_ASYNC && gpu.has.clusters && vocabulary >= LEAST_VOCABULARY &&
+           shared_bytes(vocabulary) <= shared_limit(gpu);
 }
 
 hx_status sample_by_clusters(hx_queue *queue, const hx_sample_top_p_args &args) {
