@@ -1,8 +1,8 @@
 #include "engine/streamer.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
 
+#include "base/huge_pages.h"
 #include "kernel/device.h"
 #include "model/part.h"
 
@@ -151,14 +151,8 @@ static hx_status load_layer(hx_streamer *streamer, hx_queue *cpu, int64_t layer,
 /* Some systems limit pinning, and uploads are then only slower. */
 hx_status hx_streamer_load_ram(hx_streamer *streamer, hx_queue *cpu, hx_placement *in_ram) {
     const size_t bytes = ram_bytes(streamer);
-    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) {
-        return HX_FAIL(HX_ERROR_MEMORY,
-                       "the CPU's layers need %zu MiB of RAM, which the system refused; use a "
-                       "smaller quantization",
-                       bytes >> 20);
-    }
-    madvise(memory, bytes, MADV_HUGEPAGE);
+    void *memory = NULL;
+    HX_TRY(hx_map_huge_pages(bytes, "the CPU's layers", &memory));
     streamer->ram = memory;
     streamer->ram_caches = in_ram->caches;
     for (int64_t layer = 0; layer < streamer->layers; layer++) {

@@ -1,8 +1,8 @@
 #include "engine/offload/ram.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
 
+#include "base/huge_pages.h"
 #include "engine/offload/size_classes.h"
 #include "engine/placement.h"
 
@@ -32,21 +32,6 @@ static hx_status place_all(hx_ram_experts *ram, bool paged, hx_arena *arena) {
     return HX_OK;
 }
 
-/* Whole pages, since pinning goes by them, and huge ones, which both pin and read faster. */
-static hx_status map_memory(hx_ram_experts *ram, size_t bytes) {
-    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) {
-        return HX_FAIL(HX_ERROR_MEMORY,
-                       "the experts need %zu MiB of RAM, which the system refused; use a smaller "
-                       "quantization",
-                       bytes >> 20);
-    }
-    madvise(memory, bytes, MADV_HUGEPAGE);
-    ram->memory = memory;
-    ram->bytes = bytes;
-    return HX_OK;
-}
-
 hx_status hx_ram_load(hx_ram_experts *ram, const hx_engine_info *plan) {
     const bool paged = plan->paged;
     HX_TRY(paged ? hx_disk_create(ram->model, plan->disk_bytes, ram->is_capped, &ram->disk)
@@ -62,7 +47,8 @@ hx_status hx_ram_load(hx_ram_experts *ram, const hx_engine_info *plan) {
     }
     hx_arena needed = {0};
     HX_TRY(place_all(ram, paged, &needed));
-    HX_TRY(map_memory(ram, needed.used));
+    ram->bytes = needed.used;
+    HX_TRY(hx_map_huge_pages(ram->bytes, "the experts", &ram->memory));
     HX_TRY(place_all(ram, paged, &(hx_arena){.base = ram->memory, .capacity = ram->bytes}));
     /* Some systems limit pinning. Copies to the GPU are then slower, and that is measured. */
     if (hx_pin(ram->gpu, ram->memory, ram->bytes, &ram->on_device) != HX_OK) {
