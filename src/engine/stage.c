@@ -138,7 +138,7 @@ hx_status hx_stage_allocate(hx_stage *stage, const hx_stage_plan *plan, hx_stage
     return explain(plan, allocate(stage, plan, before));
 }
 
-static hx_status prepare_file(hx_stage *stage, bool is_capped) {
+static hx_status prepare_file(hx_stage *stage) {
     const int64_t disk_bytes = stage->plan.disk_bytes;
     if (hx_queue_is_gpu(stage->queue)) {
         return HX_OK;
@@ -146,20 +146,19 @@ static hx_status prepare_file(hx_stage *stage, bool is_capped) {
     if (!stage->plan.paged) {
         hx_gguf_want_huge_pages(stage->model->file);
     }
-    return disk_bytes > 0 ? hx_disk_create(stage->model, disk_bytes, is_capped, &stage->disk)
-                          : HX_OK;
+    return disk_bytes > 0 ? hx_disk_create(stage->model, disk_bytes, &stage->disk) : HX_OK;
 }
 
-static hx_status place_all_but_experts_in_ram(hx_stage *stage, const hx_stage_plan *plan) {
+static hx_status place_all_but_experts_in_ram(hx_stage *stage) {
     hx_head *head = &stage->head;
-    HX_TRY(prepare_file(stage, plan->args.ram > 0));
+    HX_TRY(prepare_file(stage));
     HX_TRY(head->model ? hx_place_weights(&head->placement, head->model, stage->queue, false)
                        : HX_OK);
     return hx_place_weights(&stage->placement, stage->model, stage->queue, stage->offload);
 }
 
 hx_status hx_stage_load(hx_stage *stage, const hx_stage_plan *plan) {
-    HX_TRY(explain(plan, place_all_but_experts_in_ram(stage, plan)));
+    HX_TRY(explain(plan, place_all_but_experts_in_ram(stage)));
     stage->head.trunk = hx_stage_pass(stage, &(hx_batch_shape){0});
     if (stage->streamer) {
         return plan->device.is_gpu

@@ -196,7 +196,8 @@ static hx_status page_beside_gpu(hx_stage_plan *plan, const hx_model *part) {
 static void page_on_cpu(hx_stage_plan *plan, const hx_model *part) {
     const hx_engine_info *info = &plan->needs.info;
     if (plan->args.ram > 0 ? info->spare_bytes < 0 : info->weight_bytes > plan->device.available) {
-        page_experts(plan, part, part->info.expert_bytes + info->spare_bytes);
+        const int64_t left = plan->device.available == plan->args.ram ? 0 : RAM_FOR_OTHERS;
+        page_experts(plan, part, part->info.expert_bytes + info->spare_bytes - left);
     }
 }
 

@@ -304,6 +304,14 @@ void hx_gguf_advise(const hx_gguf *file, const char *start, int64_t bytes, hx_pa
     }
 }
 
+bool hx_gguf_find_direct(const hx_gguf *file, const char *byte, hx_file_place *place) {
+    bool is_found = false;
+    for (int64_t i = 0; i < file->shard_count && !is_found; i++) {
+        is_found = hx_mapping_find_direct(file->shards[i].mapping, byte, place);
+    }
+    return is_found;
+}
+
 void hx_gguf_want_huge_pages(const hx_gguf *file) {
     for (int64_t i = 0; i < file->shard_count && file->shards[i].mapping; i++) {
         madvise((void *)file->shards[i].bytes, file->shards[i].size, MADV_HUGEPAGE);

@@ -118,6 +118,9 @@ void hx_gguf_rename_tensors(hx_gguf *file, const char *old_name, const char *new
 /* hx_mapping_advise, for a part of a tensor's data. */
 void hx_gguf_advise(const hx_gguf *file, const char *start, int64_t bytes, hx_page_advice advice);
 
+/* hx_mapping_find_direct, for a byte of a tensor's data. */
+bool hx_gguf_find_direct(const hx_gguf *file, const char *byte, hx_file_place *place);
+
 /* Has what is not yet cached read into huge pages, where the file system has them. */
 void hx_gguf_want_huge_pages(const hx_gguf *file);
 

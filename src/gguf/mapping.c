@@ -147,34 +147,36 @@ static void start_reading(const hx_mapping *mapping, int64_t first, int64_t end)
     }
 }
 
-/* The page cache lets go only of pages that no process has mapped. Unmapping counts as a use of
- * them, unless they are marked as cold first. */
-static void unmap(const hx_mapping *mapping, int64_t first, int64_t end, bool evicts) {
+/* The page cache lets go only of pages that no process has mapped. */
+static void evict(const hx_mapping *mapping, int64_t first, int64_t end) {
     const int64_t page = sysconf(_SC_PAGESIZE);
     first = hx_round_up(first, page);
     end = end / page * page;
-    if (end > first && !evicts) {
-        madvise(mapping->bytes + first, (size_t)(end - first), MADV_COLD);
-    }
     if (end > first) {
         madvise(mapping->bytes + first, (size_t)(end - first), MADV_DONTNEED);
-    }
-    if (end > first && evicts) {
         posix_fadvise(mapping->descriptor, first, end - first, POSIX_FADV_DONTNEED);
     }
 }
 
+static bool holds(const hx_mapping *mapping, const char *byte) {
+    return mapping && (uintptr_t)byte - (uintptr_t)mapping->bytes < mapping->size;
+}
+
 void hx_mapping_advise(const hx_mapping *mapping, const char *start, int64_t bytes,
                        hx_page_advice advice) {
-    const uintptr_t first = mapping ? (uintptr_t)start - (uintptr_t)mapping->bytes : 0;
-    if (!mapping || first >= mapping->size) {
-        return;
+    if (holds(mapping, start)) {
+        const int64_t first = start - mapping->bytes;
+        (advice == HX_PAGES_READ ? start_reading : evict)(mapping, first, first + bytes);
     }
-    if (advice == HX_PAGES_READ) {
-        start_reading(mapping, (int64_t)first, (int64_t)first + bytes);
-    } else {
-        unmap(mapping, (int64_t)first, (int64_t)first + bytes, advice == HX_PAGES_EVICT);
+}
+
+/* The flag has no effect on the mapping. */
+bool hx_mapping_find_direct(const hx_mapping *mapping, const char *byte, hx_file_place *place) {
+    if (!holds(mapping, byte) || fcntl(mapping->descriptor, F_SETFL, O_DIRECT) != 0) {
+        return false;
     }
+    *place = (hx_file_place){mapping->descriptor, byte - mapping->bytes};
+    return true;
 }
 
 void hx_mapping_stop_watching(hx_mapping *mapping) {

@@ -1,20 +1,53 @@
 #include "engine/offload/disk.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/huge_pages.h"
 #include "engine/offload/ranking.h"
+#include "engine/offload/reader.h"
 #include "engine/placement.h"
 #include "kernel/device.h"
+#include "kernel/weight_source.h"
+
+enum { MOST_MATRICES = 3, NO_READ = -1 };
+
+/* What a slot holds of a layer's expert. Biases and scales are small, and stay in the mapping. */
+typedef struct slot_layout {
+    int count;
+    struct matrix {
+        const char *in_file; /* of the first expert */
+        int64_t bytes;
+        int64_t offset; /* in the slot */
+    } matrices[MOST_MATRICES];
+    int64_t bytes;
+} slot_layout;
+
+typedef struct slot {
+    int64_t offset;
+    int64_t owner; /* as an index of the cache's scores, or HX_ABSENT */
+    int32_t size_class;
+    bool is_new; /* no fetch has passed it over yet */
+} slot;
 
 struct hx_disk {
     const hx_model *model;
-    int64_t room;          /* bytes that are left for resident experts */
-    hx_expert_cache cache; /* a resident expert's slot is the number of the fetch that read it */
-    hx_page_advice eviction;
-    int32_t fetches;
+    hx_expert_cache cache;
+    hx_reader *reader;
+    void *memory;
+    size_t bytes;
+    /* The first, one for each expert of a layer, take any size class, so every fetch finds room. */
+    slot *slots;
+    int64_t slot_count;
     int64_t last_layer;
-    bool *is_wanted; /* [experts], by the fetch under way */
+
+    /* Of the latest fetch. */
+    int64_t layer;
+    slot_layout layout;
+    bool *is_wanted;  /* [experts] */
+    int32_t *missing; /* the wanted ones that were absent */
+    int32_t *reads;   /* [experts, MOST_MATRICES]: their numbers, or NO_READ */
 };
 
 int64_t hx_least_resident_bytes(const hx_model *model) {
@@ -25,133 +58,180 @@ int64_t hx_least_resident_bytes(const hx_model *model) {
     return bytes;
 }
 
-/* What earlier runs left in the page cache may lie in huge pages, which can't be held to a cap
- * expert by expert. */
-static void evict_all_experts(const hx_model *model) {
-    for (const hx_weight *w = model->weights; w < model->weights + model->weight_count; w++) {
-        if (w->use == HX_USE_SOME_EXPERTS && hx_is_usable_in_file(w)) {
-            hx_gguf_advise(model->file, w->pieces[0]->data, w->bytes, HX_PAGES_EVICT);
+/* ---- Slots ---------------------------------------------------------------------------------- */
+
+/* Its size depends on the size class alone. */
+static slot_layout layout_of(const hx_model *model, int64_t layer) {
+    const hx_gated_unit *unit = &model->layers[layer].feed_forward.experts;
+    const hx_expert_parts parts = hx_parts_of(model, layer);
+    slot_layout layout = {0};
+    for (int i = 0; i < parts.count; i++) {
+        const hx_weight *w = parts.weights[i];
+        const bool is_matrix =
+            w == unit->gate.weight || w == unit->up.weight || w == unit->down.weight;
+        if (is_matrix && hx_is_usable_in_file(w)) {
+            layout.matrices[layout.count++] =
+                (struct matrix){w->pieces[0]->data, parts.bytes[i], layout.bytes};
+        }
+        layout.bytes += is_matrix ? hx_read_room(parts.bytes[i]) : 0;
+    }
+    return layout;
+}
+
+static void add_slots(hx_disk *disk, int32_t size_class, int64_t count, int64_t bytes) {
+    for (; count > 0; count--, disk->bytes += (size_t)bytes) {
+        disk->slots[disk->slot_count++] = (slot){(int64_t)disk->bytes, HX_ABSENT, size_class, true};
+    }
+}
+
+/* The size classes share what the first slots leave, in proportion. */
+static void lay_out_slots(hx_disk *disk, int64_t room) {
+    const hx_model *model = disk->model;
+    int64_t largest = 0;
+    int64_t all = 0;
+    for (int64_t layer = 0; layer < model->info.layers; layer++) {
+        const int64_t bytes = layout_of(model, layer).bytes;
+        disk->cache.size_classes[layer] = hx_size_class_of(model, layer);
+        largest = hx_max(largest, bytes);
+        all +=
+            disk->cache.size_classes[layer] == HX_NO_SIZE_CLASS ? 0 : bytes * model->info.experts;
+    }
+    add_slots(disk, HX_NO_SIZE_CLASS, model->info.experts, largest);
+    const double share = fmin((double)(room - (int64_t)disk->bytes) / (double)all, 1);
+    for (int32_t layer = 0; layer < model->info.layers; layer++) {
+        if (disk->cache.size_classes[layer] == layer) {
+            add_slots(disk, layer, hx_slots_in_class(model, layer, share),
+                      layout_of(model, layer).bytes);
         }
     }
 }
 
-hx_status hx_disk_create(const hx_model *model, int64_t disk_bytes, bool is_capped,
-                         hx_disk **disk) {
-    const size_t count = (size_t)(model->info.layers * model->info.experts);
-    hx_disk *created = malloc(sizeof *created);
+hx_status hx_disk_create(const hx_model *model, int64_t disk_bytes, hx_disk **disk) {
+    const size_t layers = (size_t)model->info.layers;
+    const size_t experts = (size_t)model->info.experts;
+    hx_disk *created = *disk = malloc(sizeof *created);
     if (created) {
         *created = (hx_disk){
             model,
-            model->info.expert_bytes - disk_bytes,
-            {model->info.layers, model->info.experts, .slots = malloc(count * sizeof(int32_t)),
-             .scores = calloc(count, sizeof(float))},
-            .eviction = is_capped ? HX_PAGES_EVICT : HX_PAGES_UNMAP,
-            .is_wanted = calloc((size_t)model->info.experts, sizeof(bool)),
+            {model->info.layers, model->info.experts,
+             .size_classes = calloc(layers, sizeof(int32_t)),
+             .slots = calloc(layers * experts, sizeof(int32_t)),
+             .scores = calloc(layers * experts, sizeof(float))},
+            .slots = calloc((layers + 1) * experts, sizeof(slot)),
+            .is_wanted = calloc(experts, sizeof(bool)),
+            .missing = calloc(experts, sizeof(int32_t)),
+            .reads = calloc(experts * MOST_MATRICES, sizeof(int32_t)),
         };
     }
-    if (!created || !created->cache.slots || !created->cache.scores || !created->is_wanted) {
-        hx_disk_destroy(created);
+    if (!created || !created->cache.size_classes || !created->cache.slots ||
+        !created->cache.scores || !created->slots || !created->is_wanted || !created->missing ||
+        !created->reads) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for an engine");
     }
-    memset(created->cache.slots, HX_ABSENT, count * sizeof(int32_t));
-    if (is_capped) {
-        evict_all_experts(model);
-    }
-    *disk = created;
-    return HX_OK;
+    memset(created->cache.slots, HX_ABSENT, layers * experts * sizeof(int32_t));
+    lay_out_slots(created, model->info.expert_bytes - disk_bytes);
+    HX_TRY(hx_reader_create(model->file, (int32_t)experts * MOST_MATRICES, &created->reader));
+    return hx_map_huge_pages(created->bytes, "the resident experts", &created->memory);
 }
 
 void hx_disk_destroy(hx_disk *disk) {
-    if (disk) {
-        free(disk->cache.slots);
-        free(disk->cache.scores);
-        free(disk->is_wanted);
-        free(disk);
+    if (!disk) {
+        return;
     }
+    hx_reader_destroy(disk->reader);
+    if (disk->memory) {
+        munmap(disk->memory, disk->bytes);
+    }
+    free(disk->cache.size_classes);
+    free(disk->cache.slots);
+    free(disk->cache.scores);
+    free(disk->slots);
+    free(disk->is_wanted);
+    free(disk->missing);
+    free(disk->reads);
+    free(disk);
 }
 
 /* ---- Fetching ------------------------------------------------------------------------------- */
 
-static void advise(const hx_disk *disk, const hx_expert_parts *parts, int part, int64_t expert,
-                   hx_page_advice advice) {
-    const hx_weight *weight = parts->weights[part];
-    if (hx_is_usable_in_file(weight)) {
-        const char *start = (const char *)weight->pieces[0]->data + expert * parts->bytes[part];
-        hx_gguf_advise(disk->model->file, start, parts->bytes[part], advice);
-    }
+static int32_t *slot_of(const hx_disk *disk, int64_t expert) {
+    return &disk->cache.slots[disk->layer * disk->cache.experts + expert];
+}
+
+static char *room_of(const hx_disk *disk, int64_t expert, int matrix) {
+    return (char *)disk->memory + disk->slots[*slot_of(disk, expert)].offset +
+           disk->layout.matrices[matrix].offset;
+}
+
+static bool can_take(const hx_disk *disk, const slot *s) {
+    const int64_t expert = s->owner - disk->layer * disk->cache.experts;
+    const bool is_needed = expert >= 0 && expert < disk->cache.experts && disk->is_wanted[expert];
+    return !is_needed && (s->size_class == HX_NO_SIZE_CLASS ||
+                          s->size_class == disk->cache.size_classes[disk->layer]);
 }
 
 /* As in VRAM, an expert that has just come keeps its place only if it scores clearly higher than
  * one that has been there. So a prompt, which picks nearly all, does not flush the cache. */
-static hx_ranking list_coldest(const hx_disk *disk, int64_t wanting_layer, int64_t most) {
-    const hx_expert_cache *cache = &disk->cache;
+static hx_ranking list_coldest(const hx_disk *disk, int64_t most, bool ends_fetch) {
     hx_ranking coldest = {.room = hx_min(most, HX_MOST_RANKED)};
-    for (int64_t layer = 0, i = 0; layer < cache->layers; layer++) {
-        for (int64_t expert = 0; expert < cache->experts; expert++, i++) {
-            const float lead = cache->slots[i] == disk->fetches ? 0 : HX_LEAD;
-            const bool is_needed = layer == wanting_layer && disk->is_wanted[expert];
-            if (cache->slots[i] != HX_ABSENT && !is_needed) {
-                hx_rank(&coldest, i, -(cache->scores[i] + lead));
-            }
+    for (slot *s = disk->slots; s < disk->slots + disk->slot_count; s++) {
+        if (can_take(disk, s)) {
+            const float score = s->owner == HX_ABSENT ? -1 : disk->cache.scores[s->owner];
+            hx_rank(&coldest, s - disk->slots, -(s->is_new || score < 0 ? score : score + HX_LEAD));
+            s->is_new &= !ends_fetch;
         }
     }
     return coldest;
 }
 
-static void evict(hx_disk *disk, int64_t index) {
-    const hx_expert_parts parts = hx_parts_of(disk->model, index / disk->cache.experts);
-    for (int part = 0; part < parts.count; part++) {
-        advise(disk, &parts, part, index % disk->cache.experts, disk->eviction);
+static void give_slot(hx_disk *disk, int64_t index, int64_t expert) {
+    slot *taken = &disk->slots[index];
+    if (taken->owner != HX_ABSENT) {
+        disk->cache.slots[taken->owner] = HX_ABSENT;
     }
-    disk->cache.slots[index] = HX_ABSENT;
-    disk->room += parts.total_bytes;
+    taken->owner = disk->layer * disk->cache.experts + expert;
+    taken->is_new = true;
+    *slot_of(disk, expert) = (int32_t)index;
 }
 
-/* For so many of a layer's experts. Layers may differ in size, so listing one more often saves a
- * second pass. */
-static void make_room(hx_disk *disk, int64_t layer, int64_t experts) {
-    const int64_t bytes = experts * hx_parts_of(disk->model, layer).total_bytes;
-    for (bool has_victims = true; has_victims && disk->room < bytes;) {
-        const hx_ranking coldest = list_coldest(disk, layer, experts + 1);
-        for (int64_t i = 0; i < coldest.count && disk->room < bytes; i++) {
-            evict(disk, coldest.indices[i]);
+static void give_slots(hx_disk *disk, int64_t missing) {
+    for (int64_t i = 0; missing > 0;) {
+        const hx_ranking coldest = list_coldest(disk, missing, missing <= HX_MOST_RANKED);
+        for (int64_t rank = 0; rank < coldest.count; rank++, missing--) {
+            give_slot(disk, coldest.indices[rank], disk->missing[i++]);
         }
-        has_victims = coldest.count > 0;
     }
 }
 
-/* Gate and up are read first, since they are needed first. Evicting takes over half as long as
- * starting a read, so the room for the next layer's picks is made while the disk is busy. */
+static void add_reads(hx_disk *disk, int64_t missing, int first_matrix, int end_matrix) {
+    for (const int32_t *expert = disk->missing; expert < disk->missing + missing; expert++) {
+        for (int i = first_matrix; i < end_matrix; i++) {
+            const struct matrix *m = &disk->layout.matrices[i];
+            disk->reads[*expert * MOST_MATRICES + i] = hx_reader_add(
+                disk->reader, m->in_file + *expert * m->bytes, m->bytes, room_of(disk, *expert, i));
+        }
+    }
+}
+
+/* Down is read last, since it is needed last. */
 static void fetch_wanted(hx_disk *disk, int64_t layer) {
-    const int64_t experts = disk->cache.experts;
-    const hx_expert_parts parts = hx_parts_of(disk->model, layer);
-    int32_t *slots = disk->cache.slots + layer * experts;
+    hx_reader_finish(disk->reader);
+    memset(disk->reads, NO_READ, (size_t)disk->cache.experts * MOST_MATRICES * sizeof(int32_t));
+    disk->layer = layer;
+    disk->layout = layout_of(disk->model, layer);
     int64_t missing = 0;
-    for (int64_t expert = 0; expert < experts; expert++) {
-        missing += disk->is_wanted[expert] && slots[expert] == HX_ABSENT;
-    }
-    if (missing == 0) {
-        return;
-    }
-    make_room(disk, layer, missing);
-    disk->room -= missing * parts.total_bytes;
-    const int32_t fetch = disk->fetches % INT32_MAX + 1;
-    for (int part = 0; part < parts.count; part++) {
-        for (int64_t expert = 0; expert < experts; expert++) {
-            if (disk->is_wanted[expert] && slots[expert] == HX_ABSENT) {
-                advise(disk, &parts, part, expert, HX_PAGES_READ);
-                slots[expert] = part == parts.count - 1 ? fetch : HX_ABSENT;
-            }
+    for (int32_t expert = 0; disk->layout.count > 0 && expert < disk->cache.experts; expert++) {
+        if (disk->is_wanted[expert] && *slot_of(disk, expert) == HX_ABSENT) {
+            disk->missing[missing++] = expert;
         }
     }
-    make_room(disk, layer, disk->model->info.experts_used);
-    disk->fetches = fetch;
+    give_slots(disk, missing);
+    add_reads(disk, missing, 0, disk->layout.count - 1);
+    add_reads(disk, missing, disk->layout.count - 1, disk->layout.count);
+    hx_reader_start(disk->reader);
 }
 
 void hx_disk_fetch_picks(hx_disk *disk, int64_t layer, const int32_t *ids, int64_t tokens) {
-    if (!disk) {
-        return;
-    }
     const int64_t top_k = disk->model->info.experts_used;
     if (layer <= disk->last_layer) { /* a new step has begun */
         hx_cache_age(&disk->cache, tokens);
@@ -169,16 +249,45 @@ void hx_disk_fetch_picks(hx_disk *disk, int64_t layer, const int32_t *ids, int64
 }
 
 void hx_disk_fetch_run(hx_disk *disk, int64_t layer, hx_expert_run run) {
-    if (disk) {
-        memset(disk->is_wanted, 0, (size_t)disk->cache.experts * sizeof(bool));
-        memset(disk->is_wanted + run.expert, true, (size_t)run.count * sizeof(bool));
-        fetch_wanted(disk, hx_first_visit(disk->model, layer));
+    memset(disk->is_wanted, 0, (size_t)disk->cache.experts * sizeof(bool));
+    memset(disk->is_wanted + run.expert, true, (size_t)run.count * sizeof(bool));
+    fetch_wanted(disk, hx_first_visit(disk->model, layer));
+}
+
+/* ---- Using what was fetched ----------------------------------------------------------------- */
+
+static const char *find(void *context, const char *address, bool waits) {
+    const hx_disk *disk = context;
+    for (int i = 0; i < disk->layout.count; i++) {
+        const struct matrix *m = &disk->layout.matrices[i];
+        const uintptr_t expert = ((uintptr_t)address - (uintptr_t)m->in_file) / (size_t)m->bytes;
+        if (expert >= (uintptr_t)disk->cache.experts || !disk->is_wanted[expert]) {
+            continue;
+        }
+        const int32_t read = disk->reads[expert * MOST_MATRICES + (size_t)i];
+        if (read != NO_READ && !hx_reader_has(disk->reader, read)) {
+            if (!waits) {
+                return NULL;
+            }
+            hx_reader_await(disk->reader, read);
+        }
+        const char *start = m->in_file + (int64_t)expert * m->bytes;
+        return room_of(disk, (int64_t)expert, i) + hx_read_skew(start) + (address - start);
     }
+    return address;
+}
+
+const char *hx_disk_await(hx_disk *disk, const char *address) {
+    return find(disk, address, true);
+}
+
+hx_status hx_disk_compute(hx_disk *disk, hx_queue *cpu, const hx_moe_args *args) {
+    return hx_moe_from(cpu, args, &(hx_weight_source){find, disk});
 }
 
 hx_status hx_disk_run(void *disk, const hx_pass *pass, const hx_moe_args *args) {
     if (!hx_queue_is_measuring(pass->queue) && args->tokens > 0) {
         hx_disk_fetch_picks(disk, pass->layer, args->expert_ids, args->tokens);
     }
-    return hx_moe(pass->queue, args);
+    return hx_disk_compute(disk, pass->queue, args);
 }

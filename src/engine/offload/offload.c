@@ -90,10 +90,7 @@ hx_status hx_offload_create(const hx_engine_args *args, const hx_offload_sizes *
         .gpu = args->queue,
         .sizes = *sizes,
         .is_fixed = args->exact || sizes->share == 0,
-        .ram = {.model = args->model,
-                .gpu = args->queue,
-                .cpu = args->cpu_queue,
-                .is_capped = args->ram > 0},
+        .ram = {.model = args->model, .gpu = args->queue, .cpu = args->cpu_queue},
         .cache = {.layers = args->model->info.layers, .experts = args->model->info.experts},
         .sharing = {.experts = args->model->info.experts, .cpu_slowdown = 1},
     };

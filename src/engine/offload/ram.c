@@ -34,8 +34,7 @@ static hx_status place_all(hx_ram_experts *ram, bool paged, hx_arena *arena) {
 
 hx_status hx_ram_load(hx_ram_experts *ram, const hx_engine_info *plan) {
     const bool paged = plan->paged;
-    HX_TRY(paged ? hx_disk_create(ram->model, plan->disk_bytes, ram->is_capped, &ram->disk)
-                 : HX_OK);
+    HX_TRY(paged ? hx_disk_create(ram->model, plan->disk_bytes, &ram->disk) : HX_OK);
     if (!ram->cpu) {
         const hx_queue_args args = {.size = sizeof args, .device = HX_DEVICE_CPU};
         HX_TRY(hx_queue_create(&args, &ram->own_cpu));
@@ -78,23 +77,36 @@ void hx_ram_free(hx_ram_experts *ram) {
     free(ram->addresses);
 }
 
-hx_status hx_ram_send(const hx_ram_experts *ram, hx_queue *queue, int64_t layer,
+static hx_status send(const hx_ram_experts *ram, hx_queue *queue, const hx_expert_parts *parts,
                       const void *const *targets, hx_expert_run run) {
-    const hx_expert_parts parts = hx_parts_of(ram->model, layer);
-    hx_disk_fetch_run(ram->disk, layer, run);
-    for (int i = 0; i < parts.count; i++) {
-        const int64_t index = parts.weights[i]->index;
-        const int64_t bytes = parts.bytes[i];
+    for (int i = 0; i < parts->count; i++) {
+        const int64_t index = parts->weights[i]->index;
+        const int64_t bytes = parts->bytes[i];
+        const char *source = (const char *)ram->addresses[index] + run.expert * bytes;
         HX_TRY(hx_copy(queue, (char *)targets[index] + run.slot * bytes,
-                       (const char *)ram->addresses[index] + run.expert * bytes,
+                       ram->disk ? hx_disk_await(ram->disk, source) : source,
                        (size_t)(run.count * bytes)));
     }
     return HX_OK;
 }
 
+/* Experts from the disk lie apart, in slots that the next fetch may reuse. */
+hx_status hx_ram_send(const hx_ram_experts *ram, hx_queue *queue, int64_t layer,
+                      const void *const *targets, hx_expert_run run) {
+    const hx_expert_parts parts = hx_parts_of(ram->model, layer);
+    if (!ram->disk || run.count == 0) {
+        return send(ram, queue, &parts, targets, run);
+    }
+    hx_disk_fetch_run(ram->disk, layer, run);
+    for (int64_t i = 0; i < run.count; i++) {
+        HX_TRY(send(ram, queue, &parts, targets, (hx_expert_run){run.expert + i, run.slot + i, 1}));
+    }
+    return hx_queue_wait(queue);
+}
+
 static hx_status run(const hx_ram_experts *ram, const hx_moe_args *args) {
     HX_TRY(hx_queue_set_workspace(ram->cpu, ram->workspace, ram->workspace_bytes));
-    return hx_moe(ram->cpu, args);
+    return ram->disk ? hx_disk_compute(ram->disk, ram->cpu, args) : hx_moe(ram->cpu, args);
 }
 
 static hx_status grow_workspace(hx_ram_experts *ram, const hx_moe_args *args) {
@@ -122,7 +134,9 @@ hx_status hx_ram_compute(hx_ram_experts *ram, int64_t layer, int64_t tokens,
         .rows = tokens,
     };
     const hx_moe_args args = hx_routed_experts(&pass, buffers->results);
-    hx_disk_fetch_picks(ram->disk, layer, buffers->expert_ids, tokens);
+    if (ram->disk) {
+        hx_disk_fetch_picks(ram->disk, layer, buffers->expert_ids, tokens);
+    }
     const hx_status status = run(ram, &args);
     if (status != HX_ERROR_WORKSPACE) {
         return status;

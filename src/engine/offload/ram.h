@@ -5,13 +5,12 @@
 #include "engine/offload/disk.h"
 #include "kernel/device.h"
 
-/* Start it with `model`, `gpu`, `is_capped` and any `cpu` of the caller's, and free it also after a
+/* Start it with `model`, `gpu` and any `cpu` of the caller's, and free it also after a
  * failure. */
 typedef struct hx_ram_experts {
     const hx_model *model;
     hx_queue *gpu;
     hx_queue *cpu;
-    bool is_capped;
     hx_queue *own_cpu;
     hx_disk *disk; /* if they are paged */
 

@@ -38,6 +38,7 @@ typedef struct part {
 typedef struct matmul {
     const hx_cpu_table *table;
     const hx_matmul_args *args;
+    const hx_weight_source *source; /* or NULL */
     part parts[HX_MATMUL_MAX_PARTS];
     int part_count;
     int64_t most_in_tall_group;
@@ -264,10 +265,25 @@ static bool is_used(const matmul *job, const step *now) {
     return now->group->expert < job->args->local_experts;
 }
 
-static const char *weights_of(const step *now) {
-    const part *own = now->part;
-    return (const char *)own->weights->data + now->group->expert * own->weights->expert_stride +
-           now->row * own->row_bytes;
+/* Unless it `waits`, this is NULL for weights that are still on their way. */
+static const char *weights_of(const matmul *job, const step *now, bool waits) {
+    const hx_weights *all = now->part->weights;
+    const char *stated = (const char *)all->data + now->group->expert * all->expert_stride +
+                         now->row * now->part->row_bytes;
+    return job->source ? job->source->find(job->source->context, stated, waits) : stated;
+}
+
+/* The others keep their order, which is that of their arrival. */
+static void put_arrived_groups_first(const matmul *job) {
+    expert_group *first_late = job->groups;
+    for (expert_group *group = job->groups; group < job->groups + job->group_count; group++) {
+        const step start = {.group = group, .part = job->parts};
+        if (!is_used(job, &start) || weights_of(job, &start, false)) {
+            const expert_group arrived = *group;
+            memmove(first_late + 1, first_late, (size_t)(group - first_late) * sizeof *group);
+            *first_late++ = arrived;
+        }
+    }
 }
 
 static void multiply_tile(const hx_cpu_table *table, hx_type type, const hx_tile *tile,
@@ -297,9 +313,11 @@ static void multiply_part(const matmul *job, const step *now, const step *next, 
     for (int32_t i = 0; i < now->group->count; i++) {
         inputs[i] = input_of(job, own, now->group->first + i);
     }
+    const char *weights = weights_of(job, now, true);
+    const char *upcoming = weights_of(job, next, false);
     const hx_tile tile = {
-        .weights = weights_of(now),
-        .upcoming = weights_of(next),
+        .weights = weights,
+        .upcoming = upcoming ? upcoming : weights,
         .row_bytes = own->row_bytes,
         .rows = now->rows,
         .columns = job->args->columns,
@@ -477,6 +495,10 @@ hx_status hx_cpu_run_matmul(hx_queue *queue, const hx_matmul_plan *plan) {
     memcpy(&job, plan->job, sizeof job);
     sort_pairs(&job);
     form_groups(&job);
+    job.source = cpu->source;
+    if (job.source && !sums_at_once(&job)) {
+        put_arrived_groups_first(&job);
+    }
     plan_tasks(&job, queue->threads);
     hx_cpu_for_rows(queue, input_rows_of(args), args->columns, prepare_input, &job);
     hx_pool_for(cpu->pool, job.task_count, run_task, &job);
