@@ -72,18 +72,19 @@ typedef struct trial {
     const hx_timing *timing;
     int32_t *tokens; /* room for the depth, the prompt, or one token of each sequence */
     hx_feed *feeds;
+    uint64_t text; /* seeds the tokens */
 } trial;
 
 /* Varied, so that the router spreads them, yet the same in each run, so that the warm-up brings in
  * every page that the timed runs touch. */
 static void fill_tokens(const trial *t, int64_t sequence, int64_t first, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
-        const uint64_t random = hx_random_mix(hx_random_mix(0, sequence), first + i);
+        const uint64_t random = hx_random_mix(hx_random_mix(t->text, sequence), first + i);
         t->tokens[i] = (int32_t)(random % (uint64_t)t->session->shape.vocabulary);
     }
 }
 
-static hx_feed sampling_feed(int64_t sequence, int32_t *token) {
+static hx_feed sampling_feed(const trial *t, int64_t sequence, int32_t *token) {
     return (hx_feed){
         .size = sizeof(hx_feed),
         .sequence = sequence,
@@ -92,7 +93,7 @@ static hx_feed sampling_feed(int64_t sequence, int32_t *token) {
         .sampled = token,
         .temperature = 1,
         .top_p = 0.9F,
-        .seed = (uint64_t)sequence,
+        .seed = t->text + (uint64_t)sequence,
     };
 }
 
@@ -115,7 +116,7 @@ static hx_status go_to_depth(const trial *t) {
 }
 
 static hx_status prefill(const trial *t) {
-    hx_feed feed = sampling_feed(0, t->tokens);
+    hx_feed feed = sampling_feed(t, 0, t->tokens);
     feed.count = t->timing->tokens;
     HX_TRY(hx_session_feed(t->session, feed));
     return hx_check_sampled(*feed.sampled);
@@ -123,7 +124,7 @@ static hx_status prefill(const trial *t) {
 
 static hx_status decode(const trial *t) {
     for (int64_t i = 0; i < t->timing->sequences; i++) {
-        t->feeds[i] = sampling_feed(i, &t->tokens[i]);
+        t->feeds[i] = sampling_feed(t, i, &t->tokens[i]);
     }
     for (int64_t step = 0; step < t->timing->tokens; step++) {
         HX_TRY(hx_engine_step(t->session->engine, t->feeds, t->timing->sequences));
@@ -167,12 +168,14 @@ static hx_status time_steps(const trial *t, hx_timing *timing, double *rate) {
     return HX_OK;
 }
 
-static hx_status time_runs(const trial *t, int64_t runs, hx_timing *timing) {
+/* Experts on the disk get a new text in each run, or RAM would hold just those that it picks. */
+static hx_status time_runs(trial *t, int64_t runs, hx_timing *timing) {
     double sum = 0;
     double squares = 0;
     timing->tokens_per_step = 1;
     for (int64_t run = -1; run < runs; run++) {
         double rate = 0;
+        t->text += t->session->plan.disk_bytes > 0;
         HX_TRY(t->session->generator ? hx_time_requests(t->session, run, timing, &rate)
                                      : time_steps(t, timing, &rate));
         if (run >= 0) {
@@ -183,11 +186,12 @@ static hx_status time_runs(const trial *t, int64_t runs, hx_timing *timing) {
     timing->rate = sum / (double)runs;
     timing->deviation = sqrt(fmax(squares - sum * timing->rate, 0) / (double)hx_max(runs - 1, 1));
     timing->bytes_per_token = bytes_per_token(t->session, timing) / timing->tokens_per_step;
+    t->text += t->session->plan.disk_bytes > 0;
     return timing->profiled ? profile_run(t, &timing->stages) : HX_OK;
 }
 
 hx_status hx_time_model(const hx_session *session, int64_t runs, hx_timing *timing) {
-    const trial t = {
+    trial t = {
         .session = session,
         .timing = timing,
         .tokens =
