@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time hexpert and ik_llama.cpp in turns, and print the ratios of their speeds.
+"""Time hexpert and ik_llama.cpp, or another hexpert, in turns, and print their speeds' ratios.
 
 Example:
   build/hexpert synth qwen3-30b-a3b model.gguf --layers 8
@@ -26,7 +26,7 @@ SWEEP_STEP = 512  # the batch of llama-sweep-bench, if there is no prompt to set
 class Case(NamedTuple):
     model: Path
     depth: int
-    phase: str
+    prompt: int  # 0 in decode
 
 
 Speeds = dict[Case, float]  # tokens a second
@@ -36,6 +36,10 @@ Speeds = dict[Case, float]  # tokens a second
 class Rounds:
     ours: list[float] = field(default_factory=list)
     theirs: list[float] = field(default_factory=list)
+
+
+def commas(numbers: list[int]) -> str:
+    return ",".join(map(str, numbers))
 
 
 def records_from(*arguments: object) -> list[dict[str, Any]]:
@@ -64,13 +68,25 @@ def records_from(*arguments: object) -> list[dict[str, Any]]:
     return records
 
 
+def bench(options: argparse.Namespace, model: Path, program: Path, extra: list[str]) -> Speeds:
+    command = [program, "bench", model, "--device", "cpu", "--json", "--kv", options.kv]
+    command += ["-t", options.threads, "-r", options.runs, "-p", commas(options.prompt)]
+    command += ["-n", options.tokens, "-d", commas(options.depths)]
+    report = records_from(*command, *extra)[0]
+    print(f"{report['device']} reads {report['bandwidth_gb_s']:.1f} GB/s", file=sys.stderr)
+    return {
+        Case(model, c["depth"], c["tokens"] if c["phase"] == "prefill" else 0): c["tok_s"]
+        for c in report["cases"]
+    }
+
+
 def time_hexpert(options: argparse.Namespace, model: Path) -> Speeds:
-    command = [options.hexpert, "bench", model, "--device", "cpu", "--json", "--kv", options.kv]
-    command += ["-t", options.threads, "-r", options.runs, "-p", options.prompt]
-    command += ["-n", options.tokens, "-d", ",".join(map(str, options.depths))]
-    command += ["--cpu-tier", options.tier] if options.tier else []
-    cases = records_from(*command, *options.our_options)[0]["cases"]
-    return {Case(model, case["depth"], case["phase"]): case["tok_s"] for case in cases}
+    tier = ["--cpu-tier", options.tier] if options.tier else []
+    return bench(options, model, options.hexpert, tier + options.our_options)
+
+
+def time_other_hexpert(options: argparse.Namespace, model: Path) -> Speeds:
+    return bench(options, model, options.peer, options.peer_options)
 
 
 def peer_settings(options: argparse.Namespace, model: Path) -> list[object]:
@@ -80,26 +96,23 @@ def peer_settings(options: argparse.Namespace, model: Path) -> list[object]:
 
 def time_peer_from_start(options: argparse.Namespace, model: Path) -> Speeds:
     command = [options.peer, *peer_settings(options, model), "-o", "json", "-r", options.runs]
-    command += ["-p", options.prompt, "-n", options.tokens]
+    command += ["-p", commas(options.prompt), "-n", options.tokens]
     command += [word for switch in options.peer_switches for word in (f"-{switch}", 1)]
-    return {
-        Case(model, 0, "prefill" if record["n_prompt"] else "decode"): record["avg_ts"]
-        for record in records_from(*command)
-    }
+    return {Case(model, 0, r["n_prompt"]): r["avg_ts"] for r in records_from(*command)}
 
 
 def time_peer_at_depths(options: argparse.Namespace, model: Path) -> Speeds:
     """llama-bench can't time a prefill that follows other tokens, but its neighbour can."""
-    step = options.prompt or SWEEP_STEP
+    step = options.prompt[0] or SWEEP_STEP
     command = [options.peer.with_name("llama-sweep-bench"), *peer_settings(options, model)]
     command += ["-c", options.depths[-1] + step, "-b", step, "-ub", step, "-n", options.tokens or 1]
     command += ["--sweep-stride", math.gcd(*options.depths) // step, "-nrep", options.runs]
     command += ["-wb", "--output-format", "jsonl"]
     command += [f"-{switch}" for switch in options.peer_switches]
     return {
-        Case(model, record["n_kv"], phase): record[key]
+        Case(model, record["n_kv"], prompt): record[key]
         for record in records_from(*command)
-        for phase, key in [("prefill", "speed_pp"), ("decode", "speed_tg")]
+        for prompt, key in [(step, "speed_pp"), (0, "speed_tg")]
         if key in record
     }
 
@@ -110,7 +123,7 @@ def spread(values: list[float], digits: int) -> str:
 
 
 def name_of(options: argparse.Namespace, case: Case) -> str:
-    name = f"prefill {options.prompt}" if case.phase == "prefill" else "decode"
+    name = f"prefill {case.prompt}" if case.prompt else "decode"
     name += f" at {case.depth:,}" if case.depth else ""
     return f"{case.model.stem}, {name}" if len(options.models) > 1 else name
 
@@ -140,7 +153,7 @@ def read_options() -> argparse.Namespace:
         type=absolute,
         required=True,
         help="ik_llama.cpp's llama-bench, built for this CPU; --depths needs its "
-        "llama-sweep-bench in the same folder",
+        "llama-sweep-bench in the same folder. Or another program named hexpert",
     )
     add("--peer-switches", nargs="*", default=["rtr"], help="without their dashes (default: rtr)")
     add("--peer-options", type=shlex.split, default=[], help="such as ='-ngl 99', with the =")
@@ -148,7 +161,7 @@ def read_options() -> argparse.Namespace:
     add("--hexpert", type=absolute, default=BUILT_HEXPERT, help="default: build/hexpert")
     add("--tier", help="hexpert's CPU tier (default: the fastest)")
     add("-t", "--threads", type=int, required=True)
-    add("-p", "--prompt", type=int, default=512, help="tokens to prefill, or 0 (default 512)")
+    add("-p", "--prompt", type=int, nargs="+", default=[512], help="tokens, or 0 (default 512)")
     add("-n", "--tokens", type=int, default=64, help="tokens to decode, or 0 (default 64)")
     add("-d", "--depths", type=int, nargs="+", default=[0], help="tokens already in the context")
     add("--kv", default="f16", choices=["f16", "q8_0", "q4_0"], help="default: f16")
@@ -156,17 +169,20 @@ def read_options() -> argparse.Namespace:
     add("--runs", type=int, default=2, help="timed runs in a turn (default 2)")
     options = parser.parse_args()
     options.depths = sorted(set(options.depths))
-    step = options.prompt or SWEEP_STEP
+    step = options.prompt[0] or SWEEP_STEP
     if min(options.threads, options.rounds, options.runs) < 1:
         parser.error("--threads, --rounds and --runs must be at least 1")
     if any(depth < 0 or depth % step for depth in options.depths):
         parser.error(f"--depths must be 0 or multiples of {step}, the peer's batch")
+    if options.depths[-1] and len(options.prompt) > 1:
+        parser.error("--depths takes one size of --prompt")
     return options
 
 
 def main() -> None:
     options = read_options()
     time_peer = time_peer_at_depths if options.depths[-1] else time_peer_from_start
+    time_peer = time_other_hexpert if options.peer.name == "hexpert" else time_peer
     results: dict[Case, Rounds] = defaultdict(Rounds)
     for number in range(options.rounds):
         for model in options.models:
