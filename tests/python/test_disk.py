@@ -43,6 +43,32 @@ def test_any_cap_gives_the_same_bits_and_is_kept(hexpert, model, tmp_path):
         assert peak < whole_peak - 0.8 * on_disk
 
 
+def test_layers_of_several_sizes_give_the_same_bits(hexpert, tmp_path):
+    """They also miss more experts at once than one ranking lists."""
+    path, output = tmp_path / "model.gguf", tmp_path / "logits.npy"
+    hexpert("synth", "qwen3-30b-a3b", path, "--layers", 3)
+    line = [
+        "logits",
+        path,
+        "--ids",
+        IDS,
+        "-o",
+        output,
+        "--ctx",
+        64,
+        "--batch",
+        19,
+        "--device",
+        "cpu",
+    ]
+    hexpert(*line)
+    expected = output.read_bytes()
+    plan = hexpert(*line, "--ram", f"{path.stat().st_size // MIB + 200}M").stderr
+    path.unlink()
+    assert "Disk" in plan
+    assert output.read_bytes() == expected
+
+
 def test_a_cap_that_is_too_small_is_refused(hexpert, model):
     result = hexpert("complete", model, "-p", "a", "--ram", "100M", "--device", "cpu", status=1)
     assert re.search(r"--ram allows 100 MiB, and the model needs \d+ MiB more", result.stderr)
