@@ -9,6 +9,7 @@ else()
 endif()
 set(HX_CUDA ${cuda_default} CACHE STRING
     "Build the CUDA back end: ON, OFF, or AUTO if there is a GPU and nvcc")
+option(HX_HIP "Build the GPU back end for AMD cards, with ROCm" OFF)
 option(HX_TESTS "Build the tests and benchmarks" OFF)
 option(HX_FUZZ "Build the libFuzzer targets (needs clang)" OFF)
 option(HX_KERNELS_ONLY "Build only the kernel library and, with HX_TESTS, its harness" OFF)

@@ -1,7 +1,7 @@
 # A thin front for CMake and scripts/.
 #
 #   make          build/hexpert and the libraries, with CUDA if there is a GPU and nvcc;
-#                 CUDA=1 or CUDA=0 decides it
+#                 CUDA=1 or CUDA=0 decides it, and HIP=1 builds for AMD cards instead
 #   make install  install them in /usr/local, or in PREFIX
 #   make package  a .deb and a tarball of them, in build/
 #   make demo     download a small model, and print its answer to a question, and its speed
@@ -15,12 +15,14 @@ BUILD ?= build
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 CUDA ?= AUTO
+HIP ?= 0
 CMAKE_FLAGS ?=
 PYTEST_FLAGS ?=
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct:q8_0
 
-configure = cmake -B $(BUILD) --log-level=WARNING -DHX_CUDA=$(CUDA) $(CMAKE_FLAGS)
+configure = cmake -B $(BUILD) --log-level=WARNING -DHX_CUDA=$(CUDA) -DHX_HIP=$(HIP) $(CMAKE_FLAGS)
 compile = cmake --build $(BUILD) -j $(JOBS)
+build_packages = build $(if $(filter 1,$(HIP)),hip)
 export CMAKE_GENERATOR ?= Ninja
 
 .PHONY: all install package release demo record-interface lint setup clean
@@ -28,7 +30,7 @@ export CMAKE_GENERATOR ?= Ninja
 .NOTPARALLEL:
 
 all:
-	@scripts/packages.sh build
+	@scripts/packages.sh $(build_packages)
 	$(configure)
 	$(compile) --target hexpert hexpert_engine_shared
 
@@ -40,13 +42,13 @@ package: all
 	cd $(BUILD) && cpack
 
 release:
-	$(MAKE) BUILD=build-release CUDA=1 CMAKE_FLAGS='-DHX_CUDA_ARCHITECTURES="80;86;89;90;120"'
+	$(MAKE) BUILD=build-release CUDA=1 CMAKE_FLAGS='-DHX_CUDA_ARCHITECTURES="75;80;86;89;90;100;120"'
 
 demo: all
 	$(BUILD)/hexpert run $(DEMO_MODEL) -p "What is photosynthesis?" -n 128 --temp 0
 
 test-programs:
-	@scripts/packages.sh build test
+	@scripts/packages.sh $(build_packages) test
 	$(configure) -DHX_TESTS=ON
 	$(compile)
 

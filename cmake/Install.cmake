@@ -61,6 +61,8 @@ set(kernels_need "-pthread -lm")
 if(HX_CUDA)
     get_filename_component(cuda_folder ${CUDA_cudart_static_LIBRARY} DIRECTORY)
     set(kernels_need "-L${cuda_folder} -lcudart_static -ldl -lrt ${kernels_need}")
+elseif(HX_HIP)
+    set(kernels_need "${HX_HIP_RUNTIME} -ldl ${kernels_need}")
 endif()
 hx_install_library(kernels STATIC_LIBS ${kernels_need}
     DESCRIPTION "Quantized MoE matmul, attention, RoPE and sampling, on CPUs and NVIDIA GPUs")

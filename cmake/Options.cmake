@@ -30,6 +30,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>")
 
 find_package(Threads REQUIRED)
 
+include(${CMAKE_CURRENT_LIST_DIR}/Hip.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake)
 
 # Adds the C files of some folders to a target.

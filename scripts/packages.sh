@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian or Ubuntu packages that are missing, and says so first.
-# Usage: packages.sh build|package|test|browser|lint|ci|arm|fuzz...
+# Usage: packages.sh build|hip|package|test|browser|lint|ci|arm|fuzz...
 #
 # If it cannot install, it names what is missing and lets the build try anyway.
 set -euo pipefail
@@ -20,6 +20,9 @@ build libedit-dev          has_header histedit.h
 build libcurl4-openssl-dev has_header curl/curl.h
 build libssl-dev           has_header openssl/evp.h
 build ca-certificates      test -d /etc/ssl/certs -a -n "$(ls /etc/ssl/certs 2>/dev/null)"
+hip   hipcc                has_hipcc
+hip   libamdhip64-dev      has_hipcc
+hip   rocm-device-libs     has_hipcc
 package dpkg-dev           has_command dpkg-shlibdeps
 package file               has_command file
 test  libcmocka-dev        has_header cmocka.h
@@ -48,6 +51,7 @@ END
 }
 
 has_command() { command -v "$1"; }
+has_hipcc() { PATH=$PATH:${ROCM_PATH:-/opt/rocm}/bin has_command hipcc; }
 has_header() { cc -M -x c -DPCRE2_CODE_UNIT_WIDTH=8 -include "$1" /dev/null; }
 
 missing=()

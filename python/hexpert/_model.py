@@ -42,13 +42,13 @@ class ModelInfo:
     """The length that it was trained for."""
 
 
-def _open_queue(device: str, threads: int) -> Handle:
+def _open_queue(device: str, threads: int, tier: str | None = None) -> Handle:
     name, colon, index = device.partition(":")
     if name not in ("auto", "cpu", "cuda") or (colon and not (name == "cuda" and index.isdigit())):
         raise ValueError(f"device is {device!r}; it must be 'auto', 'cpu', 'cuda' or 'cuda:N'")
     kind = {"auto": AUTO, "cpu": CPU, "cuda": CUDA}[name]
     gpu = within("the index in device", int(index or 0), 0, 2**31 - 1)
-    queue = open_queue(kind, gpu, within("threads", threads, 0, 2**31 - 1))
+    queue = open_queue(kind, gpu, within("threads", threads, 0, 2**31 - 1), tier)
     return Handle(queue, kernels().hx_queue_destroy)
 
 
@@ -98,6 +98,7 @@ class Model:
         draft: Where guesses of the next tokens come from: "auto", "none", "lookup", "mtp", or a
             smaller model with the same vocabulary, or the file of a head.
         draft_tokens: How many guesses a step has, or under "auto" the most. 0 takes what pays.
+        tier: Forces a tier of kernels that `hexpert info` lists, such as "basic".
 
     Attributes:
         info: The model's shape.
@@ -122,6 +123,7 @@ class Model:
         cache_tokens: int = 0,
         draft: str | os.PathLike[str] = "auto",
         draft_tokens: int = 0,
+        tier: str | None = None,
     ) -> None:
         args = c.sized(
             c.hx_engine_args,
@@ -140,7 +142,7 @@ class Model:
             draft=_DRAFT_KINDS.get(draft, _DRAFT_MODEL) if isinstance(draft, str) else _DRAFT_MODEL,
             draft_tokens=within("draft_tokens", draft_tokens, 0, 2**62),
         )
-        queue = _open_queue(str(device), threads)
+        queue = _open_queue(str(device), threads, tier)
         processor = describe(kernels().hx_queue_describe, queue, c.hx_queue_info)
         if processor.gpu_failure:
             warnings.warn(f"running on the CPU: {processor.gpu_failure.decode()}", stacklevel=2)

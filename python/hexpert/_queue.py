@@ -12,8 +12,9 @@ AUTO, CPU, CUDA = 0, 1, 2
 ALIGNMENT = 256
 
 
-def open_queue(device: int, gpu_index: int, threads: int) -> c_void_p:
+def open_queue(device: int, gpu_index: int, threads: int, tier: str | None = None) -> c_void_p:
     args = c.sized(c.hx_queue_args, device=device, gpu_index=gpu_index, threads=threads)
+    args.tier = None if tier is None else tier.encode()
     return create(kernels().hx_queue_create, byref(args))
 
 

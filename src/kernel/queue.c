@@ -4,27 +4,10 @@
 #include <string.h>
 
 #include "kernel/backend.h"
+#include "kernel/self_check/self_check.h"
 #include "kernel/shapes.h"
 
 static const char REFERENCE_TIER[] = "reference";
-
-#ifndef HX_WITH_CUDA
-hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args) {
-    (void)queue;
-    (void)args;
-    return HX_FAIL(HX_ERROR_UNSUPPORTED,
-                   "this build has no CUDA support; rebuild with `make CUDA=1`, or use the CPU");
-}
-
-const char *hx_cuda_tier_name(int32_t index) {
-    (void)index;
-    return NULL;
-}
-
-bool hx_cuda_is_expected(void) {
-    return false;
-}
-#endif
 
 const char *hx_tier_name(hx_device device, int32_t index) {
     if (index < 0) {
@@ -36,11 +19,21 @@ const char *hx_tier_name(hx_device device, int32_t index) {
     return index == 0 ? REFERENCE_TIER : hx_cpu_tier_name(index - 1);
 }
 
-static hx_status open_backend(hx_queue *queue, const hx_queue_args *args) {
-    if (args->device == HX_DEVICE_CUDA) {
-        return hx_cuda_open(queue, args);
+static hx_status open_gpu(hx_queue *queue, const hx_queue_args *args, bool checks) {
+    HX_TRY(hx_cuda_open(queue, args));
+    const hx_status status = checks && queue->is_untried ? hx_self_check_once(queue) : HX_OK;
+    if (status != HX_OK) {
+        queue->backend->close(queue);
+        *queue = (hx_queue){0};
     }
-    if (args->device == HX_DEVICE_AUTO && hx_cuda_open(queue, args) == HX_OK) {
+    return status;
+}
+
+static hx_status open_backend(hx_queue *queue, const hx_queue_args *args, bool checks) {
+    if (args->device == HX_DEVICE_CUDA) {
+        return open_gpu(queue, args, checks);
+    }
+    if (args->device == HX_DEVICE_AUTO && open_gpu(queue, args, checks) == HX_OK) {
         return HX_OK;
     }
     if (args->device == HX_DEVICE_AUTO && !args->tier && hx_cuda_is_expected()) {
@@ -52,7 +45,7 @@ static hx_status open_backend(hx_queue *queue, const hx_queue_args *args) {
     return hx_cpu_open(queue, args);
 }
 
-hx_status hx_queue_create(const hx_queue_args *args, hx_queue **queue) {
+static hx_status create(const hx_queue_args *args, bool checks, hx_queue **queue) {
     hx_queue_args own;
     HX_REQUIRE(queue, "hx_queue_create needs somewhere to put the queue");
     *queue = NULL;
@@ -66,13 +59,25 @@ hx_status hx_queue_create(const hx_queue_args *args, hx_queue **queue) {
     if (!created) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for a queue");
     }
-    const hx_status status = open_backend(created, &own);
+    const hx_status status = open_backend(created, &own, checks);
     if (status != HX_OK) {
         free(created);
         return status;
     }
     *queue = created;
     return HX_OK;
+}
+
+hx_status hx_queue_create(const hx_queue_args *args, hx_queue **queue) {
+    return create(args, true, queue);
+}
+
+hx_status hx_queue_create_unchecked(const hx_queue_args *args, hx_queue **queue) {
+    return create(args, false, queue);
+}
+
+const char *hx_queue_details(const hx_queue *queue) {
+    return queue->details;
 }
 
 void hx_queue_destroy(hx_queue *queue) {

@@ -7,7 +7,7 @@
 
 #include "data.h"
 #include "format/format.h"
-#include "kernel/device.h"
+#include "kernel/backend.h"
 #include "kernel/shapes.h"
 #include "session.h"
 
@@ -234,10 +234,11 @@ static hx_status run_layers(const step *run, const memory *host, results *writte
 
 static hx_status compare_runs(step run, const memory *host, results written[2]) {
     results *on_device = &run.device->written;
+    const bool fuses = run.queue->backend->device->begin_fusing != NULL;
     const int64_t before = hx_fused_operations(run.queue);
     HX_TRY(hx_queue_set_workspace(run.queue, on_device->workspace, sizeof on_device->workspace));
     HX_TRY(run_layers(&run, host, &written[0]));
-    if (hx_fused_operations(run.queue) - before != OPERATIONS) {
+    if (hx_fused_operations(run.queue) - before != (fuses ? OPERATIONS : 0)) {
         hx_complain("not all operations were fused");
     }
     run.apart = true;

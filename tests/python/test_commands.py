@@ -341,6 +341,15 @@ def test_info_gives_the_shape_and_the_memory(hexpert, model):
     assert f"{4096 * 2 * 2 * 2 * 68 / 2**20:.1f} MiB for 4096 tokens in Q8_0" in text
 
 
+def test_info_checks_every_operation_on_request(hexpert, model):
+    lines = hexpert("info", "--check", "--device", "cpu", "-t", 2).stdout.splitlines()
+    errors = {line[2:28].strip(): float(line[28:-2]) for line in lines if line.endswith(" ok")}
+    assert errors["matmul of F32"] < 1e-5 < errors["matmul of IQ1_M"] < 0.02
+    assert {"attention of Q4_0", "Gated DeltaNet", "top-p"} < errors.keys()
+    assert lines[-1] == "Every operation agrees with the reference."
+    assert "takes no model" in hexpert("info", model, "--check", status=2).stderr
+
+
 def test_limits_on_a_gpu_leave_the_cpu_alone(hexpert, model):
     def plan(*options):
         return hexpert("info", model, "--device", "cpu", *options).stdout.partition("Memory")[2]

@@ -242,6 +242,7 @@ def test_bad_input(scripted, tmp_path):
         (lambda: load(tmp_path / "none.gguf"), FileNotFoundError, "none.gguf"),
         (lambda: load(page), ValueError, "HTML"),
         (lambda: load(scripted, device="gpu"), ValueError, "device is 'gpu'"),
+        (lambda: load(scripted, tier="fastest"), RuntimeError, 'tier "fastest"'),
         (lambda: load(scripted, threads=2**32 + 1), ValueError, "threads is 4294967297"),
         (lambda: load(scripted, cache_type="q4_k"), ValueError, "cache_type is 'q4_k'"),
         (

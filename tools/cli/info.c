@@ -5,6 +5,7 @@
 #include "cli/plan_report.h"
 #include "cli/session.h"
 #include "format/format.h"
+#include "kernel/self_check/self_check.h"
 #include "model/model.h"
 
 static void print_device(const hx_queue_info *device, bool in_use) {
@@ -83,11 +84,39 @@ static hx_status describe(hx_session *session) {
     return HX_OK;
 }
 
+static void print_case(const char *name, double error) {
+    printf("  %-26s%-9.1e%s\n", name, error, error <= HX_SELF_CHECK_TOLERANCE ? "ok" : "WRONG");
+    fflush(stdout); /* in case the next one hangs or crashes */
+}
+
+static hx_status check(hx_session *session) {
+    session->skips_self_check = true;
+    HX_TRY(hx_session_open(session));
+    printf("hexpert %s\n", hx_version());
+    print_device(&session->processor, true);
+    if (session->processor.device != HX_DEVICE_CPU) {
+        printf("  details     %s\n", hx_queue_details(session->queue));
+    }
+    puts("Errors against the reference, as shares of the largest value");
+    HX_TRY(hx_self_check(session->queue, print_case));
+    puts("Every operation agrees with the reference.");
+    return HX_OK;
+}
+
 static hx_status run(const hx_call *call) {
     hx_session session = {0};
-    const hx_option options[] = {hx_model_option(&session, false), {0}};
+    bool checks = false;
+    const hx_option options[] = {
+        hx_model_option(&session, false),
+        {"--check", .flag = &checks,
+         .help = "check each operation on the device in use, and print a report to send us"},
+        {0},
+    };
     hx_session_parse(&session, call, options);
-    const hx_status status = describe(&session);
+    if (checks && session.model_name) {
+        hx_usage_error(call, "--check takes no model");
+    }
+    const hx_status status = checks ? check(&session) : describe(&session);
     hx_session_close(&session);
     return status;
 }

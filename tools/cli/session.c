@@ -10,6 +10,7 @@
 #include "engine/engine.h"
 #include "generate/generator.h"
 #include "hub/resolve.h"
+#include "kernel/self_check/self_check.h"
 
 static const hx_device DEVICES[] = {HX_DEVICE_AUTO, HX_DEVICE_CPU, HX_DEVICE_CUDA};
 
@@ -111,7 +112,8 @@ static hx_status open_queue(const hx_session *session, hx_device device, int64_t
             session->threads || !session->job ? (int32_t)session->threads : session->job->threads,
         .tier = device == HX_DEVICE_CUDA ? session->cuda_tier : session->cpu_tier,
     };
-    return hx_queue_create(&args, queue);
+    return session->skips_self_check ? hx_queue_create_unchecked(&args, queue)
+                                     : hx_queue_create(&args, queue);
 }
 
 /* The ranks of a machine take its cards, or those of --gpus, in order. */
@@ -153,6 +155,9 @@ hx_status hx_session_open(hx_session *session) {
     HX_TRY(hx_queue_describe(session->queue, &session->processor));
     if (session->processor.gpu_failure) {
         fprintf(stderr, "warning: running on the CPU: %s\n", session->processor.gpu_failure);
+        if (strstr(session->processor.gpu_failure, "self-check")) {
+            fputs("note: `hexpert info --check` prints a report to send us\n", stderr);
+        }
     }
     if (session->processor.device != HX_DEVICE_CPU) {
         HX_TRY(open_queue(session, HX_DEVICE_CPU, 0, &session->cpu_queue));

@@ -24,6 +24,7 @@ typedef struct hx_session {
     int64_t stream_from;
     hx_integers gpus;
     int64_t rank_timeout;
+    bool skips_self_check;   /* for `info`, which runs it itself */
     hx_draft_options drafts; /* of the commands that generate */
 
     hx_mpi_job *job; /* under mpirun */

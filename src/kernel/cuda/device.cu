@@ -1,7 +1,7 @@
 /* A GPU as a device: memory, the stream, launches and graphs. */
 #include <cstdlib>
 
-#include "kernel/cuda/launch.cuh"
+#include "kernel/cuda/kernel_set.cuh"
 
 struct hx_graph {
     cudaGraphExec_t runnable;
@@ -121,7 +121,7 @@ void free_graph(hx_graph *graph) {
 }
 
 hx_status open_side(const hx_queue *queue, hx_queue **side) {
-    const hx_queue_args args = {sizeof args, HX_DEVICE_CUDA, gpu_of(queue).index};
+    const hx_queue_args args = {sizeof args, HX_DEVICE_CUDA, gpu_of(queue).index, 0, queue->tier};
     return hx_queue_create(&args, side);
 }
 
@@ -163,6 +163,20 @@ hx_status pin(hx_queue *queue, void *address, size_t bytes, void **on_device) {
     return check(error, "mapping host memory");
 }
 
+#ifdef HX_BASIC
+hx_status enqueue(Gpu &gpu, const void *kernel, const Grid &grid, int, void **arguments) {
+#ifndef __HIP__
+    if (grid.shared_bytes > 48 * 1024) {
+        HX_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                          gpu.most_shared_bytes),
+                     "reserving shared memory"));
+    }
+#endif
+    return check(cudaLaunchKernel(kernel, dim3((unsigned)grid.blocks), dim3((unsigned)grid.threads),
+                                  arguments, grid.shared_bytes, gpu.stream),
+                 "launching a kernel");
+}
+#else
 /* Two kernels share a multiprocessor only if they agree on its shared memory carveout, so all ask
  * for the most shared memory. The limit is the same for every launch, lest threads race on it. */
 hx_status allow_shared_memory(const Gpu &gpu, const void *kernel, size_t bytes) {
@@ -207,6 +221,25 @@ unsigned list_attributes(const Gpu &gpu, const Grid &grid, int cluster_blocks,
     return count;
 }
 
+hx_status enqueue(Gpu &gpu, const void *kernel, const Grid &grid, int cluster_blocks,
+                  void **arguments) {
+    const size_t shared_bytes = take_shared_memory(gpu, grid);
+    HX_TRY(allow_shared_memory(gpu, kernel, shared_bytes));
+
+    cudaLaunchAttribute attributes[MOST_ATTRIBUTES];
+    const cudaLaunchConfig_t config = {
+        .gridDim = dim3((unsigned)grid.blocks),
+        .blockDim = dim3((unsigned)grid.threads),
+        .dynamicSmemBytes = shared_bytes,
+        .stream = gpu.stream,
+        .attrs = attributes,
+        .numAttrs = list_attributes(gpu, grid, cluster_blocks, attributes),
+    };
+    gpu.follows_megakernel = gpu.forgoes_pdl = false;
+    return check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
+#endif
+
 } // namespace
 
 const hx_device_functions device_functions = {
@@ -223,8 +256,8 @@ const hx_device_functions device_functions = {
     .end_graph = end_graph,
     .launch_graph = launch_graph,
     .free_graph = free_graph,
-    .begin_fusing = begin_fusing,
-    .end_fusing = end_fusing,
+    .begin_fusing = HX_EITHER(begin_fusing, nullptr),
+    .end_fusing = HX_EITHER(end_fusing, nullptr),
     .open_side = open_side,
     .follow = follow,
     .poll = poll,
@@ -244,23 +277,10 @@ hx_status launch_untyped_in_clusters(hx_queue *queue, const void *kernel, const 
     HX_TRY(flush_run(queue));
     Gpu &gpu = gpu_of(queue);
     const DeviceScope scope(gpu.index);
-    const size_t shared_bytes = take_shared_memory(gpu, grid);
-    HX_TRY(allow_shared_memory(gpu, kernel, shared_bytes));
-
-    cudaLaunchAttribute attributes[MOST_ATTRIBUTES];
-    const cudaLaunchConfig_t config = {
-        .gridDim = dim3((unsigned)grid.blocks),
-        .blockDim = dim3((unsigned)grid.threads),
-        .dynamicSmemBytes = shared_bytes,
-        .stream = gpu.stream,
-        .attrs = attributes,
-        .numAttrs = list_attributes(gpu, grid, cluster_blocks, attributes),
-    };
-    gpu.follows_megakernel = gpu.forgoes_pdl = false;
     uint64_t *clock = gpu.clock;
     gpu.clock = nullptr;
     void *arguments[] = {const_cast<void *>(argument), &clock};
-    return check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+    return enqueue(gpu, kernel, grid, cluster_blocks, arguments);
 }
 
 } // namespace hx

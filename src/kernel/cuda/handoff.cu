@@ -8,6 +8,42 @@ namespace {
 constexpr int THREADS = 512;
 constexpr int64_t LAUNCH_PATIENCE_NS = 5000000000;
 
+#ifdef HX_BASIC
+HX_DEVICE void store_release(int32_t *target, int32_t value) {
+    __threadfence_system();
+    *static_cast<volatile int32_t *>(target) = value;
+}
+
+HX_DEVICE uint64_t load_acquire(const void *source) {
+    const uint64_t value = *static_cast<const volatile uint64_t *>(source);
+    __threadfence_system();
+    return value;
+}
+
+HX_DEVICE uint4 read_over_pcie(const uint4 *source) {
+    return *source;
+}
+#else
+HX_DEVICE void store_release(int32_t *target, int32_t value) {
+    asm volatile("st.release.sys.b32 [%0], %1;" ::"l"(target), "r"(value) : "memory");
+}
+
+HX_DEVICE uint64_t load_acquire(const void *source) {
+    uint64_t value;
+    asm volatile("ld.acquire.sys.b64 %0, [%1];" : "=l"(value) : "l"(source) : "memory");
+    return value;
+}
+
+/* PCIe is quick only for long requests, so each read asks for all the lines around it. */
+HX_DEVICE uint4 read_over_pcie(const uint4 *source) {
+    uint4 value;
+    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "l"(source));
+    return value;
+}
+#endif
+
 /* Also a barrier for the block. */
 HX_DEVICE bool picks_absent_expert(const hx_handoff &job) {
     bool absent = false;
@@ -49,9 +85,7 @@ __global__ void __launch_bounds__(THREADS)
     }
     __syncthreads();
     if (threadIdx.x == 0) {
-        asm volatile("st.release.sys.b32 [%0], %1;" ::"l"(job.buffers.posted + blockIdx.x),
-                     "r"(job.turn)
-                     : "memory");
+        store_release(job.buffers.posted + blockIdx.x, job.turn);
     }
 }
 
@@ -59,11 +93,7 @@ __global__ void __launch_bounds__(THREADS)
 HX_DEVICE void await_answer(const hx_handoff &job) {
     const uint64_t start = nanoseconds();
     for (;;) {
-        uint64_t both;
-        asm volatile("ld.acquire.sys.b64 %0, [%1];"
-                     : "=l"(both)
-                     : "l"(job.buffers.answer)
-                     : "memory");
+        const uint64_t both = load_acquire(job.buffers.answer);
         const int32_t turn = (int32_t)both;
         if (turn >= job.turn || both >> 32) {
             return;
@@ -116,15 +146,6 @@ __global__ void __launch_bounds__(THREADS)
         *output =
             sum(job.output_is_unset ? Value{} : *output, is_needed ? __ldcv(result) : Value{});
     });
-}
-
-/* PCIe is quick only for long requests, so each read asks for all the lines around it. */
-HX_DEVICE uint4 read_over_pcie(const uint4 *source) {
-    uint4 value;
-    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-                 : "l"(source));
-    return value;
 }
 
 __global__ void __launch_bounds__(THREADS)

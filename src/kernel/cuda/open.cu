@@ -1,72 +1,106 @@
-/* Finding a GPU, choosing its tier and opening a queue on it. */
+/* Finding a GPU and its features, choosing a tier, and opening a queue on it. */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernel/cuda/launch.cuh"
+#include "kernel/cuda/kernel_set.cuh"
 
 namespace hx {
 namespace {
 
-const char *const TIERS[] = {"portable", "hopper"};
-constexpr int HOPPER_TIER = 1;
+struct Tier {
+    const char *name;
+    Features uses;
+    /* Below a card's best tier, a block gets only what the smallest card of that tier has, so
+     * that one card can test what the others will run. */
+    int least_shared_bytes;
+    bool takes_all_shared;
+};
+
+const Tier TIERS[] = {
+    {"basic", {}, 48 * 1024, true},
+    {"portable", {true}, PORTABLE_SHARED_BYTES, false},
+    {"tma", {true, true, true, true}, PORTABLE_SHARED_BYTES, true},
+    {"hopper", {true, true, true, true, true}, PORTABLE_SHARED_BYTES, true},
+};
 
 /* CUDA does not tell what a context takes. It has a fixed part, and a stack for each thread. */
 constexpr int64_t CONTEXT_BYTES = 288 << 20;
 constexpr int64_t STACK_BYTES = 1024;
 constexpr int64_t DRIVER_MARGIN = 256 << 20;
 
-__global__ void probe_kernel() {}
+struct Card {
+    cudaDeviceProp properties;
+    char architecture[32];
+    int shared_bytes; /* of a block */
+    bool is_untried;
+    Features has; /* and this build has code for */
+    const Tier *tiers[HX_COUNT_OF(TIERS)];
+    int tier_count;
+};
 
-void close_queue(hx_queue *queue) {
-    const DeviceScope scope(gpu_of(queue).index);
-    close_recorder(gpu_of(queue));
-    cudaStreamDestroy(gpu_of(queue).own_stream);
-    if (gpu_of(queue).event) {
-        cudaEventDestroy(gpu_of(queue).event);
+/* ---- What differs between the makers -------------------------------------------------------- */
+
+#ifdef __HIP__
+const char MAKER[] = "AMD", MONITOR[] = "rocm-smi", DRIVER[] = "libhsa-runtime64.so.1";
+const char TARGETS[] = "HX_HIP_ARCHITECTURES";
+
+hx_status identify(Card &card) {
+    const char *name = card.properties.gcnArchName;
+    snprintf(card.architecture, sizeof card.architecture, "%.*s", (int)strcspn(name, ":"), name);
+    card.shared_bytes = (int)card.properties.sharedMemPerBlock;
+    card.is_untried = true;
+    return HX_OK;
+}
+#else
+const char MAKER[] = "NVIDIA", MONITOR[] = "nvidia-smi", DRIVER[] = "libcuda.so.1";
+const char TARGETS[] = "HX_CUDA_ARCHITECTURES";
+
+hx_status identify(Card &card) {
+    const int major = card.properties.major, minor = card.properties.minor;
+    snprintf(card.architecture, sizeof card.architecture, "%d%d", major, minor);
+    card.shared_bytes = (int)card.properties.sharedMemPerBlockOptin;
+    card.is_untried = major != 9;
+    if (10 * major + minor < 61) {
+        return HX_FAIL(HX_ERROR_UNSUPPORTED,
+                       "%s has compute capability %d.%d and hexpert needs 6.1; use the CPU",
+                       card.properties.name, major, minor);
     }
-    free(queue->state);
+    return HX_OK;
+}
+#endif
+
+#ifdef HX_WITH_TENSOR_CORES
+/* A feature takes both a card that has it and code that was compiled for such a card. Only 9.0 has
+ * wgmma. */
+Features find_features(const Card &card) {
+    cudaFuncAttributes code;
+    if (cudaFuncGetAttributes(&code, hx_tensor_core_kernels().probe) != cudaSuccess) {
+        cudaGetLastError();
+        return {};
+    }
+    return {.tensor_cores = true,
+            .pdl = code.ptxVersion >= 90,
+            .tma = code.ptxVersion >= 90,
+            .clusters = code.ptxVersion >= 90 && card.properties.clusterLaunch,
+            .wgmma = code.ptxVersion == 90 && card.properties.major == 9};
 }
 
-const hx_backend BACKEND = {
-    .device = &device_functions,
-    .close = close_queue,
-    .plan_matmul = plan_matmul,
-    .run_matmul = offer_matmul,
-    .attention = attention,
-    .rope_and_attention = offer_rope_and_attention,
-    .attention_on_team = nullptr,
-    .delta_net = offer_delta_net,
-    .index_blocks = index_blocks,
-    .sample_top_p = sample_top_p,
-    .sample_logits = sample_logits,
-    .route = offer_route,
-    .group_slots = group_slots,
-    .ungroup_slots = ungroup_slots,
-    .attention_merge = attention_merge,
-    .rope = rope,
-    .gather = gather,
-    .add_norm = offer_add_norm,
-    .elementwise = offer_elementwise,
-    .depth_attention = depth_attention,
-    .clip_heads = clip_heads,
-    .blend = blend,
-    .gate_few_messages = gate_few_messages,
-    .bias_logits = bias_logits,
-    .mask_logits = mask_logits,
-    .score_logits = score_logits,
-    .inject_streams = inject_streams,
-    .blend_streams = blend_streams,
-    .add_ngrams = add_ngrams,
-    .can_mix_streams = can_mix_streams,
-    .mix_streams = mix_streams,
-    .read_through = read_through,
-    .post_handoff = post_handoff,
-    .receive_fetch_ids = receive_fetch_ids,
-    .collect_handoff = collect_handoff,
-    .fetch_experts = fetch_experts,
-};
+hx_kernel_set kernels_of(const Tier &tier) {
+    return tier.uses.tensor_cores ? hx_tensor_core_kernels() : hx_basic_kernels();
+}
+#else
+Features find_features(const Card &) {
+    return {};
+}
+
+hx_kernel_set kernels_of(const Tier &) {
+    return hx_basic_kernels();
+}
+#endif
+
+/* ---- Cards and tiers ------------------------------------------------------------------------ */
 
 hx_status find_gpu(int index, cudaDeviceProp *properties) {
     int count = 0;
@@ -74,7 +108,7 @@ hx_status find_gpu(int index, cudaDeviceProp *properties) {
     if (error != cudaSuccess) {
         cudaGetLastError();
         return HX_FAIL(HX_ERROR_UNSUPPORTED,
-                       "no usable NVIDIA GPU (%s); install or update the driver, or use the CPU",
+                       "no usable %s GPU (%s); install or update the driver, or use the CPU", MAKER,
                        cudaGetErrorString(error));
     }
     HX_REQUIRE(index >= 0 && index < count, "there is no GPU %d; this machine has %d", index,
@@ -83,55 +117,84 @@ hx_status find_gpu(int index, cudaDeviceProp *properties) {
 }
 
 /* Loading the first kernel also makes the context, which fails on a card that is full or taken. */
-hx_status explain_missing_code(const cudaDeviceProp &card, cudaError_t error) {
-    cudaGetLastError();
+hx_status explain_missing_code(const Card &card, cudaError_t error) {
     if (error == cudaErrorMemoryAllocation || error == cudaErrorDevicesUnavailable) {
         return HX_FAIL(HX_ERROR_UNSUPPORTED,
-                       "%s can't be opened (%s); nvidia-smi shows which programs hold it",
-                       card.name, cudaGetErrorString(error));
+                       "%s can't be opened (%s); %s shows which programs hold it",
+                       card.properties.name, cudaGetErrorString(error), MONITOR);
     }
-    return HX_FAIL(HX_ERROR_UNSUPPORTED,
-                   "this build can't run on %s (%s); check that HX_CUDA_ARCHITECTURES has %d%d",
-                   card.name, cudaGetErrorString(error), card.major, card.minor);
+    return HX_FAIL(HX_ERROR_UNSUPPORTED, "this build can't run on %s (%s); check that %s has %s",
+                   card.properties.name, cudaGetErrorString(error), TARGETS, card.architecture);
 }
 
-/* How many of TIERS the card can run, which also depends on the code that the build holds for it.
- */
-hx_status count_tiers(int index, cudaDeviceProp *properties, int *count) {
-    HX_TRY(find_gpu(index, properties));
-    if (properties->major < 8) {
-        return HX_FAIL(HX_ERROR_UNSUPPORTED,
-                       "%s has compute capability %d.%d and hexpert needs 8.0; use the CPU",
-                       properties->name, properties->major, properties->minor);
-    }
+/* Kernels can do without clusters. */
+bool suffice(const Features &has, const Features &uses) {
+    return has.tensor_cores >= uses.tensor_cores && has.pdl >= uses.pdl && has.tma >= uses.tma &&
+           has.wgmma >= uses.wgmma;
+}
+
+hx_status find_card(int index, Card &card) {
+    card = {};
+    HX_TRY(find_gpu(index, &card.properties));
+    HX_TRY(identify(card));
     const DeviceScope scope(index);
     cudaFuncAttributes code;
-    const cudaError_t error = cudaFuncGetAttributes(&code, probe_kernel);
-    if (error != cudaSuccess) {
-        return explain_missing_code(*properties, error);
+    const cudaError_t basic_error = cudaFuncGetAttributes(&code, hx_basic_kernels().probe);
+    if (basic_error != cudaSuccess) {
+        cudaGetLastError();
     }
-    *count = properties->major == 9 && code.ptxVersion == 90 ? HOPPER_TIER + 1 : 1;
-    return HX_OK;
-}
-
-hx_status choose_tier(const char *name, int count, int *tier) {
-    for (*tier = count - 1; *tier >= 0; --*tier) {
-        if (!name || strcmp(name, TIERS[*tier]) == 0) {
-            return HX_OK;
+    card.has = find_features(card);
+    for (const Tier &tier : TIERS) {
+        if (tier.uses.tensor_cores ? suffice(card.has, tier.uses) : basic_error == cudaSuccess) {
+            card.tiers[card.tier_count++] = &tier;
         }
     }
-    return HX_FAIL(HX_ERROR_UNSUPPORTED, "this GPU has no tier \"%s\"; it has portable%s", name,
-                   count > HOPPER_TIER ? " and hopper" : "");
+    return card.tier_count > 0 ? HX_OK : explain_missing_code(card, basic_error);
+}
+
+hx_status choose_tier(const Card &card, const char *name, const Tier **tier) {
+    char names[64] = "";
+    for (int i = 0; i < card.tier_count; i++) {
+        *tier = card.tiers[i];
+        if (name ? strcmp(name, (*tier)->name) == 0 : i == card.tier_count - 1) {
+            return HX_OK;
+        }
+        const size_t used = strlen(names);
+        snprintf(names + used, sizeof names - used, "%s%s", i ? ", " : "", (*tier)->name);
+    }
+    return HX_FAIL(HX_ERROR_UNSUPPORTED, "this GPU has no tier \"%s\"; it has %s", name, names);
+}
+
+Gpu gpu_in_tier(int index, const Card &card, const Tier &tier) {
+    const bool takes_all = tier.takes_all_shared && &tier == card.tiers[card.tier_count - 1];
+    Gpu gpu = {index, card.properties.multiProcessorCount, card.shared_bytes,
+               takes_all ? card.shared_bytes : tier.least_shared_bytes, tier.uses};
+    gpu.has.clusters &= card.has.clusters;
+    return gpu;
+}
+
+void write_details(hx_queue *queue, const Card &card) {
+    const Gpu &gpu = gpu_of(queue);
+    int driver = 0, runtime = 0;
+    cudaDriverGetVersion(&driver);
+    cudaRuntimeGetVersion(&runtime);
+    snprintf(queue->details, sizeof queue->details,
+             "architecture %s, %d multiprocessors, %d lanes, %d KiB of shared memory%s%s%s%s%s; "
+             "%s %d, driver %d",
+             card.architecture, gpu.multiprocessors, card.properties.warpSize,
+             gpu.shared_bytes / 1024, gpu.has.tensor_cores ? ", tensor cores" : "",
+             gpu.has.pdl ? ", PDL" : "", gpu.has.tma ? ", TMA" : "",
+             gpu.has.clusters ? ", clusters" : "", gpu.has.wgmma ? ", wgmma" : "", HX_RUNTIME,
+             runtime, driver);
 }
 
 } // namespace
 } // namespace hx
 
 const char *hx_cuda_tier_name(int32_t index) {
-    cudaDeviceProp properties;
-    int count = 0;
-    return hx::count_tiers(0, &properties, &count) == HX_OK && index < count ? hx::TIERS[index]
-                                                                             : nullptr;
+    hx::Card card;
+    return find_card(0, card) == HX_OK && index < card.tier_count ? card.tiers[index]->name
+                                                                  : nullptr;
 }
 
 /* The runtime gives one error for a driver that is too old and for none at all. */
@@ -142,7 +205,7 @@ bool hx_cuda_is_expected(void) {
     if (error != cudaErrorInsufficientDriver) {
         return error != cudaErrorNoDevice;
     }
-    void *driver = dlopen("libcuda.so.1", RTLD_LAZY);
+    void *driver = dlopen(hx::DRIVER, RTLD_LAZY);
     if (driver) {
         dlclose(driver);
     }
@@ -151,11 +214,10 @@ bool hx_cuda_is_expected(void) {
 
 hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args) {
     using namespace hx;
-    cudaDeviceProp properties;
-    int tiers = 0;
-    int tier = 0;
-    HX_TRY(count_tiers(args->gpu_index, &properties, &tiers));
-    HX_TRY(choose_tier(args->tier, tiers, &tier));
+    Card card;
+    const Tier *tier = nullptr;
+    HX_TRY(find_card(args->gpu_index, card));
+    HX_TRY(choose_tier(card, args->tier, &tier));
 
     const DeviceScope scope(args->gpu_index);
     int has_watchdog = 0;
@@ -169,24 +231,21 @@ hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args) {
         cudaStreamDestroy(stream);
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for a queue");
     }
-    const bool is_hopper = tier == HOPPER_TIER;
-    *gpu = {args->gpu_index,
-            properties.multiProcessorCount,
-            (int)properties.sharedMemPerBlockOptin,
-            is_hopper ? (int)properties.sharedMemPerBlockOptin : PORTABLE_SHARED_BYTES,
-            {true, is_hopper, is_hopper, is_hopper, is_hopper},
-            stream,
-            stream};
+    *gpu = gpu_in_tier(args->gpu_index, card, *tier);
+    gpu->stream = gpu->own_stream = stream;
 
-    queue->backend = &BACKEND;
+    const cudaDeviceProp &properties = card.properties;
+    queue->backend = kernels_of(*tier).backend;
     queue->state = gpu;
     queue->device = HX_DEVICE_CUDA;
     queue->threads = 1;
-    queue->tier = TIERS[tier];
+    queue->tier = tier->name;
     queue->driver_memory.taken = CONTEXT_BYTES + STACK_BYTES * properties.multiProcessorCount *
                                                      properties.maxThreadsPerMultiProcessor;
     queue->driver_memory.margin = DRIVER_MARGIN;
     queue->traits = {properties.integrated != 0, has_watchdog != 0, args->gpu_index};
+    queue->is_untried = card.is_untried;
     snprintf(queue->name, sizeof queue->name, "%s", properties.name);
+    write_details(queue, card);
     return HX_OK;
 }

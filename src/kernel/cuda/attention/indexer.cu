@@ -132,6 +132,29 @@ struct KeyTile {
     }
 
     /* The scores of keys g and g + 8 under eight heads. */
+#ifdef HX_BASIC
+    HX_DEVICE float2 score(const hx_rope_args &rope, int token, int first_head) const {
+        float2 scores = {};
+        for (int head = first_head; head < min(first_head + 8, (int)rope.q_heads); head++) {
+            const void *query = hx_tensor_head(&rope.q, 0, token, head);
+            float sums[2] = {};
+#pragma unroll
+            for (int i = 0; i < 2 * MOST_GROUPS; i++) {
+                const int first = i / 2 * HX_INDEX_GROUP + lane_id() % 4 * 8;
+                if (i / 2 * HX_INDEX_GROUP < rope.head_size) {
+                    const uint4 &key = keys[i % 2][i / 2];
+                    sums[i % 2] += dot(unpack_quad<false>({key.x, key.y}),
+                                       load_aligned_quad(query, HX_F32, first)) +
+                                   dot(unpack_quad<false>({key.z, key.w}),
+                                       load_aligned_quad(query, HX_F32, first + 4));
+                }
+            }
+            scores.x += fmaxf(sum_lanes(sums[0], 4), 0);
+            scores.y += fmaxf(sum_lanes(sums[1], 4), 0);
+        }
+        return scores;
+    }
+#else
     HX_DEVICE float2 score(const hx_rope_args &rope, int token, int first_head) const {
         const int head = first_head + lane_id() / 4;
         const void *query = hx_tensor_head(&rope.q, 0, token, head);
@@ -153,6 +176,7 @@ struct KeyTile {
         return {sum_lanes(fmaxf(sums[0], 0) + fmaxf(sums[1], 0), 4),
                 sum_lanes(fmaxf(sums[2], 0) + fmaxf(sums[3], 0), 4)};
     }
+#endif
 };
 
 /* A warp scores its keys for the tokens of one sequence that lie before `end_token`. */

@@ -83,8 +83,18 @@
     __builtin_amdgcn_perm(high, low, hx_byte_selector(selector))
 #define __dp4a(first, second, sum) hx::dot_signed_bytes(first, second, sum)
 #define __ldcg(address) (*(address)) /* it matters only under PDL */
+#define __ldcv(address) hx::load_uncached(address)
 
 namespace hx {
+
+template <typename T>
+__device__ T load_uncached(const T *source) {
+    T value;
+    for (size_t i = 0; i < sizeof value / sizeof(int); i++) {
+        reinterpret_cast<int *>(&value)[i] = reinterpret_cast<const volatile int *>(source)[i];
+    }
+    return value;
+}
 
 /* Lanes run in step, so it is enough to order their accesses. */
 __device__ inline void sync_wavefront() {
@@ -103,7 +113,11 @@ __device__ inline int dot_signed_bytes(int first, int second, int sum) {
 
 /* The counter is taken to run at 100 MHz. Only profiles and time limits depend on that. */
 __device__ inline uint64_t wall_clock_nanoseconds() {
+#ifdef __HIP_DEVICE_COMPILE__
     return 10 * wall_clock64();
+#else
+    return 0; /* the host's pass has no such function, and never calls this one */
+#endif
 }
 
 } // namespace hx

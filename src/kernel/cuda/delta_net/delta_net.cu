@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
 
 hx_status delta_net(hx_queue *queue, const hx_delta_net_args *args) {
     /* The chunked form never has the state between two tokens of a chunk. */
-    if (args->max_tokens > MOST_STEPS && !args->exact && !args->checkpoint_slots) {
+    if (!IS_BASIC && args->max_tokens > MOST_STEPS && !args->exact && !args->checkpoint_slots) {
         return delta_net_in_chunks(queue, *args);
     }
     const hx_arena nothing_taken = queue->workspace;

@@ -72,8 +72,8 @@ HX_DEVICE void quantize(InputGroup &group, bool wanted, const Quad (&quads)[QUAD
     }
 }
 
-HX_DEVICE int dot_sixteen(uint4 w, uint4 x) {
-    return dot_bytes(w.w, x.w, dot_bytes(w.z, x.z, dot_bytes(w.y, x.y, dot_bytes(w.x, x.x, 0))));
+HX_DEVICE int dot_sixteen(uint4 w, uint4 x, int sum = 0) {
+    return dot_bytes(w.w, x.w, dot_bytes(w.z, x.z, dot_bytes(w.y, x.y, dot_bytes(w.x, x.x, sum))));
 }
 
 template <typename Weights>

@@ -5,22 +5,31 @@
 namespace hx {
 namespace {
 
+int64_t widest_row(const Matvec &job) {
+    return hx_max(job.row_bytes[0], hx_max(job.row_bytes[1], job.row_bytes[2]));
+}
+
+void set_lanes(Matvec &job, int bits) {
+    job.lanes = StripLanes::of(bits, job.args.weights[0].type, job.args.columns);
+    job.strip_bytes = (int)hx_round_up(job.lanes.rows() * widest_row(job) + 15, 16);
+}
+
 /* Where there are strips to spare, a lane takes more than usual, as a block would otherwise spend
  * its time on the input. */
-void choose_lanes(Matvec &job, int multiprocessors) {
+int choose_lane_bits(const Matvec &job, int multiprocessors, int64_t shared_bytes) {
     constexpr int MOST_LANE_BYTES = 400;
     const int64_t spare_strips = job.gated ? 40 : 48; /* for each multiprocessor */
-    const int64_t widest = hx_max(job.row_bytes[0], hx_max(job.row_bytes[1], job.row_bytes[2]));
+    const int64_t widest = widest_row(job);
     const int64_t rows = job.output_rows.value * job.sources() * hx_matmul_width(&job.args);
-    const int64_t room = PORTABLE_SHARED_BYTES * 7 / 8 - (int64_t)job.inputs * job.groups_bytes();
+    const int64_t room = hx_min(shared_bytes, PORTABLE_SHARED_BYTES) * 7 / 8 -
+                         (int64_t)job.inputs * job.groups_bytes();
     int bits = StripLanes::bits_for(job.args.columns, widest);
     while (bits > 0 && 2 * widest <= MOST_LANE_BYTES << bits &&
            2 * job.sources() * (WARP >> bits) * widest <= room &&
            rows >= spare_strips * multiprocessors * (WARP >> bits)) {
         bits--;
     }
-    job.lanes = StripLanes::of(bits, job.args.weights[0].type, job.args.columns);
-    job.strip_bytes = (int)hx_round_up(job.lanes.rows() * widest + 15, 16);
+    return bits;
 }
 
 /* The strips of each source in a block: so many that every multiprocessor gets the same number of
@@ -75,10 +84,39 @@ int number_runs(Matvec &job) {
     return runs;
 }
 
+/* With as many strips as `most_bytes` of shared memory hold. It has no blocks if that is none. */
+Grid fit_strips(Matvec &job, int multiprocessors, int most_bytes) {
+    for (int64_t strips = choose_strips(job, multiprocessors); strips > 0; strips--) {
+        job.strips = Divisor::of(strips);
+        const int shared_bytes = lay_out_shared(job);
+        if (shared_bytes <= most_bytes) {
+            const int64_t input_warps =
+                hx_min(hx_ceil_div(job.inputs * job.eighths.value, WARP), MATVEC_WARPS);
+            return {(int64_t)number_runs(job) * job.output_rows.value,
+                    (int)hx_max(input_warps, job.sources() * strips) * WARP, (size_t)shared_bytes};
+        }
+    }
+    return {};
+}
+
+/* Where shared memory is scarce, strips get fewer rows, and in the end a block takes the room that
+ * it would leave to the next kernel. */
+Grid fit_grid(Matvec &job, const Gpu &gpu) {
+    const int half = half_shared_limit(gpu);
+    const bool is_scarce = half < PORTABLE_SHARED_BYTES;
+    int bits = choose_lane_bits(job, gpu.multiprocessors, half);
+    Grid grid;
+    do {
+        set_lanes(job, bits++);
+        grid = fit_strips(job, gpu.multiprocessors, half);
+    } while (grid.blocks == 0 && is_scarce && job.lanes.rows() > 1);
+    return grid.blocks == 0 && is_scarce ? fit_strips(job, gpu.multiprocessors, gpu.shared_bytes)
+                                         : grid;
+}
+
 /* Gives a grid of no blocks if the shape doesn't fit. A pair's weight goes into its up result,
  * which the clamped and capped activations don't pass through in proportion. */
 Grid lay_out_grid(Matvec &job, const Gpu &gpu) {
-    const int multiprocessors = gpu.multiprocessors;
     const hx_matmul_args &args = job.args;
     job.gated = args.activation != HX_ACTIVATION_NONE;
     job.pairs = args.slot_weights ? (int)args.top_k : 1;
@@ -97,18 +135,7 @@ Grid lay_out_grid(Matvec &job, const Gpu &gpu) {
         job.row_bytes[part] = (int)hx_type_bytes(args.weights[part].type, args.columns);
         job.affine |= args.weights[part].bias || args.weight_scales[part];
     }
-    choose_lanes(job, multiprocessors);
-    for (int64_t strips = choose_strips(job, multiprocessors); strips > 0; strips--) {
-        job.strips = Divisor::of(strips);
-        const int shared_bytes = lay_out_shared(job);
-        if (shared_bytes <= half_shared_limit(gpu)) {
-            const int64_t input_warps =
-                hx_min(hx_ceil_div(job.inputs * job.eighths.value, WARP), MATVEC_WARPS);
-            return {(int64_t)number_runs(job) * job.output_rows.value,
-                    (int)hx_max(input_warps, job.sources() * strips) * WARP, (size_t)shared_bytes};
-        }
-    }
-    return {};
+    return fit_grid(job, gpu);
 }
 
 /* A dense matrix that takes several waves of blocks does better with a prefetch to L2. */

@@ -211,11 +211,12 @@ bool plan_small_matmul(const Gpu &gpu, const hx_matmul_args &args, PlannedMatmul
         return false;
     }
     const Shape &shape = SHAPES[job.shape];
-    const int threads =
-        (int)hx_min(hx_max(hx_round_up(args.columns / 8, WARP), LEAST_THREADS), MOST_THREADS);
+    const int64_t thread_bytes = shape.tokens * (shape.rows + 1) * sizeof(float);
+    const int64_t most = hx_min(MOST_THREADS, shared_limit(gpu) / thread_bytes / WARP * WARP);
+    const int64_t threads =
+        hx_min(hx_max(hx_round_up(args.columns / 8, WARP), LEAST_THREADS), most);
     planned->run = run_small_matmul;
-    planned->grid =
-        spread_out({blocks, threads, shape.tokens * (shape.rows + 1) * threads * sizeof(float)});
+    planned->grid = spread_out({blocks, (int)threads, (size_t)(threads * thread_bytes)});
     planned->keep(job);
     return true;
 }

@@ -70,11 +70,12 @@ __global__ void __launch_bounds__(THREADS)
 struct Span {
     const char *start;
     size_t bytes;
+    char *never; /* NULL, which the compiler can't know, so it keeps the reads */
 };
 
 constexpr int READ_BLOCK_BYTES = 32 * 1024;
 
-/* Asynchronous copies need no registers, and the compiler can't drop them as unused. */
+/* Asynchronous copies need no registers. */
 __global__ void __launch_bounds__(THREADS)
     read_kernel(const __grid_constant__ Span span, uint64_t *clock) {
     __shared__ __align__(16) char landing[READ_BLOCK_BYTES];
@@ -87,6 +88,9 @@ __global__ void __launch_bounds__(THREADS)
         }
     }
     await_copies();
+    if (span.never) {
+        *span.never = landing[span.bytes % READ_BLOCK_BYTES];
+    }
 }
 
 } // namespace

@@ -88,10 +88,14 @@ __global__ void __launch_bounds__(BlockTeam::THREADS)
 
 /* The choice ignores the number of rows, so that a row draws the same token in any batch. */
 template <typename Job>
-hx_status sample(hx_queue *queue, const Job &job, int64_t rows, int64_t vocabulary) {
-    return suits_clusters(gpu_of(queue), vocabulary)
-               ? sample_by_clusters(queue, job)
-               : launch(queue, block_kernel<Job>, {rows, BlockTeam::THREADS}, job);
+hx_status sample(hx_queue *queue, const Job &job, int64_t rows,
+                 [[maybe_unused]] int64_t vocabulary) {
+    if constexpr (!IS_BASIC) {
+        if (suits_clusters(gpu_of(queue), vocabulary)) {
+            return sample_by_clusters(queue, job);
+        }
+    }
+    return launch(queue, block_kernel<Job>, {rows, BlockTeam::THREADS}, job);
 }
 
 } // namespace
