@@ -32,35 +32,69 @@ HX_DEVICE float sum_strips(float (&sums)[MOST_WARPS], const Quad &outputs, int s
                      MOST_WARPS);
 }
 
-HX_DEVICE void store_state(const hx_delta_net_args &args, const hx_delta_run &run,
-                           const Cells<ROW_LANES> &cells,
-                           const Channel (&channels)[HX_DELTA_PARTS]) {
-    const int size = (int)args.head_size;
-    cells.store(run, size);
-#pragma unroll
-    for (int part = 0; part < HX_DELTA_PARTS && threadIdx.x < size; part++) {
-        channels[part].remember(args, run);
-    }
-}
+/* A block has two threads for each of a head's values: one mixes q and k, and the other v. */
+class Mixer {
+    static constexpr int OWN = 2;
+    Channel channels[OWN];
+    float inputs[OWN];
 
-__global__ void __launch_bounds__(MOST_WARPS *WARP)
+  public:
+    HX_DEVICE Mixer(const hx_delta_net_args &args, int head, int size) {
+        const bool has_value = threadIdx.x >= size;
+#pragma unroll
+        for (int i = 0; i < OWN; i++) {
+            channels[i].locate(args, head, has_value ? HX_DELTA_V : i,
+                               threadIdx.x - has_value * size);
+            prefetch(args.convolution + channels[i].column * args.taps);
+        }
+    }
+
+    HX_DEVICE void seek(const hx_delta_net_args &args, const hx_delta_run &run) {
+#pragma unroll
+        for (Channel &channel : channels) {
+            channel.seek(args, run, 0);
+        }
+    }
+
+    HX_DEVICE void load(const hx_delta_net_args &args, int token) {
+#pragma unroll
+        for (int i = 0; i < OWN; i++) {
+            inputs[i] = element(args.qkv, token, channels[i].column);
+        }
+    }
+
+    HX_DEVICE void mix(Mixed &mixed, int size) {
+        const bool has_value = threadIdx.x >= size;
+#pragma unroll
+        for (int i = 0; i < OWN; i++) {
+            mixed[has_value ? HX_DELTA_V : i][threadIdx.x - has_value * size] =
+                channels[i].mix(inputs[i]);
+        }
+    }
+
+    HX_DEVICE void remember(const hx_delta_net_args &args, const hx_delta_run &run) const {
+#pragma unroll
+        for (const Channel &channel : channels) {
+            channel.remember(args, run);
+        }
+    }
+};
+
+/* Two blocks share a multiprocessor, so that one computes while the other waits for memory. SIZE is
+ * the heads', or 0 for any. */
+template <int SIZE>
+__global__ void __launch_bounds__(MOST_WARPS *WARP, SIZE ? 2 : 1)
     step_kernel(const __grid_constant__ hx_delta_net_args args, uint64_t *clock) {
     __shared__ __align__(16) Mixed mixed;
     __shared__ float squares[MOST_WARPS];
-    const int size = (int)args.head_size, heads = (int)args.value_heads;
+    const int size = SIZE ? SIZE : (int)args.head_size, heads = (int)args.value_heads;
     const int sequence = blockIdx.x / heads, head = blockIdx.x % heads;
     const int first_value = Cells<ROW_LANES>::first_value();
-    const int index = threadIdx.x % size; /* two threads mix each channel, alike */
-    Channel channels[HX_DELTA_PARTS];
-#pragma unroll
-    for (int part = 0; part < HX_DELTA_PARTS; part++) {
-        channels[part].locate(args, head, part, index);
-        prefetch(args.convolution + channels[part].column * args.taps);
-    }
+    Mixer mixer(args, head, size);
     prefetch(args.decay_rates + head);
     prefetch(args.decay_biases + head);
     if (args.norm.weight) {
-        prefetch(args.norm.weight + index);
+        prefetch(args.norm.weight + first_value);
     }
     prefetch_state(args, sequence, head);
     pdl_wait(args, clock);
@@ -72,38 +106,29 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
         }
         return;
     }
-#pragma unroll
-    for (Channel &channel : channels) {
-        channel.seek(args, run, 0);
-    }
     Cells<ROW_LANES> cells;
     cells.load(run, size);
+    mixer.seek(args, run);
+#pragma unroll 1
     for (int token = run.first; token < run.first + run.tokens; token++) {
-        float inputs[HX_DELTA_PARTS];
-#pragma unroll
-        for (int part = 0; part < HX_DELTA_PARTS; part++) {
-            inputs[part] = element(args.qkv, token, channels[part].column);
-        }
+        mixer.load(args, token);
         const Gates gates(args, token, head);
         const OutputFactors factors(args, token, head, first_value);
-#pragma unroll
-        for (int part = 0; part < HX_DELTA_PARTS; part++) {
-            const float value = channels[part].mix(inputs[part]);
-            if (threadIdx.x < size) {
-                mixed[part][index] = value;
-            }
-        }
+        mixer.mix(mixed, size);
+        const Quad gating = factors.product();
         __syncthreads();
         const Quad outputs = cells.step(mixed, size, gates.decay(), gates.beta());
         const float factor = norm_factor(args.norm, sum_strips(squares, outputs, size), size);
         if (lane_id() < ROW_LANES) {
-            store_outputs(args, token, head, first_value, outputs * factors.product() * factor);
+            store_outputs(args, token, head, first_value, outputs * gating * factor);
         }
         if (const hx_delta_run copy = hx_delta_checkpoint(&args, run, token, head); copy.memory) {
-            store_state(args, copy, cells, channels);
+            cells.store(copy, size);
+            mixer.remember(args, copy);
         }
     }
-    store_state(args, run, cells, channels);
+    cells.store(run, size);
+    mixer.remember(args, run);
 }
 
 } // namespace
@@ -116,7 +141,9 @@ hx_status delta_net(hx_queue *queue, const hx_delta_net_args *args) {
     const hx_arena nothing_taken = queue->workspace;
     HX_TRY(hx_queue_claim(queue, &nothing_taken));
     const int warps = (int)args->head_size / HX_DELTA_STRIP;
-    return launch(queue, step_kernel, {args->sequences * args->value_heads, warps * WARP}, *args);
+    const auto kernel =
+        args->head_size == HX_DELTA_MAX_SIZE ? step_kernel<HX_DELTA_MAX_SIZE> : step_kernel<0>;
+    return launch(queue, kernel, {args->sequences * args->value_heads, warps * WARP}, *args);
 }
 
 } // namespace hx
