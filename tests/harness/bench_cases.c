@@ -300,6 +300,8 @@ typedef struct attention {
     int64_t keys;
     bool paged;  /* and with F32 queries and output, as in the engine */
     bool latent; /* 16 heads of 576/512 on one cache */
+    bool wide;   /* 16/2 heads of 256 */
+    bool uneven; /* a few sequences are long, and most are short */
 } attention;
 
 static hx_tensor random_heads(hx_bench *bench, hx_type type, int64_t batch, int64_t tokens,
@@ -321,16 +323,31 @@ static void make_pages(hx_bench *bench, hx_attention_args *args) {
     free(table);
 }
 
+/* Lengths of 250 and more, spread exponentially, in any order. Gives their sum. */
+static int64_t make_uneven(hx_bench *bench, hx_attention_args *args) {
+    int32_t *counts = hx_must_allocate(sizeof *counts * (size_t)args->sequences);
+    int64_t sum = 0;
+    hx_fill_shuffled(&bench->dice, counts, args->sequences);
+    for (int64_t i = 0; i < args->sequences; i++) {
+        const double share = (counts[i] + 1.0) / (double)args->sequences;
+        sum += counts[i] = (int32_t)fmin(250 - 620 * log(share), (double)args->max_keys);
+    }
+    args->key_counts = hx_bench_repeat(bench, counts, 4 * args->sequences, 4 * args->sequences);
+    free(counts);
+    return sum;
+}
+
 static void time_attention(hx_bench *bench, const attention *shape) {
     if (!hx_bench_begin(bench, "attention/%s/%s/%" PRId64 "x%" PRId64 "x%" PRId64 "%s", shape->name,
                         hx_type_name(shape->cache_type), shape->sequences, shape->queries,
                         shape->keys, shape->paged ? "/paged" : "")) {
         return;
     }
-    hx_attention_args args = {.heads = shape->latent ? 16 : HEADS,
-                              .kv_heads = shape->latent ? 1 : KV_HEADS,
-                              .key_size = shape->latent ? 576 : HEAD_SIZE,
-                              .value_size = shape->latent ? 512 : HEAD_SIZE,
+    const int64_t widening = shape->wide ? 2 : 1;
+    hx_attention_args args = {.heads = shape->latent ? 16 : HEADS / widening,
+                              .kv_heads = shape->latent ? 1 : KV_HEADS / widening,
+                              .key_size = shape->latent ? 576 : HEAD_SIZE * widening,
+                              .value_size = shape->latent ? 512 : HEAD_SIZE * widening,
                               .sequences = shape->sequences,
                               .max_queries = shape->queries,
                               .max_keys = shape->keys,
@@ -342,8 +359,9 @@ static void time_attention(hx_bench *bench, const attention *shape) {
     const int64_t k_bytes = hx_type_bytes(shape->cache_type, args.sequences * shape->keys *
                                                                  args.kv_heads * args.key_size);
     const int64_t cache_bytes = shape->latent ? k_bytes : 2 * k_bytes;
-    const int64_t bytes =
-        cache_bytes + args.sequences * (args.q.batch_stride + args.output.batch_stride);
+    const int64_t keys = shape->uneven ? make_uneven(bench, &args) / args.sequences : shape->keys;
+    const int64_t bytes = cache_bytes / shape->keys * keys +
+                          args.sequences * (args.q.batch_stride + args.output.batch_stride);
     const int64_t count = hx_bench_round(bench, bytes);
     args.k = args.v =
         random_heads(bench, shape->cache_type, count * cache_bytes / k_bytes * args.sequences,
@@ -357,7 +375,7 @@ static void time_attention(hx_bench *bench, const attention *shape) {
         args.v.data = caches + (i + 1) * cache_bytes - k_bytes;
         bench->calls[i] = (hx_call){HX_CALL_ATTENTION, .attention = args};
     }
-    const int64_t scores = shape->queries * shape->keys - shape->queries * (shape->queries - 1) / 2;
+    const int64_t scores = shape->queries * keys - shape->queries * (shape->queries - 1) / 2;
     hx_bench_time(
         bench, count, bytes,
         2 * (double)(args.sequences * args.heads * scores * (args.key_size + args.value_size)));
@@ -373,6 +391,10 @@ static void time_attentions(hx_bench *bench) {
         {"decode", HX_Q8_0, 1, 1, 32768, .paged = false},
         {"decode", HX_Q4_0, 1, 1, 32768, .paged = false},
         {"decode", HX_F16, 32, 1, 512, .paged = true},
+        {"uneven", HX_F16, 32, 1, 4096, .paged = true, .uneven = true},
+        {"uneven", HX_F16, 128, 1, 4096, .paged = true, .uneven = true},
+        {"wide", HX_F16, 32, 1, 512, .paged = true, .wide = true},
+        {"wide", HX_F16, 1, 4096, 4096, .paged = true, .wide = true},
         {"mla", HX_F16, 1, 1, 32768, .latent = true},
         {"causal", HX_F16, 1, 512, 512, .paged = true},
         {"causal", HX_Q8_0, 1, 512, 512, .paged = true},
@@ -380,7 +402,7 @@ static void time_attentions(hx_bench *bench) {
         {"causal", HX_F16, 1, 4096, 4096, .paged = true},
     };
     for (size_t i = 0; i < HX_COUNT_OF(SHAPES); i++) {
-        if (on_gpu(bench) || SHAPES[i].queries <= 512) {
+        if (on_gpu(bench) || (SHAPES[i].queries <= 512 && !SHAPES[i].uneven)) {
             time_attention(bench, &SHAPES[i]);
         }
     }
@@ -456,7 +478,7 @@ void hx_bench_all_operations(hx_bench *bench) {
     time_samplers(bench);
     time_attentions(bench);
     time_delta_net(bench, 1, 1);
-    time_delta_net(bench, 16, 1);
+    time_delta_net(bench, on_gpu(bench) ? 32 : 16, 1);
     time_delta_net(bench, 1, on_gpu(bench) ? 4096 : 512);
     time_rope(bench, HX_F32, 1);
     time_rope(bench, HX_F32, 512);

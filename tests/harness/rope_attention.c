@@ -1,4 +1,4 @@
-/* The cases of a decode step's RoPE, cache write and attention as one call, which a GPU may fuse.
+/* The cases of a step's RoPE, cache write and attention as one call, which a GPU may fuse.
  */
 #include <inttypes.h>
 #include <math.h>
@@ -39,6 +39,9 @@ static const step STEPS[] = {
     {12, 1, 128, 64, HX_F16, {8}, NEOX, .drafts = 7},
     {8, 2, 64, 64, HX_F16, {35, 400, 1}, SINKS, 3, .drafts = 4},
     {4, 1, 256, 64, HX_F16, {6000, 18}, NEOX | QK_NORM | V_NORM, .drafts = 1},
+    {16, 2, 128, 128, HX_F16, {140, 9}, NEOX | QK_NORM, .drafts = 36},
+    {3, 1, 128, 128, HX_F16, {70}, QK_NORM, 30, .drafts = 69},
+    {2, 2, 128, 128, HX_F16, {1300}, NEOX | V_NORM, .drafts = 130},
     {4, 2, 64, 48, HX_F16, {40, 3}, NEOX},
     {4, 2, 96, 96, HX_F16, {40, 3}, QK_NORM},
 };

@@ -38,21 +38,24 @@ int64_t most_keys_seen(const hx_attention_args &args) {
  * keys. */
 void choose_splits(Attention &job, const AttentionKernel &kernel, const Gpu &gpu, int64_t blocks) {
     constexpr int MAX_SPLITS = 128;
-    constexpr int FEW_KEYS = 256;
+    constexpr int FEW_KEYS = 256, MANY_KEYS = 1024;
     const int64_t keys = most_keys_seen(job.args);
     if (job.args.exact) {
         job.splits =
             Divisor::of(job.args.window ? 1 : hx_max(hx_ceil_div(keys, EXACT_SPLIT_KEYS), 1));
         return;
     }
-    const int64_t room = kernel.residents * gpu.multiprocessors / hx_max(blocks, 1);
+    const bool may_cluster = gpu.has.clusters && kernel.can_cluster;
+    /* Lengths differ in a large batch, and the rest would wait for the longest. */
+    const int64_t least = may_cluster && keys > MANY_KEYS ? 2 : 1;
+    const int64_t room = hx_max(kernel.residents * gpu.multiprocessors / hx_max(blocks, 1), least);
     const int64_t splits = hx_min(hx_min(room, hx_ceil_div(keys, kernel.keys)), MAX_SPLITS);
     int cluster = MOST_CLUSTER_SPLITS;
     while (cluster > room) {
         cluster /= 2;
     }
-    job.clustered = gpu.has.clusters && kernel.can_cluster && splits > 1 &&
-                    (keys <= FEW_KEYS * cluster || 4 * cluster >= 3 * splits);
+    job.clustered =
+        may_cluster && splits > 1 && (keys <= FEW_KEYS * cluster || 4 * cluster >= 3 * splits);
     job.splits = Divisor::of(job.clustered ? cluster : hx_max(splits, 1));
 }
 
@@ -80,6 +83,11 @@ Merge merge_of(const Attention &job) {
         .queries_per_batch = (int)(args.query_starts ? args.total_queries : args.max_queries),
         .log_sum_exp = args.log_sum_exp,
     };
+}
+
+hx_status rope_keys(hx_queue *queue, hx_rope_args args) {
+    args.q_heads = 0;
+    return rope(queue, &args);
 }
 
 } // namespace
@@ -112,6 +120,7 @@ hx_status rope_and_attention(hx_queue *queue, const hx_rope_args *rope_args,
     const Grid grid = {blocks * splits, kernel.threads, (size_t)kernel.shared_bytes};
     const int cluster = job.clustered ? splits : 1;
     if (rope_args && fuse_rope(job, kernel, *rope_args)) {
+        HX_TRY(kernel.rotates_only_queries ? rope_keys(queue, *rope_args) : HX_OK);
         HX_TRY(launch_in_clusters(queue, kernel.entry_with_rope, grid, cluster, job));
     } else {
         HX_TRY(rope_args ? rope(queue, rope_args) : HX_OK);

@@ -27,7 +27,8 @@ struct HeadRope {
     hx_temperature temperature;
 };
 
-/* RoPE and the cache write of each sequence's one new token, for the decode kernel to do. */
+/* RoPE for a kernel to do. The decode kernel also writes each sequence's one new token to the
+ * cache. */
 struct FusedRope : HeadRope {
     hx_tensor k, v; /* F32, like q */
     float magnitude;
@@ -70,6 +71,7 @@ struct AttentionKernel {
     bool can_cluster;
     bool parts_queries; /* each query has blocks of its own */
     void (*entry_with_rope)(RopeAttention, uint64_t *);
+    bool rotates_only_queries; /* in that entry, which takes whole heads of the largest size */
 };
 
 AttentionKernel decode_attention(const Attention &job);

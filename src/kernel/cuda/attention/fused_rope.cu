@@ -1,4 +1,4 @@
-/* Decides whether decode attention can do RoPE itself, and describes that to it. */
+/* Decides whether an attention kernel can do RoPE itself, and describes that to it. */
 #include <cstring>
 
 #include "kernel/cuda/attention/attention.cuh"
@@ -43,8 +43,12 @@ HeadRope head_rope_of(const hx_rope_args &rope) {
 }
 
 bool fuse_rope(RopeAttention &job, const AttentionKernel &kernel, const hx_rope_args &rope) {
-    if (!kernel.entry_with_rope || job.args.max_queries > 1 || rope.tokens != job.args.sequences ||
-        rope.rotary_dim > MOST_FUSED_ROTARY_DIM || !can_fuse_rope(rope, job.args)) {
+    const bool suits_kernel =
+        kernel.rotates_only_queries
+            ? rope.rotary_dim == MOST_FUSED_ROTARY_DIM && rope.head_size == rope.rotary_dim
+            : job.args.max_queries == 1 && rope.tokens == job.args.sequences &&
+                  rope.rotary_dim <= MOST_FUSED_ROTARY_DIM;
+    if (!kernel.entry_with_rope || !suits_kernel || !can_fuse_rope(rope, job.args)) {
         return false;
     }
     job.rope = {head_rope_of(rope), rope.k, rope.v, rope.magnitude};

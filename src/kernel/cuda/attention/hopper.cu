@@ -1,6 +1,9 @@
 /* Warp-specialized flash attention for prefill on the Hopper tier. One warpgroup copies tiles of K
  * and V, and two multiply 64 rows each. Each of those two weighs a tile's scores while the tensor
  * cores multiply the tile before by its values. */
+#include <type_traits>
+
+#include "kernel/cuda/attention/query_rope.cuh"
 #include "kernel/cuda/attention/warp.cuh"
 #include "kernel/cuda/mbarrier.cuh"
 #include "kernel/cuda/wgmma.cuh"
@@ -13,8 +16,25 @@ constexpr int MULTIPLIERS = 2 * GROUP_THREADS;
 constexpr int THREADS = MULTIPLIERS + GROUP_THREADS;
 constexpr int QUERY_BARRIER = 1, TURN_BARRIER = 3; /* two of each, one for each group */
 
+/* The largest heads leave room for only half as many keys, in registers and in shared memory. */
 template <int KEY_SIZE, int VALUE_SIZE>
-using GroupShape = AttentionShape<KEY_SIZE, VALUE_SIZE, 128, 128, 1, MULTIPLIERS / WARP>;
+using GroupShape =
+    AttentionShape<KEY_SIZE, VALUE_SIZE, 128, (VALUE_SIZE > 128 ? 64 : 128), 1, MULTIPLIERS / WARP>;
+
+/* wgmma::multiply_shared, 64 wide. */
+template <bool ADD>
+HX_DEVICE void multiply_shared(float (&c)[8][4], uint64_t a, uint64_t b) {
+#define HX_QUAD(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
+                 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, "
+                 "%18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+                 "}, %32, %33, %34, 1, 1, 0, 0;"
+                 : HX_QUAD(0), HX_QUAD(1), HX_QUAD(2), HX_QUAD(3), HX_QUAD(4), HX_QUAD(5),
+                   HX_QUAD(6), HX_QUAD(7)
+                 : "l"(a), "l"(b), "n"((int)ADD));
+#undef HX_QUAD
+}
+using wgmma::multiply_shared;
 
 /* The mbarriers of a multi-stage pipeline, through which tiles pass in order. */
 template <int STAGES>
@@ -72,7 +92,7 @@ HX_DEVICE void copy_tiles(Shared<Shape> &shared, const Attention &job, const Att
     await_copies();
 }
 
-template <typename Shape>
+template <typename Shape, bool WITH_ROPE>
 class GroupAttention : WarpAttention<Shape, false> {
     using Warp = WarpAttention<Shape, false>;
     using Warp::block, Warp::job, Warp::outputs, Warp::scores;
@@ -93,17 +113,39 @@ class GroupAttention : WarpAttention<Shape, false> {
                      : "memory");
     }
 
+    static HX_DEVICE int row_at(int pass) {
+        return Warp::first_row(0) + (pass * WARP + lane_id()) / ROW_LOADERS;
+    }
+
+    /* The heads of one query are neighbours, and share their angles. */
+    template <int PASSES, int QUADS>
+    HX_DEVICE void rotate_queries(Quad (&quads)[PASSES][QUADS]) const {
+        const FusedRope &settings = static_cast<const RopeAttention &>(job).rope;
+        int positions[PASSES];
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            const int query = QueryRow(job, block, row_at(pass)).query;
+            positions[pass] = settings.positions[block.first_query + query];
+        }
+        QueryRope rope(settings);
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            if (pass == 0 ||
+                __any_sync(ALL_LANES, positions[pass] != positions[max(pass - 1, 0)])) {
+                rope.go_to(positions[pass]);
+            }
+            rope.apply(quads[pass]);
+        }
+    }
+
     /* Each warp loads its own rows, with all the loads in flight together. */
     HX_DEVICE void load_queries() {
         constexpr int PASSES = 16 * ROW_LOADERS / WARP;
         constexpr int QUADS = Shape::KEY_SIZE / 4 / ROW_LOADERS;
         const int own = lane_id() % ROW_LOADERS;
-        const auto row_at = [](int pass) {
-            return Warp::first_row(0) + (pass * WARP + lane_id()) / ROW_LOADERS;
-        };
         const int last_quad = (int)job.args.key_size / 4 - 1;
         Quad quads[PASSES][QUADS];
-        with_float_type(job.args.q.type, [&](hx_type type) {
+        with_float_type(WITH_ROPE ? HX_F32 : job.args.q.type, [&](hx_type type) {
 #pragma unroll
             for (int pass = 0; pass < PASSES; pass++) {
                 const char *query = QueryRow(job, block, row_at(pass)).in(job.args.q, block);
@@ -114,6 +156,9 @@ class GroupAttention : WarpAttention<Shape, false> {
                 }
             }
         });
+        if constexpr (WITH_ROPE) {
+            rotate_queries(quads);
+        }
 #pragma unroll
         for (int i = 0; i < PASSES * QUADS; i++) {
             const int quad = own + i % QUADS * ROW_LOADERS;
@@ -127,23 +172,26 @@ class GroupAttention : WarpAttention<Shape, false> {
         const uint64_t a = wgmma::describe(shared.queries + swizzled<Shape::ROWS>(64 * group, 0));
         const uint64_t b = wgmma::describe(shared.keys[tile % STAGES]);
         wgmma::begin();
-        wgmma::multiply_shared<false>(scores[0], a, b);
+        multiply_shared<false>(scores[0], a, b);
 #pragma unroll
         for (int chunk = 2; chunk < Shape::KEY_SIZE / 8; chunk += 2) {
-            wgmma::multiply_shared<true>(scores[0], a + swizzled<Shape::ROWS>(0, chunk) / 16,
-                                         b + swizzled<Shape::KEYS>(0, chunk) / 16);
+            multiply_shared<true>(scores[0], a + swizzled<Shape::ROWS>(0, chunk) / 16,
+                                  b + swizzled<Shape::KEYS>(0, chunk) / 16);
         }
         wgmma::commit();
     }
 
     HX_DEVICE void start_values(uint32_t tile) {
+        constexpr int PARTS = Shape::VALUE_SIZE > 128 ? 2 : 1, WIDTH = Shape::VALUE_SIZE / PARTS;
         const uint64_t b = wgmma::describe(shared.values[tile % STAGES], Shape::KEYS * 128);
         wgmma::pin(outputs);
         wgmma::begin();
 #pragma unroll
-        for (int k = 0; k < KEY_STEPS; k++) {
-            wgmma::multiply<Shape::VALUE_SIZE, true>(outputs[0], weights[k][0],
-                                                     b + swizzled<Shape::KEYS>(16 * k, 0) / 16);
+        for (int i = 0; i < KEY_STEPS * PARTS; i++) {
+            const int k = i / PARTS, first = i % PARTS * WIDTH / 8;
+            wgmma::multiply<WIDTH, true>(
+                reinterpret_cast<float(&)[WIDTH / 8][4]>(outputs[0][first]), weights[k][0],
+                b + swizzled<Shape::KEYS>(16 * k, first) / 16);
         }
         wgmma::commit();
     }
@@ -254,9 +302,9 @@ class GroupAttention : WarpAttention<Shape, false> {
     }
 };
 
-template <typename Shape>
+template <typename Shape, typename Job>
 __global__ void __launch_bounds__(THREADS, 1)
-    warpgroup_kernel(const __grid_constant__ Attention job, uint64_t *clock) {
+    warpgroup_kernel(const __grid_constant__ Job job, uint64_t *clock) {
     extern __shared__ __align__(1024) char memory[];
     auto &shared = *reinterpret_cast<Shared<Shape> *>(memory);
     if (threadIdx.x < Shared<Shape>::STAGES) {
@@ -265,7 +313,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     }
     __syncthreads();
     AttentionBlock block(job, Shape::ROWS);
-    pdl_wait(job, clock);
+    pdl_wait<Attention>(job, clock);
     block.read_lengths(job);
     if (block.first_row >= block.rows) {
         return;
@@ -280,7 +328,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         }
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-        GroupAttention<Shape> group(shared, job, block);
+        GroupAttention<Shape, std::is_same_v<Job, RopeAttention>> group(shared, job, block);
         if (tiles > 0) {
             group.visit_keys(tiles);
         }
@@ -291,7 +339,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 template <typename Shape>
 AttentionKernel offer() {
-    return {.entry = warpgroup_kernel<Shape>,
+    return {.entry = warpgroup_kernel<Shape, Attention>,
             .rows = Shape::ROWS,
             .keys = 2 * Shape::KEYS,
             .threads = THREADS,
@@ -299,20 +347,41 @@ AttentionKernel offer() {
             .residents = 1};
 }
 
+template <typename Shape>
+AttentionKernel offer_with_rope() {
+    AttentionKernel kernel = offer<Shape>();
+    kernel.entry_with_rope = warpgroup_kernel<Shape, RopeAttention>;
+    kernel.rotates_only_queries = true;
+    return kernel;
+}
+
 } // namespace
 
 AttentionKernel warpgroup_attention(const Attention &job) {
     const hx_attention_args &args = job.args;
-    if (has_few_rows(job) || job.bfloat || args.key_size > 192 || args.value_size > 128 ||
-        !has_aligned_quads(args.q) || !has_aligned_quads(args.output)) {
+    const auto fits = [&](int key_size, int value_size) {
+        return args.key_size <= key_size && args.value_size <= value_size;
+    };
+    if (has_few_rows(job) || job.bfloat || !has_aligned_quads(args.q) ||
+        !has_aligned_quads(args.output)) {
         return {};
     }
     if (job.bias.weights) {
-        return offer<Biased<GroupShape<128, 128>>>();
+        return job.plain_scores ? offer<Plain<Biased<GroupShape<128, 128>>>>() : AttentionKernel{};
     }
-    return args.key_size > 128                          ? offer<GroupShape<192, 128>>()
-           : args.key_size > 64 || args.value_size > 64 ? offer<GroupShape<128, 128>>()
-                                                        : offer<GroupShape<64, 64>>();
+    if (fits(64, 64)) {
+        return offer<GroupShape<64, 64>>();
+    }
+    if (fits(128, 128)) {
+        return job.plain_scores ? offer_with_rope<Plain<GroupShape<128, 128>>>()
+                                : offer<GroupShape<128, 128>>();
+    }
+    if (fits(192, 128)) {
+        return job.plain_scores ? offer<Plain<GroupShape<192, 128>>>()
+                                : offer<GroupShape<192, 128>>();
+    }
+    return fits(256, 256) && job.plain_scores ? offer<Plain<GroupShape<256, 256>>>()
+                                              : AttentionKernel{};
 }
 
 } // namespace hx

@@ -29,12 +29,19 @@ struct AttentionShape {
     static constexpr int BUFFERS = QUERY_BYTES + 3 * TILE_BYTES <= PORTABLE_SHARED_BYTES ? 3 : 2;
     static constexpr int SHARED_BYTES = QUERY_BYTES + BUFFERS * TILE_BYTES;
     static constexpr bool BIASED = false;
+    static constexpr bool PLAIN = false;
 };
 
 /* The bias by distance gets kernels of its own, since it would cost the others registers. */
 template <typename Shape>
 struct Biased : Shape {
     static constexpr bool BIASED = true;
+};
+
+/* Without the code for options on the scores, the largest shapes spill no registers. */
+template <typename Shape>
+struct Plain : Shape {
+    static constexpr bool PLAIN = true;
 };
 
 constexpr int ROW_LOADERS = 8; /* threads that copy one row */

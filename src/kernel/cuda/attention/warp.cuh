@@ -206,7 +206,7 @@ class WarpAttention {
             add_bias(tile_key);
         }
         float scale = job.args.scale * LOG2_E;
-        if (!job.plain_scores) {
+        if (!Shape::PLAIN && !job.plain_scores) {
             apply_options(tile_key, scale);
             scale = 1;
         }
