@@ -1,16 +1,21 @@
 #!/usr/bin/env python3
 """Puts a running `hexpert serve` on this machine under load. It needs only the standard library.
 
-speed  prints the tokens a second that N streaming clients get.
-soak   sends many requests, some cut off, slow or malformed, and checks every reply against the one
-       that the same request got alone. That holds on the CPU, and on CUDA under --exact.
+speed    prints the tokens a second that N streaming clients get.
+traffic  has each client send one request after another, with prompts and replies of uneven length,
+         and prints the tokens a second and the latencies.
+soak     sends many requests, some cut off, slow or malformed, and checks every reply against the
+         one that the same request got alone. That holds on the CPU, and on CUDA under --exact.
 """
 
 import argparse
 import asyncio
 import collections
 import contextlib
+import dataclasses
+import itertools
 import json
+import math
 import random
 import re
 import sys
@@ -22,6 +27,8 @@ from typing import Any
 Json = dict[str, Any]
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 CHAT = "/v1/chat/completions"
+STREAMED: Json = {"temperature": 1, "top_p": 0.9, "top_k": 0, "ignore_eos": True, "stream": True}
+STREAMED |= {"stream_options": {"include_usage": True}}
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "read", "é", "日本", "<|endoftext|>", "\n"]
 MALFORMED = [
     b"",
@@ -81,9 +88,8 @@ async def timed_stream(port: int, body: Json) -> tuple[float, float, bytes]:
 
 async def speed(port: int, clients: int, options: argparse.Namespace) -> float:
     """Tokens after each client's first, over the time from the earliest first to the last."""
-    body = {"max_tokens": options.tokens, "temperature": 1, "top_p": 0.9, "top_k": 0}
-    body |= {"stream": True, "ignore_eos": True, "stream_options": {"include_usage": True}}
-    prompts = [[random.randrange(2, 256) for _ in range(options.prompt)] for _ in range(clients)]
+    body = {"max_tokens": options.tokens or 256, **STREAMED}
+    prompts = [random.choices(range(2, 256), k=options.prompt or 1) for _ in range(clients)]
     bodies = [body | options.every | {"prompt": prompt} for prompt in prompts]
     bodies[0] |= options.first
     results = await asyncio.gather(*(timed_stream(port, each) for each in bodies))
@@ -96,6 +102,82 @@ async def run_speed(options: argparse.Namespace) -> bool:
         rates = [await speed(options.port, clients, options) for _ in range(options.runs + 1)][1:]
         listed = ", ".join(f"{rate:.1f}" for rate in rates)
         print(f"{clients} clients: {sum(rates) / len(rates):.1f} tokens/s ({listed})")
+    return True
+
+
+# ---- Traffic ----
+
+
+@dataclasses.dataclass
+class Exchange:
+    """One streamed request, with the time of each event that had a token."""
+
+    sent: float
+    arrivals: list[float]
+    prompt_tokens: int
+    reply_tokens: int
+
+
+def uneven_length(rng: random.Random, median: int, spread: float, most: int) -> int:
+    return min(math.ceil(rng.lognormvariate(math.log(median), spread)), most)
+
+
+def uneven_request(rng: random.Random, options: argparse.Namespace) -> Json:
+    """Lengths are log-normal. The prompts are random, so that the prefix cache saves nothing."""
+    prompt, reply = options.prompt or 340, options.tokens or 150
+    return {
+        "prompt": rng.choices(range(2, 256), k=uneven_length(rng, prompt, 0.9, 9 * prompt)),
+        "max_tokens": uneven_length(rng, reply, 0.7, 4 * reply),
+        **STREAMED,
+        **options.every,
+    }
+
+
+async def timed_events(port: int, body: Json) -> Exchange:
+    """A token that ends inside a character has no event, so the next gap includes its time."""
+    pieces: list[bytes] = []
+    arrivals: list[float] = []
+    sent = time.perf_counter()
+    async with connect(port) as (reader, writer):
+        writer.write(post("/v1/completions", body))
+        while piece := await reader.read(1 << 16):
+            pieces.append(piece)
+            arrivals += [time.perf_counter()] * piece.count(b'"finish_reason":null')
+    usage = documents(b"".join(pieces))[-1]["usage"]
+    arrivals = arrivals or [time.perf_counter()]
+    return Exchange(sent, arrivals, usage["prompt_tokens"], usage["completion_tokens"])
+
+
+def median_and_p99(seconds: list[float]) -> str:
+    ranked = sorted(seconds) or [math.nan]
+    return " / ".join(f"{1e3 * ranked[len(ranked) * share // 100]:.1f}" for share in (50, 99))
+
+
+async def traffic(clients: int, options: argparse.Namespace) -> str:
+    """Rates are over the whole run, with the time in which the last replies end."""
+    start = time.perf_counter()
+    exchanges: list[Exchange] = []
+
+    async def client(number: int) -> None:
+        rng = random.Random(f"{options.seed} {clients} {number}")
+        while time.perf_counter() < start + options.seconds:
+            exchanges.append(await timed_events(options.port, uneven_request(rng, options)))
+
+    await asyncio.gather(*map(client, range(clients)))
+    elapsed = time.perf_counter() - start
+    firsts = [each.arrivals[0] - each.sent for each in exchanges]
+    gaps = [b - a for each in exchanges for a, b in itertools.pairwise(each.arrivals)]
+    return (
+        f"{clients} clients, {len(exchanges)} requests: "
+        f"{sum(each.reply_tokens for each in exchanges) / elapsed:.0f} tokens/s out, "
+        f"{sum(each.prompt_tokens for each in exchanges) / elapsed:.0f} in; median / p99 ms "
+        f"to the first token {median_and_p99(firsts)}, between tokens {median_and_p99(gaps)}"
+    )
+
+
+async def run_traffic(options: argparse.Namespace) -> bool:
+    for clients in map(int, options.clients.split(",")):
+        print(await traffic(clients, options), flush=True)
     return True
 
 
@@ -195,22 +277,30 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("mode", choices=["speed", "soak"])
+    modes = {"speed": run_speed, "traffic": run_traffic, "soak": run_soak}
+    parser.add_argument("mode", choices=modes)
     parser.add_argument("--port", type=int, required=True)
-    parser.add_argument("--clients", default="64", help="for speed, a list such as 1,32")
-    parser.add_argument("--prompt", type=int, default=1, help="speed: tokens in a prompt")
-    parser.add_argument("--tokens", type=int, default=256, help="speed: tokens in a reply")
-    for flag, whose in (("--every", "every request"), ("--first", "the first client's request")):
-        parser.add_argument(
-            flag, type=json.loads, default={}, metavar="JSON", help=f"speed: fields of {whose}"
-        )
+    parser.add_argument("--clients", default="64", help="but for soak, a list such as 1,32")
+    parser.add_argument(
+        "--prompt", type=int, help="its tokens (speed: 1; traffic: a median of 340)"
+    )
+    parser.add_argument(
+        "--tokens", type=int, help="a reply's (speed: 256; traffic: a median of 150)"
+    )
+    for flag, what in (
+        ("--every", "speed and traffic: fields of every request"),
+        ("--first", "speed: fields of the first client's request"),
+    ):
+        parser.add_argument(flag, type=json.loads, default={}, metavar="JSON", help=what)
+    parser.add_argument(
+        "--seconds", type=float, default=10, help="traffic: how long requests start"
+    )
     parser.add_argument("--runs", type=int, default=3, help="speed: runs after one to warm up")
     parser.add_argument("--requests", type=int, default=5000, help="soak: how many")
     parser.add_argument("--pid", type=int, help="soak: the server's, to check that memory is flat")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
-    run = run_speed if options.mode == "speed" else run_soak
-    return 0 if asyncio.run(run(options)) else 1
+    return 0 if asyncio.run(modes[options.mode](options)) else 1
 
 
 if __name__ == "__main__":
