@@ -6,7 +6,7 @@
 
 #include "engine/head.h"
 #include "engine/sequences.h"
-#include "model/head.h"
+#include "engine/shapes.h"
 
 /* ---- Checking ------------------------------------------------------------------------------- */
 
@@ -92,18 +92,10 @@ static hx_status settle_shape(hx_engine *engine, int64_t count) {
     hx_step *step = &engine->step;
     hx_batch_shape *shape = &step->shape;
     int64_t drafts = 0;
-    *shape = (hx_batch_shape){.sequences = count};
-    for (const hx_feed *feed = step->feeds; feed < step->feeds + count; feed++) {
-        shape->tokens += feed->count;
-        shape->max_queries = hx_max(shape->max_queries, feed->count);
-        shape->max_keys =
-            hx_max(shape->max_keys, engine->pages.lengths[feed->sequence] + feed->count);
-        drafts += feed->draft_count;
+    *shape = hx_shape_of_feeds(engine, count);
+    for (int64_t i = 0; i < count; i++) {
+        drafts += step->feeds[i].draft_count;
     }
-    const hx_model *head = engine->last->head.model;
-    shape->has_drafts = drafts > 0;
-    shape->is_for_head = step->head_pass > 0;
-    shape->keeps_rows = head && hx_head_has_cache(head);
     HX_REQUIRE(shape->tokens <= engine->plan.batch,
                "a step got %" PRId64 " tokens, and the engine's batch is %" PRId64, shape->tokens,
                engine->plan.batch);
@@ -115,6 +107,7 @@ static hx_status settle_shape(hx_engine *engine, int64_t count) {
             step->outputs[shape->outputs++] = (hx_output){feed, from_end};
         }
     }
+    step->padded = hx_padded_shape(engine);
     return HX_OK;
 }
 
@@ -145,7 +138,7 @@ static void write_pages(const hx_engine *engine, const hx_batch *batch, int64_t 
         map->kv_positions[i] =
             pages[position / HX_PAGE_TOKENS] * HX_PAGE_TOKENS + position % HX_PAGE_TOKENS;
     }
-    memcpy(map->table + index * hx_pages_for(engine->step.shape.max_keys), pages,
+    memcpy(map->table + index * hx_pages_for(engine->step.padded.max_keys), pages,
            (size_t)hx_pages_for(batch->key_counts[index]) * sizeof *pages);
 }
 
@@ -183,6 +176,13 @@ static void write_tokens(hx_engine *engine, const hx_batch *batch, int64_t index
     }
 }
 
+static void write_prompt_starts(const hx_sub_batch *prompts, const hx_batch *batch) {
+    for (int64_t i = 0; i <= prompts->sequences; i++) {
+        batch->prompt_starts[i] =
+            batch->query_starts[prompts->first_sequence + i] - (int32_t)prompts->first_token;
+    }
+}
+
 /* A draw's random numbers are keyed by its position, so drafts change none. */
 static void write_output(const hx_step *step, const hx_step_input *input, int64_t index) {
     const hx_feed *feed = step->outputs[index].feed;
@@ -203,12 +203,13 @@ static void write_output(const hx_step *step, const hx_step_input *input, int64_
 void hx_write_input(hx_engine *engine, hx_microbatch *microbatch) {
     const hx_step *step = &engine->step;
     hx_arena arena = hx_input_of(microbatch);
-    const hx_step_input input = hx_lay_out_input(engine->model, &step->shape, &arena);
+    const hx_step_input input = hx_lay_out_input(engine->model, &step->padded, &arena);
     const char *embeddings = (const char *)input.batch.ngram_embeddings;
     memset(arena.base, 0, embeddings ? (size_t)(embeddings - arena.base) : arena.used);
     for (int64_t i = 0; i < step->shape.sequences; i++) {
         write_tokens(engine, &input.batch, i);
     }
+    write_prompt_starts(&step->shape.phases[HX_PREFILL], &input.batch);
     if (embeddings) {
         hx_write_ngram_embeddings(engine, &input.batch);
     }
@@ -218,4 +219,5 @@ void hx_write_input(hx_engine *engine, hx_microbatch *microbatch) {
     if (engine->last->head.model) {
         hx_write_head_input(engine, &input.batch);
     }
+    hx_write_padding(step, &input.batch);
 }

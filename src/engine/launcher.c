@@ -63,13 +63,15 @@ static hx_known_work *find(hx_launcher *launcher, const hx_work_shape *shape) {
     return NULL;
 }
 
-static void remember(hx_launcher *launcher, const hx_work_shape *shape) {
-    hx_known_work *oldest = &launcher->known[0];
-    for (int i = 1; i < HX_REMEMBERED_SHAPES; i++) {
+static void remember(hx_launcher *launcher, const hx_work *work) {
+    const int end = work->wants_graph ? HX_GRAPH_SHAPES : HX_REMEMBERED_SHAPES;
+    const int first = work->wants_graph ? 0 : HX_GRAPH_SHAPES;
+    hx_known_work *oldest = &launcher->known[first];
+    for (int i = first + 1; i < end; i++) {
         oldest = launcher->known[i].last_use < oldest->last_use ? &launcher->known[i] : oldest;
     }
     drop_graph(launcher, oldest);
-    *oldest = (hx_known_work){.shape = *shape, .last_use = ++launcher->clock};
+    *oldest = (hx_known_work){.shape = work->shape, .last_use = ++launcher->clock};
 }
 
 static hx_status enqueue_fused(hx_queue *queue, const hx_work *work, bool is_captured) {
@@ -98,17 +100,20 @@ static hx_status capture(hx_queue *queue, const hx_work *work, hx_graph **graph)
 hx_status hx_launcher_prepare(hx_launcher *launcher, const hx_work *work) {
     if (!find(launcher, &work->shape)) {
         HX_TRY(hx_launcher_fit(launcher, work->enqueue, work->context));
-        remember(launcher, &work->shape);
+        remember(launcher, work);
     }
     return HX_OK;
 }
 
-/* A shape is captured when it comes for the second time: most prompts' shapes come only once. */
+/* No shape is captured when it first comes: most prompts' shapes come only once. */
+static int64_t runs_before_capture(const hx_work_shape *shape) {
+    return shape->batch.sequences > HX_MOST_FUSED_TOKENS ? HX_RUNS_BEFORE_LARGE_CAPTURE : 1;
+}
+
 hx_status hx_launch(hx_launcher *launcher, const hx_work *work) {
     hx_queue *queue = launcher->queue;
     hx_known_work *known = find(launcher, &work->shape);
-    const bool replays = known->has_run && work->wants_graph;
-    known->has_run = true;
+    const bool replays = known->runs++ >= runs_before_capture(&work->shape) && work->wants_graph;
     known->last_use = ++launcher->clock;
     HX_TRY(hx_queue_set_workspace(queue, launcher->workspace, launcher->workspace_bytes));
     if (!replays) {

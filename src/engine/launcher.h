@@ -13,12 +13,17 @@ typedef struct hx_work_shape {
     int64_t logit_rows;
 } hx_work_shape;
 
-enum { HX_REMEMBERED_SHAPES = 64, HX_WORKSPACE_STEP = 1 << 20 };
+/* Work that wants no graph has entries of its own, after the others, so that it evicts none. */
+enum { HX_GRAPH_SHAPES = 64, HX_REMEMBERED_SHAPES = HX_GRAPH_SHAPES + 32 };
+/* A graph saves a step of many sequences about a thirtieth of what its capture costs, so such a
+ * shape first has to come this often. */
+enum { HX_RUNS_BEFORE_LARGE_CAPTURE = 8 };
+enum { HX_WORKSPACE_STEP = 1 << 20 };
 
 typedef struct hx_known_work {
     hx_work_shape shape;
     hx_graph *graph;
-    bool has_run;
+    int64_t runs;
     uint64_t last_use; /* 0 in an empty entry */
 } hx_known_work;
 

@@ -13,6 +13,7 @@ hx_step_input hx_lay_out_input(const hx_model *model, const hx_batch_shape *shap
     input.batch.tokens = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
     input.batch.positions = HX_ARENA_ARRAY(arena, int32_t, shape->tokens);
     input.batch.query_starts = HX_ARENA_ARRAY(arena, int32_t, shape->sequences + 1);
+    input.batch.prompt_starts = HX_ARENA_ARRAY(arena, int32_t, shape->sequences + 1);
     input.batch.key_counts = HX_ARENA_ARRAY(arena, int32_t, shape->sequences);
     input.batch.output_rows = HX_ARENA_ARRAY(arena, int32_t, shape->outputs);
     input.batch.pages = lay_out_page_map(shape, arena);

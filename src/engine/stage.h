@@ -92,6 +92,11 @@ void hx_stage_free(hx_stage *stage);
 /* Above this, launching costs little beside the work. */
 enum { HX_MAX_GRAPH_TOKENS = 256 };
 
+/* A mixed batch seldom has the shape of another, and capturing costs as much as a step. */
+static inline bool hx_suits_graph(const hx_batch_shape *shape) {
+    return shape->tokens <= HX_MAX_GRAPH_TOKENS && !hx_is_mixed(shape);
+}
+
 /* Takes the workspace that a microbatch needs. Only its header has to be filled in. */
 hx_status hx_stage_prepare(hx_stage *stage, const hx_microbatch *microbatch);
 

@@ -101,7 +101,7 @@ static hx_work work_of(run *r) {
         hx_streamer_streams(stage->streamer, shape) ||
         (offloads(stage, shape) && hx_offload_streams(stage->offload, shape->tokens));
     return (hx_work){{*shape, r->microbatch->logit_rows},
-                     !stage->no_graphs && shape->tokens <= HX_MAX_GRAPH_TOKENS && !streams,
+                     !stage->no_graphs && hx_suits_graph(shape) && !streams,
                      enqueue,
                      accompany,
                      r};

@@ -18,10 +18,11 @@ typedef struct hx_state_rows {
 typedef struct hx_step {
     bool is_pending;
     hx_batch_shape shape;
-    hx_feed *feeds;     /* [sequences] */
-    bool *is_fed;       /* [sequences] */
-    hx_output *outputs; /* [batch] */
-    hx_failure failure; /* of the draws that hx_engine_submit enqueued */
+    hx_batch_shape padded; /* what the stages run (shapes.h) */
+    hx_feed *feeds;        /* [sequences] */
+    bool *is_fed;          /* [sequences] */
+    hx_output *outputs;    /* [batch] */
+    hx_failure failure;    /* of the draws that hx_engine_submit enqueued */
 
     int64_t head_pass;     /* from 1 while the head drafts, and 0 in a step of the whole model */
     hx_feed *head_feeds;   /* [sequences] */

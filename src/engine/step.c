@@ -3,11 +3,9 @@
 #include "engine/head.h"
 #include "engine/sequences.h"
 
-enum { LEAST_GRAPH_KEYS = 256 };
-
 static hx_output_chunk chunk_from(const hx_engine *engine, int64_t first) {
     const hx_step *step = &engine->step;
-    return (hx_output_chunk){engine->last, &step->shape, step->outputs + first, first,
+    return (hx_output_chunk){engine->last, &step->padded, step->outputs + first, first,
                              hx_min(step->shape.outputs - first, engine->last->logit_rows)};
 }
 
@@ -18,17 +16,6 @@ static hx_status enqueue_logits(const hx_output_chunk *chunk) {
 }
 
 /* ---- Submitting ----------------------------------------------------------------------------- */
-
-/* A loose bound lets many steps share a shape. It ignores `no_graphs`, so that switching graphs
- * off changes no result. */
-static int64_t bound_on_keys(const hx_engine *engine) {
-    int64_t bound = engine->step.shape.max_keys;
-    if (engine->has_gpu && engine->step.shape.tokens <= HX_MAX_GRAPH_TOKENS) {
-        for (bound = LEAST_GRAPH_KEYS; bound < engine->step.shape.max_keys; bound *= 2) {
-        }
-    }
-    return hx_round_up(hx_min(bound, engine->plan.context), HX_PAGE_TOKENS);
-}
 
 static int64_t keys_within(const hx_engine *engine, int64_t window) {
     const hx_step *step = &engine->step;
@@ -69,8 +56,9 @@ static hx_status enqueue_outputs(const hx_output_chunk *chunk) {
 static hx_status prepare(hx_engine *engine, hx_microbatch *microbatch) {
     hx_step *step = &engine->step;
     const hx_output_chunk first = chunk_from(engine, 0);
-    step->shape.max_keys = bound_on_keys(engine);
-    *microbatch = (hx_microbatch){step->shape, .logit_rows = hx_chunk_logit_rows(&first)};
+    const int64_t rows = hx_chunk_logit_rows(&first);
+    const int64_t padding = step->padded.outputs - step->shape.outputs;
+    *microbatch = (hx_microbatch){step->padded, .logit_rows = rows > 0 ? rows + padding : 0};
     HX_TRY(hx_launcher_fit(&engine->last->launcher, measure_outputs, engine));
     HX_TRY(hx_pipeline_prepare(&engine->pipeline));
     hx_keep_failure(&step->failure,

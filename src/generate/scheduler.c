@@ -251,38 +251,41 @@ static hx_feed feed_of(const hx_scheduler *s, hx_job *job, int64_t count) {
     return feed;
 }
 
-/* A prompt leaves up to half of what remains to those behind it, so that a long one holds up no
- * short one. */
+static void add_feed(hx_scheduler *s, hx_job *job, int64_t count) {
+    const hx_feed *before = s->feed_count > 0 ? &s->feeds[s->feed_count - 1] : NULL;
+    hx_feed feed = feed_of(s, job, count);
+    feed.hidden_states =
+        before ? before->hidden_states + before->hidden_rows * s->cache.runner.hidden_size
+               : s->hidden_states;
+    job->draft_room = room_for_drafts(job);
+    s->fed[s->feed_count] = job;
+    s->feeds[s->feed_count++] = feed;
+}
+
+/* Those that generate come first, where the engine keeps them on its decode kernels. A prompt
+ * leaves up to half of what remains to those behind it, so that a long one holds up no short one.
+ */
 static void fill_feeds(hx_scheduler *s) {
-    int64_t generating = 0;
     int64_t behind = 0;
-    for (int64_t i = 0; i < s->counts.running; i++) {
-        const int64_t count = unread(s, s->running[i]);
-        generating += count == 1;
-        behind += count == 1 ? 0 : count;
-    }
-    generating = hx_min(generating, s->most_tokens);
-    int64_t budget =
-        generating > 0 ? hx_min(s->chunk, s->most_tokens - generating) : s->most_tokens;
-    float *hidden_states = s->hidden_states;
     s->feed_count = 0;
     for (int64_t i = 0; i < s->counts.running; i++) {
-        hx_job *job = s->running[i];
-        int64_t count = unread(s, job);
-        if (count > 1) {
-            behind -= count;
-            count = hx_min(most_at_once(s, job), budget - hx_min(behind, budget / 2));
-            budget -= count;
-        } else {
-            count = generating-- > 0;
+        const int64_t count = unread(s, s->running[i]);
+        behind += count == 1 ? 0 : count;
+        if (count == 1 && s->feed_count < s->most_tokens) {
+            add_feed(s, s->running[i], 1);
         }
-        if (count > 0) {
-            s->fed[s->feed_count] = job;
-            hx_feed *feed = &s->feeds[s->feed_count++];
-            *feed = feed_of(s, job, count);
-            job->draft_room = room_for_drafts(job);
-            feed->hidden_states = hidden_states;
-            hidden_states += feed->hidden_rows * s->cache.runner.hidden_size;
+    }
+    int64_t budget =
+        s->feed_count > 0 ? hx_min(s->chunk, s->most_tokens - s->feed_count) : s->most_tokens;
+    for (int64_t i = 0; i < s->counts.running; i++) {
+        hx_job *job = s->running[i];
+        if (unread(s, job) > 1) {
+            behind -= unread(s, job);
+            const int64_t count = hx_min(most_at_once(s, job), budget - hx_min(behind, budget / 2));
+            budget -= count;
+            if (count > 0) {
+                add_feed(s, job, count);
+            }
         }
     }
 }

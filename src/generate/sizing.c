@@ -17,7 +17,7 @@ enum {
     SERVER_CPU_CONTEXTS = 4, /* on the CPU the cache is RAM that others want too */
 
     CPU_CHUNK = 64,
-    GPU_CHUNK = 1024,
+    GPU_CHUNK = 512,
 };
 
 /* What the caller left open, from the least that would do to what would be nice. */

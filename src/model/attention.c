@@ -104,29 +104,38 @@ static hx_rope_args rotation(const hx_pass *pass, const hx_attention_block *bloc
     return args;
 }
 
+static hx_distance_bias bias_of(const hx_sub_batch *sub, hx_distance_bias bias) {
+    bias.weights += sub->first_token * bias.stride;
+    bias.sinks += sub->first_token * bias.stride;
+    return bias;
+}
+
 /* With `rope`, this rotates and stores too. */
 static void attend(hx_pass *pass, const hx_attention_block *block, const hx_projected_heads *heads,
-                   const hx_rope_args *rope) {
+                   const hx_sub_batch *sub, const hx_rope_args *rope) {
     const hx_layer_cache *cache = cache_of(pass, block);
-    hx_attention_args args = hx_attention_on_batch(pass, pages_of(pass, block));
-    args.q = heads->q;
+    const hx_distance_bias bias = heads->bias ? bias_of(sub, *heads->bias) : (hx_distance_bias){0};
+    hx_attention_args args = hx_attention_on(pass, sub, pages_of(pass, block));
+    args.size = sizeof args;
+    args.q = hx_from_token(heads->q, sub->first_token);
     args.k = cache->k;
     args.v = cache->v;
-    args.output = attended_view(pass, block);
+    args.output = hx_from_token(attended_view(pass, block), sub->first_token);
     args.kv_heads = block->kv_heads;
     args.key_size = args.value_size = block->head_size;
     args.window = block->window;
     args.sinks = hx_address(pass, block->sinks);
     if (hx_is_sparse(pass, block)) {
-        hx_attend_to_blocks(pass, block, &args);
+        hx_attend_to_blocks(pass, block, sub, &args);
     }
-    const int64_t keys =
-        hx_min(block->window ? pass->window_keys : pass->keys, args.sequences * args.max_keys);
-    hx_profile_mark(pass->profile, block->window ? "window attention" : "attention",
-                    (double)(keys * cache->k.batch_stride) / HX_PAGE_TOKENS);
-    args.size = sizeof args;
+    if (sub->first_token == 0) {
+        const int64_t keys =
+            hx_min(block->window ? pass->window_keys : pass->keys, args.sequences * args.max_keys);
+        hx_profile_mark(pass->profile, block->window ? "window attention" : "attention",
+                        (double)(keys * cache->k.batch_stride) / HX_PAGE_TOKENS);
+    }
     if (pass->status == HX_OK) {
-        pass->status = hx_biased_attention(pass->queue, rope, &args, heads->bias);
+        pass->status = hx_biased_attention(pass->queue, rope, &args, heads->bias ? &bias : NULL);
     }
 }
 
@@ -149,17 +158,18 @@ static void finish(hx_pass *pass, const hx_attention_block *block, int64_t hadam
 void hx_attend(hx_pass *pass, const hx_attention_block *block, const hx_projected_heads *heads) {
     const hx_rope_args rope = rotation(pass, block, heads);
     const bool attends = hx_is_needed(pass, &block->output);
-    const bool together = attends && pass->shape.max_queries <= HX_MOST_FUSED_TOKENS &&
-                          hx_queue_is_gpu(pass->queue) && !hx_is_sparse(pass, block);
+    const bool together = attends && hx_queue_is_gpu(pass->queue) && !hx_is_sparse(pass, block);
     if (!together) {
         hx_profile_mark(pass->profile, "rope", 0);
         HX_RUN(pass, hx_rope, rope);
     }
-    if (attends) {
-        attend(pass, block, heads, together ? &rope : NULL);
-        if (heads->gates.data || rope.hadamard) {
-            finish(pass, block, rope.hadamard, heads->gates);
-        }
+    for (int i = 0; attends && i < hx_sub_batch_count(&pass->shape); i++) {
+        const hx_sub_batch sub = hx_sub_batch_at(&pass->shape, i);
+        const hx_rope_args own = hx_rope_of_tokens(rope, sub.first_token, sub.tokens);
+        attend(pass, block, heads, &sub, together ? &own : NULL);
+    }
+    if (attends && (heads->gates.data || rope.hadamard)) {
+        finish(pass, block, rope.hadamard, heads->gates);
     }
 }
 

@@ -84,17 +84,29 @@ hx_rope_args hx_rope_on_batch(const hx_pass *pass, const hx_rope_args *settings,
     return args;
 }
 
-hx_attention_args hx_attention_on_batch(const hx_pass *pass, const hx_page_map *pages) {
+hx_rope_args hx_rope_of_tokens(hx_rope_args all, int64_t first, int64_t count) {
+    all.tokens = count;
+    all.q = hx_from_token(all.q, first);
+    all.k = hx_from_token(all.k, first);
+    all.v = hx_from_token(all.v, first);
+    all.positions += first;
+    all.cache_slots = all.cache_slots ? all.cache_slots + first : NULL;
+    return all;
+}
+
+hx_attention_args hx_attention_on(const hx_pass *pass, const hx_sub_batch *sub,
+                                  const hx_page_map *pages) {
+    const int64_t pages_per_sequence = pass->shape.max_keys / HX_PAGE_TOKENS;
     return (hx_attention_args){
         .heads = pass->model->info.heads,
-        .sequences = pass->shape.sequences,
-        .max_queries = pass->shape.max_queries,
-        .max_keys = pass->shape.max_keys,
-        .query_starts = pass->batch.query_starts,
-        .total_queries = pass->shape.tokens,
-        .key_counts = pass->batch.key_counts,
-        .page_table = pages->table,
-        .pages_per_sequence = pass->shape.max_keys / HX_PAGE_TOKENS,
+        .sequences = sub->sequences,
+        .max_queries = sub->max_queries,
+        .max_keys = sub->max_keys,
+        .query_starts = hx_query_starts_of(pass, sub),
+        .total_queries = sub->tokens,
+        .key_counts = pass->batch.key_counts + sub->first_sequence,
+        .page_table = pages ? pages->table + sub->first_sequence * pages_per_sequence : NULL,
+        .pages_per_sequence = pages_per_sequence,
         .page_size = HX_PAGE_TOKENS,
         .causal = true,
         .scale = pass->model->scales.attention,

@@ -136,7 +136,18 @@ hx_matmul_args hx_projection(const hx_pass *pass, const char *stage, const hx_we
 /* Arguments with all that follows from the batch filled in. */
 hx_rope_args hx_rope_on_batch(const hx_pass *pass, const hx_rope_args *settings,
                               const hx_page_map *pages);
-hx_attention_args hx_attention_on_batch(const hx_pass *pass, const hx_page_map *pages);
+hx_rope_args hx_rope_of_tokens(hx_rope_args all, int64_t first, int64_t count);
+hx_attention_args hx_attention_on(const hx_pass *pass, const hx_sub_batch *sub,
+                                  const hx_page_map *pages);
+
+static inline const int32_t *hx_query_starts_of(const hx_pass *pass, const hx_sub_batch *sub) {
+    return sub->first_sequence > 0 ? pass->batch.prompt_starts : pass->batch.query_starts;
+}
+
+static inline hx_tensor hx_from_token(hx_tensor heads, int64_t first) {
+    heads.data = heads.data ? (char *)heads.data + first * heads.token_stride : NULL;
+    return heads;
+}
 
 typedef struct hx_projected_heads {
     hx_tensor q, k, v;
@@ -169,8 +180,8 @@ static inline bool hx_is_needed(const hx_pass *pass, const hx_mixer_output *outp
 
 hx_mixer_output hx_bind_mixer_output(hx_loader *loader, hx_tensor_id id);
 
-/* `mixed` is the activations' `attended` or `qkv`. In the last layer, whose cache is written by
- * now, only the tokens that need logits go on. */
+/* `mixed` is the activations' `attended`, `absorbed` or `qkv`. In the last layer, whose cache is
+ * written by now, only the tokens that need logits go on. */
 void hx_add_mixer_output(hx_pass *pass, const hx_mixer_output *output, float *mixed);
 
 /* Copies the rows that need logits from an array with a row for each token. */

@@ -144,34 +144,43 @@ static void project(hx_pass *pass, const hx_delta_net_block *block, float *alpha
     hx_multiply_overlapped(pass, (hx_leading_operation){.matmul = &wide}, narrow);
 }
 
-void hx_gated_delta_net(hx_pass *pass, const hx_delta_net_block *block) {
+static void run_delta_rule(hx_pass *pass, const hx_delta_net_block *block,
+                           const hx_sub_batch *sub) {
     const hx_tensor *states = &pass->caches[block->output.layer].state;
     hx_delta_net_args args = pass->model->delta_net;
-    float *qkv = pass->activations.qkv;
+    float *qkv = pass->activations.qkv + sub->first_token * row_size(&args);
     float *gate = qkv + qkv_size(&args);
     float *alpha = gate + gate_size(&args);
-    project(pass, block, alpha);
-
-    args.sequences = pass->shape.sequences;
-    args.max_tokens = pass->shape.max_queries;
-    args.token_starts = pass->batch.query_starts;
-    args.total_tokens = pass->shape.tokens;
+    args.sequences = sub->sequences;
+    args.max_tokens = sub->max_queries;
+    args.token_starts = hx_query_starts_of(pass, sub);
+    args.total_tokens = sub->tokens;
     args.qkv = hx_spaced_rows(qkv, row_size(&args));
     args.gate = hx_spaced_rows(gate, row_size(&args));
     args.alpha = hx_spaced_rows(alpha, row_size(&args));
     args.beta = hx_spaced_rows(alpha + args.value_heads, row_size(&args));
-    args.output = hx_rows(pass->activations.attended);
+    args.output = hx_rows(pass->activations.attended + sub->first_token * gate_size(&args));
     args.convolution = hx_address(pass, block->convolution);
     args.decay_rates = hx_address(pass, block->decay_rates);
     args.decay_biases = hx_address(pass, block->decay_biases);
     args.norm = hx_norm_view(pass, block->head_norm);
     args.states = states->data;
     args.state_stride = states->batch_stride;
-    args.state_slots = pass->batch.state_indices;
-    args.checkpoint_slots = pass->batch.checkpoint_indices;
-    args.lengths = pass->batch.key_counts;
+    args.state_slots = pass->batch.state_indices + sub->first_sequence;
+    args.checkpoint_slots =
+        sub->has_drafts ? pass->batch.checkpoint_indices + sub->first_token : NULL;
+    args.lengths = pass->batch.key_counts + sub->first_sequence;
     args.exact = pass->exact;
     hx_profile_mark(pass->profile, "delta rule", (double)(2 * args.sequences * args.state_stride));
     HX_RUN(pass, hx_delta_net, args);
+}
+
+void hx_gated_delta_net(hx_pass *pass, const hx_delta_net_block *block) {
+    const hx_delta_net_args *net = &pass->model->delta_net;
+    project(pass, block, pass->activations.qkv + qkv_size(net) + gate_size(net));
+    for (int i = 0; i < hx_sub_batch_count(&pass->shape); i++) {
+        const hx_sub_batch sub = hx_sub_batch_at(&pass->shape, i);
+        run_delta_rule(pass, block, &sub);
+    }
     hx_add_mixer_output(pass, &block->output, pass->activations.attended);
 }

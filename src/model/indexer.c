@@ -101,17 +101,17 @@ void hx_run_indexer(hx_pass *pass, const hx_attention_block *block) {
 }
 
 void hx_attend_to_blocks(const hx_pass *pass, const hx_attention_block *block,
-                         hx_attention_args *args) {
+                         const hx_sub_batch *sub, hx_attention_args *args) {
     const hx_indexer *indexer = &block->indexer;
-    args->sequences = pass->shape.tokens;
+    args->sequences = sub->tokens;
     args->max_queries = 1;
     args->query_starts = NULL;
     args->q.batch_stride = args->q.token_stride;
     args->output.batch_stride = args->output.token_stride;
     args->max_keys = most_keys_seen(indexer);
-    args->key_counts = pass->activations.picked_key_counts;
-    args->page_table = pass->activations.block_table;
+    args->key_counts = pass->activations.picked_key_counts + sub->first_token;
     args->pages_per_sequence = indexer->top_blocks + 1;
+    args->page_table = pass->activations.block_table + sub->first_token * args->pages_per_sequence;
     args->page_size = indexer->block_size;
     args->k.batch_stride = args->v.batch_stride = indexer->block_size * args->k.token_stride;
 }

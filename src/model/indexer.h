@@ -19,7 +19,7 @@ void hx_run_indexer(hx_pass *pass, const hx_attention_block *block);
 
 /* Narrows attention over the whole cache to the blocks that were picked. */
 void hx_attend_to_blocks(const hx_pass *pass, const hx_attention_block *block,
-                         hx_attention_args *args);
+                         const hx_sub_batch *sub, hx_attention_args *args);
 
 /* How many tokens' worth of the KV cache a query reads, if its sequence has `keys`. */
 double hx_keys_read(const hx_model *model, double keys);

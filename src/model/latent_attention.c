@@ -17,6 +17,7 @@ static int64_t expanded_size(const hx_model *model) {
 hx_expansion hx_lay_out_expansion(const hx_model *model, int64_t context, hx_arena *arena) {
     const int64_t keys = model->latent.kv_rank > 0 ? hx_round_up(context, HX_PAGE_TOKENS) : 0;
     hx_expansion room = {
+        .key_capacity = keys,
         .head_capacity = hx_max(keys, hx_min(keys * model->info.heads, MOST_EXPANDED_HEADS)),
     };
     room.latents = HX_ARENA_ARRAY(arena, uint16_t, keys * cached_size(model));
@@ -24,17 +25,20 @@ hx_expansion hx_lay_out_expansion(const hx_model *model, int64_t context, hx_are
     return room;
 }
 
-/* Compares the two ways' multiplications for each head. Only a lone sequence is expanded: in a
- * batch, each would be padded to the longest. */
-static bool is_worth_expanding(const hx_pass *pass) {
+/* Each sequence is padded to the longest. */
+static int64_t expanded_keys(const hx_sub_batch *sub) {
+    return sub->sequences * sub->max_keys;
+}
+
+/* Compares the two ways' multiplications for each head. */
+static bool is_worth_expanding(const hx_pass *pass, const hx_sub_batch *sub) {
     const hx_model *model = pass->model;
-    const int64_t queries = pass->shape.tokens;
-    const int64_t keys = pass->shape.max_keys;
-    const int64_t scores = queries * (keys - queries / 2);
+    const int64_t scores = sub->tokens * (sub->max_keys - sub->max_queries / 2);
     const int64_t absorbed = scores * (cached_size(model) + model->latent.kv_rank);
-    const int64_t expanded = (scores + keys * cached_size(model)) * expanded_size(model);
-    return !pass->exact && !pass->shape.has_drafts && pass->shape.sequences == 1 &&
-           expanded < absorbed;
+    const int64_t expanded =
+        (scores + expanded_keys(sub) * cached_size(model)) * expanded_size(model);
+    return !pass->exact && !sub->has_drafts && expanded < absorbed &&
+           expanded_keys(sub) <= pass->activations.expansion.key_capacity;
 }
 
 /* ---- Down ----------------------------------------------------------------------------------- */
@@ -104,14 +108,13 @@ static void transform_latents(hx_pass *pass, const hx_latent_block *block, hx_te
 
 /* hx_rope takes the rotary part as K and the latent as V, and writes both to one cache row. */
 static hx_rope_args rotation(const hx_pass *pass, const hx_latent_block *block,
-                             const projections *from, hx_tensor q_output) {
+                             const projections *from) {
     const hx_model *model = pass->model;
     const hx_latent_shape *shape = &model->latent;
     const hx_tensor cache = pass->caches[block->output.layer].k;
     hx_rope_args args = hx_rope_on_batch(pass, &model->rope, &pass->batch.pages);
     args.head_size = args.rotary_dim;
     args.q = hx_heads(from->queries + shape->nope_size, from->query_step, model->info.head_size);
-    args.q_output = q_output;
     args.k_heads = 1;
     args.k = hx_heads(from->latents + shape->kv_rank, from->latent_step, 0);
     args.k_cache = cache;
@@ -124,21 +127,24 @@ static hx_rope_args rotation(const hx_pass *pass, const hx_latent_block *block,
     return args;
 }
 
-static void rotate_and_store(hx_pass *pass, const hx_latent_block *block, const projections *from) {
+/* Takes the tokens from `first` on. */
+static void rotate_and_store(hx_pass *pass, const hx_latent_block *block, const projections *from,
+                             int64_t first) {
     hx_profile_mark(pass->profile, "rope", 0);
-    HX_RUN(pass, hx_rope, rotation(pass, block, from, (hx_tensor){0}));
+    HX_RUN(pass, hx_rope,
+           hx_rope_of_tokens(rotation(pass, block, from), first, pass->rows - first));
 }
 
 /* ---- Absorbed ------------------------------------------------------------------------------- */
 
 /* A per-head matmul, run as an expert matmul in which every token picks every head. */
-static hx_matmul_args map_each_head(const hx_pass *pass, hx_linear map, hx_matrix input,
-                                    hx_matrix output) {
+static hx_matmul_args map_each_head(const hx_pass *pass, hx_linear map, int64_t tokens,
+                                    hx_matrix input, hx_matrix output) {
     return (hx_matmul_args){
         HX_PART(0, pass, map),
         .columns = map.weight->columns,
         .experts = pass->model->info.heads,
-        .tokens = pass->rows,
+        .tokens = tokens,
         .input = input,
         .input_per_slot = true,
         .expert_ids = pass->activations.head_ids,
@@ -148,122 +154,147 @@ static hx_matmul_args map_each_head(const hx_pass *pass, hx_linear map, hx_matri
 }
 
 /* Each writes its own part of an absorbed query, so the two overlap. */
-static void rotate_and_absorb(hx_pass *pass, const hx_latent_block *block,
-                              const projections *from) {
+static void rotate_and_absorb(hx_pass *pass, const hx_latent_block *block, const projections *from,
+                              int64_t tokens) {
     const hx_model *model = pass->model;
     const int64_t size = cached_size(model);
     float *absorbed = pass->activations.absorbed;
-    const hx_rope_args rope =
-        rotation(pass, block, from,
-                 hx_heads(absorbed + model->latent.kv_rank, model->info.heads * size, size));
+    hx_rope_args rope = hx_rope_of_tokens(rotation(pass, block, from), 0, tokens);
+    rope.q_output = hx_heads(absorbed + model->latent.kv_rank, model->info.heads * size, size);
     hx_profile_mark(pass->profile, "rope and absorb", hx_linear_bytes(block->absorb));
     hx_multiply_overlapped(pass, (hx_leading_operation){.rope = &rope},
-                           map_each_head(pass, block->absorb,
+                           map_each_head(pass, block->absorb, tokens,
                                          hx_spaced_rows(from->queries, model->info.head_size),
                                          hx_spaced_rows(absorbed, size)));
 }
 
-static void attend_absorbed(hx_pass *pass, const hx_latent_block *block) {
-    const hx_model *model = pass->model;
+static void attend_to_latents(hx_pass *pass, const hx_latent_block *block,
+                              const hx_sub_batch *sub) {
     const hx_activations *buffers = &pass->activations;
     const hx_layer_cache *cache = &pass->caches[block->output.layer];
-    const int64_t heads = model->info.heads;
-    const int64_t size = cached_size(model);
-    const int64_t rank = model->latent.kv_rank;
+    const int64_t heads = pass->model->info.heads;
+    const int64_t size = cached_size(pass->model);
+    const int64_t rank = pass->model->latent.kv_rank;
+    hx_attention_args args = hx_attention_on(pass, sub, &pass->batch.pages);
+    args.q = hx_from_token(hx_heads(buffers->absorbed, heads * size, size), sub->first_token);
+    args.k = args.v = cache->k;
+    args.output = hx_from_token(hx_heads(buffers->attended, heads * rank, rank), sub->first_token);
+    args.kv_heads = 1;
+    args.key_size = size;
+    args.value_size = rank;
+    transform_latents(pass, block, args.q, sub->tokens, heads);
+    hx_profile_mark(pass->profile, "attention", (double)(pass->keys * cache->k.token_stride));
+    HX_RUN(pass, hx_attention, args);
+    transform_latents(pass, block, args.output, sub->tokens, heads);
+}
 
-    /* The per-head matmul needs evenly spaced heads, so several tokens' queries must be packed. On
-     * a GPU that changes the kernel, so an exact pass packs one token's too. */
-    const bool packs_queries = pass->rows > 1 || (pass->exact && hx_queue_is_gpu(pass->queue));
-    const projections from = project_down(pass, block, packs_queries);
-    if (!hx_is_needed(pass, &block->output)) {
-        rotate_and_store(pass, block, &from);
-    } else {
-        rotate_and_absorb(pass, block, &from);
-        hx_attention_args args = hx_attention_on_batch(pass, &pass->batch.pages);
-        args.q = hx_heads(buffers->absorbed, heads * size, size);
-        args.k = args.v = cache->k;
-        args.output = hx_heads(buffers->attended, heads * rank, rank);
-        args.kv_heads = 1;
-        args.key_size = size;
-        args.value_size = rank;
-        transform_latents(pass, block, args.q, pass->rows, heads);
-        hx_profile_mark(pass->profile, "attention", (double)(pass->keys * cache->k.token_stride));
-        HX_RUN(pass, hx_attention, args);
-        transform_latents(pass, block, args.output, pass->rows, heads);
-        hx_profile_mark(pass->profile, "value up", hx_linear_bytes(block->v_up));
-        hx_multiply(pass, map_each_head(pass, block->v_up, hx_rows(buffers->attended),
-                                        hx_rows(buffers->qkv)));
+/* Takes the sub-batches that hold the batch's first `tokens`. */
+static void attend_absorbed(hx_pass *pass, const hx_latent_block *block, const projections *from,
+                            int64_t tokens, float *results) {
+    rotate_and_absorb(pass, block, from, tokens);
+    for (int i = 0; i < hx_sub_batch_count(&pass->shape); i++) {
+        const hx_sub_batch sub = hx_sub_batch_at(&pass->shape, i);
+        if (sub.first_token < tokens) {
+            attend_to_latents(pass, block, &sub);
+        }
     }
-    hx_add_mixer_output(pass, &block->output, buffers->qkv);
+    hx_profile_mark(pass->profile, "value up", hx_linear_bytes(block->v_up));
+    hx_multiply(pass, map_each_head(pass, block->v_up, tokens, hx_rows(pass->activations.attended),
+                                    hx_rows(results)));
 }
 
 /* ---- Expanded ------------------------------------------------------------------------------- */
 
-/* The batch's one sequence, a page at a time. What follows its last key is never attended to. */
-static void gather_latents(hx_pass *pass, const hx_tensor *cache) {
+/* A page at a time. What follows a sequence's last key is never attended to. */
+static void gather_latents(hx_pass *pass, const hx_tensor *cache, const hx_sub_batch *sub) {
+    const int64_t size = cached_size(pass->model);
+    const hx_attention_args paged = hx_attention_on(pass, sub, &pass->batch.pages);
+    uint16_t *latents = pass->activations.expansion.latents;
     hx_profile_mark(pass->profile, "expand", (double)(pass->keys * cache->token_stride));
-    HX_RUN(pass, hx_gather,
-           {
-               .table = {.data = cache->data, .type = cache->type, .rows = pass->cache_pages},
-               .columns = HX_PAGE_TOKENS * cached_size(pass->model),
-               .row_ids = pass->batch.pages.table,
-               .count = pass->shape.max_keys / HX_PAGE_TOKENS,
-               .output = {.data = pass->activations.expansion.latents, .type = HX_F16},
-           });
+    for (int64_t i = 0; i < sub->sequences; i++) {
+        HX_RUN(pass, hx_gather,
+               {
+                   .table = {.data = cache->data, .type = cache->type, .rows = pass->cache_pages},
+                   .columns = HX_PAGE_TOKENS * size,
+                   .row_ids = paged.page_table + i * paged.pages_per_sequence,
+                   .count = sub->max_keys / HX_PAGE_TOKENS,
+                   .output = {.data = latents + i * sub->max_keys * size, .type = HX_F16},
+               });
+    }
 }
 
-static void expand_and_attend(hx_pass *pass, const hx_latent_block *block, const projections *from,
+/* Gives the keys of `count` heads, each of which is followed by its values. */
+static hx_tensor expand_heads(hx_pass *pass, const hx_latent_block *block, const hx_sub_batch *sub,
                               int64_t first, int64_t count) {
-    const hx_model *model = pass->model;
     const hx_expansion *room = &pass->activations.expansion;
-    const int64_t size = expanded_size(model);
-    const int64_t key_size = model->info.head_size;
-    const int64_t value_size = model->latent.value_size;
+    const int64_t size = expanded_size(pass->model);
     const hx_linear map = {block->expand.weight, .first_row = first * size, .rows = count * size,
-                           .expert_rows = model->info.heads * size};
+                           .expert_rows = pass->model->info.heads * size};
     hx_profile_mark(pass->profile, "expand", hx_linear_bytes(map));
     hx_multiply(pass, (hx_matmul_args){
                           HX_PART(0, pass, map),
-                          .columns = cached_size(model),
-                          .tokens = pass->shape.max_keys,
+                          .columns = cached_size(pass->model),
+                          .tokens = expanded_keys(sub),
                           .input = {.data = room->latents, .type = HX_F16},
                           .output = {.data = room->heads, .type = HX_F16},
                       });
-    hx_attention_args args = hx_attention_on_batch(pass, &(hx_page_map){0});
-    args.q = hx_heads(from->queries + first * key_size, from->query_step, key_size);
-    args.k = args.v = (hx_tensor){room->heads, HX_F16, .token_stride = count * size * HALF_BYTES,
-                                  .head_stride = size * HALF_BYTES};
-    args.v.data = (uint16_t *)room->heads + key_size;
-    args.output = hx_heads(pass->activations.attended + first * value_size,
-                           model->info.heads * value_size, value_size);
-    args.heads = args.kv_heads = count;
-    args.key_size = key_size;
-    args.value_size = value_size;
-    hx_profile_mark(pass->profile, "attention", (double)(pass->keys * args.k.token_stride));
-    HX_RUN(pass, hx_attention, args);
+    const int64_t token_stride = count * size * HALF_BYTES;
+    return (hx_tensor){room->heads, HX_F16, sub->max_keys * token_stride, token_stride,
+                       size * HALF_BYTES};
 }
 
-static void attend_expanded(hx_pass *pass, const hx_latent_block *block) {
-    const int64_t heads = pass->model->info.heads;
-    const int64_t at_once = pass->activations.expansion.head_capacity / pass->shape.max_keys;
-    const projections from = project_down(pass, block, false);
-    rotate_and_store(pass, block, &from);
-    if (hx_is_needed(pass, &block->output)) {
-        const hx_tensor latents = {pass->activations.expansion.latents, HX_F16,
-                                   .token_stride = cached_size(pass->model) * HALF_BYTES};
-        gather_latents(pass, &pass->caches[block->output.layer].k);
-        transform_latents(pass, block, latents, pass->shape.max_keys, 1);
-        for (int64_t first = 0; first < heads; first += at_once) {
-            expand_and_attend(pass, block, &from, first, hx_min(at_once, heads - first));
-        }
+static void attend_expanded(hx_pass *pass, const hx_latent_block *block, const projections *from,
+                            const hx_sub_batch *sub, float *results) {
+    const hx_model *model = pass->model;
+    const hx_expansion *room = &pass->activations.expansion;
+    const int64_t heads = model->info.heads;
+    const int64_t at_once = room->head_capacity / expanded_keys(sub);
+    const hx_tensor latents = {room->latents, HX_F16,
+                               .token_stride = cached_size(model) * HALF_BYTES};
+    gather_latents(pass, &pass->caches[block->output.layer].k, sub);
+    transform_latents(pass, block, latents, expanded_keys(sub), 1);
+    hx_attention_args args = hx_attention_on(pass, sub, NULL);
+    const int64_t key_size = args.key_size = model->info.head_size;
+    const int64_t value_size = args.value_size = model->latent.value_size;
+    for (int64_t first = 0; first < heads; first += at_once) {
+        args.heads = args.kv_heads = hx_min(at_once, heads - first);
+        args.q =
+            hx_from_token(hx_heads(from->queries + first * key_size, from->query_step, key_size),
+                          sub->first_token);
+        args.k = args.v = expand_heads(pass, block, sub, first, args.heads);
+        args.v.data = (uint16_t *)args.k.data + key_size;
+        args.output =
+            hx_from_token(hx_heads(results + first * value_size, heads * value_size, value_size),
+                          sub->first_token);
+        hx_profile_mark(pass->profile, "attention", (double)(pass->keys * args.k.token_stride));
+        HX_RUN(pass, hx_attention, args);
     }
-    hx_add_mixer_output(pass, &block->output, pass->activations.attended);
 }
 
+/* ---- The block ------------------------------------------------------------------------------ */
+
+/* Only the last sub-batch has prompts, and so may be expanded. */
 void hx_latent_attention(hx_pass *pass, const hx_latent_block *block) {
-    if (is_worth_expanding(pass)) {
-        attend_expanded(pass, block);
-    } else {
-        attend_absorbed(pass, block);
+    const hx_sub_batch last = hx_sub_batch_at(&pass->shape, hx_sub_batch_count(&pass->shape) - 1);
+    const bool is_needed = hx_is_needed(pass, &block->output);
+    const bool expands = is_worth_expanding(pass, &last);
+    const int64_t absorbed = expands ? last.first_token : pass->rows;
+
+    /* The per-head matmul needs evenly spaced heads, so several tokens' queries must be packed. On
+     * a GPU that changes the kernel, so an exact pass packs one token's too. */
+    const bool packs_queries = absorbed > 1 || (pass->exact && hx_queue_is_gpu(pass->queue));
+    const projections from = project_down(pass, block, packs_queries);
+
+    /* Expanded heads still read their queries when the absorbed ones have their results. */
+    float *results = expands ? pass->activations.absorbed : pass->activations.qkv;
+    if (expands || !is_needed) {
+        rotate_and_store(pass, block, &from, is_needed ? absorbed : 0);
     }
+    if (is_needed && absorbed > 0) {
+        attend_absorbed(pass, block, &from, absorbed, results);
+    }
+    if (is_needed && expands) {
+        attend_expanded(pass, block, &from, &last, results);
+    }
+    hx_add_mixer_output(pass, &block->output, results);
 }

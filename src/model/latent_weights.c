@@ -119,7 +119,7 @@ void hx_bind_latent_attention(hx_loader *loader, hx_layer *layer) {
     }
     layer->cache = (hx_cache_shape){HX_CACHE_LATENT, .heads = 1, .head_size = cached_size};
     hx_raise(&model->row_sizes.qkv, h->heads * h->head_size + cached_size);
-    hx_raise(&model->row_sizes.absorbed, h->heads * cached_size);
+    hx_raise(&model->row_sizes.absorbed, h->heads * hx_max(cached_size, h->value_size));
     hx_raise(&model->row_sizes.attended, h->heads * h->kv_rank);
     hx_raise(&model->row_sizes.attended, h->q_rank + cached_size);
 }

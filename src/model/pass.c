@@ -13,6 +13,15 @@ hx_status hx_check_cancelled(const atomic_bool *cancelled) {
     return atomic_load(cancelled) ? HX_FAIL(HX_ERROR_CANCELLED, "the step was cancelled") : HX_OK;
 }
 
+hx_sub_batch hx_sub_batch_at(const hx_batch_shape *shape, int index) {
+    return hx_is_mixed(shape) ? shape->phases[index]
+                              : (hx_sub_batch){.tokens = shape->tokens,
+                                               .sequences = shape->sequences,
+                                               .max_queries = shape->max_queries,
+                                               .max_keys = shape->max_keys,
+                                               .has_drafts = shape->has_drafts};
+}
+
 int64_t hx_feed_forward_rows(const hx_model *model, const hx_batch_shape *shape, int64_t layer) {
     const bool is_convolved = model->depth.groups > 0; /* which needs every token's result */
     const bool narrows = layer == model->info.layers - 1 && !shape->keeps_rows && !is_convolved;

@@ -8,6 +8,19 @@
 #include "model/model.h"
 #include "model/profile.h"
 
+/* Neighbouring sequences of a batch. Its sizes are as in hx_batch_shape. */
+typedef struct hx_sub_batch {
+    int64_t first_sequence;
+    int64_t first_token;
+    int64_t tokens;
+    int64_t sequences;
+    int64_t max_queries;
+    int64_t max_keys;
+    int64_t has_drafts;
+} hx_sub_batch;
+
+enum { HX_DECODE, HX_PREFILL, HX_PHASES };
+
 /* All that the host knows of a batch. Two batches of one shape issue the very same operations. */
 typedef struct hx_batch_shape {
     int64_t tokens;
@@ -18,7 +31,22 @@ typedef struct hx_batch_shape {
     int64_t has_drafts;  /* this and the next two are 0 or 1 */
     int64_t keeps_rows;  /* every token gets a final hidden state, and not only the outputs */
     int64_t is_for_head; /* the head runs alone, on one token of each sequence */
+
+    /* In a mixed batch, sequences that decode are followed by prompts, and each phase has its own
+     * kernels for attention. In any other, these are zeros. */
+    hx_sub_batch phases[HX_PHASES];
 } hx_batch_shape;
+
+static inline bool hx_is_mixed(const hx_batch_shape *shape) {
+    return shape->phases[HX_PREFILL].tokens > 0;
+}
+
+/* The sub-batches that mix their tokens apart: the phases, or else the whole batch. */
+static inline int hx_sub_batch_count(const hx_batch_shape *shape) {
+    return hx_is_mixed(shape) ? HX_PHASES : 1;
+}
+
+hx_sub_batch hx_sub_batch_at(const hx_batch_shape *shape, int index);
 
 /* Where a batch's tokens stand in one page pool. */
 typedef struct hx_page_map {
@@ -28,11 +56,12 @@ typedef struct hx_page_map {
 
 /* What differs between batches of one shape. The sequences stand end to end. */
 typedef struct hx_batch {
-    int32_t *tokens;       /* [tokens] */
-    int32_t *positions;    /* [tokens] */
-    int32_t *query_starts; /* [sequences + 1] */
-    int32_t *key_counts;   /* [sequences] */
-    int32_t *output_rows;  /* [outputs], rising */
+    int32_t *tokens;        /* [tokens] */
+    int32_t *positions;     /* [tokens] */
+    int32_t *query_starts;  /* [sequences + 1] */
+    int32_t *prompt_starts; /* the same for the prompts of a mixed batch alone, from 0 again */
+    int32_t *key_counts;    /* [sequences] */
+    int32_t *output_rows;   /* [outputs], rising */
     hx_page_map pages;
     hx_page_map window_pages;    /* if the model has a window */
     int32_t *state_indices;      /* [sequences], if it is recurrent */
@@ -55,10 +84,11 @@ typedef struct hx_layer_cache {
     hx_tensor state;
 } hx_layer_cache;
 
-/* Room for latent attention to expand a sequence's keys and values, in F16. */
+/* Room for latent attention to expand the keys and values of prompts, in F16. */
 typedef struct hx_expansion {
     void *latents; /* a row for each key */
     void *heads;
+    int64_t key_capacity;
     int64_t head_capacity; /* keys times heads */
 } hx_expansion;
 

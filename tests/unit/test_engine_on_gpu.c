@@ -134,7 +134,7 @@ static void a_larger_workspace_drops_the_graphs(void **state) {
 static void the_least_recently_used_graph_goes(void **state) {
     const rig gpu = rig_on(fake_gpu_create(), state, false);
     run_steps(gpu, 2, FAKE_GPU_HUNGRY_TOKENS);
-    for (int64_t tokens = 4; tokens < 8 + HX_REMEMBERED_SHAPES; tokens++) {
+    for (int64_t tokens = 4; tokens < 8 + HX_GRAPH_SHAPES; tokens++) {
         gpu.text->rows = 0;
         assert_int_equal(hx_sequence_truncate(gpu.engine, 0, 0), HX_OK);
         run_steps(gpu, 2, tokens);
@@ -142,7 +142,7 @@ static void the_least_recently_used_graph_goes(void **state) {
         run_steps(gpu, 1, FAKE_GPU_HUNGRY_TOKENS);
         assert_int_equal(fake_gpu.operations, 1); /* the copy of the logits */
     }
-    assert_int_equal(fake_gpu.live_graphs, HX_REMEMBERED_SHAPES);
+    assert_int_equal(fake_gpu.live_graphs, HX_GRAPH_SHAPES);
     compare_with_cpu_and_take_down(gpu, state);
 }
 
