@@ -134,6 +134,45 @@ void hx_pool_for(hx_pool *pool, int64_t count, hx_task *task, void *context) {
     wait_for(&pool->finished, seen);
 }
 
+/* ---- Phases --------------------------------------------------------------------------------- */
+
+typedef struct phased_job {
+    const hx_phases *phases;
+    void *context;
+    event prepared;
+    alignas(CACHE_LINE) _Atomic int64_t finished_first;
+} phased_job;
+
+/* Tasks are handed out in order, so those that one waits for all have their threads. */
+static void run_in_phase(void *context, int64_t index, int32_t thread) {
+    phased_job *job = context;
+    const hx_phases *phases = job->phases;
+    if (index < phases->first_count) {
+        phases->first(job->context, index, thread);
+        if (atomic_fetch_add(&job->finished_first, 1) + 1 == phases->first_count) {
+            announce(&job->prepared, INT_MAX);
+        }
+        return;
+    }
+    index -= phases->first_count;
+    int64_t turn = 0;
+    while (atomic_load(&job->prepared.count) == 0 && phases->meanwhile(job->context, index, turn)) {
+        turn++;
+    }
+    wait_for(&job->prepared, 0);
+    phases->second(job->context, index, thread);
+}
+
+void hx_pool_for_phases(hx_pool *pool, const hx_phases *phases, void *context) {
+    if (phases->second_count <= 1) { /* a job would only hand it to another thread */
+        hx_pool_for(pool, phases->first_count, phases->first, context);
+        hx_pool_for(pool, phases->second_count, phases->second, context);
+        return;
+    }
+    phased_job job = {.phases = phases, .context = context};
+    hx_pool_for(pool, phases->first_count + phases->second_count, run_in_phase, &job);
+}
+
 /* ---- Teams ---------------------------------------------------------------------------------- */
 
 typedef struct team_job {

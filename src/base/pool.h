@@ -23,6 +23,21 @@ typedef void hx_task(void *context, int64_t index, int32_t thread);
  * the tasks and not for the threads, so one that finds no free core holds nobody up. */
 HX_INTERNAL void hx_pool_for(hx_pool *pool, int64_t count, hx_task *task, void *context);
 
+/* Tasks that prepare, and tasks that need all of those to have ended. */
+typedef struct hx_phases {
+    int64_t first_count; /* at least 1 */
+    hx_task *first;
+    int64_t second_count;
+    hx_task *second;
+    /* Short work, such as prefetching, for a thread whose second task has to wait. It is called
+     * with `turn` 0, 1, ... until the task can start or it returns false. */
+    bool (*meanwhile)(void *context, int64_t index, int64_t turn);
+} hx_phases;
+
+/* As hx_pool_for on each phase in turn, but in one job, so that a thread knows its second task
+ * before that can start. */
+void hx_pool_for_phases(hx_pool *pool, const hx_phases *phases, void *context);
+
 /* Calls `function` once for each member of a team as large as the pool. A barrier needs every
  * thread to get a core, so prefer hx_pool_for where it will do. */
 void hx_pool_run(hx_pool *pool, void (*function)(void *context, const hx_team *team),

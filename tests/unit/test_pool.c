@@ -96,6 +96,57 @@ static void a_stalled_thread_leaves_its_share_to_others(void **state) {
     hx_pool_destroy(pool);
 }
 
+/* ---- Phases --------------------------------------------------------------------------------- */
+
+enum { MOST_FIRST = 9 };
+
+typedef struct handover {
+    int64_t first_count;
+    int prepared[MOST_FIRST];
+    int seen[MOST_TASKS]; /* how many of those each second task found done */
+    int64_t turns[MOST_TASKS];
+    atomic_int faults;
+} handover;
+
+static void prepare(void *context, int64_t index, int32_t thread) {
+    (void)thread;
+    handover *shared = context;
+    usleep(index == 0 && shared->first_count == MOST_FIRST ? PAST_SPINNING_US : 1);
+    shared->prepared[index]++;
+}
+
+static bool take_turn(void *context, int64_t index, int64_t turn) {
+    handover *shared = context;
+    shared->faults += turn != shared->turns[index]++ || turn > 2 || shared->seen[index] != 0;
+    return turn < 2;
+}
+
+static void count_prepared(void *context, int64_t index, int32_t thread) {
+    (void)thread;
+    handover *shared = context;
+    for (int64_t i = 0; i < shared->first_count; i++) {
+        shared->seen[index] += shared->prepared[i];
+    }
+}
+
+static void a_second_phase_sees_all_of_the_first(void **state) {
+    (void)state;
+    for (size_t i = 0; i < HX_COUNT_OF(THREAD_COUNTS); i++) {
+        hx_pool *pool = new_pool(THREAD_COUNTS[i]);
+        for (int count = 0; count < MOST_TASKS; count += 1 + count / 4) {
+            handover shared = {.first_count = 1 + count % MOST_FIRST};
+            const hx_phases phases = {shared.first_count, prepare, count, count_prepared,
+                                      take_turn};
+            hx_pool_for_phases(pool, &phases, &shared);
+            assert_int_equal(shared.faults, 0);
+            for (int task = 0; task < MOST_TASKS; task++) {
+                assert_int_equal(shared.seen[task], task < count ? shared.first_count : 0);
+            }
+        }
+        hx_pool_destroy(pool);
+    }
+}
+
 /* ---- Teams ---------------------------------------------------------------------------------- */
 
 typedef struct relay {
@@ -354,6 +405,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_task_runs_once),
         cmocka_unit_test(a_stalled_thread_leaves_its_share_to_others),
+        cmocka_unit_test(a_second_phase_sees_all_of_the_first),
         cmocka_unit_test(a_barrier_shows_each_member_the_others_writes),
         cmocka_unit_test(an_idle_pool_comes_to_rest),
         cmocka_unit_test(the_default_follows_the_affinity_mask),

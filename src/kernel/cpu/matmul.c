@@ -13,7 +13,10 @@ enum {
     FEWEST_FLOAT_BLOCK_ROWS = 4, /* a router has few rows, and long ones */
     ROW_BLOCK_OVERHEAD = 16,     /* the cost of reading the inputs, in rows of weights */
     TASKS_PER_THREAD = 12,
-    TASKS_PER_THREAD_FOR_FEW = 4,
+    TASKS_PER_THREAD_FOR_FEW = 3,
+    INPUT_TASKS_PER_THREAD = 4,
+    PREFETCHED_RUNS = 16,
+    PREFETCHED_LINES = 4,         /* of each run, in a turn */
     MOST_PAIRS_SUMMED_LATER = 32, /* of a token */
     PAIRS_PER_EXPERT_SUMMED_LATER = 4,
     SUMMED_COLUMNS = 256,
@@ -51,6 +54,7 @@ typedef struct matmul {
 
     int64_t block_rows;
     int64_t row_block_count;
+    int64_t input_task_count;
     int64_t task_count;
 
     hx_per_thread input_row;
@@ -114,9 +118,8 @@ static void lay_out_part(matmul *job, int index, hx_arena *arena) {
     own->inputs = hx_arena_take(arena, (size_t)(input_rows_of(args) * own->input_stride));
 }
 
-static void prepare_input(const hx_cpu_table *table, const void *context, int64_t row,
-                          int32_t thread) {
-    const matmul *job = context;
+static void prepare_input(const matmul *job, int64_t row, int32_t thread) {
+    const hx_cpu_table *table = job->table;
     const hx_matmul_args *args = job->args;
     const float *values = (const float *)hx_matrix_row(&args->input, row);
     if (args->input.type != HX_F32 || args->input_norm.weight) {
@@ -138,6 +141,15 @@ static void prepare_input(const hx_cpu_table *table, const void *context, int64_
         } else {
             table->quantize(values, args->columns, own->span, target);
         }
+    }
+}
+
+static void prepare_inputs(void *context, int64_t task, int32_t thread) {
+    const matmul *job = context;
+    const int64_t rows = input_rows_of(job->args);
+    const int64_t end = rows * (task + 1) / job->input_task_count;
+    for (int64_t row = rows * task / job->input_task_count; row < end; row++) {
+        prepare_input(job, row, thread);
     }
 }
 
@@ -228,6 +240,8 @@ static void plan_tasks(matmul *job, int32_t threads) {
     cut_row_blocks(job, best, threads);
     const int64_t each = streams ? TASKS_PER_THREAD_FOR_FEW : TASKS_PER_THREAD;
     job->task_count = threads == 1 ? 1 : hx_min(unit_count(job), each * threads);
+    job->input_task_count =
+        hx_min(input_rows_of(job->args), (int64_t)INPUT_TASKS_PER_THREAD * threads);
 }
 
 /* Guided scheduling: tasks shrink steadily, down to one unit. Long ones stream well, and short ones
@@ -457,6 +471,24 @@ static void run_task(void *context, int64_t task, int32_t thread) {
     }
 }
 
+/* While the inputs are prepared, a task's first weights are on their way to the second-level cache.
+ * A tall tile is read in several runs side by side, so it is prefetched in that way too. */
+static bool prefetch_task(void *context, int64_t task, int64_t turn) {
+    const matmul *job = context;
+    const step first = step_at(job, first_unit_of(job, task), first_unit_of(job, task + 1));
+    const char *weights = is_used(job, &first) ? weights_of(job, &first, false) : NULL;
+    const int64_t run_bytes = hx_ceil_div(first.rows, PREFETCHED_RUNS) * first.part->row_bytes;
+    const int64_t start = turn * PREFETCHED_LINES * HX_CACHE_LINE;
+    if (!weights || start >= run_bytes) {
+        return false;
+    }
+    for (int64_t i = 0; i < PREFETCHED_RUNS * PREFETCHED_LINES; i++) {
+        const int64_t at = i % PREFETCHED_RUNS * run_bytes + i / PREFETCHED_RUNS * HX_CACHE_LINE;
+        __builtin_prefetch(weights + start + at, 0, 2);
+    }
+    return true;
+}
+
 void hx_cpu_plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena) {
     const hx_matmul_args *args = &plan->args;
     const hx_cpu *cpu = queue->state;
@@ -500,8 +532,9 @@ hx_status hx_cpu_run_matmul(hx_queue *queue, const hx_matmul_plan *plan) {
         put_arrived_groups_first(&job);
     }
     plan_tasks(&job, queue->threads);
-    hx_cpu_for_rows(queue, input_rows_of(args), args->columns, prepare_input, &job);
-    hx_pool_for(cpu->pool, job.task_count, run_task, &job);
+    const hx_phases phases = {job.input_task_count, prepare_inputs, job.task_count, run_task,
+                              prefetch_task};
+    hx_pool_for_phases(cpu->pool, &phases, &job);
     if (sums_later(args)) {
         hx_pool_for(cpu->pool, args->tokens * hx_ceil_div(width, SUMMED_COLUMNS), sum_kept, &job);
     }

@@ -238,15 +238,33 @@ INLINE int64_t run_length(const hx_tile *tile) {
     return run + (run >= 16 && run * tile->row_bytes % 1024 == 0);
 }
 
+/* The start of each lane's run, which no earlier stretch prefetches. That of the next tile goes to
+ * the second-level cache. */
+INLINE void prefetch_runs(const char *weights, int64_t run_bytes, bool is_next) {
+    ROLLED for (int at = 0; at < LEAD_BYTES; at += HX_CACHE_LINE) {
+        ROLLED for (int lane = 0; lane < LANES; lane++) {
+            if (is_next) {
+                __builtin_prefetch(weights + lane * run_bytes + at, 0, 2);
+            } else {
+                __builtin_prefetch(weights + lane * run_bytes + at);
+            }
+        }
+    }
+}
+
 /* Each lane works through its own run of neighbouring rows. A core gets 1.5 times the memory
  * bandwidth through several long streams as through one. */
 INLINE void stream(const unpacker *format, const hx_tile *tile, stretch_function *add_stretch) {
     const hx_input_block *input = tile->inputs[0];
     const int64_t run = run_length(tile);
+    prefetch_runs(tile->weights, run * tile->row_bytes, false);
     for (int64_t step = 0; step < run; step++) {
         const char *rows[LANES];
         UNROLLED for (int lane = 0; lane < LANES; lane++) {
             rows[lane] = row_or_last(tile, lane * run + step);
+        }
+        if (step == run - 1) {
+            prefetch_runs(tile->upcoming, run * tile->row_bytes, true);
         }
         floats total = {0};
         for (int64_t index = 0; index * HX_MAX_BLOCK_VALUES < tile->columns; index++) {
