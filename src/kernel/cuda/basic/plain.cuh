@@ -46,7 +46,7 @@ HX_DEVICE void await_copies() {}
 /* One thread's share of a multiple of 16 aligned bytes, with several loads in flight. */
 HX_DEVICE void copy_through_registers(char *target, const char *source, int bytes, int thread,
                                       int threads) {
-    constexpr int BATCH = 5;
+    constexpr int BATCH = 9; /* all that a lane takes of Q4_K */
     const int step = 16 * threads;
 #pragma unroll 1
     for (int first = 16 * thread; first < bytes; first += BATCH * step) {

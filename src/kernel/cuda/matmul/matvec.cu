@@ -272,8 +272,13 @@ __global__ void __launch_bounds__(MATVEC_WARPS *WARP, 2)
     job.overlaps ? skip_pdl_wait(clock) : pdl_wait(job, clock);
 
     const int id = strip.bytes <= 0 ? -1 : args.expert_ids ? *strip.expert_id : 0;
-    eight.fetch(args);
+    if (!IS_BASIC) {
+        eight.fetch(args);
+    }
     const bool used = strip.take_expert(job, shared, id);
+    if (IS_BASIC) { /* its copy needed the registers */
+        eight.fetch(args);
+    }
     float earlier =
         args.accumulate && writes && !job.overlaps ? load_value(output, output_type, 0) : 0;
     stage_input(job, shared, first_input, eight);

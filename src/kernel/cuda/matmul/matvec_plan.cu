@@ -85,13 +85,17 @@ int number_runs(Matvec &job) {
 }
 
 /* With as many strips as `most_bytes` of shared memory hold. It has no blocks if that is none. */
-Grid fit_strips(Matvec &job, int multiprocessors, int most_bytes) {
-    for (int64_t strips = choose_strips(job, multiprocessors); strips > 0; strips--) {
+Grid fit_strips(Matvec &job, const Gpu &gpu, int most_bytes) {
+    /* Registers hold two full blocks. Where shared memory holds four, helpers would crowd them out.
+     */
+    const int most_helpers =
+        gpu.most_shared_bytes >= 4 * gpu.shared_bytes ? MATVEC_WARPS / 2 : MATVEC_WARPS;
+    for (int64_t strips = choose_strips(job, gpu.multiprocessors); strips > 0; strips--) {
         job.strips = Divisor::of(strips);
         const int shared_bytes = lay_out_shared(job);
         if (shared_bytes <= most_bytes) {
             const int64_t input_warps =
-                hx_min(hx_ceil_div(job.inputs * job.eighths.value, WARP), MATVEC_WARPS);
+                hx_min(hx_ceil_div(job.inputs * job.eighths.value, WARP), most_helpers);
             return {(int64_t)number_runs(job) * job.output_rows.value,
                     (int)hx_max(input_warps, job.sources() * strips) * WARP, (size_t)shared_bytes};
         }
@@ -108,10 +112,9 @@ Grid fit_grid(Matvec &job, const Gpu &gpu) {
     Grid grid;
     do {
         set_lanes(job, bits++);
-        grid = fit_strips(job, gpu.multiprocessors, half);
+        grid = fit_strips(job, gpu, half);
     } while (grid.blocks == 0 && is_scarce && job.lanes.rows() > 1);
-    return grid.blocks == 0 && is_scarce ? fit_strips(job, gpu.multiprocessors, gpu.shared_bytes)
-                                         : grid;
+    return grid.blocks == 0 && is_scarce ? fit_strips(job, gpu, gpu.shared_bytes) : grid;
 }
 
 /* Gives a grid of no blocks if the shape doesn't fit. A pair's weight goes into its up result,
