@@ -2,7 +2,6 @@
 
 set(HX_HIP_ARCHITECTURES "" CACHE STRING
     "AMD cards to build for, such as gfx1030. Empty is this machine's, or else a few common ones")
-set(HX_HIP_FLAGS "" CACHE STRING "A list of further options for hipcc")
 
 if(HX_HIP)
     find_program(HX_HIPCC hipcc PATHS ENV ROCM_PATH /opt/rocm PATH_SUFFIXES bin)

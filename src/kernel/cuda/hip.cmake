@@ -9,7 +9,7 @@ list(APPEND hip_flags -x hip -std=c++17 -O3 ${basic_definitions}
     -fno-exceptions -fno-threadsafe-statics -fno-strict-aliasing
     -Wall -Wno-cuda-compat -Wno-missing-braces -Wno-pass-failed
     -Wno-unused-command-line-argument -Wno-unused-result
-    -Wno-unused-value ${HX_HIP_FLAGS})
+    -Wno-unused-value)
 if(HX_WERROR)
     list(APPEND hip_flags -Werror)
 endif()
