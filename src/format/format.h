@@ -23,7 +23,7 @@ extern const size_t hx_format_count;
 /* NULL for a number that is no supported type. */
 HX_INTERNAL const hx_format *hx_format_of(hx_type type);
 
-static inline bool hx_type_is_float(hx_type type) {
+HX_SHARED bool hx_type_is_float(hx_type type) {
     return type == HX_F32 || type == HX_F16 || type == HX_BF16;
 }
 

@@ -49,6 +49,10 @@ typedef struct hx_matmul_plan {
     bool overlaps;
     bool constant_weights; /* the operation just before it doesn't write them */
 
+    /* Optional: a matmul of the same token-expert pairs that is planned and run earlier, and whose
+     * scratch memory lasts until this one has run. */
+    const struct hx_matmul_plan *routed_like;
+
     /* [tokens], optional: logits whose sigmoids multiply a dense matmul's results. They apply only
      * if planning sets `applies_gates`. */
     const float *output_gates;

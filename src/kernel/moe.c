@@ -187,6 +187,7 @@ static void offer_shortcuts(const hx_moe_args *args, layer *plan) {
     matmuls[SHARED_GATE_UP].overlaps = args->router.rows != 0;
     matmuls[SHARED_DOWN].overlaps = args->accumulate;
     matmuls[SHARED_DOWN].output_gates = args->shared_gate.rows ? plan->memory.shared_gates : NULL;
+    matmuls[DOWN].routed_like = &matmuls[GATE_UP];
     matmuls[SHARED_DOWN].constant_weights = matmuls[DOWN].constant_weights = true;
 }
 
@@ -194,7 +195,8 @@ static bool is_left_out(const hx_matmul_plan *matmul) {
     return matmul->args.weights[0].rows == 0;
 }
 
-/* The matmuls take turns with the workspace that follows the layer's own. */
+/* The matmuls take turns with the workspace that follows the layer's own, except that down may
+ * use what gate and up leave there. */
 static hx_status plan_layer(const hx_queue *queue, const hx_moe_args *args, layer *plan) {
     /* While measuring, the workspace may have been freed, and its address may be the input's. */
     hx_arena own = queue->measured ? (hx_arena){0} : queue->workspace;
@@ -206,6 +208,7 @@ static hx_status plan_layer(const hx_queue *queue, const hx_moe_args *args, laye
         hx_arena arena = own;
         HX_TRY(is_left_out(matmul) ? HX_OK : hx_plan_matmul(queue, matmul, &arena));
         most = arena.used > most.used ? arena : most;
+        own = matmul == &plan->matmuls[GATE_UP] ? arena : own;
     }
     return hx_queue_claim(queue, &most);
 }

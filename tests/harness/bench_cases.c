@@ -30,7 +30,20 @@ typedef struct layer {
     bool normalized;
     bool gated;
     bool summed; /* takes an input per slot, and adds their weighted sum to the output */
+    bool skewed; /* some experts get many times the mean, as in real models */
 } layer;
+
+/* Moves experts to the front of `order`, the lower numbered ones far more often. */
+static void favour_low_experts(hx_dice *dice, const layer *shape, int32_t *order) {
+    for (int64_t pick = 0; pick < shape->top_k; pick++) {
+        for (int rival = 0; rival < 4; rival++) {
+            const int64_t other = pick + hx_roll_below(dice, shape->experts - pick);
+            const int32_t lower = (int32_t)hx_min(order[pick], order[other]);
+            order[other] = (int32_t)hx_max(order[pick], order[other]);
+            order[pick] = lower;
+        }
+    }
+}
 
 /* Routes at random, and gives how many experts have work. Calls that touch few of the experts get
  * different ones, `shift` places along a shuffled list. */
@@ -44,6 +57,9 @@ static int64_t route(hx_bench *bench, const layer *shape, int64_t tokens, int64_
     for (int64_t slot = 0; slot < slots; slot++) {
         if (slot % shape->top_k == 0) {
             hx_fill_shuffled(&bench->dice, order, shape->experts);
+            if (shape->skewed) {
+                favour_low_experts(&bench->dice, shape, order);
+            }
         }
         const int32_t expert = order[slot % shape->top_k];
         rank[expert] = rank[expert] > 0 ? rank[expert] : ++used;
@@ -149,6 +165,61 @@ static void time_large_experts(hx_bench *bench, hx_type type) {
     hx_bench_time(bench, count, 3 * bytes, 6 * (double)values);
 }
 
+/* Gate, up and down from the ids, with the weighted sum. */
+static void time_experts(hx_bench *bench, const layer *shape, int64_t tokens) {
+    const hx_type type = shape->types[0];
+    if (!hx_bench_begin(bench, "moe/%s/%s/tokens=%" PRId64, shape->name, hx_type_name(type),
+                        tokens)) {
+        return;
+    }
+    const int64_t slots = tokens * shape->top_k, hidden = shape->rows[0];
+    const int64_t shifts = hx_ceil_div(shape->experts, slots);
+    const int32_t *routes = NULL;
+    const int64_t used = route(bench, shape, tokens, shifts, &routes);
+    const int64_t values = shape->experts * hidden * shape->columns;
+    const int64_t bytes = hx_type_bytes(type, values);
+    const int64_t copies = 2;
+    const char *weights = hx_bench_random(bench, type, 3 * copies * values, 0.02);
+    hx_moe_args args = {.tokens = tokens,
+                        .width = shape->columns,
+                        .input = {hx_bench_random(bench, HX_F32, tokens * shape->columns, 1)},
+                        .experts = shape->experts,
+                        .top_k = shape->top_k,
+                        .slot_weights = hx_bench_random(bench, HX_F32, slots, 1),
+                        .output = {hx_bench_take(bench, 4 * tokens * shape->columns)}};
+    for (int64_t i = 0; i < copies * shifts; i++) {
+        const char *own = weights + i % copies * 3 * bytes;
+        args.expert_ids = (int32_t *)routes + i / copies * slots;
+        args.routed = (hx_experts){{own, type, hidden},
+                                   {own + bytes, type, hidden},
+                                   {own + 2 * bytes, type, shape->columns}};
+        bench->calls[i] = (hx_call){HX_CALL_MOE, .moe = {args}};
+    }
+    hx_bench_time(bench, copies * shifts,
+                  3 * bytes / shape->experts * used + 8 * tokens * shape->columns,
+                  6 * (double)(slots * hidden * shape->columns));
+}
+
+static void time_expert_layers(hx_bench *bench) {
+    static const layer LAYERS[] = {
+        {"8of128", {HX_Q4_K}, {768}, WIDTH, 128, 8},
+        {"8of128", {HX_Q5_K}, {768}, WIDTH, 128, 8},
+        {"8of128", {HX_Q6_K}, {768}, WIDTH, 128, 8},
+        {"8of128", {HX_Q8_0}, {768}, WIDTH, 128, 8},
+        {"8of128", {HX_IQ4_XS}, {768}, WIDTH, 128, 8},
+        {"8of128", {HX_MXFP4}, {768}, WIDTH, 128, 8},
+        {"6of64", {HX_Q4_0}, {1408}, WIDTH, 64, 6},
+        {"8of256", {HX_Q4_K}, {512}, WIDTH, 256, 8},
+        {"skewed-8of128", {HX_Q4_K}, {768}, WIDTH, 128, 8, .skewed = true},
+    };
+    static const int64_t TOKENS[] = {8, 32, 128, 512, 4096};
+    for (const layer *shape = LAYERS; shape < LAYERS + HX_COUNT_OF(LAYERS); shape++) {
+        for (size_t i = 0; i < HX_COUNT_OF(TOKENS) && on_gpu(bench); i++) {
+            time_experts(bench, shape, TOKENS[i]);
+        }
+    }
+}
+
 static void time_matmuls(hx_bench *bench) {
     static const layer EXPERTS = {"experts", {HX_Q4_K}, {768}, WIDTH, 128, 8};
     static const layer LAYERS[] = {
@@ -169,7 +240,7 @@ static void time_matmuls(hx_bench *bench) {
         {"vocabulary", {HX_Q6_K}, {VOCABULARY}, WIDTH, .normalized = true},
     };
     static const int64_t EXPERT_TOKENS[] = {1, 8, 32, 128, 512, 4096};
-    static const int64_t LAYER_TOKENS[] = {1, 32, 512, 4096};
+    static const int64_t LAYER_TOKENS[] = {1, 32, 128, 512, 4096};
     const int64_t most_tokens = on_gpu(bench) ? 4096 : 512;
     for (size_t i = 0; i < HX_COUNT_OF(EXPERT_TOKENS) && EXPERT_TOKENS[i] <= most_tokens; i++) {
         time_matmul(bench, &EXPERTS, EXPERT_TOKENS[i]);
@@ -473,6 +544,7 @@ static void time_delta_net(hx_bench *bench, int64_t sequences, int64_t tokens) {
 
 void hx_bench_all_operations(hx_bench *bench) {
     time_matmuls(bench);
+    time_expert_layers(bench);
     time_route(bench, 1);
     time_route(bench, 4096);
     time_samplers(bench);

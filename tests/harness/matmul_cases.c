@@ -70,6 +70,11 @@ static const hx_matmul_case GPU_CASES[] = {
     {{HX_IQ1_S, HX_IQ1_S}, {2050, 2050}, 1792, 1, 8, 8, .options = GATE_UP},
     {{HX_IQ3_XXS}, {7171}, 1024, 1, 8, 8, .options = DOWN},
     {{HX_Q4_K}, {2048}, 4096, 32, 0, 0, .options = HX_ACCUMULATE},
+    {{HX_Q6_K}, {2048}, 768, 512, 0, 0, .options = HX_ACCUMULATE},
+    {{HX_Q5_K, HX_Q5_K, HX_Q8_0}, {1024, 128, 128}, 1024, 128, 0, 0, .options = HX_WITH_BIAS},
+    /* Products in BF16, and more tiles than a block plans at once. */
+    {{HX_Q4_K}, {512}, 256, 1030, 16, 8, .options = DOWN | HX_UNUSED_SLOTS},
+    {{HX_Q8_0}, {16}, 32, 4000, 5000, 8, .options = 0},
     /* Small-M tiles of many strips, which pass through their stages several times. */
     {{HX_Q4_K, HX_Q4_K},
      {200, 200},
@@ -229,6 +234,29 @@ static void check_briefly(const hx_session *session, hx_dice *dice, hx_type type
     hx_try_matmul(session, &(hx_matmul_case){{type}, {37}, 7168, 1, .options = HX_LOSSLESS});
 }
 
+/* Hopper's tiles take only rows that TMA can describe, and have a kernel for each size of group. */
+static void check_even_rows(const hx_session *session, hx_dice *dice, hx_type type) {
+    static const int64_t COUNTS[] = {70, 140, 330};
+    static const int64_t EXPERTS[] = {20, 9, 4};
+    static const int64_t ROWS[] = {16, 80, 208};
+    static const unsigned ACTIVATIONS[] = {HX_WITH_SILU, HX_WITH_GELU, HX_WITH_CLAMPS};
+    const unsigned extras = HX_WITH_BIAS | HX_WEIGHT_SCALES | HX_UNUSED_SLOTS | HX_ACCUMULATE;
+    for (size_t i = 0; i < 2 * HX_COUNT_OF(COUNTS); i++) {
+        const int64_t rows = HX_PICK(dice, ROWS);
+        hx_matmul_case shape = {{type, type},
+                                {rows, i % 2 * rows},
+                                .tokens = COUNTS[i / 2],
+                                .experts = EXPERTS[i / 2],
+                                .top_k = 2};
+        shape.columns = pick_columns(dice, shape.types, 1);
+        shape.options = some_of(dice, extras) |
+                        (i % 2 ? HX_PICK(dice, ACTIVATIONS) : DOWN & (unsigned)hx_roll(dice));
+        shape.output_type = hx_roll_below(dice, 3) ? HX_F32 : HX_PICK(dice, hx_float_types);
+        shape.quick = true;
+        hx_try_matmul(session, &shape);
+    }
+}
+
 void hx_check_matmul(const hx_session *session) {
     hx_dice dice = {.key = session->options->seed};
     for (size_t format = 0; format < hx_format_count; format++) {
@@ -248,5 +276,8 @@ void hx_check_matmul(const hx_session *session) {
     }
     for (size_t i = 0; session->device == HX_DEVICE_CUDA && i < HX_COUNT_OF(GPU_CASES); i++) {
         hx_try_matmul(session, &GPU_CASES[i]);
+    }
+    for (size_t i = 0; session->device == HX_DEVICE_CUDA && i < hx_format_count; i++) {
+        check_even_rows(session, &dice, hx_formats[i].type);
     }
 }

@@ -52,6 +52,10 @@ static const layer LAYERS[] = {
     {HX_F16, HX_F32, 72, 100, 6, 2, 1, NORM | BIASES, 40, .quick = true},
     {HX_NVFP4, HX_F8_E4M3, 128, 64, 8, 3, 1, SCALES | BIASES, 192, .quick = true},
     {HX_F8_E4M3, HX_NVFP4, 128, 64, 8, 3, 40, SCALES | SHARED_GATE, 64},
+    /* Many tokens, for which a GPU groups the pairs once, and lays out down's input by tile. */
+    {HX_Q4_K, HX_Q6_K, 256, 256, 24, 4, 40, NORM | IN_PLACE, 256},
+    {HX_Q4_K, HX_Q4_K, 256, 256, 4, 2, 350, GIVEN_IDS | BIASES},
+    {HX_MXFP4, HX_IQ4_NL, 96, 160, 4, 2, 110, GIVEN_IDS, 0, HX_ACTIVATION_CLAMPED_SILU},
     /* Few tokens, for which a GPU copies down's weights on a guess of the ids. */
     {HX_Q4_K, HX_Q6_K, 2048, 768, 16, 8, 1, NORM | IN_PLACE},
     {HX_Q4_K, HX_Q6_K, 1024, 256, 128, 8, 8, NORM | IN_PLACE},

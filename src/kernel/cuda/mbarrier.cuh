@@ -51,6 +51,20 @@ struct Mbarrier {
         arrive();
     }
 
+    /* Arrives as one thread, but only for its copies, when they have ended. */
+    HX_DEVICE void arrive_when_copied() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
+                     : "memory");
+    }
+
+    /* Arrives, and keeps the phase open until TMA has copied `bytes` more. */
+    HX_DEVICE void arrive_expecting(int bytes) {
+        asm volatile(
+            "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+            "r"(bytes)
+            : "memory");
+    }
+
     /* Arrives for `bytes` that other blocks of the cluster will send(). */
     HX_DEVICE void arrive_for_bytes(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"

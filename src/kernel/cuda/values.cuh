@@ -7,10 +7,6 @@
 
 namespace hx {
 
-__host__ __device__ constexpr bool is_float_type(int type) {
-    return type == HX_F32 || type == HX_F16 || type == HX_BF16;
-}
-
 /* Calls `visit` with the type as a constant, which takes the tests of it out of a loop. */
 template <typename Visit>
 HX_DEVICE void with_float_type(hx_type type, Visit visit) {

@@ -40,7 +40,7 @@ HX_DEVICE TileSource source_of(const char *const *rows, const hx_tensor &tensor,
     const uintptr_t placement = reinterpret_cast<uintptr_t>(tensor.data) | tensor.batch_stride |
                                 tensor.token_stride | tensor.head_stride;
     return {rows, tensor.type, (int)size,
-            is_float_type(tensor.type) &&
+            hx_type_is_float(tensor.type) &&
                 holds_aligned_quads(reinterpret_cast<const void *>(placement), tensor.type)};
 }
 

@@ -2,6 +2,7 @@
 #ifndef HX_KERNEL_CUDA_BASIC_FLOAT_TILE_CUH
 #define HX_KERNEL_CUDA_BASIC_FLOAT_TILE_CUH
 
+#include "format/format.h"
 #include "kernel/cuda/formats/unpack.cuh"
 #include "kernel/cuda/values.cuh"
 
@@ -30,7 +31,7 @@ struct FloatTile {
     HX_DEVICE void fill(const TileSource &source, int first) {
         if (source.whole_quads) {
             with_float_type(source.type, [&](hx_type type) { fill_at_once(source, type, first); });
-        } else if (is_float_type(source.type)) {
+        } else if (hx_type_is_float(source.type)) {
             for_own_quads([&](Quad &quad, int row, int column) {
                 quad = load_quad(source.rows[row], source.type, first + column, source.size);
             });

@@ -141,8 +141,9 @@ hx_status run_gemm(hx_queue *queue, const PlannedMatmul &planned) {
 
 } // namespace
 
-void plan_tiles(const Gpu &gpu, const hx_matmul_args &args, hx_arena *arena,
+void plan_tiles(const Gpu &gpu, const hx_matmul_plan &matmul, hx_arena *arena,
                 PlannedMatmul *planned) {
+    const hx_matmul_args &args = matmul.args;
     Gemm job = {
         .args = args,
         .pairs = (int)(args.tokens * args.top_k),

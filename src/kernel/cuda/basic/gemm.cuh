@@ -35,7 +35,7 @@ struct Gemm {
 
 /* Such weights meet the input in 8 bits, and the others in float32. */
 __host__ __device__ inline bool has_integer_codes(hx_type type) {
-    return !is_float_type(type) && type != HX_F8_E4M3;
+    return !hx_type_is_float(type) && type != HX_F8_E4M3;
 }
 
 HX_DEVICE void write_output(const hx_matmul_args &args, int row, int column, float result) {

@@ -196,7 +196,7 @@ class Multiplier {
             const hx_type type = tile.weights(job, half).type;
             if (!is_coded(half)) {
                 staged.plain.weights[half].fill({staged.weight_rows[half], type, columns,
-                                                 is_float_type(type) && columns % 4 == 0},
+                                                 hx_type_is_float(type) && columns % 4 == 0},
                                                 first);
             }
         }

@@ -28,10 +28,10 @@ struct LaneWeights {
     }
 
     /* Magic-number conversion: a byte under the exponent 0x64 reads as the F16 value 1024 + byte.
-     */
+     * The constant comes first in the permutation, so that the selector can be an immediate. */
     HX_DEVICE uint32_t two_halves(int index) const {
-        const uint32_t biased = __byte_perm(codes[index / 2], 0x64, index % 2 ? 0x4342 : 0x4140);
         const uint32_t zero = (0x6400U + Unpacked::ZERO) * 0x00010001U;
+        const uint32_t biased = permute(zero, codes[index / 2], index % 2 ? 0x1716 : 0x1514);
         const __half2 centred = __hsub2(bit_cast<__half2>(biased), bit_cast<__half2>(zero));
         return bit_cast<uint32_t>(__hfma2(centred, scale[index / 8], offset[index / 8]));
     }
@@ -64,6 +64,84 @@ struct LaneWeights<HX_FORMAT_TYPE(F8_E4M3, f8_e4m3, GROUP)> {
 
     HX_DEVICE uint32_t two_halves(int index) const {
         return bit_cast<uint32_t>(__hmul2(group.pair(index), __float2half2_rn(HX_E4M3_OVER_F16)));
+    }
+};
+
+using Q4_K = HX_FORMAT_TYPE(Q4_K, q4_k, 256);
+
+/* The commonest format has a shorter way. This is two of its groups, which share their bytes. */
+struct Q4KGroups {
+    Words<8> nibbles;
+    uint32_t units;   /* of the scales and of the minimums */
+    uint32_t factors; /* a byte for each scale, and then for each minimum */
+
+    HX_DEVICE Q4KGroups(const char *blocks, unsigned quarter) {
+        const auto &block = *reinterpret_cast<const hx_block_q4_k *>(blocks);
+        nibbles = load_words<8>(block, block.nibbles + quarter * 32);
+        const Words<4> header = load_words<4>(block, &block);
+        const uint32_t selector = quarter & 1 ? 0x7632 : 0x5410;
+        const uint32_t own = permute(header.at[1], header.at[2], selector);
+        const uint32_t low = permute(header.at[3], header.at[3] >> 4, selector);
+        const uint32_t from_low = quarter & 2 ? 0x0f0f0f0fU : 0;
+        factors = ((low & from_low) | (own >> (quarter & 2) & ~from_low)) & 0x3f3f3f3fU;
+        units = header.at[0];
+    }
+};
+
+/* High nibbles stay where they are, under an exponent that is 4 less. */
+template <>
+struct LaneWeights<Q4_K> {
+    Words<8> nibbles;
+    uint32_t mask, zero;
+    __half2 scale_and_min;
+
+    HX_DEVICE void take(const Q4KGroups &groups, bool high) {
+        nibbles = groups.nibbles;
+        mask = high ? 0xf0f0f0f0U : 0x0f0f0f0fU;
+        zero = high ? 0x54005400U : 0x64006400U;
+        const uint32_t biased = permute(0x64006400U, groups.factors, high ? 0x1715 : 0x1614);
+        scale_and_min = __hmul2(__hsub2(bit_cast<__half2>(biased), __float2half2_rn(1024)),
+                                bit_cast<__half2>(groups.units));
+    }
+
+    HX_DEVICE void load(const char *block, unsigned index) {
+        take(Q4KGroups(block, index / 2), index % 2);
+    }
+
+    HX_DEVICE uint32_t two_halves(int index) const {
+        const uint32_t biased =
+            permute(zero, nibbles.at[index / 2] & mask, index % 2 ? 0x1716 : 0x1514);
+        const __half2 code = __hsub2(bit_cast<__half2>(biased), bit_cast<__half2>(zero));
+        return bit_cast<uint32_t>(
+            __hfma2(code, __low2half2(scale_and_min), __hneg2(__high2half2(scale_and_min))));
+    }
+};
+
+/* A lane's quarter of 256 weights of one row: two neighbouring groups. Past the `last` group of a
+ * row the input is 0, so any finite weights will do, and that one repeats. */
+template <typename F>
+struct LaneQuarter {
+    const char *blocks;
+    int quarter, last;
+
+    HX_DEVICE LaneWeights<F> group(int which) const {
+        const int index = 2 * quarter + which;
+        LaneWeights<F> weights;
+        weights.load(blocks, F::BLOCK_VALUES == 8 * GROUP ? index : min(index, last));
+        return weights;
+    }
+};
+
+template <>
+struct LaneQuarter<Q4_K> {
+    Q4KGroups groups;
+
+    HX_DEVICE LaneQuarter(const char *block, int quarter, int) : groups(block, quarter) {}
+
+    HX_DEVICE LaneWeights<Q4_K> group(int which) const {
+        LaneWeights<Q4_K> weights;
+        weights.take(groups, which);
+        return weights;
     }
 };
 

@@ -65,8 +65,9 @@ struct Strip {
         row = first_row + own_row;
         buffer_at = warp_id() * job.strip_bytes;
         row_at = buffer_at + own_row * job.row_bytes[part];
-        input_at = is_float_type(type) ? job.floats_at + input_row * (int)job.args.columns * 4
-                                       : job.groups_at + input_row * job.groups_bytes();
+        input_at = hx_type_is_float(weights.type)
+                       ? job.floats_at + input_row * (int)job.args.columns * 4
+                       : job.groups_at + input_row * job.groups_bytes();
         compute_now(bytes, last, type, weighted, first_expert, expert_id, part, buffer_at, row_at,
                     input_at);
     }

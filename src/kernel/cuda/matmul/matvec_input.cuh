@@ -255,9 +255,9 @@ struct StripLanes {
     /* Neighbouring lanes that read the same input halve its cost in shared memory, so they take
      * different rows, unless their wide loads of weights would then meet in the same banks. */
     static StripLanes of(int bits, hx_type type, int64_t columns) {
-        const bool collides = is_float_type(type) || (hx_format_of(type)->block_bytes % 8 == 0 &&
-                                                      hx_type_bytes(type, columns) % 32 == 0 &&
-                                                      codebook_of(type).end == 0);
+        const bool collides = hx_type_is_float(type) || (hx_format_of(type)->block_bytes % 8 == 0 &&
+                                                         hx_type_bytes(type, columns) % 32 == 0 &&
+                                                         codebook_of(type).end == 0);
         return collides ? StripLanes{bits, 0, bits} : StripLanes{bits, 5 - bits, 0};
     }
 
@@ -278,7 +278,7 @@ struct StripLanes {
     HX_DEVICE float multiply(const char *weights, hx_type type, const StagedRow &input,
                              int own_lane, const uint32_t *books) const {
         const int lanes = 1 << bits;
-        float sum = is_float_type(type)
+        float sum = hx_type_is_float(type)
                         ? dot_floats(weights, type, input, own_lane, lanes)
                         : dot_quantized(weights, type, input, own_lane, lanes, books);
 #pragma unroll 1

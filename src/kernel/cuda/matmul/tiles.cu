@@ -11,7 +11,7 @@ HX_DEVICE Quad part_result(const Tiled &job, int pair, int expert, int part, int
     Quad sum = bias_quad(job.args, part, expert, row);
 #pragma unroll 1
     for (int split = 0; split < job.splits.value; split++) {
-        sum = sum + load_quad(products_of(job, split, pair, part), HX_F32, row,
+        sum = sum + load_quad(products_of(job, split, pair, part), job.product_type, row,
                               (int)job.args.weights[part].rows);
     }
     return sum;
@@ -35,9 +35,10 @@ HX_DEVICE Quad sum_results(const Tiled &job, int first_pair, int pairs, int part
     return sum;
 }
 
-/* Sums `count` aligned quads, `stride` floats apart, with eight loads in flight. */
-template <typename WeightOf>
-HX_DEVICE Quad sum_products(const float *first, int64_t stride, int count, WeightOf weight_of) {
+/* Sums `count` aligned quads, `stride` bytes apart, with eight loads in flight. */
+template <hx_type TYPE, typename WeightOf>
+HX_DEVICE Quad sum_products(const char *first, int row, int64_t stride, int count,
+                            WeightOf weight_of) {
     constexpr int BATCH = 8;
     Quad sum = {};
     for (int start = 0; start < count; start += BATCH) {
@@ -45,14 +46,15 @@ HX_DEVICE Quad sum_products(const float *first, int64_t stride, int count, Weigh
         float weights[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-            quads[i] = start + i < count
-                           ? load_aligned_quad(first + (start + i) * stride, HX_F32, 0)
-                           : Quad{};
-            weights[i] = weight_of(min(start + i, count - 1));
+            const int own = min(start + i, count - 1);
+            quads[i] = load_aligned_quad(first + own * stride, TYPE, row);
+            weights[i] = weight_of(own);
         }
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-            sum = sum + quads[i] * weights[i];
+            if (start + i < count) {
+                sum = sum + quads[i] * weights[i];
+            }
         }
     }
     return sum;
@@ -88,17 +90,21 @@ __global__ void __launch_bounds__(THREADS)
     const int summed = args.slot_weights ? (int)args.top_k : 1;
     const int pair = output_row * summed, row = 4 * quad;
     const bool bare =
-        job.plain && args.activation == HX_ACTIVATION_NONE && !args.weights[part].bias;
-    const float *products = products_of(job, 0, pair, part) + row;
+        job.whole_quads && args.activation == HX_ACTIVATION_NONE && !args.weights[part].bias;
+    const char *products = static_cast<const char *>(products_of(job, 0, pair, part));
+    const int64_t stride = job.product_rows;
     Quad sum;
     if (bare && !args.slot_weights) {
-        sum = sum_products(products, (int64_t)job.pairs * job.product_rows, job.splits.value,
-                           [](int) { return 1.0F; });
+        sum = sum_products<HX_F32>(products, row, 4 * stride * job.pairs, job.splits.value,
+                                   [](int) { return 1.0F; });
     } else if (bare && job.splits.value == 1 && !args.expert_map) {
-        sum = sum_products(products, job.product_rows, summed, [&](int i) {
+        const auto weight_of = [&](int i) {
             const float weight = args.slot_weights[pair + i];
             return (unsigned)args.expert_ids[pair + i] < (unsigned)args.experts ? weight : 0;
-        });
+        };
+        sum = job.product_type == HX_F32
+                  ? sum_products<HX_F32>(products, row, 4 * stride, summed, weight_of)
+                  : sum_products<HX_BF16>(products, row, 2 * stride, summed, weight_of);
     } else {
         sum = sum_results(job, pair, summed, part, row);
     }
@@ -130,7 +136,7 @@ int choose_splits(const Tiled &job, const Gpu &gpu) {
         const int64_t wanted = args.exact ? 4 : 2 * multiprocessors / (tiles * float_pieces(job));
         return (int)hx_max(1, hx_min(hx_min(wanted, 32), args.columns / 64));
     }
-    if (job.tile_pairs <= SMALL_M_TILE) {
+    if (job.kernel == TileKernel::SMALL_M) {
         return fewest_small_m_splits(job, gpu);
     }
     const int64_t wanted = (job.tile_pairs == WIDE_TILE ? 2 : 3) * multiprocessors / tiles;
@@ -154,82 +160,120 @@ int choose_tile_pairs(const Tiled &job, const Gpu &gpu) {
                                                      : WIDE_TILE;
 }
 
-bool writes_whole_quads(const hx_matmul_args &args) {
-    uintptr_t placement = reinterpret_cast<uintptr_t>(args.output.data) | args.output.row_stride;
-    for (int part = 0; part < hx_matmul_parts(&args); part++) {
-        placement |= args.weights[part].rows * sizeof(float);
+/* The ring's tiles are too tall for the few experts of the smallest batches to fill the card
+ * evenly. */
+bool prefers_ring(const Tiled &job, const Gpu &gpu) {
+    const hx_matmul_args &args = job.args;
+    if (!gpu.has.wgmma || args.exact || !uses_tensor_cores(args) || !suits_ring(job)) {
+        return false;
     }
-    return args.output.type == HX_F32 && placement % 16 == 0;
+    return job.kernel == TileKernel::WARPS ||
+           (args.expert_ids && job.pairs > args.experts && job.pairs >= gpu.multiprocessors &&
+            suits_narrow_ring(args));
 }
 
-Tiled plan(const hx_matmul_args &args, const Gpu &gpu, hx_arena *arena) {
-    Tiled job = {args};
-    job.pairs = (int)(args.tokens * args.top_k);
-    job.pairs_per_input = Divisor::of(args.input_per_slot ? 1 : args.top_k);
-    for (int part = 0; part < hx_matmul_parts(&args); part++) {
-        job.product_rows += (int)args.weights[part].rows;
-        job.row_bytes[part] = (int)hx_type_bytes(args.weights[part].type, args.columns);
-    }
+void choose_shape(Tiled &job, const Gpu &gpu) {
+    const hx_matmul_args &args = job.args;
     job.tile_pairs = args.exact ? SMALL_M_TILE : choose_tile_pairs(job, gpu);
+    job.kernel = job.tile_pairs <= SMALL_M_TILE ? TileKernel::SMALL_M : TileKernel::WARPS;
+    if (prefers_ring(job, gpu)) {
+        shape_ring_tiles(job, gpu);
+    }
+    const bool whole_slices =
+        job.kernel == TileKernel::SMALL_M || job.kernel == TileKernel::NARROW_RING;
+    job.padded_columns = uses_tensor_cores(args)
+                             ? (int)hx_round_up(args.columns, whole_slices ? SLICE : TILE_DEPTH)
+                             : 0;
     job.most_tiles = (int)hx_ceil_div(job.pairs, job.tile_pairs);
     if (args.expert_ids) {
         job.most_tiles = (int)hx_min(job.pairs, job.most_tiles + args.experts);
-        job.order = HX_ARENA_ARRAY(arena, int, (int64_t)job.most_tiles *job.tile_pairs);
-        job.tiles = HX_ARENA_ARRAY(arena, PairTile, job.most_tiles);
-        job.counters =
-            HX_ARENA_ARRAY(arena, int, args.experts < SHARED_COUNTERS ? 0 : args.experts + 1);
     }
-    const int depth = job.tile_pairs <= SMALL_M_TILE ? SLICE : TILE_DEPTH;
-    job.padded_columns = uses_tensor_cores(args) ? (int)hx_round_up(args.columns, depth) : 0;
-    job.halves = HX_ARENA_ARRAY(arena, __half, (int64_t)input_rows(job) * job.padded_columns);
+    if (!job.in_ring()) {
+        job.splits = Divisor::of(choose_splits(job, gpu));
+    }
+}
+
+void place_grouping(Tiled &job, const Tiled *earlier, hx_arena *arena) {
+    if (earlier && earlier->tile_pairs == job.tile_pairs) {
+        job.order = earlier->order;
+        job.places = earlier->places;
+        job.tiles = earlier->tiles;
+        return;
+    }
+    const int64_t experts = job.args.experts;
+    job.sorters = count_sorters(job);
+    job.order = HX_ARENA_ARRAY(arena, int, (int64_t)job.most_tiles *job.tile_pairs);
+    job.places = HX_ARENA_ARRAY(arena, int, job.pairs);
+    job.tiles = HX_ARENA_ARRAY(arena, PairTile, job.most_tiles);
+    job.counters = HX_ARENA_ARRAY(arena, int, experts < SHARED_COUNTERS ? 0 : experts + 1);
+}
+
+/* Once the products outgrow L2, writing and reading them is much of the time. Rounding them to BF16
+ * adds little to the error of quantized weights. */
+bool suits_bf16_products(const Tiled &job) {
+    const hx_matmul_args &args = job.args;
+    return job.kernel != TileKernel::SMALL_M && args.slot_weights && job.splits.value == 1 &&
+           hx_matmul_parts(&args) == 1 && !hx_type_is_float(args.weights[0].type) &&
+           (int64_t)job.pairs * job.product_rows >= 4 << 20;
+}
+
+Tiled plan(const hx_matmul_args &args, const Tiled *earlier, const Gpu &gpu, hx_arena *arena) {
+    Tiled job = {args};
+    job.pairs = (int)(args.tokens * args.top_k);
+    job.pairs_per_input = Divisor::of(args.input_per_slot ? 1 : args.top_k);
+    job.whole_quads = true;
+    for (int part = 0; part < hx_matmul_parts(&args); part++) {
+        job.product_rows += (int)args.weights[part].rows;
+        job.row_bytes[part] = (int)hx_type_bytes(args.weights[part].type, args.columns);
+        job.whole_quads &= args.weights[part].rows % 4 == 0;
+    }
+    job.plain = job.whole_quads && args.output.type == HX_F32 &&
+                (reinterpret_cast<uintptr_t>(args.output.data) | args.output.row_stride) % 16 == 0;
+    choose_shape(job, gpu);
+    if (args.expert_ids) {
+        place_grouping(job, earlier, arena);
+    }
+    job.staged_input = job.in_ring() && input_rows(job) == job.pairs && job.sorters == 0;
+    job.places_per_tile = Divisor::of(job.tile_pairs);
+    const int64_t half_rows =
+        job.staged_input ? (int64_t)job.most_tiles * job.tile_pairs : input_rows(job);
+    job.halves = HX_ARENA_ARRAY(arena, __half, half_rows * job.padded_columns);
     job.factors = HX_ARENA_ARRAY(arena, float, input_rows(job));
     job.float_factors = HX_ARENA_ARRAY(arena, float, input_rows(job));
-    const int splits = choose_splits(job, gpu);
-    job.splits = Divisor::of(splits);
-    job.plain = writes_whole_quads(args);
 
+    const int splits = job.splits.value;
     const bool gated = args.activation != HX_ACTIVATION_NONE;
     if (args.slot_weights || splits > 1 ||
         (gated && args.weights[0].type != args.weights[1].type)) {
-        job.products = HX_ARENA_ARRAY(arena, float, (int64_t)splits *job.pairs *job.product_rows);
+        job.product_type = suits_bf16_products(job) ? HX_BF16 : HX_F32;
+        job.products = hx_arena_take(
+            arena, hx_type_bytes(job.product_type, (int64_t)splits * job.pairs * job.product_rows));
     } else {
         job.fused_gate = gated;
     }
     return job;
 }
 
-/* The small-M kernel serves every format that it can take. The others serve one at a time. */
-bool share_a_launch(const Tiled &job, int part, int other) {
-    const hx_matmul_args &args = job.args;
-    return part < hx_matmul_parts(&args) &&
-           (args.weights[part].type == args.weights[other].type ||
-            (job.tile_pairs <= SMALL_M_TILE && suits_tensor_cores(args, part) &&
-             suits_tensor_cores(args, other)));
-}
-
-/* Multiplies all the parts that share a launch with `first`, unless an earlier one does. */
+/* Multiplies all the parts that share a launch with `first`. */
 hx_status multiply_parts_like(hx_queue *queue, Tiled job, int first) {
     const hx_matmul_args &args = job.args;
-    const Gpu &gpu = gpu_of(queue);
-    const bool small_m = job.tile_pairs <= SMALL_M_TILE && suits_tensor_cores(args, first);
-    job.tile_rows = (small_m ? small_m_tile_rows(job, gpu) : TILE_ROWS) / (job.fused_gate ? 2 : 1);
+    const bool in_float = !suits_tensor_cores(args, first);
+    const bool small_m = !in_float && job.kernel == TileKernel::SMALL_M;
+    const bool ring = !in_float && job.in_ring();
+    job.tile_rows = small_m ? small_m_tile_rows(job, gpu_of(queue)) : ring ? RING_ROWS : TILE_ROWS;
+    job.tile_rows /= job.fused_gate ? 2 : 1;
     int row_tiles = 0;
     for (int part = 0; part < HX_MATMUL_MAX_PARTS; part++) {
-        const bool alike = share_a_launch(job, part, first);
-        if (alike && part < first) {
-            return HX_OK;
-        }
-        if (alike && (part == 0 || !job.fused_gate)) {
+        if (share_a_launch(job, part, first) && (part == 0 || !job.fused_gate)) {
             row_tiles += (int)hx_ceil_div(args.weights[part].rows, job.tile_rows);
         }
         job.end_tile[part] = row_tiles;
     }
     job.row_tiles = Divisor::of(row_tiles);
-    const hx_type type = args.weights[first].type;
-    return small_m                            ? multiply_small_m_tiles(queue, job)
-           : !suits_tensor_cores(args, first) ? multiply_in_float(queue, job)
-           : gpu.has.wgmma                    ? multiply_by_warpgroups(queue, job, type)
-                                              : multiply_by_warps(queue, job, type);
+    return in_float  ? multiply_in_float(queue, job)
+           : small_m ? multiply_small_m_tiles(queue, job)
+           : ring    ? multiply_in_ring(queue, job, first)
+                     : multiply_by_warps(queue, job, args.weights[first].type);
 }
 
 hx_status run_tiles(hx_queue *queue, const PlannedMatmul &planned) {
@@ -237,7 +281,7 @@ hx_status run_tiles(hx_queue *queue, const PlannedMatmul &planned) {
     const hx_matmul_args &args = job.args;
     HX_TRY(prepare_tiles(queue, job));
     for (int part = 0; part < hx_matmul_parts(&args); part++) {
-        HX_TRY(multiply_parts_like(queue, job, part));
+        HX_TRY(leads_a_launch(job, part) ? multiply_parts_like(queue, job, part) : HX_OK);
     }
     if (!job.products) {
         return HX_OK;
@@ -248,10 +292,15 @@ hx_status run_tiles(hx_queue *queue, const PlannedMatmul &planned) {
 
 } // namespace
 
-void plan_tiles(const Gpu &gpu, const hx_matmul_args &args, hx_arena *arena,
+void plan_tiles(const Gpu &gpu, const hx_matmul_plan &matmul, hx_arena *arena,
                 PlannedMatmul *planned) {
+    PlannedMatmul earlier = {};
+    if (matmul.routed_like) {
+        memcpy(&earlier, matmul.routed_like->job, sizeof earlier);
+    }
+    const Tiled earlier_job = earlier.kept<Tiled>();
     planned->run = run_tiles;
-    planned->keep(plan(args, gpu, arena));
+    planned->keep(plan(matmul.args, earlier.run == run_tiles ? &earlier_job : nullptr, gpu, arena));
 }
 
 } // namespace hx

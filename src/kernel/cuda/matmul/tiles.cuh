@@ -15,6 +15,12 @@ constexpr int SMALL_M_TILE = 16; /* pairs */
 constexpr int NARROW_TILE = 64;
 constexpr int WIDE_TILE = 128;
 constexpr int FLOAT_TILE = 32; /* the piece of a tile that one block of the float kernel takes */
+constexpr int RING_ROWS = 192;
+/* In the ring, a step of the input is eight pairs after eight, each time as a swizzled() tile. */
+constexpr int OCTET_BYTES = 8 * TILE_DEPTH * sizeof(__half);
+
+/* Which kernel takes the parts that suit the tensor cores. */
+enum class TileKernel { SMALL_M, WARPS, NARROW_RING, WIDE_RING };
 
 /* An expert group, or a tile's worth of one. */
 struct alignas(8) PairTile {
@@ -24,14 +30,17 @@ struct alignas(8) PairTile {
 
 struct Tiled {
     hx_matmul_args args;
+    TileKernel kernel;
     int pairs;
     int tile_pairs;
     int most_tiles;
 
     /* The grouping; NULL for a dense matmul. Tiles past the last have no pairs. */
-    int *order; /* [most_tiles, tile_pairs] */
+    int *order;  /* [most_tiles, tile_pairs] */
+    int *places; /* [pairs], in that order */
     PairTile *tiles;
     int *counters; /* for more experts than shared memory holds */
+    int sorters;   /* blocks that group the pairs; none if an earlier matmul's grouping serves */
 
     /* The input as F16 for the tensor cores, each row scaled to fit, with the factor that undoes
      * the scaling and completes the norm. Rows are padded to whole steps. */
@@ -39,15 +48,21 @@ struct Tiled {
     float *factors;
     float *float_factors; /* the norm's alone, for tiles that read the input as it is */
     int padded_columns;
+    /* If each pair has a row of its own and a known place, the rows are written as the ring's
+     * stages hold them, [most_tiles, steps, tile_pairs / 8, OCTET_BYTES], and TMA copies them. */
+    bool staged_input;
+    Divisor places_per_tile;
 
     /* If set, tiles write plain products here, [splits, pairs, all parts' rows], and a last kernel
      * makes outputs of them. That serves sums over pairs, sums over splits of the columns, and a
      * gate and up of different types. */
-    float *products;
+    void *products;
+    hx_type product_type; /* F32 or BF16 */
     int product_rows;
     Divisor splits;
 
-    bool plain; /* whole, aligned quads of F32 are all that tiles and the last kernel write */
+    bool whole_quads; /* every part's rows are a multiple of 4 */
+    bool plain;       /* also, the output is aligned F32 */
 
     bool fused_gate; /* the halves of a tile are the same rows of gate and up */
     int row_bytes[HX_MATMUL_MAX_PARTS];
@@ -56,6 +71,10 @@ struct Tiled {
     int tile_rows; /* of a part; small-M tiles may have fewer than they could hold */
     Divisor row_tiles;
     int end_tile[HX_MATMUL_MAX_PARTS];
+
+    __host__ __device__ bool in_ring() const {
+        return kernel == TileKernel::NARROW_RING || kernel == TileKernel::WIDE_RING;
+    }
 
     Divisor pairs_per_input;
     HX_DEVICE int input_row(int pair) const {
@@ -71,6 +90,7 @@ __host__ __device__ inline int input_rows(const Tiled &job) {
     return job.args.input_per_slot ? job.pairs : (int)job.args.tokens;
 }
 
+int count_sorters(const Tiled &job);
 /* Groups the pairs and converts the input. */
 hx_status prepare_tiles(hx_queue *queue, const Tiled &job);
 
@@ -80,12 +100,34 @@ int small_m_tile_rows(const Tiled &job, const Gpu &gpu);
 hx_status multiply_small_m_tiles(hx_queue *queue, const Tiled &job);
 
 hx_status multiply_by_warps(hx_queue *queue, const Tiled &job, hx_type type);
-hx_status multiply_by_warpgroups(hx_queue *queue, const Tiled &job, hx_type type);
+bool suits_ring(const Tiled &job);
+bool suits_narrow_ring(const hx_matmul_args &args);
+/* Chooses `kernel`, `tile_pairs` and `splits`. */
+void shape_ring_tiles(Tiled &job, const Gpu &gpu);
+hx_status multiply_in_ring(hx_queue *queue, const Tiled &job, int first_part);
 hx_status multiply_in_float(hx_queue *queue, const Tiled &job);
 
 inline bool suits_tensor_cores(const hx_matmul_args &args, int part) {
     return part < hx_matmul_parts(&args) && args.weights[part].type != HX_F32 &&
            args.columns % 32 == 0;
+}
+
+/* Whether one launch can take both parts. The wide ring's slabs are shorter for F16 and BF16. */
+inline bool share_a_launch(const Tiled &job, int part, int other) {
+    const hx_matmul_args &args = job.args;
+    const hx_type type = args.weights[part].type, other_type = args.weights[other].type;
+    const bool mixes = job.kernel == TileKernel::SMALL_M ||
+                       (job.kernel == TileKernel::WIDE_RING &&
+                        hx_type_is_float(type) == hx_type_is_float(other_type));
+    return part < hx_matmul_parts(&args) &&
+           (type == other_type ||
+            (mixes && suits_tensor_cores(args, part) && suits_tensor_cores(args, other)));
+}
+
+/* No earlier part takes this one along. */
+inline bool leads_a_launch(const Tiled &job, int part) {
+    return !(part > 0 && share_a_launch(job, 0, part)) &&
+           !(part > 1 && share_a_launch(job, 1, part));
 }
 
 /* The most experts whose counters fit in shared memory. */
@@ -172,9 +214,10 @@ HX_DEVICE void write_output(const hx_matmul_args &args, int output_row, int part
                args.accumulate ? scaled + load_quad(output, type, row, end) : scaled);
 }
 
-HX_DEVICE float *products_of(const Tiled &job, int split, int pair, int part) {
-    return job.products + ((int64_t)split * job.pairs + pair) * job.product_rows +
-           first_column_of(job.args, part);
+HX_DEVICE void *products_of(const Tiled &job, int split, int pair, int part) {
+    const int64_t first =
+        ((int64_t)split * job.pairs + pair) * job.product_rows + first_column_of(job.args, part);
+    return static_cast<char *>(job.products) + first * (job.product_type == HX_F32 ? 4 : 2);
 }
 
 /* 2^this threads write the results of one pair. */
@@ -221,10 +264,13 @@ HX_DEVICE void write_plain_tile(const Tiled &job, const Tile &tile, const TileQu
     constexpr int STEP = THREADS / QUADS;
     constexpr int BATCH = 16 / STEP;
     const hx_matmul_args &args = job.args;
-    float *start = quad.row + (job.products ? products_of(job, tile.split, 0, tile.part)
-                                            : static_cast<float *>(args.output.data) +
-                                                  first_column_of(args, tile.part));
-    const int64_t stride = job.products ? job.product_rows : args.output.row_stride / 4;
+    char *start = static_cast<char *>(job.products ? products_of(job, tile.split, 0, tile.part)
+                                                   : static_cast<float *>(args.output.data) +
+                                                         first_column_of(args, tile.part));
+    const bool in_bf16 = job.product_type == HX_BF16;
+    start += quad.row * (in_bf16 ? 2 : 4);
+    const int64_t stride =
+        job.products ? job.product_rows * (in_bf16 ? 2 : 4) : args.output.row_stride;
     const float scale = job.products ? 1 : args.output_scale;
     const bool accumulate = args.accumulate && !job.products;
 #pragma unroll 1
@@ -242,9 +288,11 @@ HX_DEVICE void write_plain_tile(const Tiled &job, const Tile &tile, const TileQu
         for (int i = 0; i < BATCH; i++) {
             const Quad result =
                 quad.result(job, GATED, sums + (first + i * STEP) * SUMS_STRIDE, own[i].factor);
-            if (first + i * STEP < count) {
-                *reinterpret_cast<float4 *>(start + own[i].pair * stride) =
-                    bit_cast<float4>(result * scale + earlier[i]);
+            char *place = start + own[i].pair * stride;
+            if (first + i * STEP < count && !GATED && in_bf16) {
+                *reinterpret_cast<uint2 *>(place) = pack_quad<true>(result);
+            } else if (first + i * STEP < count) {
+                *reinterpret_cast<float4 *>(place) = bit_cast<float4>(result * scale + earlier[i]);
             }
         }
     }
@@ -257,8 +305,8 @@ HX_DEVICE void write_any_tile(const Tiled &job, const Tile &tile, const TileQuad
         const Quad result =
             quad.result(job, job.fused_gate, sums + i * SUMS_STRIDE, info[i].factor);
         if (job.products) {
-            store_quad(products_of(job, tile.split, info[i].pair, tile.part), HX_F32, quad.row,
-                       (int)job.args.weights[tile.part].rows, result);
+            store_quad(products_of(job, tile.split, info[i].pair, tile.part), job.product_type,
+                       quad.row, (int)job.args.weights[tile.part].rows, result);
         } else {
             write_output(job.args, info[i].pair, tile.part, quad.row, result);
         }

@@ -1,4 +1,4 @@
-/* The kernel that comes before the tiles. Its first block groups the pairs by expert and cuts the
+/* The kernel that comes before the tiles. Its first blocks group the pairs by expert and cut the
  * groups into tiles, while the others convert the input to F16. */
 #include "kernel/cuda/block_scan.cuh"
 #include "kernel/cuda/matmul/tiles.cuh"
@@ -7,81 +7,90 @@ namespace hx {
 namespace {
 
 constexpr int MOST_WARPS = 16;
+constexpr int SORT_BATCH = 8;
 
 /* ---- Grouping ------------------------------------------------------------------------------- */
 
-/* Turns each expert's count into where its pairs start, and lists its tiles. */
-HX_DEVICE void list_tiles(const Tiled &job, int *counters, int groups) {
+/* Counts of each expert's pairs: those that earlier sorters place, and the rest. A lone sorter has
+ * no use for the first. */
+struct Counters {
+    int *earlier;
+    int *later;
+};
+
+/* Turns each expert's later count into where this sorter's pairs start. The first lists the tiles.
+ */
+HX_DEVICE void list_tiles(const Tiled &job, const Counters &counters, int groups) {
+    const bool lists = blockIdx.x == 0;
     int tiles_before = 0;
 #pragma unroll 1
     for (int start = 0; start < groups; start += (int)blockDim.x) {
         const int expert = start + threadIdx.x;
-        const int count = expert < groups ? counters[expert] : 0;
-        const int tile_count = (count + job.tile_pairs - 1) >> (__ffs(job.tile_pairs) - 1);
+        const int earlier = expert < groups && !lists ? counters.earlier[expert] : 0;
+        const int count = expert < groups ? earlier + counters.later[expert] : 0;
+        const int tile_count = job.places_per_tile.divide(count + job.tile_pairs - 1);
         const Scanned<int> tiles = scan_block(tile_count);
         const int first = tiles_before + tiles.before;
         const int place = hx_place_of(&job.args, expert);
         if (expert < groups) {
-            counters[expert] = first * job.tile_pairs;
+            counters.later[expert] = first * job.tile_pairs + earlier;
         }
 #pragma unroll 1
-        for (int i = 0; i < tile_count; i++) {
+        for (int i = 0; i < tile_count && lists; i++) {
             job.tiles[first + i] = {place, min(job.tile_pairs, count - i * job.tile_pairs)};
         }
         tiles_before += tiles.total;
     }
 #pragma unroll 1
-    for (int i = tiles_before + threadIdx.x; i < job.most_tiles; i += (int)blockDim.x) {
+    for (int i = tiles_before + threadIdx.x; i < job.most_tiles && lists; i += (int)blockDim.x) {
         job.tiles[i] = {};
     }
 }
 
-/* A thread's next few pairs, whose ids it reads together. */
-struct PairBatch {
-    static constexpr int SIZE = 8;
-    int first;
-    int experts[SIZE];
-
-    HX_DEVICE PairBatch(const Tiled &job, int first) : first(first) {
+/* Calls visit(pair, expert) for a range of pairs. A thread reads several ids at once. */
+template <typename Visit>
+HX_DEVICE void for_each_pair(const Tiled &job, int first, int end, Visit visit) {
+    const int step = blockDim.x;
+#pragma unroll 1
+    for (first += threadIdx.x; first < end; first += SORT_BATCH * step) {
+        unsigned ids[SORT_BATCH];
 #pragma unroll
-        for (int i = 0; i < SIZE; i++) {
-            const int id = job.args.expert_ids[min(first + i * (int)blockDim.x, job.pairs - 1)];
-            experts[i] = min((unsigned)id, (unsigned)job.args.experts);
+        for (int i = 0; i < SORT_BATCH; i++) {
+            ids[i] = job.args.expert_ids[min(first + i * step, end - 1)];
+        }
+#pragma unroll
+        for (int i = 0; i < SORT_BATCH && first + i * step < end; i++) {
+            visit(first + i * step, min(ids[i], (unsigned)job.args.experts));
         }
     }
+}
 
-    /* Calls visit(pair, expert). */
-    template <typename Visit>
-    HX_DEVICE void for_each(const Tiled &job, Visit visit) const {
-#pragma unroll
-        for (int i = 0; i < SIZE && first + i * (int)blockDim.x < job.pairs; i++) {
-            visit(first + i * blockDim.x, experts[i]);
-        }
-    }
-};
-
-/* A counting sort. The order within an expert varies from run to run, but no result depends on
- * where in a tile its pair stands. */
-HX_DEVICE void sort_pairs(const Tiled &job, int *counters) {
-    const PairBatch held(job, threadIdx.x); /* all that a thread has, in most batches */
-    const auto for_each_pair = [&](auto visit) {
-        const int step = PairBatch::SIZE * blockDim.x;
-        held.for_each(job, visit);
-        for (int first = held.first + step; first < job.pairs; first += step) {
-            PairBatch(job, first).for_each(job, visit);
-        }
-    };
+/* A counting sort. Every sorter counts all the pairs, which is quick, and places its own. The order
+ * within an expert varies from run to run, but no result depends on where in a tile its pair
+ * stands.
+ */
+HX_DEVICE void sort_pairs(const Tiled &job, const Counters &counters) {
     const int groups = (int)job.args.experts + 1; /* the last is for ids out of range */
+    const int share = job.sorters > 1 ? (job.pairs + job.sorters - 1) / job.sorters : job.pairs;
+    const int first = blockIdx.x * share;
 #pragma unroll 1
     for (int expert = threadIdx.x; expert < groups; expert += (int)blockDim.x) {
-        counters[expert] = 0;
+        counters.later[expert] = 0;
+        if (first > 0) {
+            counters.earlier[expert] = 0;
+        }
     }
     __syncthreads();
-    for_each_pair([&](int, int expert) { atomicAdd(&counters[expert], 1); });
+    for_each_pair(job, 0, job.pairs, [&](int pair, int expert) {
+        atomicAdd((pair < first ? counters.earlier : counters.later) + expert, 1);
+    });
     __syncthreads();
     list_tiles(job, counters, groups);
     __syncthreads();
-    for_each_pair([&](int pair, int expert) { job.order[atomicAdd(&counters[expert], 1)] = pair; });
+    for_each_pair(job, first, min(first + share, job.pairs), [&](int pair, int expert) {
+        const int place = job.places[pair] = atomicAdd(counters.later + expert, 1);
+        job.order[place] = pair;
+    });
 }
 
 /* ---- The input ------------------------------------------------------------------------------ */
@@ -92,24 +101,54 @@ HX_DEVICE float fitting_scale(float largest) {
     return __uint_as_float((uint32_t)(127 + 13 - max(min(exponent, 127), -100)) << 23);
 }
 
+/* Where the chunks of 16 bytes of a converted row go. */
+class HalfRow {
+    uint4 *start;
+    int step_chunks = 16, panel_chunks = 8, swizzle = 0;
+
+  public:
+    HX_DEVICE HalfRow(const Tiled &job, int row) : start(reinterpret_cast<uint4 *>(job.halves)) {
+        int64_t rows_before = row;
+        if (job.staged_input) {
+            int tile = job.places ? job.places[min(row, job.pairs - 1)] : row;
+            const int index = job.places_per_tile.split_off(tile);
+            rows_before = (int64_t)tile * job.tile_pairs;
+            swizzle = index % 8;
+            start += index / 8 * (OCTET_BYTES / 16) + swizzle * 8;
+            panel_chunks = swizzled<8>(0, 8) / 16;
+            step_chunks *= job.tile_pairs;
+        }
+        start += rows_before * (job.padded_columns / 8);
+    }
+
+    HX_DEVICE uint4 &operator[](unsigned chunk) const {
+        return start[chunk / 16 * step_chunks + chunk / 8 % 2 * panel_chunks +
+                     (chunk % 8 ^ swizzle)];
+    }
+};
+
 /* Sixteen columns of an input row, with the norm's weights in them. The order of a sum is free, so
  * the columns are permuted to suit the lanes that unpack the weights.
  *
  * In a small-M tile, lane q of four has 64 neighbouring columns of a slice, and reads them eight at
  * a time: column 64q + 8i + e goes to 32i + 8q + e. In the others, it has 32 of a step, where the
  * tensor cores expect 4 scattered ones of every 16: 32q + 4s + e goes to 16s + 8(e / 2) + 2q + e
- * % 2.
+ * % 2. In the narrow ring its 32 of two steps are neighbours, so there 64q stands for 32q.
  */
-template <bool SMALL_M>
+template <TileKernel KERNEL>
 struct Sixteen {
-    static constexpr int QUAD_STEP = SMALL_M ? 4 : 32;
+    static constexpr bool SMALL_M = KERNEL == TileKernel::SMALL_M;
+    static constexpr bool TWO_STEPS = KERNEL == TileKernel::NARROW_RING;
+    static constexpr int QUAD_STEP = SMALL_M ? 4 : TWO_STEPS ? 64 : 32;
     Quad quads[4];
     float squares = 0;
     float largest = 0;
 
     static HX_DEVICE void read(Quad (&quads)[4], const void *row, hx_type type, int index,
                                int columns) {
-        const int first = SMALL_M ? 16 * index : (index >> 3) * TILE_DEPTH + 4 * (index & 7);
+        const int first = SMALL_M     ? 16 * index
+                          : TWO_STEPS ? (index >> 4) * SLICE + 4 * (index & 15)
+                                      : (index >> 3) * TILE_DEPTH + 4 * (index & 7);
         if (first + 3 * QUAD_STEP + 4 <= columns && holds_aligned_quads(row, type)) {
             return load_aligned_quads(quads, row, type, first, QUAD_STEP);
         }
@@ -135,7 +174,7 @@ struct Sixteen {
         }
     }
 
-    HX_DEVICE void store(uint4 *row, int index, float scale) const {
+    HX_DEVICE void store(const HalfRow &row, int index, float scale) const {
         const auto two_halves = [&](int q, int e) {
             return pack_pair<false>(quads[q].at[e] * scale, quads[q].at[e + 1] * scale);
         };
@@ -160,7 +199,7 @@ __host__ __device__ int row_warp_bits(const Tiled &job) {
 }
 
 /* Only rows too long for the block are read twice. */
-template <bool SMALL_M>
+template <TileKernel KERNEL>
 HX_DEVICE void narrow_rows(const Tiled &job, int block) {
     __shared__ float2 warp_totals[MOST_WARPS];
     const hx_matmul_args &args = job.args;
@@ -170,7 +209,8 @@ HX_DEVICE void narrow_rows(const Tiled &job, int block) {
     const int columns = max(job.padded_columns, ((int)args.columns + TILE_DEPTH - 1) & -TILE_DEPTH);
     const int end = row < input_rows(job) ? columns / 16 : 0;
 
-    Sixteen<SMALL_M> own;
+    const HalfRow halves(job, row);
+    Sixteen<KERNEL> own;
     int held = -1;
     for (int index = threadIdx.x & ((WARP << bits) - 1); index < end; index += WARP << bits) {
         own.load(args, input, held = index);
@@ -188,7 +228,6 @@ HX_DEVICE void narrow_rows(const Tiled &job, int block) {
         job.float_factors[row] = factor;
         job.factors[row] = factor / scale;
     }
-    uint4 *halves = reinterpret_cast<uint4 *>(job.halves + (int64_t)row * job.padded_columns);
     for (int index = held; index >= 0 && job.padded_columns > 0; index -= WARP << bits) {
         if (index != held) {
             own.load(args, input, index);
@@ -197,32 +236,41 @@ HX_DEVICE void narrow_rows(const Tiled &job, int block) {
     }
 }
 
-template <bool SMALL_M>
+template <TileKernel KERNEL>
 __global__ void __launch_bounds__(MOST_WARPS *WARP, 2)
     prepare_kernel(const __grid_constant__ Tiled job, uint64_t *clock) {
-    __shared__ int counters[SHARED_COUNTERS];
-    const int block = (int)blockIdx.x - (job.order != nullptr);
+    extern __shared__ int counters[];
+    const int block = (int)blockIdx.x - job.sorters;
     pdl_wait(job, clock);
     if (block >= 0) {
-        narrow_rows<SMALL_M>(job, block);
+        narrow_rows<KERNEL>(job, block);
     } else if (job.args.experts < SHARED_COUNTERS) {
-        sort_pairs(job, counters);
+        sort_pairs(job, {counters + job.args.experts + 1, counters});
     } else {
-        sort_pairs(job, job.counters);
+        sort_pairs(job, {job.counters, job.counters});
     }
 }
 
 } // namespace
 
+/* Several need shared memory for their counters. */
+int count_sorters(const Tiled &job) {
+    return job.args.experts < SHARED_COUNTERS ? (int)hx_min(hx_ceil_div(job.pairs, 2048), 32) : 1;
+}
+
 hx_status prepare_tiles(hx_queue *queue, const Tiled &job) {
     /* Smaller blocks finish sooner, until there is much to group. */
-    const int warps =
-        job.pairs > 2048 ? MOST_WARPS : (int)hx_max(1 << row_warp_bits(job), job.order ? 8 : 4);
-    const int64_t blocks =
-        hx_ceil_div(input_rows(job), warps >> row_warp_bits(job)) + (job.order != nullptr);
+    const int warps = job.pairs > 2048
+                          ? MOST_WARPS
+                          : (int)hx_max(1 << row_warp_bits(job), job.sorters > 0 ? 8 : 4);
+    const int64_t blocks = hx_ceil_div(input_rows(job), warps >> row_warp_bits(job)) + job.sorters;
+    const int64_t counters =
+        job.sorters > 0 && job.args.experts < SHARED_COUNTERS ? 2 * (job.args.experts + 1) : 0;
     return launch(queue,
-                  job.tile_pairs <= SMALL_M_TILE ? prepare_kernel<true> : prepare_kernel<false>,
-                  {blocks, warps * WARP}, job);
+                  job.kernel == TileKernel::SMALL_M       ? prepare_kernel<TileKernel::SMALL_M>
+                  : job.kernel == TileKernel::NARROW_RING ? prepare_kernel<TileKernel::NARROW_RING>
+                                                          : prepare_kernel<TileKernel::WARPS>,
+                  {blocks, warps * WARP, counters * sizeof(int)}, job);
 }
 
 } // namespace hx

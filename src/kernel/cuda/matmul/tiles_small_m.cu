@@ -214,16 +214,12 @@ class Slice {
     HX_DEVICE void multiply_strip(const char *stage, const int (&skews)[2],
                                   Partial *partials) const {
         float sums[OCTETS][4] = {};
+        const int quarter = threadIdx.x % 4;
+        const LaneQuarter<F> rows[2] = {{stage + rows_at[0] + skews[0], quarter, groups - 1},
+                                        {stage + rows_at[1] + skews[1], quarter, groups - 1}};
 #pragma unroll
         for (int group = 0; group < LANE_GROUPS; group++) {
-            /* Past the end of a row the input is 0, so any finite weights will do. */
-            const int index = LANE_GROUPS * (threadIdx.x % 4) + group;
-            LaneWeights<F> weights[2];
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                weights[half].load(stage + rows_at[half] + skews[half],
-                                   F::BLOCK_VALUES == SLICE ? index : min(index, groups - 1));
-            }
+            const LaneWeights<F> weights[2] = {rows[0].group(group), rows[1].group(group)};
 #pragma unroll
             for (int i = 0; i < GROUP / 4; i++) {
                 const uint32_t a[4] = {weights[0].two_halves(2 * i), weights[1].two_halves(2 * i),

@@ -99,7 +99,7 @@ void describe_parts(Run &run, const hx_matmul_args &args, Matmul &op) {
 void lay_out_input(Run &run, const hx_matmul_args &args, Matmul &op) {
     bool has_floats = false;
     for (int part = 0; part < hx_matmul_parts(&args); part++) {
-        (is_float_type(args.weights[part].type) ? has_floats : op.has_groups) = true;
+        (hx_type_is_float(args.weights[part].type) ? has_floats : op.has_groups) = true;
     }
     const int64_t values = (args.input_per_slot ? args.top_k : 1) * args.columns;
     const int groups_bytes = op.has_groups ? input_group_offset((int)values / GROUP) : 0;

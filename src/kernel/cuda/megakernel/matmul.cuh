@@ -59,7 +59,7 @@ struct WeightStrip {
         const int first_column = op.has_input_per_pair ? task.pair * op.columns : 0;
         task.results = shared_address(results_of(op, index * op.lanes.rows()) + own);
         task.input = shared_address(scratch()) +
-                     (is_float_type(matrix.type) ? op.floats_at + first_column * 4 : 0);
+                     (hx_type_is_float(matrix.type) ? op.floats_at + first_column * 4 : 0);
         task.first_group = first_column / GROUP;
         task.row_bytes = matrix.row_bytes;
         task.type = matrix.type;
