@@ -15,6 +15,7 @@ class QueryRope {
 
     const FusedRope &rope;
     Quad weights[QUADS];
+    uint64_t speeds[PAIRS];
     float2 turns[PAIRS];
 
     static HX_DEVICE int column_of(int value) {
@@ -29,14 +30,20 @@ class QueryRope {
                              ? load_aligned_quad(rope.q_norm.weight, HX_F32, column_of(4 * i))
                              : Quad{1, 1, 1, 1};
         }
+#pragma unroll
+        for (int i = 0; i < PAIRS; i++) {
+            speeds[i] = rope.speeds[rope.neox ? column_of(i) : column_of(2 * i) / 2];
+        }
     }
 
+    /* The hardware's sine is good to 2^-21, and the queries are about to become F16. */
     HX_DEVICE void go_to(int position) {
+        constexpr float TWO_PI = 6.28318530717958648F;
         const float magnitude = rope.magnitude * hx_query_gain(rope.temperature, position);
 #pragma unroll
         for (int i = 0; i < PAIRS; i++) {
-            const int pair = rope.neox ? column_of(i) : column_of(2 * i) / 2;
-            turns[i] = turn_of(rope.speeds[pair], position, magnitude);
+            const float angle = TWO_PI * hx_rope_turns(speeds[i], position);
+            turns[i] = {__cosf(angle) * magnitude, __sinf(angle) * magnitude};
         }
     }
 
