@@ -37,7 +37,10 @@ typedef struct hx_generator_args {
     const hx_engine_args *engine;
 
     int64_t parallel; /* requests that run at once; 0 means 8, or fewer if their states don't fit */
-    int64_t chunk; /* prompt tokens in a step while others generate; 0 means 64, or 512 on a GPU */
+
+    /* Prompt tokens in a step while others generate. 0 means 64, or on a GPU at least 512, which
+     * grows with the number of running requests. */
+    int64_t chunk;
 
     /* If not 0, sizes the defaults for many users: 32 requests at once, 96 cached ones, and a cache
      * of 4 contexts on the CPU or one for each request on a GPU. A `context` of 0 then gives as

@@ -70,7 +70,7 @@ hx_status hx_generator_describe(hx_generator *generator, hx_generator_info *info
     const hx_generator_info own = {
         .engine = &generator->plan,
         .parallel = s->parallel,
-        .chunk = s->chunk,
+        .chunk = s->chunk.tokens,
         .running = s->counts.running,
         .waiting = s->counts.waiting,
         .cache_room = generator->cache_room,

@@ -7,7 +7,7 @@
 #include "base/status.h"
 
 hx_status hx_scheduler_init(hx_scheduler *s, const hx_runner *runner, int64_t parallel,
-                            int64_t chunk) {
+                            hx_chunk_size chunk) {
     parallel = hx_min(parallel, hx_min(runner->sequences, runner->batch));
     *s = (hx_scheduler){
         .parallel = parallel,
@@ -275,8 +275,9 @@ static void fill_feeds(hx_scheduler *s) {
             add_feed(s, s->running[i], 1);
         }
     }
+    const int64_t chunk = hx_max(s->chunk.tokens, s->chunk.per_job * s->counts.running);
     int64_t budget =
-        s->feed_count > 0 ? hx_min(s->chunk, s->most_tokens - s->feed_count) : s->most_tokens;
+        s->feed_count > 0 ? hx_min(chunk, s->most_tokens - s->feed_count) : s->most_tokens;
     for (int64_t i = 0; i < s->counts.running; i++) {
         hx_job *job = s->running[i];
         if (unread(s, job) > 1) {

@@ -84,10 +84,17 @@ typedef struct hx_scheduler_counts {
     hx_draft_counts drafts;
 } hx_scheduler_counts;
 
+/* The most tokens of prompts in a step while any job is generating: the larger of these. Prompts
+ * come in proportion to the running jobs, and would queue behind a fixed size. */
+typedef struct hx_chunk_size {
+    int64_t tokens;
+    int64_t per_job;
+} hx_chunk_size;
+
 typedef struct hx_scheduler {
     hx_prefix_cache cache;
     int64_t parallel;
-    int64_t chunk;
+    hx_chunk_size chunk;
     int64_t most_tokens; /* in a step: the batch, or less since the engine refused one */
     int64_t running_when_refused;
     hx_scheduler_counts counts;
@@ -103,10 +110,10 @@ typedef struct hx_scheduler {
     float *hidden_states; /* [batch, hidden size] */
 } hx_scheduler;
 
-/* Up to `parallel` jobs run at once, and the other sequences serve the prefix cache. While any job
- * is generating, a step takes at most `chunk` tokens of prompts. Free it also after a failure. */
+/* Up to `parallel` jobs run at once, and the other sequences serve the prefix cache. Free it also
+ * after a failure. */
 hx_status hx_scheduler_init(hx_scheduler *s, const hx_runner *runner, int64_t parallel,
-                            int64_t chunk);
+                            hx_chunk_size chunk);
 void hx_scheduler_free(hx_scheduler *s);
 
 /* These two may also be called while a step runs. */

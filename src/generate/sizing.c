@@ -18,6 +18,9 @@ enum {
 
     CPU_CHUNK = 64,
     GPU_CHUNK = 512,
+    GPU_CHUNK_PER_REQUEST = 8,
+    STREAMED_CHUNK =
+        1024, /* such a step takes as long as its uploads, so a smaller is no quicker */
 };
 
 /* What the caller left open, from the least that would do to what would be nice. */
@@ -185,8 +188,14 @@ hx_status hx_plan_generator(const hx_generator_args *given, const hx_ranks *rank
     return HX_OK;
 }
 
-int64_t hx_chunk_for(const hx_generator_plan *plan, const hx_engine_info *engine) {
+hx_chunk_size hx_chunk_for(const hx_generator_plan *plan, const hx_engine_info *engine) {
     const bool cpu_prefills = !hx_plan_has_gpu(&plan->engine) ||
                               ((engine->ram_experts || engine->cpu_layers) && !engine->stream_from);
-    return plan->chunk ? plan->chunk : cpu_prefills ? CPU_CHUNK : GPU_CHUNK;
+    if (plan->chunk || cpu_prefills) {
+        return (hx_chunk_size){.tokens = plan->chunk ? plan->chunk : CPU_CHUNK};
+    }
+    if (engine->stream_from) {
+        return (hx_chunk_size){.tokens = STREAMED_CHUNK};
+    }
+    return (hx_chunk_size){GPU_CHUNK, GPU_CHUNK_PER_REQUEST};
 }

@@ -3,6 +3,7 @@
 #define HX_GENERATE_SIZING_H
 
 #include "generate/drafts/plan.h"
+#include "generate/scheduler.h"
 
 typedef struct hx_generator_plan {
     hx_memory_plan engine;
@@ -17,6 +18,6 @@ hx_status hx_plan_generator(const hx_generator_args *args, const hx_ranks *ranks
                             hx_generator_plan *plan);
 
 /* The chunk for an engine that has been built. */
-int64_t hx_chunk_for(const hx_generator_plan *plan, const hx_engine_info *engine);
+hx_chunk_size hx_chunk_for(const hx_generator_plan *plan, const hx_engine_info *engine);
 
 #endif

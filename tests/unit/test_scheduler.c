@@ -88,7 +88,8 @@ static void add(hx_scheduler *s, text *t, const text *source, int64_t shared, in
 static hx_scheduler start(fake_kind kind, int64_t sequences, int64_t parallel, int64_t cache) {
     hx_scheduler s;
     const hx_runner runner = fake_runner(kind, sequences, cache);
-    assert_int_equal(hx_scheduler_init(&s, &runner, parallel, CHUNK), HX_OK);
+    assert_int_equal(hx_scheduler_init(&s, &runner, parallel, (hx_chunk_size){.tokens = CHUNK}),
+                     HX_OK);
     return s;
 }
 
@@ -114,6 +115,24 @@ static void a_job_stops_at_an_end_token_or_its_limit(void **state) {
     assert_int_equal(texts[0].job.length, FAKE_CONTEXT);
     assert_int_equal(texts[1].outcome, HX_JOB_ENDED);
     assert_int_equal(texts[1].tokens[texts[1].job.length - 1], FAKE_END_TOKEN);
+    hx_scheduler_free(&s);
+}
+
+static void those_that_generate_come_first_and_may_widen_the_chunk(void **state) {
+    (void)state;
+    hx_scheduler s = start(FAKE_PLAIN, 4, 4, ROOMY);
+    s.chunk.per_job = CHUNK / 2 - 1;
+    add(&s, &texts[0], NULL, 0, 2000, 1);
+    for (int64_t generating = 1; generating <= 3; generating++) {
+        add(&s, &texts[generating], NULL, 0, 5, 100);
+        fake_step(&s);
+        fake_step(&s);
+        assert_int_equal(s.feed_count, generating + 1);
+        assert_ptr_equal(s.fed[generating], &texts[0].job);
+        assert_int_equal(s.feeds[generating].count,
+                         generating == 1 ? CHUNK : s.chunk.per_job * (generating + 1));
+    }
+    run(&s);
     hx_scheduler_free(&s);
 }
 
@@ -337,6 +356,7 @@ static void a_full_cache_delays_jobs_and_fails_none(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_job_stops_at_an_end_token_or_its_limit),
+        cmocka_unit_test(those_that_generate_come_first_and_may_widen_the_chunk),
         cmocka_unit_test(a_long_prompt_holds_up_nobody),
         cmocka_unit_test(cancelling_takes_one_step_and_touches_no_other_job),
         cmocka_unit_test(a_failed_step_fails_only_its_own_jobs),

@@ -44,7 +44,7 @@ static void parse(service *s, const hx_call *call) {
         {"--cache-tokens", 0, "N",
          "size of the cache that requests share (default: by free memory)",
          .integer = &s->cache_tokens, .min = 1, .max = 1 << 30},
-        {"--chunk", 0, "N", "prompt tokens in a step while others generate (default 64; CUDA 512)",
+        {"--chunk", 0, "N", "prompt tokens in a step while others generate (default 64; GPU 512+)",
          .integer = &s->sizes.chunk, .min = 1, .max = 1 << 16},
         {"--max-body", 0, "MIB", "largest request (default 16)", .integer = &s->body_mib, .min = 1,
          .max = 32},
