@@ -244,7 +244,7 @@ static void check_even_rows(const hx_session *session, hx_dice *dice, hx_type ty
     for (size_t i = 0; i < 2 * HX_COUNT_OF(COUNTS); i++) {
         const int64_t rows = HX_PICK(dice, ROWS);
         hx_matmul_case shape = {{type, type},
-                                {rows, i % 2 * rows},
+                                {rows, i % 2 ? rows : 0},
                                 .tokens = COUNTS[i / 2],
                                 .experts = EXPERTS[i / 2],
                                 .top_k = 2};
