@@ -75,8 +75,8 @@ struct Q4KGroups {
     uint32_t units;   /* of the scales and of the minimums */
     uint32_t factors; /* a byte for each scale, and then for each minimum */
 
-    HX_DEVICE Q4KGroups(const char *blocks, unsigned quarter) {
-        const auto &block = *reinterpret_cast<const hx_block_q4_k *>(blocks);
+    HX_DEVICE Q4KGroups(const char *start, unsigned quarter) {
+        const auto &block = *reinterpret_cast<const hx_block_q4_k *>(start);
         nibbles = load_words<8>(block, block.nibbles + quarter * 32);
         const Words<4> header = load_words<4>(block, &block);
         const uint32_t selector = quarter & 1 ? 0x7632 : 0x5410;
@@ -104,8 +104,8 @@ struct LaneWeights<Q4_K> {
                                 bit_cast<__half2>(groups.units));
     }
 
-    HX_DEVICE void load(const char *block, unsigned index) {
-        take(Q4KGroups(block, index / 2), index % 2);
+    HX_DEVICE void load(const char *blocks, unsigned index) {
+        take(Q4KGroups(blocks + index / 8 * sizeof(hx_block_q4_k), index / 2 % 4), index % 2);
     }
 
     HX_DEVICE uint32_t two_halves(int index) const {

@@ -73,6 +73,14 @@ bool can_run(Tiled job, const Gpu &gpu) {
     return true;
 }
 
+/* Only some sizes of batch are split, and the engine reserves its workspace from a sample of sizes.
+ * So the products of splits must stay small. */
+int most_splits_of(const Tiled &job) {
+    constexpr int64_t MOST_PRODUCTS = 8 << 20;
+    const int64_t fitting = MOST_PRODUCTS / job.pairs / job.product_rows;
+    return (int)hx_max(hx_min(hx_min(job.args.columns / HX_MAX_BLOCK_VALUES, fitting), 8), 1);
+}
+
 /* The numbers are fitted to Q4_K on an H200. */
 int64_t estimate_cycles(const Tiled &job, const Gpu &gpu) {
     constexpr int LAUNCH = 5000;
@@ -160,7 +168,7 @@ bool suits_narrow_ring(const hx_matmul_args &args) {
 /* Expert groups get tiles with room for more than their mean size, since they are uneven. A dense
  * matrix gets the tiles that fill the card best. */
 void shape_ring_tiles(Tiled &job, const Gpu &gpu) {
-    const int most_splits = (int)hx_min(hx_max(job.args.columns / HX_MAX_BLOCK_VALUES, 1), 8);
+    const int most_splits = most_splits_of(job);
     int64_t least_cycles = INT64_MAX;
     Tiled trial = job;
     const auto try_shape = [&](TileKernel kernel, int tile_pairs) {
@@ -196,6 +204,7 @@ hx_status multiply_in_ring(hx_queue *queue, const Tiled &job, int first_part) {
     const Gpu &gpu = gpu_of(queue);
     const int64_t tiles = (int64_t)job.most_tiles * job.splits.value * job.row_tiles.value;
     HX_REQUIRE(tiles <= INT32_MAX, "the matmul has too many tiles");
+    const DeviceScope scope(gpu.index); /* the driver encodes maps for the current one */
     RingJob ring_job = {job, plan_ring(job, gpu, first_part), destination_of(job), (int)tiles};
     for (int part = 0; part < HX_MATMUL_MAX_PARTS; part++) {
         if (share_a_launch(job, part, first_part)) {

@@ -198,6 +198,7 @@ void place_grouping(Tiled &job, const Tiled *earlier, hx_arena *arena) {
         job.order = earlier->order;
         job.places = earlier->places;
         job.tiles = earlier->tiles;
+        job.counters = earlier->counters;
         return;
     }
     const int64_t experts = job.args.experts;
@@ -276,9 +277,18 @@ hx_status multiply_parts_like(hx_queue *queue, Tiled job, int first) {
                      : multiply_by_warps(queue, job, args.weights[first].type);
 }
 
+/* The megakernel groups nothing, and may have taken the matmul whose grouping was to serve. */
+bool may_lack_grouping(const hx_queue *queue, const Tiled &job) {
+    return job.order && job.args.tokens <= HX_MOST_FUSED_TOKENS && queue->fused_operations > 0;
+}
+
 hx_status run_tiles(hx_queue *queue, const PlannedMatmul &planned) {
-    const Tiled job = planned.kept<Tiled>();
+    Tiled job = planned.kept<Tiled>();
     const hx_matmul_args &args = job.args;
+    if (may_lack_grouping(queue, job)) {
+        job.sorters = count_sorters(job);
+        job.staged_input = false;
+    }
     HX_TRY(prepare_tiles(queue, job));
     for (int part = 0; part < hx_matmul_parts(&args); part++) {
         HX_TRY(leads_a_launch(job, part) ? multiply_parts_like(queue, job, part) : HX_OK);

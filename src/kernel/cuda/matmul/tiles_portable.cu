@@ -99,7 +99,8 @@ class WeightRows {
 #pragma unroll
         for (int row = 0; row < LANE_ROWS; row++) {
             const int skew = S::skew(sources[row] + step / S::STEPS * S::BYTES);
-            weights[row].load(staged_row(row) + skew, step % S::STEPS * 4 + lane_id() % 4);
+            weights[row].load(staged_row(row) + skew,
+                              (unsigned)step % S::STEPS * 4 + threadIdx.x % 4);
         }
     }
 };

@@ -18,8 +18,8 @@ struct Counters {
     int *later;
 };
 
-/* Turns each expert's later count into where this sorter's pairs start. The first lists the tiles.
- */
+/* Turns each expert's later count into where this sorter's pairs start. The first sorter also lists
+ * the tiles. */
 HX_DEVICE void list_tiles(const Tiled &job, const Counters &counters, int groups) {
     const bool lists = blockIdx.x == 0;
     int tiles_before = 0;
@@ -67,8 +67,7 @@ HX_DEVICE void for_each_pair(const Tiled &job, int first, int end, Visit visit) 
 
 /* A counting sort. Every sorter counts all the pairs, which is quick, and places its own. The order
  * within an expert varies from run to run, but no result depends on where in a tile its pair
- * stands.
- */
+ * stands. */
 HX_DEVICE void sort_pairs(const Tiled &job, const Counters &counters) {
     const int groups = (int)job.args.experts + 1; /* the last is for ids out of range */
     const int share = job.sorters > 1 ? (job.pairs + job.sorters - 1) / job.sorters : job.pairs;
