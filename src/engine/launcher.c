@@ -75,7 +75,7 @@ static void remember(hx_launcher *launcher, const hx_work *work) {
 }
 
 static hx_status enqueue_fused(hx_queue *queue, const hx_work *work, bool is_captured) {
-    HX_TRY(hx_begin_fusing(queue, HX_LEAST_WORTH_FUSING));
+    HX_TRY(work->may_fuse ? hx_begin_fusing(queue, HX_LEAST_WORTH_FUSING) : HX_OK);
     const hx_status enqueued = work->enqueue(work->context, is_captured);
     const hx_status ended = hx_end_fusing(queue);
     return ended == HX_OK ? enqueued : ended;

@@ -43,6 +43,7 @@ typedef hx_status hx_enqueue_function(void *context, bool for_graph);
 typedef struct hx_work {
     hx_work_shape shape;
     bool wants_graph;
+    bool may_fuse; /* or a GPU would take memory for its megakernel in vain */
     hx_enqueue_function *enqueue;
     hx_status (*accompany)(void *context); /* the host's part while a graph of it runs */
     void *context;

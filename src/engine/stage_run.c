@@ -102,6 +102,7 @@ static hx_work work_of(run *r) {
         (offloads(stage, shape) && hx_offload_streams(stage->offload, shape->tokens));
     return (hx_work){{*shape, r->microbatch->logit_rows},
                      !stage->no_graphs && hx_suits_graph(shape) && !streams,
+                     !stage->exact,
                      enqueue,
                      accompany,
                      r};

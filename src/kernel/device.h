@@ -48,8 +48,9 @@ HX_INTERNAL hx_status hx_read_through(hx_queue *queue, const void *memory, size_
 HX_INTERNAL hx_status hx_matmul_of_constants(hx_queue *queue, const hx_matmul_args *args);
 
 /* hx_rope, which stores each sequence's last keys and values, and then hx_attention of its queries
- * over that cache. A GPU may do both in one kernel, which leaves q and k unrotated in memory. Of
- * all the operands, the operation ahead, and any that it overlaps, may write only q, k and v. */
+ * over that cache. A GPU may do both in one kernel, which leaves q, k and any q_output as they
+ * were. Of all the operands, the operation ahead, and any that it overlaps, may write only q, k and
+ * v. */
 hx_status hx_rope_and_attention(hx_queue *queue, const hx_rope_args *rope,
                                 const hx_attention_args *attention);
 
@@ -75,9 +76,11 @@ enum {
 };
 
 /* Between these, a GPU may hold operations back, and launch each run of at least
- * `least_operations`, which is at most HX_LEAST_WORTH_FUSING, as one kernel. No operation there may
- * write another's weights, norms, positions, lengths or page tables, and the host memory that their
- * arguments name must last until the end, which is due after a failure too. */
+ * `least_operations`, which is at most HX_LEAST_WORTH_FUSING, as one kernel. A run of one token
+ * needs twice as many, less one. No operation there may write another's weights, norms, positions,
+ * lengths or page tables, and the host memory that their arguments name must last until the end,
+ * which is due after a failure too. The first beginning allocates memory, so it can't be inside a
+ * graph. */
 HX_INTERNAL hx_status hx_begin_fusing(hx_queue *queue, int least_operations);
 HX_INTERNAL hx_status hx_end_fusing(hx_queue *queue);
 

@@ -153,23 +153,30 @@ static hx_matmul_args map_each_head(const hx_pass *pass, hx_linear map, int64_t 
     };
 }
 
-/* Each writes its own part of an absorbed query, so the two overlap. */
-static void rotate_and_absorb(hx_pass *pass, const hx_latent_block *block, const projections *from,
-                              int64_t tokens) {
-    const hx_model *model = pass->model;
-    const int64_t size = cached_size(model);
-    float *absorbed = pass->activations.absorbed;
-    hx_rope_args rope = hx_rope_of_tokens(rotation(pass, block, from), 0, tokens);
-    rope.q_output = hx_heads(absorbed + model->latent.kv_rank, model->info.heads * size, size);
-    hx_profile_mark(pass->profile, "rope and absorb", hx_linear_bytes(block->absorb));
-    hx_multiply_overlapped(pass, (hx_leading_operation){.rope = &rope},
-                           map_each_head(pass, block->absorb, tokens,
-                                         hx_spaced_rows(from->queries, model->info.head_size),
-                                         hx_spaced_rows(absorbed, size)));
+/* The megakernel takes RoPE as a part of attention. */
+static bool rotates_in_attention(const hx_pass *pass, const hx_latent_block *block) {
+    return hx_queue_is_gpu(pass->queue) && pass->rows <= HX_MOST_FUSED_TOKENS && !pass->exact &&
+           !hx_is_mixed(&pass->shape) && !hadamard_of(pass, block);
 }
 
-static void attend_to_latents(hx_pass *pass, const hx_latent_block *block,
-                              const hx_sub_batch *sub) {
+/* `rope`, if given, writes the other part of each absorbed query, so the two overlap. */
+static void absorb(hx_pass *pass, const hx_latent_block *block, const projections *from,
+                   int64_t tokens, const hx_rope_args *rope) {
+    const hx_matmul_args map = map_each_head(
+        pass, block->absorb, tokens, hx_spaced_rows(from->queries, pass->model->info.head_size),
+        hx_spaced_rows(pass->activations.absorbed, cached_size(pass->model)));
+    hx_profile_mark(pass->profile, rope ? "rope and absorb" : "absorb",
+                    hx_linear_bytes(block->absorb));
+    if (rope) {
+        hx_multiply_overlapped(pass, (hx_leading_operation){.rope = rope}, map);
+    } else {
+        hx_multiply(pass, map);
+    }
+}
+
+/* With `rope`, this rotates and stores too. */
+static void attend_to_latents(hx_pass *pass, const hx_latent_block *block, const hx_sub_batch *sub,
+                              const hx_rope_args *rope) {
     const hx_activations *buffers = &pass->activations;
     const hx_layer_cache *cache = &pass->caches[block->output.layer];
     const int64_t heads = pass->model->info.heads;
@@ -184,18 +191,26 @@ static void attend_to_latents(hx_pass *pass, const hx_latent_block *block,
     args.value_size = rank;
     transform_latents(pass, block, args.q, sub->tokens, heads);
     hx_profile_mark(pass->profile, "attention", (double)(pass->keys * cache->k.token_stride));
-    HX_RUN(pass, hx_attention, args);
+    args.size = sizeof args;
+    if (pass->status == HX_OK) {
+        pass->status = hx_biased_attention(pass->queue, rope, &args, NULL);
+    }
     transform_latents(pass, block, args.output, sub->tokens, heads);
 }
 
 /* Takes the sub-batches that hold the batch's first `tokens`. */
 static void attend_absorbed(hx_pass *pass, const hx_latent_block *block, const projections *from,
                             int64_t tokens, float *results) {
-    rotate_and_absorb(pass, block, from, tokens);
+    const hx_model *model = pass->model;
+    const bool together = rotates_in_attention(pass, block);
+    hx_rope_args rope = hx_rope_of_tokens(rotation(pass, block, from), 0, tokens);
+    rope.q_output = hx_heads(pass->activations.absorbed + model->latent.kv_rank,
+                             model->info.heads * cached_size(model), cached_size(model));
+    absorb(pass, block, from, tokens, together ? NULL : &rope);
     for (int i = 0; i < hx_sub_batch_count(&pass->shape); i++) {
         const hx_sub_batch sub = hx_sub_batch_at(&pass->shape, i);
         if (sub.first_token < tokens) {
-            attend_to_latents(pass, block, &sub);
+            attend_to_latents(pass, block, &sub, together ? &rope : NULL);
         }
     }
     hx_profile_mark(pass->profile, "value up", hx_linear_bytes(block->v_up));

@@ -180,6 +180,17 @@ static void check_hard_inputs(const hx_session *session, hx_dice *dice, hx_type 
     }
 }
 
+/* As in MLA, each slot has an input and an output of its own, and they need not be packed. */
+static void check_maps_of_heads(const hx_session *session, hx_type type) {
+    hx_matmul_case shape = {
+        {type}, {130}, 256, 1, 20, 20, .layout = HX_PADDED, .options = HX_PER_SLOT, .quick = true};
+    hx_try_matmul(session, &shape);
+    shape.tokens = 3;
+    shape.options |= HX_UNUSED_SLOTS | HX_WITH_BIAS | HX_WEIGHT_SCALES;
+    shape.quick = false;
+    hx_try_matmul(session, &shape);
+}
+
 static void check_mixed_parts(const hx_session *session, hx_dice *dice, size_t format) {
     static const int64_t COUNTS[] = {1, 5, 33, 130};
     for (size_t i = 0; i < HX_COUNT_OF(COUNTS); i++) {
@@ -266,6 +277,7 @@ void hx_check_matmul(const hx_session *session) {
         }
         check_token_counts(session, &dice, hx_formats[format].type);
         check_hard_inputs(session, &dice, hx_formats[format].type);
+        check_maps_of_heads(session, hx_formats[format].type);
         check_mixed_parts(session, &dice, format);
     }
     for (int i = 0; i < RANDOM_CASES; i++) {

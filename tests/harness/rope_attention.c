@@ -6,11 +6,11 @@
 #include "attention.h"
 #include "kernel/shapes.h"
 
-enum { NEOX = 1 << 0, QK_NORM = 1 << 1, V_NORM = 1 << 2, SINKS = 1 << 3 };
+enum { NEOX = 1 << 0, QK_NORM = 1 << 1, V_NORM = 1 << 2, SINKS = 1 << 3, LATENT = 1 << 4 };
 
-static const char *const OPTION_NAMES[] = {"neox", "qk-norm", "v-norm", "sinks"};
+static const char *const OPTION_NAMES[] = {"neox", "qk-norm", "v-norm", "sinks", "latent"};
 
-enum { PAGE_SIZE = 16, MOST_SEQUENCES = 4 };
+enum { PAGE_SIZE = 16, MOST_SEQUENCES = 4, LATENT_SIZE = 512 };
 
 typedef struct step {
     int64_t heads, kv_heads, size, rotary_dim;
@@ -43,11 +43,21 @@ static const step STEPS[] = {
     {3, 1, 128, 128, HX_F16, {70}, QK_NORM, 30, .drafts = 69},
     {2, 2, 128, 128, HX_F16, {1300}, NEOX | V_NORM, .drafts = 130},
     {4, 2, 64, 48, HX_F16, {40, 3}, NEOX},
+    {16, 1, 576, 64, HX_F16, {1}, V_NORM | LATENT},
+    {16, 1, 576, 64, HX_F16, {120}, V_NORM | LATENT},
+    {20, 1, 576, 64, HX_F16, {300, 17, 2}, NEOX | V_NORM | LATENT, .drafts = 2},
+    {16, 1, 576, 64, HX_F16, {7000}, V_NORM | LATENT},
+    {6, 2, 64, 8, HX_F16, {200, 3}, V_NORM, .bias_extent = 100, .drafts = 2},
     {4, 2, 96, 96, HX_F16, {40, 3}, QK_NORM},
 };
 
 static int32_t new_tokens(const step *shape, int64_t sequence) {
     return sequence == 0 ? 1 + shape->drafts : 1;
+}
+
+/* The megakernel takes only F16 caches, and only with an engine's layouts. */
+static bool is_as_in_engine(const step *shape) {
+    return shape->cache_type == HX_F16;
 }
 
 static hx_norm make_norm(hx_trial *trial, const step *shape, unsigned option) {
@@ -67,7 +77,8 @@ static hx_tensor make_cache(hx_trial *trial, const step *shape, const hx_attenti
     const int64_t pages = args->sequences * args->pages_per_sequence;
     const hx_tensor cache =
         hx_trial_tensor(trial, "cache", HX_OUTPUT, shape->cache_type,
-                        (hx_shape){pages, PAGE_SIZE, shape->kv_heads, shape->size}, HX_PACKED);
+                        (hx_shape){pages, PAGE_SIZE, shape->kv_heads, shape->size},
+                        is_as_in_engine(shape) ? HX_HEADS_FIRST : HX_PACKED);
     for (int64_t entry = 0; entry < pages; entry++) {
         const int64_t sequence = entry / args->pages_per_sequence;
         const int64_t left = shape->keys[sequence] - new_tokens(shape, sequence) -
@@ -107,6 +118,23 @@ static void make_batch(hx_trial *trial, const step *shape, hx_rope_args *rope,
     rope->cache_slots = slots;
 }
 
+static hx_tensor after_latent(hx_tensor tensor) {
+    tensor.data = (char *)tensor.data + hx_type_bytes(tensor.type, LATENT_SIZE);
+    return tensor;
+}
+
+/* As in MLA, RoPE makes only the end of each query and key, and a key starts with its value. */
+static void make_latent(hx_trial *trial, const step *shape, hx_rope_args *rope,
+                        hx_attention_args *args) {
+    rope->head_size = shape->size - LATENT_SIZE;
+    rope->value_size = args->value_size = LATENT_SIZE;
+    rope->q =
+        make_heads(trial, "rotary q", (hx_shape){1, rope->tokens, shape->heads, rope->head_size});
+    rope->q_output = after_latent(args->q);
+    rope->k_cache = after_latent(args->k);
+    rope->v_cache = args->v = args->k;
+}
+
 static void make_call(hx_trial *trial, const step *shape, int64_t sequences, int64_t most_keys) {
     const int64_t tokens = sequences + shape->drafts;
     const hx_shape queries = {1, tokens, shape->heads, shape->size};
@@ -137,10 +165,16 @@ static void make_call(hx_trial *trial, const step *shape, int64_t sequences, int
     rope->k = make_heads(trial, "k", keys);
     rope->v = make_heads(trial, "v", keys);
     rope->k_cache = args->k = make_cache(trial, shape, args);
-    rope->v_cache = args->v = make_cache(trial, shape, args);
+    if (shape->options & LATENT) {
+        make_latent(trial, shape, rope, args);
+    } else {
+        rope->v_cache = args->v = make_cache(trial, shape, args);
+    }
     args->sinks =
         shape->options & SINKS ? hx_trial_floats(trial, "sinks", shape->heads, 0, 3) : NULL;
-    args->output = hx_trial_tensor(trial, "output", HX_OUTPUT, HX_F32, queries, HX_PADDED);
+    args->output = hx_trial_tensor(trial, "output", HX_OUTPUT, HX_F32,
+                                   (hx_shape){1, tokens, shape->heads, args->value_size},
+                                   is_as_in_engine(shape) ? HX_PACKED : HX_PADDED);
     if (shape->bias_extent > 0) {
         hx_add_distance_bias(trial, args, shape->bias_extent);
     }
@@ -156,17 +190,18 @@ static void expect_token(hx_trial *trial, const step *shape, int64_t token) {
     const int64_t row = rope->cache_slots[token] % PAGE_SIZE;
     for (int64_t head = 0; head < shape->heads; head++) {
         hx_trial_expect_relative(trial, hx_tensor_head(&args->output, 0, token, head), HX_F32,
-                                 shape->size, 4 * 2 * rounding);
-        hx_trial_expect_row(trial, hx_tensor_head(&rope->q, 0, token, head), HX_F32, shape->size,
-                            INFINITY);
+                                 args->value_size, 4 * 2 * rounding);
+        hx_trial_expect_row(
+            trial, hx_tensor_head(rope->q_output.data ? &rope->q_output : &rope->q, 0, token, head),
+            HX_F32, rope->head_size, INFINITY);
     }
     for (int64_t head = 0; head < shape->kv_heads; head++) {
-        hx_trial_expect_row(trial, hx_tensor_head(&rope->k, 0, token, head), HX_F32, shape->size,
-                            INFINITY);
-        hx_trial_expect_relative(trial, hx_tensor_head(&args->k, page, row, head),
-                                 shape->cache_type, shape->size, 2 * rounding);
+        hx_trial_expect_row(trial, hx_tensor_head(&rope->k, 0, token, head), HX_F32,
+                            rope->head_size, INFINITY);
+        hx_trial_expect_relative(trial, hx_tensor_head(&rope->k_cache, page, row, head),
+                                 shape->cache_type, rope->head_size, 2 * rounding);
         hx_trial_expect_relative(trial, hx_tensor_head(&args->v, page, row, head),
-                                 shape->cache_type, shape->size, 2 * rounding);
+                                 shape->cache_type, args->value_size, 2 * rounding);
     }
 }
 

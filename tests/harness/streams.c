@@ -48,6 +48,9 @@ typedef struct mix_case {
 static const mix_case MIX_CASES[] = {
     {0, 4, 64, 32, HX_F32, HX_F32, HX_F32, 0},
     {1, 4, 2560, 320, HX_Q4_K, HX_F32, HX_Q5_0, 0},
+    {1, 4, 256, 64, HX_F32, HX_F32, HX_F32, STARTS | MERGED},
+    {1, 2, 96, 32, HX_F32, HX_F32, HX_F16, NO_RESULT},
+    {1, 3, 3072, 32, HX_Q6_K, HX_Q6_K, HX_IQ4_NL, LAST},
     {8, 4, 2560, 320, HX_Q8_0, HX_Q8_0, HX_Q8_0, MERGED},
     {3, 4, 256, 64, HX_F32, HX_F32, HX_F32, STARTS},
     {2, 4, 256, 160, HX_F16, HX_BF16, HX_BF16, LARGE},

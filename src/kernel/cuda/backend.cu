@@ -2,6 +2,9 @@
 #include <stdlib.h>
 
 #include "kernel/cuda/kernel_set.cuh"
+#include "kernel/cuda/megakernel/offer.cuh"
+
+#define OFFERED(run_alone) HX_EITHER(offer<run_alone>, run_alone)
 
 namespace hx {
 namespace {
@@ -22,26 +25,26 @@ const hx_backend BACKEND = {
     .device = &device_functions,
     .close = close_queue,
     .plan_matmul = plan_matmul,
-    .run_matmul = HX_EITHER(offer_matmul, run_matmul),
+    .run_matmul = HX_EITHER(offer<mega::run_matmul_alone>, run_matmul),
     .attention = attention,
     .rope_and_attention = HX_EITHER(offer_rope_and_attention, rope_and_attention),
     .attention_on_team = nullptr,
-    .delta_net = HX_EITHER(offer_delta_net, delta_net),
+    .delta_net = OFFERED(delta_net),
     .index_blocks = index_blocks,
     .sample_top_p = sample_top_p,
     .sample_logits = sample_logits,
-    .route = HX_EITHER(offer_route, route),
+    .route = OFFERED(route),
     .group_slots = group_slots,
     .ungroup_slots = ungroup_slots,
     .attention_merge = attention_merge,
     .rope = rope,
     .gather = gather,
-    .add_norm = HX_EITHER(offer_add_norm, add_norm),
-    .elementwise = HX_EITHER(offer_elementwise, elementwise),
-    .depth_attention = depth_attention,
-    .clip_heads = clip_heads,
+    .add_norm = OFFERED(add_norm),
+    .elementwise = OFFERED(elementwise),
+    .depth_attention = OFFERED(depth_attention),
+    .clip_heads = OFFERED(clip_heads),
     .blend = blend,
-    .gate_few_messages = gate_few_messages,
+    .gate_few_messages = OFFERED(gate_few_messages),
     .bias_logits = bias_logits,
     .mask_logits = mask_logits,
     .score_logits = score_logits,
@@ -49,7 +52,7 @@ const hx_backend BACKEND = {
     .blend_streams = blend_streams,
     .add_ngrams = add_ngrams,
     .can_mix_streams = HX_EITHER(can_mix_streams, nullptr),
-    .mix_streams = HX_EITHER(mix_streams, nullptr),
+    .mix_streams = HX_EITHER(offer<mix_streams>, nullptr),
     .read_through = read_through,
     .post_handoff = post_handoff,
     .receive_fetch_ids = receive_fetch_ids,

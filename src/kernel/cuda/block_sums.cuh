@@ -15,8 +15,8 @@ HX_DEVICE float sum_fourth_lanes(float value) {
     return value;
 }
 
-/* Every thread gets the same bits. A call that follows another needs other `partials`. */
-HX_DEVICE Quad sum_over_block(const Quad &terms, float (&partials)[4 * WARP]) {
+/* Leaves four sums for each warp. */
+HX_DEVICE void leave_warp_sums(const Quad &terms, float *partials) {
     /* Neighbours trade terms, until lane i holds only term i % 4. */
     const auto trade = [](float first, float second, int distance) {
         const bool is_upper = lane_id() & distance;
@@ -28,15 +28,24 @@ HX_DEVICE Quad sum_over_block(const Quad &terms, float (&partials)[4 * WARP]) {
     if (lane_id() < 4) {
         partials[4 * warp_id() + lane_id()] = own;
     }
-    __syncthreads();
+}
+
+HX_DEVICE Quad collect_warp_sums(const float *partials, int warps) {
     float sum = 0;
 #pragma unroll
     for (int first = 0; first < 4 * WARP; first += WARP) {
-        sum += first + lane_id() < 4 * (blockDim.x / WARP) ? partials[first + lane_id()] : 0;
+        sum += first + lane_id() < 4 * warps ? partials[first + lane_id()] : 0;
     }
     sum = sum_fourth_lanes(sum);
     const auto term = [=](int i) { return __shfl_sync(ALL_LANES, sum, i); };
     return {term(0), term(1), term(2), term(3)};
+}
+
+/* Every thread gets the same bits. A call that follows another needs other `partials`. */
+HX_DEVICE Quad sum_over_block(const Quad &terms, float (&partials)[4 * WARP]) {
+    leave_warp_sums(terms, partials);
+    __syncthreads();
+    return collect_warp_sums(partials, blockDim.x / WARP);
 }
 
 } // namespace hx

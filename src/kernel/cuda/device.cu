@@ -67,16 +67,10 @@ void set_stream(hx_queue *queue, void *stream) {
 }
 
 hx_status begin_graph(hx_queue *queue) {
-    Gpu &gpu = gpu_of(queue);
+    const Gpu &gpu = gpu_of(queue);
     const DeviceScope scope(gpu.index);
-    HX_TRY(begin_graph_programs(queue));
-    const hx_status status = check(
-        cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeThreadLocal), "starting a graph");
-    if (status != HX_OK) {
-        void *none = nullptr;
-        end_graph_programs(gpu, &none);
-    }
-    return status;
+    return check(cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeThreadLocal),
+                 "starting a graph");
 }
 
 void destroy(const hx_graph &graph) {

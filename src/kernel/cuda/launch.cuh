@@ -121,22 +121,14 @@ hx_status launch_in_clusters(hx_queue *queue, void (*kernel)(Argument, uint64_t 
                                       cluster_blocks, &argument);
 }
 
-/* While a queue fuses, these may hold an operation back for the megakernel. Whatever else
- * adds to the stream then first calls flush_run(). */
-hx_status offer_matmul(hx_queue *queue, const hx_matmul_plan *plan);
-hx_status offer_route(hx_queue *queue, const hx_route_args *args);
-hx_status offer_rope_and_attention(hx_queue *queue, const hx_rope_args *rope,
-                                   const hx_attention_args *args, const hx_distance_bias *bias);
-hx_status offer_delta_net(hx_queue *queue, const hx_delta_net_args *args);
-hx_status offer_elementwise(hx_queue *queue, const hx_elementwise_args *args);
-hx_status offer_add_norm(hx_queue *queue, const hx_add_norm_args *args);
+/* While a queue fuses, megakernel/offer.cuh may hold an operation back. Whatever else adds to the
+ * stream then first calls flush_run(). */
 hx_status flush_run(hx_queue *queue);
 hx_status begin_fusing(hx_queue *queue, int least_operations);
 hx_status end_fusing(hx_queue *queue);
 void close_recorder(Gpu &gpu);
 
-/* A graph owns the programs of its megakernels, which the second gives it. They may be NULL. */
-hx_status begin_graph_programs(hx_queue *queue);
+/* A graph owns the programs of its megakernels, which this gives it. They may be NULL. */
 hx_status end_graph_programs(Gpu &gpu, void **programs);
 
 extern const hx_device_functions device_functions;

@@ -83,13 +83,17 @@ struct Mbarrier {
                      : "memory");
     }
 
-    /* Starts a TMA copy of a multiple of 16 aligned bytes of weights, and arrives for it. */
-    HX_DEVICE void arrive_with_copy(void *target, const void *source, int bytes) {
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
-                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    /* Starts a TMA copy of a multiple of 16 aligned bytes that are read only once. */
+    HX_DEVICE void start_copy(void *target, const void *source, int bytes) {
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
                      ".L2::cache_hint [%1], [%2], %3, [%0], %4;" ::"r"(shared_address(this)),
                      "r"(shared_address(target)), "l"(source), "r"(bytes), "l"(evict_first())
                      : "memory");
+    }
+
+    HX_DEVICE void arrive_with_copy(void *target, const void *source, int bytes) {
+        arrive_expecting(bytes);
+        start_copy(target, source, bytes);
     }
 
     /* Phases count from 0, and phase -1 is over from the start. */

@@ -20,6 +20,20 @@ HX_DEVICE uint32_t transposed(uint32_t pair) {
     return pair;
 }
 
+/* Loads the `index`-th 16 columns of 16-bit keys as an A operand, with a key in each of its rows,
+ * or with TRANSPOSE in each of its columns. */
+template <bool TRANSPOSE, int ROW_BYTES>
+HX_DEVICE void load_sixteen_columns(uint32_t (&a)[4], const char (&rows)[TILE_KEYS][ROW_BYTES],
+                                    int index) {
+    const int lane = lane_id();
+    if constexpr (TRANSPOSE) {
+        load_matrices_transposed(a,
+                                 &rows[lane / 16 * 8 + lane % 8][32 * index + lane / 8 % 2 * 16]);
+    } else {
+        load_matrices(a, &rows[lane % 16][32 * index + lane / 16 * 16]);
+    }
+}
+
 template <hx_type TYPE, int SIZE_>
 struct DecodeTile {
     using Block = std::conditional_t<TYPE == HX_Q8_0, hx_block_q8_0, hx_block_q4_0>;
@@ -98,8 +112,8 @@ struct DecodeTile {
     /* Loads the `index`-th 16 columns as an A operand, whose rows are the keys unless TRANSPOSE. */
     template <bool TRANSPOSE>
     HX_DEVICE void load(uint32_t (&a)[4], int index) const {
-        const int lane = lane_id();
         if constexpr (QUANTIZED) {
+            const int lane = lane_id();
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 const int lower = TRANSPOSE ? i / 2 : i % 2, right = TRANSPOSE ? i % 2 : i / 2;
@@ -108,11 +122,8 @@ struct DecodeTile {
                     decode_pair(blocks[index / 2], index % 2, 8 * right + lane % 4 * 2);
                 a[i] = TRANSPOSE ? transposed(pair) : pair;
             }
-        } else if constexpr (TRANSPOSE) {
-            load_matrices_transposed(
-                a, &rows[lane / 16 * 8 + lane % 8][32 * index + lane / 8 % 2 * 16]);
         } else {
-            load_matrices(a, &rows[lane % 16][32 * index + lane / 16 * 16]);
+            load_sixteen_columns<TRANSPOSE>(a, rows, index);
         }
     }
 };

@@ -52,6 +52,11 @@ class WarpDecode {
         }
     }
 
+    /* For keys whose products several warps have summed. */
+    HX_DEVICE void set_scores(const Quad &whole) {
+        memcpy(scores, whole.at, sizeof scores);
+    }
+
     HX_DEVICE void weigh(uint32_t seen) {
 #pragma unroll
         for (int i = 0; i < 4; i++) {

@@ -10,10 +10,6 @@ hx_status flush_run(hx_queue *) {
 
 void close_recorder(Gpu &) {}
 
-hx_status begin_graph_programs(hx_queue *) {
-    return HX_OK;
-}
-
 hx_status end_graph_programs(Gpu &, void **programs) {
     *programs = nullptr;
     return HX_OK;

@@ -181,6 +181,65 @@ HX_DEVICE float dot_block(const hx_block_q4_k *block, const InputGroup *groups, 
            header.units.y * offsets;
 }
 
+/* Q2_K and Q3_K have so few bytes that unpacking bounds them, so they have shorter ways too. This
+ * gives half a group's product with the bits of `mask` from `shift` up, times 2^shift. */
+HX_DEVICE int dot_in_place(const Words<8> &plane, uint32_t mask, int shift, const InputGroup &input,
+                           int half) {
+    const auto codes = [&](int i) {
+        const uint32_t word = plane.at[4 * half + i];
+        return IS_BASIC ? word >> shift & mask * EACH_BYTE : word & mask * EACH_BYTE << shift;
+    };
+    return dot_sixteen({codes(0), codes(1), codes(2), codes(3)}, input.codes[half]) *
+           (IS_BASIC ? 1 << shift : 1);
+}
+
+/* A byte of a word, less `zero`. Under the exponent of 2^23 it needs no conversion. */
+HX_DEVICE float byte_as_float(uint32_t word, int index, float zero = 0) {
+    return __uint_as_float(permute(word, 0x4b000000U, 0x7540 + index)) - (0x1p23F + zero);
+}
+
+template <typename F>
+HX_DEVICE float dot_block(const hx_block_q2_k *block, const InputGroup *groups, const uint32_t *,
+                          float sum) {
+    const Words<4> packed = load_words<4>(*block, block->sub_scales);
+    float scaled[4] = {}, offsets = 0; /* the first, for each place in a byte */
+#pragma unroll
+    for (int i = 0; i < 16; i++) {
+        const int index = i / 2, half = i % 2;
+        const Words<8> pairs = load_words<8>(*block, block->bit_pairs + index / 4 * 32);
+        const auto input = groups[index].read_scales().half[half];
+        const int product = dot_in_place(pairs, 3, index % 4 * 2, groups[index], half);
+        scaled[index % 4] +=
+            byte_as_float(packed.at[i / 4] & 0x0f0f0f0fU, i % 4) * ((float)product * input.scale);
+        offsets += byte_as_float(packed.at[i / 4] & 0xf0f0f0f0U, i % 4) * input.sum;
+    }
+    const float all = scaled[0] + (scaled[1] + (scaled[2] + scaled[3] / 4) / 4) / 4;
+    return sum + to_float(block->scale) * all - to_float(block->min_scale) * (offsets / 16);
+}
+
+template <typename F>
+HX_DEVICE float dot_block(const hx_block_q3_k *block, const InputGroup *groups, const uint32_t *,
+                          float sum) {
+    constexpr int BITS = 7; /* by which both products are shifted in the end */
+    const Words<3> packed = load_words<3>(*block, block->sub_scales);
+    const Words<8> thirds = load_words<8>(*block, block->third_bits);
+    float scaled = 0;
+#pragma unroll
+    for (int i = 0; i < 16; i++) {
+        const int index = i / 2, half = i % 2, shift = index % 4 * 2;
+        const Words<8> pairs = load_words<8>(*block, block->bit_pairs + index / 4 * 32);
+        const auto input = groups[index].read_scales().half[half];
+        const int product =
+            dot_in_place(pairs, 3, shift, groups[index], half) * (1 << (BITS - shift)) +
+            dot_in_place(thirds, 1, index, groups[index], half) * (4 << (BITS - index));
+        const uint32_t scales = (packed.at[i / 4 % 2] >> i / 8 * 4 & 0x0f0f0f0fU) |
+                                (packed.at[2] >> i / 4 * 2 & 0x03030303U) << 4;
+        scaled += byte_as_float(scales, i % 4, 32) *
+                  ((float)product * input.scale - (4 << BITS) * input.sum);
+    }
+    return sum + to_float(block->scale) * (scaled / (1 << BITS));
+}
+
 /* The share of a dot product that falls to one of `lanes` lanes. A lane takes whole blocks, so that
  * every shift and offset in unpacking is a constant, and what groups share is unpacked once. */
 template <typename F>

@@ -148,13 +148,45 @@ HX_DEVICE const Launch &this_launch() {
     return control().launch;
 }
 
+/* Of four quads, `step` apart. */
+HX_DEVICE float sum_sixteen(const float *values, int step) {
+    const Quad *quads = reinterpret_cast<const Quad *>(values);
+    return dot((quads[0] + quads[step]) + (quads[2 * step] + quads[3 * step]), {1, 1, 1, 1});
+}
+
 /* Sums a value of each consumer warp. Other warps may be reading `parts` until the next barrier. */
 HX_DEVICE float sum_warps(float *parts, float own) {
     static_assert(CONSUMER_WARPS == 16);
     parts[warp_id()] = own;
     sync_consumers();
-    const Quad *quads = reinterpret_cast<const Quad *>(parts);
-    return dot((quads[0] + quads[1]) + (quads[2] + quads[3]), {1, 1, 1, 1});
+    return sum_sixteen(parts, 1);
+}
+
+/* A warp brings them to L2, if there are any. */
+HX_DEVICE void prefetch_floats(const float *values, int count) {
+    if (values) {
+        prefetch_by_warp(values, count * (int)sizeof(float));
+    }
+}
+
+/* Waits for one value. */
+HX_DEVICE float fetch(const Operand &operand, int index) {
+    Mail<float> mail;
+    mail.ask(operand.row + index);
+    return await(mail, operand.is_mail);
+}
+
+/* Deals a row to the team's warps, a quad to each lane. Calls visit(column, whether it exists). */
+template <typename Visit>
+HX_DEVICE void deal_quads(int columns, int warp, Visit visit) {
+    constexpr int WARP_COLUMNS = 4 * WARP;
+    const int team = this_launch().team.value;
+#pragma unroll 1
+    for (int first = (warp * team + control().rank) * WARP_COLUMNS; first < columns;
+         first += CONSUMER_WARPS * team * WARP_COLUMNS) {
+        visit(first + 4 * lane_id(), first + 4 * lane_id() < columns);
+        __syncwarp();
+    }
 }
 
 HX_DEVICE float *row_of(const Operand &operand, int token) {

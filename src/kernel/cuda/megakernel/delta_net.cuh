@@ -128,7 +128,7 @@ class DeltaHead {
     }
 };
 
-HX_DEVICE void consume(const DeltaNet &op) {
+HX_DEVICE void consume(const DeltaNet &op, int) {
     visit_heads(op, [&](const hx_delta_run &run, int head) { DeltaHead(op, run, head).advance(); });
 }
 

@@ -3,17 +3,17 @@
 #include "kernel/cuda/megakernel/add_norm.cuh"
 #include "kernel/cuda/megakernel/attention.cuh"
 #include "kernel/cuda/megakernel/delta_net.cuh"
+#include "kernel/cuda/megakernel/export.cuh"
 #include "kernel/cuda/megakernel/matmul.cuh"
+#include "kernel/cuda/megakernel/message_gates.cuh"
+#include "kernel/cuda/megakernel/short_conv.cuh"
+#include "kernel/cuda/megakernel/streams.cuh"
 
 namespace hx {
 namespace mega {
 namespace {
 
 static_assert(sizeof(Instruction) == WARP * sizeof(uint4));
-
-HX_DEVICE unsigned long long read_arrivals(const Launch &launch) {
-    return *reinterpret_cast<const volatile unsigned long long *>(&launch.mailroom->arrivals);
-}
 
 /* The last block of a team has the least to do. Blocks that are left over belong to no team. */
 HX_DEVICE bool routes(const Launch &launch) {
@@ -92,6 +92,30 @@ HX_DEVICE uint4 place_operands(uint4 words, int token, int arena_offset) {
     return words;
 }
 
+/* Calls `visit` with the operation, if it is one of those that take nothing from the ring. */
+template <Edition EDITION, typename Visit>
+HX_DEVICE void visit_ringless(const Instruction &instruction, Visit visit) {
+    const Opcode opcode = instruction.opcode;
+    if (EDITION == Edition::FIRST && opcode == Opcode::DELTA_NET) {
+        visit(instruction.delta_net);
+    } else if (EDITION == Edition::FIRST && opcode == Opcode::INJECT) {
+        visit(instruction.inject);
+    } else if (EDITION == Edition::FIRST && opcode == Opcode::BLEND) {
+        visit(instruction.blend);
+    } else if (EDITION == Edition::SECOND && opcode == Opcode::DEPTH_MIX) {
+        visit(instruction.depth_mix);
+    } else if (EDITION == Edition::SECOND && opcode == Opcode::CLIP_HEADS) {
+        visit(instruction.clip_heads);
+    } else if (EDITION == Edition::SECOND && opcode == Opcode::MESSAGE_GATES) {
+        visit(instruction.message_gates);
+    } else if (opcode == Opcode::ADD_NORM) {
+        visit(instruction.add_norm);
+    } else if (opcode == Opcode::EXPORT) {
+        visit(instruction.exports);
+    }
+}
+
+template <Edition EDITION>
 HX_DEVICE void run_loader(const Launch &launch, int arena_offset) {
     RingLoader ring;
     uint4 next = fetch_instruction(launch, 0);
@@ -113,19 +137,18 @@ HX_DEVICE void run_loader(const Launch &launch, int arena_offset) {
         next = fetch_instruction(launch, index + 1);
         __syncwarp();
         if (instruction.opcode == Opcode::MATMUL) {
-            const Matmul &op = instruction.matmul;
-            load(op, announce(share_of(op)), ring);
+            Matmul &op = instruction.matmul;
+            if (EDITION == Edition::SECOND && op.has_blocks_per_pair) {
+                narrow_to_own_pair(op);
+            }
+            load<EDITION>(op, announce(share_of(op)), ring);
         } else if (instruction.opcode == Opcode::ATTEND) {
             const Attend &op = instruction.attend;
             const SeenKeys keys(op);
-            load(op, keys, announce(share_of(op, keys)), ring);
+            load<EDITION>(op, keys, announce(share_of(op, keys)), ring);
         } else {
             announce({});
-            if (instruction.opcode == Opcode::DELTA_NET) {
-                load(instruction.delta_net);
-            } else if (instruction.opcode == Opcode::ADD_NORM) {
-                load(instruction.add_norm);
-            }
+            visit_ringless<EDITION>(instruction, [](const auto &op) { load(op); });
         }
         __syncwarp();
     }
@@ -134,58 +157,7 @@ HX_DEVICE void run_loader(const Launch &launch, int arena_offset) {
 
 /* ---- The consumers -------------------------------------------------------------------------- */
 
-HX_DEVICE bool is_overwritten(const Export &op, int value, const float *place) {
-    bool any = false;
-#pragma unroll 1
-    for (unsigned left = op.covering[value]; left; left &= left - 1) {
-        const int later = __ffs((int)left) - 1;
-#pragma unroll 1
-        for (int token = 0; token < this_launch().tokens; token++) {
-            any |=
-                (uint64_t)(place - row_of(op.targets[later], token)) < (uint64_t)op.floats[later];
-        }
-    }
-    return any;
-}
-
-/* A warp takes each value. It may be bound for memory that other blocks have yet to read. */
-HX_DEVICE void export_values(const Export &op, int warp) {
-    constexpr int AT_ONCE = 4;
-    if (warp >= Export::MOST) {
-        return;
-    }
-    const unsigned long long everyone = (control().epoch + 1) * gridDim.x;
-    for (Patience patience; __any_sync(ALL_LANES, read_arrivals(this_launch()) < everyone);) {
-        patience.spend();
-    }
-    const float *source = op.sources[warp].row;
-    float *target = op.targets[warp].row;
-    const int floats = op.floats[warp], step = this_launch().team.value * WARP;
-#pragma unroll 1
-    for (int first = control().rank * WARP; first < floats; first += AT_ONCE * step) {
-        Mail<float> mail[AT_ONCE];
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; i++) {
-            mail[i].ask(source + min(first + i * step + lane_id(), floats - 1));
-        }
-        await(mail);
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; i++) {
-            const int index = first + i * step + lane_id();
-            if (!is_overwritten(op, warp, target + index) && index < floats) {
-                target[index] = mail[i].value;
-            }
-        }
-    }
-}
-
-HX_DEVICE void report_inputs_read(const Launch &launch) {
-    sync_consumers();
-    if (threadIdx.x == 0) {
-        atomicAdd(&launch.mailroom->arrivals, 1);
-    }
-}
-
+template <Edition EDITION>
 HX_DEVICE void run_consumer(const Launch &launch, int warp) {
 #pragma unroll 1
     for (int index = 0; index < launch.instructions; index++) {
@@ -200,13 +172,9 @@ HX_DEVICE void run_consumer(const Launch &launch, int warp) {
         if (opcode == Opcode::MATMUL) {
             consume(instruction.matmul, share, warp);
         } else if (opcode == Opcode::ATTEND) {
-            consume(instruction.attend, share, warp);
-        } else if (opcode == Opcode::DELTA_NET) {
-            consume(instruction.delta_net);
-        } else if (opcode == Opcode::ADD_NORM) {
-            consume(instruction.add_norm);
-        } else if (opcode == Opcode::EXPORT) {
-            export_values(instruction.exports, warp);
+            consume<EDITION>(instruction.attend, share, warp);
+        } else {
+            visit_ringless<EDITION>(instruction, [=](const auto &op) { consume(op, warp); });
         }
         control().done[entry].arrive_as_warp();
         if (index == launch.last_reader) {
@@ -229,6 +197,7 @@ HX_DEVICE void run_router(const Launch &launch) {
     }
 }
 
+template <Edition EDITION>
 __global__ void __launch_bounds__(THREADS, 1)
     megakernel(const __grid_constant__ Launch launch, uint64_t *clock) {
     open_queues(launch);
@@ -255,23 +224,27 @@ __global__ void __launch_bounds__(THREADS, 1)
         return routes(launch) ? run_router(launch) : void();
     }
     if (warp == LOADER_WARP) {
-        return token < launch.tokens ? run_loader(launch, turn * Mailroom::ARENA_FLOATS) : void();
+        return token < launch.tokens ? run_loader<EDITION>(launch, turn * Mailroom::ARENA_FLOATS)
+                                     : void();
     }
     empty_mailboxes(mailroom.arenas[1 - turn], turn ? used.x : used.y);
     if (blockIdx.x == 0 && threadIdx.x == 0) {
         mailroom.used[turn] = launch.mailbox_floats;
     }
-    token < launch.tokens ? run_consumer(launch, warp) : report_inputs_read(launch);
+    token < launch.tokens ? run_consumer<EDITION>(launch, warp) : report_inputs_read(launch);
 }
 
 } // namespace
 
-hx_status launch_megakernel(hx_queue *queue, const Launch &arguments, int shared_bytes) {
+hx_status launch_megakernel(hx_queue *queue, Edition edition, const Launch &arguments,
+                            int shared_bytes) {
     const Grid grid = {.blocks = gpu_of(queue).multiprocessors,
                        .threads = THREADS,
                        .shared_bytes = (size_t)shared_bytes,
                        .cooperative = true};
-    return launch(queue, megakernel, grid, arguments);
+    const auto kernel =
+        edition == Edition::SECOND ? megakernel<Edition::SECOND> : megakernel<Edition::FIRST>;
+    return launch(queue, kernel, grid, arguments);
 }
 
 } // namespace mega

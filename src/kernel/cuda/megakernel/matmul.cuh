@@ -16,7 +16,7 @@ struct OutputStrip {
     int index, pair;
 
     HX_DEVICE OutputStrip(const Matmul &op, int turn) {
-        index = control().rank + turn * this_launch().team.value;
+        index = control().rank + turn * op.blocks.value;
         pair = op.pairs.split_off(index);
     }
 };
@@ -28,9 +28,29 @@ HX_DEVICE float2 *results_of(const Matmul &op, int output) {
 
 /* ---- The loader ----------------------------------------------------------------------------- */
 
+/* Turns the block's copy of the instruction into one with its own pair's input and expert. */
+HX_DEVICE void narrow_to_own_pair(Matmul &op) {
+    int rank = control().rank;
+    const int pair = op.pairs.split_off(rank);
+    const int expert = __float_as_int(__ldcg(op.ids.row + pair));
+    __syncwarp();
+    if (lane_id() < HX_MATMUL_MAX_PARTS) {
+        Matrix &matrix = op.parts[lane_id()];
+        matrix.data += expert * matrix.expert_stride;
+        matrix.bias += matrix.bias ? (int64_t)expert * matrix.rows : 0;
+        matrix.scales += matrix.scales ? expert : 0;
+    }
+    if (lane_id() == 0) {
+        op.input.row += pair * op.input_step;
+        op.ids.row = nullptr;
+        op.sources.value = (unsigned)expert < (unsigned)op.experts; /* an unused pair sums none */
+    }
+    __syncwarp();
+}
+
 HX_DEVICE Share share_of(const Matmul &op) {
-    const Divisor &team = this_launch().team;
-    const int strips = team.divide(op.strips - control().rank + team.value - 1);
+    const int rank = control().rank, blocks = op.blocks.value;
+    const int strips = rank < blocks ? op.blocks.divide(op.strips - rank + blocks - 1) : 0;
     return {.tasks = strips * op.sources.value, .outputs = strips * op.lanes.rows()};
 }
 
@@ -98,6 +118,7 @@ HX_DEVICE void copy_strips([[maybe_unused]] bool tma, const Span &span, bool sta
     });
 }
 
+template <Edition EDITION>
 HX_DEVICE void load(const Matmul &op, const Share &share, RingLoader &ring) {
     if (op.norm_weights && control().rank == 0) {
         prefetch_by_warp(op.norm_weights, op.columns * 4);
@@ -110,7 +131,7 @@ HX_DEVICE void load(const Matmul &op, const Share &share, RingLoader &ring) {
         const int count = min(share.tasks - first, WARP);
         WeightStrip strip(op, first + max(min(ring.place_in_line(), count - 1), 0));
         if (first == 0 && op.has_new_ids) {
-            learn_ids(op);
+            learn_ids<EDITION>(op);
         }
         const Span span = strip.pick_expert(is_routed ? control().ids[strip.task.pair] : 0);
         ring.issue(count, task_bytes, strip.task, [&](bool starts, uint32_t piece, Mbarrier &full) {
@@ -184,10 +205,8 @@ HX_DEVICE void stage_input(const Matmul &op, int warp) {
 
 /* One warp's work, while the others multiply. */
 HX_DEVICE void find_norm_factor(const Matmul &op) {
-    const Quad *quads = reinterpret_cast<const Quad *>(control().squares) + lane_id();
-    static_assert(CONSUMERS == 4 * 4 * WARP);
-    const Quad sums = (quads[0] + quads[WARP]) + (quads[2 * WARP] + quads[3 * WARP]);
-    const float squares = sum_lanes(dot(sums, {1, 1, 1, 1}));
+    static_assert(CONSUMERS == 16 * WARP);
+    const float squares = sum_lanes(sum_sixteen(control().squares + 4 * lane_id(), WARP));
     control().factor = rsqrtf(__fdividef(squares, (float)op.columns) + op.epsilon);
 }
 
@@ -263,18 +282,12 @@ class Outputs {
         return sum;
     }
 
-    static HX_DEVICE float fetch(const Operand &operand, int index) {
-        Mail<float> mail;
-        mail.ask(operand.row + index);
-        return await(mail, operand.is_mail);
-    }
-
   public:
     HX_DEVICE void locate(const Matmul &op, int first, int end) {
         const int index = min(first + lane_id(), end - 1), rows = op.lanes.rows();
         const OutputStrip strip(op, index >> op.lanes.row_bits());
         const int in_pair = strip.index * rows + (index & (rows - 1));
-        const int column = strip.pair * op.width + min(in_pair, op.width - 1);
+        const int column = strip.pair * op.output_step + min(in_pair, op.width - 1);
         sources = op.sources.value, activation = op.activation, scale = op.output_scale;
         results = address_now(results_of(op, index));
         norm_factor = op.norm_weights ? address_now(&control().factor) : 0;
@@ -300,7 +313,7 @@ class Outputs {
 HX_DEVICE void consume(const Matmul &op, const Share &share, int warp) {
     constexpr int NORM_WARP = CONSUMER_WARPS - 3;
     const int tasks = share.tasks, outputs = share.outputs;
-    if (tasks == 0) {
+    if (outputs == 0) {
         return;
     }
     const RingConsumer ring(share);

@@ -6,42 +6,24 @@
 namespace hx {
 
 using mega::Instruction;
+using mega::Operation;
 using mega::Run;
 
 namespace {
 
-constexpr int PROGRAM_INSTRUCTIONS = 1024;
+constexpr int PROGRAM_INSTRUCTIONS = 1280; /* for all the runs of a step */
 
-/* What is kept of an operation that may be held back. */
-struct Operation {
-    int64_t tokens;
-    bool (*lower)(const Operation &, Run &);
-    hx_status (*run_alone)(const Operation &, hx_queue *);
-    uint64_t *clock;
-    union {
-        hx_matmul_plan matmul;
-        hx_route_args route;
-        struct {
-            hx_rope_args rope;
-            hx_attention_args args;
-        } attention;
-        hx_elementwise_args gating;
-        hx_delta_net_args delta_net;
-        hx_add_norm_args add_norm;
-    };
-
-    hx_status launch_alone(hx_queue *queue) const {
-        gpu_of(queue).clock = clock;
-        return run_alone(*this, queue);
-    }
-};
+hx_status launch_alone(hx_queue *queue, const Operation &operation) {
+    gpu_of(queue).clock = operation.clock;
+    return operation.run_alone(queue, operation.args);
+}
 
 } // namespace
 
 struct Recorder {
     mega::Mailroom *mailroom;
     Instruction *own_programs;   /* on the device, for launches outside a graph */
-    Instruction *graph_programs; /* likewise, of the graph that is being captured */
+    Instruction *graph_programs; /* likewise, of the graph that is being captured, if it has any */
     Instruction programs[PROGRAM_INSTRUCTIONS];
     int used; /* by the runs that have been launched since fusing began */
     bool is_fusing;
@@ -68,12 +50,11 @@ bool join(const Gpu &gpu, Recorder &recorder, const Operation &operation) {
         run.gpu = &gpu;
         run.mailroom = recorder.mailroom;
         run.program = recorder.programs + recorder.used;
-        run.tokens = (int)operation.tokens;
         run.fits = true;
     }
-    if (operation.tokens != run.tokens ||
-        recorder.used + run.instructions + Run::CLOSING_INSTRUCTIONS >= PROGRAM_INSTRUCTIONS ||
-        !operation.lower(operation, run)) {
+    run.clock = operation.clock;
+    if (recorder.used + run.instructions + Run::SPARE_INSTRUCTIONS > PROGRAM_INSTRUCTIONS ||
+        !operation.lower(run, operation.args)) {
         return false;
     }
     recorder.run = run;
@@ -91,34 +72,34 @@ hx_status upload(const Gpu &gpu, Instruction *target, const Instruction *source,
         "copying a program");
 }
 
+/* Only a graph that turns out to have a megakernel gets room for programs. A capture allows that
+ * allocation only in its relaxed mode. */
+hx_status prepare_graph_programs(const Gpu &gpu, Recorder &recorder) {
+    const DeviceScope scope(gpu.index);
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    HX_TRY(check(cudaStreamIsCapturing(gpu.stream, &capture), "asking about a stream"));
+    if (capture == cudaStreamCaptureStatusNone || recorder.graph_programs) {
+        return HX_OK;
+    }
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    const cudaError_t error = cudaMalloc(&recorder.graph_programs, PROGRAM_BYTES);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    return check(error, "allocating a program");
+}
+
 hx_status launch_run(hx_queue *queue, Recorder &recorder) {
     Gpu &gpu = gpu_of(queue);
     Run &run = recorder.run;
+    HX_TRY(prepare_graph_programs(gpu, recorder));
     Instruction *on_device =
         (recorder.graph_programs ? recorder.graph_programs : recorder.own_programs) + recorder.used;
     mega::Launch launch = run.close(on_device);
     recorder.used += run.instructions;
     HX_TRY(recorder.graph_programs ? HX_OK : upload(gpu, on_device, run.program, run.instructions));
-    HX_TRY(mega::launch_megakernel(queue, launch, (int)shared_limit(gpu)));
+    HX_TRY(mega::launch_megakernel(queue, run.edition, launch, (int)shared_limit(gpu)));
     gpu.follows_megakernel = true;
     return HX_OK;
-}
-
-hx_status offer(hx_queue *queue, Operation operation) {
-    Gpu &gpu = gpu_of(queue);
-    operation.clock = gpu.clock;
-    if (gpu.recorder && gpu.recorder->is_fusing && !queue->measured) {
-        gpu.clock = nullptr;
-        const bool is_small = operation.tokens <= hx_min(mega::MOST_TOKENS, gpu.multiprocessors);
-        if (is_small && join(gpu, *gpu.recorder, operation)) {
-            return HX_OK;
-        }
-        HX_TRY(flush_run(queue));
-        if (is_small && join(gpu, *gpu.recorder, operation)) {
-            return HX_OK;
-        }
-    }
-    return operation.launch_alone(queue);
 }
 
 cudaError_t allocate(const Gpu &gpu, Recorder &recorder) {
@@ -137,7 +118,7 @@ hx_status try_megakernel(hx_queue *queue, Recorder &recorder) {
     HX_TRY(check(allocate(gpu, recorder), "allocating mailboxes"));
     const mega::Launch empty = {
         .program = recorder.own_programs, .mailroom = recorder.mailroom, .team = Divisor::of(1)};
-    return mega::launch_megakernel(queue, empty, (int)shared_limit(gpu));
+    return mega::launch_megakernel(queue, mega::Edition::EITHER, empty, (int)shared_limit(gpu));
 }
 
 /* Gives NULL if the queue has to do without the megakernel, for good. */
@@ -151,6 +132,11 @@ Recorder *recorder_of(hx_queue *queue) {
         }
     }
     return gpu.recorder;
+}
+
+hx_status attend_alone(hx_queue *queue, const mega::RopeAndAttention *own) {
+    return rope_and_attention(queue, &own->rope, &own->attention,
+                              own->bias.weights ? &own->bias : nullptr);
 }
 
 } // namespace
@@ -194,109 +180,49 @@ hx_status flush_run(hx_queue *queue) {
     queue->fused_operations += fuses ? operations : 0;
     hx_status status = fuses ? launch_run(queue, recorder) : HX_OK;
     for (int i = 0; !fuses && i < operations && status == HX_OK; i++) {
-        status = recorder.first[i].launch_alone(queue);
+        status = launch_alone(queue, recorder.first[i]);
     }
     gpu.clock = next_clock;
     return status;
 }
 
-/* Nothing can be allocated during the capture, when it turns out whether there are programs. */
-hx_status begin_graph_programs(hx_queue *queue) {
-    Recorder *recorder = recorder_of(queue);
-    if (!recorder) {
-        return HX_OK;
-    }
-    recorder->used = 0;
-    return check(cudaMalloc(&recorder->graph_programs, PROGRAM_BYTES), "allocating a program");
-}
-
 hx_status end_graph_programs(Gpu &gpu, void **programs) {
-    *programs = nullptr;
-    if (!gpu.recorder) {
+    Instruction *target = gpu.recorder ? gpu.recorder->graph_programs : nullptr;
+    *programs = target;
+    if (!target) {
         return HX_OK;
     }
-    Recorder &recorder = *gpu.recorder;
-    Instruction *target = recorder.graph_programs;
-    recorder.graph_programs = nullptr;
-    if (recorder.used == 0) {
-        return check(cudaFree(target), "freeing a program");
+    gpu.recorder->graph_programs = nullptr;
+    return upload(gpu, target, gpu.recorder->programs, gpu.recorder->used);
+}
+
+hx_status mega::offer_operation(hx_queue *queue, Operation &operation) {
+    Gpu &gpu = gpu_of(queue);
+    operation.clock = gpu.clock;
+    if (gpu.recorder && gpu.recorder->is_fusing && !queue->measured) {
+        gpu.clock = nullptr;
+        const bool would_start_run = gpu.recorder->operations == 0;
+        if (join(gpu, *gpu.recorder, operation)) {
+            return HX_OK;
+        }
+        HX_TRY(flush_run(queue));
+        if (!would_start_run && join(gpu, *gpu.recorder, operation)) {
+            return HX_OK;
+        }
     }
-    *programs = target;
-    return upload(gpu, target, recorder.programs, recorder.used);
+    return launch_alone(queue, operation);
 }
 
-hx_status offer_matmul(hx_queue *queue, const hx_matmul_plan *plan) {
-    const auto lower = [](const Operation &own, Run &run) {
-        return lower_matmul(run, own.matmul, own.clock);
-    };
-    const auto run_alone = [](const Operation &own, hx_queue *queue) {
-        /* It would skip its wait for all the operations of a megakernel, and not just the last. */
-        gpu_of(queue).forgoes_pdl = own.matmul.overlaps && gpu_of(queue).follows_megakernel;
-        return run_matmul(queue, &own.matmul);
-    };
-    return offer(
-        queue,
-        {.tokens = plan->args.tokens, .lower = lower, .run_alone = run_alone, .matmul = *plan});
-}
-
-hx_status offer_route(hx_queue *queue, const hx_route_args *args) {
-    const auto lower = [](const Operation &own, Run &run) {
-        return lower_route(run, own.route, own.clock);
-    };
-    const auto run_alone = [](const Operation &own, hx_queue *queue) {
-        return route(queue, &own.route);
-    };
-    return offer(queue,
-                 {.tokens = args->tokens, .lower = lower, .run_alone = run_alone, .route = *args});
+/* It would skip its wait for all the operations of a megakernel, and not just the last. */
+hx_status mega::run_matmul_alone(hx_queue *queue, const hx_matmul_plan *plan) {
+    gpu_of(queue).forgoes_pdl = plan->overlaps && gpu_of(queue).follows_megakernel;
+    return run_matmul(queue, plan);
 }
 
 hx_status offer_rope_and_attention(hx_queue *queue, const hx_rope_args *rope,
                                    const hx_attention_args *args, const hx_distance_bias *bias) {
-    if (bias) {
-        return rope_and_attention(queue, rope, args, bias);
-    }
-    const auto lower = [](const Operation &own, Run &run) {
-        return lower_attention(run, own.attention.rope, own.attention.args, own.clock);
-    };
-    const auto run_alone = [](const Operation &own, hx_queue *queue) {
-        return rope_and_attention(queue, &own.attention.rope, &own.attention.args, nullptr);
-    };
-    return offer(queue, {.tokens = rope->tokens,
-                         .lower = lower,
-                         .run_alone = run_alone,
-                         .attention = {*rope, *args}});
-}
-
-hx_status offer_elementwise(hx_queue *queue, const hx_elementwise_args *args) {
-    const auto lower = [](const Operation &own, Run &run) { return lower_gating(run, own.gating); };
-    const auto run_alone = [](const Operation &own, hx_queue *queue) {
-        return elementwise(queue, &own.gating);
-    };
-    return offer(queue,
-                 {.tokens = args->tokens, .lower = lower, .run_alone = run_alone, .gating = *args});
-}
-
-hx_status offer_add_norm(hx_queue *queue, const hx_add_norm_args *args) {
-    const auto lower = [](const Operation &own, Run &run) {
-        return lower_add_norm(run, own.add_norm, own.clock);
-    };
-    const auto run_alone = [](const Operation &own, hx_queue *queue) {
-        return add_norm(queue, &own.add_norm);
-    };
-    return offer(queue,
-                 {.tokens = args->rows, .lower = lower, .run_alone = run_alone, .add_norm = *args});
-}
-
-hx_status offer_delta_net(hx_queue *queue, const hx_delta_net_args *args) {
-    const auto lower = [](const Operation &own, Run &run) {
-        return lower_delta_net(run, own.delta_net, own.clock);
-    };
-    const auto run_alone = [](const Operation &own, hx_queue *queue) {
-        return delta_net(queue, &own.delta_net);
-    };
-    return offer(
-        queue,
-        {.tokens = args->total_tokens, .lower = lower, .run_alone = run_alone, .delta_net = *args});
+    const mega::RopeAndAttention both = {*rope, *args, bias ? *bias : hx_distance_bias{}};
+    return offer<attend_alone>(queue, &both);
 }
 
 } // namespace hx

@@ -26,7 +26,7 @@ class RingLoader {
 
     /* How many of the next tasks may start. A poll waits behind whatever is in flight, so that is
      * limited to what it takes to keep the memory busy. */
-    HX_DEVICE int count_admitted(int waiting, int task_bytes) {
+    HX_DEVICE int count_admitted(int waiting, int task_bytes, int more_in_flight) {
         const volatile unsigned &released = entry().released;
         const bool is_held = released != number + 1;
         if (in_flight > 0) {
@@ -35,8 +35,8 @@ class RingLoader {
         const int all_held = (int)__reduce_max_sync(ALL_LANES, is_held ? head - start : 0);
         const int all_in_flight = __reduce_add_sync(ALL_LANES, in_flight);
         const int ahead = place_in_line() * task_bytes;
-        const int room =
-            min(ring_bytes - all_held - task_bytes, most_in_flight - all_in_flight - 1);
+        const int room = min(ring_bytes - all_held - task_bytes,
+                             most_in_flight + more_in_flight - all_in_flight - 1);
         const bool must_wait = is_held | (ahead > room);
         return min(__reduce_min_sync(ALL_LANES, must_wait ? place_in_line() : WARP), waiting);
     }
@@ -62,9 +62,9 @@ class RingLoader {
     /* Issues up to 32 tasks, each from its own lane, with `task.piece` counted from the piece's
      * start. The whole warp calls copy(whether this lane's task starts, its piece, its barrier). */
     template <typename Copy>
-    HX_DEVICE void issue(int count, int task_bytes, Task task, Copy copy) {
+    HX_DEVICE void issue(int count, int task_bytes, Task task, Copy copy, int more_in_flight = 0) {
         while (count > 0) {
-            const int admitted = count_admitted(count, task_bytes);
+            const int admitted = count_admitted(count, task_bytes, more_in_flight);
             if (admitted == 0) {
                 continue;
             }
@@ -83,15 +83,22 @@ class RingLoader {
     }
 };
 
-/* Has the whole warp call start(lane), which uses cp.async, for each lane whose task starts. */
-template <typename Start>
-HX_DEVICE void copy_in_turns(bool starts, Start start) {
+/* Has the whole warp call visit(lane) for each lane whose task starts. */
+template <typename Visit>
+HX_DEVICE void visit_lanes(bool starts, Visit visit) {
 #pragma unroll 1
     for (unsigned lanes = __ballot_sync(ALL_LANES, starts); lanes; lanes &= lanes - 1) {
-        const int lane = __ffs((int)lanes) - 1;
+        visit(__ffs((int)lanes) - 1);
+    }
+}
+
+/* The same with start(lane), which uses cp.async. */
+template <typename Start>
+HX_DEVICE void copy_in_turns(bool starts, Start start) {
+    visit_lanes(starts, [&](int lane) {
         start(lane);
         control().tasks[lane].full.hold_for_copies();
-    }
+    });
     __syncwarp();
     if (starts) {
         control().tasks[lane_id()].full.arrive();

@@ -20,15 +20,25 @@ HX_DEVICE void await_logits(Mail<float> (&logits)[COUNT], const float *row, int 
     await(logits);
 }
 
-/* Takes the experts with the largest logits, in order. Fails if there is a tie to settle. */
-template <int HELD>
-HX_DEVICE bool pick_distinct(const float *row, int experts, int top_k) {
+/* Takes the best experts, in order. Fails if there is a tie to settle. */
+template <int HELD, bool BIASED>
+HX_DEVICE bool pick_distinct(const Matmul &op) {
+    const int experts = op.experts, top_k = op.top_k;
+    float biases[HELD];
+#pragma unroll
+    for (int i = 0; i < HELD; i++) {
+        biases[i] = BIASED ? __ldg(op.selection_bias + min(i * WARP + lane_id(), experts - 1)) : 0;
+    }
     Mail<float> logits[HELD];
-    await_logits(logits, row, 0, experts);
+    await_logits(logits, op.logits.row, 0, experts);
     uint32_t orders[HELD];
 #pragma unroll
     for (int i = 0; i < HELD; i++) {
-        const uint32_t order = ranking_order(fmaxf(logits[i].value, -INFINITY));
+        uint32_t order = ranking_order(fmaxf(logits[i].value, -INFINITY));
+        if constexpr (BIASED) {
+            order = ranking_order(
+                routing::biased_score(routing::raw_score(HX_SCORING_SIGMOID, order, 0), biases[i]));
+        }
         orders[i] = i * WARP + lane_id() < experts ? order : 0;
     }
     uint32_t limit = 0;
@@ -58,13 +68,18 @@ HX_DEVICE bool pick_distinct(const float *row, int experts, int top_k) {
     return __reduce_add_sync(ALL_LANES, picks) == top_k && falls;
 }
 
+template <bool BIASED>
+HX_DEVICE bool pick_distinct(const Matmul &op) {
+    return op.experts <= 4 * WARP ? pick_distinct<4, BIASED>(op)
+                                  : pick_distinct<MOST_PICKED_FROM / WARP, BIASED>(op);
+}
+
+template <Edition EDITION>
 HX_DEVICE void learn_ids(const Matmul &op) {
-    const float *logits = op.logits.row;
-    const int experts = op.experts, top_k = op.top_k;
+    const int top_k = op.top_k;
+    const bool is_biased = EDITION == Edition::SECOND && op.selection_bias;
     const bool has_picked =
-        logits &&
-        (experts <= 4 * WARP ? pick_distinct<4>(logits, experts, top_k)
-                             : pick_distinct<MOST_PICKED_FROM / WARP>(logits, experts, top_k));
+        op.logits.row && (is_biased ? pick_distinct<true>(op) : pick_distinct<false>(op));
     __syncwarp();
     if (!has_picked) {
         Mail<float> id;

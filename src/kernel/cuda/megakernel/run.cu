@@ -27,10 +27,29 @@ Operand in_memory(const hx_region &region) {
 
 } // namespace
 
-Operand Run::read(const void *data, int64_t stride, int64_t floats) {
+bool Run::Value::holds(const hx_region &inner, Gaps inner_gaps) const {
+    return contains(region, inner) &&
+           (gaps.step == 0 || (inner.start == region.start && inner_gaps.step == gaps.step &&
+                               inner_gaps.filled == gaps.filled));
+}
+
+Export::Value Run::Value::exported(const Mailroom &mailroom) const {
+    const int floats = (int)(region.row_bytes / sizeof(float));
+    return {in_memory(region),
+            {floats, gaps.step ? (int)gaps.filled : 1, Divisor::of(hx_max(gaps.step, 1))},
+            (int)(mailboxes.row - mailroom.arenas[0]),
+            mailboxes.stride};
+}
+
+bool Run::admit(int64_t own_tokens) {
+    tokens = instructions == 0 ? (int)hx_min(own_tokens, MOST_TOKENS) : tokens;
+    return require(own_tokens == tokens && tokens <= gpu->multiprocessors);
+}
+
+Operand Run::read(const void *data, int64_t stride, int64_t floats, Gaps gaps) {
     const hx_region region = region_of(data, tokens, stride, floats);
     for (const Value *value = values + value_count; value-- > values;) {
-        if (contains(value->region, region)) {
+        if (value->holds(region, gaps)) {
             const int skipped = (int)((region.start - value->region.start) / sizeof(float));
             return {value->mailboxes.row + skipped, value->mailboxes.stride, true};
         }
@@ -41,20 +60,27 @@ Operand Run::read(const void *data, int64_t stride, int64_t floats) {
     return in_memory(region);
 }
 
-Operand Run::write(const void *data, int64_t stride, int64_t floats) {
-    const hx_region region = region_of(data, tokens, stride, floats);
+Operand Run::read_quads(const void *data, int64_t stride, int64_t floats, Gaps gaps) {
+    const Operand operand = read(data, stride, floats, gaps);
+    require(reinterpret_cast<uintptr_t>(operand.row) % sizeof(Quad) == 0 &&
+            operand.stride % 4 == 0);
+    return operand;
+}
+
+Operand Run::write(const void *data, int64_t stride, int64_t floats, Gaps gaps) {
+    const Value written = {region_of(data, tokens, stride, floats), take_mailboxes(floats), gaps};
     int kept = 0;
     for (const Value *value = values; value < values + value_count; value++) {
-        if (!contains(region, value->region)) {
+        if (!written.holds(value->region, value->gaps)) {
             values[kept++] = *value;
         }
     }
-    if (!require(kept < Export::MOST && region.stride <= INT32_MAX / MOST_TOKENS)) {
+    if (!require(kept < Export::MOST && written.region.stride <= INT32_MAX / MOST_TOKENS)) {
         return {};
     }
-    values[kept] = {region, take_mailboxes(floats)};
+    values[kept] = written;
     value_count = kept + 1;
-    return values[kept].mailboxes;
+    return written.mailboxes;
 }
 
 Operand Run::take_mailboxes(int64_t floats) {
@@ -90,12 +116,26 @@ int Run::find_rotation(const hx_rope_args &rope) {
     return rotation_count++;
 }
 
-Instruction &Run::append(Opcode opcode, int operands, uint64_t *clock) {
+bool Run::touches(const void *state) const {
+    bool any = false;
+    for (const Instruction *each = program; each < program + instructions; each++) {
+        any |= each->opcode == Opcode::ATTEND && each->attend.keys == state;
+        any |= each->opcode == Opcode::DELTA_NET && each->delta_net.args.states == state;
+        any |= each->opcode == Opcode::DEPTH_MIX && each->depth_mix.conv.history == state;
+        for (int i = 0; each->opcode == Opcode::CLIP_HEADS && i < ClipHeads::PARTS; i++) {
+            any |= each->clip_heads.parts[i].conv.history == state;
+        }
+    }
+    return any;
+}
+
+Instruction &Run::append(Opcode opcode, int operands) {
     Instruction &instruction = program[instructions++];
     memset(&instruction, 0, sizeof instruction);
     instruction.opcode = opcode;
     instruction.operands = operands;
     instruction.clock = clock;
+    clock = nullptr;
     return instruction;
 }
 
@@ -119,21 +159,40 @@ Layout Run::lay_out_shared() const {
     return layout;
 }
 
-Launch Run::close(const Instruction *on_device) {
-    Export &exports = append(Opcode::EXPORT, Export::OPERANDS, nullptr).exports;
+bool Run::has_room() {
+    return fits && require(lay_out_shared().ring_bytes >= needs.ring);
+}
+
+/* Puts data after the program, and gives its address on the device. */
+const void *Run::append_data(const Instruction *on_device, const void *data, size_t bytes) {
+    const int first = instructions;
+    memcpy(program + first, data, bytes);
+    instructions += (int)hx_ceil_div(bytes, sizeof(Instruction));
+    return on_device + first;
+}
+
+void Run::append_export(const Instruction *on_device) {
+    Export::Value list[Export::MOST];
     for (int i = 0; i < value_count; i++) {
-        exports.sources[i] = values[i].mailboxes;
-        exports.targets[i] = in_memory(values[i].region);
-        exports.floats[i] = (int)(values[i].region.row_bytes / sizeof(float));
+        list[i] = values[i].exported(*mailroom);
         for (int later = i + 1; later < value_count; later++) {
-            exports.covering[i] |= !hx_are_disjoint(values[i].region, values[later].region)
-                                   << later;
+            list[i].covering |= (uint64_t)!hx_are_disjoint(values[i].region, values[later].region)
+                                << later;
         }
     }
+    clock = nullptr;
+    Export &op = append(Opcode::EXPORT, Export::OPERANDS).exports;
+    op = {{mailroom->arenas[0], 0, true},
+          static_cast<const Export::Value *>(
+              append_data(on_device, list, value_count * sizeof *list)),
+          value_count};
+}
+
+Launch Run::close(const Instruction *on_device) {
     Launch launch = {
         .program = on_device,
         .mailroom = mailroom,
-        .instructions = instructions,
+        .instructions = instructions + 1, /* with the export */
         .last_reader = last_reader,
         .mailbox_floats = mailbox_floats,
         .tokens = tokens,
@@ -143,10 +202,11 @@ Launch Run::close(const Instruction *on_device) {
         .tma = gpu->has.tma,
         .rotation_count = rotation_count,
     };
-    for (int i = 0; i < rotation_count; i++, instructions += Rotation::INSTRUCTIONS) {
-        memcpy(program + instructions, rotations[i].speeds, sizeof rotations[i].speeds);
+    append_export(on_device);
+    for (int i = 0; i < rotation_count; i++) {
         launch.rotations[i] = rotations[i].rotation;
-        launch.rotations[i].speeds = reinterpret_cast<const uint64_t *>(on_device + instructions);
+        launch.rotations[i].speeds = static_cast<const uint64_t *>(
+            append_data(on_device, rotations[i].speeds, sizeof rotations[i].speeds));
     }
     return launch;
 }

@@ -209,7 +209,11 @@ HX_DEVICE void drop_worse_groups(const hx_route_args &args, float *keys) {
     }
 }
 
-/* Every key starts above -infinity, which is kept for the experts of dropped groups. */
+/* It is above -infinity, which is kept for the experts of dropped groups. */
+HX_DEVICE float biased_score(float score, float bias) {
+    return fmaxf(score + bias, -FLT_MAX);
+}
+
 template <int HELD>
 HX_DEVICE void rank_by_score(const hx_route_args &args, const Candidates<HELD> &all, float top,
                              float total, float *keys) {
@@ -217,7 +221,7 @@ HX_DEVICE void rank_by_score(const hx_route_args &args, const Candidates<HELD> &
         if (expert < all.experts) {
             const float score = total > 0 ? raw_score(args.scoring, order, top) / total : 0;
             const float bias = args.selection_bias ? args.selection_bias[expert] : 0;
-            keys[expert] = fmaxf(score + bias, -FLT_MAX);
+            keys[expert] = biased_score(score, bias);
         }
     });
     if (args.groups > 1) {

@@ -2,6 +2,7 @@
  * before the PDL wait. For more, matmuls do the work up to the last step. */
 #include "kernel/cuda/block_sums.cuh"
 #include "kernel/cuda/launch.cuh"
+#include "kernel/cuda/rows/message_gates.cuh"
 
 namespace hx {
 namespace {
@@ -9,10 +10,6 @@ namespace {
 constexpr int THREADS = 256;
 constexpr int MOST_THREADS = 1024;
 constexpr int COLUMN_LANES = 16; /* that share a row of `forget` and `gain` */
-
-HX_DEVICE float blended(float input, float message, float forget, float gain) {
-    return (1 - capped(forget, 1)) * input + capped(gain, 1) * message;
-}
 
 struct Blend {
     hx_blend_args args;

@@ -28,8 +28,7 @@ __global__ void __launch_bounds__(WARPS *WARP)
     const bool has_columns = head < part.heads && 4 * lane_id() < part.head_size;
     const int column = head * (int)part.head_size + 4 * lane_id();
     const hx_conv_token token = hx_conv_token_at(&args.batch, row);
-    const float stretch = fmaxf(((float)token.position + 1) / (float)args.log_from, 1);
-    const float gain = part.gain * (1 + part.log_gain * logf(stretch));
+    const float gain = clipped_gain(part.gain, part.log_gain, token.position, (float)args.log_from);
     float *own = part.values + row * args.stride + column;
     Convolution convolution;
     Quad weights = {1, 1, 1, 1};
@@ -52,11 +51,9 @@ __global__ void __launch_bounds__(WARPS *WARP)
     } else if (has_columns) {
         values = load_fresh_quad(own);
     }
-    values = values * weights;
-    const float length = sqrtf(sum_lanes(dot(values, values))) + HX_CLIP_EPSILON;
-    const float clip = part.longest > 0 ? fminf(__fdividef(part.longest, length), 1) : 1;
+    values = clipped(values * weights, part.longest, gain);
     if (has_columns) {
-        quad_at(own) = values * (clip * gain);
+        quad_at(own) = values;
     }
 }
 

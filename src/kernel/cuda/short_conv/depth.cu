@@ -69,18 +69,12 @@ class Mixer {
             sums.at[q] = source.times(queries[q]);
         }
         sums = sum_over_block(sums, partials);
-        const float factor = rsqrtf(__fdividef(sums.at[3], (float)width) + HX_DEPTH_EPSILON);
 #pragma unroll
         for (int q = 0; q < QUERIES; q++) {
-            const float score = sums.at[q] * factor * (LOG2_E * rsqrtf((float)width));
-            const float top = fmaxf(tops[q], score);
-            const float shrink = fast_exp2(tops[q] - top), weight = fast_exp2(score - top);
-            tops[q] = top;
-            totals[q] = totals[q] * shrink + weight;
+            const DepthWeight weight(sums.at[q], sums.at[3], width, true, tops[q], totals[q]);
 #pragma unroll
             for (int i = 0; i < QUADS; i++) {
-                outputs[q].quads[i] =
-                    outputs[q].quads[i] * shrink + source.quads[i] * (weight * factor);
+                outputs[q].quads[i] = weight.mix(outputs[q].quads[i], source.quads[i]);
             }
         }
     }
