@@ -102,7 +102,15 @@ HX_DEVICE void multiply(float (&c)[TILES][4], const uint32_t (&a)[4], uint64_t b
     HX_WGMMA(160, 80, 81, 82, 83, 84, 85)
 }
 
-/* The same, 128 wide, with a in shared memory too. Without ADD it replaces c. */
+/* The same, 64 or 128 wide, with a in shared memory too. Without ADD they replace c. */
+template <bool ADD>
+HX_DEVICE void multiply_shared(float (&c)[8][4], uint64_t a, uint64_t b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" HX_NAMES_64
+                 "}, %32, %33, %34, 1, 1, 0, 0;"
+                 : HX_SUMS_64
+                 : "l"(a), "l"(b), "n"((int)ADD));
+}
+
 template <bool ADD>
 HX_DEVICE void multiply_shared(float (&c)[16][4], uint64_t a, uint64_t b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" HX_NAMES_128

@@ -21,21 +21,6 @@ template <int KEY_SIZE, int VALUE_SIZE>
 using GroupShape =
     AttentionShape<KEY_SIZE, VALUE_SIZE, 128, (VALUE_SIZE > 128 ? 64 : 128), 1, MULTIPLIERS / WARP>;
 
-/* wgmma::multiply_shared, 64 wide. */
-template <bool ADD>
-HX_DEVICE void multiply_shared(float (&c)[8][4], uint64_t a, uint64_t b) {
-#define HX_QUAD(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
-                 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, "
-                 "%18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-                 "}, %32, %33, %34, 1, 1, 0, 0;"
-                 : HX_QUAD(0), HX_QUAD(1), HX_QUAD(2), HX_QUAD(3), HX_QUAD(4), HX_QUAD(5),
-                   HX_QUAD(6), HX_QUAD(7)
-                 : "l"(a), "l"(b), "n"((int)ADD));
-#undef HX_QUAD
-}
-using wgmma::multiply_shared;
-
 /* The mbarriers of a multi-stage pipeline, through which tiles pass in order. */
 template <int STAGES>
 struct Ring {
@@ -172,11 +157,11 @@ class GroupAttention : WarpAttention<Shape, false> {
         const uint64_t a = wgmma::describe(shared.queries + swizzled<Shape::ROWS>(64 * group, 0));
         const uint64_t b = wgmma::describe(shared.keys[tile % STAGES]);
         wgmma::begin();
-        multiply_shared<false>(scores[0], a, b);
+        wgmma::multiply_shared<false>(scores[0], a, b);
 #pragma unroll
         for (int chunk = 2; chunk < Shape::KEY_SIZE / 8; chunk += 2) {
-            multiply_shared<true>(scores[0], a + swizzled<Shape::ROWS>(0, chunk) / 16,
-                                  b + swizzled<Shape::KEYS>(0, chunk) / 16);
+            wgmma::multiply_shared<true>(scores[0], a + swizzled<Shape::ROWS>(0, chunk) / 16,
+                                         b + swizzled<Shape::KEYS>(0, chunk) / 16);
         }
         wgmma::commit();
     }
