@@ -63,8 +63,8 @@ HX_API void hx_generator_destroy(hx_generator *generator);
 typedef struct hx_generator_info {
     size_t size;
     const hx_engine_info *engine; /* as it was made */
-    int64_t parallel;             /* this and the next: as in hx_generator_args */
-    int64_t chunk;
+    int64_t parallel;             /* as in hx_generator_args */
+    int64_t chunk;                /* likewise; of a default that grows, the least */
 
     int64_t running;     /* requests in the batch now */
     int64_t waiting;     /* and in the queue */

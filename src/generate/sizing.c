@@ -19,8 +19,9 @@ enum {
     CPU_CHUNK = 64,
     GPU_CHUNK = 512,
     GPU_CHUNK_PER_REQUEST = 8,
-    STREAMED_CHUNK =
-        1024, /* such a step takes as long as its uploads, so a smaller is no quicker */
+
+    /* A step that streams weights takes as long as its uploads, so a smaller one is no quicker. */
+    STREAMED_CHUNK = 1024,
 };
 
 /* What the caller left open, from the least that would do to what would be nice. */
