@@ -1,6 +1,7 @@
 #include "engine/stage_plan.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 
 #include "engine/ranks.h"
@@ -167,10 +168,10 @@ static void plan_offload(hx_stage_plan *plan, const hx_model *part) {
 
 /* ---- Experts on the disk -------------------------------------------------------------------- */
 
-/* Without a cap, the system has the last word on what is too little. */
-static void page_experts(hx_stage_plan *plan, const hx_model *part, int64_t room) {
+/* Only what `ram` allows can be too little. Of free RAM, the system has the last word. */
+static void page_experts(hx_stage_plan *plan, const hx_model *part, int64_t room, int64_t allowed) {
     const int64_t least = hx_least_resident_bytes(part);
-    plan->needs.missing_ram = plan->args.ram > 0 ? hx_max(least - room, 0) : 0;
+    plan->needs.missing_ram = plan->args.ram > 0 ? hx_max(least - allowed, 0) : 0;
     plan->needs.info.paged = true;
     plan->needs.info.disk_bytes = hx_max(part->info.expert_bytes - hx_max(room, least), 0);
 }
@@ -184,10 +185,11 @@ static hx_status page_beside_gpu(hx_stage_plan *plan, const hx_model *part) {
     int64_t room = (cpu.available - RAM_FOR_OTHERS) / (ranks ? ranks->on_machine : 1);
     room -= hx_gpu_traits_of(plan->args.queue).is_integrated ? hx_total_bytes(info) : 0;
     room = plan->args.ram > 0 ? hx_min(room, plan->args.ram) : room;
-    const double share = (double)info->ram_bytes / (double)plan->args.model->info.expert_bytes;
-    room = ranks ? room : (int64_t)(share * (double)room);
+    const double share =
+        ranks ? 1 : (double)info->ram_bytes / (double)plan->args.model->info.expert_bytes;
+    room = (int64_t)(share * (double)room);
     if (info->ram_bytes > room) {
-        page_experts(plan, part, room);
+        page_experts(plan, part, room, (int64_t)fmin(share * (double)plan->args.ram, 0x1p62));
     }
     return HX_OK;
 }
@@ -197,7 +199,8 @@ static void page_on_cpu(hx_stage_plan *plan, const hx_model *part) {
     const hx_engine_info *info = &plan->needs.info;
     if (plan->args.ram > 0 ? info->spare_bytes < 0 : info->weight_bytes > plan->device.available) {
         const int64_t left = plan->device.available == plan->args.ram ? 0 : RAM_FOR_OTHERS;
-        page_experts(plan, part, part->info.expert_bytes + info->spare_bytes - left);
+        const int64_t fixed = hx_total_bytes(info) - part->info.expert_bytes;
+        page_experts(plan, part, plan->device.available - left - fixed, plan->args.ram - fixed);
     }
 }
 

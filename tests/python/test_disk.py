@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from conftest import PYTHON_ENVIRONMENT
 from serving import TEXT, serving
 from test_memory import PEAK_OF_CHILD
 
@@ -78,6 +79,30 @@ def test_a_servers_default_cache_shrinks_to_the_cap(hexpert, model):
     with serving(hexpert, model, "--ram", "800M", "--device", "cpu") as server:
         reply = server.post(TEXT, prompt=[1, 2, 3], max_tokens=1)
     assert reply["usage"]["completion_tokens"] == 1
+
+
+IN_A_FORKED_CHILD = """
+import os, pathlib, re, sys
+from hexpert import Model
+def report():
+    status = pathlib.Path("/proc/self/status").read_text()
+    print(re.search("RssAnon:(.*)kB", status)[1], flush=True)
+model = Model(sys.argv[1], device="cpu", context=64, parallel=1, ram=780 << 20)
+"".join(model.generate("a b c d e f g h", max_tokens=4, temperature=0))
+report()
+if os.fork() == 0:
+    report()
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_a_forked_child_keeps_none_of_the_slots(model):
+    """It would hold a second copy of each slot that the parent fills again."""
+    command = [sys.executable, "-W", "ignore", "-c", IN_A_FORKED_CHILD, model]
+    output = subprocess.check_output(command, env=PYTHON_ENVIRONMENT)
+    parent, child = (int(kib) << 10 for kib in output.split())
+    assert child < parent - 100 * MIB
 
 
 def test_a_deleted_file_still_serves_and_one_cut_short_gives_an_error(model, tmp_path):

@@ -1,5 +1,7 @@
 """Model files as other programs write them, and files whose keys and tensors disagree."""
 
+import re
+
 import gguf
 import numpy as np
 import pytest
@@ -25,15 +27,35 @@ def logits(hexpert, converted, tmp_path):
     return run
 
 
-def test_experts_may_each_have_their_own_tensor(converted, logits):
+def with_a_tensor_for_each_expert(path):
     changes = {}
-    for name, values in float_tensors(converted("mixtral")).items():
+    for name, values in float_tensors(path).items():
         if "_exps" in name:
             changes[name] = None
             for index in reversed(range(len(values))):
                 changes[name.replace("_exps", f".{index}")] = values[index]
+    return changes
+
+
+def test_experts_may_each_have_their_own_tensor(converted, logits):
+    changes = with_a_tensor_for_each_expert(converted("mixtral"))
     assert len(changes) == 2 * 3 * 5
     assert np.array_equal(logits("mixtral", tensors=changes), logits("mixtral"))
+
+
+def test_experts_with_their_own_tensors_all_count_towards_a_cap(hexpert, converted, tmp_path):
+    """They are copied to RAM, where of stacked ones a layer's would do."""
+
+    def least_ram(path):
+        refusal = hexpert("info", path, "--device", "cpu", "--ram", "1M", status=1).stderr
+        return int(re.search(r"needs (\d+) MiB more", refusal)[1]) << 20
+
+    stacked = converted("mixtral")
+    changes = with_a_tensor_for_each_expert(stacked)
+    layer_bytes = sum(values.nbytes for values in changes.values() if values is not None) // 2
+    apart = rewrite(stacked, tmp_path / "apart.gguf", tensors=changes)
+    assert layer_bytes > 1 << 20
+    assert abs(least_ram(apart) - least_ram(stacked) - layer_bytes) < 1 << 20
 
 
 def test_old_and_per_layer_keys_mean_the_same(logits):

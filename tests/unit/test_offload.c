@@ -10,6 +10,7 @@
 
 #include "fake_gpu.h"
 #include "kernel/backend.h"
+#include "model/model.h"
 #include "placing.h"
 #include "toy_model.h"
 
@@ -275,6 +276,46 @@ static void under_a_cap_on_ram_the_rest_stay_on_the_disk(void **state) {
     }
 }
 
+/* The CPU takes no share of a streamed step and nothing is fetched, as with experts on the disk.
+ * Its tier is the default one, since the reference does not read from the slots. */
+static toy_text *run_in_fixed_places(void **state, bool exact, int64_t experts_in_ram) {
+    hx_engine_args args = usual_args(state, exact ? 0 : STREAMED);
+    const hx_queue_args cpu = {.size = sizeof cpu, .device = HX_DEVICE_CPU, .threads = 2};
+    hx_queue_destroy(args.cpu_queue);
+    assert_int_equal(hx_queue_create(&cpu, &args.cpu_queue), HX_OK);
+    args.exact = exact;
+    args.ram = args.model->info.expert_bytes / (TOY_LAYERS * TOY_EXPERTS) * experts_in_ram;
+    rig r = set_up(args, exact ? 3 : 0);
+    assert_int_equal(info_of(r.engine).disk_bytes > 0, experts_in_ram > 0);
+    set_fetching(r.engine, false);
+    run_rounds(r, ROUNDS);
+    toy_text *text = r.text;
+    r.text = NULL;
+    take_down(r);
+    return text;
+}
+
+static void the_disk_changes_no_bit_if_the_gpu_has_the_same_experts(void **state) {
+    for (int exact = 0; exact < 2; exact++) {
+        toy_text *resident = run_in_fixed_places(state, exact, 0);
+        toy_text *paged = run_in_fixed_places(state, exact, TOY_EXPERTS + 1);
+        toy_assert_same_logits(resident, paged);
+        free(resident);
+        free(paged);
+    }
+}
+
+static void a_cap_above_the_free_ram_is_not_refused_as_too_low(void **state) {
+    hx_engine_args args = with_gpu_experts(usual_args(state, STREAMED), 3);
+    take_ram_from(args.cpu_queue);
+    args.ram = INT64_MAX;
+    assert_true(plan_of(args).disk_bytes > 0);
+    const hx_engine_args on_cpu = {.model = *state, .queue = args.cpu_queue, .ram = args.ram};
+    assert_true(plan_of(on_cpu).disk_bytes > 0);
+    hx_queue_destroy(args.queue);
+    hx_queue_destroy(args.cpu_queue);
+}
+
 static void an_integrated_gpu_goes_by_the_systems_ram_and_holds_experts_once(void **state) {
     hx_engine_args args = with_gpu_experts(usual_args(state, STREAMED), 3);
     args.queue->traits.is_integrated = true;
@@ -412,6 +453,8 @@ int main(void) {
         cmocka_unit_test(exact_fixes_the_placement_and_the_bits),
         cmocka_unit_test(experts_that_ram_cannot_hold_stay_in_the_file),
         cmocka_unit_test(under_a_cap_on_ram_the_rest_stay_on_the_disk),
+        cmocka_unit_test(the_disk_changes_no_bit_if_the_gpu_has_the_same_experts),
+        cmocka_unit_test(a_cap_above_the_free_ram_is_not_refused_as_too_low),
         cmocka_unit_test(an_integrated_gpu_goes_by_the_systems_ram_and_holds_experts_once),
         cmocka_unit_test(under_a_watchdog_no_kernel_waits_for_the_disk),
         cmocka_unit_test(a_cancelled_step_fails_and_can_be_repeated),

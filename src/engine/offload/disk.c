@@ -37,6 +37,7 @@ struct hx_disk {
     hx_reader *reader;
     void *memory;
     size_t bytes;
+    bool *has_contents; /* the memory's first block, which a fork wipes with the rest */
     /* The first, one for each expert of a layer, take any size class, so every fetch finds room. */
     slot *slots;
     int64_t slot_count;
@@ -53,7 +54,13 @@ struct hx_disk {
 int64_t hx_least_resident_bytes(const hx_model *model) {
     int64_t bytes = 0;
     for (int64_t layer = 0; layer < model->info.layers; layer++) {
-        bytes = hx_max(bytes, hx_parts_of(model, layer).total_bytes * model->info.experts);
+        const hx_expert_parts parts = hx_parts_of(model, layer);
+        for (int i = 0; i < parts.count; i++) {
+            if (!hx_is_usable_in_file(parts.weights[i])) {
+                return model->info.expert_bytes;
+            }
+        }
+        bytes = hx_max(bytes, parts.total_bytes * model->info.experts);
     }
     return bytes;
 }
@@ -67,21 +74,28 @@ static slot_layout layout_of(const hx_model *model, int64_t layer) {
     slot_layout layout = {0};
     for (int i = 0; i < parts.count; i++) {
         const hx_weight *w = parts.weights[i];
-        const bool is_matrix =
-            w == unit->gate.weight || w == unit->up.weight || w == unit->down.weight;
-        if (is_matrix && hx_is_usable_in_file(w)) {
+        if (w == unit->gate.weight || w == unit->up.weight || w == unit->down.weight) {
             layout.matrices[layout.count++] =
                 (struct matrix){w->pieces[0]->data, parts.bytes[i], layout.bytes};
+            layout.bytes += hx_read_room(parts.bytes[i]);
         }
-        layout.bytes += is_matrix ? hx_read_room(parts.bytes[i]) : 0;
     }
     return layout;
 }
 
 static void add_slots(hx_disk *disk, int32_t size_class, int64_t count, int64_t bytes) {
     for (; count > 0; count--, disk->bytes += (size_t)bytes) {
-        disk->slots[disk->slot_count++] = (slot){(int64_t)disk->bytes, HX_ABSENT, size_class, true};
+        disk->slots[disk->slot_count++] = (slot){(int64_t)disk->bytes, .size_class = size_class};
     }
+}
+
+static void empty_slots(hx_disk *disk) {
+    const hx_expert_cache *cache = &disk->cache;
+    memset(cache->slots, HX_ABSENT, (size_t)(cache->layers * cache->experts) * sizeof(int32_t));
+    for (slot *s = disk->slots; s < disk->slots + disk->slot_count; s++) {
+        s->owner = HX_ABSENT;
+    }
+    *disk->has_contents = true;
 }
 
 /* The size classes share what the first slots leave, in proportion. */
@@ -96,6 +110,7 @@ static void lay_out_slots(hx_disk *disk, int64_t room) {
         all +=
             disk->cache.size_classes[layer] == HX_NO_SIZE_CLASS ? 0 : bytes * model->info.experts;
     }
+    disk->bytes = HX_READ_BLOCK;
     add_slots(disk, HX_NO_SIZE_CLASS, model->info.experts, largest);
     const double share = fmin((double)(room - (int64_t)disk->bytes) / (double)all, 1);
     for (int32_t layer = 0; layer < model->info.layers; layer++) {
@@ -104,6 +119,15 @@ static void lay_out_slots(hx_disk *disk, int64_t room) {
                       layout_of(model, layer).bytes);
         }
     }
+}
+
+/* A forked child gets none of the pages. If it shared them, each read would copy its slot's, and on
+ * older kernels a read under way could land in the child's copy alone. */
+static hx_status map_slots(hx_disk *disk) {
+    HX_TRY(hx_map_huge_pages(disk->bytes, "the resident experts", &disk->memory));
+    madvise(disk->memory, disk->bytes, MADV_WIPEONFORK);
+    disk->has_contents = disk->memory;
+    return HX_OK;
 }
 
 hx_status hx_disk_create(const hx_model *model, int64_t disk_bytes, hx_disk **disk) {
@@ -128,10 +152,9 @@ hx_status hx_disk_create(const hx_model *model, int64_t disk_bytes, hx_disk **di
         !created->reads) {
         return HX_FAIL(HX_ERROR_MEMORY, "no memory for an engine");
     }
-    memset(created->cache.slots, HX_ABSENT, layers * experts * sizeof(int32_t));
     lay_out_slots(created, model->info.expert_bytes - disk_bytes);
     HX_TRY(hx_reader_create(model->file, (int32_t)experts * MOST_MATRICES, &created->reader));
-    return hx_map_huge_pages(created->bytes, "the resident experts", &created->memory);
+    return map_slots(created);
 }
 
 void hx_disk_destroy(hx_disk *disk) {
@@ -216,11 +239,14 @@ static void add_reads(hx_disk *disk, int64_t missing, int first_matrix, int end_
 /* Down is read last, since it is needed last. */
 static void fetch_wanted(hx_disk *disk, int64_t layer) {
     hx_reader_finish(disk->reader);
+    if (!*disk->has_contents) {
+        empty_slots(disk);
+    }
     memset(disk->reads, NO_READ, (size_t)disk->cache.experts * MOST_MATRICES * sizeof(int32_t));
     disk->layer = layer;
     disk->layout = layout_of(disk->model, layer);
     int64_t missing = 0;
-    for (int32_t expert = 0; disk->layout.count > 0 && expert < disk->cache.experts; expert++) {
+    for (int32_t expert = 0; expert < disk->cache.experts; expert++) {
         if (disk->is_wanted[expert] && *slot_of(disk, expert) == HX_ABSENT) {
             disk->missing[missing++] = expert;
         }

@@ -10,11 +10,12 @@
 
 typedef struct hx_disk hx_disk;
 
-/* The least RAM that experts from the disk need: those of one layer. */
+/* The least RAM that the experts need: that of one layer's, or of all if they can't be used as the
+ * file has them. */
 int64_t hx_least_resident_bytes(const hx_model *model);
 
-/* `disk_bytes` of the experts have no room in RAM. Destroying takes NULL too, and follows a failure
- * to create. */
+/* `disk_bytes` of the experts, more than 0, have no room in RAM. Destroying takes NULL too, and
+ * follows a failure to create. */
 hx_status hx_disk_create(const hx_model *model, int64_t disk_bytes, hx_disk **disk);
 void hx_disk_destroy(hx_disk *disk);
 

@@ -34,7 +34,7 @@ static hx_status place_all(hx_ram_experts *ram, bool paged, hx_arena *arena) {
 
 hx_status hx_ram_load(hx_ram_experts *ram, const hx_engine_info *plan) {
     const bool paged = plan->paged;
-    HX_TRY(paged ? hx_disk_create(ram->model, plan->disk_bytes, &ram->disk) : HX_OK);
+    HX_TRY(plan->disk_bytes > 0 ? hx_disk_create(ram->model, plan->disk_bytes, &ram->disk) : HX_OK);
     if (!ram->cpu) {
         const hx_queue_args args = {.size = sizeof args, .device = HX_DEVICE_CPU};
         HX_TRY(hx_queue_create(&args, &ram->own_cpu));

@@ -12,7 +12,7 @@ typedef struct hx_ram_experts {
     hx_queue *gpu;
     hx_queue *cpu;
     hx_queue *own_cpu;
-    hx_disk *disk; /* if they are paged */
+    hx_disk *disk; /* if some stay on the disk */
 
     const void **addresses; /* by index, of the experts' weights and the norms before them */
     void *memory;

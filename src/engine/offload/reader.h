@@ -1,5 +1,5 @@
 /* Copies parts of a model's file to memory by asynchronous direct I/O: Linux's AIO with O_DIRECT.
- * That takes a thirtieth of the CPU time that the page cache does.
+ * That takes far less CPU time than the page cache does.
  *
  * What can't be read in that way, for any reason, is copied from the file's mapping. So a reader
  * has no errors of its own: those of the disk show in hx_gguf_check_unchanged. */
