@@ -183,6 +183,54 @@ static void test_a_report_goes_on_past_a_fault(void **state) {
     hx_queue_destroy(queue);
 }
 
+/* A graph here runs its operations as they come. */
+static bool is_capturing, has_mailboxes;
+static int graphs_that_fused;
+
+static hx_status begin_capture(hx_queue *queue) {
+    (void)queue;
+    is_capturing = true;
+    return HX_OK;
+}
+
+static hx_status end_capture(hx_queue *queue, hx_graph **graph) {
+    (void)queue;
+    is_capturing = false;
+    *graph = NULL;
+    return HX_OK;
+}
+
+static hx_status launch_nothing(hx_queue *queue, hx_graph *graph) {
+    (void)queue, (void)graph;
+    return HX_OK;
+}
+
+static hx_status take_mailboxes(hx_queue *queue, int least_operations) {
+    (void)queue, (void)least_operations;
+    has_mailboxes |= !is_capturing;
+    return has_mailboxes ? HX_OK : HX_ERROR_DEVICE;
+}
+
+static hx_status count_fused_graph(hx_queue *queue) {
+    (void)queue;
+    graphs_that_fused += is_capturing;
+    return HX_OK;
+}
+
+static void test_a_card_that_cannot_allocate_in_a_graph_passes(void **state) {
+    (void)state;
+    static hx_device_functions device;
+    device = *sound.device;
+    device.begin_graph = begin_capture;
+    device.end_graph = end_capture;
+    device.launch_graph = launch_nothing;
+    device.begin_fusing = take_mailboxes;
+    device.end_fusing = count_fused_graph;
+    card.device = &device;
+    assert_int_equal(open_card(), HX_OK);
+    assert_true(graphs_that_fused > 50);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(test_each_operation_that_does_nothing_is_named, take_new_card),
@@ -190,6 +238,7 @@ int main(void) {
         cmocka_unit_test_setup(test_a_card_that_fails_gives_way_to_the_cpu, take_new_card),
         cmocka_unit_test_setup(test_only_an_untried_card_is_checked_and_only_once, take_new_card),
         cmocka_unit_test_setup(test_a_report_goes_on_past_a_fault, take_new_card),
+        cmocka_unit_test_setup(test_a_card_that_cannot_allocate_in_a_graph_passes, take_new_card),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

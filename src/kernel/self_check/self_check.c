@@ -56,6 +56,8 @@ static hx_status call_fused(trial *run, const side *on) {
 /* As an engine runs a step: in a graph, and in the megakernel if that has the operations. */
 static hx_status call_as_graph(trial *run, const side *on) {
     hx_graph *graph = NULL;
+    HX_TRY(hx_begin_fusing(on->queue, 1)); /* the first allocates, which a graph can't */
+    HX_TRY(hx_end_fusing(on->queue));
     HX_TRY(hx_begin_graph(on->queue));
     const hx_status recorded = call_fused(run, on);
     const hx_status built = hx_end_graph(on->queue, &graph);
