@@ -49,9 +49,11 @@ typedef struct hx_matmul_plan {
     bool overlaps;
     bool constant_weights; /* the operation just before it doesn't write them */
 
-    /* Optional: a matmul of the same token-expert pairs that is planned and run earlier, and whose
-     * scratch memory lasts until this one has run. */
+    /* Optional: a matmul of the same token-expert pairs that is planned and run earlier. */
     const struct hx_matmul_plan *routed_like;
+    /* Planning may set this to how much of the arena is in use once it has taken what such a later
+     * matmul reads. That much must last until then. */
+    size_t lasting_bytes;
 
     /* [tokens], optional: logits whose sigmoids multiply a dense matmul's results. They apply only
      * if planning sets `applies_gates`. */

@@ -208,7 +208,7 @@ static hx_status plan_layer(const hx_queue *queue, const hx_moe_args *args, laye
         hx_arena arena = own;
         HX_TRY(is_left_out(matmul) ? HX_OK : hx_plan_matmul(queue, matmul, &arena));
         most = arena.used > most.used ? arena : most;
-        own = matmul == &plan->matmuls[GATE_UP] ? arena : own;
+        own.used = matmul->lasting_bytes > own.used ? matmul->lasting_bytes : own.used;
     }
     return hx_queue_claim(queue, &most);
 }

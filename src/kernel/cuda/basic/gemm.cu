@@ -141,8 +141,7 @@ hx_status run_gemm(hx_queue *queue, const PlannedMatmul &planned) {
 
 } // namespace
 
-void plan_tiles(const Gpu &gpu, const hx_matmul_plan &matmul, hx_arena *arena,
-                PlannedMatmul *planned) {
+void plan_tiles(const Gpu &gpu, hx_matmul_plan &matmul, hx_arena *arena, PlannedMatmul *planned) {
     const hx_matmul_args &args = matmul.args;
     Gemm job = {
         .args = args,

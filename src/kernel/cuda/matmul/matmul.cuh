@@ -36,8 +36,7 @@ bool plan_matvec(const Gpu &gpu, hx_matmul_plan *plan, PlannedMatmul *planned);
 bool plan_small_matmul(const Gpu &gpu, const hx_matmul_args &args, PlannedMatmul *planned);
 
 /* Many: groups the pairs by expert, and multiplies tiles. */
-void plan_tiles(const Gpu &gpu, const hx_matmul_plan &matmul, hx_arena *arena,
-                PlannedMatmul *planned);
+void plan_tiles(const Gpu &gpu, hx_matmul_plan &matmul, hx_arena *arena, PlannedMatmul *planned);
 
 /* The input and the output are F32, and the input can be read in whole quads. */
 inline bool has_aligned_floats(const hx_matmul_args &args) {

@@ -218,7 +218,8 @@ bool suits_bf16_products(const Tiled &job) {
            (int64_t)job.pairs * job.product_rows >= 4 << 20;
 }
 
-Tiled plan(const hx_matmul_args &args, const Tiled *earlier, const Gpu &gpu, hx_arena *arena) {
+Tiled plan(hx_matmul_plan &matmul, const Tiled *earlier, const Gpu &gpu, hx_arena *arena) {
+    const hx_matmul_args &args = matmul.args;
     Tiled job = {args};
     job.pairs = (int)(args.tokens * args.top_k);
     job.pairs_per_input = Divisor::of(args.input_per_slot ? 1 : args.top_k);
@@ -233,6 +234,7 @@ Tiled plan(const hx_matmul_args &args, const Tiled *earlier, const Gpu &gpu, hx_
     choose_shape(job, gpu);
     if (args.expert_ids) {
         place_grouping(job, earlier, arena);
+        matmul.lasting_bytes = arena->used;
     }
     job.staged_input = job.in_ring() && input_rows(job) == job.pairs && job.sorters == 0;
     job.places_per_tile = Divisor::of(job.tile_pairs);
@@ -302,15 +304,14 @@ hx_status run_tiles(hx_queue *queue, const PlannedMatmul &planned) {
 
 } // namespace
 
-void plan_tiles(const Gpu &gpu, const hx_matmul_plan &matmul, hx_arena *arena,
-                PlannedMatmul *planned) {
+void plan_tiles(const Gpu &gpu, hx_matmul_plan &matmul, hx_arena *arena, PlannedMatmul *planned) {
     PlannedMatmul earlier = {};
     if (matmul.routed_like) {
         memcpy(&earlier, matmul.routed_like->job, sizeof earlier);
     }
     const Tiled earlier_job = earlier.kept<Tiled>();
     planned->run = run_tiles;
-    planned->keep(plan(matmul.args, earlier.run == run_tiles ? &earlier_job : nullptr, gpu, arena));
+    planned->keep(plan(matmul, earlier.run == run_tiles ? &earlier_job : nullptr, gpu, arena));
 }
 
 } // namespace hx
