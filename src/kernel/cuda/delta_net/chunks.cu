@@ -51,8 +51,15 @@ HX_DEVICE void finish_outputs(const hx_delta_net_args &args, const hx_delta_run 
     }
 }
 
+/* The most threads that a multiprocessor holds. ptxas refuses a bound past that. */
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int RESIDENT_THREADS = 2048;
+#else
+[[maybe_unused]] constexpr int RESIDENT_THREADS = 1536;
+#endif
+
 /* A block takes a head of a chunk. The last go first, while L2 has them. */
-__global__ void __launch_bounds__(THREADS, 8)
+__global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS)
     finish_kernel(const __grid_constant__ Job job, uint64_t *clock) {
     const hx_delta_net_args &args = job.args;
     const int index = gridDim.x - 1 - blockIdx.x;
