@@ -65,7 +65,7 @@ elseif(HX_HIP)
     set(kernels_need "${HX_HIP_RUNTIME} -ldl ${kernels_need}")
 endif()
 hx_install_library(kernels STATIC_LIBS ${kernels_need}
-    DESCRIPTION "Quantized MoE matmul, attention, RoPE and sampling, on CPUs and NVIDIA GPUs")
+    DESCRIPTION "Quantized MoE matmul, attention, RoPE and sampling, on CPUs and GPUs")
 if(NOT HX_KERNELS_ONLY)
     hx_install_library(engine STATIC_LIBS "-lpcre2-8 -lutf8proc"
         REQUIRES "hexpert-kernels = ${PROJECT_VERSION}" DESCRIPTION "Runs GGUF language models")

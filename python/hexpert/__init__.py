@@ -1,4 +1,4 @@
-"""Quantized mixture-of-experts language models, and their kernels, on CPUs and NVIDIA GPUs."""
+"""Quantized mixture-of-experts language models, and their kernels, on CPUs and GPUs."""
 
 from importlib import import_module
 from types import ModuleType

@@ -49,7 +49,7 @@ void hx_print_help(const hx_call *call, const hx_usage *usage) {
 }
 
 void hx_print_overview(FILE *stream, const hx_command *const *commands) {
-    fputs("Runs quantized GGUF language models on CPUs and NVIDIA GPUs.\n\n"
+    fputs("Runs quantized GGUF language models on CPUs and GPUs.\n\n"
           "Usage: hexpert COMMAND [ARGUMENTS]\n\n",
           stream);
     for (; *commands; commands++) {

@@ -104,7 +104,7 @@ void hx_print_man_page(const hx_call *call, const hx_usage *usage) {
 }
 
 void hx_print_main_man_page(const hx_command *const *commands) {
-    print_title("", "run quantized GGUF language models on CPUs and NVIDIA GPUs");
+    print_title("", "run quantized GGUF language models on CPUs and GPUs");
     fputs(".SH SYNOPSIS\nhexpert COMMAND [ARGUMENTS]\n.br\nhexpert \\-\\-version\n.SH COMMANDS\n",
           stdout);
     for (; *commands; commands++) {
