@@ -5,32 +5,41 @@
 #include "cli/plan_report.h"
 #include "cli/session.h"
 #include "format/format.h"
+#include "kernel/device.h"
 #include "kernel/self_check/self_check.h"
 #include "model/model.h"
 
-static void print_device(const hx_queue_info *device, bool in_use) {
-    const bool cpu = device->device == HX_DEVICE_CPU;
-    printf("%-14s%s%s\n", cpu ? "CPU" : "CUDA", device->name, in_use ? " (in use)" : "");
+static void print_tiers(hx_device device) {
+    printf(" (of");
+    for (int32_t i = 0; hx_tier_name(device, i); i++) {
+        printf("%s %s", i ? "," : "", hx_tier_name(device, i));
+    }
+    putchar(')');
+}
+
+static hx_status print_device(const hx_queue *queue, bool in_use) {
+    hx_queue_info device = {.size = sizeof device};
+    HX_TRY(hx_queue_describe(queue, &device));
+    const bool cpu = device.device == HX_DEVICE_CPU;
+    printf("%-14s%s%s\n", cpu ? "CPU" : "CUDA", device.name, in_use ? " (in use)" : "");
     if (cpu) {
-        printf("  threads     %d\n", device->threads);
+        printf("  threads     %d\n", device.threads);
     }
-    printf("  tier        %s (of", device->tier);
-    for (int32_t i = 0; hx_tier_name(device->device, i); i++) {
-        printf("%s %s", i ? "," : "", hx_tier_name(device->device, i));
+    printf("  tier        %s", device.tier);
+    if (cpu || hx_gpu_traits_of(queue).index == 0) { /* hx_tier_name knows no other card */
+        print_tiers(device.device);
     }
-    printf(")\n  memory      %s free", hx_in_units((int64_t)device->free_memory).text);
-    printf(" of %s\n", hx_in_units((int64_t)device->total_memory).text);
+    printf("\n  memory      %s free", hx_in_units((int64_t)device.free_memory).text);
+    printf(" of %s\n", hx_in_units((int64_t)device.total_memory).text);
+    return HX_OK;
 }
 
 static void print_other_device(const hx_session *session) {
     const bool cpu = session->processor.device != HX_DEVICE_CPU;
     const hx_queue_args args = {.size = sizeof args,
                                 .device = cpu ? HX_DEVICE_CPU : HX_DEVICE_CUDA};
-    hx_queue_info device = {.size = sizeof device};
     hx_queue *queue = NULL;
-    if (hx_queue_create(&args, &queue) == HX_OK && hx_queue_describe(queue, &device) == HX_OK) {
-        print_device(&device, false);
-    } else {
+    if (hx_queue_create(&args, &queue) != HX_OK || print_device(queue, false) != HX_OK) {
         printf("%-14snot available: %s\n", cpu ? "CPU" : "CUDA", hx_last_error());
     }
     hx_queue_destroy(queue);
@@ -74,7 +83,7 @@ static hx_status describe(hx_session *session) {
     HX_TRY(session->model ? hx_session_plan(session, hx_session_engine_args(session, 0), &plan)
                           : HX_OK);
     printf("hexpert %s\n", hx_version());
-    print_device(&session->processor, true);
+    HX_TRY(print_device(session->queue, true));
     print_other_device(session);
     if (session->model) {
         print_shape(&session->shape);
@@ -89,16 +98,26 @@ static void print_case(const char *name, double error) {
     fflush(stdout); /* in case the next one hangs or crashes */
 }
 
+static hx_status check_device(hx_queue *queue) {
+    HX_TRY(print_device(queue, true));
+    if (hx_queue_is_gpu(queue)) {
+        printf("  details     %s\n", hx_queue_details(queue));
+    }
+    puts("Errors against the reference, as shares of the largest value");
+    return hx_self_check(queue, print_case);
+}
+
 static hx_status check(hx_session *session) {
     session->skips_self_check = true;
     HX_TRY(hx_session_open(session));
-    printf("hexpert %s\n", hx_version());
-    print_device(&session->processor, true);
-    if (session->processor.device != HX_DEVICE_CPU) {
-        printf("  details     %s\n", hx_queue_details(session->queue));
+    if (session->processor.gpu_failure) {
+        return HX_FAIL(HX_ERROR_DEVICE, "the GPU can't be checked; --device cpu checks the CPU");
     }
-    puts("Errors against the reference, as shares of the largest value");
-    HX_TRY(hx_self_check(session->queue, print_case));
+    printf("hexpert %s\n", hx_version());
+    for (int64_t i = 0; i < session->earlier_gpu_count; i++) {
+        HX_TRY(check_device(session->earlier_gpus[i]));
+    }
+    HX_TRY(check_device(session->queue));
     puts("Every operation agrees with the reference.");
     return HX_OK;
 }
@@ -109,7 +128,7 @@ static hx_status run(const hx_call *call) {
     const hx_option options[] = {
         hx_model_option(&session, false),
         {"--check", .flag = &checks,
-         .help = "check each operation on the device in use, and print a report to send us"},
+         .help = "check each operation on the devices in use, and print a report to send us"},
         {0},
     };
     hx_session_parse(&session, call, options);
