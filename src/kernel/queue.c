@@ -19,9 +19,8 @@ const char *hx_tier_name(hx_device device, int32_t index) {
     return index == 0 ? REFERENCE_TIER : hx_cpu_tier_name(index - 1);
 }
 
-static hx_status open_gpu(hx_queue *queue, const hx_queue_args *args, bool checks) {
-    HX_TRY(hx_cuda_open(queue, args));
-    const hx_status status = checks && queue->is_untried ? hx_self_check_once(queue) : HX_OK;
+static hx_status check_or_close(hx_queue *queue) {
+    const hx_status status = hx_self_check_once(queue);
     if (status != HX_OK) {
         queue->backend->close(queue);
         *queue = (hx_queue){0};
@@ -29,15 +28,19 @@ static hx_status open_gpu(hx_queue *queue, const hx_queue_args *args, bool check
     return status;
 }
 
+/* The CPU doesn't stand in for a tier that was named and that the GPU has. */
 static hx_status open_backend(hx_queue *queue, const hx_queue_args *args, bool checks) {
-    if (args->device == HX_DEVICE_CUDA) {
-        return open_gpu(queue, args, checks);
-    }
-    if (args->device == HX_DEVICE_AUTO && open_gpu(queue, args, checks) == HX_OK) {
-        return HX_OK;
-    }
-    if (args->device == HX_DEVICE_AUTO && !args->tier && hx_cuda_is_expected()) {
-        snprintf(queue->gpu_failure, sizeof queue->gpu_failure, "%s", hx_last_error());
+    if (args->device != HX_DEVICE_CPU) {
+        const hx_status opened = hx_cuda_open(queue, args);
+        const hx_status status = opened == HX_OK && checks && queue->is_untried
+                                     ? hx_cuda_outside_capture(check_or_close, queue)
+                                     : opened;
+        if (status == HX_OK || args->device == HX_DEVICE_CUDA || (opened == HX_OK && args->tier)) {
+            return status;
+        }
+        if (!args->tier && hx_cuda_is_expected()) {
+            snprintf(queue->gpu_failure, sizeof queue->gpu_failure, "%s", hx_last_error());
+        }
     }
     if (args->tier && strcmp(args->tier, REFERENCE_TIER) == 0) {
         return hx_reference_open(queue);

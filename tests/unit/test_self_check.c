@@ -36,6 +36,16 @@ bool hx_cuda_is_expected(void) {
     return true;
 }
 
+static bool caller_captures;
+
+hx_status hx_cuda_outside_capture(hx_status (*work)(hx_queue *), hx_queue *queue) {
+    const bool before = caller_captures;
+    caller_captures = false;
+    const hx_status status = work(queue);
+    caller_captures = before;
+    return status;
+}
+
 static int take_new_card(void **state) {
     (void)state;
     hx_queue *cpu = NULL;
@@ -149,6 +159,19 @@ static void test_a_card_that_fails_gives_way_to_the_cpu(void **state) {
     hx_queue_destroy(queue);
 }
 
+/* The CPU has a tier of one of these names too. */
+static void test_a_named_tier_that_fails_is_an_error(void **state) {
+    (void)state;
+    static const char *const TIERS[] = {"basic", "portable"};
+    card.add_norm = idle_add_norm;
+    for (size_t i = 0; i < HX_COUNT_OF(TIERS); i++) {
+        hx_queue *queue = NULL;
+        const hx_queue_args args = {sizeof args, HX_DEVICE_AUTO, next_card, 1, TIERS[i]};
+        assert_int_equal(hx_queue_create(&args, &queue), HX_ERROR_DEVICE);
+        assert_non_null(strstr(hx_last_error(), "add and norm differs"));
+    }
+}
+
 static void test_only_an_untried_card_is_checked_and_only_once(void **state) {
     (void)state;
     assert_int_equal(open_card(), HX_OK);
@@ -212,7 +235,7 @@ static hx_status take_mailboxes(hx_queue *queue, int least_operations) {
 }
 
 static hx_status count_fused_graph(hx_queue *queue) {
-    (void)queue;
+    queue->fused_operations++;
     graphs_that_fused += is_capturing;
     return HX_OK;
 }
@@ -227,8 +250,27 @@ static void test_a_card_that_cannot_allocate_in_a_graph_passes(void **state) {
     device.begin_fusing = take_mailboxes;
     device.end_fusing = count_fused_graph;
     card.device = &device;
-    assert_int_equal(open_card(), HX_OK);
+    hx_queue *queue = NULL;
+    const hx_queue_args args = {sizeof args, HX_DEVICE_CUDA, .gpu_index = next_card};
+    assert_int_equal(hx_queue_create(&args, &queue), HX_OK);
     assert_true(graphs_that_fused > 50);
+    assert_int_equal(hx_fused_operations(queue), 0);
+    hx_queue_destroy(queue);
+}
+
+static hx_status alloc_unless_capturing(hx_queue *queue, size_t bytes, void **memory) {
+    return caller_captures ? HX_ERROR_DEVICE : sound.device->alloc(queue, bytes, memory);
+}
+
+static void test_a_card_opens_while_the_caller_captures_a_graph(void **state) {
+    (void)state;
+    static hx_device_functions device;
+    device = *sound.device;
+    device.alloc = alloc_unless_capturing;
+    card.device = &device;
+    caller_captures = true;
+    assert_int_equal(open_card(), HX_OK);
+    caller_captures = false;
 }
 
 int main(void) {
@@ -236,9 +278,11 @@ int main(void) {
         cmocka_unit_test_setup(test_each_operation_that_does_nothing_is_named, take_new_card),
         cmocka_unit_test_setup(test_smaller_faults_are_caught, take_new_card),
         cmocka_unit_test_setup(test_a_card_that_fails_gives_way_to_the_cpu, take_new_card),
+        cmocka_unit_test_setup(test_a_named_tier_that_fails_is_an_error, take_new_card),
         cmocka_unit_test_setup(test_only_an_untried_card_is_checked_and_only_once, take_new_card),
         cmocka_unit_test_setup(test_a_report_goes_on_past_a_fault, take_new_card),
         cmocka_unit_test_setup(test_a_card_that_cannot_allocate_in_a_graph_passes, take_new_card),
+        cmocka_unit_test_setup(test_a_card_opens_while_the_caller_captures_a_graph, take_new_card),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

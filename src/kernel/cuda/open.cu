@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "kernel/cuda/kernel_set.cuh"
+#include "kernel/self_check/self_check.h"
 
 namespace hx {
 namespace {
@@ -210,6 +211,14 @@ bool hx_cuda_is_expected(void) {
         dlclose(driver);
     }
     return driver != nullptr;
+}
+
+hx_status hx_cuda_outside_capture(hx_status (*work)(hx_queue *), hx_queue *queue) {
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    const hx_status status = work(queue);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    return status;
 }
 
 hx_status hx_cuda_open(hx_queue *queue, const hx_queue_args *args) {

@@ -156,7 +156,9 @@ hx_status hx_self_check(hx_queue *queue, hx_case_listener *listener) {
                      .tested.queue = queue,
                      .initial = calloc(MEMORY_BYTES, 1),
                      .listener = listener};
+    const int64_t fused_before = queue->fused_operations;
     const hx_status status = check_cases(&check);
+    queue->fused_operations = fused_before; /* or small batches would go on grouping twice */
     close_side(&check.tested);
     close_side(&check.reference);
     free(check.initial);
