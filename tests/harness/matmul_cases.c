@@ -72,6 +72,9 @@ static const hx_matmul_case GPU_CASES[] = {
     {{HX_Q4_K}, {2048}, 4096, 32, 0, 0, .options = HX_ACCUMULATE},
     {{HX_Q6_K}, {2048}, 768, 512, 0, 0, .options = HX_ACCUMULATE},
     {{HX_Q5_K, HX_Q5_K, HX_Q8_0}, {1024, 128, 128}, 1024, 128, 0, 0, .options = HX_WITH_BIAS},
+    /* In each of these formats, the last block of a tile can end where shared memory does. */
+    {{HX_IQ3_XXS}, {384}, 2048, 512, 16, 1, .options = 0},
+    {{HX_IQ2_XXS}, {384}, 2048, 512, 16, 1, .options = 0},
     /* Products in BF16, and more tiles than a block plans at once. */
     {{HX_Q4_K}, {512}, 256, 1030, 16, 8, .options = DOWN | HX_UNUSED_SLOTS},
     {{HX_Q8_0}, {16}, 32, 4000, 5000, 8, .options = 0},

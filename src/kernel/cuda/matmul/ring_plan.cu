@@ -25,8 +25,9 @@ Boxes boxes_of(const Tiled &job, int part) {
     return boxes;
 }
 
+/* An unpacker may read a word past its block, even past the last of all. */
 size_t shared_bytes(const Ring &ring) {
-    return ring.slabs_at + (size_t)ring.slabs * ring.slab_bytes;
+    return ring.slabs_at + (size_t)ring.slabs * ring.slab_bytes + sizeof(uint32_t);
 }
 
 void lay_out(Ring &ring, int stages) {
