@@ -6,14 +6,11 @@ namespace {
 
 /* The matvec kernel reads an expert once for every pair that names it. That beats grouping while
  * pairs seldom share an expert, or while the repeats take less time than the tiles' extra
- * launches. Summed pairs give it more input to stage, and gate and up more to read again, so they
- * leave it sooner. */
+ * launches. */
 bool suits_matvec(const hx_matmul_args &args) {
     constexpr int64_t CHEAP_BYTES = 32 << 20;
     const int64_t pairs = args.tokens * args.top_k;
-    if (args.tokens == 1 ||
-        (args.slot_weights || args.activation != HX_ACTIVATION_NONE ? 3 : 2) * pairs <=
-            args.experts) {
+    if (args.tokens == 1 || 2 * pairs <= args.experts) {
         return true;
     }
     return pairs <= 4 * args.experts && weight_bytes(args) <= CHEAP_BYTES / pairs;

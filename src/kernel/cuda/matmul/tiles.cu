@@ -160,15 +160,14 @@ int choose_tile_pairs(const Tiled &job, const Gpu &gpu) {
                                                      : WIDE_TILE;
 }
 
-/* The ring's tiles are too tall for the few experts of the smallest batches to fill the card
- * evenly. */
+/* Small-M tiles of eight pairs are as fast: they read whole rows, and fill the card more evenly. */
 bool prefers_ring(const Tiled &job, const Gpu &gpu) {
     const hx_matmul_args &args = job.args;
     if (!gpu.has.wgmma || args.exact || !uses_tensor_cores(args) || !suits_ring(job)) {
         return false;
     }
     return job.kernel == TileKernel::WARPS ||
-           (args.expert_ids && job.pairs > args.experts && job.pairs >= gpu.multiprocessors &&
+           (args.expert_ids && job.tile_pairs == SMALL_M_TILE && job.pairs >= gpu.multiprocessors &&
             suits_narrow_ring(args));
 }
 
