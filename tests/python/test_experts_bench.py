@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow  # a sanitized library can't go into Python
+
 EXPERTS, WIDTH = 4, 256
 
 
