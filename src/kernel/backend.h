@@ -10,6 +10,7 @@
 #include "kernel/message_gates.h"
 #include "kernel/short_conv.h"
 #include "kernel/streams.h"
+#include "kernel/weight_source.h"
 
 HX_BEGIN_C
 
@@ -47,7 +48,8 @@ typedef struct hx_matmul_plan {
     /* It is independent of the operation just before it, which has work to do and overlaps nothing
      * itself. So it may skip the PDL wait until it accumulates or ends. */
     bool overlaps;
-    bool constant_weights; /* the operation just before it doesn't write them */
+    bool constant_weights;          /* the operation just before it doesn't write them */
+    const hx_weight_source *source; /* optional */
 
     /* Optional: a matmul of the same token-expert pairs that is planned and run earlier. */
     const struct hx_matmul_plan *routed_like;

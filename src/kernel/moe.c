@@ -239,8 +239,9 @@ static hx_status gate_shared(hx_queue *queue, const hx_moe_args *args, const scr
     return hx_elementwise(queue, &gating);
 }
 
-static hx_status run_layer(hx_queue *queue, const hx_moe_args *args) {
-    layer plan = {0};
+static hx_status run_layer(hx_queue *queue, const hx_moe_args *args,
+                           const hx_weight_source *source) {
+    layer plan = {.matmuls = {[GATE_UP].source = source, [DOWN].source = source}};
     HX_TRY(plan_layer(queue, args, &plan));
     const bool gates_separately =
         args->shared_gate.rows != 0 && !plan.matmuls[SHARED_DOWN].applies_gates;
@@ -254,7 +255,7 @@ static hx_status run_layer(hx_queue *queue, const hx_moe_args *args) {
     return multiply(queue, &plan.matmuls[DOWN]);
 }
 
-hx_status hx_moe(hx_queue *queue, const hx_moe_args *args) {
+hx_status hx_moe_from(hx_queue *queue, const hx_moe_args *args, const hx_weight_source *source) {
     hx_moe_args own;
     HX_TRY(hx_begin_call(queue, &own, sizeof own, args, "hx_moe_args"));
     if (own.tokens == 0) {
@@ -264,5 +265,9 @@ hx_status hx_moe(hx_queue *queue, const hx_moe_args *args) {
     HX_TRY(check_moe(queue, &own));
     HX_TRY(settle_routing(&own, &routing));
     own.routing = &routing;
-    return hx_end_call(queue, run_layer(queue, &own));
+    return hx_end_call(queue, run_layer(queue, &own, source));
+}
+
+hx_status hx_moe(hx_queue *queue, const hx_moe_args *args) {
+    return hx_moe_from(queue, args, NULL);
 }

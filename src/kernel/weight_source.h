@@ -11,8 +11,8 @@ typedef struct hx_weight_source {
     void *context;
 } hx_weight_source;
 
-/* hx_moe, with the same bits. The arguments' addresses must be valid too, since only the CPU's fast
- * tiers ask the source. */
+/* hx_moe, with the same bits, whose routed experts come from `source` unless that is NULL. The
+ * arguments' addresses must be valid too, since only the CPU's fast tiers ask it. */
 HX_INTERNAL hx_status hx_moe_from(hx_queue *queue, const hx_moe_args *args,
                                   const hx_weight_source *source);
 

@@ -158,17 +158,6 @@ static const hx_backend CPU = {
     .copy_in_pieces = copy_in_pieces,
 };
 
-hx_status hx_moe_from(hx_queue *queue, const hx_moe_args *args, const hx_weight_source *source) {
-    if (queue->backend->run_matmul != hx_cpu_run_matmul) {
-        return hx_moe(queue, args);
-    }
-    hx_cpu *cpu = queue->state;
-    cpu->source = source;
-    const hx_status status = hx_moe(queue, args);
-    cpu->source = NULL;
-    return status;
-}
-
 hx_status hx_cpu_open(hx_queue *queue, const hx_queue_args *args) {
     int32_t tier = 0;
     HX_TRY(find_tier(args->tier, &tier));

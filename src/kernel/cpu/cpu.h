@@ -8,13 +8,11 @@
 #include "kernel/backend.h"
 #include "kernel/cpu/table.h"
 #include "kernel/shapes.h"
-#include "kernel/weight_source.h"
 
 /* The state of a queue. */
 typedef struct hx_cpu {
     hx_cpu_table table;
     hx_pool *pool;
-    const hx_weight_source *source; /* during hx_moe_from */
 } hx_cpu;
 
 void hx_cpu_plan_matmul(const hx_queue *queue, hx_matmul_plan *plan, hx_arena *arena);

@@ -527,7 +527,7 @@ hx_status hx_cpu_run_matmul(hx_queue *queue, const hx_matmul_plan *plan) {
     memcpy(&job, plan->job, sizeof job);
     sort_pairs(&job);
     form_groups(&job);
-    job.source = cpu->source;
+    job.source = plan->source;
     if (job.source && !sums_at_once(&job)) {
         put_arrived_groups_first(&job);
     }
