@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(hexpert VERSION 0.1.0 LANGUAGES C
+project(hexpert VERSION 0.2.0 LANGUAGES C
     DESCRIPTION "Kernels and an inference engine for quantized mixture-of-experts models")
 
 if(SKBUILD) # `pip install` should suit the machine without being told

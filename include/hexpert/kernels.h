@@ -1,5 +1,5 @@
 /* The hexpert kernel library: quantized mixture-of-experts matmul, flash attention, RoPE and
- * sampling, on CPUs and NVIDIA GPUs.
+ * sampling, on CPUs and GPUs.
  *
  * Rules that hold for every operation:
  * - It takes a queue and a struct of arguments, and keeps no pointer to the struct. Set `size` to
@@ -131,7 +131,7 @@ typedef struct hx_queue_info {
     uint64_t total_memory; /* of the device, in bytes */
     uint64_t free_memory;  /* how much of that is available now */
 
-    /* Why HX_DEVICE_AUTO took the CPU on a machine with an NVIDIA GPU, or NULL. */
+    /* Why HX_DEVICE_AUTO took the CPU on a machine with a GPU, or NULL. */
     const char *gpu_failure;
 } hx_queue_info;
 
