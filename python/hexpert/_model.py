@@ -86,7 +86,7 @@ class Model:
         model: A GGUF file, a folder of safetensors, or owner/name[:quant] on Hugging Face.
         device: "cpu", "cuda" or "cuda:N". "auto" takes the first GPU if there is one.
         context: The most tokens in a prompt and its reply. 0 takes the model's, up to 32,768.
-        threads: Of the CPU. 0 takes all that the process may use.
+        threads: Of the CPU. 0 takes one for each physical core that the process may use.
         cache_type: How keys and values are kept.
         experts: Where they live beside a GPU. "auto" puts there as many as fit.
         gpu_memory: A cap in bytes. 0 allows all that is free.

@@ -48,7 +48,10 @@ def text(tmp_path):
 def test_the_help_lists_what_is_tested_here(hexpert):
     words = re.split(r"[\s,|]+", hexpert("synth", "--help").stdout)
     assert {*SHAPES, *MIXES.split()} <= set(words)
-    assert "qwen3-30b-a3b" in hexpert("synth", "qwen9", "out.gguf", status=2).stderr
+    refusal = hexpert("synth", "qwen9", "out.gguf", status=2).stderr
+    for shape in ("qwen3-30b-a3b", "qwen3.8-flash-next", "gpt-oss-20b", "inkling-2-mini"):
+        assert shape in words and shape in refusal
+    assert " will do." in refusal, "the list has outgrown a message"
 
 
 @pytest.mark.parametrize("shape", SHAPES)

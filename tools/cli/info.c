@@ -128,7 +128,7 @@ static hx_status run(const hx_call *call) {
     const hx_option options[] = {
         hx_model_option(&session, false),
         {"--check", .flag = &checks,
-         .help = "check each operation on the devices in use, and print a report to send us"},
+         .help = "check each operation on the devices in use, and print a report"},
         {0},
     };
     hx_session_parse(&session, call, options);

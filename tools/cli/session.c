@@ -156,7 +156,7 @@ hx_status hx_session_open(hx_session *session) {
     if (session->processor.gpu_failure) {
         fprintf(stderr, "warning: running on the CPU: %s\n", session->processor.gpu_failure);
         if (strstr(session->processor.gpu_failure, "self-check")) {
-            fputs("note: `hexpert info --check` prints a report to send us\n", stderr);
+            fputs("note: `hexpert info --check` prints the details, for a bug report\n", stderr);
         }
     }
     if (session->processor.device != HX_DEVICE_CPU) {

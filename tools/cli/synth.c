@@ -5,7 +5,7 @@
 #include "convert/synthetic.h"
 
 static hx_status run(const hx_call *call) {
-    char shapes[256] = "One of";
+    char shapes[1024] = "One of";
     for (size_t i = 0; hx_shape_name(i); i++) {
         const size_t used = strlen(shapes);
         snprintf(shapes + used, sizeof shapes - used, "%s %s", i > 0 ? "," : "", hx_shape_name(i));

@@ -36,7 +36,7 @@ __all__ = [
 
 
 def set_num_threads(threads: int) -> None:
-    """Sets the CPU's threads. 0, as at first, takes all that the process may use."""
+    """Sets the CPU's threads. 0, as at first, takes one for each usable physical core."""
     if not 0 <= threads < 2**31:
         raise ValueError(f"threads is {threads}; it must be a count, or 0 for the default")
     HOST.reset(threads)
