@@ -4,6 +4,8 @@
 speed    prints the tokens a second that N streaming clients get.
 traffic  has each client send one request after another, with prompts and replies of uneven length,
          and prints the tokens a second and the latencies.
+compare  sends the same requests to two servers in turns, and prints the ratios of their speeds and
+         of their times to the first token.
 soak     sends many requests, some cut off, slow or malformed, and checks every reply against the
          one that the same request got alone. That holds on the CPU, and on CUDA under --exact.
 """
@@ -13,14 +15,16 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import math
 import random
 import re
+import statistics
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +106,40 @@ async def run_speed(options: argparse.Namespace) -> bool:
         rates = [await speed(options.port, clients, options) for _ in range(options.runs + 1)][1:]
         listed = ", ".join(f"{rate:.1f}" for rate in rates)
         print(f"{clients} clients: {sum(rates) / len(rates):.1f} tokens/s ({listed})")
+    return True
+
+
+# ---- Two servers ----
+
+
+async def first_token_seconds(port: int, tokens: int) -> float:
+    body = {"prompt": random.choices(range(2, 256), k=tokens), "max_tokens": 1, **STREAMED}
+    sent = time.perf_counter()
+    first, _, response = await timed_stream(port, body)
+    documents(response)
+    return first - sent
+
+
+async def ratios(options: argparse.Namespace, measure: Callable[[int], Awaitable[float]]) -> str:
+    """After a round to warm up. Each server goes first in every other one."""
+    found = []
+    for number in range(options.runs + 1):
+        order = 1 if number % 2 else -1
+        figures = []
+        for port in (options.port, options.against)[::order]:
+            random.seed(f"{options.seed} {number}")
+            figures.append(await measure(port))
+        found.append((figures[0] / figures[1]) ** order)
+    ranked = sorted(found[1:])
+    return f"{statistics.median(ranked):.3f} ({ranked[0]:.3f} to {ranked[-1]:.3f})"
+
+
+async def run_compare(options: argparse.Namespace) -> bool:
+    for clients in map(int, options.clients.split(",")):
+        rate = functools.partial(speed, clients=clients, options=options)
+        print(f"{clients} clients: {await ratios(options, rate)} times the speed", flush=True)
+    wait = functools.partial(first_token_seconds, tokens=options.long_prompt)
+    print(f"{await ratios(options, wait)} times as long to the first token")
     return True
 
 
@@ -277,7 +315,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    modes = {"speed": run_speed, "traffic": run_traffic, "soak": run_soak}
+    modes = {"speed": run_speed, "compare": run_compare, "traffic": run_traffic, "soak": run_soak}
     parser.add_argument("mode", choices=modes)
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--clients", default="64", help="but for soak, a list such as 1,32")
@@ -295,11 +333,17 @@ def main() -> int:
     parser.add_argument(
         "--seconds", type=float, default=10, help="traffic: how long requests start"
     )
-    parser.add_argument("--runs", type=int, default=3, help="speed: runs after one to warm up")
+    parser.add_argument("--runs", type=int, default=3, help="timed runs, after one to warm up")
+    parser.add_argument("--against", type=int, metavar="PORT", help="compare: the other server")
+    parser.add_argument(
+        "--long-prompt", type=int, default=4096, help="compare: tokens before the timed first one"
+    )
     parser.add_argument("--requests", type=int, default=5000, help="soak: how many")
     parser.add_argument("--pid", type=int, help="soak: the server's, to check that memory is flat")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
+    if options.mode == "compare" and not options.against:
+        parser.error("compare needs --against")
     return 0 if asyncio.run(modes[options.mode](options)) else 1
 
 

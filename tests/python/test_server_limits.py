@@ -308,6 +308,9 @@ def test_a_short_load_run(hexpert, tmp_path):
         assert "0 wrong" in soak and "cut off" in soak
         speed = subprocess.check_output([*command, "speed", "--clients=2", "--tokens=9"], text=True)
         assert speed.startswith("2 clients: ")
+        both = ["compare", f"--against={server.port}", "--clients=2", "--tokens=9", "--runs=1"]
+        ratios = subprocess.check_output([*command, *both, "--long-prompt=30"], text=True)
+        assert ratios.startswith("2 clients: ") and ratios.endswith("to the first token\n")
         uneven = ["traffic", "--clients=3", "--prompt=20", "--tokens=30", "--seconds=0.5"]
         traffic = subprocess.check_output([*command, *uneven], text=True)
         assert traffic.startswith("3 clients, ") and "nan" not in traffic
