@@ -196,20 +196,51 @@ HX_DEVICE auto unpack(const hx_block_q3_k &block, int index) {
     return group;
 }
 
-/* What Q4_K and Q5_K share: the nibbles, and a header of two scales and 6-bit sub-scales. */
+/* The header of Q4_K and Q5_K: two units, and a 6-bit scale and minimum for each group. */
+struct KHeader {
+    Words<4> words;
+
+    template <typename Block>
+    HX_DEVICE explicit KHeader(const Block &block) : words(load_words<4>(block, &block)) {}
+
+    HX_DEVICE float2 units() const {
+        return unpack_pair<false>(words.at[0]);
+    }
+
+    /* A byte for each of the first four groups, or of the `later` four. */
+    HX_DEVICE uint32_t scales(bool later) const {
+        return six_bits(words.at[1], words.at[3], later);
+    }
+    HX_DEVICE uint32_t mins(bool later) const {
+        return six_bits(words.at[2], words.at[3] >> 4, later);
+    }
+
+    /* The scales of groups 2 * quarter and the next, and then their minimums. */
+    HX_DEVICE uint32_t scales_and_mins(unsigned quarter) const {
+        const uint32_t selector = quarter & 1 ? 0x7632 : 0x5410;
+        return six_bits(permute(words.at[1], words.at[2], selector),
+                        permute(words.at[3], words.at[3] >> 4, selector), quarter & 2);
+    }
+
+  private:
+    /* The later groups' high bits are the spare ones of the first groups' bytes. */
+    static HX_DEVICE uint32_t six_bits(uint32_t bytes, uint32_t nibbles, bool later) {
+        const uint32_t from_nibbles = later ? 0x0f0f0f0fU : 0;
+        return ((nibbles & from_nibbles) | (bytes >> 2 * later & ~from_nibbles)) & 0x3f3f3f3fU;
+    }
+};
+
 template <typename Block>
 HX_DEVICE auto unpack_k_nibbles(const Block &block, int index) {
     Group<0, true> group;
     take_plane<4, 0>(group.codes, load_words<8>(block, block.nibbles + (index >> 1) * 32),
                      (index & 1) * 4);
-    const Words<4> header = load_words<4>(block, &block);
-    const auto six_bits = [index](uint32_t own, uint32_t nibbles) {
-        const uint32_t four = index < 4 ? own : (nibbles & 0x0f0f0f0fU) | (own >> 2 & 0x30303030U);
-        return (float)(int)(four >> (index & 3) * 8 & 0x3f);
+    const KHeader header(block);
+    const auto own = [index](uint32_t four) {
+        return (float)(int)(four >> (index & 3) * 8 & 0xff);
     };
-    const float2 scales = unpack_pair<false>(header.at[0]);
-    group.set_scale(scales.x * six_bits(header.at[1], header.at[3]),
-                    scales.y * six_bits(header.at[2], header.at[3] >> 4));
+    group.set_scale(header.units().x * own(header.scales(index >= 4)),
+                    header.units().y * own(header.mins(index >= 4)));
     return group;
 }
 

@@ -78,13 +78,9 @@ struct Q4KGroups {
     HX_DEVICE Q4KGroups(const char *start, unsigned quarter) {
         const auto &block = *reinterpret_cast<const hx_block_q4_k *>(start);
         nibbles = load_words<8>(block, block.nibbles + quarter * 32);
-        const Words<4> header = load_words<4>(block, &block);
-        const uint32_t selector = quarter & 1 ? 0x7632 : 0x5410;
-        const uint32_t own = permute(header.at[1], header.at[2], selector);
-        const uint32_t low = permute(header.at[3], header.at[3] >> 4, selector);
-        const uint32_t from_low = quarter & 2 ? 0x0f0f0f0fU : 0;
-        factors = ((low & from_low) | (own >> (quarter & 2) & ~from_low)) & 0x3f3f3f3fU;
-        units = header.at[0];
+        const KHeader header(block);
+        factors = header.scales_and_mins(quarter);
+        units = header.words.at[0];
     }
 };
 

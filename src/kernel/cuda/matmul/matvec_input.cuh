@@ -130,15 +130,9 @@ struct SubScales {
     float2 units;
     uint32_t scales[2], mins[2];
 
-    HX_DEVICE explicit SubScales(const hx_block_q4_k &block) {
-        const Words<4> words = load_words<4>(block, &block);
-        const auto later = [](uint32_t own, uint32_t nibbles) {
-            return (nibbles & 0x0f0f0f0fU) | (own >> 2 & 0x30303030U);
-        };
-        units = unpack_pair<false>(words.at[0]);
-        scales[0] = words.at[1] & 0x3f3f3f3fU, scales[1] = later(words.at[1], words.at[3]);
-        mins[0] = words.at[2] & 0x3f3f3f3fU, mins[1] = later(words.at[2], words.at[3] >> 4);
-    }
+    HX_DEVICE explicit SubScales(const KHeader &header)
+        : units(header.units()), scales{header.scales(false), header.scales(true)},
+          mins{header.mins(false), header.mins(true)} {}
 
     static HX_DEVICE float byte_of(const uint32_t (&words)[2], int index) {
         return (float)(uint8_t)(words[index / 4] >> index % 4 * 8);
@@ -156,7 +150,7 @@ struct SubScales {
 template <typename F>
 HX_DEVICE float dot_block(const hx_block_q4_k *block, const InputGroup *groups, const uint32_t *,
                           float sum) {
-    const SubScales header(*block);
+    const SubScales header(KHeader{*block});
     float scaled[2] = {}, offsets = 0; /* the first, of the low nibbles and of the high */
 #pragma unroll
     for (int index = 0; index < 8; index++) {
