@@ -109,6 +109,60 @@ int64_t estimate_cycles(const Tiled &job, const Gpu &gpu) {
     return cycles;
 }
 
+/* Gives `job` the quickest of the shapes that are tried. */
+struct ShapeSearch {
+    Tiled &job;
+    const Gpu &gpu;
+    int64_t least_cycles = INT64_MAX;
+
+    /* With any number of splits. Gives whether the shape can run at all. */
+    bool try_shape(TileKernel kernel, int tile_pairs) {
+        Tiled trial = job;
+        trial.kernel = kernel;
+        trial.tile_pairs = tile_pairs;
+        if ((kernel == TileKernel::NARROW_RING && !suits_narrow_ring(job.args)) ||
+            !can_run(trial, gpu)) {
+            return false;
+        }
+        for (trial.splits.value = 1; trial.splits.value <= most_splits_of(job);
+             trial.splits.value++) {
+            const int64_t cycles = estimate_cycles(trial, gpu);
+            if (cycles < least_cycles) {
+                least_cycles = cycles;
+                job = trial;
+            }
+        }
+        return true;
+    }
+};
+
+/* Expert groups get tiles with room for more than their mean size, since they are uneven. */
+void shape_expert_tiles(Tiled &job, const Gpu &gpu) {
+    ShapeSearch search = {job, gpu};
+    const int64_t mean = hx_ceil_div(job.pairs, job.args.experts);
+    for (const int pairs : NARROW_PAIRS) {
+        if (mean <= pairs * 7 / 8 - 4 && search.try_shape(TileKernel::NARROW_RING, pairs)) {
+            return;
+        }
+    }
+    int pairs = (int)hx_min(hx_round_up(hx_max(2 * mean, LEAST_WIDE_PAIRS), RING_PAIR_UNIT),
+                            MOST_RING_PAIRS);
+    while (pairs >= LEAST_WIDE_PAIRS && !search.try_shape(TileKernel::WIDE_RING, pairs)) {
+        pairs -= RING_PAIR_UNIT;
+    }
+}
+
+/* A dense matrix gets the tiles that fill the card best. */
+void shape_dense_tiles(Tiled &job, const Gpu &gpu) {
+    ShapeSearch search = {job, gpu};
+    for (const int pairs : NARROW_PAIRS) {
+        search.try_shape(TileKernel::NARROW_RING, pairs);
+    }
+    for (int pairs = MOST_RING_PAIRS; pairs >= LEAST_WIDE_PAIRS; pairs -= RING_PAIR_UNIT) {
+        search.try_shape(TileKernel::WIDE_RING, pairs);
+    }
+}
+
 /* ---- Launching ------------------------------------------------------------------------------ */
 
 Destination destination_of(const Tiled &job) {
@@ -166,38 +220,8 @@ bool suits_narrow_ring(const hx_matmul_args &args) {
     return true;
 }
 
-/* Expert groups get tiles with room for more than their mean size, since they are uneven. A dense
- * matrix gets the tiles that fill the card best. */
 void shape_ring_tiles(Tiled &job, const Gpu &gpu) {
-    const int most_splits = most_splits_of(job);
-    int64_t least_cycles = INT64_MAX;
-    Tiled trial = job;
-    const auto try_shape = [&](TileKernel kernel, int tile_pairs) {
-        trial.kernel = kernel;
-        trial.tile_pairs = tile_pairs;
-        const int splits = can_run(trial, gpu) ? most_splits : 0;
-        for (trial.splits.value = 1; trial.splits.value <= splits; trial.splits.value++) {
-            const int64_t cycles = estimate_cycles(trial, gpu);
-            if (cycles < least_cycles) {
-                least_cycles = cycles;
-                job = trial;
-            }
-        }
-    };
-    const auto is_settled = [&] { return job.args.expert_ids && least_cycles < INT64_MAX; };
-    const int64_t mean = job.args.expert_ids ? hx_ceil_div(job.pairs, job.args.experts) : 0;
-    for (const int pairs : NARROW_PAIRS) {
-        if (!is_settled() && suits_narrow_ring(job.args) && mean <= pairs * 7 / 8 - 4) {
-            try_shape(TileKernel::NARROW_RING, pairs);
-        }
-    }
-    const int64_t widest = mean > 0
-                               ? hx_round_up(hx_max(2 * mean, LEAST_WIDE_PAIRS), RING_PAIR_UNIT)
-                               : MOST_RING_PAIRS;
-    for (int pairs = (int)hx_min(widest, MOST_RING_PAIRS);
-         pairs >= LEAST_WIDE_PAIRS && !is_settled(); pairs -= RING_PAIR_UNIT) {
-        try_shape(TileKernel::WIDE_RING, pairs);
-    }
+    job.args.expert_ids ? shape_expert_tiles(job, gpu) : shape_dense_tiles(job, gpu);
     job.splits = Divisor::of(job.splits.value);
 }
 
