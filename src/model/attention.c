@@ -88,6 +88,7 @@ static hx_rope_args rotation(const hx_pass *pass, const hx_attention_block *bloc
     args.head_size = size;
     args.hadamard = hx_hadamard_for(cache_of(pass, block), size);
     args.q = heads->q;
+    args.q_heads = heads->q.data ? args.q_heads : 0;
     args.q_norm = hx_norm_view(pass, block->has_whole_qk_norm ? NULL : block->q_norm);
     if (block->kv_owner) {
         args.cache_slots = NULL;
@@ -188,21 +189,39 @@ static void normalize_across_heads(hx_pass *pass, const hx_attention_block *bloc
            });
 }
 
+/* A head that only fills its cache needs no queries, unless one matrix makes them and the keys. */
+static bool needs_queries(const hx_pass *pass, const hx_attention_block *block) {
+    return !pass->trunk || hx_is_needed(pass, &block->output) || !block->k.weight;
+}
+
+static void project_keys_and_values(hx_pass *pass, const hx_attention_block *block,
+                                    int64_t first_key) {
+    hx_matmul_args args =
+        hx_projection(pass, "qkv", block->norm, (hx_linear[]){block->k, block->v, {0}}, NULL);
+    args.output = hx_spaced_rows(pass->activations.qkv + first_key, row_size(pass->model, block));
+    hx_multiply(pass, args);
+}
+
 void hx_grouped_query_attention(hx_pass *pass, const hx_attention_block *block) {
+    const int64_t size = block->head_size, step = query_step(block);
+    const int64_t first_key = pass->model->info.heads * step;
+    const bool has_queries = needs_queries(pass, block);
     if (block->indexer.heads > 0) {
         hx_run_indexer(pass, block);
     }
-    hx_project(pass, "qkv", block->norm, (hx_linear[]){block->q, block->k, block->v},
-               pass->activations.qkv);
+    if (has_queries) {
+        hx_project(pass, "qkv", block->norm, (hx_linear[]){block->q, block->k, block->v},
+                   pass->activations.qkv);
+    } else {
+        project_keys_and_values(pass, block, first_key);
+    }
     if (block->has_whole_qk_norm) {
         normalize_across_heads(pass, block, block->q_norm, 0);
         normalize_across_heads(pass, block, block->k_norm, block->q_norm->columns);
     }
-    const int64_t size = block->head_size, step = query_step(block);
-    const int64_t first_key = pass->model->info.heads * step;
     hx_attend(pass, block,
               &(hx_projected_heads){
-                  .q = qkv_view(pass, block, 0, step),
+                  .q = has_queries ? qkv_view(pass, block, 0, step) : (hx_tensor){0},
                   .k = qkv_view(pass, block, first_key, size),
                   .v = qkv_view(pass, block, first_key + block->kv_heads * size, size),
                   .gates = block->is_gated ? qkv_view(pass, block, size, step) : (hx_tensor){0},
