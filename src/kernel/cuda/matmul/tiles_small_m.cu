@@ -4,7 +4,7 @@
  * to last. It works through the tile's rows in strips of 16, unpacking weights to F16 as the tensor
  * cores' A operand. The warps meet only at the end, to add their sums. Any instruction that the
  * loop spends on something else shows in the time, so each format has a loop of its own. */
-#include "kernel/cuda/matmul/lane_weights.cuh"
+#include "kernel/cuda/matmul/slice.cuh"
 #include "kernel/cuda/matmul/strip.cuh"
 #include "kernel/cuda/matmul/tiles.cuh"
 
@@ -18,8 +18,6 @@ constexpr int STRIP_ROWS = 16;
 __host__ __device__ constexpr int resident_warps(int octets) {
     return octets == 1 ? 24 : 16;
 }
-
-constexpr int LANE_GROUPS = SLICE / GROUP / 4;
 
 constexpr int STAGES = 2; /* strips that shared memory holds at once */
 
@@ -202,11 +200,10 @@ HX_DEVICE void replace_strip(const SmallM &small_m, const Pieces &pieces, unsign
 
 /* ---- Multiplying ---------------------------------------------------------------------------- */
 
-/* Lane 4g + q has a quarter of the warp's slice: in rows g and g + 8 of each strip, and in the
- * input of pairs g and g + 8. */
+/* A lane's part in its warp's slice. */
 template <int OCTETS>
 class Slice {
-    uint4 input[OCTETS][4 * LANE_GROUPS];
+    LaneInput input[OCTETS];
     int groups;     /* from its start to the row's end */
     int rows_at[2]; /* in a stage, but for their skews */
 
@@ -217,21 +214,7 @@ class Slice {
         const int quarter = threadIdx.x % 4;
         const LaneQuarter<F> rows[2] = {{stage + rows_at[0] + skews[0], quarter, groups - 1},
                                         {stage + rows_at[1] + skews[1], quarter, groups - 1}};
-#pragma unroll
-        for (int group = 0; group < LANE_GROUPS; group++) {
-            const LaneWeights<F> weights[2] = {rows[0].group(group), rows[1].group(group)};
-#pragma unroll
-            for (int i = 0; i < GROUP / 4; i++) {
-                const uint32_t a[4] = {weights[0].two_halves(2 * i), weights[1].two_halves(2 * i),
-                                       weights[0].two_halves(2 * i + 1),
-                                       weights[1].two_halves(2 * i + 1)};
-#pragma unroll
-                for (int octet = 0; octet < OCTETS; octet++) {
-                    const uint4 &b = input[octet][4 * group + i / 2];
-                    multiply_add<false>(sums[octet], a, i % 2 ? b.z : b.x, i % 2 ? b.w : b.y);
-                }
-            }
-        }
+        multiply_slice(sums, rows, input);
 #pragma unroll
         for (int octet = 0; octet < OCTETS; octet++) {
             partials[octet].sums[lane_id()] = {sums[octet][0], sums[octet][1], sums[octet][2],
@@ -250,8 +233,10 @@ class Slice {
             const uint4 *source = reinterpret_cast<const uint4 *>(
                 job.halves + row * job.padded_columns + index * SLICE);
 #pragma unroll
-            for (int i = 0; i < 4 * LANE_GROUPS; i++) {
-                input[octet][i] = exists ? __ldcg(source + 4 * i + lane_id() % 4) : uint4{};
+            for (int i = 0; i < 2 * GROUP / 8; i++) {
+                const uint4 eight = exists ? __ldcg(source + 4 * i + lane_id() % 4) : uint4{};
+                input[octet].at[i / 4][i % 4 * 2] = {eight.x, eight.y};
+                input[octet].at[i / 4][i % 4 * 2 + 1] = {eight.z, eight.w};
             }
         }
     }
@@ -266,7 +251,10 @@ class Slice {
     }
 
     template <typename F>
-    HX_DEVICE void multiply(const SmallM &small_m, const Pieces &pieces, int strips) const {
+    HX_DEVICE void multiply(const SmallM &small_m, const Pieces &pieces, int strips) {
+        if constexpr (F::TYPE == HX_Q4_K) {
+            arrange_for_q4_k(input);
+        }
         constexpr bool ALIGNED = F::BLOCK_VALUES == 1 || sizeof(typename F::Block) % 16 == 0;
 #pragma unroll 1
         for (int strip = 0; strip < strips; strip++) {
