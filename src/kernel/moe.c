@@ -1,6 +1,7 @@
 /* A whole mixture-of-experts layer, made of the other operations. */
 #include <inttypes.h>
 
+#include "format/format.h"
 #include "kernel/check.h"
 
 /* ---- Checking ------------------------------------------------------------------------------- */
@@ -162,7 +163,17 @@ typedef struct layer {
     hx_matmul_plan matmuls[MATMULS]; /* one without rows is left out */
 } layer;
 
-static void describe_matmuls(const hx_moe_args *args, layer *plan) {
+/* Once the routed experts' hidden values outgrow a GPU's L2, writing and reading them takes time.
+ * Rounding them to BF16 adds little to the error of quantized weights. */
+static hx_type hidden_type(const hx_queue *queue, const hx_moe_args *args) {
+    const bool is_large = args->tokens * args->top_k * args->routed.gate.rows >= 4 << 20;
+    return is_large && hx_queue_is_gpu(queue) && !args->exact &&
+                   !hx_type_is_float(args->routed.down.type)
+               ? HX_BF16
+               : HX_F32;
+}
+
+static void describe_matmuls(const hx_queue *queue, const hx_moe_args *args, layer *plan) {
     const scratch *memory = &plan->memory;
     hx_matmul_plan *matmuls = plan->matmuls;
     matmuls[ROUTER].args = from_input(args, args->router, memory->logits);
@@ -171,6 +182,7 @@ static void describe_matmuls(const hx_moe_args *args, layer *plan) {
     matmuls[GATE_UP].args = routed(args, gate_and_up(args, &args->routed, memory->hidden));
     matmuls[SHARED_DOWN].args = down(args, &args->shared, memory->shared_hidden);
     matmuls[DOWN].args = routed(args, down(args, &args->routed, memory->hidden));
+    matmuls[DOWN].args.input.type = matmuls[GATE_UP].args.output.type = hidden_type(queue, args);
     matmuls[DOWN].args.input_per_slot = true;
     matmuls[DOWN].args.slot_weights = args->slot_weights;
     matmuls[DOWN].args.accumulate |= args->shared.gate.rows != 0;
@@ -201,7 +213,7 @@ static hx_status plan_layer(const hx_queue *queue, const hx_moe_args *args, laye
     /* While measuring, the workspace may have been freed, and its address may be the input's. */
     hx_arena own = queue->measured ? (hx_arena){0} : queue->workspace;
     plan->memory = lay_out(args, &own);
-    describe_matmuls(args, plan);
+    describe_matmuls(queue, args, plan);
     offer_shortcuts(args, plan);
     hx_arena most = own;
     for (hx_matmul_plan *matmul = plan->matmuls; matmul < plan->matmuls + MATMULS; matmul++) {

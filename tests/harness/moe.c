@@ -56,6 +56,8 @@ static const layer LAYERS[] = {
     {HX_Q4_K, HX_Q6_K, 256, 256, 24, 4, 40, NORM | IN_PLACE, 256},
     {HX_Q4_K, HX_Q4_K, 256, 256, 4, 2, 350, GIVEN_IDS | BIASES},
     {HX_MXFP4, HX_IQ4_NL, 96, 160, 4, 2, 110, GIVEN_IDS, 0, HX_ACTIVATION_CLAMPED_SILU},
+    /* So many that the hidden values pass through BF16. */
+    {HX_Q8_0, HX_Q8_0, 32, 1024, 8, 4, 1030, GIVEN_IDS | BIASES},
     /* The megakernel takes gate and up, and leaves down to tiles that lack their grouping. */
     {HX_Q4_K, HX_F16, 256, 100, 6, 4, 8, NORM, .quick = true},
     /* Few tokens, for which a GPU copies down's weights on a guess of the ids. */

@@ -7,15 +7,6 @@
 
 namespace hx {
 
-/* Without a branch, so that a run of these shares its arithmetic. */
-HX_DEVICE void copy_async_if(bool wanted, void *target, const void *source) {
-    asm volatile(
-        "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0;"
-        "@wanted cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(shared_address(target)),
-        "l"(source), "r"((int)wanted)
-        : "memory");
-}
-
 HX_DEVICE void sync_producer() {
     asm volatile("bar.sync 1, %0;" ::"n"(WARPGROUP) : "memory");
 }

@@ -23,6 +23,13 @@ HX_DEVICE void store_if(bool wanted, void *target, uint32_t word) {
         "r"(word), "r"((int)wanted));
 }
 
+HX_DEVICE void store_if(bool wanted, void *target, uint16_t half) {
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted st.global.b16 [%0], %1; }" ::"l"(
+            target),
+        "h"(half), "r"((int)wanted));
+}
+
 HX_DEVICE void store_if(bool wanted, void *target, float2 two) {
     asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %3, 0; @wanted st.global.v2.f32 [%0], "
                  "{%1, %2}; }" ::"l"(target),
@@ -114,12 +121,13 @@ class ResultWriter {
     }
 
     template <hx_activation ACTIVATION>
-    HX_DEVICE void write_gated_floats(const RingSums<WIDTH> &sums) const {
+    HX_DEVICE void write_gated(const RingSums<WIDTH> &sums) const {
         for_each_pair(
             sums, [](int, char *) {},
             [&](int, bool exists, char *place, float2 both) {
-                store_if(exists, place,
-                         __float_as_uint(activate(ACTIVATION, both.x, both.y) * to.scale));
+                const float result = activate(ACTIVATION, both.x, both.y) * to.scale;
+                store_if(exists && to.type == HX_F32, place, __float_as_uint(result));
+                store_if(exists && to.type == HX_BF16, place, (uint16_t)pack_pair<true>(result, 0));
             });
     }
 
@@ -164,7 +172,7 @@ class ResultWriter {
         if (row >= record.rows) {
             return;
         }
-        const hx_activation activation = job.fused_gate && to.type == HX_F32 && !to.accumulate
+        const hx_activation activation = job.fused_gate && to.type != HX_F16 && !to.accumulate
                                              ? job.args.activation
                                              : HX_ACTIVATION_NONE;
         if (to.in_pairs && to.type == HX_F32) {
@@ -172,11 +180,11 @@ class ResultWriter {
         } else if (to.in_pairs && !to.accumulate) {
             to.type == HX_BF16 ? write_half_pairs<true>(sums) : write_half_pairs<false>(sums);
         } else if (activation == HX_ACTIVATION_SILU) {
-            write_gated_floats<HX_ACTIVATION_SILU>(sums);
+            write_gated<HX_ACTIVATION_SILU>(sums);
         } else if (activation == HX_ACTIVATION_GELU) {
-            write_gated_floats<HX_ACTIVATION_GELU>(sums);
+            write_gated<HX_ACTIVATION_GELU>(sums);
         } else if (activation == HX_ACTIVATION_CLAMPED_SILU) {
-            write_gated_floats<HX_ACTIVATION_CLAMPED_SILU>(sums);
+            write_gated<HX_ACTIVATION_CLAMPED_SILU>(sums);
         } else {
             write_any(sums);
         }

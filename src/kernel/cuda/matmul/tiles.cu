@@ -228,7 +228,8 @@ Tiled plan(hx_matmul_plan &matmul, const Tiled *earlier, const Gpu &gpu, hx_aren
         job.row_bytes[part] = (int)hx_type_bytes(args.weights[part].type, args.columns);
         job.whole_quads &= args.weights[part].rows % 4 == 0;
     }
-    job.plain = job.whole_quads && args.output.type == HX_F32 &&
+    job.plain = job.whole_quads &&
+                (args.output.type == HX_F32 || (args.output.type == HX_BF16 && !args.accumulate)) &&
                 (reinterpret_cast<uintptr_t>(args.output.data) | args.output.row_stride) % 16 == 0;
     choose_shape(job, gpu);
     if (args.expert_ids) {
@@ -256,6 +257,16 @@ Tiled plan(hx_matmul_plan &matmul, const Tiled *earlier, const Gpu &gpu, hx_aren
     return job;
 }
 
+/* A part with a launch of its own may be too small to fill the card with tiles like the others'. */
+void narrow_dense_tiles(Tiled &job, const Gpu &gpu) {
+    const int64_t blocks_per_tile = (int64_t)job.row_tiles.value * job.splits.value;
+    while (job.tile_pairs > NARROW_TILE / 4 &&
+           2 * job.most_tiles * blocks_per_tile <= gpu.multiprocessors) {
+        job.tile_pairs /= 2;
+        job.most_tiles = (int)hx_ceil_div(job.pairs, job.tile_pairs);
+    }
+}
+
 /* Multiplies all the parts that share a launch with `first`. */
 hx_status multiply_parts_like(hx_queue *queue, Tiled job, int first) {
     const hx_matmul_args &args = job.args;
@@ -272,6 +283,9 @@ hx_status multiply_parts_like(hx_queue *queue, Tiled job, int first) {
         job.end_tile[part] = row_tiles;
     }
     job.row_tiles = Divisor::of(row_tiles);
+    if (!in_float && job.kernel == TileKernel::WARPS && !args.expert_ids) {
+        narrow_dense_tiles(job, gpu_of(queue));
+    }
     return in_float  ? multiply_in_float(queue, job)
            : small_m ? multiply_small_m_tiles(queue, job)
            : ring    ? multiply_in_ring(queue, job, first)

@@ -62,7 +62,7 @@ struct Tiled {
     Divisor splits;
 
     bool whole_quads; /* every part's rows are a multiple of 4 */
-    bool plain;       /* also, the output is aligned F32 */
+    bool plain;       /* also, the output is aligned F32, or BF16 that does not accumulate */
 
     bool fused_gate; /* the halves of a tile are the same rows of gate and up */
     int row_bytes[HX_MATMUL_MAX_PARTS];
@@ -132,6 +132,15 @@ inline bool leads_a_launch(const Tiled &job, int part) {
 
 /* The most experts whose counters fit in shared memory. */
 constexpr int SHARED_COUNTERS = 4096;
+
+/* Without a branch, so that a run of these shares its arithmetic. */
+HX_DEVICE void copy_async_if(bool wanted, void *target, const void *source) {
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0;"
+        "@wanted cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(shared_address(target)),
+        "l"(source), "r"((int)wanted)
+        : "memory");
+}
 
 /* What one block multiplies. */
 struct Tile {
@@ -248,11 +257,14 @@ struct TileQuad {
 
     HX_DEVICE Quad result(const Tiled &job, bool gated, const float *sums, float factor) const {
         const Quad first = load_aligned_quad(sums, HX_F32, offset) * (factor * scale) + bias;
-        return gated ? activate(job.args.activation, first,
-                                load_aligned_quad(sums + HALF_ROWS, HX_F32, offset) *
-                                        (factor * up_scale) +
-                                    up_bias)
-                     : first;
+        if (!gated) {
+            return first;
+        }
+        const Quad up =
+            load_aligned_quad(sums + HALF_ROWS, HX_F32, offset) * (factor * up_scale) + up_bias;
+        /* As a constant, the commonest activation needs no branch between the four values. */
+        return job.args.activation == HX_ACTIVATION_SILU ? activate(HX_ACTIVATION_SILU, first, up)
+                                                         : activate(job.args.activation, first, up);
     }
 };
 
@@ -262,13 +274,12 @@ HX_DEVICE void write_plain_tile(const Tiled &job, const Tile &tile, const TileQu
                                 const float *sums, const PairInfo *info, int count) {
     constexpr int QUADS = (GATED ? HALF_ROWS : TILE_ROWS) / 4;
     constexpr int STEP = THREADS / QUADS;
-    constexpr int BATCH = 16 / STEP;
+    constexpr int BATCH = FLOAT_TILE / STEP; /* the narrowest table has that many pairs */
     const hx_matmul_args &args = job.args;
-    char *start = static_cast<char *>(job.products ? products_of(job, tile.split, 0, tile.part)
-                                                   : static_cast<float *>(args.output.data) +
-                                                         first_column_of(args, tile.part));
-    const bool in_bf16 = job.product_type == HX_BF16;
-    start += quad.row * (in_bf16 ? 2 : 4);
+    const bool in_bf16 = (job.products ? job.product_type : args.output.type) == HX_BF16;
+    char *start =
+        static_cast<char *>(job.products ? products_of(job, tile.split, 0, 0) : args.output.data) +
+        (first_column_of(args, tile.part) + quad.row) * (in_bf16 ? 2 : 4);
     const int64_t stride =
         job.products ? job.product_rows * (in_bf16 ? 2 : 4) : args.output.row_stride;
     const float scale = job.products ? 1 : args.output_scale;
@@ -289,8 +300,8 @@ HX_DEVICE void write_plain_tile(const Tiled &job, const Tile &tile, const TileQu
             const Quad result =
                 quad.result(job, GATED, sums + (first + i * STEP) * SUMS_STRIDE, own[i].factor);
             char *place = start + own[i].pair * stride;
-            if (first + i * STEP < count && !GATED && in_bf16) {
-                *reinterpret_cast<uint2 *>(place) = pack_quad<true>(result);
+            if (first + i * STEP < count && in_bf16) {
+                *reinterpret_cast<uint2 *>(place) = pack_quad<true>(result * scale);
             } else if (first + i * STEP < count) {
                 *reinterpret_cast<float4 *>(place) = bit_cast<float4>(result * scale + earlier[i]);
             }

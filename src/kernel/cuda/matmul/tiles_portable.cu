@@ -106,37 +106,33 @@ class WeightRows {
 };
 
 /* The tile's pairs. A step of their input is a swizzled tile of [PAIRS, TILE_DEPTH] F16, of which
- * each thread copies one chunk of every eighth row. */
+ * each thread copies one chunk of every eighth row. A tile skips the quarters that have no pairs.
+ */
 template <int PAIRS>
 struct TileInput {
     static constexpr int BYTES = PAIRS * TILE_DEPTH * 2;
-    static constexpr int BATCH = 4;
+    static constexpr int QUARTER = PAIRS / 4, OCTETS = QUARTER / 8;
 
-    struct alignas(4 * BATCH) Rows {
-        int at[BATCH];
-    } rows[PAIRS / BATCH]; /* of the input, in the order that threads need them */
+    struct alignas(4 * OCTETS) Rows {
+        int at[OCTETS];
+    } rows[4][8]; /* of the input, in the order that threads need them */
 
     HX_DEVICE void set_row(int index, int input_row) {
-        rows[index / (8 * BATCH) * 8 + index % 8].at[index / 8 % BATCH] = input_row;
+        rows[index / QUARTER][index % 8].at[index % QUARTER / 8] = input_row;
     }
 
-    HX_DEVICE void start_copy(char *target, const Tiled &job, int count, int step) const {
+    HX_DEVICE void start_copy(char *target, const Tiled &job, int quarter, int step,
+                              bool wanted) const {
         const int own_row = threadIdx.x / 16, chunk = threadIdx.x % 16;
-        const __half *source = job.halves + (step * TILE_DEPTH + chunk * 8);
-        target += swizzled<PAIRS>(own_row, chunk);
+        const char *source =
+            reinterpret_cast<const char *>(job.halves + (step * TILE_DEPTH + chunk * 8));
+        const unsigned row_bytes = job.padded_columns * sizeof(__half);
+        const Rows own = rows[quarter][own_row];
 #pragma unroll
-        for (int first = 0; first < PAIRS; first += 8 * BATCH) {
-            if (first > 0 && first >= count) {
-                break;
-            }
-            const Rows own = rows[first / BATCH + own_row];
-#pragma unroll
-            for (int i = 0; i < BATCH; i++) {
-                if (PAIRS == WIDE_TILE || first + 8 * i + own_row < count) {
-                    copy_async(target + (first + 8 * i) * 128,
-                               source + (int64_t)own.at[i] * job.padded_columns);
-                }
-            }
+        for (int i = 0; i < OCTETS; i++) {
+            copy_async_if(
+                wanted, target + swizzled<PAIRS>(own_row, chunk) + (quarter * OCTETS + i) * 8 * 128,
+                source + (uint64_t)(unsigned)own.at[i] * row_bytes);
         }
     }
 };
@@ -144,47 +140,41 @@ struct TileInput {
 template <int PAIRS>
 using Sums = float[2][PAIRS / 8][4];
 
-/* The A operands of one half for columns 16 * fragment onward. */
-template <typename F>
-HX_DEVICE void make_fragment(uint32_t (&a)[4], const LaneWeights<F> (&weights)[LANE_ROWS], int half,
-                             int fragment) {
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        a[i] = weights[2 * half + i % 2].two_halves(2 * fragment + i / 2);
-    }
-}
+/* The A operands of a step, for each half of the tile. */
+struct StepWeights {
+    uint32_t at[FRAGMENTS][2][4];
 
-template <typename F, int PAIRS>
-HX_DEVICE void multiply_step(Sums<PAIRS> &sums, const LaneWeights<F> (&weights)[LANE_ROWS],
-                             const char *input, int count) {
-    constexpr int BATCH = (PAIRS / 8 + 3) / 4; /* a quarter of the pairs is skipped at a time */
+    template <typename F>
+    HX_DEVICE explicit StepWeights(const LaneWeights<F> (&weights)[LANE_ROWS]) {
 #pragma unroll
-    for (int fragment = 0; fragment < FRAGMENTS; fragment += 2) {
-        uint32_t a[2][2][4];
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            make_fragment(a[i / 2][i % 2], weights, i % 2, fragment + i / 2);
+        for (int i = 0; i < 8 * FRAGMENTS; i++) {
+            const int fragment = i / 8, half = i / 4 % 2;
+            at[fragment][half][i % 4] =
+                weights[2 * half + i % 2].two_halves(2 * fragment + i / 2 % 2);
         }
-        const char *own = input + swizzled<PAIRS>(lane_id() % 8, 2 * fragment + lane_id() / 8);
+    }
+
+    /* It has no branch, so that the compiler can put all else between the products. */
+    template <int PAIRS>
+    HX_DEVICE void multiply_quarter(Sums<PAIRS> &sums, const char *input, int quarter) const {
+        constexpr int OCTETS = TileInput<PAIRS>::OCTETS;
 #pragma unroll
-        for (int first = 0; first < PAIRS / 8; first += BATCH) {
-            if (first > 0 && 8 * first >= count) {
-                break;
+        for (int fragment = 0; fragment < FRAGMENTS; fragment += 2) {
+            const char *own = input + swizzled<PAIRS>(lane_id() % 8, 2 * fragment + lane_id() / 8);
+            uint32_t b[OCTETS][4];
+#pragma unroll
+            for (int n = 0; n < OCTETS; n++) {
+                load_matrices(b[n], own + (quarter * OCTETS + n) * 8 * 128);
             }
-            uint32_t b[BATCH][4];
 #pragma unroll
-            for (int n = 0; n < BATCH; n++) {
-                load_matrices(b[n], own + (first + n) * 8 * 128);
-            }
-#pragma unroll
-            for (int i = 0; i < 4 * BATCH; i++) {
-                const int k = i / (2 * BATCH), n = i / 2 % BATCH, half = i % 2;
-                multiply_add<false>(sums[half][first + n], a[k][half], b[n][2 * k],
-                                    b[n][2 * k + 1]);
+            for (int i = 0; i < 4 * OCTETS; i++) {
+                const int k = i / (2 * OCTETS), n = i / 2 % OCTETS, half = i % 2;
+                multiply_add<false>(sums[half][quarter * OCTETS + n], at[fragment + k][half],
+                                    b[n][2 * k], b[n][2 * k + 1]);
             }
         }
     }
-}
+};
 
 template <typename F>
 HX_DEVICE int step_bound(const Tiled &job, const Tile &tile, int which) {
@@ -194,6 +184,7 @@ HX_DEVICE int step_bound(const Tiled &job, const Tile &tile, int which) {
 template <typename F, int PAIRS>
 HX_DEVICE void multiply(Sums<PAIRS> &sums, const Tiled &job, const Tile &tile,
                         const WeightRows<F> &rows, const TileInput<PAIRS> &input, char *shared) {
+    constexpr int QUARTER = TileInput<PAIRS>::QUARTER;
     const int end_step = step_bound<F>(job, tile, 1);
     const int count = tile.pairs.count;
     const auto buffer_of = [shared](int step) {
@@ -201,7 +192,10 @@ HX_DEVICE void multiply(Sums<PAIRS> &sums, const Tiled &job, const Tile &tile,
     };
 
     int step = step_bound<F>(job, tile, 0);
-    input.start_copy(buffer_of(step), job, count, step);
+#pragma unroll
+    for (int quarter = 0; quarter < 4; quarter++) {
+        input.start_copy(buffer_of(step), job, quarter, step, quarter * QUARTER < count);
+    }
     for (; step < end_step; step++) {
         await_copies();
         __syncthreads();
@@ -209,13 +203,18 @@ HX_DEVICE void multiply(Sums<PAIRS> &sums, const Tiled &job, const Tile &tile,
         LaneWeights<F> weights[LANE_ROWS];
         rows.unpack(step, weights);
         __syncwarp();
-        if (next < end_step) {
-            if (next % Slab<F>::STEPS == 0) {
-                rows.start_copy(next);
-            }
-            input.start_copy(buffer_of(next), job, count, next);
+        if (next < end_step && next % Slab<F>::STEPS == 0) {
+            rows.start_copy(next);
         }
-        multiply_step<F, PAIRS>(sums, weights, buffer_of(step), count);
+        const StepWeights operands(weights);
+#pragma unroll
+        for (int quarter = 0; quarter < 4; quarter++) {
+            if (quarter > 0 && quarter * QUARTER >= count) {
+                break;
+            }
+            input.start_copy(buffer_of(next), job, quarter, next, next < end_step);
+            operands.multiply_quarter<PAIRS>(sums, buffer_of(step), quarter);
+        }
     }
 }
 

@@ -258,10 +258,9 @@ int count_sorters(const Tiled &job) {
 }
 
 hx_status prepare_tiles(hx_queue *queue, const Tiled &job) {
-    /* Smaller blocks finish sooner, until there is much to group. */
-    const int warps = job.pairs > 2048
-                          ? MOST_WARPS
-                          : (int)hx_max(1 << row_warp_bits(job), job.sorters > 0 ? 8 : 4);
+    /* Smaller blocks finish sooner, unless there is much to group. */
+    const int least_warps = job.sorters == 0 ? 4 : job.pairs <= 2048 ? 8 : MOST_WARPS;
+    const int warps = (int)hx_max(1 << row_warp_bits(job), least_warps);
     const int64_t blocks = hx_ceil_div(input_rows(job), warps >> row_warp_bits(job)) + job.sorters;
     const int64_t counters =
         job.sorters > 0 && job.args.experts < SHARED_COUNTERS ? 2 * (job.args.experts + 1) : 0;
