@@ -189,7 +189,8 @@ static void normalize_across_heads(hx_pass *pass, const hx_attention_block *bloc
            });
 }
 
-/* A head that only fills its cache needs no queries, unless one matrix makes them and the keys. */
+/* A head that only fills its cache needs no queries, unless one matrix makes them and the keys.
+ * The trunk always makes them, since its keys' bits could depend on the matmul's shape. */
 static bool needs_queries(const hx_pass *pass, const hx_attention_block *block) {
     return !pass->trunk || hx_is_needed(pass, &block->output) || !block->k.weight;
 }
@@ -215,8 +216,10 @@ void hx_grouped_query_attention(hx_pass *pass, const hx_attention_block *block) 
     } else {
         project_keys_and_values(pass, block, first_key);
     }
-    if (block->has_whole_qk_norm) {
+    if (block->has_whole_qk_norm && has_queries) {
         normalize_across_heads(pass, block, block->q_norm, 0);
+    }
+    if (block->has_whole_qk_norm) {
         normalize_across_heads(pass, block, block->k_norm, block->q_norm->columns);
     }
     hx_attend(pass, block,

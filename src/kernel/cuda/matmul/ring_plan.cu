@@ -221,7 +221,11 @@ bool suits_narrow_ring(const hx_matmul_args &args) {
 }
 
 void shape_ring_tiles(Tiled &job, const Gpu &gpu) {
-    job.args.expert_ids ? shape_expert_tiles(job, gpu) : shape_dense_tiles(job, gpu);
+    if (job.args.expert_ids) {
+        shape_expert_tiles(job, gpu);
+    } else {
+        shape_dense_tiles(job, gpu);
+    }
     job.splits = Divisor::of(job.splits.value);
 }
 

@@ -13,6 +13,7 @@ struct LaneInput {
     uint32_t group_means; /* two F16 values, for Q4_K alone */
 };
 
+/* `sums` come as zeros. */
 template <typename F, int OCTETS>
 HX_DEVICE void multiply_slice(float (&sums)[OCTETS][4], const LaneQuarter<F> (&rows)[2],
                               const LaneInput (&input)[OCTETS]) {
@@ -94,11 +95,12 @@ class Q4KRow {
     }
 };
 
+/* For input that has been arranged. */
 template <int OCTETS>
 HX_DEVICE void multiply_slice(float (&sums)[OCTETS][4], const LaneQuarter<Q4_K> (&quarters)[2],
                               const LaneInput (&input)[OCTETS]) {
     const Q4KRow rows[2] = {Q4KRow(quarters[0].groups), Q4KRow(quarters[1].groups)};
-    float offsets[OCTETS][4] = {};
+    float products[OCTETS][4] = {}, offsets[OCTETS][4] = {};
 #pragma unroll
     for (int i = 0; i < 2 * GROUP / 4; i++) {
         const int word = i / 2, group = i % 2;
@@ -108,7 +110,7 @@ HX_DEVICE void multiply_slice(float (&sums)[OCTETS][4], const LaneQuarter<Q4_K> 
 #pragma unroll
         for (int octet = 0; octet < OCTETS; octet++) {
             const uint2 b = input[octet].at[group][word];
-            multiply_add<false>(sums[octet], a, b.x, b.y);
+            multiply_add<false>(products[octet], a, b.x, b.y);
         }
     }
 #pragma unroll
@@ -117,8 +119,9 @@ HX_DEVICE void multiply_slice(float (&sums)[OCTETS][4], const LaneQuarter<Q4_K> 
                             input[octet].group_means, 0);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
+            const Q4KRow &row = rows[i / 2];
             sums[octet][i] =
-                sums[octet][i] * rows[i / 2].scale_unit - offsets[octet][i] * rows[i / 2].min_unit;
+                fmaf(products[octet][i], row.scale_unit, -offsets[octet][i] * row.min_unit);
         }
     }
 }

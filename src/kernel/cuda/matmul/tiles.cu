@@ -259,8 +259,9 @@ Tiled plan(hx_matmul_plan &matmul, const Tiled *earlier, const Gpu &gpu, hx_aren
 
 /* A part with a launch of its own may be too small to fill the card with tiles like the others'. */
 void narrow_dense_tiles(Tiled &job, const Gpu &gpu) {
+    constexpr int LEAST_PAIRS = NARROW_TILE / 4; /* the kernel multiplies no fewer */
     const int64_t blocks_per_tile = (int64_t)job.row_tiles.value * job.splits.value;
-    while (job.tile_pairs > NARROW_TILE / 4 &&
+    while (job.tile_pairs > LEAST_PAIRS &&
            2 * job.most_tiles * blocks_per_tile <= gpu.multiprocessors) {
         job.tile_pairs /= 2;
         job.most_tiles = (int)hx_ceil_div(job.pairs, job.tile_pairs);

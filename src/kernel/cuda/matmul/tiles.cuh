@@ -274,7 +274,7 @@ HX_DEVICE void write_plain_tile(const Tiled &job, const Tile &tile, const TileQu
                                 const float *sums, const PairInfo *info, int count) {
     constexpr int QUADS = (GATED ? HALF_ROWS : TILE_ROWS) / 4;
     constexpr int STEP = THREADS / QUADS;
-    constexpr int BATCH = FLOAT_TILE / STEP; /* the narrowest table has that many pairs */
+    constexpr int BATCH = FLOAT_TILE / STEP; /* every table has room for whole batches */
     const hx_matmul_args &args = job.args;
     const bool in_bf16 = (job.products ? job.product_type : args.output.type) == HX_BF16;
     char *start =

@@ -106,8 +106,7 @@ class WeightRows {
 };
 
 /* The tile's pairs. A step of their input is a swizzled tile of [PAIRS, TILE_DEPTH] F16, of which
- * each thread copies one chunk of every eighth row. A tile skips the quarters that have no pairs.
- */
+ * each thread copies one chunk of every eighth row. Quarters without pairs are skipped. */
 template <int PAIRS>
 struct TileInput {
     static constexpr int BYTES = PAIRS * TILE_DEPTH * 2;
