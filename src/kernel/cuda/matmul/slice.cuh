@@ -10,7 +10,9 @@ namespace hx {
 /* A lane's two groups of one pair, as a B operand for each 4 values. */
 struct LaneInput {
     uint2 at[2][GROUP / 4];
-    uint32_t group_means; /* two F16 values, for Q4_K alone */
+    /* For Q4_K alone: both groups' means as F16, and then what that rounded off. It would be the
+     * same error in every row, which the next matmul could add up. */
+    uint2 group_means;
 };
 
 /* `sums` come as zeros. */
@@ -63,7 +65,10 @@ HX_DEVICE void arrange_for_q4_k(LaneInput (&input)[OCTETS]) {
     }
 #pragma unroll
     for (int octet = 0; octet < OCTETS; octet++) {
-        input[octet].group_means = pack_pair<false>(means[2 * octet], means[2 * octet + 1]);
+        const float *own = means + 2 * octet;
+        const uint32_t high = pack_pair<false>(own[0], own[1]);
+        const float2 rounded = unpack_pair<false>(high);
+        input[octet].group_means = {high, pack_pair<false>(own[0] - rounded.x, own[1] - rounded.y)};
     }
 }
 
@@ -115,8 +120,10 @@ HX_DEVICE void multiply_slice(float (&sums)[OCTETS][4], const LaneQuarter<Q4_K> 
     }
 #pragma unroll
     for (int octet = 0; octet < OCTETS; octet++) {
-        multiply_add<false>(offsets[octet], {rows[0].mins, rows[1].mins, 0, 0},
-                            input[octet].group_means, 0);
+        const uint2 means = input[octet].group_means;
+        multiply_add<false>(offsets[octet],
+                            {rows[0].mins, rows[1].mins, rows[0].mins, rows[1].mins}, means.x,
+                            means.y);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             const Q4KRow &row = rows[i / 2];
